@@ -1,0 +1,50 @@
+"""Differentiable X-ray imaging as NVIDIA Warp kernels.
+
+Lengths are mm, attenuation is 1/mm, and angles are radians unless a name ends in `_deg`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dpt._runtime.threads import get_num_threads, set_num_threads
+    from dpt.volumes import Volume
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Volume",
+    "get_num_threads",
+    "set_num_threads",
+]
+
+# Names load on first use, because importing Warp takes longer than `dpt --help` may.
+_HOMES = {
+    "Volume": "dpt.volumes",
+    "get_num_threads": "dpt._runtime.threads",
+    "set_num_threads": "dpt._runtime.threads",
+}
+_MODULES = (
+    "backends",
+    "contracts",
+    "geometry",
+    "io",
+    "persistence",
+    "projection",
+    "spectral",
+    "torch",
+    "transmission",
+    "volumes",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(import_module(_HOMES[name]), name)
+        if name in _MODULES:
+            return import_module(f"dpt.{name}")
+        raise AttributeError(f"module 'dpt' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""What all operators share: devices, threads, buffer checks, status and tape lifetime."""

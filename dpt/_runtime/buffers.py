@@ -1,0 +1,64 @@
+"""The checks on caller-owned buffers that every call makes before it writes anything."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import warp as wp
+from numpy.typing import NDArray
+
+from dpt.backends import Precision
+from dpt.contracts import ContractError
+
+STORAGE: dict[str, type] = {Precision.FLOAT32: wp.float32, Precision.FLOAT64: wp.float64}
+
+
+class Buffer(NamedTuple):
+    """An argument, with the type and the shapes that it may have."""
+
+    name: str
+    array: wp.array
+    dtype: type
+    shapes: Sequence[tuple[int, ...]]
+
+
+def check_buffers(device: wp.Device, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+    """Check type, dtype, shape, device and contiguity, and that no output overlaps another buffer."""
+    for name, array, dtype, shapes in (*inputs, *outputs):
+        if not isinstance(array, wp.array):
+            raise ContractError(f"{name} is a {type(array).__name__}; a wp.array is needed")
+        if array.dtype is not dtype:
+            raise ContractError(f"{name} has dtype {array.dtype.__name__}; {dtype.__name__} is needed")
+        if array.shape not in shapes:
+            needed = " or ".join(map(str, dict.fromkeys(shapes)))
+            raise ContractError(f"{name} has shape {array.shape}; shape {needed} is needed")
+        if array.device != device:
+            raise ContractError(f"{name} is on device {array.device}; the workspace needs {device}")
+        if not array.is_contiguous:
+            raise ContractError(f"{name} has strides {array.strides}; a contiguous array is needed")
+    for index, output in enumerate(outputs):
+        for other in (*inputs, *outputs[:index]):
+            if _overlap(output.array, other.array):
+                raise ContractError(f"{output.name} overlaps {other.name}; separate memory is needed")
+
+
+def byte_size(array: wp.array) -> int:
+    return array.size * wp.types.type_size_in_bytes(array.dtype)
+
+
+def _overlap(first: wp.array, second: wp.array) -> bool:
+    if not first.size or not second.size:
+        return False
+    return first.ptr < second.ptr + byte_size(second) and second.ptr < first.ptr + byte_size(first)
+
+
+def flat(array: wp.array) -> wp.array:
+    """Return a contiguous array as one dimension, sharing its memory."""
+    return array if array.ndim == 1 else array.flatten()
+
+
+def to_device(values: NDArray, device: wp.Device) -> wp.array:
+    """Return a flat Warp array of a NumPy array's values. On the CPU it may share their memory."""
+    host = np.ascontiguousarray(values).reshape(math.prod(values.shape))
+    return wp.array(host, dtype=wp.dtype_from_numpy(host.dtype), device=device, copy=not device.is_cpu)

@@ -1,0 +1,194 @@
+"""What every workspace has: a device, a back end, scratch, a status, and at most one tape recording."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import warp as wp
+
+from dpt._runtime.buffers import Buffer, byte_size, check_buffers, flat
+from dpt._runtime.devices import active_tape
+from dpt._runtime.launcher import Launcher
+from dpt.backends import Backend, Choice
+from dpt.contracts import ContractError, NumericalError
+from dpt.kernels.values import SCAN_JOB, scan_kernel, simd_scan_kernel
+
+
+class Workspace:
+    """The base of all workspaces. One workspace serves one call at a time.
+
+    Attributes:
+        device: Where the buffers must be.
+        stream: The CUDA stream that all calls run on; None on the CPU.
+        choice: The back end, and why earlier offers were declined.
+        scratch_bytes: The device memory that the workspace holds.
+    """
+
+    # What each slot of the status means. Kernels store 1 in a slot, which needs no atomics.
+    _FAULTS: tuple[str, ...] = ("an output is not finite",)
+
+    def __init__(self, device: wp.Device, stream: wp.Stream | None, choice: Choice) -> None:
+        self._run = Launcher(device, stream)
+        self.device = device
+        self.stream = self._run.stream
+        self.choice = choice
+        self.scratch_bytes = 0
+        self._collected = self._scratch(len(self._FAULTS), wp.int32)
+        # Checked calls have their own status, so they neither report nor erase an unchecked call's faults.
+        self._immediate = self._scratch(len(self._FAULTS), wp.int32)
+        self._recording: tuple[wp.Tape, Callable[[], None]] | None = None
+
+    @property
+    def backend(self) -> Backend:
+        """The back end that runs this workspace's calls."""
+        return self.choice.backend
+
+    def clear_status(self) -> None:
+        """Forget the faults of unchecked calls. Does not synchronise."""
+        with self._run.scope():
+            self._collected.zero_()
+
+    def check_status(self) -> None:
+        """Wait for the device, then raise `NumericalError` for the faults collected, and forget them."""
+        self._raise_faults(self._collected)
+
+    def discard_recording(self, tape: wp.Tape) -> None:
+        """Free the workspace from a recording that will not be run backward. Call `tape.reset()` first."""
+        if self._recording is None:
+            return
+        owner, step = self._recording
+        if tape is not owner:
+            raise ContractError("tape is not the one that holds this workspace's recording")
+        if any(launch is step for launch in tape.launches):
+            raise ContractError("tape still holds this workspace's step; call tape.reset() first")
+        self._recording = None
+
+    def _scratch(self, shape: int | tuple[int, ...], dtype: type) -> wp.array:
+        with self._run.scope():
+            array = wp.zeros(shape, dtype=dtype, device=self.device)
+        self.scratch_bytes += byte_size(array)
+        return array
+
+    def _check_call(
+        self, stream: wp.Stream | None, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+    ) -> None:
+        """Make the checks that every call makes, whether it validates or not."""
+        if self._recording is not None:
+            raise ContractError(
+                "workspace has an outstanding recording; run tape.backward(), or tape.reset() and "
+                "workspace.discard_recording(tape), or use another workspace"
+            )
+        if stream is not None and not self._is_own(stream):
+            needed = "None on the CPU" if self.stream is None else "the one given to prepare"
+            raise ContractError(f"stream is not the workspace's stream; it must be {needed}")
+        check_buffers(self.device, inputs, outputs)
+
+    def _is_own(self, stream: wp.Stream) -> bool:
+        if self.stream is None or not isinstance(stream, wp.Stream):
+            return False
+        return stream.device == self.device and stream.cuda_stream == self.stream.cuda_stream
+
+    def _status(self, validate: bool) -> wp.array:
+        """Return the status for a call's kernels. A checked call ends with `_finish`."""
+        return self._immediate if validate else self._collected
+
+    def _finish(self, validate: bool) -> None:
+        if validate:
+            self._raise_faults(self._immediate)
+
+    def _take(self, status: wp.array) -> list[int]:
+        with self._run.scope():
+            slots = np.flatnonzero(status.numpy()).tolist()
+            if slots:
+                status.zero_()
+        return slots
+
+    def _raise_faults(self, status: wp.array) -> None:
+        if slots := self._take(status):
+            faults = "; ".join(self._FAULTS[slot] for slot in slots)
+            raise NumericalError(f"{faults}; discard the outputs")
+
+    def _scan(self, array: wp.array, status: wp.array, slot: int = 0, least: float = -math.inf) -> None:
+        """Set `status[slot]` if a float array holds a value that is not finite or is below `least`."""
+        values = flat(array)
+        if self.device.is_cpu:
+            jobs = -(-values.size // SCAN_JOB)
+            self._run.workers(simd_scan_kernel(values.dtype), jobs, values, least, slot, status)
+        else:
+            self._run.each(scan_kernel(values.dtype), values.size, values, least, slot, status)
+
+    def _load_scan(self, dtype: type) -> None:
+        """Load what `_scan` needs, for operators whose unchecked calls use it."""
+        self._run.load(simd_scan_kernel(dtype) if self.device.is_cpu else scan_kernel(dtype))
+
+    def _require_values(self, name: str, array: wp.array, *, signed: bool = True) -> None:
+        """Raise `ContractError` for the first value that is not finite or, unless `signed`, is negative."""
+        least = -math.inf if signed else 0.0
+        self._scan(array, self._immediate, 0, least)
+        if self._take(self._immediate):
+            with self._run.scope():
+                values = array.numpy().ravel()
+            index = int(np.argmax(~np.isfinite(values) | (values < least)))
+            needed = "finite values" if signed else "finite values that are not negative"
+            raise ContractError(f"{name}[{index}] is {values[index]:g}; {needed} are needed")
+
+    def _refuse_tape(self, call: str) -> None:
+        """For calls that have no tape step."""
+        if active_tape() is not None:
+            raise ContractError(f"{call} cannot be recorded; call it outside the `with wp.Tape()` block")
+
+    def _check_tape(self, tape: wp.Tape | None, active: Mapping[str, wp.array], output: Buffer) -> None:
+        """Refuse every use of a tape that would give a silent zero. `active` holds the active inputs."""
+        if active_tape() not in (None, tape):
+            raise ContractError(
+                "a wp.Tape is active but was not passed; pass it as tape=, or call outside it"
+            )
+        if tape is None:
+            return
+        if not isinstance(tape, wp.Tape):
+            raise ContractError(f"tape is a {type(tape).__name__}; a wp.Tape is needed")
+        if not active:
+            raise ContractError("tape was passed but the workspace has no active input to differentiate")
+        for name, array in {**active, output.name: output.array}.items():
+            if not array.requires_grad:
+                raise ContractError(f"{name} has requires_grad=False; recording on a tape needs True")
+        if self.device.is_cuda and not self._is_own(wp.get_stream(self.device)):
+            raise ContractError("a tape runs on the device's current stream, which is not the workspace's")
+        gradients = [Buffer(f"{name}.grad", a.grad, a.dtype, [a.shape]) for name, a in active.items()]
+        values = [Buffer(name, a, a.dtype, [a.shape]) for name, a in active.items()]
+        seed = output._replace(name=f"{output.name}.grad", array=output.array.grad)
+        check_buffers(self.device, [*values, output], [*gradients, seed])
+
+    def _record(
+        self,
+        tape: wp.Tape | None,
+        vjp: Callable[[], None],
+        inputs: Sequence[wp.array],
+        active: Mapping[str, wp.array],
+        output: wp.array,
+    ) -> None:
+        """Record one step. `vjp` adds into the gradients of `active`, reading `output.grad`."""
+        if tape is None:
+            return
+
+        def step() -> None:
+            try:
+                vjp()
+                if not output.retain_grad:
+                    with self._run.scope():
+                        output.grad.zero_()
+            finally:
+                if self._recording is not None and self._recording[1] is step:
+                    self._recording = None
+
+        if wp.config.verify_autograd_array_access:
+            output.mark_write()
+            for array in inputs:
+                array.mark_read()
+        tape.record_func(step, [*active.values(), output])
+        self._recording = (tape, step)
+
+
+def require_workspace(workspace: object, kind: type[Workspace]) -> None:
+    if not isinstance(workspace, kind):
+        raise ContractError(f"workspace is a {type(workspace).__name__}; a {kind.__name__} is needed")

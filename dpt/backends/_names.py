@@ -1,0 +1,80 @@
+"""What the table is made of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Backend(StrEnum):
+    """A way to compute formulas."""
+
+    REFERENCE = "reference"  # NumPy in FP64: the specification
+    CUDA = "cuda"  # Warp kernels on an NVIDIA GPU
+    PORTABLE = "portable"  # the same kernels on the CPU
+    SIMD = "simd"  # vector kernels on all CPU cores
+
+
+class Precision(StrEnum):
+    """The storage type of an operator's values."""
+
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+
+class Formula(StrEnum):
+    """Everything that can be accelerated: single operator calls, and fusions of them that a job elects."""
+
+    PROJECTION = "projection"
+    PROJECTION_POSE_VJP = "projection_pose_vjp"
+    PROJECTION_VOLUME_VJP = "projection_volume_vjp"
+    PROJECTION_SENSITIVITIES = "projection_sensitivities"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """What one back end promises for one formula.
+
+    Attributes:
+        precisions: The storage types served; empty when the formula is absent.
+        tolerance: For each numerics served, the error against the reference as a share of the largest
+            output, before rounding to the storage type.
+        reproducible: Whether the bits are the same from run to run, for any number of threads.
+        note: Why the formula is absent, or a limit.
+    """
+
+    precisions: tuple[Precision, ...] = ()
+    tolerance: Mapping[str, float] = field(default_factory=dict)
+    reproducible: bool = False
+    note: str = ""
+
+    @property
+    def served(self) -> bool:
+        """False when the back end lacks the formula."""
+        return bool(self.precisions)
+
+    @property
+    def numerics(self) -> tuple[str, ...]:
+        """The numerics served."""
+        return tuple(self.tolerance)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The back end that a workspace uses, and why each earlier offer was declined."""
+
+    backend: Backend
+    declined: Mapping[Backend, str]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One row of the table: a cell for every back end, and the order of offers."""
+
+    cells: Mapping[Backend, Coverage]
+    offers: tuple[Backend, ...]
+    composed_of: tuple[Formula, ...] = ()
+
+
+BOTH_PRECISIONS = (Precision.FLOAT32, Precision.FLOAT64)
+# The reference is never offered: it runs only when it is asked for by name.
+FASTEST_FIRST = (Backend.CUDA, Backend.SIMD, Backend.PORTABLE)

@@ -1,0 +1,60 @@
+"""The `dpt` command.
+
+Each command is a module with `add_parser(commands)`, which sets `run`. They import NumPy, Warp and the
+rest of dpt only inside `run`, so that `dpt --help` is quick.
+"""
+
+import argparse
+import logging
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from dpt import __version__
+from dpt.cli import _backends
+from dpt.cli._parsers import Parser
+from dpt.contracts import ContractError, NumericalError
+
+__all__ = ["main"]
+
+_COMMANDS = (_backends,)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="dpt", description="Differentiable X-ray imaging.", epilog="example:\n  dpt demo -o out"
+    )
+    parser.add_argument("--version", action="version", version=f"dpt {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.add_parser(commands)
+    return parser
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"dpt: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    log, handler = logging.getLogger("dpt"), logging.StreamHandler()
+    level = log.level
+    try:
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        arguments = _parser().parse_args(argv)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("notice", message)
+            return arguments.run(arguments) or 0
+    except (ContractError, NumericalError, OSError, ImportError) as error:
+        _say("error", error)
+    except MemoryError as error:
+        _say("error", f"out of memory. {error}")
+    except KeyboardInterrupt:
+        print("dpt: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+    return 1

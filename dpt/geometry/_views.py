@@ -1,0 +1,171 @@
+"""Flat detectors in the world, lit by a point source or a parallel beam."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dpt._arguments import (
+    MAX_ELEMENTS,
+    Floats,
+    checked_shape,
+    finite_array,
+    finite_tuple,
+    positive_tuple,
+    whole_number,
+)
+from dpt.contracts import ContractError
+
+# Admits axes that were stored in FP32 or printed to six places.
+_UNIT_TOLERANCE = 1e-5
+
+
+def _unit_vector(name: str, value: ArrayLike) -> tuple[float, ...]:
+    vector = finite_tuple(name, value, 3)
+    length = float(np.linalg.norm(vector))
+    if abs(length - 1) > _UNIT_TOLERANCE:
+        raise ContractError(f"{name} is {vector}, of length {length:.7g}; a unit vector is needed")
+    return vector
+
+
+class _Detector:
+    origin_mm: tuple[float, ...]
+    u: tuple[float, ...]
+    v: tuple[float, ...]
+    spacing_mm: tuple[float, ...]
+    shape: tuple[int, ...]
+
+    def _place(
+        self, origin_mm: ArrayLike, u: ArrayLike, v: ArrayLike, spacing_mm: ArrayLike, shape: tuple[int, ...]
+    ) -> None:
+        object.__setattr__(self, "origin_mm", finite_tuple("origin_mm", origin_mm, 3))
+        object.__setattr__(self, "u", _unit_vector("u", u))
+        object.__setattr__(self, "v", _unit_vector("v", v))
+        object.__setattr__(self, "spacing_mm", positive_tuple("spacing_mm", spacing_mm, 2))
+        object.__setattr__(self, "shape", checked_shape("shape", shape, ("rows", "columns"), "rays"))
+        if abs(np.dot(self.u, self.v)) > 1 - _UNIT_TOLERANCE:
+            raise ContractError(f"u is {self.u} and v is {self.v}; axes that are not parallel are needed")
+
+    @property
+    def pixels(self) -> int:
+        """The number of pixels."""
+        return self.shape[0] * self.shape[1]
+
+    def pixel_centre(self, row: ArrayLike, column: ArrayLike) -> Floats:
+        """Return the world position (..., 3) in mm. Rows and columns may be fractions, and broadcast."""
+        along_u = np.asarray(column, dtype=np.float64)[..., None] * self.spacing_mm[0] * self.u
+        along_v = np.asarray(row, dtype=np.float64)[..., None] * self.spacing_mm[1] * self.v
+        return self.origin_mm + along_u + along_v
+
+    def _solve(self, third_axis: ArrayLike, offsets: Floats) -> Floats:
+        """Express world offsets in the basis (row step, column step, third_axis)."""
+        steps = np.array([self.v, self.u]) * np.array(self.spacing_mm)[::-1, None]
+        basis = np.vstack([steps, np.asarray(third_axis)])
+        if np.linalg.matrix_rank(basis) < 3:
+            raise ContractError("the view's rays lie in the detector's plane, so points have no image")
+        return offsets @ np.linalg.inv(basis)
+
+
+@dataclass(frozen=True, init=False)
+class DetectorGeometry(_Detector):
+    """A cone-beam view. Each ray is the finite segment from the source to a pixel centre.
+
+    Args:
+        source_mm: The source, in the world.
+        origin_mm: The centre of pixel (0, 0).
+        u: The unit vector along which the column index grows.
+        v: The unit vector along which the row index grows. It need not be square to `u`.
+        spacing_mm: (column pitch, row pitch).
+        shape: (rows, columns).
+    """
+
+    source_mm: tuple[float, ...]
+    origin_mm: tuple[float, ...]
+    u: tuple[float, ...]
+    v: tuple[float, ...]
+    spacing_mm: tuple[float, ...]
+    shape: tuple[int, ...]
+
+    def __init__(
+        self,
+        source_mm: ArrayLike,
+        origin_mm: ArrayLike,
+        u: ArrayLike,
+        v: ArrayLike,
+        spacing_mm: ArrayLike,
+        shape: tuple[int, ...],
+    ) -> None:
+        object.__setattr__(self, "source_mm", finite_tuple("source_mm", source_mm, 3))
+        self._place(origin_mm, u, v, spacing_mm, shape)
+
+    def project(self, points_mm: ArrayLike) -> Floats:
+        """Return (row, column) of world points (..., 3); NaN for those not in front of the source."""
+        source = np.array(self.source_mm)
+        solved = self._solve(self.origin_mm - source, finite_array("points_mm", points_mm) - source)
+        return solved[..., :2] / np.where(solved[..., 2:] > 0, solved[..., 2:], np.nan)
+
+
+@dataclass(frozen=True, init=False)
+class ParallelGeometry(_Detector):
+    """A parallel-beam view. Each ray is the whole line through a pixel centre, on both its sides.
+
+    `direction` is the beam's unit vector. The other arguments are those of `DetectorGeometry`.
+    """
+
+    direction: tuple[float, ...]
+    origin_mm: tuple[float, ...]
+    u: tuple[float, ...]
+    v: tuple[float, ...]
+    spacing_mm: tuple[float, ...]
+    shape: tuple[int, ...]
+
+    def __init__(
+        self,
+        direction: ArrayLike,
+        origin_mm: ArrayLike,
+        u: ArrayLike,
+        v: ArrayLike,
+        spacing_mm: ArrayLike,
+        shape: tuple[int, ...],
+    ) -> None:
+        object.__setattr__(self, "direction", _unit_vector("direction", direction))
+        self._place(origin_mm, u, v, spacing_mm, shape)
+
+    def project(self, points_mm: ArrayLike) -> Floats:
+        """Return (row, column) of world points (..., 3)."""
+        return self._solve(self.direction, finite_array("points_mm", points_mm) - self.origin_mm)[..., :2]
+
+
+View = DetectorGeometry | ParallelGeometry
+
+
+def as_views(name: str, views: View | Iterable[View], *, one_shape: bool = True) -> tuple[View, ...]:
+    """Return one view or several as a tuple, with no more rays than kernels can index."""
+    listed: Sequence[View] = tuple(views) if isinstance(views, Iterable) else (views,)
+    if not listed:
+        raise ContractError(f"{name} is empty; at least one view is needed")
+    for index, view in enumerate(listed):
+        if not isinstance(view, View):
+            raise ContractError(
+                f"{name} holds a {type(view).__name__}; a DetectorGeometry or ParallelGeometry is needed"
+            )
+        if one_shape and view.shape != listed[0].shape:
+            raise ContractError(
+                f"{name}[{index}] has shape {view.shape} but {name}[0] has {listed[0].shape}; "
+                "views of one shape are needed"
+            )
+    rays = sum(view.pixels for view in listed)
+    if rays > MAX_ELEMENTS:
+        raise ContractError(f"{name} has {rays:,} rays; the limit is {MAX_ELEMENTS:,}")
+    return tuple(listed)
+
+
+def binned_view(view: View, factor: int) -> View:
+    """Return the view whose pixels are whole `factor` x `factor` blocks, counted from pixel (0, 0)."""
+    whole_number("the binning factor", factor, most=min(view.shape))
+    beam = view.source_mm if isinstance(view, DetectorGeometry) else view.direction
+    middle = (factor - 1) / 2
+    shape = (view.shape[0] // factor, view.shape[1] // factor)
+    pitch = np.multiply(view.spacing_mm, factor)
+    return type(view)(beam, view.pixel_centre(middle, middle), view.u, view.v, pitch, shape)

@@ -1,0 +1,1 @@
+"""Reading and writing volumes, radiographs, scans and geometry."""

@@ -1,0 +1,55 @@
+"""Sharing tensors and streams with Warp, and keeping workspaces between calls."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+import torch
+import warp as wp
+
+from dpt._runtime.devices import start_warp
+from dpt.contracts import ContractError
+
+_Workspace = TypeVar("_Workspace")
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise ContractError(f"{name} is a {type(value).__name__}; a torch.Tensor is needed")
+    if not value.is_floating_point():
+        raise ContractError(f"{name} has dtype {value.dtype}; a floating-point tensor is needed")
+    if value.device.type not in ("cpu", "cuda"):
+        raise ContractError(f"{name} is on {value.device}; the CPU or a CUDA device is needed")
+
+
+def shared(tensor: torch.Tensor) -> wp.array:
+    """Return a Warp array over the memory of a contiguous tensor."""
+    start_warp()
+    return wp.from_torch(tensor.detach(), requires_grad=False)
+
+
+class WorkspaceCache(threading.local, Generic[_Workspace]):
+    """The workspaces used last. Each thread has its own, since a workspace serves one call at a time."""
+
+    def __init__(self, capacity: int = 8) -> None:
+        self._capacity = capacity
+        self._entries: OrderedDict[Hashable, _Workspace] = OrderedDict()
+
+    def get(
+        self,
+        key: Hashable,
+        device: torch.device,
+        prepare: Callable[[wp.Device, wp.Stream | None], _Workspace],
+    ) -> _Workspace:
+        """Return the workspace for `key` on torch's current stream, preparing it if it is new."""
+        current = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        full_key = (key, device, current.cuda_stream if current is not None else None)
+        if full_key not in self._entries:
+            start_warp()
+            stream = wp.stream_from_torch(current) if current is not None else None
+            self._entries[full_key] = prepare(wp.device_from_torch(device), stream)
+            if len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)
+        self._entries.move_to_end(full_key)
+        return self._entries[full_key]

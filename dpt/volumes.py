@@ -1,0 +1,151 @@
+"""Voxel grids, and volumes with their units."""
+
+import math
+import warnings
+from dataclasses import dataclass, field
+from itertools import product
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dpt._arguments import (
+    Floats,
+    checked_shape,
+    finite_array,
+    finite_tuple,
+    one_of,
+    positive_number,
+    positive_tuple,
+)
+from dpt.contracts import ContractError
+
+__all__ = ["GridSpec", "Volume"]
+
+_UNITS = ("hu", "per_mm", "unknown")
+# Water at 70 keV, about the effective energy of a 120 kVp CT beam.
+_WATER_PER_MM = 0.01929
+
+
+@dataclass(frozen=True, init=False)
+class GridSpec:
+    """Where the voxels of a volume are, in the object frame.
+
+    Voxel (ix, iy, iz) has its centre at `origin_mm + G diag(spacing_mm) (ix, iy, iz)`.
+
+    Args:
+        shape: (nz, ny, nx); x runs fastest in memory. At most 2^31 - 1 voxels.
+        spacing_mm: (hx, hy, hz).
+        origin_mm: The centre of the first voxel.
+        orientation: G, as nine row-major numbers or 3x3. Its columns are the grid's unit axes.
+            It may be mirrored or sheared.
+    """
+
+    shape: tuple[int, ...]
+    spacing_mm: tuple[float, ...]
+    origin_mm: tuple[float, ...]
+    orientation: tuple[float, ...]
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        spacing_mm: ArrayLike,
+        origin_mm: ArrayLike = (0.0, 0.0, 0.0),
+        orientation: ArrayLike = (1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0),
+    ) -> None:
+        axes = finite_array("orientation", orientation, (9,), (3, 3)).reshape(3, 3)
+        if np.linalg.matrix_rank(axes, rtol=1e-9) < 3:
+            raise ContractError(f"orientation is {axes.tolist()}; an invertible matrix is needed")
+        object.__setattr__(self, "shape", checked_shape("shape", shape, ("nz", "ny", "nx"), "voxels"))
+        object.__setattr__(self, "spacing_mm", positive_tuple("spacing_mm", spacing_mm, 3))
+        object.__setattr__(self, "origin_mm", finite_tuple("origin_mm", origin_mm, 3))
+        object.__setattr__(self, "orientation", tuple(axes.ravel().tolist()))
+
+    @property
+    def voxels(self) -> int:
+        """The number of voxels."""
+        return math.prod(self.shape)
+
+    @property
+    def affine(self) -> Floats:
+        """The 4x4 matrix from (ix, iy, iz, 1) to the object frame, in mm."""
+        matrix = np.eye(4)
+        matrix[:3, :3] = np.reshape(self.orientation, (3, 3)) * self.spacing_mm
+        matrix[:3, 3] = self.origin_mm
+        return matrix
+
+    @property
+    def corners_mm(self) -> Floats:
+        """The eight outer corners, (8, 3), half a voxel beyond the outermost centres."""
+        indices = np.array(list(product(*((-0.5, size - 0.5) for size in self.shape[::-1]))))
+        return indices @ self.affine[:3, :3].T + self.origin_mm
+
+    @property
+    def centre_mm(self) -> Floats:
+        """The middle of the grid, (3,)."""
+        return self.corners_mm.mean(axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """Values on a grid.
+
+    Args:
+        values: (nz, ny, nx), of any real type. The array is not copied.
+        grid: Where the voxels are.
+        units: "hu", "per_mm" (linear attenuation) or "unknown".
+        notices: What a reader had to do to the file, in sentences.
+    """
+
+    values: NDArray = field(repr=False)
+    grid: GridSpec
+    units: str
+    notices: tuple[str, ...] = field(default=(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        values = np.asarray(self.values)
+        if not isinstance(self.grid, GridSpec):
+            raise ContractError(f"grid is a {type(self.grid).__name__}; a GridSpec is needed")
+        if values.dtype.kind not in "biuf":
+            raise ContractError(f"values has type {values.dtype}; real numbers are needed")
+        if values.shape != self.grid.shape:
+            raise ContractError(f"values has shape {values.shape}; the grid needs {self.grid.shape}")
+        one_of("units", self.units, _UNITS)
+        object.__setattr__(self, "values", values)
+        object.__setattr__(self, "notices", tuple(self.notices))
+
+    def attenuation(self, *, water_per_mm: float = _WATER_PER_MM) -> NDArray[np.float32]:
+        """Return linear attenuation in 1/mm, as contiguous FP32 of shape (nz, ny, nx).
+
+        HU become `water_per_mm * (1 + HU / 1000)`, and anything below -1000 HU is air. The default is
+        water at 70 keV. Values of unknown units are read as HU, with a warning, if they hold air at
+        -1000; otherwise they are refused.
+        """
+        if working_units(self) == "per_mm":
+            return np.ascontiguousarray(self.values, dtype=np.float32)
+        mu = np.add(self.values, 1000, dtype=np.float32, order="C")
+        mu *= np.float32(positive_number("water_per_mm", water_per_mm) / 1000)
+        return np.maximum(mu, 0, out=mu)
+
+
+def looks_like_hu(values: NDArray) -> bool:
+    """Whether the values hold the air of a CT: one voxel in a hundred near -1000, or padding below."""
+    sample = values[::2, ::3, ::3]
+    return bool(np.mean(sample < -900) > 0.01)
+
+
+def working_units(volume: Volume) -> str:
+    """Return "hu" or "per_mm" for a job that needs physical values."""
+    if not isinstance(volume, Volume):
+        raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
+    if volume.units != "unknown":
+        return volume.units
+    if not looks_like_hu(volume.values):
+        raise ContractError(
+            f"the volume's units are unknown, and its values ({volume.values.min():g} to "
+            f"{volume.values.max():g}) do not look like HU; state units 'hu' or 'per_mm'"
+        )
+    warnings.warn(
+        "the volume states no units; it holds air at -1000, so it is read as HU (state the units to be sure)",
+        stacklevel=3,
+    )
+    return "hu"
