@@ -1,0 +1,118 @@
+"""What every reader shares: one-line refusals, name order, suffixes and text as people save it."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dpt.contracts import ContractError
+
+PathLike = str | os.PathLike[str]
+
+_LONGEST_CAUSE = 300
+_MARKS = (
+    # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def existing_path(path: PathLike) -> Path:
+    """Return the path of a folder, or of an ordinary file that is not empty."""
+    if not isinstance(path, str | os.PathLike):
+        raise ContractError(f"path is a {type(path).__name__}; a file name is needed")
+    found = Path(path)
+    if found.is_dir():
+        return found
+    if not found.exists():
+        raise ContractError(f"{found}: no such file or folder")
+    if not found.is_file():
+        raise ContractError(f"{found}: not an ordinary file")
+    if found.stat().st_size == 0:
+        raise ContractError(f"{found}: the file is empty")
+    return found
+
+
+def one_line(text: object) -> str:
+    """Return printable text on one line. A library's message may quote the bytes of a damaged file."""
+    return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+
+
+@contextmanager
+def reading(path: PathLike, kind: str = "") -> Iterator[None]:
+    """Turn any failure in the block into a one-line `ContractError` that begins with the file's name.
+
+    Format libraries raise almost every type of exception on a damaged file, so all are caught, and kept as
+    the cause. A `ContractError` keeps its words, and gains the name unless it has it. Blocks may nest.
+    """
+    try:
+        yield
+    except (MemoryError, ImportError):
+        raise
+    except ContractError as error:
+        if str(error).startswith(os.fspath(path)):
+            raise
+        raise ContractError(f"{path}: {one_line(error)}") from error
+    except Exception as error:
+        cause = one_line(getattr(error, "strerror", None) or error) or type(error).__name__
+        if len(cause) > _LONGEST_CAUSE:
+            cause = f"{cause[:_LONGEST_CAUSE]}..."
+        raise ContractError(f"{path}: cannot be read{f' as {kind}' if kind else ''} ({cause})") from error
+
+
+def suffix(path: PathLike) -> str:
+    """Return the extension in lower case, with the one before it for a compressed file: ".nii.gz"."""
+    name = Path(Path(path).name.lower())
+    if name.suffix in (".gz", ".bz2", ".xz"):
+        return Path(name.stem).suffix + name.suffix
+    return name.suffix
+
+
+def natural_order(paths: Iterable[Path]) -> list[Path]:
+    """Sort paths as people count: 2 before 10, and whatever the case."""
+
+    def key(path: Path) -> tuple[list[int | str], str]:
+        parts = re.split(r"([0-9]+)", str(path).casefold())
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
+
+    return sorted(paths, key=key)
+
+
+def files_in(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]:
+    """Return a folder's files in natural order, without hidden ones such as macOS's "._" companions."""
+    wanted = None if suffixes is None else set(suffixes)
+    return natural_order(
+        path
+        for path in folder.iterdir()
+        if not path.name.startswith(".") and path.is_file() and (wanted is None or suffix(path) in wanted)
+    )
+
+
+def decode_text(content: bytes) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a mark, or Windows-1252. Lines end in LF."""
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None)
+    if encoding is None and len(content) >= 2 and (content[0] == 0) != (content[1] == 0):
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    try:
+        text = content.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        text = content.decode(encoding or "cp1252", errors="replace")
+    # DOS programs end a file with Ctrl-Z.
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def read_text(path: PathLike, *, most_bytes: int = 64 * 2**20) -> str:
+    """Return a text file's contents by `decode_text`, refusing one that is too long or binary."""
+    found = existing_path(path)
+    with reading(found, "text"):
+        if found.stat().st_size > most_bytes:
+            raise ContractError(f"it has {found.stat().st_size:,} bytes; the limit is {most_bytes:,}")
+        text = decode_text(found.read_bytes())
+        if "\0" in text:
+            raise ContractError("it holds binary data; a text file is needed")
+        return text
