@@ -28,6 +28,10 @@ class Formula(StrEnum):
     PROJECTION_POSE_VJP = "projection_pose_vjp"
     PROJECTION_VOLUME_VJP = "projection_volume_vjp"
     PROJECTION_SENSITIVITIES = "projection_sensitivities"
+    TRANSMISSION = "transmission"
+    TRANSMISSION_VJP = "transmission_vjp"
+    SPECTRAL = "spectral"
+    SPECTRAL_VJP = "spectral_vjp"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,9 @@
 """The rows of the table, a module for each family of formulas."""
 
-from dpt.backends._declared import projection
+from dpt.backends._declared import physics, projection
 from dpt.backends._names import Declaration, Formula
 
 ROWS: dict[Formula, Declaration] = {
     **projection.ROWS,
+    **physics.ROWS,
 }
