@@ -1,0 +1,24 @@
+"""Buffers and tolerances for the tests of the transmission and spectral operators."""
+
+import numpy as np
+import warp as wp
+
+from dpt.backends import coverage
+
+
+def buffer(values, workspace, grad=False):
+    flat = np.asarray(values, dtype=workspace.spec.precision).ravel()
+    return wp.array(flat, dtype=workspace.dtype, device=workspace.device, requires_grad=grad)
+
+
+def assert_within_coverage(array, expected, workspace, formula):
+    numerics = getattr(workspace.spec, "numerics", "exact")
+    share = coverage(workspace.backend, formula).tolerance[numerics] + np.finfo(workspace.spec.precision).eps
+    np.testing.assert_allclose(array.numpy(), np.ravel(expected), rtol=0, atol=share * np.abs(expected).max())
+
+
+def forbid_allocation(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise AssertionError("a call allocated an array")
+
+    monkeypatch.setattr(wp.array, "_init_new", refuse)
