@@ -32,6 +32,7 @@ class Formula(StrEnum):
     TRANSMISSION_VJP = "transmission_vjp"
     SPECTRAL = "spectral"
     SPECTRAL_VJP = "spectral_vjp"
+    FDK_BACKPROJECTION = "fdk_backprojection"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""Reconstruction: FDK, and iterative solvers on the matched projector pair."""
