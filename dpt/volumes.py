@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 import numpy as np
@@ -16,6 +17,7 @@ from dpt._arguments import (
     one_of,
     positive_number,
     positive_tuple,
+    whole_number,
 )
 from dpt.contracts import ContractError
 
@@ -125,6 +127,58 @@ class Volume:
         mu = np.add(self.values, 1000, dtype=np.float32, order="C")
         mu *= np.float32(positive_number("water_per_mm", water_per_mm) / 1000)
         return np.maximum(mu, 0, out=mu)
+
+    def select(self, labels: "Volume", keep: int | Iterable[int]) -> "Volume":
+        """Return a copy on the same grid, with everything but the chosen structures turned to air.
+
+        Args:
+            labels: Whole numbers on any grid in the same object frame. Each voxel takes the label at its
+                centre, and 0 outside the label map.
+            keep: The ids to keep.
+        """
+        if not isinstance(labels, Volume):
+            raise ContractError(f"labels is a {type(labels).__name__}; a dpt.Volume is needed")
+        listed = keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+        ids = sorted({whole_number("an id in keep", one, least=-(2**62), most=2**62) for one in listed})
+        if labels.values.dtype.kind == "f" and any((plane % 1 != 0).any() for plane in labels.values):
+            raise ContractError("labels holds fractions or NaN; whole numbers are needed")
+        chosen = np.stack([np.isin(plane, ids) for plane in labels.values])
+        if not chosen.any():
+            raise ContractError(f"keep is {ids}; at least one id that the label map holds is needed")
+        kept = _nearest(chosen, labels.grid, self.grid, outside=0 in ids)
+        if not kept.any():
+            raise ContractError(
+                f"the structures {ids} cover no voxel of the volume, whose centre is at "
+                f"{self.grid.centre_mm.round(1).tolist()} mm; the label map's is at "
+                f"{labels.grid.centre_mm.round(1).tolist()} mm, and both must be in one frame"
+            )
+        # Unknown units must still look like HU afterwards only if they did before.
+        in_hu = self.units == "hu" or (self.units == "unknown" and looks_like_hu(self.values))
+        air = np.int16(-1000) if in_hu else np.zeros((), self.values.dtype)
+        return replace(self, values=np.where(kept, self.values, air))
+
+
+def _nearest(
+    mask: NDArray[np.bool_], source: GridSpec, target: GridSpec, *, outside: bool
+) -> NDArray[np.bool_]:
+    """Return a mask on the grid `source` at the voxel centres of `target`."""
+    # Centres often fall exactly between two voxels. A nudge in the object frame settles that the same way
+    # whichever way the mask is stored, and is larger than the rounding in a header.
+    nudged = target.affine
+    nudged[:3, 3] += np.multiply((3e-3, 2e-3, 1e-3), min(source.spacing_mm))
+    to_source = np.linalg.solve(source.affine, nudged)[:3]
+    bordered = np.pad(mask, 1, constant_values=outside)
+    iy, ix = np.ogrid[: target.shape[1], : target.shape[2]]
+    # Leaving out zero terms keeps the index arrays one-dimensional where the grids are aligned.
+    in_plane = [(row[0] * ix if row[0] else 0.0) + (row[1] * iy if row[1] else 0.0) for row in to_source]
+    result = np.empty(target.shape, bool)
+    for iz, plane in enumerate(result):
+        x, y, z = (
+            np.clip(part + (row[2] * iz + row[3] + 1.5), 0, size + 1).astype(np.intp)
+            for part, row, size in zip(in_plane, to_source, source.shape[::-1], strict=True)
+        )
+        plane[...] = bordered[z, y, x]
+    return result
 
 
 def looks_like_hu(values: NDArray) -> bool:

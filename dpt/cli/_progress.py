@@ -1,0 +1,21 @@
+"""Progress bars, on stderr and only when it is a terminal."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(
+    label: str, total: int | None = None, *, unit: str = "step"
+) -> Iterator[Callable[..., None]]:
+    """Yield `report(done, total=None)`, which takes the count so far, and the total if it changed."""
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=total, unit=unit, disable=True if total == 1 else None, leave=False) as bar:
+
+        def report(done: int, total: int | None = None) -> None:
+            if total is not None:
+                bar.total = total
+            bar.update(done - bar.n)
+
+        yield report

@@ -1,0 +1,63 @@
+"""Decoding grey DICOM pixels, in every transfer syntax that scanners and archives commonly use."""
+
+import math
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset, uid
+from pydicom.encaps import generate_frames
+from pydicom.pixels import pixel_array
+
+from dpt._arguments import checked_shape
+from dpt.contracts import ContractError
+
+# pydicom's own decoders for these are GPL, or end the process on damaged data.
+_JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
+_JPEG_LS = (uid.JPEGLSLossless, uid.JPEGLSNearLossless)
+_END_OF_IMAGE = b"\xff\xd9"
+
+
+def _jpeg_frames(dataset: Dataset, shape: tuple[int, ...]) -> NDArray:
+    import imagecodecs
+
+    decode = (
+        imagecodecs.jpeg_decode if dataset.file_meta.TransferSyntaxUID in _JPEG else imagecodecs.jpegls_decode
+    )
+    frames = []
+    for encoded in islice(generate_frames(dataset.PixelData, number_of_frames=shape[0]), shape[0]):
+        # libjpeg would fill in what is missing.
+        if _END_OF_IMAGE not in encoded[-16:]:
+            raise ContractError(f"its compressed frame {len(frames) + 1} is truncated")
+        frames.append(decode(encoded))
+        if frames[-1].shape != shape[1:]:
+            raise ContractError(f"a compressed frame has shape {frames[-1].shape}; its tags give {shape[1:]}")
+    if len(frames) < shape[0]:
+        raise ContractError(f"it holds {len(frames)} of its {shape[0]} frames")
+    # JPEG knows no sign, so the top stored bit is carried up here.
+    values = np.stack(frames).astype(np.uint16, copy=False)
+    unused = 16 - dataset.BitsStored
+    return (values << unused).view(np.int16 if dataset.PixelRepresentation else np.uint16) >> unused
+
+
+def stored_pixels(dataset: Dataset) -> NDArray:
+    """Return a grey image's stored values, (frames, rows, columns), before any rescaling."""
+    sizes = (int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
+    shape = checked_shape("its shape", sizes, ("frames", "rows", "columns"), "pixels")
+    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ContractError("it is truncated, or holds no pixel data")
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        implicit = dataset.original_encoding[0]
+        dataset.file_meta.TransferSyntaxUID = (
+            uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
+        )
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if syntax in (*_JPEG, *_JPEG_LS):
+        return _jpeg_frames(dataset, shape)
+    if syntax in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
+        found, needed = len(dataset.PixelData or b""), math.prod(shape) * dataset.BitsAllocated // 8
+        if found < needed:
+            raise ContractError(
+                f"it is truncated: its tags describe {needed:,} bytes of pixels, and {found:,} follow"
+            )
+    return pixel_array(dataset).reshape(shape)
