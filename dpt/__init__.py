@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dpt._runtime.threads import get_num_threads, set_num_threads
+    from dpt.io._volume_files import load_volume
     from dpt.volumes import Volume
 
 __version__ = "0.1.0"
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Volume",
     "get_num_threads",
+    "load_volume",
     "set_num_threads",
 ]
 
@@ -22,6 +24,7 @@ __all__ = [
 _HOMES = {
     "Volume": "dpt.volumes",
     "get_num_threads": "dpt._runtime.threads",
+    "load_volume": "dpt.io._volume_files",
     "set_num_threads": "dpt._runtime.threads",
 }
 _MODULES = (
