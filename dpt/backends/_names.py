@@ -33,6 +33,8 @@ class Formula(StrEnum):
     SPECTRAL = "spectral"
     SPECTRAL_VJP = "spectral_vjp"
     FDK_BACKPROJECTION = "fdk_backprojection"
+    H0_EDGES = "h0_edges"
+    GRID_H0_PAIRS = "grid_h0_pairs"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,11 @@
 """The rows of the table, a module for each family of formulas."""
 
-from dpt.backends._declared import physics, projection, reconstruction
+from dpt.backends._declared import persistence, physics, projection, reconstruction
 from dpt.backends._names import Declaration, Formula
 
 ROWS: dict[Formula, Declaration] = {
     **projection.ROWS,
     **physics.ROWS,
     **reconstruction.ROWS,
+    **persistence.ROWS,
 }
