@@ -1,0 +1,75 @@
+"""H0 persistence of distance matrices and of grids."""
+
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def _total_order(values: NDArray) -> NDArray[np.int64]:
+    """Return integers that sort as `values` do in IEEE total order."""
+    bits = values.astype(np.float64).view(np.int64)
+    return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
+
+
+def spanning_tree(distances: NDArray) -> NDArray[np.int64]:
+    """Return the minimum spanning tree's edges (N - 1, 2), with i < j, ascending in (value, i, j).
+
+    This is Prim's algorithm from point 0. It reads the rows of the points in the tree, which settles
+    the result when the matrix is symmetric only to rounding.
+    """
+    keys = _total_order(distances)
+    outside = np.arange(1, len(keys))
+    nearest = np.zeros_like(outside)
+    edges = np.empty((len(outside), 2), np.int64)
+    for edge in edges:
+        i, j = np.minimum(nearest, outside), np.maximum(nearest, outside)
+        first = np.lexsort((j, i, keys[nearest, outside]))[0]
+        edge[:] = i[first], j[first]
+        joined = outside[first]
+        outside, nearest = np.delete(outside, first), np.delete(nearest, first)
+        offered, held = keys[joined, outside], keys[nearest, outside]
+        nearest[(offered < held) | ((offered == held) & (joined < nearest))] = joined
+    i, j = edges.T
+    return edges[np.lexsort((j, i, keys[i, j]))]
+
+
+def asymmetry(distances: NDArray) -> NDArray[np.float64]:
+    """Return sqrt(|a^2 - b^2|) for each pair a, b of one sign; infinity for NaN; zero on the diagonal."""
+    a = distances.astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = np.where(a == a.T, 0.0, np.sqrt(np.abs(a - a.T)) * np.sqrt(np.abs(a) + np.abs(a.T)))
+    np.fill_diagonal(gaps, 0.0)
+    return np.where(np.isnan(gaps), np.inf, gaps)
+
+
+def grid_pairs(values: NDArray, *, superlevel: bool, full: bool, threshold: float) -> NDArray[np.int64]:
+    """Return (birth, death) flat indices, by birth, of the bars longer than `threshold`.
+
+    Voxels enter one at a time. When components meet, the oldest lives on. The last has death -1.
+    """
+    levels = values.astype(np.float64).ravel() * (-1 if superlevel else 1)
+    order = np.argsort(levels, kind="stable").tolist()
+    age = {voxel: rank for rank, voxel in enumerate(order)}
+    steps = [s for s in itertools.product((-1, 0, 1), repeat=values.ndim) if full or sum(map(abs, s)) == 1]
+    indices = {position: index for index, position in enumerate(np.ndindex(values.shape))}
+    positions = list(indices)
+    parent: dict[int, int] = {}
+
+    def founder(voxel: int) -> int:
+        while parent[voxel] != voxel:
+            parent[voxel] = parent[parent[voxel]]
+            voxel = parent[voxel]
+        return voxel
+
+    pairs = [(order[0], -1)]
+    for voxel in order:
+        parent[voxel] = voxel
+        around = (tuple(p + d for p, d in zip(positions[voxel], step, strict=True)) for step in steps)
+        meeting = {voxel} | {founder(indices[place]) for place in around if indices.get(place) in parent}
+        oldest, *ending = sorted(meeting, key=age.__getitem__)
+        for birth in ending:
+            parent[birth] = oldest
+            if float(levels[voxel]) - float(levels[birth]) > threshold:
+                pairs.append((birth, voxel))
+    return np.array(sorted(pairs), np.int64)

@@ -1,0 +1,244 @@
+"""H0 persistence of 2D and 3D grids."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import warp as wp
+from numpy.typing import ArrayLike, NDArray
+
+from dpt._arguments import checked_shape, finite_number, flag, one_of
+from dpt._reference.persistence import grid_pairs
+from dpt._runtime.buffers import STORAGE, Buffer, flat, to_device
+from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._runtime.launcher import CUDA_LANES
+from dpt._runtime.workspace import Workspace, require_workspace
+from dpt.backends import Backend, Choice, Formula, Precision
+from dpt.backends._table import choose
+from dpt.contracts import ContractError
+from dpt.kernels.h0_bars import RUN, counts_to_offsets, listing_kernel
+from dpt.kernels.h0_grid import DESCENT_JOB, FACES, FULL, descent_kernel, merge_kernel, simd_descent_kernel
+from dpt.persistence._arrays import real_array
+
+
+@dataclass(frozen=True)
+class Filtration:
+    """The checked options of a grid's persistence."""
+
+    superlevel: bool
+    full: bool
+    threshold: float
+
+    @classmethod
+    def of(cls, filtration: str, connectivity: str, threshold: float) -> "Filtration":
+        if finite_number("threshold", threshold) < 0:
+            raise ContractError(f"threshold is {threshold}; a number that is not negative is needed")
+        return cls(
+            one_of("filtration", filtration, ("sublevel", "superlevel")) == "superlevel",
+            one_of("connectivity", connectivity, ("face", "full")) == "full",
+            float(threshold),
+        )
+
+
+def grid_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, Sequence | np.ndarray) else ()
+    if len(sizes) not in (2, 3):
+        raise ContractError(f"{name} is {shape!r}; (ny, nx) or (nz, ny, nx) is needed")
+    return checked_shape(name, sizes, ("nz", "ny", "nx")[-len(sizes) :], "voxels")
+
+
+class GridH0Workspace(Workspace):
+    """The scratch for `grid_h0_pairs`, 16 bytes a voxel. Made by `prepare_grid_h0`.
+
+    Attributes:
+        shape: The grid's shape.
+        dtype: The Warp type of the values.
+        max_bars: The most bars that a grid of this shape can have, and so the rows of `out_pairs`.
+    """
+
+    _FAULTS = ("values holds NaN",)
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        filtration: Filtration,
+        dtype: type,
+        device: wp.Device,
+        stream: wp.Stream | None,
+        choice: Choice,
+    ) -> None:
+        super().__init__(device, stream, choice)
+        self.shape = shape
+        self.dtype = dtype
+        self._filtration = filtration
+        self._voxels = math.prod(shape)
+        # Bars are born at minima, and no two minima are adjacent.
+        self.max_bars = math.prod((n + 1) // 2 for n in shape) if filtration.full else (self._voxels + 1) // 2
+        if self.backend is Backend.REFERENCE:
+            return
+        self._downhill = self._scratch(self._voxels, wp.int32)
+        self._apart = self._scratch(self._voxels, wp.int32)
+        self._links = self._scratch(self._voxels, wp.int64)
+        self._offsets = self._scratch(-(-self._voxels // RUN), wp.int32)
+        self._descent = (simd_descent_kernel if self.backend is Backend.SIMD else descent_kernel)(dtype)
+        for kernel in (self._descent, merge_kernel(dtype), listing_kernel(dtype)):
+            self._run.load(kernel)
+        self._run.load(counts_to_offsets, CUDA_LANES)
+
+    def _refuse_nan(self, values: wp.array) -> None:
+        # The scan also stops at infinities, which are allowed.
+        self._scan(values, self._immediate)
+        if self._take(self._immediate):
+            with self._run.scope():
+                missing = np.isnan(values.numpy()).reshape(self.shape)
+            if missing.any():
+                place = ", ".join(str(i) for i in np.unravel_index(missing.argmax(), self.shape))
+                raise ContractError(f"values[{place}] is NaN; numbers or infinities are needed")
+
+    def _pair(self, values: wp.array, out_pairs: wp.array, out_count: wp.array, status: wp.array) -> None:
+        rule, run = self._filtration, self._run
+        if self.backend is Backend.REFERENCE:
+            grid = values.numpy().reshape(self.shape)
+            pairs = grid_pairs(grid, superlevel=rule.superlevel, full=rule.full, threshold=rule.threshold)
+            out_pairs.numpy()[: len(pairs)] = pairs
+            out_count.numpy()[0] = len(pairs)
+            status.numpy()[0] |= np.isnan(grid).any()
+            return
+        size = wp.vec3i(*(*self.shape[::-1], 1)[:3])
+        grid_and_rule = (values, size, -1 if rule.superlevel else 1, FULL if rule.full else FACES)
+        arguments = (*grid_and_rule, self._downhill, self._apart, self._links)
+        if self.backend is Backend.SIMD:
+            run.workers(self._descent, -(-self._voxels // DESCENT_JOB), *arguments)
+        else:
+            run.each(self._descent, self._voxels, *arguments)
+        run.each(merge_kernel(self.dtype), self._voxels, *arguments)
+
+        listing, runs = listing_kernel(self.dtype), self._offsets.size
+        tree = (values, self._downhill, self._links, rule.threshold)
+        run.each(listing, runs, *tree, True, self._offsets, out_pairs, status, grain=1024)
+        run.blocks(counts_to_offsets, 1, CUDA_LANES, self._offsets, out_count)
+        run.each(listing, runs, *tree, False, self._offsets, out_pairs, status, grain=1024)
+
+
+def prepare_grid_h0(
+    shape: Sequence[int],
+    *,
+    filtration: str = "sublevel",
+    connectivity: str = "face",
+    threshold: float = 0.0,
+    precision: Precision | str = "float32",
+    device: DeviceLike = None,
+    stream: wp.Stream | None = None,
+    backend: Backend | str | None = None,
+) -> GridH0Workspace:
+    """Choose a back end, load its kernels and allocate the scratch for `grid_h0_pairs`.
+
+    Args:
+        shape: (ny, nx) or (nz, ny, nx).
+        filtration: "sublevel" admits low values first, so it finds dark components; "superlevel" finds
+            bright ones. Equal values enter in order of flat index.
+        connectivity: "face" joins 4 neighbours in 2D and 6 in 3D; "full" joins 8 and 26.
+        threshold: Only bars longer than this are listed, in the units of the values.
+        precision: "float32" or "float64", the type of the values.
+        device: Where the buffers are. None is CUDA when present, else the CPU.
+        stream: The CUDA stream for all calls. None is the device's current stream.
+        backend: Forces a back end. None takes the first that accepts.
+    """
+    sizes = grid_shape("shape", shape)
+    rule = Filtration.of(filtration, connectivity, threshold)
+    storage = one_of("precision", precision, Precision)
+    resolved = resolve_device(device, stream, backend)
+    choice = choose([Formula.GRID_H0_PAIRS], storage, on_cuda=resolved.is_cuda, forced=backend)
+    return GridH0Workspace(sizes, rule, STORAGE[storage], resolved, stream, choice)
+
+
+def grid_h0_pairs(
+    values: wp.array,
+    *,
+    workspace: GridH0Workspace,
+    out_pairs: wp.array,
+    out_count: wp.array,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Find the voxels at which each connected component of a grid's level sets is born and dies.
+
+    Args:
+        values: The grid, of the workspace's shape or flat. Infinities are allowed.
+        workspace: From `prepare_grid_h0`.
+        out_pairs: int32, (workspace.max_bars, 2). The first rows receive the flat indices (birth, death),
+            in ascending order of birth; the rest are left alone. The one bar that never ends has death -1.
+        out_count: int32, (1,). Receives the number of bars.
+        stream: None, or the workspace's stream.
+        validate: Refuse NaN before writing. Without it the call does not synchronise, and NaN gives
+            indices in range and a fault for `workspace.check_status()`.
+    """
+    require_workspace(workspace, GridH0Workspace)
+    workspace._refuse_tape("grid_h0_pairs")
+    workspace._check_call(
+        stream,
+        [Buffer("values", values, workspace.dtype, [workspace.shape, (workspace._voxels,)])],
+        [
+            Buffer("out_pairs", out_pairs, wp.int32, [(workspace.max_bars, 2)]),
+            Buffer("out_count", out_count, wp.int32, [(1,)]),
+        ],
+    )
+    if flag("validate", validate):
+        workspace._refuse_nan(values)
+    workspace._pair(flat(values), out_pairs, out_count, workspace._status(validate))
+
+
+@dataclass(frozen=True, eq=False)
+class GridBars:
+    """The bars of a grid, longest first; bars of equal length are in order of birth voxel.
+
+    Attributes:
+        pairs: int64, (bars, 2): the flat indices of the birth and death voxels. The first bar never
+            ends, and its death is -1.
+        births: FP64, (bars,): the values at the birth voxels.
+        deaths: FP64, (bars,): the values at the death voxels. The first is inf, or -inf for superlevel sets.
+    """
+
+    pairs: NDArray[np.int64]
+    births: NDArray[np.float64]
+    deaths: NDArray[np.float64]
+
+    @property
+    def lengths(self) -> NDArray[np.float64]:
+        """The persistence of each bar, |death - birth|. The first is inf."""
+        return np.concatenate([[np.inf], np.abs(self.deaths[1:] - self.births[1:])])
+
+
+def grid_h0(
+    values: ArrayLike,
+    *,
+    filtration: str = "sublevel",
+    connectivity: str = "face",
+    threshold: float = 0.0,
+    device: DeviceLike = None,
+    backend: Backend | str | None = None,
+) -> GridBars:
+    """Return the H0 bars of a 2D or 3D NumPy array. The options are those of `prepare_grid_h0`."""
+    grid = real_array("values", values)
+    workspace = prepare_grid_h0(
+        grid_shape("the shape of values", grid.shape),
+        filtration=filtration,
+        connectivity=connectivity,
+        threshold=threshold,
+        precision=grid.dtype.name,
+        device=device,
+        backend=backend,
+    )
+    out_pairs = wp.empty((workspace.max_bars, 2), dtype=wp.int32, device=workspace.device)
+    out_count = wp.empty(1, dtype=wp.int32, device=workspace.device)
+    grid_h0_pairs(
+        to_device(grid, workspace.device), workspace=workspace, out_pairs=out_pairs, out_count=out_count
+    )
+    pairs = out_pairs[: int(out_count.numpy()[0])].numpy().astype(np.int64)
+    births, deaths = grid.ravel()[pairs.T].astype(np.float64)
+    endless = pairs[:, 1] < 0
+    deaths[endless] = -np.inf if filtration == "superlevel" else np.inf
+    with np.errstate(invalid="ignore"):
+        order = np.lexsort((-np.abs(deaths - births), ~endless))
+    return GridBars(pairs[order], births[order], deaths[order])

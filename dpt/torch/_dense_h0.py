@@ -1,0 +1,95 @@
+"""The H0 deaths of distance matrices as tensors, and a loss that matches them to a reference."""
+
+import torch
+import warp as wp
+
+from dpt._arguments import flag, whole_number
+from dpt.contracts import ContractError
+from dpt.persistence import H0Workspace, prepare_h0
+from dpt.persistence._dense import batch_and_points, find_edges
+from dpt.torch._bridge import WorkspaceCache, require_tensor, shared
+
+_workspaces: WorkspaceCache[H0Workspace] = WorkspaceCache()
+_ROUNDING = {torch.float64: "float64", torch.float32: "float32", torch.float16: "float16"}
+
+
+def _persistence(name: str, D: torch.Tensor, validate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    require_tensor(name, D)
+    batch, points = batch_and_points(name, D.shape)
+    edges = torch.empty((batch, max(points - 1, 0), 2), dtype=torch.int32, device=D.device)
+    if edges.numel():
+        precision = "float64" if D.dtype == torch.float64 else "float32"
+
+        def prepare(device: wp.Device, stream: wp.Stream | None) -> H0Workspace:
+            return prepare_h0(batch, points, precision=precision, device=device, stream=stream)
+
+        workspace = _workspaces.get((batch, points, precision), D.device, prepare)
+        matrices = D.detach().to(getattr(torch, precision)).contiguous()
+        # A contiguous tensor may have any stride along an axis of size 1, which Warp would refuse.
+        distances = shared(matrices.view(-1).view(D.shape))
+        find_edges(
+            name, distances, workspace, shared(edges), None, validate, _ROUNDING.get(D.dtype, "bfloat16")
+        )
+    idx = edges.long()
+    i, j = idx.unbind(2)
+    if D.is_contiguous():
+        return idx, D.view(batch, points * points).gather(1, j.add(i, alpha=points))
+    return idx, D[torch.arange(batch, device=D.device)[:, None], i, j]
+
+
+def h0_persistence(D: torch.Tensor, *, validate: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the edges at which the H0 bars of each distance matrix die, and their lengths.
+
+    Args:
+        D: (B, N, N), symmetric, of any floating type and strides. FP64 is compared in FP64.
+        validate: Refuse NaN, and asymmetry beyond rounding. False saves a pass over `D`, and on a GPU
+            a synchronisation.
+
+    Returns:
+        `idx`, int64 (B, N - 1, 2), as from `dpt.persistence.h0_edges`; and `deaths`, (B, N - 1), the
+        ascending values `D[b, i, j]`, which carry gradients. Both are on the device of `D`.
+    """
+    return _persistence("D", D, validate)
+
+
+class TopoH0Loss(torch.nn.Module):
+    """The mean squared difference between the sorted H0 deaths of two batches of distance matrices.
+
+    Args:
+        top_k: Compare only this many of the largest deaths. None, or more than N - 1, compares all.
+        validate: As for `h0_persistence`.
+    """
+
+    def __init__(self, top_k: int | None = None, *, validate: bool = True) -> None:
+        super().__init__()
+        self.top_k = None if top_k is None else whole_number("top_k", top_k, most=2**63 - 1)
+        self.validate = flag("validate", validate)
+
+    def forward(self, D_live: torch.Tensor, D_ref: torch.Tensor) -> torch.Tensor:
+        """Return the loss, a scalar of at least FP32. It is 0 when there are no bars.
+
+        Args:
+            D_live: (B, N, N).
+            D_ref: (B, N, N) or (1, N, N). It gets no gradient. Its N may differ when both have at
+                least `top_k` bars.
+        """
+        live = self._largest("D_live", D_live)
+        with torch.no_grad():
+            reference = self._largest("D_ref", D_ref)
+        if len(reference) not in (1, len(live)):
+            raise ContractError(
+                f"D_ref has shape {tuple(D_ref.shape)}; a batch of 1 or {len(live)} is needed"
+            )
+        if reference.shape[1] != live.shape[1]:
+            raise ContractError(
+                f"D_live has shape {tuple(D_live.shape)} and D_ref {tuple(D_ref.shape)}; "
+                f"the same N is needed, or a top_k of at most {min(live.shape[1], reference.shape[1])}"
+            )
+        reference = reference.to(live.device)
+        # Equal infinities agree, though their difference is NaN.
+        differences = (live - reference).masked_fill(live == reference, 0.0)
+        return differences.square().mean() if differences.numel() else differences.sum()
+
+    def _largest(self, name: str, D: torch.Tensor) -> torch.Tensor:
+        deaths = _persistence(name, D, self.validate)[1].flip(1)[:, : self.top_k]
+        return deaths.to(torch.promote_types(deaths.dtype, torch.float32))

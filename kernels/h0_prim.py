@@ -1,0 +1,128 @@
+"""Prim's algorithm on a batch of distance matrices: a block for each matrix, or a CPU thread for two.
+
+An edge is a key, its value as an integer, and a code that orders it by (i, j).
+"""
+
+from functools import cache
+
+import warp as wp
+
+from dpt.kernels.h0_keys import total_key
+from dpt.kernels.simd import simd_options
+
+# The simd kernel packs (i, j) into 32 bits, and pads its rows of scratch to whole groups of vectors.
+SIMD_MOST_POINTS = 65535
+SIMD_PADDING = 64
+SIMD_ROWS = 8
+
+_LAST = wp.constant(wp.int64(0x7FFFFFFFFFFFFFFF))
+_IN_TREE = -1
+
+
+@wp.func
+def _earlier(one: wp.vec2l, other: wp.vec2l) -> wp.vec2l:
+    return wp.where(one[0] < other[0] or (one[0] == other[0] and one[1] < other[1]), one, other)
+
+
+@wp.func
+def _code(inside: int, outside: int) -> wp.int64:
+    """The lowest bit says whether j is the end outside the tree."""
+    low = wp.int64(wp.max(inside, outside)) * wp.int64(2) + wp.int64(wp.where(inside < outside, 1, 0))
+    return (wp.int64(wp.min(inside, outside)) << wp.int64(32)) | low
+
+
+@wp.func
+def _ends(code: wp.int64) -> wp.vec2i:
+    return wp.vec2i(int(code >> wp.int64(32)), int((code >> wp.int64(1)) & wp.int64(0x7FFFFFFF)))
+
+
+@cache
+def prim_kernel(dtype: type) -> wp.Kernel:
+    # region book:h0-prim
+    @wp.kernel(module="unique", enable_backward=False)
+    def tiled_prim(
+        rows: wp.array2d[dtype],
+        keys: wp.array2d[wp.int64],
+        nearest: wp.array2d[wp.int32],
+        out_tree: wp.array2d[wp.vec2l],
+        out_status: wp.array[wp.int32],
+    ) -> None:
+        item, lane = wp.tid()  # type: ignore[misc]
+        points = rows.shape[1]
+        # A lane touches only its own points' state, so the reduction is the one barrier needed.
+        for point in range(lane, points, wp.block_dim()):
+            keys[item, point] = _LAST
+            nearest[item, point] = 0
+        joined = int(0)
+        for edge in range(points - 1):
+            offer = wp.vec2l(_LAST, _LAST)
+            for point in range(lane, points, wp.block_dim()):
+                inside = nearest[item, point]
+                if point == joined:
+                    nearest[item, point] = _IN_TREE
+                elif inside != _IN_TREE:
+                    value = rows[item * points + joined, point]
+                    if wp.isnan(value):
+                        out_status[0] = 1
+                    key = total_key(value)
+                    held = keys[item, point]
+                    if key < held or (key == held and joined < inside):
+                        held = key
+                        inside = joined
+                        keys[item, point] = held
+                        nearest[item, point] = inside
+                    offer = _earlier(offer, wp.vec2l(held, _code(inside, point)))
+            winner = wp.tile_reduce(_earlier, wp.tile(offer, preserve_type=True))
+            shortest = wp.tile_extract(winner, 0)
+            ends = _ends(shortest[1])
+            joined = ends[int(shortest[1] & wp.int64(1))]
+            if lane == 0:
+                out_tree[item, edge] = wp.vec2l(
+                    total_key(rows[item * points + ends[0], ends[1]]), shortest[1]
+                )
+
+    # endregion book:h0-prim
+    return tiled_prim
+
+
+@wp.kernel(module="unique", enable_backward=False)
+def sort_edges(first: int, tree: wp.array2d[wp.vec2l], out_edges: wp.array3d[wp.int32]) -> None:
+    """Each edge counts those before it. That is no more work than Prim's, and needs no barrier."""
+    index = first + wp.tid()
+    item = index // tree.shape[1]
+    own = tree[item, index - item * tree.shape[1]]
+    place = int(0)
+    for edge in range(tree.shape[1]):
+        other = tree[item, edge]
+        place += wp.where(other[0] < own[0] or (other[0] == own[0] and other[1] < own[1]), 1, 0)
+    ends = _ends(own[1])
+    out_edges[item, place, 0] = ends[0]
+    out_edges[item, place, 1] = ends[1]
+
+
+@cache
+def simd_prim_kernel(dtype: type) -> wp.Kernel:
+    @wp.func_native("return dpt::prim_jobs(worker, ticket, distances, together, scratch, edges.data);")
+    def prim_jobs(
+        worker: int,
+        ticket: wp.array[wp.int64],
+        distances: wp.array3d[dtype],
+        together: int,
+        scratch: wp.array3d[dtype],
+        edges: wp.array3d[wp.int32],
+    ) -> bool: ...
+
+    @wp.kernel(module="unique", module_options=simd_options("h0_keys.h", "h0_prim.h"))
+    def simd_prim(
+        worker: int,
+        ticket: wp.array[wp.int64],
+        distances: wp.array3d[dtype],
+        together: int,
+        scratch: wp.array3d[dtype],
+        out_edges: wp.array3d[wp.int32],
+        out_status: wp.array[wp.int32],
+    ) -> None:
+        if not prim_jobs(worker, ticket, distances, together, scratch, out_edges):
+            out_status[0] = 1
+
+    return simd_prim

@@ -1,0 +1,86 @@
+// The measure of h0_symmetry.py, comparing 8x8 blocks with their mirror images.
+
+namespace dpt {
+
+template <class V> struct Asymmetry {
+    V worst = 0, largest = 0;
+
+    DPT_INLINE void add(V a, V b) {
+        const V infinity = __builtin_inff(), gap = sqrt(abs(a - b)) * sqrt(abs(a) + abs(b));
+        worst = greater(a == b ? V(0) : lesser(gap, infinity), worst);
+        add_size(a);
+    }
+
+    DPT_INLINE void add_size(V a) { largest = greater(abs(a) < V(__builtin_inff()) ? abs(a) : V(0), largest); }
+};
+
+// Interleaves within halves twice, then exchanges halves: each shuffle is one instruction on AVX2.
+template <class V> DPT_INLINE void transpose(V (&rows)[8]) {
+    V pairs[8], quads[8];
+    for (int i = 0; i < 8; i += 2) {
+        pairs[i] = __builtin_shufflevector(rows[i], rows[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        pairs[i + 1] = __builtin_shufflevector(rows[i], rows[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    for (int i = 0; i < 4; ++i) {
+        const int from = i / 2 * 4 + i % 2;
+        quads[2 * i] = __builtin_shufflevector(pairs[from], pairs[from + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        quads[2 * i + 1] = __builtin_shufflevector(pairs[from], pairs[from + 2], 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+    for (int i = 0; i < 4; ++i) {
+        rows[i] = __builtin_shufflevector(quads[i], quads[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        rows[i + 4] = __builtin_shufflevector(quads[i], quads[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+}
+
+template <class T> DPT_INLINE void compare_block(const T* matrix, i64 points, i64 i, i64 j, Asymmetry<Vec<T, 8>>& found) {
+    using V = Vec<T, 8>;
+    const V lanes = {0, 1, 2, 3, 4, 5, 6, 7};
+    V upper[8], lower[8];
+    for (int k = 0; k < 8; ++k) {
+        upper[k] = load<8>(matrix + (i + k) * points + j);
+        lower[k] = load<8>(matrix + (j + k) * points + i);
+    }
+    transpose(lower);
+    if (j < i + 8)
+        for (int k = 0; k < 8; ++k) {
+            const auto above_diagonal = lanes > T(i + k - j);
+            upper[k] = above_diagonal ? upper[k] : V(0);
+            lower[k] = above_diagonal ? lower[k] : V(0);
+        }
+    auto differs = upper[0] != lower[0];
+    for (int k = 1; k < 8; ++k) differs |= upper[k] != lower[k];
+    if (any(differs))
+        for (int k = 0; k < 8; ++k) found.add(upper[k], lower[k]);
+    else
+        for (int k = 0; k < 8; ++k) found.add_size(upper[k]);
+}
+
+template <class T> void measure_band(const T* matrix, i64 points, i64 top, i64 band, T* out) {
+    if (points < 8) {
+        Asymmetry<T> found;
+        for (i64 i = 0; i < points; ++i)
+            for (i64 j = i + 1; j < points; ++j) found.add(matrix[i * points + j], matrix[j * points + i]);
+        out[0] = found.worst, out[1] = found.largest;
+        return;
+    }
+    // A last block that would overhang is moved back, and sees some pairs twice.
+    Asymmetry<Vec<T, 8>> found;
+    const i64 bottom = lesser(top + band, points), last = points - 8;
+    for (i64 left = top; left < points; left += band) {
+        const i64 right = lesser(left + band, points);
+        for (i64 i = top; i < bottom; i += 8)
+            for (i64 j = greater(left, i); j < right; j += 8) {
+                compare_block(matrix, points, lesser(i, last), lesser(j, last), found);
+            }
+    }
+    out[0] = __builtin_reduce_max(found.worst), out[1] = __builtin_reduce_max(found.largest);
+}
+
+template <class T>
+void symmetry_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& distances, i64 band, T* out) {
+    const i64 points = distances.shape[1], bands = (points + band - 1) / band;
+    for (i64 job; (job = take_job(ticket)) < distances.shape[0] * bands;)
+        measure_band(distances.data + job / bands * points * points, points, job % bands * band, band, out + 2 * job);
+}
+
+}  // namespace dpt
