@@ -5,4 +5,7 @@ from importlib.util import find_spec
 if find_spec("torch") is None:
     raise ImportError("dpt.torch needs the extra 'torch': install dpt-xray[torch]")
 
-__all__: list[str] = []
+from dpt.torch._dense_h0 import TopoH0Loss, h0_persistence
+from dpt.torch._grid_h0 import GridH0Loss, grid_h0_persistence
+
+__all__ = ["GridH0Loss", "TopoH0Loss", "grid_h0_persistence", "h0_persistence"]
