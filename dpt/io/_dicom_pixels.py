@@ -24,7 +24,7 @@ def _jpeg_frames(dataset: Dataset, shape: tuple[int, ...]) -> NDArray:
     decode = (
         imagecodecs.jpeg_decode if dataset.file_meta.TransferSyntaxUID in _JPEG else imagecodecs.jpegls_decode
     )
-    frames = []
+    frames: list[NDArray] = []
     for encoded in islice(generate_frames(dataset.PixelData, number_of_frames=shape[0]), shape[0]):
         # libjpeg would fill in what is missing.
         if _END_OF_IMAGE not in encoded[-16:]:

@@ -73,7 +73,7 @@ def _why_not_a_slice(dataset: Dataset | None) -> str | None:
         return _NOT_IMAGE
     kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
     if "Rows" not in dataset or "Columns" not in dataset:
-        if not kind or "Image Storage" in pydicom.uid.UID(kind).name:
+        if not kind or not dataset or "Image Storage" in pydicom.uid.UID(kind).name:
             raise ContractError("it is truncated or damaged: the image's size is missing")
         return _NOT_IMAGE
     if "LOCALIZER" in (dataset.get("ImageType") or ()):
@@ -167,8 +167,12 @@ def _group(slices: list[Slice]) -> list[list[Slice]]:
     return [part for key in sorted(series, key=str) for stack in series[key] for part in _by_phase(stack)]
 
 
-def _tally(left_out: Counter[str]) -> str:
-    return "; ".join(f"{count} x {one_line(reason)}" for reason, count in left_out.items())
+def _tally(left_out: dict[str, list[Path]]) -> str:
+    parts = []
+    for reason, files in left_out.items():
+        names = ", ".join(file.name for file in files[:3]) + (", ..." if len(files) > 3 else "")
+        parts.append(f"{len(files)} x {reason} ({names})")
+    return one_line("; ".join(parts))
 
 
 def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
@@ -177,21 +181,21 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
     A label is the series number, or "3.1", "3.2" and so on where stacks share one.
     """
     found: dict[Hashable, Slice] = {}
-    left_out: Counter[str] = Counter()
+    left_out: dict[str, list[Path]] = defaultdict(list)
     for file in _files_under(path) if path.is_dir() else [path]:
         with reading(file, "DICOM"):
             dataset = open_dicom(file, pixels=False)
             reason = _why_not_a_slice(dataset)
             if dataset is None or reason:
-                left_out[reason or _NOT_IMAGE] += 1
+                left_out[reason or _NOT_IMAGE].append(file)
                 continue
             for one in _slices_of(file, dataset):
                 if found.setdefault((one.identity, one.series_uid, *one.position_mm), one) is not one:
-                    left_out["copy of another slice"] += 1
+                    left_out["copy of another slice"].append(file)
     groups = _group(list(found.values()))
     stacks = [stack for stack in groups if len(stack) > 1]
     if len(stacks) < len(groups):
-        left_out["lone 2D slice"] = len(groups) - len(stacks)
+        left_out["lone 2D slice"] = [stack[0].path for stack in groups if len(stack) == 1]
     if not stacks and path.is_dir():
         raise ContractError(f"it holds no stack of DICOM or TIFF slices ({_tally(left_out) or 'no files'})")
     if not stacks and _NOT_IMAGE in left_out:

@@ -38,32 +38,43 @@ def _check_straight(stack: list[Slice], levels: Floats) -> None:
             "position is needed"
         )
     positions = np.array([one.position_mm for one in stack])
+    # Medians keep a stray slice from bending the line towards itself.
+    direction = np.median(np.diff(positions, axis=0) / np.diff(levels)[:, None], axis=0)
+    feet = positions - np.outer(levels - levels[0], direction)
+    off_line = np.linalg.norm(feet - np.median(feet, axis=0), axis=1)
+    # Rounded positions give that direction roughly, so it only names the slice; the ends judge.
     share = (levels - levels[0]) / (levels[-1] - levels[0])
-    off_line = np.linalg.norm(
-        positions - positions[0] - np.outer(share, positions[-1] - positions[0]), axis=1
-    )
-    if off_line.max() > max(0.15, np.linalg.norm(stack[0].steps_mm, axis=1).min() / 2):
+    misplaced = positions - positions[0] - np.outer(share, positions[-1] - positions[0])
+    if np.linalg.norm(misplaced, axis=1).max() > max(
+        0.15, np.linalg.norm(stack[0].steps_mm, axis=1).min() / 2
+    ):
         raise ContractError(
             f"{_name(stack[int(off_line.argmax())])} lies {off_line.max():.3g} mm to one side of the line "
             "through the other slices; a straight stack is needed"
         )
 
 
+def _gaps(steps: Floats, usual: float, rounding: float) -> NDArray[np.intp]:
+    """Return the steps where slices are missing. Three equal steps in a row are a change of step instead."""
+    edged = np.r_[0, steps, 0]
+    before, after = edged[:-2], edged[2:]
+    mid_run = (np.abs(steps - before) <= rounding) & (np.abs(steps - after) <= rounding)
+    in_run = np.convolve(mid_run, np.ones(3))[1:-1] > 0
+    on_one_lattice = np.abs(steps - usual * np.rint(steps / usual)).max() <= rounding
+    wide = steps > 1.5 * (usual if on_one_lattice else np.maximum(before, after))
+    return np.flatnonzero((wide | (steps > _WIDEST_GAP_STEPS * usual)) & ~in_run)
+
+
 def _even_levels(stack: list[Slice], levels: Floats, notices: list[str]) -> Floats | None:
     """Return the heights to resample at, or None if the slices are evenly spaced already."""
     steps = np.diff(levels)
     # Some scanners print positions to 0.1 mm.
-    rounding = min(0.1 * steps.mean(), max(0.01 * steps.mean(), 0.1))
+    rounding = min(0.2 * steps.min(), max(0.01 * steps.mean(), 0.1))
     if np.abs(levels - np.linspace(levels[0], levels[-1], len(levels))).max() <= rounding:
         return None
     usual = float(np.quantile(steps, 0.5, method="lower"))
     fine = float(np.quantile(steps, 0.2, method="lower"))
-    # A gap is wider than the steps on both sides of it, or a multiple of the only other step. A change of
-    # step along the scan is neither.
-    beside = np.maximum(np.r_[0, steps[:-1]], np.r_[steps[1:], 0])
-    gaps = np.flatnonzero(
-        (steps > 1.5 * usual) & ((steps > 1.5 * beside) | (steps > _WIDEST_GAP_STEPS * usual))
-    )
+    gaps = _gaps(steps, usual, rounding)
     for count, index in enumerate(gaps):
         where = (
             f"a gap of {steps[index]:.4g} mm, where the step is {usual:.4g} mm, lies between "

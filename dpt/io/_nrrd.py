@@ -37,6 +37,17 @@ _SIGNS_TO_LPS = {"lps": (1, 1, 1), "ras": (-1, -1, 1), "las": (1, -1, 1)}
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 
 
+def _tidied(name: str, value: str) -> str:
+    """pynrrd wants spaces alone between numbers, and commas alone inside a vector."""
+    if name in ("sizes", "spacings"):
+        return value.replace(",", " ")
+    if name in ("space directions", "space origin", "measurement frame"):
+        return re.sub(
+            r"\(([^()]*)\)", lambda vector: f" ({','.join(vector[1].replace(',', ' ').split())}) ", value
+        )
+    return value
+
+
 def _parse(lines: list[str]) -> tuple[_Header, list[str]]:
     """Return the fields, named without spaces, and the lines that follow a "data file: LIST"."""
     lines = [line.strip() for line in lines if line.strip()]
@@ -47,14 +58,9 @@ def _parse(lines: list[str]) -> tuple[_Header, list[str]]:
         name, colon, value = line.partition(":")
         if not colon and not line.startswith("#"):
             raise ContractError(f"its header has the line {line[:40]!r}; 'field: value' is needed")
-        # Pairs written with := are the user's own notes. pynrrd splits vectors at every space.
+        # Pairs written with := are the user's own notes.
         if colon and not value.startswith("="):
-            value = (
-                re.sub(r"\([^()]*\)", lambda vector: "".join(vector[0].split()), value)
-                if (name.lower().startswith(("space", "measurement")))
-                else value
-            )
-            fields.append(f"{name.lower()}:{value}")
+            fields.append(f"{name.lower()}:{_tidied(name.lower(), value)}")
     header = {name.replace(" ", ""): value for name, value in nrrd.read_header(fields or [""]).items()}
     for name in ("sizes", "type", "encoding"):
         if name not in header:

@@ -22,6 +22,8 @@ from dpt.volumes import Volume
 
 # One of the numbers that TIFF leaves free for private use.
 _GEOMETRY_TAG = 65420
+# What one byte can become: uncompressed, in LZW, in Deflate under its two numbers, and in PackBits.
+_MOST_EXPANSION: dict[int, int] = {1: 1, 5: 4096, 8: 1032, 32946: 1032, 32773: 64}
 _FORMAT, _VERSION = "dpt volume", 1
 
 
@@ -75,9 +77,9 @@ def _stack_shape(tiff: tifffile.TiffFile) -> tuple[int, ...]:
     if len(parts) > 1 and any((part.shape, part.dtype) != (first.shape, first.dtype) for part in parts):
         raise ContractError("its pages differ in size or type; slices that are all alike are needed")
     shape = _without_leading_ones(parts[0].shape if len(parts) == 1 else (len(parts), *first.shape))
-    volume_shape((*shape[::-1], 1, 1))
+    volume_shape((*shape[::-1], 1) if len(shape) == 2 else shape[::-1])
     claimed = math.prod(shape) * first.bitspersample // 8
-    if first.compression == tifffile.COMPRESSION.NONE and claimed > tiff.filehandle.size:
+    if claimed > tiff.filehandle.size * _MOST_EXPANSION.get(first.compression, math.inf):
         raise ContractError(f"it is truncated: its pages describe {claimed:,} bytes of voxels")
     return shape
 
@@ -148,9 +150,7 @@ def _skipped_numbers(files: list[Path]) -> list[str]:
     numbered = [re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", path.stem) for path in files]
     names = [match for match in numbered if match]
     if len(names) < len(files) or len({(match[1], match[3]) for match in names}) > 1:
-        return [
-            f"its files are not numbered alike; they were stacked from {files[0].name} to {files[-1].name}"
-        ]
+        return [f"its files are not numbered alike; they were taken from {files[0].name} to {files[-1].name}"]
     steps = np.diff([float(match[2]) for match in names])
     return [
         f"the numbers skip between {files[index].name} and {files[index + 1].name}; slices may be missing"

@@ -73,7 +73,7 @@ def rescaled(values: NDArray, slope: float, intercept: float) -> NDArray:
     """Return `slope * values + intercept`, in FP32 unless it changes nothing or the values are FP64."""
     if (slope, intercept) == (1, 0):
         return values
-    result = values.astype(np.float64 if values.dtype == np.float64 else np.float32)
+    result: NDArray = values.astype(np.float64 if values.dtype == np.float64 else np.float32)
     result *= slope
     result += intercept
     return result

@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import pytest
+
+from dpt.contracts import ContractError
+from dpt.io._reading import decode_text, files_in, natural_order, read_text, reading, suffix
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_text_is_the_same_however_it_was_saved(encoding, end):
+    assert decode_text(f"tête{end}5 µm{end}".encode(encoding)) == "tête\n5 µm\n"
+
+
+def test_binary_and_long_files_are_not_text(tmp_path):
+    (tmp_path / "a").write_bytes(b"abc\0\0def")
+    with pytest.raises(ContractError, match="binary"):
+        read_text(tmp_path / "a")
+    with pytest.raises(ContractError, match="the limit is 4"):
+        read_text(tmp_path / "a", most_bytes=4)
+
+
+def test_names_are_ordered_as_numbers_whatever_their_case():
+    names = ["1.tif", "2.tif", "10.tif", "p9.tif", "P10.tif", "p011.tif"]
+    assert [path.name for path in natural_order(map(Path, reversed(names)))] == names
+
+
+def test_suffixes_ignore_case_and_dots_in_the_name():
+    assert [suffix(name) for name in ("a.b.NII.GZ", "1.2.TIF", "IM1")] == [".nii.gz", ".tif", ""]
+
+
+def test_hidden_files_and_folders_are_not_listed(tmp_path):
+    for name in ("b.TIF", "._b.TIF", "c.txt"):
+        (tmp_path / name).touch()
+    (tmp_path / "d.tif").mkdir()
+    assert files_in(tmp_path, [".tif"]) == [tmp_path / "b.TIF"]
+
+
+def test_a_failure_becomes_one_line_that_names_the_file_once():
+    with pytest.raises(ContractError) as caught, reading("a.nii"), reading("a.nii", "NIfTI"):
+        raise RuntimeError("bad\n\x1bmagic")
+    assert str(caught.value) == "a.nii: cannot be read as NIfTI (bad magic)"
