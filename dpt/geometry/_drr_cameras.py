@@ -1,4 +1,4 @@
-"""Views to and from the cameras of nanodrr and DiffDRR. Their world is RAS, and dpt's patient frame is LPS."""
+"""Views to and from the cameras of nanodrr and DiffDRR, whose world is RAS where dpt has LPS."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -117,8 +117,8 @@ def views_from_diffdrr(
 
     Args:
         pose: (B, 4, 4), the `.matrix` of DiffDRR's `RigidTransform`.
-        centre_mm: DiffDRR's world origin, in LPS: `volume.grid.centre_mm`, or zero for a subject that was read
-            with `center_volume=False`.
+        centre_mm: DiffDRR's world origin, in LPS: `volume.grid.centre_mm`, or zero for a subject
+            read with `center_volume=False`.
         sdd: Source to detector, in mm.
         height: Rows.
         delx: Column pitch, in mm.

@@ -1,0 +1,189 @@
+"""The flags by which commands take a geometry file, and the facts that geometry and image files lack."""
+
+import argparse
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from dpt.contracts import ContractError
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from dpt.geometry import View
+    from dpt.io import Radiograph, Scan
+
+
+def _number_or_path(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _add_facts(parser: argparse.ArgumentParser, *, several: bool = False) -> "argparse._ArgumentGroup":
+    group = parser.add_argument_group("geometry")
+    group.add_argument(
+        "--geometry",
+        metavar="FILE",
+        action="append" if several else "store",
+        help="views as dpt's .json, RTK .xml, Nikon .xtekct, a K R t calibration, matrices or ASTRA vectors"
+        + "; repeat it to give one for each image" * several,
+    )
+    group.add_argument(
+        "--pixel-size",
+        type=float,
+        nargs="+",
+        metavar="MM",
+        help="the pitch at the detector: one number, or that of columns and then of rows",
+    )
+    group.add_argument("--source-to-detector", type=float, metavar="MM", help="distance along the beam")
+    group.add_argument("--source-to-isocentre", type=float, metavar="MM", help="distance along the beam")
+    group.add_argument(
+        "--detector-origin",
+        type=float,
+        nargs=2,
+        metavar=("X", "Y"),
+        help="for RTK: the origin of the projection images in mm (default: they are centred)",
+    )
+    group.add_argument(
+        "--layout", choices=("matrices", "cone_vec", "parallel3d_vec"), help="what rows of 12 numbers are"
+    )
+    group.add_argument(
+        "--in-front",
+        type=float,
+        nargs=3,
+        metavar=("X", "Y", "Z"),
+        help="for matrices: a point in front of the source (default: the middle of the scene)",
+    )
+    return group
+
+
+def add_image_options(parser: argparse.ArgumentParser) -> None:
+    """Add --pixels, --flat and --dark."""
+    group = parser.add_argument_group("image values")
+    group.add_argument(
+        "--pixels",
+        choices=("counts", "depth", "log_counts", "scaled_depth"),
+        help="what the values are; the last two are processed pictures, with bone dark and with bone bright",
+    )
+    for flag, beam in (("--flat", "the open beam"), ("--dark", "the beam off")):
+        group.add_argument(flag, type=_number_or_path, metavar="FILE|N", help=f"the counts with {beam}")
+
+
+def _add_angles(group: "argparse._ArgumentGroup") -> None:
+    group.add_argument(
+        "--angles",
+        type=float,
+        nargs=2,
+        metavar=("LAO", "CRANIAL"),
+        help="where the detector is, in degrees; 0 0 is in front of the patient (PA)",
+    )
+
+
+def add_geometry_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for `views_from`. A command may also build views of its own from them.
+
+    They are --geometry, --detector-size, --pixel-size, --source-to-detector, --source-to-isocentre, --angles,
+    --detector-origin, --layout and --in-front. All default to None.
+    """
+    group = _add_facts(parser)
+    group.add_argument("--detector-size", type=int, nargs=2, metavar=("ROWS", "COLUMNS"), help="in pixels")
+    _add_angles(group)
+
+
+def add_radiograph_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for `radiographs_from`. Here --geometry may be repeated."""
+    _add_angles(_add_facts(parser, several=True))
+    add_image_options(parser)
+
+
+def add_scan_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for `scan_from`."""
+    _add_facts(parser)
+    add_image_options(parser)
+
+
+def _keywords(arguments: argparse.Namespace, *flags: str) -> dict[str, Any]:
+    """Return the readers' keywords for the flags that all readers take, and for `flags`."""
+    from dpt.io._facts import FLAGS
+
+    wanted = ("--pixel-size", "--source-to-detector", "--detector-origin", "--layout", *flags)
+    return {
+        keyword: getattr(arguments, flag[2:].replace("-", "_"), None)
+        for keyword, flag in FLAGS.items()
+        if flag in wanted
+    }
+
+
+def views_from(
+    arguments: argparse.Namespace, path: str | None = None, *, centre_mm: "ArrayLike | None" = None
+) -> "tuple[View, ...]":
+    """Return the views in `path`, by default --geometry. `centre_mm` is the centre of the volume, if any."""
+    from dpt.io import load_views
+
+    keywords = _keywords(arguments, "--detector-size", "--in-front")
+    keywords["in_front_mm"] = keywords["in_front_mm"] or centre_mm
+    path = path or arguments.geometry
+    for flag in ("angles", "source_to_isocentre"):
+        if getattr(arguments, flag, None) is not None:
+            raise ContractError(
+                f"--{flag.replace('_', '-')} cannot be used with {path}, which places the views"
+            )
+    return load_views(path, **keywords)
+
+
+def _images(
+    arguments: argparse.Namespace, paths: list[str], geometry: str | None, centre_mm: "ArrayLike | None"
+) -> "list[Radiograph]":
+    from dpt.io._facts import stated
+    from dpt.io._radiographs import read_radiographs
+
+    keywords = _keywords(arguments, "--source-to-isocentre", "--angles")
+    facts = stated(isocentre_mm=centre_mm, in_front_mm=arguments.in_front or centre_mm, **keywords)
+    values = (getattr(arguments, name, None) for name in ("pixels", "flat", "dark"))
+    return read_radiographs(paths, geometry, facts, *values)
+
+
+def radiograph_from(
+    arguments: argparse.Namespace,
+    path: str,
+    geometry: str | None = None,
+    *,
+    centre_mm: "ArrayLike | None" = None,
+) -> "Radiograph":
+    """Return one image, which may lack views. Its notices are not shown."""
+    return _images(arguments, [path], geometry, centre_mm)[0]
+
+
+def radiographs_from(
+    arguments: argparse.Namespace, paths: list[str], *, centre_mm: "ArrayLike | None" = None
+) -> "list[Radiograph]":
+    """Return images that all have views, and show their notices.
+
+    --geometry names one file for each image, or one file whose views belong to the frames of all in turn.
+    """
+    files = arguments.geometry or [None] * len(paths)
+    if len(files) == 1 < len(paths):
+        images = _images(arguments, paths, files[0], centre_mm)
+    elif len(files) == len(paths):
+        pairs = zip(paths, files, strict=True)
+        images = [radiograph_from(arguments, path, file, centre_mm=centre_mm) for path, file in pairs]
+    else:
+        raise ContractError(
+            f"there are {len(paths)} images but {len(files)} --geometry files; give one, or one each"
+        )
+    for path, image in zip(paths, images, strict=True):
+        if image.views is None:
+            raise ContractError(f"{path}: {image.notices[-1]}")
+    for path, image in zip(paths, images, strict=True):
+        for notice in image.notices:
+            warnings.warn(f"{path}: {notice}", stacklevel=2)
+    return images
+
+
+def scan_from(arguments: argparse.Namespace, path: str) -> "Scan":
+    """Return a scan. Its notices are not shown."""
+    from dpt.io import load_scan
+
+    flags = ("--geometry", "--source-to-isocentre", "--in-front", "--pixels", "--flat", "--dark")
+    return load_scan(path, **_keywords(arguments, *flags))

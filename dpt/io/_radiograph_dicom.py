@@ -1,0 +1,100 @@
+"""The pixels of DICOM radiographs, and what they say about the beam."""
+
+import math
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pydicom
+from numpy.typing import NDArray
+from pydicom import Dataset
+from pydicom.pixels import apply_modality_lut
+from pydicom.uid import ImplicitVRLittleEndian
+
+from dpt.contracts import ContractError
+from dpt.io._dicom_views import frame_tag, tagged_pitch, tagged_views
+from dpt.io._facts import Facts, check_view_count
+from dpt.io._frames import Frames, grey, own_frames, stack_shape
+
+PRIVATE_GROUP, PRIVATE_CREATOR = 0x0029, "dpt radiograph"
+_SLICES = ("CT", "MR", "PT", "US", "SEG")
+# These are shown as the beam is, bone dark. The rest are shown as film is, bone bright.
+_FLUOROSCOPY = ("XA", "RF")
+
+
+def _stored_values(dataset: Dataset, notices: list[str]) -> NDArray:
+    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ContractError("it holds no pixels: it is truncated, or not an image")
+    modality = str(dataset.get("Modality", ""))
+    if modality in _SLICES:
+        raise ContractError(f"its Modality is {modality}; a radiograph (DX, CR, XA, RF) is needed")
+    frames = int(dataset.get("NumberOfFrames") or 1)
+    check_view_count(frames)
+    shape = stack_shape((frames, int(dataset.Rows), int(dataset.Columns)))
+    syntax = dataset.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian).value
+    # Run-length and JPEG coding of a blank frame stay well within this ratio.
+    if syntax.is_compressed and math.prod(shape) > 20_000 * len(dataset.PixelData):
+        raise ContractError(f"it is truncated: its tags describe {math.prod(shape):,} pixels")
+    if dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
+        raise ContractError("it is in palette colour; a grey image is needed")
+    values = dataset.pixel_array
+    return (grey(values, notices) if dataset.get("SamplesPerPixel", 1) == 3 else values).reshape(shape)
+
+
+def _own_record(dataset: Dataset) -> str | None:
+    try:
+        value = dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR)[0x01].value
+    except KeyError:
+        return None
+    # An archive that rewrites the file with implicit types leaves bytes.
+    return value.decode("ascii").rstrip("\0 ") if isinstance(value, bytes) else str(value)
+
+
+def _meaning(dataset: Dataset, notices: list[str]) -> tuple[bool, bool]:
+    """Return whether the stored values are linear in the beam, and whether they grow with it."""
+    relationship = str(frame_tag(dataset, 0, "PixelIntensityRelationship") or "")
+    sign = frame_tag(dataset, 0, "PixelIntensityRelationshipSign")
+    if sign:
+        return relationship == "LIN", sign > 0
+    if relationship in ("LIN", "LOG"):
+        return relationship == "LIN", True
+    bone_dark = dataset.get("Modality") in _FLUOROSCOPY
+    notices.append(
+        "the file has no PixelIntensityRelationshipSign; bone is taken to be "
+        f"{'dark' if bone_dark else 'bright'} on display, as is usual for its modality"
+    )
+    return False, bone_dark == (dataset.get("PhotometricInterpretation") != "MONOCHROME1")
+
+
+def _frames(dataset: Dataset, as_stored: bool) -> Frames:
+    notices: list[str] = []
+    values = _stored_values(dataset, notices)
+    if record := _own_record(dataset):
+        return own_frames(values, record)
+    if as_stored:
+        return Frames(apply_modality_lut(values, dataset), notices=notices)
+    linear, grows = _meaning(dataset, notices)
+    if dataset.get("ModalityLUTSequence") and frame_tag(dataset, 0, "PixelIntensityRelationship") == "LOG":
+        # The table of a logarithmic image leads back to values proportional to the beam.
+        return Frames(apply_modality_lut(values, dataset), "counts", notices=notices)
+    if not linear:
+        return Frames(values, "log_counts" if grows else "scaled_depth", notices=notices)
+    if not grows:
+        bits = int(dataset.BitsStored) - int(dataset.PixelRepresentation)
+        return Frames((2**bits - 1) - values.astype(np.int64), "counts", notices=notices)
+    return Frames(apply_modality_lut(values, dataset), "counts", notices=notices)
+
+
+def read_dicom(path: Path, facts: Facts, as_stored: bool, placed: bool) -> Frames:
+    with warnings.catch_warnings():
+        # pydicom warns of every tag that bends the standard, most of which are never used here.
+        warnings.simplefilter("ignore")
+        dataset = pydicom.dcmread(path, force=True)
+        frames = _frames(dataset, as_stored)
+        if frames.views is None:
+            frames.spacing_mm = tagged_pitch(dataset, frames.notices)
+        if frames.views is None and placed:
+            frames.views, frames.missing, frames.view_notices = tagged_views(
+                dataset, frames.values.shape, frames.spacing_mm, facts
+            )
+    return frames

@@ -1,0 +1,137 @@
+"""Writing optical depth, with a record from which dpt reads depths and views back."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dpt import __version__
+from dpt._whole_files import whole_file
+from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.geometry._views import as_views
+from dpt.io._depths import to_depths
+from dpt.io._frames import PNG_KEY, TIFF_TAG, real_stack
+from dpt.io._own_json import record_text, view_records
+from dpt.io._reading import PathLike, suffix
+
+_Views = tuple[View, ...] | None
+_LEVELS = 2**16 - 1
+# Tags that an angiographic image must have, if only empty.
+_EMPTY_TAGS = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "PatientOrientation", "Laterality"),
+    *("ReferringPhysicianName", "StudyID", "AccessionNumber", "KVP", "Exposure"),
+    *("PositionerPrimaryAngle", "PositionerSecondaryAngle"),
+)
+
+
+def _record(depths: NDArray, views: _Views, step: float = 1.0, first: float = 0.0) -> str:
+    return record_text(
+        "radiograph",
+        shape=depths.shape,
+        depth_step=step,
+        depth_at_zero=first,
+        views=views and view_records(views),
+    )
+
+
+def _quantised(depths: NDArray, views: _Views) -> tuple[NDArray[np.uint16], str]:
+    first = float(depths.min())
+    step = (float(depths.max()) - first) / _LEVELS or 1.0
+    levels = np.stack([np.rint((image.astype(np.float64) - first) / step).astype("<u2") for image in depths])
+    return levels, _record(depths, views, step, first)
+
+
+def _write_dicom(depths: NDArray, views: _Views, path: Path) -> None:
+    from pydicom import Dataset
+    from pydicom.uid import XRayAngiographicImageStorage, generate_uid
+
+    from dpt.io._dicom_views import describe_views
+    from dpt.io._radiograph_dicom import PRIVATE_CREATOR, PRIVATE_GROUP
+
+    if max(depths.shape[1:]) > _LEVELS:
+        raise ContractError(
+            f"depths has shape {depths.shape}; DICOM holds at most {_LEVELS:,} rows and columns"
+        )
+    levels, record = _quantised(depths, views)
+    dataset, now = Dataset(), datetime.now()
+    dataset.update(dict.fromkeys(_EMPTY_TAGS))
+    dataset.update(
+        {
+            "SOPClassUID": XRayAngiographicImageStorage,
+            "StudyInstanceUID": generate_uid(None),
+            "SeriesInstanceUID": generate_uid(None),
+            "StudyDate": f"{now:%Y%m%d}",
+            "StudyTime": f"{now:%H%M%S}",
+            "SeriesNumber": 1,
+            "InstanceNumber": 1,
+            "Modality": "XA",
+            "ImageType": ["DERIVED", "SECONDARY", "SINGLE PLANE"],
+            "SeriesDescription": "Optical depth, not for diagnosis",
+            "Manufacturer": "dpt",
+            "SoftwareVersions": __version__,
+            "RadiationSetting": "GR",
+            "PixelIntensityRelationship": "DISP",
+            "PixelIntensityRelationshipSign": -1,
+            "WindowCenter": 2**15,
+            "WindowWidth": 2**16,
+        }
+    )
+    if len(levels) > 1:
+        dataset.update({"FrameIncrementPointer": "FrameTime", "FrameTime": 100, "PositionerMotion": None})
+    if views:
+        describe_views(dataset, views)
+    dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR, create=True).add_new(0x01, "UT", record)
+    dataset.set_pixel_data(levels if len(levels) > 1 else levels[0], "MONOCHROME2", 16)
+    dataset.save_as(path, enforce_file_format=True)
+
+
+def _write_tiff(depths: NDArray, views: _Views, path: Path) -> None:
+    import tifffile
+
+    record = [(TIFF_TAG, "s", 0, _record(depths, views), True)]
+    tifffile.imwrite(
+        path, depths if len(depths) > 1 else depths[0], photometric="minisblack", extratags=record
+    )
+
+
+def _write_png(depths: NDArray, views: _Views, path: Path) -> None:
+    from PIL import Image, PngImagePlugin
+
+    if len(depths) > 1:
+        raise ContractError(f"depths has {len(depths)} frames, and a PNG holds one; use .dcm or .tif")
+    levels, record = _quantised(depths, views)
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_text(PNG_KEY, record)
+    Image.fromarray(levels[0]).save(path, format="PNG", pnginfo=chunks)
+
+
+_WRITERS = {".dcm": _write_dicom, ".tif": _write_tiff, ".tiff": _write_tiff, ".png": _write_png}
+
+
+def save_radiograph(depths: ArrayLike, views: View | Iterable[View] | None, path: PathLike) -> None:
+    """Write optical depth with its views, so that `load_radiograph` gives both back.
+
+    Args:
+        depths: (rows, columns) or (frames, rows, columns).
+        views: One for all frames, one for each, or None. Any view is kept exactly.
+        path: .tif keeps FP32. .dcm and .png (one frame) keep 16 bits over the range of the depths.
+    """
+    write = _WRITERS.get(suffix(path))
+    if write is None:
+        raise ContractError(f"cannot write a radiograph to {path}; one of {', '.join(_WRITERS)} is needed")
+    try:
+        stack = to_depths(real_stack(np.asarray(depths)), "depth", None, None, []).depths
+    except ContractError as error:
+        raise ContractError(f"depths: {error}") from error
+    listed = None if views is None else as_views("views", views)
+    if listed is not None:
+        if len(listed) not in (1, len(stack)) or listed[0].shape != stack.shape[1:]:
+            raise ContractError(
+                f"depths has shape {stack.shape}, but views has {len(listed)} of shape {listed[0].shape}"
+            )
+        listed *= len(stack) // len(listed)
+    with whole_file(path) as draft:
+        write(stack, listed, draft)

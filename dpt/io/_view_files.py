@@ -1,0 +1,104 @@
+"""Geometry files, whose format is told from their content."""
+
+import re
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dpt._whole_files import whole_file
+from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.geometry._views import as_views
+from dpt.io._facts import Facts, stated
+from dpt.io._own_json import parse_record, record_text, view_records, views_from_records
+from dpt.io._reading import PathLike, existing_path, read_text, reading, suffix
+from dpt.io._view_tables import views_from_table, views_from_text
+
+
+def _read(path: PathLike, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+    if suffix(path) == ".npy":
+        return views_from_table(np.load(path, mmap_mode="r", allow_pickle=False), facts)
+    text = read_text(path)
+    if text.lstrip().startswith("{"):
+        return views_from_records(parse_record(text, "views").get("views")), facts.unused()
+    if text.lstrip().startswith("<"):
+        from dpt.io._rtk import read_rtk
+
+        return read_rtk(text, facts)
+    if suffix(path) == ".xtekct" or re.search(r"\[XTekCT\]", text, re.IGNORECASE):
+        from dpt.io._nikon import NikonSettings, nikon_views
+
+        views, notices = nikon_views(NikonSettings(text))
+        return views, notices + facts.unused()
+    return views_from_text(text, facts)
+
+
+def read_views(path: PathLike, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+    """Return a file's views, and notices about them."""
+    found = existing_path(path)
+    with reading(found, "geometry"), np.errstate(all="ignore"):
+        views, notices = _read(found, facts)
+        for view in views:
+            if facts.shape not in (None, view.shape):
+                raise ContractError(
+                    f"its detector has (rows, columns) = {view.shape}, but the image or the stated size is "
+                    f"{facts.shape}"
+                )
+    return views, notices
+
+
+def load_views(
+    path: PathLike,
+    *,
+    shape: tuple[int, ...] | None = None,
+    spacing_mm: ArrayLike | None = None,
+    source_to_detector_mm: float | None = None,
+    detector_origin_mm: ArrayLike | None = None,
+    in_front_mm: ArrayLike | None = None,
+    layout: str | None = None,
+) -> tuple[View, ...]:
+    """Read views from dpt's JSON, RTK XML, Nikon .xtekct, a K, R, t calibration, matrices or ASTRA vectors.
+
+    The keywords supply what a format lacks; one that is needed and missing is asked for by name. Anything
+    assumed is reported as a warning.
+
+    Args:
+        path: A text file, or a .npy of matrices or vectors.
+        shape: (rows, columns). Where the file states it too, the two must agree.
+        spacing_mm: (column pitch, row pitch), or one number. For RTK XML, matrices and calibrations.
+        source_to_detector_mm: For matrices and calibrations, in place of the pitch.
+        detector_origin_mm: For RTK XML, the origin of the projection images. By default they are centred.
+        in_front_mm: For matrices, a point in front of the source. By default, where the views' axes cross.
+        layout: "matrices", "cone_vec" or "parallel3d_vec", for rows of 12 numbers that could be either.
+    """
+    facts = stated(
+        shape=shape,
+        spacing_mm=spacing_mm,
+        source_to_detector_mm=source_to_detector_mm,
+        detector_origin_mm=detector_origin_mm,
+        in_front_mm=in_front_mm,
+        layout=layout,
+    )
+    views, notices = read_views(path, facts)
+    for notice in notices:
+        warnings.warn(f"{path}: {notice}", stacklevel=2)
+    return views
+
+
+def save_views(views: View | Iterable[View], path: PathLike) -> None:
+    """Write views as dpt's .json, which holds any view exactly, or as RTK's .xml."""
+    # Not as_views on the whole: a scanner's geometry may have more rays than one launch can take.
+    listed = [as_views("views", [view])[0] for view in (views if isinstance(views, Iterable) else [views])]
+    as_views("views", listed[:1])
+    if suffix(path) == ".json":
+        text = record_text("views", views=view_records(listed))
+    elif suffix(path) == ".xml":
+        from dpt.io._rtk import rtk_text
+
+        text = rtk_text(listed)
+    else:
+        raise ContractError(f"cannot write views to {path}; a name ending in .json or .xml is needed")
+    with whole_file(path) as draft:
+        draft.write_text(text, encoding="ascii", newline="\n")
