@@ -33,6 +33,7 @@ class Formula(StrEnum):
     SPECTRAL = "spectral"
     SPECTRAL_VJP = "spectral_vjp"
     FDK_BACKPROJECTION = "fdk_backprojection"
+    TV_STEP = "tv_step"
     H0_EDGES = "h0_edges"
     GRID_H0_PAIRS = "grid_h0_pairs"
 
