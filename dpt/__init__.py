@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dpt._reconstruction.axis import find_axis
+    from dpt._reconstruction.job import reconstruct
     from dpt._runtime.threads import get_num_threads, set_num_threads
     from dpt.io._volume_files import load_volume
     from dpt.volumes import Volume
@@ -15,16 +17,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Volume",
+    "find_axis",
     "get_num_threads",
     "load_volume",
+    "reconstruct",
     "set_num_threads",
 ]
 
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
 _HOMES = {
     "Volume": "dpt.volumes",
+    "find_axis": "dpt._reconstruction.axis",
     "get_num_threads": "dpt._runtime.threads",
     "load_volume": "dpt.io._volume_files",
+    "reconstruct": "dpt._reconstruction.job",
     "set_num_threads": "dpt._runtime.threads",
 }
 _MODULES = (
