@@ -1,6 +1,9 @@
 """Launching kernels on one device and stream, across all cores on the CPU."""
 
 import itertools
+import os
+import threading
+from contextlib import nullcontext
 
 import numpy as np
 import warp as wp
@@ -11,6 +14,16 @@ from dpt._runtime.threads import get_num_threads, run_on_threads
 CUDA_LANES = 128
 # Chunks for each thread: enough to even out the load, few enough to hide the cost of a launch.
 _CHUNKS = 4
+_cpu_tiles = threading.Lock()
+
+
+def _free_cpu_tiles() -> None:
+    global _cpu_tiles
+    _cpu_tiles = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_cpu_tiles)
 
 
 class Launcher:
@@ -61,7 +74,8 @@ class Launcher:
         On the CPU this takes one thread, because Warp's tile storage there is shared.
         """
         size = self.load(kernel, lanes)
-        self._launch(kernel, (count, size), arguments, size)
+        with _cpu_tiles if self.device.is_cpu else nullcontext():
+            self._launch(kernel, (count, size), arguments, size)
 
     def workers(self, kernel: wp.Kernel, jobs: int, *arguments: object) -> None:
         """Run the simd kernel `kernel(worker, ticket, *arguments)` once on each of up to `jobs` threads.

@@ -1,0 +1,171 @@
+"""Optical depth and its derivatives, one ray at a time.
+
+In voxel indices a ray is `start + s * direction`. A rule cuts it into pieces and puts nodes in each.
+Every cut carries its "motion": its six derivatives with respect to the start and the direction.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpt._arguments import Floats
+from dpt.geometry import DetectorGeometry, View
+from dpt.volumes import GridSpec
+
+# Rounding must not decide the major axis of a ray at 45 degrees, nor tilt a ray that lies along an axis.
+_TIE = 1 + 1e-12
+_PARALLEL = 1e-14
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything but the values of mu. `poses` is (1, 12), or (views, 12)."""
+
+    grid: GridSpec
+    views: Sequence[View]
+    poses: Floats
+    rule: str
+    samples: int
+
+
+@dataclass(frozen=True)
+class _Ray:
+    rotation: Floats
+    world_start: Floats  # less the pose's translation
+    world_direction: Floats
+    start: Floats
+    direction: Floats
+    s_range: tuple[float, float]
+
+
+def _rays(problem: Problem) -> Iterator[_Ray]:
+    to_index = np.linalg.inv(problem.grid.affine[:3, :3])
+    for view, pose in zip(
+        problem.views, np.broadcast_to(problem.poses, (len(problem.views), 12)), strict=True
+    ):
+        rotation, translation = pose[:9].reshape(3, 3), pose[9:]
+        for pixel in view.pixel_centre(*np.indices(view.shape)).reshape(-1, 3):
+            if isinstance(view, DetectorGeometry):
+                origin, along, s_range = view.source_mm - translation, pixel - view.source_mm, (0.0, 1.0)
+            else:
+                origin, along, s_range = pixel - translation, np.array(view.direction), (-np.inf, np.inf)
+            start = to_index @ (rotation.T @ origin - problem.grid.origin_mm)
+            direction = to_index @ rotation.T @ along
+            direction[np.abs(direction) < _PARALLEL * np.abs(direction).max()] = 0
+            yield _Ray(rotation, origin, along, start, direction, s_range)
+
+
+def _crossings(ray: _Ray, axis: int, planes: Floats) -> Floats:
+    """Return a row (s, motion) for each plane across `axis`."""
+    cuts = np.zeros((len(planes), 7))
+    cuts[:, 0] = (planes - ray.start[axis]) / ray.direction[axis]
+    cuts[:, 1 + axis] = -1 / ray.direction[axis]
+    cuts[:, 4 + axis] = -cuts[:, 0] / ray.direction[axis]
+    return cuts
+
+
+def _cuts(ray: _Ray, problem: Problem) -> Floats:
+    """Return the rows (s, motion) that bound the rule's pieces, in order; none when the ray misses."""
+    size = problem.grid.shape[::-1]
+    missed = np.zeros((0, 7))
+    near, far = (np.array([s, 0, 0, 0, 0, 0, 0]) for s in ray.s_range)
+    for axis in range(3):
+        if ray.direction[axis] != 0:
+            enter, leave = sorted(
+                _crossings(ray, axis, np.array([-0.5, size[axis] - 0.5])), key=lambda c: c[0]
+            )
+            near, far = enter if enter[0] > near[0] else near, leave if leave[0] < far[0] else far
+        elif not -0.5 <= ray.start[axis] <= size[axis] - 0.5:
+            return missed
+    if not near[0] < far[0] or not ray.direction.any():
+        return missed
+
+    if problem.rule == "midpoint":
+        return np.linspace(near, far, problem.samples + 1)
+    if problem.rule == "joseph":
+        major = 0
+        for axis in (1, 2):
+            major = axis if abs(ray.direction[axis]) > abs(ray.direction[major]) * _TIE else major
+        inner = _crossings(ray, major, np.arange(size[major] - 1) + 0.5)
+    else:
+        axes = np.flatnonzero(ray.direction)
+        inner = np.vstack([_crossings(ray, axis, np.arange(float(size[axis]))) for axis in axes])
+        # The rule is exact and the field is continuous, so moving these cuts changes nothing.
+        inner[:, 1:] = 0
+    inner = inner[(inner[:, 0] > near[0]) & (inner[:, 0] < far[0])]
+    return np.vstack([near, inner[np.argsort(inner[:, 0])], far])
+
+
+def _nodes(ray: _Ray, problem: Problem) -> tuple[Floats, Floats]:
+    """Return the rows (s, motion) of the nodes, and the rows (weight in mm, motion) that go with them."""
+    cuts = _cuts(ray, problem)
+    places = (0.5 - 0.5 / np.sqrt(3), 0.5 + 0.5 / np.sqrt(3)) if problem.rule == "cell_gauss" else (0.5,)
+    widths = np.diff(cuts, axis=0)
+    weights = widths * np.linalg.norm(ray.world_direction) / len(places)
+    return np.vstack([cuts[:-1] + place * widths for place in places]), np.vstack([weights] * len(places))
+
+
+def _corners(ray: _Ray, s: Floats, grid: GridSpec) -> Iterator[tuple[NDArray[np.intp], Floats, Floats]]:
+    """For each corner of the nodes' cells, yield its voxel, its trilinear share, and the share's gradient."""
+    points = ray.start + s[:, None] * ray.direction
+    cells = np.floor(points)
+    for corner in product((0, 1), repeat=3):
+        x, y, z = np.where(corner, points - cells, 1 - (points - cells)).T
+        indices = (cells + corner).astype(np.intp).T[::-1]
+        # Clipping holds the edge value through the outer half voxel.
+        voxels = np.ravel_multi_index(tuple(indices), grid.shape, mode="clip")
+        yield np.asarray(voxels), x * y * z, np.column_stack([y * z, x * z, x * y]) * np.where(corner, 1, -1)
+
+
+def _field(mu: NDArray, ray: _Ray, s: Floats, grid: GridSpec) -> tuple[Floats, Floats]:
+    values, gradients = np.zeros(len(s)), np.zeros((len(s), 3))
+    for voxels, shares, slopes in _corners(ray, s, grid):
+        values += mu[voxels] * shares
+        gradients += mu[voxels, None] * slopes
+    return values, gradients
+
+
+def depths(mu: NDArray, problem: Problem) -> Floats:
+    """Return the optical depth of every ray, for flat `mu`."""
+    result = []
+    for ray in _rays(problem):
+        nodes, weights = _nodes(ray, problem)
+        result.append(weights[:, 0] @ _field(mu, ray, nodes[:, 0], problem.grid)[0])
+    return np.array(result)
+
+
+def volume_vjp(seeds: NDArray, problem: Problem) -> Floats:
+    """Return the transpose of `depths`, applied to one seed a ray."""
+    result = np.zeros(problem.grid.voxels)
+    for ray, seed in zip(_rays(problem), seeds, strict=True):
+        nodes, weights = _nodes(ray, problem)
+        for voxels, shares, _ in _corners(ray, nodes[:, 0], problem.grid):
+            np.add.at(result, voxels, seed * weights[:, 0] * shares)
+    return result
+
+
+def pose_partials(mu: NDArray, problem: Problem) -> Floats:
+    """Return (rays, 12): each depth's partials with respect to R, unconstrained, and t."""
+    to_index = np.linalg.inv(problem.grid.affine[:3, :3])
+    result = []
+    for ray in _rays(problem):
+        nodes, weights = _nodes(ray, problem)
+        values, gradients = _field(mu, ray, nodes[:, 0], problem.grid)
+        ray_moves = np.hstack([gradients, nodes[:, :1] * gradients])
+        nodes_slide = (gradients @ ray.direction)[:, None] * nodes[:, 1:]
+        by_ray = weights[:, 0] @ (ray_moves + nodes_slide) + values @ weights[:, 1:]
+        by_start, by_direction = by_ray.reshape(2, 3) @ to_index
+        by_rotation = np.outer(ray.world_start, by_start) + np.outer(ray.world_direction, by_direction)
+        result.append([*by_rotation.ravel(), *(-ray.rotation @ by_start)])
+    return np.array(result)
+
+
+def local_gradients(poses: Floats, partials: Floats) -> Floats:
+    """Convert partials (..., 12) at `poses` (..., 12) into gradients (..., 6) for `pose @ exp(delta^)`."""
+    rotations = poses[..., :9].reshape(*poses.shape[:-1], 3, 3)
+    by_rotation = partials[..., :9].reshape(*partials.shape[:-1], 3, 3)
+    shift = (rotations * partials[..., 9:, None]).sum(axis=-2)
+    return np.concatenate([shift, np.cross(by_rotation, rotations).sum(axis=-2)], axis=-1)

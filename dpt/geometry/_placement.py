@@ -1,0 +1,77 @@
+"""Placing a volume in views: its pose in each, and why a view does not see it."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dpt._arguments import Floats
+from dpt.contracts import ContractError
+from dpt.geometry._se3 import rigid_matrices
+from dpt.geometry._views import DetectorGeometry, View
+from dpt.volumes import GridSpec
+
+
+def poses_for_views(pose: ArrayLike | None, views: int) -> Floats:
+    """Return a job's pose as checked matrices, (1, 4, 4) or (views, 4, 4). None is the identity."""
+    matrices = np.eye(4) if pose is None else rigid_matrices("pose", pose)
+    if matrices.shape not in ((4, 4), (1, 4, 4), (views, 4, 4)):
+        raise ContractError(f"pose has shape {matrices.shape}; (4, 4) or ({views}, 4, 4) is needed")
+    return matrices.reshape(-1, 4, 4)
+
+
+def _any_ray_hits(grid: GridSpec, view: View, pose: Floats) -> bool:
+    to_index = np.linalg.inv(pose @ grid.affine)
+    top = np.array(grid.shape[::-1]) - 0.5
+    for row in range(view.shape[0]):
+        pixels = view.pixel_centre(row, np.arange(view.shape[1]))
+        if isinstance(view, DetectorGeometry):
+            start, direction, least, most = np.array(view.source_mm), pixels - view.source_mm, 0.0, 1.0
+        else:
+            start, direction, least, most = pixels, np.array(view.direction), -np.inf, np.inf
+        start, direction = start @ to_index[:3, :3].T + to_index[:3, 3], direction @ to_index[:3, :3].T
+        with np.errstate(divide="ignore", invalid="ignore"):
+            below, above = (-0.5 - start) / direction, (top - start) / direction
+        enter, leave = np.fmin(below, above).max(axis=-1), np.fmax(below, above).min(axis=-1)
+        if (np.maximum(enter, least) < np.minimum(leave, most)).any():
+            return True
+    return False
+
+
+def _point(position: Floats) -> str:
+    return f"({', '.join(f'{round(x, 3) + 0.0:.4g}' for x in position)}) mm"
+
+
+def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
+    """Return the likeliest reason that no ray of `view` crosses the grid at `pose`, or None if one does."""
+    if _any_ray_hits(grid, view, pose):
+        return None
+    corners = grid.corners_mm @ pose[:3, :3].T + pose[:3, 3]
+    centre, size = corners.mean(axis=0), float(np.linalg.norm(np.ptp(corners, axis=0)))
+    middle = view.pixel_centre((view.shape[0] - 1) / 2, (view.shape[1] - 1) / 2)
+    width = float(np.hypot(*np.multiply(view.spacing_mm, view.shape[::-1])))
+    where = f"the volume's centre is at {_point(centre)} and the detector's at {_point(middle)}"
+
+    reach = float(np.linalg.norm(middle - view.source_mm)) if isinstance(view, DetectorGeometry) else width
+    if reach < 5 and size > 10 * reach:
+        return f"the view spans {reach:.3g} mm and the volume {size:.3g} mm, so the view is likely in metres, not mm"
+    if size < 2 and width > 50 * size:
+        return f"the volume spans {size:.3g} mm and the detector {width:.3g} mm, so the volume is likely in metres, not mm"
+    if isinstance(view, DetectorGeometry):
+        normal = np.cross(view.u, view.v)
+        if abs((middle - view.source_mm) @ normal) < 1e-9 * reach or reach == 0:
+            return f"the source lies in the detector's plane; {where}"
+        depth = (corners - view.source_mm) @ normal / ((middle - view.source_mm) @ normal)
+        if depth.max() <= 0:
+            return f"the volume is behind the source, which is at {_point(np.array(view.source_mm))}; {where}"
+        if depth.min() >= 1:
+            return f"the volume is beyond the detector; {where}"
+    elif abs(np.cross(view.u, view.v) @ view.direction) < 1e-9:
+        return f"the beam runs along the detector's plane; {where}"
+    row, column = view.project(centre)
+    if np.isnan(row):
+        return f"the volume is off to one side of the source; {where}"
+    if 0 <= row <= view.shape[0] - 1 and 0 <= column <= view.shape[1] - 1:
+        return f"the volume, {size:.3g} mm across, falls between the rays of neighbouring pixels"
+    return (
+        f"the volume is off to one side, at row {row:.0f} and column {column:.0f} of a "
+        f"{view.shape[0]}x{view.shape[1]} detector; {where}"
+    )

@@ -1,0 +1,260 @@
+"""How each back end runs the projector. Every array here is flat and has been checked."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import warp as wp
+from numpy.typing import NDArray
+
+from dpt._arguments import Floats
+from dpt._reference import projection as reference
+from dpt._runtime.launcher import Launcher
+from dpt._runtime.reductions import ReductionTree
+from dpt._runtime.threads import get_num_threads
+from dpt.geometry import DetectorGeometry, View
+from dpt.kernels.projection import simd, threads
+from dpt.kernels.projection.rays import Scene
+from dpt.kernels.reductions import GROUP, sum_groups
+from dpt.projection._spec import ProjectionSpec
+from dpt.volumes import GridSpec
+
+Allocate = Callable[[tuple[int, ...], type], wp.array]
+
+# The slots of the status.
+DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT = range(3)
+# With more voxels along an axis, or more samples, FP32 could miss the tolerance of fast numerics.
+_FP32_REACH = 2048
+# Rays in the smallest share that is worth a thread.
+_GRAIN = 256
+
+
+class Engine(ABC):
+    def __init__(
+        self, grid: GridSpec, views: Sequence[View], spec: ProjectionSpec, run: Launcher, allocate: Allocate
+    ) -> None:
+        self._grid, self._views, self._spec, self._run = grid, views, spec, run
+        self._rays = len(views) * views[0].pixels
+        self._prepare(allocate)
+
+    @abstractmethod
+    def _prepare(self, allocate: Allocate) -> None: ...
+
+    @abstractmethod
+    def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None: ...
+
+    @abstractmethod
+    def pose_vjp(
+        self, mu: wp.array, pose: wp.array, seeds: wp.array, out: wp.array, accumulate: bool, status: wp.array
+    ) -> None:
+        """`out` has six numbers a pose for the local gradient, or twelve for the partials."""
+
+    @abstractmethod
+    def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None: ...
+
+    @abstractmethod
+    def sensitivities(
+        self,
+        mu: wp.array,
+        pose: wp.array,
+        seeds: wp.array,
+        out_jacobian: wp.array,
+        out_depths: wp.array | None,
+        status: wp.array,
+    ) -> None:
+        """Also writes the depths, from the same traversal, if they are asked for."""
+
+
+class ReferenceEngine(Engine):
+    def _prepare(self, allocate: Allocate) -> None:
+        """NumPy needs no scratch."""
+
+    def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
+        self._store(lambda p: reference.depths(mu.numpy(), p), pose, out_depths, status, DEPTH_FAULT)
+
+    def pose_vjp(
+        self, mu: wp.array, pose: wp.array, seeds: wp.array, out: wp.array, accumulate: bool, status: wp.array
+    ) -> None:
+        def gradient(problem: reference.Problem) -> Floats:
+            partials = reference.pose_partials(mu.numpy(), problem) * seeds.numpy()[:, None]
+            sums = partials.reshape(len(problem.poses), -1, 12).sum(axis=1)
+            sums = reference.local_gradients(problem.poses, sums) if out.size < pose.size else sums
+            return sums.ravel() + (out.numpy() if accumulate else 0)
+
+        self._store(gradient, pose, out, status, POSE_FAULT)
+
+    def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
+        self._store(
+            lambda p: out_mu.numpy() + reference.volume_vjp(seeds.numpy(), p),
+            pose,
+            out_mu,
+            status,
+            VOLUME_FAULT,
+        )
+
+    def sensitivities(
+        self,
+        mu: wp.array,
+        pose: wp.array,
+        seeds: wp.array,
+        out_jacobian: wp.array,
+        out_depths: wp.array | None,
+        status: wp.array,
+    ) -> None:
+        def jacobian(problem: reference.Problem) -> Floats:
+            partials = reference.pose_partials(mu.numpy(), problem) * seeds.numpy()[:, None]
+            by_pose = partials.reshape(len(problem.poses), -1, 12)
+            return reference.local_gradients(problem.poses[:, None], by_pose).ravel()
+
+        self._store(jacobian, pose, out_jacobian, status, POSE_FAULT)
+        if out_depths is not None:
+            self.project(mu, pose, out_depths, status)
+
+    def _store(
+        self,
+        formula: Callable[[reference.Problem], NDArray],
+        pose: wp.array,
+        out: wp.array,
+        status: wp.array,
+        slot: int,
+    ) -> None:
+        poses = pose.numpy().reshape(-1, 12)
+        problem = reference.Problem(
+            self._grid, self._views, poses, self._spec.integration, self._spec.samples_per_ray
+        )
+        with np.errstate(all="ignore"):
+            out.numpy()[:] = formula(problem) if np.isfinite(poses).all() else np.nan
+        if not np.isfinite(out.numpy()).all():
+            status.numpy()[slot] = 1
+
+
+def _view_numbers(view: View) -> list[float]:
+    """Return a row of `Scene.views`."""
+    steps = [*np.multiply(view.u, view.spacing_mm[0]), *np.multiply(view.v, view.spacing_mm[1])]
+    still = [0.0] * 6
+    if isinstance(view, DetectorGeometry):
+        return [*view.source_mm, *still, *np.subtract(view.origin_mm, view.source_mm), *steps, 0.0, 1.0]
+    return [*view.origin_mm, *steps, *view.direction, *still, -np.inf, np.inf]
+
+
+def _either(values: wp.array | None) -> tuple[wp.array | None, wp.array | None]:
+    """Kernels take an FP32 and an FP64 array, of which one is given."""
+    return (values, None) if values is not None and values.dtype is wp.float32 else (None, values)
+
+
+class _KernelEngine(Engine):
+    """What the kernel back ends share: the scene on the device, and the tree that sums pose partials."""
+
+    def _prepare(self, allocate: Allocate) -> None:
+        grid, spec = self._grid, self._spec
+        samples = spec.samples_per_ray if spec.integration == "midpoint" else 1
+        single = spec.numerics == "fast" and max(*grid.shape, samples) <= _FP32_REACH
+        self._variant = (spec.integration, wp.float32 if single else wp.float64)
+        self._scene = Scene()
+        self._scene.views = allocate((len(self._views), 20), wp.float64)
+        with self._run.scope():
+            self._scene.views.assign(np.array([_view_numbers(view) for view in self._views]))
+        self._scene.to_index = wp.mat33d(*np.linalg.inv(grid.affine[:3, :3]).ravel())
+        self._scene.origin = wp.vec3d(*grid.origin_mm)
+        self._scene.size = wp.vec3i(*grid.shape[::-1])
+        self._scene.rows, self._scene.columns = self._views[0].shape
+        self._scene.samples = samples
+        if spec.active_pose:
+            self._tree = ReductionTree(len(self._views), self._leaves_per_view(), allocate)
+
+    @abstractmethod
+    def _leaves_per_view(self) -> int: ...
+
+    @abstractmethod
+    def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None: ...
+
+    def pose_vjp(
+        self, mu: wp.array, pose: wp.array, seeds: wp.array, out: wp.array, accumulate: bool, status: wp.array
+    ) -> None:
+        self._fill_leaves(mu, pose, seeds, status)
+        sums = self._tree.reduce(self._run, per_view=pose.size > 12)
+        self._run.each(
+            threads.finish_pose, sums.shape[0], pose, sums, out.size < pose.size, accumulate, out, status
+        )
+
+
+class ThreadEngine(_KernelEngine):
+    """A thread a ray: the cuda and portable back ends."""
+
+    def _prepare(self, allocate: Allocate) -> None:
+        super()._prepare(allocate)
+        if self._run.device.is_cpu:
+            return
+        # A module cannot be loaded while a CUDA graph is being captured.
+        self._run.load(threads.depth_kernel(*self._variant))
+        if self._spec.active_volume:
+            self._run.load(threads.volume_kernel(*self._variant))
+        if self._spec.active_pose:
+            self._run.load(threads.partials_kernel(*self._variant), GROUP)
+            self._run.load(sum_groups, GROUP)
+            self._run.load(threads.finish_pose)
+            self._run.load(threads.sensitivity_kernel(*self._variant))
+
+    def _leaves_per_view(self) -> int:
+        return -(-self._views[0].pixels // GROUP)
+
+    def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
+        kernel = threads.depth_kernel(*self._variant)
+        self._run.each(kernel, self._rays, self._scene, pose, mu, *_either(out_depths), status, grain=_GRAIN)
+
+    def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
+        kernel, leaves = threads.partials_kernel(*self._variant), self._tree.leaves
+        self._run.blocks(kernel, leaves.shape[0], GROUP, self._scene, pose, mu, *_either(seeds), leaves)
+
+    def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
+        kernel = threads.volume_kernel(*self._variant)
+        # One thread on the CPU, where Warp's atomics are plain adds.
+        self._run.each(
+            kernel, self._rays, self._scene, pose, *_either(seeds), out_mu, status, grain=self._rays
+        )
+
+    def sensitivities(
+        self,
+        mu: wp.array,
+        pose: wp.array,
+        seeds: wp.array,
+        out_jacobian: wp.array,
+        out_depths: wp.array | None,
+        status: wp.array,
+    ) -> None:
+        arguments = (self._scene, pose, mu, *_either(seeds), *_either(out_depths), out_jacobian, status)
+        self._run.each(threads.sensitivity_kernel(*self._variant), self._rays, *arguments, grain=_GRAIN)
+
+
+class SimdEngine(_KernelEngine):
+    """Tiles of ray packets on all cores. Each kernel is compiled when it is first called."""
+
+    def _leaves_per_view(self) -> int:
+        return simd.tiles_per_view(*self._views[0].shape)
+
+    def _over_tiles(self, kernel: wp.Kernel, *arguments: object) -> None:
+        self._run.workers(kernel, len(self._views) * self._leaves_per_view(), self._scene, *arguments)
+
+    def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
+        self._over_tiles(simd.depth_kernel(*self._variant), pose, mu, *_either(out_depths), status)
+
+    def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
+        kernel = simd.pose_kernel(*self._variant)
+        self._over_tiles(kernel, pose, mu, *_either(seeds), None, None, None, self._tree.leaves, status)
+
+    def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
+        kernel, jobs = simd.volume_kernel(*self._variant), get_num_threads()
+        for major in range(3):
+            self._run.workers(kernel, jobs, self._scene, pose, *_either(seeds), major, jobs, out_mu, status)
+
+    def sensitivities(
+        self,
+        mu: wp.array,
+        pose: wp.array,
+        seeds: wp.array,
+        out_jacobian: wp.array,
+        out_depths: wp.array | None,
+        status: wp.array,
+    ) -> None:
+        kernel = simd.pose_kernel(*self._variant)
+        self._over_tiles(kernel, pose, mu, *_either(seeds), *_either(out_depths), out_jacobian, None, status)

@@ -1,0 +1,33 @@
+"""One level of a tree that sums rows of twelve FP64 numbers in a fixed order."""
+
+import warp as wp
+
+wp.set_module_options({"enable_backward": False})
+
+# The rows, or rays, that one block sums.
+GROUP = 128
+Row = wp.types.vector(12, wp.float64)
+
+
+@wp.func
+def store_block_sum(own: Row, block: int, lane: int, out_rows: wp.array2d[wp.float64]) -> None:
+    """Every lane of the block must call this."""
+    for k in range(12):
+        total = wp.tile_sum(wp.tile(own[k]))
+        value = wp.tile_extract(total, 0)
+        if lane == 0:
+            out_rows[block, k] = value
+
+
+@wp.kernel(module="unique", enable_backward=False)
+def sum_groups(rows: wp.array2d[wp.float64], segment: int, out_rows: wp.array2d[wp.float64]) -> None:
+    """Sum each GROUP rows into one, never across the end of a run of `segment` rows."""
+    block, lane = wp.tid()
+    groups = (segment - 1) // GROUP + 1
+    run = block // groups
+    first = (block - run * groups) * GROUP
+    own = Row()
+    for offset in range(lane, wp.min(GROUP, segment - first), wp.block_dim()):
+        for k in range(12):
+            own[k] = own[k] + rows[run * segment + first + offset, k]
+    store_block_sum(own, block, lane, out_rows)

@@ -1,0 +1,192 @@
+// The three integration rules. Each marches a packet through one slab of planes along the major axis.
+
+namespace dpt {
+
+// A packet's chords in the marching precision.
+template <class R> struct Packet {
+    using V = Vec<R>;
+    V low[3], slope_a, slope_b;
+    V first, last;  // the rule's reach along m; idle lanes have first > last
+    V step, per_step, steps;
+
+    template <class Field> DPT_INLINE V local(const Field& field, int axis) const { return low[axis] - R(field.corner[axis]); }
+};
+
+// The part of each chord that has samples in a slab.
+template <class R> struct Span {
+    Vec<R> from, to;
+    Mask<R> live;
+};
+
+// Calls the action for a sample at `t`, or for two Gauss nodes at `t -+ offset`, in the cell that holds `t`.
+template <int COUNT, class R, class Field, class Action>
+DPT_INLINE void sample_cell(const Packet<R>& p, const Field& field, Action& action, int first_cell, int last_cell,
+                            Vec<R> t, Vec<R> offset, Vec<R> weight, Mask<R> live) {
+    using V = Vec<R>;
+    // Rounding may put a sample a hair outside the slab that counted it.
+    const V least = R(first_cell - field.corner[M]), most = R(last_cell - field.corner[M]);
+    const V at[3] = {clamp(p.local(field, M) + t, least, most + 1), p.local(field, A) + t * p.slope_a, p.local(field, B) + t * p.slope_b};
+    const V cell[3] = {lesser(floor(at[M]), most), floor(at[A]), floor(at[B])};
+    Node<V> nodes[COUNT] = {{t, {at[M] - cell[M], at[A] - cell[A], at[B] - cell[B]}}};
+    if constexpr (COUNT == 2) {
+        const Node<V> middle = nodes[0];
+        const V shift[3] = {offset, offset * p.slope_a, offset * p.slope_b};
+        nodes[0].t = t - offset, nodes[1].t = t + offset;
+        for (int i = 0; i < 3; ++i) nodes[0].within[i] = middle.within[i] - shift[i], nodes[1].within[i] = middle.within[i] + shift[i];
+    }
+    action.in_cell(field, field.cell(cell[M], cell[A], cell[B]), nodes, weight, live);
+}
+
+// What the rules that sample inside cells share. A slab is 15 cells, so its brick is 16 planes.
+struct CellRule {
+    static constexpr int FIRST = -1, THICKNESS = MOST_PLANES - 1, EXTRA_PLANES = 1;
+
+    template <class R, int N> static DPT_INLINE void reach(Packet<R>& p, const Chords<N>& chords) {
+        // The margin covers the rounding of t.
+        p.first = convert<R>(chords.hit ? chords.low[M] - 0.01 : 1e30);
+        p.last = convert<R>(chords.hit ? chords.high_m + 0.01 : -1e30);
+    }
+
+    // Sliding an end stretches the samples evenly (midpoint), or changes an exact integral in the same way.
+    template <class R, int N, class Action, class D>
+    static DPT_INLINE void ends(const Packet<R>&, const Chords<N>& chords, const VolumeField<R>&, Action& action, D weight, D (&slide)[2]) {
+        if constexpr (Action::GRADIENT) {
+            const auto along = [&](const Vec<R>(&sums)[3]) {
+                return convert<double>(sums[M]) + chords.slope[A] * convert<double>(sums[A]) + chords.slope[B] * convert<double>(sums[B]);
+            };
+            slide[1] = weight * (convert<double>(action.value) + along(action.moment)) / chords.length;
+            slide[0] = weight * along(action.gradient) - slide[1];
+        }
+    }
+};
+
+struct Midpoint : CellRule {
+    template <int N> static DPT_INLINE Vec<double, N> weight(const Chords<N>& chords, int samples) { return chords.length / double(samples); }
+
+    template <class R, int N> static DPT_INLINE void prepare(Packet<R>& p, const Chords<N>& chords, int samples) {
+        reach(p, chords);
+        p.step = convert<R>(weight(chords, samples));
+        p.per_step = convert<R>(chords.hit ? double(samples) / chords.length : 0.0);
+        p.steps = convert<R>(chords.hit ? Vec<double, N>(samples) : 0.0);
+    }
+
+    // Two slabs compute their common bound in the same way, so every sample is counted once.
+    template <class R> static DPT_INLINE Vec<R> samples_before(const Packet<R>& p, int plane) {
+        return clamp(ceil(fma(R(plane) - p.low[M], p.per_step, Vec<R>(-0.5))), Vec<R>(0), p.steps);
+    }
+
+    template <class R> static DPT_INLINE Span<R> span(const Packet<R>& p, int low, int high) {
+        const Vec<R> begin = samples_before(p, low), end = samples_before(p, high + 1);
+        return {(begin + R(0.5)) * p.step, (end - R(0.5)) * p.step, end > begin};
+    }
+
+    template <class R, class Field, class Action>
+    static DPT_INLINE void march(const Packet<R>& p, int low, int high, const Field& field, Action& action) {
+        const Vec<R> begin = samples_before(p, low), end = samples_before(p, high + 1);
+        Vec<R> k = begin + R(0.5);
+        for (int left = __builtin_reduce_max(convert<int>(end - begin)); left > 0; --left, k += 1)
+            sample_cell<1>(p, field, action, low, high, k * p.step, Vec<R>(0), Vec<R>(1), k < end);
+    }
+};
+
+struct CellGauss : CellRule {
+    template <int N> static DPT_INLINE Vec<double, N> weight(const Chords<N>&, int) { return 0.5; }
+
+    template <class R, int N> static DPT_INLINE void prepare(Packet<R>& p, const Chords<N>& chords, int) {
+        reach(p, chords);
+        p.step = convert<R>(chords.length);
+    }
+
+    template <class R> static DPT_INLINE Span<R> span(const Packet<R>& p, int low, int high) {
+        const Vec<R> from = clamp(R(low) - p.low[M], Vec<R>(0), p.step), to = clamp(R(high + 1) - p.low[M], Vec<R>(0), p.step);
+        return {from, to, to > from};
+    }
+
+    template <class R, class Field, class Action>
+    static DPT_INLINE void march(const Packet<R>& p, int low, int high, const Field& field, Action& action) {
+        using V = Vec<R>;
+        const Span<R> part = span(p, low, high);
+        const V slope[3] = {1, p.slope_a, p.slope_b};
+        V next[3], gap[3];
+        for (int i = 0; i < 3; ++i) {
+            const V at = i == M ? greater(p.local(field, M), V(R(low - field.corner[M]))) : p.local(field, i) + part.from * slope[i];
+            const V within = at - floor(at);
+            gap[i] = lesser(1 / abs(slope[i]), V(1e30));
+            next[i] = part.from + (slope[i] < 0 ? within : 1 - within) * gap[i];
+        }
+        // Each round passes a plane, and planes are at least 1 apart in t, so this ends.
+        for (V t = part.from; any(t < part.to);) {
+            const V end = lesser(lesser(next[M], part.to), lesser(next[A], next[B])), width = end - t;
+            sample_cell<2>(p, field, action, low, high, t + R(0.5) * width, R(0.28867513459481288) * width, width, width > 0);
+            for (int i = 0; i < 3; ++i) next[i] += next[i] <= end ? gap[i] : V(0);
+            t = end;
+        }
+    }
+};
+
+// region book:joseph-packet
+struct Joseph {
+    static constexpr int FIRST = 0, THICKNESS = MOST_PLANES, EXTRA_PLANES = 0;
+
+    // Whole pieces are centred on planes of voxels, where the field is bilinear.
+    template <class R, class Field, class Action>
+    static DPT_INLINE void march(const Packet<R>& p, int low, int high, const Field& field, Action& action) {
+        using V = Vec<R>;
+        const auto planes = [&](auto is_live) __attribute__((always_inline)) {
+            V m = R(low);
+            for (int plane = low; plane <= high; ++plane, m += 1) {
+                const V t = m - p.low[M];
+                const V a = p.local(field, A) + t * p.slope_a, b = p.local(field, B) + t * p.slope_b;
+                const Node<V> node = {t, {0, a - floor(a), b - floor(b)}};
+                action.on_plane(field, field.cell(floor(a), floor(b)), plane - field.corner[M], node, is_live(m));
+            }
+        };
+        if (all((p.first <= R(low)) & (p.last >= R(high))))
+            planes([](V) { return Mask<R>(-1); });
+        else if (any(span(p, low, high).live))
+            planes([&](V m) { return (m >= p.first) & (m <= p.last); });
+    }
+    // endregion book:joseph-packet
+
+    template <int N> static DPT_INLINE Vec<double, N> weight(const Chords<N>&, int) { return 1; }
+
+    template <class R, int N> static DPT_INLINE void prepare(Packet<R>& p, const Chords<N>& chords, int) {
+        p.first = convert<R>(chords.hit ? ceil(chords.low[M] + 0.5) : 1e30);
+        p.last = convert<R>(chords.hit ? floor(chords.high_m - 0.5) : -1e30);
+    }
+
+    template <class R> static DPT_INLINE Span<R> span(const Packet<R>& p, int low, int high) {
+        const Vec<R> from = greater(p.first, Vec<R>(R(low))), to = lesser(p.last, Vec<R>(R(high)));
+        return {from - p.low[M], to - p.low[M], from <= to};
+    }
+
+    // The partial pieces at the two ends. They alone change when an end slides.
+    template <class R, int N, class Action, class D>
+    static DPT_INLINE void ends(const Packet<R>& p, const Chords<N>& chords, const VolumeField<R>& field, Action& action, D, D (&slide)[2]) {
+        const D first_cut = ceil(chords.low[M] + 0.5) - 0.5, last_cut = floor(chords.high_m - 0.5) + 0.5;
+        const auto uncut = last_cut < first_cut;
+#pragma nounroll
+        for (int e = 0; e < 2; ++e) {
+            const D width = uncut ? chords.length : e == 0 ? first_cut - chords.low[M] : chords.high_m - last_cut;
+            const D weight = e == 0 ? width : uncut ? D(0) : width;
+            const auto needed = chords.hit & (Action::GRADIENT ? (width > 0) | (chords.ends[e].face != M) : weight > 0);
+            slide[e] = 0;
+            if (!any(needed)) continue;
+            const Mask<R> live = convert<R>(needed ? D(1) : D(0)) > 0;
+            const Vec<R> t = convert<R>(chords.hit ? (e == 0 ? 0.5 * width : chords.length - 0.5 * width) : D(0));
+            const Vec<R> amount = live ? convert<R>(weight) : Vec<R>(0);
+            const int last_cell = field.axes.size[M] - 1;
+            if constexpr (Action::GRADIENT) {
+                Action probe;
+                sample_cell<1>(p, field, probe, -1, last_cell, t, Vec<R>(0), Vec<R>(1), live);
+                const Vec<R> along = probe.gradient[M] + p.slope_a * probe.gradient[A] + p.slope_b * probe.gradient[B];
+                slide[e] = convert<double>(e == 0 ? -probe.value : probe.value) + 0.5 * width * convert<double>(along);
+                action.absorb(probe, amount);
+            } else {
+                sample_cell<1>(p, field, action, -1, last_cell, t, Vec<R>(0), amount, live);
+            }
+        }
+    }
+};
+
+}  // namespace dpt

@@ -1,0 +1,192 @@
+// Where a packet's samples come from (a field), and what is done with each (an action).
+//
+// A cell's face is a Quad of the voxels at (a, b), (a, b + 1), (a + 1, b) and (a + 1, b + 1).
+
+namespace dpt {
+
+// Reads or adds to a brick. Coordinates count from the corner of its box.
+template <class R, class T> struct BrickField {
+    static constexpr int N = LANES<R>;
+    using V = Vec<R>;
+    using Cell = Vec<unsigned, N>;
+
+    T* pairs;
+    int corner[3], plane_pitch;
+    V row_step, plane_step;
+    Cell last_in_plane, last_in_brick;
+
+    explicit BrickField(Brick<T>& brick)
+        : pairs(brick.pairs), corner{brick.box.low[M], brick.box.low[A], brick.box.low[B]},
+          plane_pitch(brick.plane_pitch), row_step(R(brick.pitch)), plane_step(R(plane_pitch)),
+          last_in_plane(plane_pitch - 2), last_in_brick((brick.box.count(M) - 1) * plane_pitch - 2) {}
+
+    // Idle lanes may be anywhere; the unsigned minimum keeps them inside.
+    DPT_INLINE Cell cell(V a, V b) const { return lesser(whole(b * row_step + a), last_in_plane); }
+    DPT_INLINE Cell cell(V m, V a, V b) const {
+        return lesser(whole(m * plane_step + (b * row_step + a)), last_in_brick);
+    }
+
+    DPT_INLINE Quad<V> read(const Cell& cell, int plane) const {
+        const auto face = load_quads<N>(addresses(cell, plane));
+        return {{convert<R>(face.at[0]), convert<R>(face.at[1]), convert<R>(face.at[2]), convert<R>(face.at[3])}};
+    }
+    DPT_INLINE void add(const Cell& cell, int plane, const Quad<V>& face) const {
+        add_quads(addresses(cell, plane), face);
+    }
+
+private:
+    static DPT_INLINE Cell whole(V x) { return __builtin_bit_cast(Cell, convert<int>(x)); }
+
+    DPT_INLINE auto addresses(const Cell& cell, int plane) const {
+        // Volatile, because loading each index from the stack beats extracting it from a register.
+        const volatile unsigned* index = reinterpret_cast<const volatile unsigned*>(&cell);
+        T* first = pairs + 2 * i64(plane) * plane_pitch;
+        return [=](int lane) { return first + 2 * u64(index[lane]); };
+    }
+};
+
+// Reads or adds to the volume itself: for rays too sparse to be worth a brick, and for Joseph's end pieces.
+template <class R> struct VolumeField {
+    static constexpr int N = LANES<R>;
+    static constexpr int corner[3] = {0, 0, 0};
+    using V = Vec<R>;
+    using I = Vec<int, N>;
+    struct Cell { I m, face[4]; };
+
+    float* volume;
+    const Axes& axes;
+    Owned owned;
+
+    DPT_INLINE Cell cell(V a, V b) const { return cell(V(0), a, b); }
+    DPT_INLINE Cell cell(V m, V a, V b) const {
+        const I a0 = offset(a, A), a1 = offset(a + 1, A), b0 = offset(b, B), b1 = offset(b + 1, B);
+        return {convert<int>(clamp(m, V(-1), V(R(axes.size[M] - 1)))), {a0 + b0, a0 + b1, a1 + b0, a1 + b1}};
+    }
+
+    DPT_INLINE Quad<V> read(const Cell& cell, int plane) const {
+        const I m = clamp(cell.m + plane, I(0), I(axes.size[M] - 1)) * axes.stride[M];
+        Quad<V> face;
+        for (int j = 0; j < 4; ++j) {
+            const I index = m + cell.face[j];
+            Vec<float, N> values;
+#pragma unroll
+            for (int lane = 0; lane < N; ++lane) values[lane] = volume[index[lane]];
+            face.at[j] = convert<R>(values);
+        }
+        return face;
+    }
+    DPT_INLINE void add(const Cell& cell, int plane, const Quad<V>& face) const {
+        const I m = clamp(cell.m + plane, I(0), I(axes.size[M] - 1));
+        if (!any((m >= owned.low) & (m <= owned.high))) return;
+        for (int lane = 0; lane < N; ++lane) {
+            if (m[lane] < owned.low || m[lane] > owned.high) continue;
+            float* to = volume + i64(m[lane]) * axes.stride[M];
+            for (int j = 0; j < 4; ++j)
+                if (face.at[j][lane] != 0) to[cell.face[j][lane]] += float(face.at[j][lane]);
+        }
+    }
+
+private:
+    DPT_INLINE I offset(V x, int axis) const {
+        return convert<int>(clamp(x, V(0), V(R(axes.size[axis] - 1)))) * axes.stride[axis];
+    }
+};
+
+// A sample: its distance along the chord, and its place within its cell on m, a and b.
+template <class V> struct Node { V t, within[3]; };
+
+// Sums the field, and with GRADIENT also grad f and t grad f.
+template <class R, bool WITH_GRADIENT> struct Gather {
+    using Real = R;
+    using Stored = float;
+    using V = Vec<R>;
+    static constexpr bool GRADIENT = WITH_GRADIENT, WRITES = false;
+
+    V value = 0, gradient[3] = {}, moment[3] = {};
+
+    DPT_INLINE Gather fresh() const { return {}; }
+    DPT_INLINE void absorb(const Gather& part, V weight = 1) {
+        value += weight * part.value;
+        if constexpr (GRADIENT)
+            for (int i = 0; i < 3; ++i) gradient[i] += weight * part.gradient[i], moment[i] += weight * part.moment[i];
+    }
+
+    // A sample of weight 1 on a plane of voxels.
+    template <class Field>
+    DPT_INLINE void on_plane(const Field& field, const typename Field::Cell& cell, int plane, const Node<V>& node, Mask<R> live) {
+        const Bilinear f = bilinear(field.read(cell, plane), node);
+        value += live ? f.value : V(0);
+        if constexpr (GRADIENT) {
+            add_slope(A, live ? f.by_a : V(0), node.t);
+            add_slope(B, live ? f.by_b : V(0), node.t);
+        }
+    }
+
+    // Samples of one weight inside one cell.
+    template <class Field, int COUNT>
+    DPT_INLINE void in_cell(const Field& field, const typename Field::Cell& cell, const Node<V> (&nodes)[COUNT], V weight, Mask<R> live) {
+        const Quad<V> lower = field.read(cell, 0), upper = field.read(cell, 1);
+#pragma unroll
+        for (const Node<V>& node : nodes) {
+            const Bilinear f = bilinear(lower, node), g = bilinear(upper, node);
+            const V m = node.within[M], by_m = g.value - f.value;
+            value += live ? weight * (f.value + m * by_m) : V(0);
+            if constexpr (GRADIENT) {
+                add_slope(M, live ? weight * by_m : V(0), node.t);
+                add_slope(A, live ? weight * (f.by_a + m * (g.by_a - f.by_a)) : V(0), node.t);
+                add_slope(B, live ? weight * (f.by_b + m * (g.by_b - f.by_b)) : V(0), node.t);
+            }
+        }
+    }
+
+private:
+    struct Bilinear { V value, by_a, by_b; };
+
+    static DPT_INLINE Bilinear bilinear(const Quad<V>& face, const Node<V>& node) {
+        const V near_step = face.at[1] - face.at[0], far_step = face.at[3] - face.at[2];
+        const V near = face.at[0] + node.within[B] * near_step, far = face.at[2] + node.within[B] * far_step;
+        return {near + node.within[A] * (far - near), far - near, near_step + node.within[A] * (far_step - near_step)};
+    }
+    DPT_INLINE void add_slope(int axis, V slope, V t) { gradient[axis] += slope, moment[axis] += t * slope; }
+};
+
+// The transpose of Gather: spreads each ray's seed over the voxels that its samples read.
+template <class R> struct Scatter {
+    using Real = R;
+    using Stored = R;
+    using V = Vec<R>;
+    static constexpr bool GRADIENT = false, WRITES = true;
+
+    V seed = 0;
+
+    DPT_INLINE Scatter fresh() const { return *this; }
+    DPT_INLINE void absorb(const Scatter&) {}
+
+    template <class Field>
+    DPT_INLINE void on_plane(const Field& field, const typename Field::Cell& cell, int plane, const Node<V>& node, Mask<R> live) {
+        field.add(cell, plane, spread(live ? seed : V(0), node));
+    }
+
+    template <class Field, int COUNT>
+    DPT_INLINE void in_cell(const Field& field, const typename Field::Cell& cell, const Node<V> (&nodes)[COUNT], V weight, Mask<R> live) {
+        const V amount = live ? seed * weight : V(0);
+        Quad<V> faces[2];
+#pragma unroll
+        for (int k = 0; k < COUNT; ++k) {
+            const V upper = amount * nodes[k].within[M];
+            const Quad<V> parts[2] = {spread(amount - upper, nodes[k]), spread(upper, nodes[k])};
+            for (int side = 0; side < 2; ++side)
+                for (int j = 0; j < 4; ++j) faces[side].at[j] = k ? faces[side].at[j] + parts[side].at[j] : parts[side].at[j];
+        }
+        field.add(cell, 0, faces[0]);
+        field.add(cell, 1, faces[1]);
+    }
+
+private:
+    static DPT_INLINE Quad<V> spread(V amount, const Node<V>& node) {
+        const V far = amount * node.within[A], near = amount - far, b = node.within[B];
+        return {{near - near * b, near * b, far - far * b, far * b}};
+    }
+};
+
+}  // namespace dpt

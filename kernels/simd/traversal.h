@@ -1,0 +1,214 @@
+// The one traversal of the simd projector: a tile of rays marches through the volume slab by slab.
+
+namespace dpt {
+
+constexpr int TILE_SIDE = 32, TILE_RAYS = TILE_SIDE * TILE_SIDE;
+// With more voxels than this for each sample, copying a brick costs more than reading the volume.
+constexpr int MOST_VOXELS_A_SAMPLE = 24;
+
+// A rectangle of one view's pixels. Rays are numbered down its columns.
+struct Tile {
+    int view, number, row, column, rows, columns;
+};
+
+// How views are cut into tiles. `tiles_per_view` in kernels/projection/simd.py agrees with it.
+struct Tiling {
+    int rows, columns, down, across, views;
+
+    explicit Tiling(const Scene& scene) : views(scene.view_count) {
+        columns = lesser(scene.columns, TILE_RAYS / lesser(scene.rows, TILE_SIDE));
+        rows = lesser(scene.rows, TILE_RAYS / columns);
+        down = (scene.rows - 1) / rows + 1, across = (scene.columns - 1) / columns + 1;
+    }
+
+    i64 count() const { return i64(down) * across * views; }
+
+    // A band of rows is done in every view before the next band, since an orbit's bands share voxels.
+    Tile operator()(const Scene& scene, i64 job) const {
+        const int x = int(job % across), view = int(job / across % views), y = int(job / across / views);
+        return {view, y * across + x, y * rows, x * columns, lesser(rows, scene.rows - y * rows), lesser(columns, scene.columns - x * columns)};
+    }
+};
+
+// The pixels of one packet. Lanes beyond the tile are not `present`.
+template <int N> struct Pixels {
+    Vec<double, N> row, column;
+    Mask<double, N> present;
+    Vec<int, N> ray;
+
+    DPT_INLINE Pixels(const Scene& scene, const Tile& tile, int packet) {
+        Vec<double, N> number;
+        for (int lane = 0; lane < N; ++lane) number[lane] = lane;
+        number += double(packet * N);
+        present = number < double(tile.rows * tile.columns);
+        number = present ? number : 0.0;
+        const Vec<double, N> x = floor((number + 0.5) * (1.0 / tile.rows));
+        row = number - x * double(tile.rows) + double(tile.row), column = x + double(tile.column);
+        ray = convert<int>((row + double(tile.view) * scene.rows) * double(scene.columns) + column);
+    }
+};
+
+// False only if another axis beats `major` at all four corners, and so throughout the tile.
+inline bool may_lead(const Beam& beam, const Tile& tile, int major) {
+    using D = Vec<double, 4>;
+    const D row = D{0, 0, 1, 1} * double(tile.rows - 1) + double(tile.row);
+    const D column = D{0, 1, 0, 1} * double(tile.columns - 1) + double(tile.column);
+    const D own = abs(beam.direction[major](row, column)) * (1 + 1e-9);
+    for (int other = 0; other < 3; ++other) {
+        const D rival = beam.direction[other](row, column);
+        if (all(rival > own) || all(-rival > own)) return false;
+    }
+    return true;
+}
+
+// A thread's working state. It lives on the stack and takes under 1 MB.
+template <class Rule, class Action> class Traversal {
+    using R = typename Action::Real;
+    using V = Vec<R>;
+    static constexpr int N = LANES<R>;
+    using D = Vec<double, N>;
+
+    const Scene& scene;
+    float* volume;
+    Packet<R> packets[TILE_RAYS / N];
+    Action actions[TILE_RAYS / N];
+    Brick<typename Action::Stored> brick;
+    Prefetcher prefetcher;
+
+    // The voxels that some packets read in a slab, and how many of the packets read any.
+    struct Footprint {
+        Box box;
+        int packets;
+
+        bool dense() const { return box.voxels() <= i64(MOST_VOXELS_A_SAMPLE) * packets * N * box.count(M); }
+    };
+
+public:
+    Traversal(const Scene& scene, const float* volume) : scene(scene), volume(const_cast<float*>(volume)) {}
+
+    // Runs the tile's rays whose major axis is `major`. The client has two calls:
+    //   begin(pixels, chords, weight, action) may drop rays from `chords.hit`, and seeds the action;
+    //   end(pixels, beam, axes, chords, integral) takes the result.
+    template <class Client> void run(const Beam& beam, const Tile& tile, int major, Owned owned, Client& client) {
+        if (!may_lead(beam, tile, major)) return;
+        const Axes axes(scene, major);
+        const int count = (tile.rows * tile.columns + N - 1) / N;
+        V first = 1e30, last = -1e30;
+        for (int i = 0; i < count; ++i) {
+            const Pixels<N> pixels(scene, tile, i);
+            Chords<N> chords = trace(beam, axes, pixels);
+            actions[i] = {};
+            client.begin(pixels, chords, chords.mm_per_step * Rule::weight(chords, scene.samples), actions[i]);
+            Packet<R>& p = packets[i];
+            for (int k = 0; k < 3; ++k) p.low[k] = convert<R>(chords.low[k]);
+            p.slope_a = convert<R>(chords.slope[A]), p.slope_b = convert<R>(chords.slope[B]);
+            Rule::prepare(p, chords, scene.samples);
+            first = lesser(first, p.first), last = greater(last, p.last);
+        }
+        const R from = __builtin_reduce_min(first), to = __builtin_reduce_max(last);
+        if (from <= to) cross_slabs(axes, count, greater(int(floor(from)), owned.low - Rule::EXTRA_PLANES), lesser(int(floor(to)), owned.high), owned);
+
+        for (int i = 0; i < count; ++i) {
+            const Pixels<N> pixels(scene, tile, i);
+            const Chords<N> chords = trace(beam, axes, pixels);
+            if (!any(chords.owned)) continue;
+            const D weight = Rule::weight(chords, scene.samples);
+            Integral<D> sum = {};
+            Rule::ends(packets[i], chords, VolumeField<R>{volume, axes, owned}, actions[i], weight, sum.slide);
+            if constexpr (!Action::WRITES) {
+                sum.value = weight * convert<double>(actions[i].value);
+                for (int k = A; k <= B; ++k) {
+                    sum.lateral[k] = weight * convert<double>(actions[i].gradient[k]);
+                    sum.lateral_moment[k] = weight * convert<double>(actions[i].moment[k]);
+                }
+            }
+            client.end(pixels, beam, axes, chords, sum);
+        }
+    }
+
+    template <class Client> void run(const Tile& tile, Client& client) {
+        const Beam beam(scene, tile.view);
+#pragma nounroll
+        for (int major = 0; major < 3; ++major) run(beam, tile, major, {0, scene.size[major] - 1}, client);
+    }
+
+private:
+    static DPT_INLINE Chords<N> trace(const Beam& beam, const Axes& axes, const Pixels<N>& pixels) {
+        Chords<N> chords(beam, axes, pixels.row, pixels.column);
+        chords.owned &= pixels.present, chords.hit &= pixels.present;
+        return chords;
+    }
+
+    // Slabs lie at fixed planes, so the order of a voxel's sums does not depend on who owns it.
+    void cross_slabs(const Axes& axes, int count, int from, int to, Owned owned) {
+        if (from > to) return;
+        i64 low = from - (i64(from) - Rule::FIRST) % Rule::THICKNESS;
+        Footprint next = footprint(axes, 0, count, int(low));
+        for (; low <= to; low += Rule::THICKNESS) {
+            const Footprint current = next;
+            prefetcher = {};
+            if (low + Rule::THICKNESS <= to) {
+                next = footprint(axes, 0, count, int(low) + Rule::THICKNESS);
+                if (next.packets > 0 && next.dense()) prefetcher = {volume, axes, next.box, count};
+            }
+            cross(axes, 0, count, current, owned);
+        }
+    }
+
+    __attribute__((noinline)) Footprint footprint(const Axes& axes, int begin, int end, int low) const {
+        const int high = int(lesser(i64(low) + Rule::THICKNESS, i64(axes.size[M]))) - 1;
+        V least[3] = {0, 1e30, 1e30}, most[3] = {0, -1e30, -1e30};
+        int live_packets = 0;
+        for (int i = begin; i < end; ++i) {
+            const Packet<R>& p = packets[i];
+            const Span<R> part = Rule::span(p, low, high);
+            live_packets += any(part.live);
+            for (int k = A; k <= B; ++k) {
+                const V slope = k == A ? p.slope_a : p.slope_b;
+                const V x = p.low[k] + part.from * slope, y = p.low[k] + part.to * slope;
+                least[k] = lesser(part.live ? lesser(x, y) : V(1e30), least[k]);
+                most[k] = greater(part.live ? greater(x, y) : V(-1e30), most[k]);
+            }
+        }
+        Footprint result = {{{low}, {high + Rule::EXTRA_PLANES}}, live_packets};
+        for (int k = A; k <= B; ++k) {
+            // The margin covers the rounding of positions.
+            const R top = R(axes.size[k] - 1);
+            result.box.low[k] = int(clamp(floor(__builtin_reduce_min(least[k]) - R(0.01)), R(-1), top));
+            result.box.high[k] = int(clamp(floor(__builtin_reduce_max(most[k]) + R(0.01)), R(-1), top)) + 1;
+        }
+        return result;
+    }
+
+    void cross(const Axes& axes, int begin, int end, const Footprint& print, Owned owned) {
+        if (print.packets == 0) return;
+        const int low = print.box.low[M], high = print.box.high[M] - Rule::EXTRA_PLANES;
+        if (!print.dense() || (end - begin == 1 && !brick.lay_out(print.box))) {
+            march(VolumeField<R>{volume, axes, owned}, begin, end, low, high);
+        } else if (!brick.lay_out(print.box)) {
+            const int middle = (begin + end) / 2;
+            cross(axes, begin, middle, footprint(axes, begin, middle, low), owned);
+            cross(axes, middle, end, footprint(axes, middle, end, low), owned);
+        } else if constexpr (Action::WRITES) {
+            brick.clear();
+            march(BrickField<R, R>(brick), begin, end, low, high);
+            brick.add_to(volume, axes, owned);
+        } else if (brick.fill(volume, axes)) {
+            march(BrickField<R, float>(brick), begin, end, low, high);
+        }
+    }
+
+    template <class Field> __attribute__((noinline)) void march(const Field& source, int begin, int end, int low, int high) {
+        // Local copies cannot alias the stores of a scatter, so they stay in registers.
+        const Field field = source;
+        for (int i = begin; i < end; ++i) {
+            prefetcher.step();
+            const Packet<R> packet = packets[i];
+            Action part = actions[i].fresh();
+            Rule::march(packet, low, high, field, part);
+            actions[i].absorb(part);
+        }
+    }
+};
+
+}  // namespace dpt
