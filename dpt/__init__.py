@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dpt._rendering import render
     from dpt._reconstruction.axis import find_axis
     from dpt._reconstruction.job import reconstruct
     from dpt._runtime.threads import get_num_threads, set_num_threads
@@ -21,6 +22,7 @@ __all__ = [
     "get_num_threads",
     "load_volume",
     "reconstruct",
+    "render",
     "set_num_threads",
 ]
 
@@ -31,6 +33,7 @@ _HOMES = {
     "get_num_threads": "dpt._runtime.threads",
     "load_volume": "dpt.io._volume_files",
     "reconstruct": "dpt._reconstruction.job",
+    "render": "dpt._rendering",
     "set_num_threads": "dpt._runtime.threads",
 }
 _MODULES = (
