@@ -95,8 +95,9 @@ class TransmissionWorkspace(Workspace):
         accumulate: bool = False,
     ) -> None:
         """Write the signal or, given `seeds`, the cotangent of the depths."""
-        beam, scale = (open_beam, 1.0) if isinstance(open_beam, wp.array) else (self._unit_beam, open_beam)
-        arguments = (depths, beam, float(scale), seeds, accumulate, out, status)
+        beam = open_beam if isinstance(open_beam, wp.array) else self._unit_beam
+        scale = 1.0 if isinstance(open_beam, wp.array) else float(open_beam)
+        arguments = (depths, beam, scale, seeds, accumulate, out, status)
         if self.backend is Backend.REFERENCE:
             values = as_floats(depths), scale * as_floats(beam)
             if seeds is None:

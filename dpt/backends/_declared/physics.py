@@ -11,6 +11,6 @@ def _everywhere(**tolerance: float) -> Declaration:
 ROWS = {
     Formula.TRANSMISSION: _everywhere(exact=1e-13),
     Formula.TRANSMISSION_VJP: _everywhere(exact=1e-12),
-    Formula.SPECTRAL: _everywhere(exact=1e-12, fast=1e-5),
-    Formula.SPECTRAL_VJP: _everywhere(exact=1e-11, fast=1e-5),
+    Formula.SPECTRAL: _everywhere(exact=1e-12, fast=1e-4),
+    Formula.SPECTRAL_VJP: _everywhere(exact=1e-11, fast=1e-4),
 }

@@ -1,0 +1,1 @@
+"""The job that simulates what a tube and a detector record."""

@@ -1,0 +1,80 @@
+"""Reading a spectrum from a table of text."""
+
+import re
+import reprlib
+import unicodedata
+
+from dpt._arguments import Floats, positive_number
+from dpt._spectrum import Spectrum
+from dpt.contracts import ContractError
+from dpt.io._number_tables import one_table, read_blocks
+from dpt.io._reading import PathLike, read_text, reading
+
+_COMMENT = re.compile(r"#|%|//")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+_ENDS_IN_NUMBER = re.compile(r"(^|[\s,;|\"])[-+]?[0-9][-+0-9.,e]*[\s,;|\"]*$", re.IGNORECASE)
+_NAME_WITH_UNIT = re.compile(r"[^\s(\[]+(?:\s*[(\[][^)\]]*[)\]])?")
+_ENERGY_NAME = re.compile(r"[(\[]?((photon.)?energ|(e|k|kev|mev|ev)(?![a-z]))", re.IGNORECASE)
+# A unit after a number, as in "500 eV bins", belongs to that number and not to the column.
+_ENERGY_UNIT = re.compile(r"(?<![a-z0-9])(?<![0-9] )(kev|mev|ev)(?![a-z])", re.IGNORECASE)
+_KEV_PER_UNIT = {"kev": 1.0, "mev": 1e3, "ev": 1e-3}
+_NEEDED = "two numbers, the energy and its photons, are needed"
+
+
+def _layout(heading: str) -> tuple[int, float]:
+    """Return the column of energies and the keV in their unit, from the line above the first row."""
+    heading = heading.lstrip("#%/ ")
+    names = [name for cell in re.split(r"[,;|\t]", heading) if (name := cell.strip(' "'))]
+    if len(names) < 2:
+        spaced = _NAME_WITH_UNIT.findall(heading)
+        names = spaced if len(spaced) == 2 else [heading, ""]
+    column = int(bool(_ENERGY_NAME.match(names[1])) and not _ENERGY_NAME.match(names[0]))
+    unit = _ENERGY_UNIT.search(names[column])
+    return column, _KEV_PER_UNIT[unit[1].lower()] if unit else 1.0
+
+
+def _columns(text: str) -> tuple[list[int], Floats, Floats]:
+    """Return the line, the energy in keV and the photons of each row."""
+    blocks = read_blocks(text)
+    table = one_table(blocks)
+    rows = [line for block in blocks for line in block.lines]
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if re.search(r"\w", line)}
+    above = max((number for number in lines if number < rows[0]), default=0)
+    # A damaged row must not pass for a heading or a footnote, which would lose its photons.
+    for number in sorted(lines.keys() - rows):
+        words = _COMMENT.split(_SPREADSHEET_ERROR.sub("error", lines[number]), maxsplit=1)[0].strip()
+        if words and (number > rows[0] or (number == above and _ENDS_IN_NUMBER.search(words))):
+            raise ContractError(f"line {number} is {reprlib.repr(lines[number])}; {_NEEDED}, or a leading #")
+    # SpekPy adds the part of the second column that is in characteristic lines.
+    if table.shape[1] != 2 and not (table.shape[1] == 3 and "spekpy version" in text):
+        raise ContractError(f"line {rows[0]} is {reprlib.repr(lines[rows[0]])}; {_NEEDED}")
+    column, kev = _layout(lines.get(above, ""))
+    return rows, kev * table[:, column], table[:, 1 - column]
+
+
+def load_spectrum(path: PathLike, *, photons: float | None = None) -> Spectrum:
+    """Read a spectrum from text with two columns: energy, and photons per pixel at that energy.
+
+    Columns may be separated by spaces, tabs, commas or semicolons, below any title, heading and `#`
+    comments. Energies are keV unless the heading says eV or MeV, and come first unless it names them
+    second. SpekPy's exported spectra are read too; they hold a fluence, so give `photons`.
+
+    Args:
+        path: The file.
+        photons: Scales the second column to this sum, for a file that holds only a spectrum's shape.
+    """
+    total = None if photons is None else positive_number("photons", photons)
+    text = unicodedata.normalize("NFKC", read_text(path))
+    with reading(path, "a spectrum"):
+        rows, energies, numbers = _columns(text)
+        for row, energy, number in zip(rows, energies, numbers, strict=True):
+            if energy < 0 or number < 0 or (energy == 0 and number > 0):
+                raise ContractError(
+                    f"line {row} has {number:g} photons at {energy:g} keV; "
+                    "a positive energy and photons that are not negative are needed"
+                )
+        # Tables often begin with an empty bin at 0 keV.
+        spectrum = Spectrum(energies[energies > 0], numbers[energies > 0])
+        if total is None:
+            return spectrum
+        return Spectrum(spectrum.energies_kev, spectrum.photons * (total / spectrum.photons.sum()))

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from dpt.contracts import ContractError
+from dpt.io import load_spectrum
+
+
+def load(tmp_path, text, encoding="utf-8", **options):
+    path = tmp_path / "spectrum.txt"
+    path.write_bytes(text.encode(encoding))
+    return load_spectrum(path, **options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "20.5 12.25\n30 1500",
+        "# keV photons\r\n\r\n  20.5\t1.225E+01  # soft\r\n30\t1.5e3\r\n",
+        "Tube at 80 kVp,\n,\nenergy,photons\n20.5,12.25\n30,1500\n,\n",
+        '"Energie";"Anzahl"\n"20,5";"12,25"\n"30";"1500"\n',
+        "0 0\n20.5 12.25\n30 1500\n",
+        "Energy (MeV)  Photons\n0.0205 12.25\n0.03 1500\n",
+        "# E [eV], photons per keV\n20500, 12.25\n30000, 1500\n",
+        "Spectrum in 500 eV bins\n20.5 12.25\n30 1500\n",
+        "photons,energy_kev\n12.25,20.5\n1500,30\n",
+    ],
+)
+def test_tables_are_read_as_people_save_them(tmp_path, text, encoding):
+    spectrum = load(tmp_path, text, encoding)
+    np.testing.assert_allclose(spectrum.energies_kev, [20.5, 30])
+    np.testing.assert_allclose(spectrum.photons, [12.25, 1500])
+
+
+def test_a_shape_is_scaled_to_a_number_of_photons(tmp_path):
+    assert load(tmp_path, "20 0.25\n30 0.75", photons=400).photons.tolist() == [100, 300]
+
+
+def test_spekpy_exports_are_read(tmp_path):
+    tube = pytest.importorskip("spekpy").Spek(kvp=40).filter("Al", 1)
+    tube.export_spectrum(str(tmp_path / "tube.spk"))
+    spectrum = load_spectrum(tmp_path / "tube.spk", photons=1)
+    assert spectrum.open_beam() == pytest.approx(tube.get_emean(), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "empty"),
+        ("energy,photons\n", "no rows"),
+        ("20 0\n30 0\n", "zero at every energy"),
+        ("20 1\n30 -2\n", "line 2 has -2 photons"),
+        ("0 5\n30 2\n", "line 1 has 5 photons at 0 keV"),
+        ("20 1\n30 nan\n", "line 2"),
+        ("20 1\n30\n", "line 2"),
+        ("20\n30\n", "line 1"),
+        ("20 1 1\n30 2 2\n", "line 1"),
+        ("20;1,500\n30;2,500\n", "thousands or decimals"),
+        ("energy,photons\nn/a,1\n30,2\n", "line 2"),
+        ("energy,photons\n#REF!,1\n30,2\n", "line 2"),
+        ("20,1\nn/a,2\n40,3\n", "line 2"),
+        ("20,1\n#N/A,2\n", "line 2"),
+    ],
+)
+def test_a_faulty_file_gets_one_line_with_its_name_and_the_cause(tmp_path, text, message):
+    with pytest.raises(ContractError, match=rf"^.*spectrum\.txt: .*{message}.*$"):
+        load(tmp_path, text)
