@@ -7,16 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dpt._rendering import render
     from dpt._reconstruction.axis import find_axis
     from dpt._reconstruction.job import reconstruct
+    from dpt._rendering import render
     from dpt._runtime.threads import get_num_threads, set_num_threads
+    from dpt._simulation.job import simulate
+    from dpt._spectrum import Spectrum
     from dpt.io._volume_files import load_volume
     from dpt.volumes import Volume
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Spectrum",
     "Volume",
     "find_axis",
     "get_num_threads",
@@ -24,10 +27,12 @@ __all__ = [
     "reconstruct",
     "render",
     "set_num_threads",
+    "simulate",
 ]
 
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
 _HOMES = {
+    "Spectrum": "dpt._spectrum",
     "Volume": "dpt.volumes",
     "find_axis": "dpt._reconstruction.axis",
     "get_num_threads": "dpt._runtime.threads",
@@ -35,6 +40,7 @@ _HOMES = {
     "reconstruct": "dpt._reconstruction.job",
     "render": "dpt._rendering",
     "set_num_threads": "dpt._runtime.threads",
+    "simulate": "dpt._simulation.job",
 }
 _MODULES = (
     "backends",

@@ -4,6 +4,7 @@ from dpt.io._pose_files import load_pose, save_pose
 from dpt.io._radiograph_writing import save_radiograph
 from dpt.io._radiographs import Radiograph, load_radiograph
 from dpt.io._scans import Scan, load_scan
+from dpt.io._spectrum_files import load_spectrum
 from dpt.io._structures import load_structures
 from dpt.io._view_files import load_views, save_views
 from dpt.io._volume_files import load_demo_ct, save_volume
@@ -15,6 +16,7 @@ __all__ = [
     "load_pose",
     "load_radiograph",
     "load_scan",
+    "load_spectrum",
     "load_structures",
     "load_views",
     "save_pose",
