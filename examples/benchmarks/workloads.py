@@ -1,0 +1,63 @@
+"""The chest and scan workloads, and dpt's projector with its buffers ready."""
+
+import numpy as np
+import warp as wp
+from scipy.ndimage import zoom
+
+import dpt
+from dpt.geometry import carm_view, pack_pose
+from dpt.io import load_demo_ct
+from dpt.projection import ProjectionSpec, prepare_projection, project_optical_depth, projection_vjp
+from dpt.volumes import GridSpec
+
+
+def chest(data):
+    """Return (mu, grid) of the 512x512x133 chest CT, or of the embedded one enlarged to that size."""
+    if data is not None:
+        volume = dpt.load_volume(data / "ct/chest/ct.nii.gz", units="hu")
+        return volume.attenuation(), volume.grid
+    print("No --data folder: using the embedded chest CT, enlarged to 512x512x133.")
+    small = load_demo_ct()
+    mu = zoom(small.attenuation(), (1, 4, 4), order=1, grid_mode=True, mode="nearest")
+    origin = (small.grid.affine @ (-3 / 8, -3 / 8, 0, 1))[:3]
+    return mu, GridSpec(mu.shape, np.divide(small.grid.spacing_mm, (4, 4, 1)), origin, small.grid.orientation)
+
+
+def orbit(grid, count, side, detector_mm=400.0):
+    """Views all round the long axis, at 850 and 1020 mm, starting off the grid's axes."""
+    return [
+        carm_view(
+            angle, isocentre_mm=grid.centre_mm, shape=(side, side), spacing_mm=(detector_mm / side,) * 2
+        )
+        for angle in 7 + np.arange(count) * 360 / count
+    ]
+
+
+def scan():
+    """Return (mu, grid, views): 256^3 voxels of 1 mm, none zero, and 90 views of 256x256 at 1.6 mm."""
+    grid = GridSpec((256,) * 3, (1.0,) * 3, (-127.5,) * 3)
+    z, y, x = np.ogrid[-1:1:256j, -1:1:256j, -1:1:256j]
+    mu = 0.02 * np.exp(-4 * (x**2 + y**2 + z**2)) * (1.5 + np.sin(9 * x) * np.cos(7 * y + 3 * z))
+    return mu.astype(np.float32), grid, orbit(grid, 90, 256, 256 * 1.6)
+
+
+class Projector:
+    """Unchecked calls for a list of views."""
+
+    def __init__(self, mu, grid, views, device, integration="joseph", numerics="fast", samples=500, **spec):
+        spec = ProjectionSpec(samples, integration=integration, numerics=numerics, **spec)
+        self.workspace = prepare_projection(grid, views, spec, device=device)
+        self.mu = wp.array(mu.ravel(), device=device, copy=device != "cpu")
+        self.pose = wp.array(pack_pose(np.eye(4)), dtype=wp.float64, device=device)
+        self.depths = wp.zeros(self.workspace.rays, dtype=wp.float32, device=device)
+        self.shape = (len(views), *views[0].shape)
+
+    def forward(self):
+        project_optical_depth(self.mu, self.pose, workspace=self.workspace, out_L=self.depths, validate=False)
+
+    def backward(self, seeds, **outputs):
+        projection_vjp(self.mu, self.pose, adj_L=seeds, workspace=self.workspace, validate=False, **outputs)
+
+    def image(self):
+        self.forward()
+        return self.depths.numpy().reshape(self.shape).copy()
