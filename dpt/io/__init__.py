@@ -1,5 +1,6 @@
 """Reading and writing volumes, radiographs, scans and geometry."""
 
+from dpt.io._demo_scan import load_demo_scan
 from dpt.io._pose_files import load_pose, save_pose
 from dpt.io._radiograph_writing import save_radiograph
 from dpt.io._radiographs import Radiograph, load_radiograph
@@ -13,6 +14,7 @@ __all__ = [
     "Radiograph",
     "Scan",
     "load_demo_ct",
+    "load_demo_scan",
     "load_pose",
     "load_radiograph",
     "load_scan",
