@@ -13,6 +13,9 @@ from dpt._whole_files import whole_file
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# The width is a share of the picture's longer side.
+_DETAIL_WIDTH, _DETAIL_GAIN, _GAMMA = 0.045, 1.5, 1.35
+
 
 def grey_levels(values: NDArray, window: tuple[float, float] | None = None) -> NDArray[np.uint8]:
     """Map `window` linearly from black to white. By default it spans all but the outer 0.1% at each end."""
@@ -24,13 +27,37 @@ def grey_levels(values: NDArray, window: tuple[float, float] | None = None) -> N
     return np.rint(255 * np.clip(shares, 0, 1)).astype(np.uint8)
 
 
-def radiograph_window(depths: NDArray) -> tuple[float, float]:
-    """Return the depths shown as black and white: air, and all but the densest rays through the object."""
-    sample = np.ravel(depths)[:: depths.size // 10**6 | 1]
-    low, high = max(float(depths.min()), 0.0), float(depths.max())
-    through = sample[sample > low]
-    # A little metal should not leave the anatomy dark.
-    return low, float(np.percentile(through, 99.7)) if through.size else high
+def _blurred(image: NDArray) -> NDArray:
+    """Three boxes are nearly a Gaussian, at a cost that does not depend on its width."""
+    from scipy.ndimage import uniform_filter
+
+    for _ in range(3):
+        image = uniform_filter(image, round(_DETAIL_WIDTH * max(image.shape)) | 1)
+    return image
+
+
+def _white(shown: NDArray) -> float:
+    """Return the level of all but a few rays through the object, so that metal does not darken anatomy."""
+    sample = np.ravel(shown)[:: shown.size // 10**6 | 1]
+    through = sample[sample > 0]
+    return float(np.percentile(through, 99.8) if through.size else shown.max()) or 1.0
+
+
+def radiograph_pictures(depths: NDArray) -> NDArray[np.uint8]:
+    """Return optical depth (..., rows, columns) as a radiograph is shown: air black and bone white.
+
+    Like a digital detector's processing, it strengthens detail, which would otherwise drown in the range from
+    lung to spine. All frames share one grey scale.
+    """
+    shown = np.maximum(depths - max(depths.min(), 0), 0, dtype=np.float32)
+    frames, thin = shown.reshape(-1, *shown.shape[-2:]), _white(shown) / 3
+    for frame in frames:
+        # Leaving air out of the local mean keeps a halo off the skin.
+        solid = np.minimum(frame / thin, 1)
+        frame += _DETAIL_GAIN * solid * (frame - _blurred(frame * solid) / np.maximum(_blurred(solid), 1e-3))
+    white = _white(shown)
+    pictures = [np.rint(255 * np.clip(frame / white, 0, 1) ** _GAMMA).astype(np.uint8) for frame in frames]
+    return np.reshape(pictures, depths.shape)
 
 
 def side_by_side(pictures: Sequence[NDArray[np.uint8]], gap: int = 8) -> NDArray[np.uint8]:

@@ -21,7 +21,7 @@ from dpt.io._voxel_bytes import read_voxels
 from dpt.volumes import Volume
 
 # One of the numbers that TIFF leaves free for private use.
-_GEOMETRY_TAG = 65420
+GEOMETRY_TAG = 65420
 # What one byte can become: uncompressed, in LZW, in Deflate under its two numbers, and in PackBits.
 _MOST_EXPANSION: dict[int, int] = {1: 1, 5: 4096, 8: 1032, 32946: 1032, 32773: 64}
 _FORMAT, _VERSION = "dpt volume", 1
@@ -90,7 +90,7 @@ def _parts(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
 
 
 def _own_geometry(tiff: tifffile.TiffFile) -> tuple[Floats, str] | None:
-    text = tiff.pages.first.tags.valueof(_GEOMETRY_TAG)
+    text = tiff.pages.first.tags.valueof(GEOMETRY_TAG)
     if not isinstance(text, str) or _FORMAT not in text:
         return None
     record = json.loads(text)
@@ -163,8 +163,8 @@ def write_tiff(volume: Volume, path: Path) -> None:
     affine = volume.grid.affine
     if is_sheared(affine):
         warnings.warn(
-            "the grid is sheared, which TIFF cannot hold; dpt reads the shear back from a tag of its own, but "
-            "other programs will show the volume distorted (NRRD has no such limit)",
+            "the grid is sheared, which TIFF cannot hold; dpt reads the shear back from a tag of its own, "
+            "but other programs will show the volume distorted (NRRD has no such limit)",
             stacklevel=3,
         )
     hx, hy, hz = np.linalg.norm(affine[:3, :3], axis=0).tolist()
@@ -177,5 +177,5 @@ def write_tiff(volume: Volume, path: Path) -> None:
         metadata=None,
         resolution=(1 / hx, 1 / hy),
         resolutionunit="none",
-        extratags=[(_GEOMETRY_TAG, "s", 0, json.dumps(record), True)],
+        extratags=[(GEOMETRY_TAG, "s", 0, json.dumps(record), True)],
     )

@@ -1,0 +1,51 @@
+"""`dpt demo`: radiographs of the chest CT that comes with dpt."""
+
+import argparse
+from pathlib import Path
+
+from dpt.cli._parsers import Commands, add_command
+from dpt.cli._scene_options import NAMED_VIEWS
+from dpt.contracts import ContractError
+
+_SHAPE = (512, 544)
+_CREDIT = (
+    "The CT is LIDC-IDRI-0001, reduced (CC BY 3.0): Armato SG III et al. (2015), Data From LIDC-IDRI,\n"
+    "The Cancer Imaging Archive, doi:10.7937/K9/TCIA.2015.LO9QL9SX."
+)
+
+
+def add_parser(commands: Commands) -> None:
+    parser = add_command(commands, "demo", "render the chest CT that comes with dpt", _run, "dpt demo -o out")
+    parser.add_argument(
+        "-o",
+        "--output",
+        default="dpt-demo",
+        metavar="DIR",
+        help="the folder for the pictures (default: dpt-demo)",
+    )
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    import dpt
+    from dpt.cli._pictures import radiograph_pictures, save_picture, side_by_side
+    from dpt.geometry._framing import framing_views
+    from dpt.io import load_demo_ct
+
+    folder = Path(arguments.output)
+    if folder.exists() and not folder.is_dir():
+        raise ContractError(f"{folder} is a file; a folder is needed")
+    folder.mkdir(parents=True, exist_ok=True)
+    volume = load_demo_ct()
+    views = {
+        name: framing_views(volume.grid, [(angle, 0)], mirror=mirror, shape=_SHAPE)[0]
+        for name, (angle, mirror) in NAMED_VIEWS.items()
+        if name != "pa"
+    }
+    pictures = dict(
+        zip(views, map(radiograph_pictures, dpt.render(volume, list(views.values()))), strict=True)
+    )
+    pictures["chest"] = side_by_side(list(pictures.values()))
+    for name, picture in pictures.items():
+        save_picture(picture, folder / f"{name}.png")
+    print(f"Wrote {', '.join(f'{name}.png' for name in pictures)} in {folder}.\n{_CREDIT}")
+    print("For a CT of your own: dpt render CT -o image.png")

@@ -1,0 +1,170 @@
+"""What `dpt info` says of each kind of thing, as labelled lines."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpt._arguments import Floats
+from dpt.geometry import DetectorGeometry, View, se3_log
+from dpt.geometry._placement import why_all_rays_miss
+from dpt.io._volume_headers import UNIT_NAMES, is_sheared
+from dpt.volumes import GridSpec, Volume, looks_like_hu
+
+if TYPE_CHECKING:
+    from dpt._spectrum import Spectrum
+
+Lines = list[tuple[str, str]]
+
+_TOWARDS = (("right", "left"), ("anterior", "posterior"), ("inferior", "superior"))
+_MOST_VIEWS_CHECKED = 16
+
+
+def _number(value: float) -> str:
+    return f"{round(float(value), 9) + 0.0:.6g}"
+
+
+def _point(position: Iterable[float]) -> str:
+    return f"({', '.join(map(_number, position))})"
+
+
+def _span(values: Sequence[float] | NDArray) -> str:
+    low, high = _number(np.min(values)), _number(np.max(values))
+    return low if low == high else f"{low} to {high}"
+
+
+def _by(sizes: Iterable[float]) -> str:
+    return " x ".join(map(_number, sizes))
+
+
+def _orientation(grid: GridSpec) -> str:
+    axes = grid.affine[:3, :3] / np.linalg.norm(grid.affine[:3, :3], axis=0)
+    nearest = np.abs(axes).argmax(axis=0)
+    words = [_TOWARDS[world][int(axes[world, index] > 0)] for index, world in enumerate(nearest)]
+    text = f"{''.join(word[0].upper() for word in words)} (x, y and z grow towards {', '.join(words)})"
+    if is_sheared(grid.affine):
+        shear = np.degrees(np.arcsin(np.abs(axes.T @ axes - np.eye(3)).max()))
+        return f"{text}, sheared by {shear:.3g} degrees"
+    oblique = np.degrees(np.arccos(min(np.abs(axes).max(axis=0).min(), 1)))
+    return f"{text}, oblique by {oblique:.3g} degrees" if oblique > 0.05 else text
+
+
+def describe_volume(volume: Volume, *, sized: bool = True) -> Lines:
+    """`sized` is False when the voxel size is a stand-in."""
+    grid, values = volume.grid, volume.values
+    lines = [("size", f"{' x '.join(map(str, grid.shape[::-1]))} voxels along x, y, z")]
+    if sized:
+        lines += [
+            ("spacing", f"{_by(grid.spacing_mm)} mm"),
+            ("extent", f"{_by(np.multiply(grid.spacing_mm, grid.shape[::-1]))} mm"),
+            ("orientation", _orientation(grid)),
+            ("origin", f"{_point(grid.origin_mm)} mm in LPS"),
+            ("centre", f"{_point(grid.centre_mm)} mm in LPS"),
+        ]
+    guess = " (the values look like HU)" if looks_like_hu(values) else ""
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    return [
+        *lines,
+        ("units", UNIT_NAMES.get(volume.units, f"unknown{guess}")),
+        ("range", f"{_span(finite) if finite.size else 'no finite value'} ({values.dtype})"),
+    ]
+
+
+def detector_centre(view: View) -> Floats:
+    return view.pixel_centre((view.shape[0] - 1) / 2, (view.shape[1] - 1) / 2)
+
+
+def _beam(view: View) -> Floats:
+    if isinstance(view, DetectorGeometry):
+        normal = np.cross(view.u, view.v)
+        return (
+            normal
+            / np.linalg.norm(normal)
+            * np.copysign(1, normal @ (detector_centre(view) - view.source_mm))
+        )
+    return np.array(view.direction)
+
+
+def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
+    """`sized` is False when the detector's size and pitch are stand-ins."""
+    cones = [view for view in views if isinstance(view, DetectorGeometry)]
+    beam = "cone" if len(cones) == len(views) else "cone and parallel" if cones else "parallel"
+    lines = [("views", f"{len(views)}, {beam} beam")]
+    first, of_first = views[0], " in the first view" * (len(views) > 1)
+    if len(views) > 1:
+        beams = np.array([_beam(view) for view in views])
+        turns = np.arctan2(
+            np.linalg.norm(np.cross(beams[:-1], beams[1:]), axis=1), (beams[:-1] * beams[1:]).sum(axis=1)
+        )
+        lines.append(("sweep", f"{np.degrees(turns.sum()):.4g} degrees from the first view to the last"))
+    if isinstance(first, DetectorGeometry):
+        lines.append(("source", f"{_point(first.source_mm)} mm{of_first}"))
+    else:
+        lines.append(("direction", f"{_point(first.direction)}{of_first}"))
+    if not sized:
+        return lines
+    rows, columns = first.shape
+    lines += [
+        (
+            "detector",
+            f"{rows} rows x {columns} columns, centred at {_point(detector_centre(first))} mm",
+        ),
+        ("pixel size", f"{_by(first.spacing_mm)} mm (columns, rows)"),
+        (
+            "axes",
+            f"columns grow along {_point(np.round(first.u, 4))}, rows along {_point(np.round(first.v, 4))}",
+        ),
+    ]
+    if cones:
+        distances = [(detector_centre(view) - view.source_mm) @ _beam(view) for view in cones]
+        lines.append(("distance", f"{_span(distances)} mm from the source to the detector's plane"))
+    return lines
+
+
+def describe_images(depths: NDArray, noun: str) -> Lines:
+    count, rows, columns = depths.shape
+    return [
+        ("size", f"{count} {noun}{'s' * (count != 1)} of {rows} rows x {columns} columns"),
+        ("range", f"{_span(depths)} (optical depth)"),
+    ]
+
+
+def describe_poses(poses: Floats) -> Lines:
+    stack = poses.reshape(-1, 4, 4)
+    rotation = se3_log(stack[0])[3:]
+    angle = float(np.linalg.norm(rotation))
+    about = f" about {_point(np.round(rotation / angle, 4))}" if angle > 1e-12 else ""
+    return [
+        *[("poses", f"{len(stack)}; the first follows")] * (len(stack) > 1),
+        ("rotation", f"{_number(np.degrees(angle))} degrees{about}"),
+        ("translation", f"{_point(stack[0, :3, 3])} mm"),
+    ]
+
+
+def describe_spectrum(spectrum: "Spectrum") -> Lines:
+    energies = spectrum.energies_kev
+    return [
+        ("energies", f"{energies.size}, {_span(energies)} keV"),
+        ("mean energy", f"{np.average(energies, weights=spectrum.photons):.4g} keV"),
+        ("photons", f"{_number(spectrum.photons.sum())} a pixel"),
+    ]
+
+
+def describe_structures(structures: dict[str, tuple[int, ...]]) -> Lines:
+    ids = sorted({label for labels in structures.values() for label in labels})
+    return [("ids", f"{len(ids)}, {_span(ids)}"), ("names", ", ".join(structures))]
+
+
+def describe_sight(grid: GridSpec, views: Sequence[View], poses: Floats) -> Lines:
+    """Say whether the views see the volume, judging by a few spread along them."""
+    checked = np.unique(np.linspace(0, len(views) - 1, _MOST_VIEWS_CHECKED).round().astype(int))
+    whole = True
+    for index in checked:
+        view, pose = views[index], poses[index]
+        if reason := why_all_rays_miss(grid, view, pose):
+            return [("in view", f"no; all rays of view {index} miss the volume: {reason}")]
+        places = view.project(grid.corners_mm @ pose[:3, :3].T + pose[:3, 3])
+        whole &= bool((places >= -0.5).all() and (places <= np.subtract(view.shape, 0.5)).all())
+    sample = f", in the {len(checked)} views checked" * (len(checked) < len(views))
+    return [("in view", f"{'the whole volume' if whole else 'part of the volume'}{sample}")]

@@ -1,0 +1,67 @@
+"""`dpt info`: what dpt reads from a file."""
+
+import argparse
+
+from dpt.cli._parsers import Commands, add_command
+from dpt.cli._scene_options import add_scene_options
+from dpt.cli._view_options import add_image_options
+from dpt.cli._volume_options import add_volume_options
+from dpt.contracts import ContractError
+
+_KINDS = ("volume", "radiograph", "scan", "geometry", "pose", "spectrum", "structures")
+_WIDTH = 110
+
+
+def add_parser(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "info",
+        "say what dpt reads from a file, and draw its geometry",
+        _run,
+        "dpt info dicom_folder",
+        "dpt info geometry.xml --detector-size 512 512 --pixel-size 0.8",
+        "dpt info ct.nii.gz --geometry views.json -o scene.png",
+    )
+    parser.add_argument(
+        "file", metavar="FILE", help="a volume, radiograph, scan, geometry, pose, spectrum or table"
+    )
+    parser.add_argument(
+        "--as", dest="kind", choices=_KINDS, help="what the file is, where it could be either"
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="draw source, detector and volume: .png, .svg or .pdf"
+    )
+    add_scene_options(parser)
+    add_volume_options(parser)
+    add_image_options(parser)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    import textwrap
+
+    from dpt.cli._file_kinds import likely_kinds
+    from dpt.cli._image_files import check_output
+    from dpt.cli._reports import report_on
+    from dpt.io._reading import existing_path
+
+    path = existing_path(arguments.file)
+    if arguments.output:
+        check_output(arguments.output, [arguments.file], (".png", ".svg", ".pdf"))
+    report = report_on(arguments, [arguments.kind] if arguments.kind else likely_kinds(path, arguments))
+    if arguments.output:
+        from dpt.cli._pictures import save_figure
+        from dpt.cli._scene_drawing import draw_scene
+
+        if not report.views:
+            raise ContractError(
+                f"{path}: there is no geometry to draw{''.join(f'; {n}' for n in report.notices[-1:])}"
+            )
+        save_figure(draw_scene(report.views, report.grid, report.pose), arguments.output)
+        report.lines.append(("drawing", arguments.output))
+    elif report.views and report.grid:
+        report.lines.append(("drawing", "add -o scene.png to draw the source, the detector and the volume"))
+    print(f"{path}: {report.title}")
+    for label, text in (*report.lines, *(("notice", notice) for notice in report.notices)):
+        # Only the list of names is wrapped, so that every other fact can be found with grep.
+        rows = textwrap.wrap(text, _WIDTH - 15) if label == "names" else [text]
+        print(f"  {label:<12} " + f"\n{'':15}".join(rows))

@@ -1,0 +1,73 @@
+"""`dpt render`: radiographs of a volume."""
+
+import argparse
+
+from dpt.cli._beam_options import add_beam_options, spectrum_from
+from dpt.cli._parsers import Commands, add_command
+from dpt.cli._scene_options import add_scene_options, scene_from
+from dpt.cli._volume_options import add_volume_options, volume_from
+from dpt.contracts import ContractError
+
+
+def add_parser(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "render",
+        "make radiographs of a CT",
+        _run,
+        "dpt render ct.nii.gz -o ap.png",
+        "dpt render dicom_folder --angles 30 -15 --source-to-detector 1200 -o lao.dcm",
+        "dpt render ct.nii.gz --kvp 120 --filter Al:2.5 --photons 5000 --seed 1 -o noisy.png",
+        "dpt render ct.nii.gz --orbit 36 -o turn.gif",
+        "dpt render ct.nii.gz --geometry views.json --pose pose.json -o depths.tif",
+        "dpt render ct.nii.gz --labels labels.nii.gz --names names.csv --keep 'rib_*' -o ribs.png",
+    )
+    parser.add_argument("volume", metavar="CT", help="NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help=".png or .gif for a picture; .tif, .npy or .dcm for optical depth. Several views make numbered "
+        ".png files, or one file of any other kind",
+    )
+    parser.add_argument("--save-geometry", metavar="FILE", help="also write the views, as .json or RTK .xml")
+    add_scene_options(parser)
+    add_volume_options(parser)
+    add_beam_options(parser)
+    group = parser.add_argument_group("computing")
+    group.add_argument(
+        "--integration",
+        choices=("joseph", "cell_gauss", "midpoint"),
+        default="joseph",
+        help="default: joseph",
+    )
+    group.add_argument("--samples", type=int, metavar="N", help="along each ray, for midpoint (default: 500)")
+    group.add_argument("--numerics", choices=("fast", "exact"), default="fast", help="default: fast")
+    group.add_argument("--device", help="cpu or cuda:N (default: CUDA when present)")
+    group.add_argument("--backend", help="one that `dpt backends` lists (default: the fastest)")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from dpt.cli._exposures import expose, with_units
+    from dpt.cli._image_files import ARRAYS, DEPTHS, PICTURES, check_output, save_images
+    from dpt.io import save_views
+    from dpt.io._reading import suffix
+
+    inputs = [getattr(arguments, name) for name in ("volume", "labels", "geometry", "pose")]
+    output = check_output(arguments.output, inputs, ARRAYS if arguments.signal else PICTURES + DEPTHS)
+    if arguments.save_geometry:
+        check_output(arguments.save_geometry, inputs, (".json", ".xml"))
+    if arguments.samples is not None and arguments.integration != "midpoint":
+        raise ContractError("--samples has a meaning only with --integration midpoint")
+    spectrum = spectrum_from(arguments)
+    volume = volume_from(arguments, arguments.volume)
+    views, poses = scene_from(arguments, volume.grid)
+    volume = with_units(volume, arguments.volume, any_will_do=suffix(output) in PICTURES and spectrum is None)
+    images = expose(arguments, volume, views, poses, spectrum)
+    # First, because RTK's format refuses some views.
+    if arguments.save_geometry:
+        save_views(views, arguments.save_geometry)
+    written = save_images(images, None if arguments.signal else views, output)
+    (rows, columns), count = views[0].shape, f"{len(views)} views of " * (len(views) > 1)
+    print(f"Wrote {written}: {count}{rows} rows x {columns} columns.")

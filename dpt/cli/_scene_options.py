@@ -1,0 +1,90 @@
+"""The flags that place a volume and the views of it, for `dpt render` and `dpt info`."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from dpt.cli._view_options import add_geometry_options, views_from
+from dpt.contracts import ContractError
+
+if TYPE_CHECKING:
+    from dpt._arguments import Floats
+    from dpt.geometry import View
+    from dpt.volumes import GridSpec
+
+# The detector's primary angle, and whether the picture is mirrored to put the patient's left on the right.
+NAMED_VIEWS = {"ap": (180.0, True), "pa": (0.0, False), "lateral": (90.0, False)}
+
+
+def add_scene_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "view", "Distances and sizes that are left out are chosen to frame the volume."
+    )
+    group.add_argument(
+        "--view",
+        type=str.lower,
+        choices=tuple(NAMED_VIEWS),
+        help="ap (the default) and pa have the patient's left on the right; lateral faces left",
+    )
+    group.add_argument(
+        "--orbit", type=int, metavar="N", help="N views in a full turn about the patient's long axis"
+    )
+    group.add_argument(
+        "--pose", metavar="FILE", help="moves the volume: dpt's .json, an ITK .tfm or a 4x4 matrix"
+    )
+    add_geometry_options(parser)
+
+
+def _refuse(arguments: argparse.Namespace, flags: tuple[str, ...], reason: str) -> None:
+    for flag in flags:
+        if getattr(arguments, flag[2:].replace("-", "_")) is not None:
+            raise ContractError(f"{flag} {reason}")
+
+
+def _framed(arguments: argparse.Namespace, grid: "GridSpec") -> "tuple[View, ...]":
+    from dpt._arguments import whole_number
+    from dpt.geometry._framing import framing_views
+    from dpt.io._facts import MOST_VIEWS, stated
+
+    _refuse(arguments, ("--detector-origin", "--layout", "--in-front"), "has a meaning only with --geometry")
+    if arguments.angles:
+        _refuse(arguments, ("--view",), "cannot be used with --angles")
+    primary, mirror = (
+        (arguments.angles[0], False) if arguments.angles else NAMED_VIEWS[arguments.view or "ap"]
+    )
+    secondary = arguments.angles[1] if arguments.angles else 0.0
+    count = 1 if arguments.orbit is None else whole_number("--orbit", arguments.orbit, most=MOST_VIEWS)
+    facts = stated(shape=arguments.detector_size, spacing_mm=arguments.pixel_size)
+    return framing_views(
+        grid,
+        [(primary + 360 * index / count, secondary) for index in range(count)],
+        mirror=mirror,
+        source_to_isocentre_mm=arguments.source_to_isocentre,
+        source_to_detector_mm=arguments.source_to_detector,
+        shape=facts.shape,
+        spacing_mm=facts.spacing_mm,
+        longest_side=1024 if count == 1 else 512,
+    )
+
+
+def scene_from(arguments: argparse.Namespace, grid: "GridSpec") -> "tuple[tuple[View, ...], Floats]":
+    """Return V views, and the volume's pose in each, (V, 4, 4).
+
+    Views from angles are aimed at where the volume is before --pose moves it, so that the move shows.
+    """
+    import numpy as np
+
+    from dpt.io import load_pose
+
+    poses = (load_pose(arguments.pose) if arguments.pose else np.eye(4)).reshape(-1, 4, 4)
+    if arguments.geometry:
+        _refuse(arguments, ("--view", "--orbit"), "cannot be used with --geometry, which places the views")
+        views = views_from(arguments, centre_mm=(poses[0] @ (*grid.centre_mm, 1))[:3])
+    else:
+        views = _framed(arguments, grid)
+    if len(views) == 1:
+        views *= len(poses)
+    if len(poses) not in (1, len(views)):
+        raise ContractError(
+            f"{arguments.pose} has {len(poses)} poses; 1 or {len(views)}, one a view, are needed"
+        )
+    return views, np.broadcast_to(poses, (len(views), 4, 4))
