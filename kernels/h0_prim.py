@@ -42,13 +42,13 @@ def prim_kernel(dtype: type) -> wp.Kernel:
     @wp.kernel(module="unique", enable_backward=False)
     def tiled_prim(
         rows: wp.array2d[dtype],
+        points: int,
         keys: wp.array2d[wp.int64],
         nearest: wp.array2d[wp.int32],
         out_tree: wp.array2d[wp.vec2l],
         out_status: wp.array[wp.int32],
     ) -> None:
         item, lane = wp.tid()  # type: ignore[misc]
-        points = rows.shape[1]
         # A lane touches only its own points' state, so the reduction is the one barrier needed.
         for point in range(lane, points, wp.block_dim()):
             keys[item, point] = _LAST
@@ -86,13 +86,13 @@ def prim_kernel(dtype: type) -> wp.Kernel:
 
 
 @wp.kernel(module="unique", enable_backward=False)
-def sort_edges(first: int, tree: wp.array2d[wp.vec2l], out_edges: wp.array3d[wp.int32]) -> None:
+def sort_edges(first: int, tree: wp.array2d[wp.vec2l], edges: int, out_edges: wp.array3d[wp.int32]) -> None:
     """Each edge counts those before it. That is no more work than Prim's, and needs no barrier."""
     index = first + wp.tid()
-    item = index // tree.shape[1]
-    own = tree[item, index - item * tree.shape[1]]
+    item = index // edges
+    own = tree[item, index - item * edges]
     place = int(0)
-    for edge in range(tree.shape[1]):
+    for edge in range(edges):
         other = tree[item, edge]
         place += wp.where(other[0] < own[0] or (other[0] == own[0] and other[1] < own[1]), 1, 0)
     ends = _ends(own[1])
@@ -102,7 +102,9 @@ def sort_edges(first: int, tree: wp.array2d[wp.vec2l], out_edges: wp.array3d[wp.
 
 @cache
 def simd_prim_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native("return dpt::prim_jobs(worker, ticket, distances, together, scratch, edges.data);")
+    @wp.func_native(
+        "return dpt::prim_jobs(worker, ticket, distances, together, scratch, edges.data, measures.data);"
+    )
     def prim_jobs(
         worker: int,
         ticket: wp.array[wp.int64],
@@ -110,9 +112,10 @@ def simd_prim_kernel(dtype: type) -> wp.Kernel:
         together: int,
         scratch: wp.array3d[dtype],
         edges: wp.array3d[wp.int32],
+        measures: wp.array3d[dtype],
     ) -> bool: ...
 
-    @wp.kernel(module="unique", module_options=simd_options("h0_keys.h", "h0_prim.h"))
+    @wp.kernel(module="unique", module_options=simd_options("h0_keys.h", "h0_symmetry.h", "h0_prim.h"))
     def simd_prim(
         worker: int,
         ticket: wp.array[wp.int64],
@@ -120,9 +123,10 @@ def simd_prim_kernel(dtype: type) -> wp.Kernel:
         together: int,
         scratch: wp.array3d[dtype],
         out_edges: wp.array3d[wp.int32],
+        out_measures: wp.array3d[dtype],
         out_status: wp.array[wp.int32],
     ) -> None:
-        if not prim_jobs(worker, ticket, distances, together, scratch, out_edges):
+        if not prim_jobs(worker, ticket, distances, together, scratch, out_edges, out_measures):
             out_status[0] = 1
 
     return simd_prim

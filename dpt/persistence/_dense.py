@@ -25,7 +25,7 @@ from dpt.kernels.h0_prim import (
     simd_prim_kernel,
     sort_edges,
 )
-from dpt.kernels.h0_symmetry import SIMD_BAND, simd_symmetry_kernel, symmetry_kernel
+from dpt.kernels.h0_symmetry import symmetry_kernel
 from dpt.persistence._arrays import real_array
 from dpt.persistence._symmetry import require_symmetric, suspects
 
@@ -59,19 +59,20 @@ class H0Workspace(Workspace):
         self.dtype = dtype = STORAGE[precision]
         self._precision = precision
         self._edges = batch * max(points - 1, 0)
-        self._most_threads = max(batch * points * points // _THREAD_GRAIN, 1)
         if not self._edges or self.backend is Backend.REFERENCE:
             return
         if self.backend is Backend.SIMD:
             padded = -(-points // SIMD_PADDING) * SIMD_PADDING
             self._state = self._scratch((batch, SIMD_ROWS, padded), dtype)
-            self._bands = self._scratch((batch * -(-points // SIMD_BAND), 2), dtype)
+            self._measures = self._scratch((batch, 1, 2), dtype)
+            self._unchecked = self._scratch((batch, points - 1, 2), wp.int32)
             self._run.load(simd_prim_kernel(dtype))
             return
         self._keys = self._scratch((batch, points), wp.int64)
         self._nearest = self._scratch((batch, points), wp.int32)
         self._tree = self._scratch((batch, points - 1), wp.vec2l)
-        self._bands = self._scratch((batch * points, 2), dtype)
+        self._measures = self._scratch((batch * points, 2), dtype)
+        self._grain = 1 + _THREAD_GRAIN // points
         # Few sizes, because each is compiled apart. Lanes stride, so any size is right for any N.
         self._lanes = 64 if points <= 128 else 256
         self._run.load(prim_kernel(dtype), self._lanes)
@@ -82,38 +83,47 @@ class H0Workspace(Workspace):
         return distances.reshape((self.batch * self.points, self.points))
 
     def _require_symmetric(self, name: str, distances: wp.array, rounding: str) -> None:
-        if self.backend is Backend.SIMD:
-            jobs = min(self._bands.shape[0], self._most_threads)
-            self._run.workers(simd_symmetry_kernel(self.dtype), jobs, distances, self._bands)
-        elif self.backend is not Backend.REFERENCE:
-            kernel, rows = symmetry_kernel(self.dtype), self._rows(distances)
-            self._run.each(kernel, rows.shape[0], rows, self._bands, grain=1 + _THREAD_GRAIN // self.points)
+        """Judge the measures that a kernel has just taken. The reference looks at every matrix."""
         with self._run.scope():
             items: Sequence[int] = range(self.batch)
             if self.backend is not Backend.REFERENCE:
-                items = suspects(self._bands.numpy().reshape(self.batch, -1, 2), rounding)
+                items = suspects(self._measures.numpy().reshape(self.batch, -1, 2), rounding)
             for item in items:
                 matrix = self._rows(distances)[item * self.points : (item + 1) * self.points]
                 require_symmetric(name, item, matrix.numpy(), rounding)
 
+    def _span_checked(self, name: str, distances: wp.array, out_edges: wp.array, rounding: str) -> None:
+        if self.backend is Backend.SIMD:
+            # One pass over memory both measures and spans, so the edges wait in scratch for the verdict.
+            self._span_simd(distances, self._unchecked, self._measures, self._immediate)
+            self._require_symmetric(name, distances, rounding)
+            wp.copy(out_edges, self._unchecked)
+            return
+        if self.backend is not Backend.REFERENCE:
+            kernel, rows = symmetry_kernel(self.dtype), self._rows(distances)
+            self._run.each(kernel, rows.shape[0], rows, self.points, self._measures, grain=self._grain)
+        self._require_symmetric(name, distances, rounding)
+        self._span(distances, out_edges, self._immediate)
+
     def _span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None:
         if self.backend is Backend.SIMD:
-            threads = min(get_num_threads(), self._most_threads)
-            together = 2 if self.batch >= 2 * threads else 1
-            jobs = min(self.batch // together, threads)
-            self._run.workers(
-                simd_prim_kernel(self.dtype), jobs, distances, together, self._state, out_edges, status
-            )
+            self._span_simd(distances, out_edges, None, status)
         elif self.backend is Backend.REFERENCE:
             matrices = distances.numpy()
             out_edges.numpy()[:] = [spanning_tree(matrix) for matrix in matrices]
             status.numpy()[0] |= np.isnan(matrices[:, ~np.eye(self.points, dtype=bool)]).any()
         else:
-            state = (self._keys, self._nearest, self._tree, status)
+            state = (self.points, self._keys, self._nearest, self._tree, status)
             self._run.blocks(prim_kernel(self.dtype), self.batch, self._lanes, self._rows(distances), *state)
-            self._run.each(
-                sort_edges, self._edges, self._tree, out_edges, grain=1 + _THREAD_GRAIN // self.points
-            )
+            self._run.each(sort_edges, self._edges, self._tree, self.points - 1, out_edges, grain=self._grain)
+
+    def _span_simd(
+        self, distances: wp.array, out_edges: wp.array, measures: wp.array | None, status: wp.array
+    ) -> None:
+        threads = min(get_num_threads(), max(self.batch * self.points**2 // _THREAD_GRAIN, 1))
+        together = 2 if self.batch >= 2 * threads else 1
+        arguments = (distances, together, self._state, out_edges, measures, status)
+        self._run.workers(simd_prim_kernel(self.dtype), min(self.batch // together, threads), *arguments)
 
 
 def prepare_h0(
@@ -197,12 +207,14 @@ def find_edges(
             )
         ],
     )
-    if flag("validate", validate) and workspace._edges:
-        workspace._require_symmetric(name, distances, rounding)
-    if workspace._edges:
-        workspace._span(
-            distances, out_edges.view(wp.int32) if unsigned else out_edges, workspace._status(validate)
-        )
+    flag("validate", validate)
+    if not workspace._edges:
+        return
+    edges = out_edges.view(wp.int32) if unsigned else out_edges
+    if validate:
+        workspace._span_checked(name, distances, edges, rounding)
+    else:
+        workspace._span(distances, edges, workspace._collected)
 
 
 def batch_and_points(name: str, shape: Sequence[int]) -> tuple[int, int]:

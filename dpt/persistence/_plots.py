@@ -81,6 +81,7 @@ def plot_diagram(births: ArrayLike, deaths: ArrayLike, *, ax: "Axes | None" = No
         if (bars[:, 1] == end).any():
             ax.axhline(level, color="0.6", linewidth=1, linestyle="--")
             ax.annotate(label, ((low + high) / 2, level), ha="center", va="center", backgroundcolor="white")
-    ax.scatter(*bars.clip(low, high).T, s=12, color="C0", zorder=4, rasterized=len(bars) > 10_000)
+    x, y = bars.clip(low, high).T
+    ax.scatter(x, y, s=12, color="C0", zorder=4, rasterized=len(bars) > 10_000)
     ax.set(xlabel="birth", ylabel="death", aspect="equal")
     return ax

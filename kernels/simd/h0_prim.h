@@ -155,10 +155,11 @@ template <class T> struct Prim {
 };
 
 // With `together` of 2 a thread alternates between two matrices. The row that one needs next is not known
-// until its round ends, and is fetched from memory during the other's.
+// until its round ends, and is fetched from memory during the other's. Unless `measures` is null, the
+// asymmetry of each matrix is measured too, while it is still in the cache.
 template <class T>
 bool prim_jobs(int worker, const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& distances, int together,
-               const wp::array_t<T>& scratch, int* edges) {
+               const wp::array_t<T>& scratch, int* edges, T* measures) {
     const i64 batch = distances.shape[0], points = distances.shape[1], area = points * points;
     const i64 share = i64(scratch.shape[1]) * scratch.shape[2];
     const T* const end = distances.data + batch * area;
@@ -177,6 +178,8 @@ bool prim_jobs(int worker, const wp::array_t<wp::int64>& ticket, const wp::array
             for (int edge = 0; edge < points - 1; ++edge) one.grow(edge, one.row());
         }
         clean &= one.finish(edges + item * (points - 1) * 2);
+        for (i64 done = item; measures && done < lesser(item + together, batch); ++done)
+            measure_asymmetry(distances.data + done * area, points, measures + 2 * done);
     }
     return clean;
 }

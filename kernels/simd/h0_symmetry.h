@@ -1,4 +1,4 @@
-// The measure of h0_symmetry.py, comparing 8x8 blocks with their mirror images.
+// The measures of h0_symmetry.py for a whole matrix, comparing 8x8 blocks with their mirror images.
 
 namespace dpt {
 
@@ -32,7 +32,8 @@ template <class V> DPT_INLINE void transpose(V (&rows)[8]) {
     }
 }
 
-template <class T> DPT_INLINE void compare_block(const T* matrix, i64 points, i64 i, i64 j, Asymmetry<Vec<T, 8>>& found) {
+template <class T>
+DPT_INLINE void compare_block(const T* matrix, i64 points, i64 i, i64 j, Asymmetry<Vec<T, 8>>& found) {
     using V = Vec<T, 8>;
     const V lanes = {0, 1, 2, 3, 4, 5, 6, 7};
     V upper[8], lower[8];
@@ -55,7 +56,7 @@ template <class T> DPT_INLINE void compare_block(const T* matrix, i64 points, i6
         for (int k = 0; k < 8; ++k) found.add_size(upper[k]);
 }
 
-template <class T> void measure_band(const T* matrix, i64 points, i64 top, i64 band, T* out) {
+template <class T> void measure_asymmetry(const T* matrix, i64 points, T* out) {
     if (points < 8) {
         Asymmetry<T> found;
         for (i64 i = 0; i < points; ++i)
@@ -65,22 +66,14 @@ template <class T> void measure_band(const T* matrix, i64 points, i64 top, i64 b
     }
     // A last block that would overhang is moved back, and sees some pairs twice.
     Asymmetry<Vec<T, 8>> found;
-    const i64 bottom = lesser(top + band, points), last = points - 8;
-    for (i64 left = top; left < points; left += band) {
-        const i64 right = lesser(left + band, points);
-        for (i64 i = top; i < bottom; i += 8)
-            for (i64 j = greater(left, i); j < right; j += 8) {
-                compare_block(matrix, points, lesser(i, last), lesser(j, last), found);
-            }
-    }
+    constexpr i64 TILE = 128;
+    const i64 last = points - 8;
+    for (i64 top = 0; top < points; top += TILE)
+        for (i64 left = top; left < points; left += TILE)
+            for (i64 i = top; i < lesser(top + TILE, points); i += 8)
+                for (i64 j = greater(left, i); j < lesser(left + TILE, points); j += 8)
+                    compare_block(matrix, points, lesser(i, last), lesser(j, last), found);
     out[0] = __builtin_reduce_max(found.worst), out[1] = __builtin_reduce_max(found.largest);
-}
-
-template <class T>
-void symmetry_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& distances, i64 band, T* out) {
-    const i64 points = distances.shape[1], bands = (points + band - 1) / band;
-    for (i64 job; (job = take_job(ticket)) < distances.shape[0] * bands;)
-        measure_band(distances.data + job / bands * points * points, points, job % bands * band, band, out + 2 * job);
 }
 
 }  // namespace dpt
