@@ -31,7 +31,7 @@ def _inverse(square: Floats) -> Floats:
     largest = np.abs(square).max(axis=1, keepdims=True)
     if largest.min() < 1e-100 or np.linalg.matrix_rank(square / largest, rtol=1e-10) < 3:
         raise ContractError("matrix is singular; a projection of rank 3 is needed")
-    return np.linalg.inv(square)
+    return np.linalg.inv(square).astype(np.float64)
 
 
 def _parallel_view(matrix: Floats, shape: tuple[int, ...]) -> View:
@@ -180,6 +180,6 @@ def common_target(matrices: Floats) -> Floats | None:
             pull += off_axis @ sources[-1]
     if not sources or np.linalg.eigvalsh(across)[0] < 0.01 * len(sources):
         return None
-    target = np.linalg.solve(across, pull)
+    target = np.linalg.solve(across, pull).astype(np.float64)
     # The axes of a camera that only turns cross at its source.
     return target if np.linalg.norm(target - sources, axis=1).min() > 1e-3 else None

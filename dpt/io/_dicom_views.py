@@ -93,7 +93,7 @@ def _direction(letters: object) -> Floats | None:
     if not text or set(text) - set("".join(_LETTERS)):
         return None
     weights = {letter: 0.5**place for place, letter in enumerate(text)}
-    return np.array([weights.get(high, 0.0) - weights.get(low, 0.0) for low, high in _LETTERS])
+    return np.array([weights.get(high, 0.0) - weights.get(low, 0.0) for low, high in map(tuple, _LETTERS)])
 
 
 def _hanging(dataset: Dataset, view: View, notices: list[str]) -> Floats:

@@ -28,7 +28,7 @@ def _checked(pose: ArrayLike) -> Floats:
     return matrices
 
 
-def _from_itk(content: bytes, extension: str) -> Floats:
+def _from_itk(content: bytes, extension: str) -> ArrayLike:
     import SimpleITK as sitk
 
     # ITK tells formats by lower-case extensions, and on Windows opens only plain names.
@@ -38,7 +38,9 @@ def _from_itk(content: bytes, extension: str) -> Floats:
         try:
             transform = sitk.ReadTransform(str(copy))
         except RuntimeError as error:
-            raise ContractError("it is damaged, or not a kind of transform that ITK knows") from error
+            raise ContractError(
+                "its parameters are damaged, or its kind is not one that ITK knows"
+            ) from error
     if transform.GetDimension() != 3 or not transform.IsLinear():
         raise ContractError("its transform is not linear and 3D; a rigid one is needed")
     points = np.array([transform.TransformPoint(point) for point in np.eye(4, 3).tolist()])
@@ -47,13 +49,13 @@ def _from_itk(content: bytes, extension: str) -> Floats:
     return np.linalg.inv(_checked(inverse))
 
 
-def _from_itk_text(text: str) -> Floats:
+def _from_itk_text(text: str) -> ArrayLike:
     lines = [line.strip() for line in text.split("\n")]
     entries = [line for line in lines if line and not line.startswith("#")]
     kinds = [line for line in entries if line.startswith("Transform")]
     if len(kinds) > 1 and "Composite" not in kinds[0]:
         raise ContractError(f"it holds {len(kinds)} separate transforms; one is needed")
-    # ITK reads on past a word that is no number, and leaves out a line that it does not know.
+    # ITK's own parser is lenient, so it is given only lines and numbers that were checked.
     lists = [line.partition(":") for line in entries if line not in kinds]
     expected = ["Parameters", "FixedParameters"] * sum("Composite" not in kind for kind in kinds)
     if not expected or [name.strip() for name, _, _ in lists] != expected:

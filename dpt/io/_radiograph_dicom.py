@@ -70,7 +70,9 @@ def _frames(dataset: Dataset, as_stored: bool) -> Frames:
     notices: list[str] = []
     values = _stored_values(dataset, notices)
     if record := _own_record(dataset):
-        return own_frames(values, record)
+        # Another program may have stored the same picture the other way up, and kept the private tag.
+        inverted = dataset.get("PhotometricInterpretation") == "MONOCHROME1" and _meaning(dataset, [])[1]
+        return own_frames(np.invert(values) if inverted else values, record)
     if as_stored:
         return Frames(apply_modality_lut(values, dataset), notices=notices)
     linear, grows = _meaning(dataset, notices)

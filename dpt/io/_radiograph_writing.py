@@ -57,30 +57,30 @@ def _write_dicom(depths: NDArray, views: _Views, path: Path) -> None:
         )
     levels, record = _quantised(depths, views)
     dataset, now = Dataset(), datetime.now()
-    dataset.update(dict.fromkeys(_EMPTY_TAGS))
-    dataset.update(
-        {
-            "SOPClassUID": XRayAngiographicImageStorage,
-            "StudyInstanceUID": generate_uid(None),
-            "SeriesInstanceUID": generate_uid(None),
-            "StudyDate": f"{now:%Y%m%d}",
-            "StudyTime": f"{now:%H%M%S}",
-            "SeriesNumber": 1,
-            "InstanceNumber": 1,
-            "Modality": "XA",
-            "ImageType": ["DERIVED", "SECONDARY", "SINGLE PLANE"],
-            "SeriesDescription": "Optical depth, not for diagnosis",
-            "Manufacturer": "dpt",
-            "SoftwareVersions": __version__,
-            "RadiationSetting": "GR",
-            "PixelIntensityRelationship": "DISP",
-            "PixelIntensityRelationshipSign": -1,
-            "WindowCenter": 2**15,
-            "WindowWidth": 2**16,
-        }
-    )
+    tags: dict[str, object] = {
+        **dict.fromkeys(_EMPTY_TAGS),
+        "SOPClassUID": XRayAngiographicImageStorage,
+        "StudyInstanceUID": generate_uid(None),
+        "SeriesInstanceUID": generate_uid(None),
+        "StudyDate": f"{now:%Y%m%d}",
+        "StudyTime": f"{now:%H%M%S}",
+        "SeriesNumber": 1,
+        "InstanceNumber": 1,
+        "Modality": "XA",
+        "ImageType": ["DERIVED", "SECONDARY", "SINGLE PLANE"],
+        "SeriesDescription": "Optical depth, not for diagnosis",
+        "Manufacturer": "dpt",
+        "SoftwareVersions": __version__,
+        "RadiationSetting": "GR",
+        "PixelIntensityRelationship": "DISP",
+        "PixelIntensityRelationshipSign": -1,
+        "WindowCenter": 2**15,
+        "WindowWidth": 2**16,
+    }
     if len(levels) > 1:
-        dataset.update({"FrameIncrementPointer": "FrameTime", "FrameTime": 100, "PositionerMotion": None})
+        tags |= {"FrameIncrementPointer": "FrameTime", "FrameTime": 100, "PositionerMotion": None}
+    for keyword, value in tags.items():
+        setattr(dataset, keyword, value)
     if views:
         describe_views(dataset, views)
     dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR, create=True).add_new(0x01, "UT", record)

@@ -78,7 +78,7 @@ def read_radiographs(
     flat: Field,
     dark: Field,
 ) -> list[Radiograph]:
-    """Read images whose frames take the views of one geometry file in turn, or all take its only view."""
+    """Read images whose frames take the views of one geometry file in turn. A cine run may share one view."""
     if pixels is not None:
         one_of("pixels", pixels, PIXELS)
     fields = field_images("flat", flat), field_images("dark", dark)
@@ -91,7 +91,7 @@ def read_radiographs(
         count = len(frames.values)
         views, notices = placed_views(frames, geometry, facts)
         if geometry is not None and views is not None:
-            if len(views) not in (1, total):
+            if len(views) != total and (len(views), len(files)) != (1, 1):
                 raise ContractError(f"{geometry}: it has {len(views)} views, but there are {total} frames")
             views = views * count if len(views) == 1 else views[first : first + count]
         with reading(path):

@@ -53,7 +53,6 @@ def _layout_of(table: Floats) -> str:
 
 
 def _matrix_views(matrices: Floats, facts: Facts) -> tuple[View, ...]:
-    assert facts.shape is not None
     in_front: Floats | tuple[float, ...] | None = facts.in_front_mm
     if not all(map(is_affine, matrices)):
         facts = _with_scale(facts)
@@ -62,6 +61,7 @@ def _matrix_views(matrices: Floats, facts: Facts) -> tuple[View, ...]:
                 f"a matrix does not say which way it looks; give {named('in_front_mm')}, any point in front "
                 "of the source"
             )
+    assert facts.shape is not None
     views = []
     for index, matrix in enumerate(matrices):
         try:

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+from support.views import RTK, as_text, assert_same_rays, write_radiograph
+
+from dpt.cli import _view_options as options
+from dpt.cli._parsers import Parser
+from dpt.contracts import ContractError
+from dpt.geometry import carm_view, view_to_matrix
+from dpt.io import save_views
+from dpt.io._facts import FLAGS
+
+VIEWS = tuple(carm_view(angle, shape=(5, 8), spacing_mm=(0.5, 0.75)) for angle in (0, 90))
+
+
+def parsed(add, words=""):
+    parser = Parser()
+    add(parser)
+    return parser.parse_args(words.split())
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for index, view in enumerate(VIEWS):
+        np.save(f"{index}.npy", np.full((5, 8), 100.0 * (index + 1)))
+        save_views(view, f"{index}.json")
+    save_views(VIEWS, "both.json")
+    return tmp_path
+
+
+def test_every_flag_that_a_message_names_exists():
+    adders = (options.add_geometry_options, options.add_radiograph_options, options.add_scan_options)
+    known = {f"--{name.replace('_', '-')}" for add in adders for name in vars(parsed(add))}
+    assert known == set(FLAGS.values())
+
+
+def test_flags_complete_an_rtk_file(folder):
+    (folder / "rtk.xml").write_text(RTK)
+    words = "--geometry rtk.xml --detector-size 5 8 --pixel-size 0.5 0.75 --detector-origin -2 4"
+    (view,) = options.views_from(parsed(options.add_geometry_options, words))
+    np.testing.assert_allclose(view.pixel_centre(2, 1), (-500, 5.5, 12))
+
+
+def test_a_matrix_faces_the_volume(folder):
+    (folder / "p.txt").write_text(as_text(-view_to_matrix(VIEWS[0])))
+    arguments = parsed(
+        options.add_geometry_options, "--geometry p.txt --detector-size 5 8 --source-to-detector 1020"
+    )
+    assert_same_rays(options.views_from(arguments, centre_mm=np.zeros(3)), VIEWS[:1])
+
+
+def test_angles_beside_a_geometry_file_are_refused():
+    with pytest.raises(ContractError, match="--angles cannot be used"):
+        options.views_from(parsed(options.add_geometry_options, "--geometry 0.json --angles 1 2"))
+
+
+@pytest.mark.parametrize("files", ["--geometry both.json", "--geometry 0.json --geometry 1.json"])
+def test_images_take_their_views_in_turn(files):
+    arguments = parsed(options.add_radiograph_options, f"{files} --flat 400")
+    images = options.radiographs_from(arguments, ["0.npy", "1.npy"])
+    assert [image.views for image in images] == [VIEWS[:1], VIEWS[1:]]
+    assert [image.depths.mean() for image in images] == pytest.approx(np.log([4, 2]))
+
+
+def test_two_image_files_do_not_share_one_view():
+    with pytest.raises(ContractError, match="1 views, but there are 2 frames"):
+        options.radiographs_from(
+            parsed(options.add_radiograph_options, "--geometry 0.json"), ["0.npy", "1.npy"]
+        )
+
+
+def test_an_image_without_a_view_asks_for_flags_which_then_place_it():
+    write_radiograph("a.dcm", np.ones((5, 8)), DistanceSourceToDetector=1020)
+    with pytest.raises(ContractError, match=r"a\.dcm: .*--pixel-size.*--source-to-isocentre.*--angles"):
+        options.radiographs_from(parsed(options.add_radiograph_options), ["a.dcm"])
+    arguments = parsed(
+        options.add_radiograph_options, "--pixel-size 0.5 0.75 --source-to-isocentre 850 --angles 90 0"
+    )
+    with pytest.warns(UserWarning, match=r"a\.dcm: "):
+        assert_same_rays(options.radiographs_from(arguments, ["a.dcm"])[0].views, VIEWS[1:])
+
+
+def test_a_scan_takes_its_flat_field_from_a_file():
+    scan = options.scan_from(parsed(options.add_scan_options, "--geometry 0.json --flat 1.npy"), "0.npy")
+    assert scan.views == VIEWS[:1] and scan.depths.mean() == pytest.approx(np.log(2))
