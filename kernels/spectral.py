@@ -5,6 +5,7 @@
 """
 
 from functools import cache
+from typing import Literal
 
 import warp as wp
 
@@ -19,7 +20,9 @@ _HEADERS = ("exponential.h", "spectral.h")
 @cache
 def transmitted_function(dtype: type, real: type) -> wp.Function:
     @wp.func
-    def transmitted(paths: wp.array[dtype], table: wp.array2d[real], energy: int, pixel: int) -> real:
+    def transmitted(
+        paths: wp.array[dtype], table: wp.array[real, Literal[2]], energy: int, pixel: int
+    ) -> real:
         pixels = paths.shape[0] // table.shape[1]
         depth = real(0.0)
         for material in range(table.shape[1]):
@@ -39,7 +42,7 @@ def detect_kernel(dtype: type, real: type) -> wp.Kernel:
         first: int,
         paths: wp.array[dtype],
         photons: wp.array[dtype],
-        table: wp.array2d[real],
+        table: wp.array[real, Literal[2]],
         response: wp.array[real],
         seeds: wp.array[dtype],
         accumulate: bool,
@@ -76,7 +79,7 @@ def photon_stripe_kernel(dtype: type, real: type) -> wp.Kernel:
     def sum_photon_stripes(
         first: int,
         paths: wp.array[dtype],
-        table: wp.array2d[real],
+        table: wp.array[real, Literal[2]],
         response: wp.array[real],
         seeds: wp.array[dtype],
         stripes: int,
@@ -104,7 +107,7 @@ def simd_detect_kernel(dtype: type, real: type) -> wp.Kernel:
         ticket: wp.array[wp.int64],
         paths: wp.array[dtype],
         photons: wp.array[dtype],
-        table: wp.array2d[real],
+        table: wp.array[real, Literal[2]],
         response: wp.array[real],
         seeds: wp.array[dtype],
         accumulate: bool,
@@ -117,7 +120,7 @@ def simd_detect_kernel(dtype: type, real: type) -> wp.Kernel:
         ticket: wp.array[wp.int64],
         paths: wp.array[dtype],
         photons: wp.array[dtype],
-        table: wp.array2d[real],
+        table: wp.array[real, Literal[2]],
         response: wp.array[real],
         seeds: wp.array[dtype],
         accumulate: bool,
@@ -136,7 +139,7 @@ def simd_photon_stripe_kernel(dtype: type, real: type) -> wp.Kernel:
     def photon_stripe_jobs(
         ticket: wp.array[wp.int64],
         paths: wp.array[dtype],
-        table: wp.array2d[real],
+        table: wp.array[real, Literal[2]],
         response: wp.array[real],
         seeds: wp.array[dtype],
         stripes: int,
@@ -148,7 +151,7 @@ def simd_photon_stripe_kernel(dtype: type, real: type) -> wp.Kernel:
         worker: int,
         ticket: wp.array[wp.int64],
         paths: wp.array[dtype],
-        table: wp.array2d[real],
+        table: wp.array[real, Literal[2]],
         response: wp.array[real],
         seeds: wp.array[dtype],
         stripes: int,

@@ -72,7 +72,7 @@ class Decomposition:
         self._values = volume.values
         stored = np.int16 if volume.values.dtype == np.int16 else np.float32
         with np.errstate(over="ignore"):
-            self._hu = to_device(np.require(volume.values, stored, "CA"), self._run.device)
+            self._hu = to_device(np.require(volume.values, stored, ("C", "A")), self._run.device)
 
     def write(self, index: int, out: NDArray[np.float32]) -> None:
         """Write the density of `materials[index]` in g/cm^3 to a flat, contiguous array."""

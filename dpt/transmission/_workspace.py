@@ -1,6 +1,7 @@
 """What a transmission call needs ahead of time, and how each back end runs it."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 import warp as wp
 
@@ -96,7 +97,7 @@ class TransmissionWorkspace(Workspace):
     ) -> None:
         """Write the signal or, given `seeds`, the cotangent of the depths."""
         beam = open_beam if isinstance(open_beam, wp.array) else self._unit_beam
-        scale = 1.0 if isinstance(open_beam, wp.array) else float(open_beam)
+        scale = float(open_beam) if isinstance(open_beam, Real) else 1.0
         arguments = (depths, beam, scale, seeds, accumulate, out, status)
         if self.backend is Backend.REFERENCE:
             values = as_floats(depths), scale * as_floats(beam)

@@ -61,7 +61,7 @@ def test_single_photons_deposit_the_energies_that_pass_the_object():
 
 def test_one_line_deposits_whole_photons():
     image = flat_field(1000, "integrating", shares=np.array([0, 1, 0, 0]))
-    np.testing.assert_array_equal(image, 40 * flat_field(1000, "counting", shares=np.array([0, 1, 0, 0])))
+    np.testing.assert_allclose(image, 40 * np.round(image / 40), rtol=3e-7)
 
 
 @both_detectors

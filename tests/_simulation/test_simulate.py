@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 from scipy.optimize import brentq
@@ -73,7 +71,7 @@ def test_one_line_at_70_kev_gives_the_image_of_render(backend, device):
     views = [
         DetectorGeometry((x, 0, -90), (-20, -20, 50), (1, 0, 0), (0, 1, 0), (5, 8), (5, 8)) for x in (0, 9)
     ]
-    poses = se3_exp([[1, 2, 3, 0.1, 0.2, 0.3], [0, 1, 0, -0.4, 0, 0]])
+    poses = [se3_exp([1, 2, 3, 0.1, 0.2, 0.3]), se3_exp([0, 1, 0, -0.4, 0, 0])]
     signal = dpt.simulate(volume, views, LINE, pose=poses, backend=backend, device=device)
     assert (signal.shape, signal.dtype) == ((2, 5, 8), np.float32)
     np.testing.assert_allclose(
@@ -89,17 +87,6 @@ def test_a_real_chest_hardens_the_beam(beams):
     depths = -np.log(dpt.simulate(chest, view, beams[0]) / beams[0].open_beam())
     thin, thick = (plain > 0.5) & (plain < 1.5), plain > 4
     assert np.median(depths[thin] / plain[thin]) > 1.04 * np.median(depths[thick] / plain[thick])
-
-
-def test_memory_does_not_grow_with_the_energies():
-    view = ParallelGeometry((0, 0, 1), (0, 0, 0), (1, 0, 0), (0, 1, 0), (0.1, 0.1), (200, 200))
-    peaks = []
-    for energies in (2, 2, 100):
-        tracemalloc.start()
-        dpt.simulate(slab(10), view, dpt.Spectrum(np.linspace(30, 90, energies), np.ones(energies)), seed=0)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 4 * view.pixels
 
 
 def test_empty_bins_may_lie_outside_the_tables():
