@@ -50,7 +50,9 @@ def add_parser(commands: Commands) -> None:
         help="fdk needs a circular orbit, and poisson raw counts; tv suits few views (default: fdk)",
     )
     method.add_argument(
-        "--filter", choices=("ramp", "shepp-logan", "cosine", "hamming", "hann"), help="for fdk (default: ramp)"
+        "--filter",
+        choices=("ramp", "shepp-logan", "cosine", "hamming", "hann"),
+        help="for fdk (default: ramp)",
     )
     method.add_argument("--iterations", type=int, metavar="N", help="default: cgls 20, sart 10, others 30")
     method.add_argument("--subsets", type=int, metavar="N", help="for sart, tv and poisson: steps in a pass")
@@ -129,7 +131,9 @@ def _run(arguments: argparse.Namespace) -> None:
     _save_slices(volume, picture)
     if checkpoint is not None and arguments.checkpoint is None:
         checkpoint.unlink(missing_ok=True)
-    size, spacing = (" x ".join(f"{n:.4g}" for n in numbers) for numbers in (grid.shape[::-1], grid.spacing_mm))
+    size, spacing = (
+        " x ".join(f"{n:.4g}" for n in numbers) for numbers in (grid.shape[::-1], grid.spacing_mm)
+    )
     print(f"{arguments.method}: {size} voxels of {spacing} mm from {len(views)} views, in {seconds:.1f} s")
     print(f"Wrote {output} and {picture}")
 
@@ -146,7 +150,9 @@ def _found_views(scan: "Scan", speaks: bool) -> "tuple[View, ...]":
 
     axis = dpt.find_axis(scan.depths, scan.views)
     if speaks:
-        print(f"The rotation axis is at column {axis.column:.2f}, {axis.shift_pixels:+.2f} from the geometry's")
+        print(
+            f"The rotation axis is at column {axis.column:.2f}, {axis.shift_pixels:+.2f} from the geometry's"
+        )
     return axis.views
 
 
@@ -161,14 +167,19 @@ def _save_slices(volume: "Volume", path: Path) -> None:
     slices = [volume.values.take(size // 2, axis) for axis, size in enumerate(grid.shape)]
     low, high = np.percentile(np.concatenate([plane.ravel() for plane in slices]), (0.5, 99.8))
     first = np.linalg.solve(np.reshape(grid.orientation, (3, 3)), grid.origin_mm)
-    spans = [(o - h / 2, o + h * (n - 0.5)) for o, h, n in zip(first, grid.spacing_mm, grid.shape[::-1], strict=True)]
+    spans = [
+        (o - h / 2, o + h * (n - 0.5))
+        for o, h, n in zip(first, grid.spacing_mm, grid.shape[::-1], strict=True)
+    ]
     figure = Figure(figsize=(15, 4.8), layout="constrained")
     panels = figure.subplots(1, 3)
     for panel, plane, (across, up) in zip(panels, slices, ((0, 1), (0, 2), (1, 2)), strict=True):
         # A slice of a few rows would be a hairline at true scale.
         aspect = "equal" if min(plane.shape) > 8 else "auto"
         extent = (*spans[across], *spans[up])
-        image = panel.imshow(plane, cmap="gray", vmin=low, vmax=high, origin="lower", extent=extent, aspect=aspect)
+        image = panel.imshow(
+            plane, cmap="gray", vmin=low, vmax=high, origin="lower", extent=extent, aspect=aspect
+        )
         panel.set(xlabel=f"{'xyz'[across]} (mm)", ylabel=f"{'xyz'[up]} (mm)")
     figure.colorbar(image, ax=panels, label="attenuation (1/mm)")
     save_figure(figure, path)

@@ -1,0 +1,152 @@
+"""Finding where the rotation axis falls on the detector, from rays that were measured twice."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.ndimage import gaussian_filter1d
+
+from dpt._arguments import Floats
+from dpt._reconstruction.measurements import checked_images
+from dpt._reconstruction.orbit import Orbit, UnfitTrajectoryError, dots, fit_orbit
+from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.geometry._views import as_views
+
+_COMPARED_VIEWS = 48
+_PARALLEL_BANDS = 8
+_FEWEST_COLUMNS = 8
+_LEAST_OVERLAP = 0.04
+# Unrelated values have a mismatch of 1.
+_WORST_MISMATCH = 0.25
+
+
+@dataclass(frozen=True)
+class RotationAxis:
+    """What `find_axis` found.
+
+    Attributes:
+        column: Where the axis falls, counted from the centre of the first pixel. It is a row if the
+            axis runs along the rows.
+        shift_pixels: `column`, less where the given views had the axis.
+        views: The views, with each detector slid in its plane to agree.
+    """
+
+    column: float
+    shift_pixels: float
+    views: tuple[View, ...] = field(repr=False)
+
+
+class _Sinogram:
+    """The rows in the plane of the orbit, (V, bands, columns), in order of angle."""
+
+    def __init__(self, depths: NDArray, orbit: Orbit) -> None:
+        images = depths.swapaxes(1, 2) if orbit.transposed else depths
+        detectors = orbit.detectors
+        if detectors.parallel:
+            bands = np.array_split(np.arange(detectors.rows), min(_PARALLEL_BANDS, detectors.rows))
+        else:
+            near = np.abs(np.arange(detectors.rows) - np.median(orbit.middle_row()))
+            bands = [np.flatnonzero(near <= max(1, detectors.rows / 100))]
+        turned = orbit.angles % (2 * np.pi)
+        angles, order = np.unique(turned.round(6), return_index=True)
+        gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
+        order = np.roll(order, -1 - np.argmax(gaps))
+        self._angles = (turned[order] - turned[order[0]]) % (2 * np.pi)
+        self._step = float(np.median(gaps))
+        lines = np.stack([images[:, band[0] : band[-1] + 1].mean(1, dtype=np.float64) for band in bands], 1)
+        # Without smoothing, interpolation would favour half pixels, where it averages noise away.
+        self._lines = gaussian_filter1d(lines[order], 1.5, mode="nearest")
+        self._orbit, self.columns = orbit, detectors.columns
+        self.given_column = float(np.median(detectors.image_of(orbit.centre)[1]))
+        self._axis_columns = detectors.image_of(orbit.centre)[1][order]
+
+        # The fan coordinate of a point of the detector, by its distance in columns from the axis.
+        self._distances = np.arange(-self.columns, self.columns + 1.0)
+        points = detectors.points(orbit.middle_row(), detectors.image_of(orbit.centre)[1])[0]
+        points = points + self._distances[:, None] * detectors.column_steps[0]
+        rays = points - (orbit.centre if detectors.parallel else detectors.beams[0])
+        self._fans = np.zeros(len(rays))
+        self._mirrored = -self._distances
+        if not detectors.parallel:
+            self._fans = np.arctan2(dots(rays, orbit.sideways[0]), dots(rays, orbit.inward[0]))
+            rising = np.argsort(self._fans)
+            self._mirrored = np.interp(-self._fans, self._fans[rising], self._distances[rising])
+
+        # Views at the ends of an arc are the ones whose rays were measured again.
+        reach = 2 * np.abs(self._fans).max() + 1.5 * self._step
+        opposite = (self._angles + np.pi + reach) % (2 * np.pi)
+        paired = np.flatnonzero(opposite <= self._angles[-1] + 2 * reach)
+        self._compared = paired[
+            np.unique(np.linspace(0, len(paired) - 1, _COMPARED_VIEWS).astype(int))[: len(paired)]
+        ]
+
+    def _sample(self, views: NDArray, columns: Floats) -> Floats:
+        left = np.clip(columns.astype(int), 0, self.columns - 2)
+        share = (columns - left)[..., None]
+        return (1 - share) * self._lines[views, :, left] + share * self._lines[views, :, left + 1]
+
+    def mismatch(self, shift: float, stride: int) -> float:
+        """Compare rays with their opposites, if the axis is `shift` columns from where it was given."""
+        views, columns = self._compared[:, None], np.arange(0, self.columns, stride)
+        distances = columns - self._axis_columns[views] - shift
+        opposite = self._angles[views] + np.pi + 2 * np.interp(distances, self._distances, self._fans)
+        # An angle up to a step beyond the arc is extrapolated, which closes a scan of half a turn.
+        margin = 1.01 * self._step
+        opposite = (opposite + margin) % (2 * np.pi) - margin
+        before = np.clip(np.searchsorted(self._angles, opposite) - 1, 0, len(self._angles) - 2)
+        mirrored = np.interp(distances, self._distances, self._mirrored) + shift
+        at, next_at = mirrored + self._axis_columns[before], mirrored + self._axis_columns[before + 1]
+        seen = (opposite <= self._angles[-1] + margin) & (at >= 0) & (at <= self.columns - 1)
+        if np.count_nonzero(seen) < _FEWEST_COLUMNS:
+            return np.inf
+        before, share = before[seen], (opposite - self._angles[before]) / np.diff(self._angles)[before]
+        first, second = self._sample(before, at[seen]), self._sample(before + 1, next_at[seen])
+        there = first + share[seen][:, None] * (second - first)
+        here = self._lines[views, :, columns][seen]
+        spread = here.var(axis=0).sum() + there.var(axis=0).sum()
+        return float(((here - there) ** 2).mean(axis=0).sum() / spread) if spread > 1e-20 else np.inf
+
+
+def find_axis(depths: ArrayLike, views: Iterable[View]) -> RotationAxis:
+    """Find the rotation axis of a circular scan of at least half a turn, anywhere on the detector.
+
+    The axis is where rays agree best with the rays that run the opposite way. Its tilt is not sought.
+
+    Args:
+        depths: Optical depths, (V, rows, columns).
+        views: One for each image.
+
+    Returns:
+        An object with `column`, where the axis falls (the first pixel's centre is 0); `shift_pixels`, how
+        far that is from where `views` had it; and `views`, corrected, to pass to `reconstruct`.
+    """
+    listed = as_views("views", views)
+    images = checked_images("depths", depths, listed)
+    try:
+        orbit = fit_orbit(listed)
+        sinogram = _Sinogram(images, orbit)
+    except UnfitTrajectoryError as reason:
+        raise ContractError(f"finding the axis needs a circular orbit, but {reason}") from None
+
+    edge = max(_LEAST_OVERLAP * sinogram.columns, _FEWEST_COLUMNS / 2)
+    spacing = max(sinogram.columns // 256, 1)
+    shifts = np.arange(edge, max(sinogram.columns - 1 - edge, edge + 1), spacing) - sinogram.given_column
+    scores = [sinogram.mismatch(shift, spacing) for shift in shifts]
+    step = float(spacing)
+    while step > 0.02 and np.isfinite(min(scores)):
+        step /= 4
+        shifts = shifts[np.argmin(scores)] + step * np.arange(-4, 5)
+        scores = [sinogram.mismatch(shift, 1) for shift in shifts]
+    if min(scores) > _WORST_MISMATCH:
+        raise ContractError(
+            "the rotation axis was not found: no column makes opposite rays agree; "
+            "the scan must cover half a turn, with the object in view"
+        )
+    shift = float(shifts[np.argmin(scores)])
+    slides = shift * orbit.detectors.column_steps
+    moved = (
+        replace(view, origin_mm=view.origin_mm - slide) for view, slide in zip(listed, slides, strict=True)
+    )
+    return RotationAxis(sinogram.given_column + shift, shift, tuple(moved))

@@ -1,0 +1,150 @@
+"""Checkpoints: a NumPy .npz archive with a JSON header. Nothing in it is pickled.
+
+The header holds `format`, `version`, `job` (what must match for a run to resume) and `iteration`. The
+other members are the solver's state. They are flat and whole, so any number of processes can resume.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import time
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpt._reconstruction.solver import Solver
+from dpt._reconstruction.team import Team
+from dpt._whole_files import check_writable, whole_file
+from dpt.contracts import ContractError
+from dpt.geometry import DetectorGeometry, View
+from dpt.volumes import GridSpec
+
+_FORMAT = "dpt reconstruction checkpoint"
+_VERSION = 1
+# Solving goes on for this many times the last write's duration before the next write.
+_WORK_PER_WRITE = 30
+_SHORTEST_INTERVAL_S = 1.0
+
+Job = Mapping[str, str | int | float]
+
+
+def digest_of_images(*stacks: NDArray) -> str:
+    digest = hashlib.sha256()
+    for stack in stacks:
+        for image in stack:
+            digest.update(np.ascontiguousarray(image, "<f4").data)
+    return digest.hexdigest()
+
+
+def _digest_of_lengths(rows: Sequence[Sequence[float]]) -> str:
+    # Rounding to a millionth lets a run resume on a machine whose sines differ in the last bit.
+    return hashlib.sha256(np.rint(np.array(rows) * 2**20).astype("<i8").tobytes()).hexdigest()
+
+
+def digest_of_views(views: Sequence[View]) -> str:
+    def numbers(view: View) -> list[float]:
+        beam = (1, *view.source_mm) if isinstance(view, DetectorGeometry) else (0, *view.direction)
+        return [*beam, *view.origin_mm, *view.u, *view.v, *view.spacing_mm, *view.shape]
+
+    return _digest_of_lengths([numbers(view) for view in views])
+
+
+def digest_of_grid(grid: GridSpec) -> str:
+    return _digest_of_lengths([[*grid.shape, *grid.spacing_mm, *grid.origin_mm, *grid.orientation]])
+
+
+class Checkpoint:
+    """One run's file. Only the first process touches it, so the others need no shared disk."""
+
+    def __init__(self, path: str | os.PathLike[str], job: Job, iterations: int, team: Team) -> None:
+        self._path, self._job, self._team = Path(path), dict(job), team
+        self._leads = team.rank == 0
+        self._due = 0.0
+        self._found = 0
+        with team.together(f"use the checkpoint {path}"):
+            if self._leads and check_writable(path).exists():
+                self._found = self._read_header(iterations)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Mapping[str, NDArray]]:
+        try:
+            with self._path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                yield archive
+        except ContractError:
+            raise
+        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
+            raise ContractError(
+                f"{self._path} is damaged, or is not a checkpoint; remove it or name another file"
+            ) from None
+
+    def _read_header(self, iterations: int) -> int:
+        """Return the file's iteration, having checked that the file belongs to this run."""
+        with self._opened() as archive:
+            header = json.loads(archive["header"].tobytes())
+            if header["format"] != _FORMAT:
+                raise ValueError
+            if header["version"] > _VERSION:
+                raise ContractError(
+                    f"{self._path} is a checkpoint of version {header['version']}, and this dpt reads up to "
+                    f"version {_VERSION}; upgrade dpt"
+                )
+            for name, value in self._job.items():
+                if header["job"][name] != value:
+                    raise ContractError(
+                        f"{self._path} is the checkpoint of a run that differs in its {name}; "
+                        "remove it to start again, or name another file"
+                    )
+            if header["iteration"] > iterations:
+                raise ContractError(
+                    f"{self._path} is at iteration {header['iteration']}, beyond the {iterations} asked for"
+                )
+            return int(header["iteration"])
+
+    def resume(self, solver: Solver) -> int:
+        """Give the solver the state in the file, if there is one. Returns the iterations done."""
+        team = self._team
+        done = round(team.total(self._found))
+        if not done:
+            return 0
+        for name, (size, dtype) in solver.layout().items():
+            values = np.zeros(size, dtype)
+            with team.together(f"read the checkpoint {self._path}"):
+                if self._leads:
+                    with self._opened() as archive:
+                        values = np.ascontiguousarray(archive[name].reshape(size), values.dtype)
+            solver.restore(name, team.summed(values))
+        if self._leads:
+            logging.getLogger("dpt").info("Resuming from %s, after iteration %d.", self._path, done)
+        return done
+
+    def keep(self, solver: Solver, done: int, *, always: bool) -> None:
+        """Write the state, unless the last write was so recent that writing would slow the run."""
+        start = time.monotonic()
+        if not always and not self._team.total(self._leads and start >= self._due):
+            return
+        state = solver.export()
+        with self._team.together(f"write the checkpoint {self._path}"), ExitStack() as cleanup:
+            # Exporting may take sums, so every process runs through it, even after a failed write.
+            cleanup.callback(lambda: all(state))
+            if self._leads:
+                self._write(
+                    {"format": _FORMAT, "version": _VERSION, "job": self._job, "iteration": done}, state
+                )
+        end = time.monotonic()
+        self._due = end + max(_WORK_PER_WRITE * (end - start), _SHORTEST_INTERVAL_S)
+
+    def _write(self, header: Mapping[str, object], state: Iterator[tuple[str, NDArray]]) -> None:
+        with whole_file(self._path) as draft, zipfile.ZipFile(draft, "w") as archive:
+
+            def add(name: str, values: NDArray) -> None:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, values, allow_pickle=False)
+
+            add("header", np.frombuffer(json.dumps(header).encode(), np.uint8))
+            for name, values in state:
+                add(name, values)

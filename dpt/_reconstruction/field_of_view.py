@@ -1,0 +1,116 @@
+"""Choosing a grid from the views."""
+
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dpt._arguments import MAX_ELEMENTS, Floats, checked_shape, finite_array, positive_number
+from dpt._reconstruction.orbit import Detectors, Orbit, UnfitTrajectoryError, dots, fit_orbit, units
+from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.volumes import GridSpec
+
+
+def grid_for(
+    views: Sequence[View],
+    *,
+    voxel_mm: float | None = None,
+    sizes: Sequence[int] | None = None,
+    centre_mm: ArrayLike | None = None,
+) -> GridSpec:
+    """Return a grid that holds the field of view, with voxels as large as a pixel is at its middle.
+
+    Each option replaces one of those choices. `sizes` is (nx, ny, nz).
+    """
+    if voxel_mm is not None:
+        positive_number("the voxel size", voxel_mm)
+    centre = None if centre_mm is None else finite_array("the centre", centre_mm, (3,))
+    try:
+        try:
+            orbit = fit_orbit(views)
+        except UnfitTrajectoryError:
+            axes, low, high, spacing = _any_field(Detectors.of(views))
+        else:
+            axes, low, high, spacing = _orbit_field(orbit)
+    except UnfitTrajectoryError as reason:
+        if voxel_mm is None or sizes is None or centre is None:
+            raise ContractError(
+                f"no grid can be chosen, because {reason}; give its size, voxel size and centre"
+            ) from None
+        axes, low, high, spacing = np.eye(3), centre, centre, np.ones(3)
+    # A fan beam has one slice, however fine the voxels are.
+    is_thick = high - low > 1.01 * spacing
+    if voxel_mm is not None:
+        spacing = np.full(3, voxel_mm)
+    if sizes is None:
+        fitted = np.clip(np.ceil((high - low) / spacing - 0.01), 1, MAX_ELEMENTS)
+        sizes = [int(size) for size in np.where(is_thick, fitted, 1)]
+    shape = checked_shape("the grid's shape", sizes[::-1], ("nz", "ny", "nx"), "voxels")
+    if centre is None:
+        centre = axes @ (low + high) / 2
+    return GridSpec(shape, spacing, centre - axes @ (spacing * (np.array(sizes) - 1) / 2), axes)
+
+
+def _shadowed(detectors: Detectors, centre: Floats) -> tuple[Floats, Floats]:
+    """Return the detectors' corners, (4, V, 3), and (column, row) pitches, slid along the rays to `centre`."""
+    edges = product((-0.5, detectors.rows - 0.5), (-0.5, detectors.columns - 0.5))
+    corners = np.array([detectors.points(row, column) for row, column in edges])
+    pitches = np.linalg.norm([detectors.column_steps, detectors.row_steps], axis=-1)
+    if detectors.parallel:
+        slid = corners + dots(centre - corners, detectors.beams)[..., None] * detectors.beams
+        return slid, np.median(pitches, axis=1)
+    depths = detectors.image_of(centre)[2]
+    return detectors.beams + depths[:, None] * (corners - detectors.beams), np.median(
+        pitches * depths, axis=1
+    )
+
+
+def _orbit_field(orbit: Orbit) -> tuple[Floats, Floats, Floats, Floats]:
+    """Return the axes, bounds and spacing of the cylinder that the detector's longer side sweeps."""
+    along = int(np.argmax(np.abs(orbit.axis)))
+    axes = np.eye(3)
+    # The world's axes are kept, unless the orbit's is so far from them that its plane would miss a slice.
+    if np.arccos(min(abs(orbit.axis[along]), 1)) > min(
+        0.02, 0.1 * orbit.detectors.rows / orbit.detectors.columns
+    ):
+        axis = orbit.axis * np.sign(orbit.axis[along])
+        following = units(np.cross(axis, np.cross(axes[(along + 1) % 3], axis)))
+        axes = np.roll(np.column_stack([axis, following, np.cross(axis, following)]), along, axis=1)
+    corners, (column_mm, row_mm) = _shadowed(orbit.detectors, orbit.centre)
+    radius = np.median(np.abs(dots(corners - orbit.centre, orbit.sideways)).max(axis=0))
+    heights = corners @ axes[:, along]
+    low, high, spacing = orbit.centre @ axes - radius, orbit.centre @ axes + radius, np.full(3, column_mm)
+    low[along], high[along] = np.median(heights.min(axis=0)), np.median(heights.max(axis=0))
+    spacing[along] = row_mm
+    return axes, low, high, spacing
+
+
+def _any_field(detectors: Detectors) -> tuple[Floats, Floats, Floats, Floats]:
+    """Return a box round the detectors' shadows at the point where the central rays come closest."""
+    rays = detectors.central_rays
+    across = np.eye(3) - rays[:, :, None] * rays[:, None, :]
+    if np.linalg.eigvalsh(across.mean(axis=0))[0] < 1e-4:
+        raise UnfitTrajectoryError("the views all look the same way")
+    centre = np.linalg.solve(across.sum(axis=0), np.einsum("vij,vj->i", across, detectors.middles))
+    corners, pitches = _shadowed(detectors, centre)
+    low, high = corners.min(axis=(0, 1)), corners.max(axis=(0, 1))
+    # Views from a narrow range of angles say little about depth, so it gets the detector's width.
+    width = np.ptp(corners, axis=0).max()
+    deepest = np.argmax(np.abs(rays).mean(axis=0))
+    spare = max(width - (high - low)[deepest], 0) / 2
+    low[deepest], high[deepest] = low[deepest] - spare, high[deepest] + spare
+    return np.eye(3), low, high, np.full(3, pitches[0] if detectors.rows == 1 else pitches.min())
+
+
+def require_overlap(grid: GridSpec, views: Sequence[View]) -> None:
+    """Refuse a grid that lies to one side of every view's beam, which would give a volume of zeros."""
+    for view in views:
+        images = view.project(grid.corners_mm)
+        behind = np.isnan(images[:, 0])
+        aside = (images < -0.5).all(axis=0) | (images > np.array(view.shape) - 0.5).all(axis=0)
+        if not behind.all() and not aside.any():
+            return
+    centre = ", ".join(f"{coordinate:.4g}" for coordinate in grid.centre_mm)
+    raise ContractError(f"no view sees the grid, whose centre is at ({centre}) mm")

@@ -1,0 +1,112 @@
+"""The processes that share a reconstruction. They exchange nothing but sums."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import numpy as np
+import warp as wp
+from numpy.typing import NDArray
+
+from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt.backends import Backend
+from dpt.contracts import ContractError
+
+_LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class Team:
+    """One process, working alone."""
+
+    rank = 0
+    size = 1
+
+    def __init__(self, device: wp.Device) -> None:
+        self.device = device
+
+    def add_up(self, array: wp.array) -> None:
+        """Replace an array on the device by its sum over the processes."""
+
+    def summed(self, values: NDArray) -> NDArray:
+        """Return the sum of a host array over the processes. `values` may be overwritten."""
+        return values
+
+    def total(self, value: float) -> float:
+        return float(self.summed(np.array([value], np.float64))[0])
+
+    @contextmanager
+    def together(self, doing: str) -> Iterator[None]:
+        """Run a block without sums, such that an error in one process ends them all."""
+        try:
+            yield
+        except Exception:
+            self.total(1)
+            raise
+        if self.total(0):
+            raise ContractError(f"another process could not {doing}; see its message")
+
+
+class _TorchTeam(Team):
+    """The default process group of torch.distributed."""
+
+    def __init__(self, device: wp.Device) -> None:
+        import torch.distributed
+
+        super().__init__(device)
+        self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        # NCCL sums nothing in host memory.
+        self._host_sums = "cpu" in torch.distributed.get_backend_config()
+        if device.is_cpu and not self._host_sums:
+            raise ContractError("the process group serves CUDA alone, but the device is the CPU; use gloo")
+
+    def add_up(self, array: wp.array) -> None:
+        import torch.distributed
+
+        # Warp and torch run on different streams.
+        wp.synchronize_device(self.device)
+        try:
+            torch.distributed.all_reduce(wp.to_torch(array, requires_grad=False))
+            if array.device.is_cuda:
+                torch.cuda.synchronize(array.device.ordinal)
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+            raise ConnectionError(
+                f"process {self.rank} lost contact with another process: {cause}"
+            ) from error
+
+    def summed(self, values: NDArray) -> NDArray:
+        device = "cpu" if self._host_sums else self.device
+        array = wp.array(values.reshape(-1), device=device, copy=not self._host_sums)
+        self.add_up(array)
+        return array.numpy().reshape(values.shape)
+
+
+@contextmanager
+def joined(distributed: bool, device: DeviceLike, backend: Backend | str | None) -> Iterator[Team]:
+    """Yield the team. Without a process group, one is started from torchrun's variables, and ended."""
+    resolved = resolve_device(device, None, backend)
+    if not distributed:
+        yield Team(resolved)
+        return
+    if find_spec("torch") is None:
+        raise ImportError("a distributed reconstruction needs the extra 'torch': install dpt-xray[torch]")
+    import torch.distributed
+
+    if resolved.is_cuda and device in (None, "cuda") and "LOCAL_RANK" in os.environ:
+        resolved = resolve_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    if torch.distributed.is_initialized():
+        yield _TorchTeam(resolved)
+        return
+    if missing := [name for name in _LAUNCH_VARIABLES if name not in os.environ]:
+        raise ContractError(
+            f"distributed is True, but there is no process group and {missing[0]} is not set; "
+            "start the program with torchrun"
+        )
+    if resolved.is_cuda:
+        torch.cuda.set_device(resolved.ordinal)
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if resolved.is_cuda else "gloo")
+    try:
+        yield _TorchTeam(resolved)
+    finally:
+        torch.distributed.destroy_process_group()

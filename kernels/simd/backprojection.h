@@ -1,0 +1,162 @@
+// The voxel-driven back projector. A job is a bundle of voxel lines, summed over all views in a buffer
+// that stays in cache, so the volume is read and written once and no two threads share a voxel.
+
+#pragma clang fp contract(on)
+
+namespace dpt::back {
+
+constexpr int N = LANES<float>;
+using Floats = Vec<float>;
+using Ints = Vec<int>;
+
+constexpr int RUN = 256;  // voxels along a line
+constexpr int WIDE = 16;  // lines side by side in memory: one cache line of the volume
+constexpr int DEEP = 8;
+constexpr int VIEW_GROUP = 8;  // views whose columns under a bundle fit in the second-level cache
+
+// Stored column by column, so that the rows under an upright line of voxels are adjacent.
+struct Image {
+    const float* values;
+    int columns, rows;
+};
+
+// (column * depth, row * depth, depth) at a line's first voxel, and its change from voxel to voxel.
+struct Line {
+    float start[3], step[3];
+};
+
+DPT_INLINE Floats lane_numbers() {
+    Floats numbers;
+    for (int lane = 0; lane < N; ++lane) numbers[lane] = lane;
+    return numbers;
+}
+
+// Interpolates between values[at] and values[at + 1], which are loaded as one word.
+DPT_INLINE Floats between_neighbours(const float* values, Ints at, Floats fraction) {
+    Vec<u64, N> pairs;
+    for (int lane = 0; lane < N; ++lane) {
+        u64 pair;
+        __builtin_memcpy(&pair, values + unsigned(at[lane]), sizeof pair);
+        pairs[lane] = pair;
+    }
+    const auto both = __builtin_bit_cast(Vec<float, 2 * N>, pairs);
+    return both.even + fraction * (both.odd - both.even);
+}
+
+// Any line under any view: every voxel has its own column, row and depth.
+DPT_INLINE void add_oblique(float* sums, int count, const Image& image, const Line& line) {
+    Floats k = lane_numbers();
+    for (int i = 0; i < count; i += N, k += float(N)) {
+        const Floats depth = line.start[2] + k * line.step[2];
+        const Floats inverse = depth > 0.0f ? 1.0f / depth : Floats(0.0f);
+        const Floats column =
+            clamp((line.start[0] + k * line.step[0]) * inverse, Floats(0.0f), Floats(image.columns - 1));
+        const Floats row = clamp((line.start[1] + k * line.step[1]) * inverse, Floats(0.0f), Floats(image.rows - 1));
+        const Ints c = lesser(convert<int>(column), Ints(image.columns - 2));
+        const Ints r = lesser(convert<int>(row), Ints(image.rows - 2));
+        const Ints at = c * image.rows + r;
+        const Floats down = row - convert<float>(r);
+        const Floats left = between_neighbours(image.values, at, down);
+        const Floats right = between_neighbours(image.values + image.rows, at, down);
+        const Floats value = left + (column - convert<float>(c)) * (right - left);
+        store(sums + i, load<N>(sums + i) + value * inverse * inverse);
+    }
+}
+
+// values[offset] for offsets under WINDOWS * N: a load and a permutation in place of a gather.
+template <int WINDOWS> DPT_INLINE Floats pick(const float* values, Ints offset) {
+    const Floats near = __builtin_shufflevector(load<N>(values), offset);
+    if constexpr (WINDOWS == 1) return near;
+    return offset < N ? near : __builtin_shufflevector(load<N>(values + N), offset);
+}
+
+// region book:upright-line
+// Adds `blend`, sampled at first + k * step, to sums[k]. LOWEST is the lane with the lowest row.
+template <int WINDOWS, int LOWEST>
+DPT_INLINE void resample(float* sums, int count, const float* blend, float first, float step, float last_row) {
+    Floats k = lane_numbers();
+    for (int i = 0; i < count; i += N, k += float(N)) {
+        const Floats row = clamp(first + k * step, Floats(0.0f), Floats(last_row));
+        const Ints r = convert<int>(row);
+        const float* window = blend + r[LOWEST];
+        const Ints offset = r - r[LOWEST];
+        const Floats above = pick<WINDOWS>(window, offset), below = pick<WINDOWS>(window + 1, offset);
+        store(sums + i, load<N>(sums + i) + above + (row - convert<float>(r)) * (below - above));
+    }
+}
+// endregion book:upright-line
+
+// The most rows between one voxel and the next for which a vector of voxels stays in its windows.
+template <int WINDOWS> constexpr float STEEPEST = (WINDOWS * N - 1.01f) / (N - 1);
+constexpr int BLEND = int(STEEPEST<2> * RUN) + 6 * N;
+
+// A line along the detector's columns has one column and one depth. Its two columns are blended once.
+DPT_INLINE bool add_upright(float* sums, int count, const Image& image, const Line& line, float* blend) {
+    if (!(line.start[2] > 0.0f)) return true;
+    const float inverse = 1.0f / line.start[2];
+    const float first = line.start[1] * inverse, step = line.step[1] * inverse;
+    if (!(abs(step) <= STEEPEST<2> && abs(first) < 1e5f)) return false;
+
+    const float column = clamp(line.start[0] * inverse, 0.0f, float(image.columns - 1));
+    const int c = lesser(int(column), image.columns - 2);
+    const float* left = image.values + c * image.rows;
+    const float right_share = (column - c) * inverse * inverse, left_share = inverse * inverse - right_share;
+
+    const float last = first + step * (count - 1), last_row = image.rows - 1;
+    const int low = lesser(int(clamp(lesser(first, last), 0.0f, last_row)), image.rows - N);
+    const int high = lesser(int(clamp(greater(first, last), 0.0f, last_row)) + 2, image.rows);
+    for (int next = low; next < high; next += N) {
+        const int r = lesser(next, image.rows - N);
+        store(blend + r - low, left_share * load<N>(left + r) + right_share * load<N>(left + image.rows + r));
+    }
+
+    const float from = first - low, to = high - 1 - low;
+    if (abs(step) <= STEEPEST<1>) {
+        if (step >= 0.0f) resample<1, 0>(sums, count, blend, from, step, to);
+        else resample<1, N - 1>(sums, count, blend, from, step, to);
+    } else {
+        if (step >= 0.0f) resample<2, 0>(sums, count, blend, from, step, to);
+        else resample<2, N - 1>(sums, count, blend, from, step, to);
+    }
+    return true;
+}
+
+// `sizes`, `strides` and the matrices' columns are in the order (along a line, wide, deep).
+inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images, const double* matrices,
+                      const int* upright, int views, int columns, int rows, wp::vec3i sizes, wp::vec3i strides,
+                      float* volume) {
+    alignas(64) float sums[DEEP][WIDE][RUN + N];  // the spare vector keeps the lines out of one cache set
+    alignas(64) float blend[BLEND] = {};
+    const i64 across = (sizes[1] + WIDE - 1) / WIDE, layers = (sizes[2] + DEEP - 1) / DEEP;
+    const i64 jobs = across * layers * ((sizes[0] + RUN - 1) / RUN);
+    for (i64 job; (job = take_job(ticket)) < jobs;) {
+        const int k0 = job / (across * layers) * RUN, a0 = job % across * WIDE, b0 = job / across % layers * DEEP;
+        const int count = lesser(RUN, sizes[0] - k0), padded = (count + N - 1) / N * N;
+        const int wide = lesser(WIDE, sizes[1] - a0), deep = lesser(DEEP, sizes[2] - b0);
+        for (int b = 0; b < deep; ++b)
+            for (int a = 0; a < wide; ++a)
+                for (int i = 0; i < padded; i += N) store(sums[b][a] + i, Floats(0.0f));
+
+        for (int group = 0; group < views; group += VIEW_GROUP)
+            for (int b = 0; b < deep; ++b)
+                for (int a = 0; a < wide; ++a)
+                    for (int view = group; view < lesser(group + VIEW_GROUP, views); ++view) {
+                        const Image image{images + i64(view) * columns * rows, columns, rows};
+                        Line line;
+                        for (int i = 0; i < 3; ++i) {
+                            const double* m = matrices + 12 * i64(view) + 4 * i;
+                            line.start[i] = m[0] * k0 + m[1] * (a0 + a) + m[2] * (b0 + b) + m[3];
+                            line.step[i] = m[0];
+                        }
+                        if (!(upright[view] && rows >= N && add_upright(sums[b][a], padded, image, line, blend)))
+                            add_oblique(sums[b][a], padded, image, line);
+                    }
+
+        float* corner = volume + i64(k0) * strides[0] + i64(a0) * strides[1] + i64(b0) * strides[2];
+        for (int b = 0; b < deep; ++b)
+            for (int k = 0; k < count; ++k)
+                for (int a = 0; a < wide; ++a) corner[k * strides[0] + a * strides[1] + b * strides[2]] += sums[b][a][k];
+    }
+}
+
+}  // namespace dpt::back
