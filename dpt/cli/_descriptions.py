@@ -117,7 +117,7 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
         ),
     ]
     if cones:
-        distances = [(detector_centre(view) - view.source_mm) @ _beam(view) for view in cones]
+        distances = [float((detector_centre(view) - view.source_mm) @ _beam(view)) for view in cones]
         lines.append(("distance", f"{_span(distances)} mm from the source to the detector's plane"))
     return lines
 

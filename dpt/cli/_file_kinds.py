@@ -2,58 +2,54 @@
 
 import argparse
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from dpt.io._frames import IMAGE_SUFFIXES
+from dpt.contracts import ContractError
+from dpt.io import load_pose
+from dpt.io._frames import TIFF_TAG
 from dpt.io._reading import decode_text, files_in, reading, suffix
 
 _VOLUMES = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
-_TEXTS = (".json", ".xml", ".xtekct", ".geom", ".txt", ".csv", ".tsv", ".spk", ".spec", ".dat", ".label")
-_MARKS = {
-    r'"dpt-pose"|Insight Transform File': "pose",
-    r"^\s*[{<]|\[XTekCT\]": "geometry",
-}
+_SCANS = (".h5", ".hdf5", ".hdf", ".npz", ".mat")
+_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm")
+_TIFFS = (".tif", ".tiff")
+_GEOMETRIES = (".json", ".xml", ".xtekct", ".geom")
+_TABLES = (".txt", ".csv", ".tsv", ".dat", ".spk", ".spec", ".label")
+_TOMOGRAPHIC_MODALITIES = ("CT", "MR", "PT")
+_PLANAR_MODALITIES = ("CR", "DX", "XA", "RF", "MG", "IO", "PX", "RTIMAGE")
 
 
 def _folder(path: Path, arguments: argparse.Namespace) -> list[str]:
-    geometries = files_in(path, (".json", ".xml", ".xtekct", ".geom"))
-    placed = arguments.geometry or any(
-        _text(file) == ["geometry"] or suffix(file) == ".geom" for file in geometries
-    )
-    # Slices with a geometry file are a CT to be viewed; bare images with one are its projections.
-    images = files_in(path, set(IMAGE_SUFFIXES) - {".dcm", ".ima", ".dicom"})
-    if not images or arguments.spacing:
-        return ["volume", "scan"]
-    return (
-        ["scan", "volume"]
-        if placed or files_in(path, (".txt", ".csv")) or not files_in(path, (".tif", ".tiff"))
-        else ["volume"]
-    )
+    """Bare images with a geometry are projections. DICOM slices with one are a CT to be viewed."""
+    placed = arguments.geometry or files_in(path, _GEOMETRIES + _TABLES)
+    if placed and files_in(path, (*_TIFFS, *_PICTURES, ".npy")) and not arguments.spacing:
+        return ["scan", "volume"]
+    return ["volume", "scan"]
 
 
 def _text(path: Path) -> list[str]:
     with path.open("rb") as file:
         start = decode_text(file.read(2**14))
-    for mark, kind in _MARKS.items():
-        if re.search(mark, start, re.IGNORECASE):
-            return [kind]
-    widths = {
-        len(row.replace(",", " ").split()) for row in start.split("\n")[:-1] if re.match(r"\s*[-+.\d]", row)
-    }
-    kinds = ["pose", "geometry", "spectrum", "structures"]
-    # The first is blamed if none fits. A rigid 3x4 matrix is also a camera, but a strange one.
-    likely = (
-        "structures"
-        if re.search(r"(?i)\b(name|structure)\b", start)
-        else "spectrum"
-        if widths == {2}
-        else "pose"
-        if widths == {4}
-        else "geometry"
-    )
-    return [likely, *(kind for kind in kinds if kind != likely)]
+    if re.search(r'"dpt-pose"|Insight Transform File', start):
+        return ["pose"]
+    if re.search(r"(?i)^\s*[{<]|\[XTekCT\]", start):
+        return ["geometry"]
+    rows = [re.split(r"[\s,;]+", row.strip()) for row in start.split("\n") if re.match(r"\s*[-+.\d]", row)]
+    if re.search(r"(?i)\b(name|structure|ITK-SnAP)\b", start):
+        likeliest = "structures"
+    elif rows and len(rows[0]) == 2:
+        likeliest = "spectrum"
+    else:
+        likeliest = "pose" if len(rows) == 4 else "geometry"
+    # A rigid 3x4 matrix would pass for a camera, whereas no real camera passes for a pose.
+    if likeliest == "geometry" and len(rows) == 3:
+        with suppress(ContractError):
+            load_pose(path)
+            return ["pose"]
+    return list(dict.fromkeys([likeliest, "geometry", "pose", "spectrum", "structures"]))
 
 
 def _stack(arguments: argparse.Namespace) -> list[str]:
@@ -66,24 +62,21 @@ def _array(path: Path, arguments: argparse.Namespace) -> list[str]:
     with reading(path, "NumPy"):
         shape = np.load(path, mmap_mode="r", allow_pickle=False).shape
     if shape[-2:] == (4, 4):
-        return ["pose", "volume"]
+        return ["pose", "volume", "radiograph"]
     if shape[-2:] == (3, 4) or shape[1:] == (12,):
-        return ["geometry", "volume"]
+        return ["geometry", "volume", "radiograph"]
     return ["radiograph"] if len(shape) == 2 else _stack(arguments)
 
 
 def _tiff(path: Path, arguments: argparse.Namespace) -> list[str]:
-    import tifffile
-
-    from dpt.io._frames import TIFF_TAG
     from dpt.io._volume_arrays import GEOMETRY_TAG, _opened
 
     with _opened(path) as tiff:
-        page: tifffile.TiffPage = tiff.pages.first
-        if GEOMETRY_TAG in page.tags:
+        tags = tiff.pages.first.tags
+        if GEOMETRY_TAG in tags:
             return ["volume"]
         flat = len(tiff.series) == 1 and tiff.series[0].axes in ("YX", "YXS")
-        return ["radiograph"] if flat or TIFF_TAG in page.tags else _stack(arguments)
+        return ["radiograph"] if flat or TIFF_TAG in tags else _stack(arguments)
 
 
 def _dicom(path: Path) -> list[str]:
@@ -91,13 +84,13 @@ def _dicom(path: Path) -> list[str]:
 
     with reading(path, "DICOM"):
         dataset = open_dicom(path, pixels=False)
-    if dataset is None:
-        return ["volume"]
-    return (
-        ["radiograph"]
-        if dataset.get("Modality") in ("CR", "DX", "XA", "RF", "MG", "IO", "PX", "RTIMAGE")
-        else ["volume", "radiograph"][: 1 if dataset.get("Modality") in ("CT", "MR", "PT") else 2]
-    )
+        if dataset is None or dataset.get("Modality") in _TOMOGRAPHIC_MODALITIES:
+            return ["volume"]
+        return (
+            ["radiograph", "volume"]
+            if dataset.get("Modality") in _PLANAR_MODALITIES
+            else ["volume", "radiograph"]
+        )
 
 
 def likely_kinds(path: Path, arguments: argparse.Namespace) -> list[str]:
@@ -105,14 +98,16 @@ def likely_kinds(path: Path, arguments: argparse.Namespace) -> list[str]:
     ending = suffix(path)
     if path.is_dir():
         return _folder(path, arguments)
-    if ending in _VOLUMES:
-        return ["volume"]
-    if ending in (".h5", ".hdf5", ".hdf", ".npz", ".mat"):
-        return ["scan", "pose"]
-    if ending in (*_TEXTS, ".tfm"):
-        return ["pose"] if ending == ".tfm" else _text(path)
+    for endings, kinds in (
+        (_VOLUMES, ["volume"]),
+        (_SCANS, ["scan", "pose"]),
+        (_PICTURES, ["radiograph"]),
+        ((".tfm",), ["pose"]),
+    ):
+        if ending in endings:
+            return kinds
+    if ending in _GEOMETRIES + _TABLES:
+        return _text(path)
     if ending == ".npy":
         return _array(path, arguments)
-    if ending in (".tif", ".tiff"):
-        return _tiff(path, arguments)
-    return ["radiograph"] if ending in (".png", ".jpg", ".jpeg", ".bmp", ".pgm") else _dicom(path)
+    return _tiff(path, arguments) if ending in _TIFFS else _dicom(path)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # The width is a share of the picture's longer side.
-_DETAIL_WIDTH, _DETAIL_GAIN, _GAMMA = 0.045, 1.5, 1.35
+_DETAIL_WIDTH, _DETAIL_GAIN = 0.045, 1.5
 
 
 def grey_levels(values: NDArray, window: tuple[float, float] | None = None) -> NDArray[np.uint8]:
@@ -36,11 +36,15 @@ def _blurred(image: NDArray) -> NDArray:
     return image
 
 
+def _percentile(values: NDArray, percent: float, *, above: float) -> float:
+    sample = np.ravel(values)[:: values.size // 10**6 | 1]
+    kept = sample[sample > above]
+    return float(np.percentile(kept, percent) if kept.size else values.max())
+
+
 def _white(shown: NDArray) -> float:
     """Return the level of all but a few rays through the object, so that metal does not darken anatomy."""
-    sample = np.ravel(shown)[:: shown.size // 10**6 | 1]
-    through = sample[sample > 0]
-    return float(np.percentile(through, 99.8) if through.size else shown.max()) or 1.0
+    return _percentile(shown, 99.8, above=0) or 1.0
 
 
 def radiograph_pictures(depths: NDArray) -> NDArray[np.uint8]:
@@ -49,14 +53,21 @@ def radiograph_pictures(depths: NDArray) -> NDArray[np.uint8]:
     Like a digital detector's processing, it strengthens detail, which would otherwise drown in the range from
     lung to spine. All frames share one grey scale.
     """
-    shown = np.maximum(depths - max(depths.min(), 0), 0, dtype=np.float32)
+    # A picture that is all object starts at its thinnest part, unless it is all one thickness.
+    low = max(depths.min(), 0) if np.ptp(depths) > 1e-3 * depths.max() else 0
+    shown = np.maximum(depths - low, 0, dtype=np.float32, order="C")
     frames, thin = shown.reshape(-1, *shown.shape[-2:]), _white(shown) / 3
     for frame in frames:
         # Leaving air out of the local mean keeps a halo off the skin.
         solid = np.minimum(frame / thin, 1)
-        frame += _DETAIL_GAIN * solid * (frame - _blurred(frame * solid) / np.maximum(_blurred(solid), 1e-3))
+        detail = frame - _blurred(frame * solid) / np.maximum(_blurred(solid), 1e-3)
+        # A thin part beside a thick one is darkened, but never erased.
+        frame += np.maximum(_DETAIL_GAIN * solid * detail, -frame / 2)
     white = _white(shown)
-    pictures = [np.rint(255 * np.clip(frame / white, 0, 1) ** _GAMMA).astype(np.uint8) for frame in frames]
+    # Lungs need darkening and lone ribs need lifting, so the curve aims the object's median at mid-grey.
+    median = _percentile(shown, 50, above=white / 20) / white
+    gamma = np.clip(np.log(0.45) / np.log(np.clip(median, 0.01, 0.99)), 0.6, 1.4)
+    pictures = [np.rint(255 * np.clip(frame / white, 0, 1) ** gamma).astype(np.uint8) for frame in frames]
     return np.reshape(pictures, depths.shape)
 
 

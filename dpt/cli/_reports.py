@@ -80,8 +80,15 @@ _READERS: dict[str, Callable[[argparse.Namespace, bool], Report]] = {
         "a table of structures", describe.describe_structures(dpt.io.load_structures(arguments.file))
     ),
 }
-# A file that lacks these can still be described in part.
-_STAND_INS = {"spacing": [1.0], "pixel_size": [1.0], "detector_size": [2, 2]}
+# A file that lacks these can still be described in part. Where a distance or a pitch will do, the distance is
+# taken, since it suits pixels of any shape.
+_STAND_INS = {
+    "spacing": [1.0],
+    "detector_size": [2, 2],
+    "source_to_detector": 1000.0,
+    "pixel_size": [1.0],
+    "in_front": [0.0, 0.0, 0.0],
+}
 
 
 def _read(kind: str, arguments: argparse.Namespace, sized: bool) -> Report:
@@ -98,23 +105,23 @@ def _unnamed(message: object, arguments: argparse.Namespace) -> str:
 
 
 def _read_in_part(kind: str, arguments: argparse.Namespace) -> Report:
-    """Read a file, with stand-ins for the sizes that its refusal asks for. The refusal becomes a notice."""
-    try:
-        return _read(kind, arguments, True)
-    except ContractError as refusal:
-        asked = {
-            name: value
-            for name, value in _STAND_INS.items()
-            if getattr(arguments, name) is None and f"--{name.replace('_', '-')}" in str(refusal)
-        }
-        if not asked or arguments.output:
-            raise
+    """Read a file, with stand-ins for the facts that its refusals ask for. The refusals become notices."""
+    refusals: list[ContractError] = []
+    while True:
         try:
-            report = _read(kind, argparse.Namespace(**vars(arguments) | asked), False)
-        except ContractError:
-            raise refusal from None
-        report.notices.append(_unnamed(refusal, arguments))
-        return report
+            report = _read(kind, arguments, not refusals)
+        except ContractError as refusal:
+            refusals.append(refusal)
+            unset = (name for name in _STAND_INS if getattr(arguments, name) is None)
+            asked = next((name for name in unset if f"--{name.replace('_', '-')}" in str(refusal)), None)
+            if asked is None or arguments.output:
+                raise refusals[0] from None
+            arguments = argparse.Namespace(**vars(arguments) | {asked: _STAND_INS[asked]})
+        else:
+            # A refusal that asks for two facts is followed by one that asks for the second again.
+            last_flags = {str(refusal).rpartition("--")[2]: refusal for refusal in reversed(refusals)}
+            report.notices += (_unnamed(refusal, arguments) for refusal in reversed(last_flags.values()))
+            return report
 
 
 def report_on(arguments: argparse.Namespace, kinds: Sequence[str]) -> Report:

@@ -71,7 +71,10 @@ def framing_views(
                 else checked_shape("shape", shape, ("rows", "columns"), "rays")
             )
             pitch = np.full(2, (extent / sizes).max())
-        shape = shape or tuple(max(math.ceil(round(size, 6)), 1) for size in extent / pitch[::-1])
+        if shape is None:
+            # Too many pixels are refused below, but infinity cannot be rounded.
+            counts = extent / np.maximum(pitch[::-1], 1e-15 * extent)
+            shape = tuple(max(math.ceil(round(count, 6)), 1) for count in counts)
     views = tuple(
         carm_view(
             *angles,

@@ -74,6 +74,9 @@ def _placement(header: _Header, axes: int, notices: list[str]) -> Floats | None:
     # Each row is one axis. AnatomicalOrientation only restates it, and ITK ignores it too.
     directions = header.numbers(axes * axes, "TransformMatrix", "Rotation", "Orientation")
     origin = header.numbers(axes, "Offset", "Origin", "Position")
+    anatomy = header.text("AnatomicalOrientation").upper()
+    if "?" in anatomy or (directions is None and anatomy not in ("", "RAI")):
+        notices.append(f"its AnatomicalOrientation, {anatomy}, was not used; its world was taken as LPS")
     affine = np.eye(4)
     if directions is not None:
         affine[:3, :3] = directions.reshape(axes, axes)[:3, :3].T

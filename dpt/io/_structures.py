@@ -3,9 +3,10 @@
 import csv
 import io
 import re
+import unicodedata
 
 from dpt.contracts import ContractError
-from dpt.io._reading import PathLike, read_text, reading
+from dpt.io._reading import PathLike, one_line, read_text, reading
 
 # In order of preference, for a table that has several.
 _ID_HEADINGS = ("id", "labelid", "labelvalue", "value", "label", "index", "idx", "number")
@@ -18,7 +19,7 @@ _Columns = tuple[int, int, int | None]
 
 def structure_key(name: str) -> str:
     """Return the form in which names are compared: "Rib left 1" and "rib_left_1" are one name."""
-    return "_".join(name.casefold().replace("_", " ").split())
+    return "_".join(one_line(unicodedata.normalize("NFKC", name)).casefold().replace("_", " ").split())
 
 
 def _label_id(text: str) -> int | None:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from dpt._arguments import finite_array, one_of, positive_tuple
 from dpt._whole_files import check_writable, whole_file
 from dpt.contracts import ContractError
+from dpt.io._frames import has_dicom_mark
 from dpt.io._reading import PathLike, existing_path, files_in, reading, suffix
 from dpt.io._volume_headers import UNIT_NAMES, StoredVolume
 from dpt.volumes import GridSpec, Volume
@@ -33,21 +34,14 @@ _ARCHIVES = (".zip", ".7z", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _SMALLEST_LIKELY_MM = 2.0
 
 
-def _has_dicom_mark(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
-
-
 def volume_format(path: Path) -> str:
     """Name the format by the extension. DICOM is what is left, since its files often have none."""
     if path.is_dir():
         slices = files_in(path, (".tif", ".tiff"))
-        return _TIFF_FOLDER if slices and not any(map(_has_dicom_mark, files_in(path))) else "DICOM"
+        return _TIFF_FOLDER if slices and not any(map(has_dicom_mark, files_in(path))) else "DICOM"
     if suffix(path) in _ARCHIVES:
         raise ContractError("it is an archive; unpack it, and name the folder or file inside")
-    return (
-        "DICOM" if suffix(path) == ".img" and _has_dicom_mark(path) else _FORMATS.get(suffix(path), "DICOM")
-    )
+    return "DICOM" if suffix(path) == ".img" and has_dicom_mark(path) else _FORMATS.get(suffix(path), "DICOM")
 
 
 def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:

@@ -22,6 +22,11 @@ def test_tables_as_people_save_them(tmp_path, content):
     assert load_structures(tmp_path / "a.CSV") == {"spleen": (1,), "rib_left_1": (25,)}
 
 
+def test_composed_and_decomposed_accents_are_one_name(tmp_path):
+    (tmp_path / "a.csv").write_text("id,name\n1,c\u00f4te\n2,co\u0302te\n", encoding="utf-8")
+    assert load_structures(tmp_path / "a.csv") == {"c\u00f4te": (1, 2)}
+
+
 def test_a_group_names_all_its_members(tmp_path):
     (tmp_path / "a.csv").write_text("group,original_idx,structure,id\nribs,7,a,1\nribs,8,b,2\n,9,c,3\n")
     assert load_structures(tmp_path / "a.csv") == {"a": (1,), "b": (2,), "c": (3,), "ribs": (1, 2)}

@@ -209,6 +209,14 @@ def test_metaimage_skips_a_foreign_header_and_swaps_bytes(tmp_path, size):
     np.testing.assert_array_equal(dpt.load_volume(tmp_path / "a.mhd").values, VALUES)
 
 
+def test_an_anatomical_code_with_no_matrix_to_back_it_is_noticed(tmp_path):
+    VALUES.tofile(tmp_path / "a.raw")
+    (tmp_path / "a.mhd").write_text(
+        MHD.format("a.raw").replace("TransformMatrix", "AnatomicalOrientation = LPS\nX")
+    )
+    noticed(tmp_path / "a.mhd", "AnatomicalOrientation, LPS, was not used")
+
+
 def test_a_data_file_of_twice_the_size_is_noticed(tmp_path):
     VALUES.astype("f4").tofile(tmp_path / "a.raw")
     (tmp_path / "a.mhd").write_text(MHD.format("a.raw"))
@@ -293,6 +301,7 @@ def test_npy_objects_are_not_unpickled(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["formats/anatomical.nii", "formats/head.mha", "ct/chest/labels.nii.gz"])
+@pytest.mark.filterwarnings("ignore:.*AnatomicalOrientation")
 def test_real_files_agree_with_itk(data, name):
     theirs, ours = sitk.ReadImage(data / name), dpt.load_volume(data / name)
     np.testing.assert_array_equal(ours.values, sitk.GetArrayViewFromImage(theirs))
