@@ -86,7 +86,7 @@ def _mend(depths: Images, dead: NDArray[np.bool_]) -> None:
 
 
 def _from_counts(
-    values: NDArray, flat: NDArray | None, dark: NDArray | None, notices: list[str]
+    values: NDArray, flat: NDArray | None, dark: NDArray | None, notices: list[str], turning: bool
 ) -> Converted:
     shape = values.shape[1:]
     offset = _mean_image("dark", np.zeros(()) if dark is None else dark, shape)
@@ -108,7 +108,7 @@ def _from_counts(
         )
     usual = float(np.percentile(open_beam[lit], 75))
     dead = ~(lit & np.isfinite(offset)) | (open_beam < _DEAD * usual)
-    if len(counts) >= _VIEWS_TO_JUDGE:
+    if turning and len(counts) >= _VIEWS_TO_JUDGE:
         dead |= counts.max(axis=0) <= 0
     if dead.all():
         raise ContractError("no pixel is brighter than the dark field")
@@ -134,16 +134,25 @@ def _from_counts(
 
 
 def to_depths(
-    values: NDArray, pixels: str | None, flat: NDArray | None, dark: NDArray | None, notices: list[str]
+    values: NDArray,
+    pixels: str | None,
+    flat: NDArray | None,
+    dark: NDArray | None,
+    notices: list[str],
+    *,
+    turning: bool = False,
 ) -> Converted:
-    """Convert (frames, rows, columns). `flat` and `dark` are one number, an image or a stack to average."""
+    """Convert (frames, rows, columns). `flat` and `dark` are one number, an image or a stack to average.
+
+    If the object is `turning`, a pixel that never counts is dead. In a cine run it is only collimated.
+    """
     _check_finite(values)
     corrected = flat is not None or dark is not None
     if pixels is None:
         pixels = "counts" if corrected else _assumed_pixels(values, notices)
     if one_of("pixels", pixels, PIXELS) == "counts":
         with np.errstate(invalid="ignore", over="ignore"):
-            return _from_counts(values, flat, dark, notices)
+            return _from_counts(values, flat, dark, notices, turning)
     if corrected:
         raise ContractError(
             f"flat and dark fields correct counts, but the values are {pixels!r}; check {named('pixels')}"

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._arguments import checked_shape, finite_number
+from dpt._arguments import checked_shape, finite_number, one_of
 from dpt.contracts import ContractError
 from dpt.geometry import View
+from dpt.io._depths import PIXELS
 from dpt.io._facts import Facts
 from dpt.io._own_json import parse_record, views_from_records
 from dpt.io._reading import reading, suffix
@@ -35,6 +36,7 @@ class Frames:
         view_notices: Notices that lapse when the views come from elsewhere.
         spacing_mm: (column pitch, row pitch), if stated.
         detector_origin_mm: The origin of an ITK image, which RTK's geometry refers to.
+        number: DICOM's InstanceNumber, which orders the files of a series.
     """
 
     values: NDArray
@@ -45,6 +47,7 @@ class Frames:
     view_notices: list[str] = field(default_factory=list)
     spacing_mm: tuple[float, ...] | None = None
     detector_origin_mm: tuple[float, ...] | None = None
+    number: int | None = None
     notices: list[str] = field(default_factory=list)
 
 
@@ -78,7 +81,12 @@ def own_frames(values: NDArray, text: str) -> Frames:
         finite_number(name, record.get(name, "missing")) for name in ("depth_step", "depth_at_zero")
     )
     depths = values if values.dtype.kind == "f" else values * np.float32(step) + np.float32(first)
-    return Frames(depths, "depth", views, views_are_whole=views is not None)
+    return Frames(
+        depths,
+        one_of("its pixels", record.get("pixels", "depth"), PIXELS),
+        views,
+        views_are_whole=views is not None,
+    )
 
 
 def grey(colours: NDArray, notices: list[str]) -> NDArray:

@@ -11,7 +11,9 @@ import numpy as np
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 
-_COMMENT = re.compile(r"#|%|//")
+# A spreadsheet's error, such as #N/A or #DIV/0!, must not hide its row as a comment.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|%|//")
+_BRACKETED = re.compile(r"\(\s*[0-9][0-9.]*\s*\)")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([ed][-+]?[0-9]+)?", re.IGNORECASE)
 _NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
@@ -75,9 +77,12 @@ def read_blocks(text: str) -> list[Block]:
     """Return the rows of numbers in a text, grouped under the lines of words before them."""
     lines: list[tuple[int, list[str]]] = []
     for index, raw in enumerate(text.split("\n"), 1):
-        line = _COMMENT.split(raw, maxsplit=1)[0].translate(_BLANKS).strip()
+        bare = _COMMENT.split(raw, maxsplit=1)[0]
+        line = bare.translate(_BLANKS).strip()
         if len(line) > _LONGEST_LINE:
             raise ContractError(f"line {index} has {len(line):,} characters; a table of numbers is needed")
+        if (found := _BRACKETED.search(bare)) and not re.search("[a-df-z]", bare, re.IGNORECASE):
+            raise ContractError(f"line {index} holds {found[0]:.30}; if that is negative, use a minus sign")
         if cells := _cells(line):
             lines.append((index, cells))
     # One comma that cannot mark thousands shows what all of them mean.
@@ -89,7 +94,7 @@ def read_blocks(text: str) -> list[Block]:
             for c in cells
             if len(c) < 400
         ]
-        if 2 * sum(numeric) > len(cells) or (sum(numeric) and re.match(r"[-+.0-9]", cells[0])):
+        if 2 * sum(numeric) > len(cells) or (sum(numeric) and re.match(r"[-+.#0-9]", cells[0])):
             parse = _finite if decimal_commas else number
             blocks[-1].rows.append([parse(cell, f"line {index}") for cell in cells])
             blocks[-1].lines.append(index)

@@ -1,6 +1,7 @@
 """dpt's own small JSON records, each of which names its format and version."""
 
 import json
+import re
 import reprlib
 from collections.abc import Sequence
 from dataclasses import asdict, fields
@@ -9,8 +10,10 @@ from typing import Any
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, ParallelGeometry, View
 from dpt.io._facts import check_view_count
+from dpt.io._reading import PathLike, suffix
 
 _VERSION = 1
+_COMMENT_LINE = re.compile(r"^[ \t]*(#|//).*", re.MULTILINE)
 _BEAMS: dict[str, type[View]] = {"cone": DetectorGeometry, "parallel": ParallelGeometry}
 
 
@@ -40,8 +43,15 @@ def _plain_number(text: str) -> float | int:
     return int(value) if value.is_integer() and abs(value) < 2**31 else value
 
 
+def is_json(path: PathLike, text: str) -> bool:
+    return suffix(path) == ".json" or _COMMENT_LINE.sub("", text).lstrip().startswith("{")
+
+
 def parse_record(text: str, kind: str) -> dict[str, Any]:
-    record = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_plain_number)
+    """Return a record of a version that can be read. Whole lines may be comments."""
+    record = json.loads(
+        _COMMENT_LINE.sub("", text), object_pairs_hook=_without_repeats, parse_float=_plain_number
+    )
     found = record.get("format") if isinstance(record, dict) else None
     if found != f"dpt-{kind}":
         raise ContractError(f"its \"format\" is {reprlib.repr(found)}; 'dpt-{kind}' is needed")

@@ -15,7 +15,7 @@ from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import rigid_matrices
 from dpt.io._number_tables import one_table, read_blocks
-from dpt.io._own_json import parse_record, record_text
+from dpt.io._own_json import is_json, parse_record, record_text
 from dpt.io._reading import PathLike, existing_path, read_text, reading, suffix
 
 _ITK_HEADER = "#Insight Transform File V1.0"
@@ -77,7 +77,7 @@ def _read(path: Path) -> ArrayLike:
                 raise ContractError("it does not hold a linear ITK transform")
         return _from_itk(path.read_bytes(), ".h5")
     text = read_text(path, most_bytes=16 * 2**20)
-    if text.lstrip().startswith("{"):
+    if is_json(path, text):
         return finite_array('its "matrix"', parse_record(text, "pose").get("matrix", "missing"))
     if suffix(path) == ".tfm" or "Insight Transform File" in text:
         return _from_itk_text(text)

@@ -1,6 +1,5 @@
 """The pixels of DICOM radiographs, and what they say about the beam."""
 
-import math
 import warnings
 from pathlib import Path
 
@@ -9,9 +8,9 @@ import pydicom
 from numpy.typing import NDArray
 from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut
-from pydicom.uid import ImplicitVRLittleEndian
 
 from dpt.contracts import ContractError
+from dpt.io._dicom_pixels import stored_pixels
 from dpt.io._dicom_views import frame_tag, tagged_pitch, tagged_views
 from dpt.io._facts import Facts, check_view_count
 from dpt.io._frames import Frames, grey, own_frames, stack_shape
@@ -31,14 +30,11 @@ def _stored_values(dataset: Dataset, notices: list[str]) -> NDArray:
     frames = int(dataset.get("NumberOfFrames") or 1)
     check_view_count(frames)
     shape = stack_shape((frames, int(dataset.Rows), int(dataset.Columns)))
-    syntax = dataset.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian).value
-    # Run-length and JPEG coding of a blank frame stay well within this ratio.
-    if syntax.is_compressed and math.prod(shape) > 20_000 * len(dataset.PixelData):
-        raise ContractError(f"it is truncated: its tags describe {math.prod(shape):,} pixels")
     if dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
         raise ContractError("it is in palette colour; a grey image is needed")
-    values = dataset.pixel_array
-    return (grey(values, notices) if dataset.get("SamplesPerPixel", 1) == 3 else values).reshape(shape)
+    if dataset.get("SamplesPerPixel", 1) == 3:
+        return grey(dataset.pixel_array, notices).reshape(shape)
+    return stored_pixels(dataset)
 
 
 def _own_record(dataset: Dataset) -> str | None:
@@ -93,6 +89,7 @@ def read_dicom(path: Path, facts: Facts, as_stored: bool, placed: bool) -> Frame
         warnings.simplefilter("ignore")
         dataset = pydicom.dcmread(path, force=True)
         frames = _frames(dataset, as_stored)
+        frames.number = number if isinstance(number := dataset.get("InstanceNumber"), int) else None
         if frames.views is None:
             frames.spacing_mm = tagged_pitch(dataset, frames.notices)
         if frames.views is None and placed:

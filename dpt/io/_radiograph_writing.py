@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,6 +18,9 @@ from dpt.io._frames import PNG_KEY, TIFF_TAG, real_stack
 from dpt.io._own_json import record_text, view_records
 from dpt.io._reading import PathLike, suffix
 
+if TYPE_CHECKING:
+    from PIL.PngImagePlugin import PngInfo
+
 _Views = tuple[View, ...] | None
 _LEVELS = 2**16 - 1
 # Tags that an angiographic image must have, if only empty.
@@ -27,10 +31,13 @@ _EMPTY_TAGS = (
 )
 
 
-def _record(depths: NDArray, views: _Views, step: float = 1.0, first: float = 0.0) -> str:
+def _record(
+    depths: NDArray, views: _Views, step: float = 1.0, first: float = 0.0, pixels: str = "depth"
+) -> str:
     return record_text(
         "radiograph",
         shape=depths.shape,
+        pixels=pixels,
         depth_step=step,
         depth_at_zero=first,
         views=views and view_records(views),
@@ -97,15 +104,26 @@ def _write_tiff(depths: NDArray, views: _Views, path: Path) -> None:
     )
 
 
+def _png_chunks(record: str) -> "PngInfo":
+    from PIL.PngImagePlugin import PngInfo
+
+    chunks = PngInfo()
+    chunks.add_text(PNG_KEY, record)
+    return chunks
+
+
+def picture_chunks(picture: NDArray, view: View | None) -> "PngInfo":
+    """Return the `pnginfo` by which a picture is read back as bone bright, with its view."""
+    return _png_chunks(_record(picture[None], (view,) if view else None, pixels="scaled_depth"))
+
+
 def _write_png(depths: NDArray, views: _Views, path: Path) -> None:
-    from PIL import Image, PngImagePlugin
+    from PIL import Image
 
     if len(depths) > 1:
         raise ContractError(f"depths has {len(depths)} frames, and a PNG holds one; use .dcm or .tif")
     levels, record = _quantised(depths, views)
-    chunks = PngImagePlugin.PngInfo()
-    chunks.add_text(PNG_KEY, record)
-    Image.fromarray(levels[0]).save(path, format="PNG", pnginfo=chunks)
+    Image.fromarray(levels[0]).save(path, format="PNG", pnginfo=_png_chunks(record))
 
 
 _WRITERS = {".dcm": _write_dicom, ".tif": _write_tiff, ".tiff": _write_tiff, ".png": _write_png}

@@ -1,7 +1,9 @@
 """A folder of projections, with its geometry file and its flat and dark fields."""
 
+import csv
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,43 +11,42 @@ import numpy as np
 from dpt.contracts import ContractError
 from dpt.io._facts import Facts, named
 from dpt.io._frames import IMAGE_SUFFIXES, Frames, has_dicom_mark, read_frames, stack_shape
+from dpt.io._number_tables import one_table, read_blocks
 from dpt.io._reading import decode_text, files_in, natural_order, read_text, reading, suffix
 from dpt.io._scan_archives import RawScan
 
-GEOMETRY_SUFFIXES = (".json", ".xml", ".xtekct", ".geom", ".txt", ".csv")
+_TABLE_SUFFIXES = (".geom", ".txt", ".csv")
+GEOMETRY_SUFFIXES = (".json", ".xml", ".xtekct", *_TABLE_SUFFIXES)
 _MARKS = re.compile(r'"dpt-views"|<RTKThreeDCircularGeometry|\[XTekCT\]', re.IGNORECASE)
-_TABLE_NAMES = re.compile(r"geom|matri|vec|view", re.IGNORECASE)
 # "io" and "di" are the names that FleX-ray scanners use.
 _FLAT = re.compile(r"(?<![a-z])(flat|white|air|open[ _-]?beam)([ _-]?field)?s?(?![a-z])|^(io|i0|ff)(?![a-z])")
 _DARK = re.compile(r"(?<![a-z])dark([ _-]?field)?s?(?![a-z])|^(di|df)(?![a-z])")
 
 
-def _is_marked(path: Path) -> bool:
+def _start_of(path: Path) -> str:
     with path.open("rb") as file:
-        return bool(_MARKS.search(decode_text(file.read(2**16))))
+        return decode_text(file.read(2**16))
+
+
+def _is_table(path: Path) -> bool:
+    """Whether a file could hold matrices or vectors, unlike the logs and notes that lie beside them."""
+    try:
+        if suffix(path) == ".npy":
+            shape = np.load(path, mmap_mode="r", allow_pickle=False).shape
+            return shape[1:] in ((3, 4), (12,)) and not path.stem[-1].isdigit()
+        return one_table(read_blocks("\n".join(_start_of(path).split("\n")[:60]))).shape[1] in (4, 12)
+    except (ValueError, EOFError, csv.Error):
+        return suffix(path) == ".geom"
 
 
 def geometry_in(folder: Path) -> Path | None:
-    """Return the folder's geometry file: one that says it is, else a table named like one, else any table."""
-    texts = files_in(folder, GEOMETRY_SUFFIXES)
-    tables = [path for path in texts if suffix(path) in (".geom", ".txt", ".csv")]
-    found = (
-        [path for path in texts if _is_marked(path)]
-        or [
-            path
-            for path in tables + files_in(folder, [".npy"])
-            if _TABLE_NAMES.search(path.name) and not _numbered_image(path)
-        ]
-        or [path for path in tables if not re.match(r"readme|licen[cs]e|notes?\b", path.name.casefold())]
-    )
+    """Return the folder's geometry file: one that says that it is, or else a table of the right width."""
+    found = [path for path in files_in(folder, GEOMETRY_SUFFIXES) if _MARKS.search(_start_of(path))]
+    found = found or [path for path in files_in(folder, (*_TABLE_SUFFIXES, ".npy")) if _is_table(path)]
     if len(found) > 1:
         names = ", ".join(path.name for path in found[:4])
         raise ContractError(f"several files may be its geometry ({names}); choose one as {named('geometry')}")
     return found[0] if found else None
-
-
-def _numbered_image(path: Path) -> bool:
-    return suffix(path) == ".npy" and path.stem[-1].isdigit()
 
 
 def _images_in(folder: Path) -> list[Path]:
@@ -72,26 +73,44 @@ def _projections(images: list[Path], notices: list[str]) -> list[Path]:
 
 def joined(files: list[Path], facts: Facts, *, as_stored: bool = False, placed: bool = False) -> Frames:
     """Read files of one size into one stack."""
-    first = read_frames(files[0], facts, as_stored=as_stored, placed=placed)
-    stack_shape((len(files) * len(first.values), *first.values.shape[1:]))
-    stacks = [first.values]
-    for path in files[1:]:
-        frames = read_frames(path, facts, as_stored=as_stored, placed=placed)
+    parts: list[Frames] = []
+    for path in files:
+        parts.append(read_frames(path, facts, as_stored=as_stored, placed=placed))
+        first, last = parts[0], parts[-1]
+        size = last.values.shape[1:]
         with reading(path):
-            if frames.values.shape[1:] != first.values.shape[1:]:
-                raise ContractError(
-                    f"its size is {frames.values.shape[1:]}, but {files[0].name} has {first.values.shape[1:]}"
-                )
-            if (frames.pixels, frames.values.dtype.kind == "f") != (
-                first.pixels,
-                first.values.dtype.kind == "f",
-            ):
+            if size != first.values.shape[1:]:
+                raise ContractError(f"its size is {size}, but {files[0].name} has {first.values.shape[1:]}")
+            if (last.pixels, last.values.dtype.kind == "f") != (first.pixels, first.values.dtype.kind == "f"):
                 raise ContractError(f"its values are of another kind than those of {files[0].name}")
-        stacks.append(frames.values)
-        first.views = first.views + frames.views if first.views and frames.views else None
-        first.notices += [notice for notice in frames.notices if notice not in first.notices]
-    first.values = np.concatenate(stacks) if len(stacks) > 1 else first.values
-    return first
+        stack_shape((len(files) * len(first.values), *size))
+    if len({part.number for part in parts} - {None}) == len(parts):
+        parts.sort(key=lambda part: part.number or 0)
+    return replace(
+        parts[0],
+        values=np.concatenate([part.values for part in parts]) if len(parts) > 1 else parts[0].values,
+        views=tuple(view for part in parts for view in part.views or ())
+        if all(p.views for p in parts)
+        else None,
+        missing=next((part.missing for part in parts if part.missing), ()),
+        notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
+    )
+
+
+def _check_order(files: list[Path]) -> None:
+    """Names such as -10 and 0.25 are angles, and counting would put them in an order that nobody meant."""
+    found = [re.findall(r"(?:(?<![a-z0-9])-)?[0-9]+(?:\.[0-9]+)*", path.stem.casefold()) for path in files]
+    if len(set(map(len, found))) > 1:
+        return
+    # The first number that changes decides the order.
+    numbers = next((each for each in zip(*found, strict=True) if len(set(each)) > 1), ())
+    signed = len({number[0] == "-" for number in numbers}) > 1
+    decimal = max((number.count(".") for number in numbers), default=0) == 1
+    if signed or (decimal and np.any(np.diff(np.abs(np.array(numbers, float))) < 0)):
+        raise ContractError(
+            f"its file names hold signs or decimals ({files[0].name}, {files[1].name}), which leave their "
+            "order unclear; number them 1, 2, 3"
+        )
 
 
 def _is_field(pattern: re.Pattern[str], path: Path) -> bool:
@@ -138,6 +157,8 @@ def read_folder(
     if not files:
         raise ContractError("it holds no projections (TIFF, PNG, DICOM, .npy, MetaImage or NRRD)")
     frames = joined(files, facts, as_stored=as_stored, placed=geometry is None)
+    if frames.number is None and frames.views is None:
+        _check_order(files)
     frames.notices += notices
     flat, dark = (joined(group, Facts()).values if group else None for group in (flats, darks))
     for name, group in (("flat", flats), ("dark", darks)):

@@ -134,5 +134,5 @@ def load_scan(
             flats, darks = raw.flat if flats is None else flats, raw.dark if darks is None else darks
         if pixels is None and flats is None:
             _refuse_transmission(frames.values)
-        done = to_depths(frames.values, pixels, flats, darks, frames.notices)
+        done = to_depths(frames.values, pixels, flats, darks, frames.notices, turning=True)
     return Scan(done.depths, views, done.counts, done.open_beam, (*frames.notices, *view_notices))

@@ -12,7 +12,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
 from dpt.io._facts import Facts, stated
-from dpt.io._own_json import parse_record, record_text, view_records, views_from_records
+from dpt.io._own_json import is_json, parse_record, record_text, view_records, views_from_records
 from dpt.io._reading import PathLike, existing_path, read_text, reading, suffix
 from dpt.io._view_tables import views_from_table, views_from_text
 
@@ -21,7 +21,7 @@ def _read(path: PathLike, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
     if suffix(path) == ".npy":
         return views_from_table(np.load(path, mmap_mode="r", allow_pickle=False), facts)
     text = read_text(path)
-    if text.lstrip().startswith("{"):
+    if is_json(path, text):
         return views_from_records(parse_record(text, "views").get("views")), facts.unused()
     if text.lstrip().startswith("<"):
         from dpt.io._rtk import read_rtk

@@ -1,5 +1,6 @@
 """Views from tables of numbers: projection matrices, ASTRA vectors and K, R, t calibrations."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from dpt.io._facts import Facts, check_view_count, named
 from dpt.io._number_tables import Block, one_table, read_blocks
 
 _CALIBRATION = {"image size": (2,), "camera matrix": (3, 3), "rotation": (3, 3), "translation": (3,)}
+_ASTRA_COLUMNS = [vector + axis for vector in "sduv" for axis in "xyz"]
 _SCALES = ("spacing_mm", "source_to_detector_mm")
 
 
@@ -132,4 +134,9 @@ def views_from_text(text: str, facts: Facts) -> tuple[tuple[View, ...], list[str
     blocks = read_blocks(text)
     if any(block.heading in ("image size", "camera matrix") for block in blocks) and len(blocks) > 1:
         return _calibrated_view(blocks, facts)
-    return views_from_table(one_table(blocks), facts)
+    table = one_table(blocks)
+    # Columns that have ASTRA's names are taken by name.
+    names = re.sub(r"\b(source|src|ray)(?=[xyz])", "s", blocks[0].heading.replace("_", "")).split()
+    if sorted(names) == sorted(_ASTRA_COLUMNS) and table.shape[1] == 12:
+        table = table[:, [names.index(name) for name in _ASTRA_COLUMNS]]
+    return views_from_table(table, facts)

@@ -6,13 +6,16 @@ import pytest
 import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
+from imagecodecs import jpeg8_encode
 from PIL import Image
 from pydicom import Dataset
+from pydicom.encaps import encapsulate
 from support.views import as_text, assert_same_rays, random_view, seeds, write_radiograph
 
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, view_to_matrix
 from dpt.io import load_radiograph, save_radiograph, save_views
+from dpt.io._radiograph_writing import picture_chunks
 
 COUNTS = np.linspace(100, 4000, 40).reshape(5, 8).astype(np.uint16)
 DEPTHS = np.log(4000 / COUNTS)
@@ -229,6 +232,22 @@ def test_a_grey_picture_saved_in_colour_can_be_declared_bone_bright(tmp_path):
     )
 
 
+def test_a_marked_picture_is_read_with_bone_bright_and_its_view(tmp_path):
+    picture, view = np.uint8(5 * np.arange(40).reshape(5, 8)), random_view(0)
+    Image.fromarray(picture).save(tmp_path / "a.png", pnginfo=picture_chunks(picture, view))
+    image = load_radiograph(tmp_path / "a.png")
+    assert image.views == (view,)
+    np.testing.assert_allclose(image.depths[0], picture / 195, atol=1e-6)
+
+
+def test_a_cine_run_in_lossless_jpeg_is_decoded(tmp_path):
+    dataset = pydicom.dcmread(write_radiograph(tmp_path / "a.dcm", [COUNTS] * 2, **LINEAR))
+    dataset.PixelData = encapsulate([jpeg8_encode(COUNTS, lossless=True, bitspersample=12)] * 2)
+    dataset.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLosslessSV1
+    dataset.save_as(tmp_path / "a.dcm")
+    np.testing.assert_allclose(load_radiograph(tmp_path / "a.dcm").depths, [DEPTHS] * 2, atol=1e-5)
+
+
 def test_stated_flat_and_dark_levels_give_true_depths(load):
     image = load(LINEAR, COUNTS + 50, flat=8050, dark=50)
     np.testing.assert_allclose(image.depths[0], DEPTHS + np.log(2), atol=1e-5)
@@ -244,7 +263,7 @@ def test_a_constant_image_has_no_depth(load, tags):
     [
         ({"Modality": "CT"}, "Modality is CT"),
         ({"Rows": 60000, "Columns": 60000}, "the limit is"),
-        ({"Rows": 30000, "Columns": 30000}, "less than expected"),
+        ({"Rows": 30000, "Columns": 30000}, "truncated"),
         ({**ARM_TAGS, "PositionerPrimaryAngleIncrement": [1, 2]}, "2 values"),
     ],
 )

@@ -103,7 +103,15 @@ def test_a_folder_of_dicom_projections_places_itself_and_shares_one_open_beam(tm
     tags |= {"PositionerSecondaryAngle": 0, "PixelIntensityRelationship": "LIN"}
     for number, angle in enumerate(ANGLES):
         counts = np.rint(60000 * np.exp(-DEPTHS[number]))
-        write_radiograph(tmp_path / f"IM{number}", counts, bits=16, PositionerPrimaryAngle=angle, **tags)
+        write_radiograph(
+            tmp_path / f"IM{7 * number % 12}",
+            counts,
+            bits=16,
+            InstanceNumber=number,
+            PositionerPrimaryAngle=angle,
+            **tags,
+        )
+    (tmp_path / "log.txt").write_text("Tube at 80 kV\n12 images")
     scan = load_scan(tmp_path)
     assert_same_rays(scan.views, [carm_view(angle, shape=(5, 8)) for angle in ANGLES])
     np.testing.assert_allclose(scan.depths, DEPTHS, atol=1e-4)
@@ -129,6 +137,15 @@ def test_a_folder_that_does_not_add_up_is_refused(tmp_path, spoil, words):
     save_views(VIEWS, write_folder(tmp_path) / "views.json")
     spoil(tmp_path)
     with pytest.raises(ContractError, match=words):
+        load_scan(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("-10", "0", "10"), ("0", "0.25", "0.5")])
+def test_files_named_by_angle_are_not_put_in_a_wrong_order(tmp_path, names):
+    for name in names:
+        write_folder(tmp_path, [FLAT], f"at_{name}.tif")
+    save_views(VIEWS[:3], tmp_path / "views.json")
+    with pytest.raises(ContractError, match="order unclear"):
         load_scan(tmp_path)
 
 

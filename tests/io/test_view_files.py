@@ -202,16 +202,30 @@ def test_astra_vectors_are_told_from_matrices_or_the_layout_is_asked_for(load, p
         ("1 2 3 4\n5 6 7 nan\n8 9 10 11", DETECTOR, "line 2 holds 'nan'"),
         ("1,2,3,4\n5,,7,8\n8,9,10,11", DETECTOR, "line 2 holds ''"),
         ("1;2;3;1,536\n5;6;7;8\n8;9;10;11", DETECTOR, "thousands"),
+        ("1,2,3,4\n#DIV/0!,6,7,8\n8,9,10,11", DETECTOR, "line 2 holds '#DIV/0!'"),
+        ("1,2,3,4\n5,(6.5),7,8\n8,9,10,11", DETECTOR, "use a minus sign"),
         (NIKON.replace("SrcToObject", "X"), {}, "SrcToObject is missing"),
         (NIKON.replace("=12", "=2000000000"), {}, "2,000,000,000 views"),
         (NIKON.replace("X=8", "X=2000000000"), {}, "the limit is"),
         (NIKON.replace("Name=ball", "AngularStep=15"), {}, "more than once"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_missing_or_unclear_fact_is_named_with_the_file(load, text, facts, words):
     with pytest.raises(ContractError, match=rf"geometry\.txt: .*{words}"):
         load(text, **facts)
+
+
+def test_columns_with_astras_names_may_come_in_any_order(load):
+    names = ["srcX", "srcY", "srcZ", "dX", "dY", "dZ", "uX", "uY", "uZ", "vX", "vY", "vZ"]
+    text = ",".join(names[::-1]) + "\n" + as_text(geometry.views_to_astra(CIRCLE)[:, ::-1], ",")
+    assert_same_rays(load(text, shape=(5, 8)), CIRCLE)
+
+
+@pytest.mark.parametrize("name", ["views.json", "scan.xtekct", "camera.txt"])
+def test_comment_lines_change_nothing(load, name):
+    text, facts = TEXTS[name]
+    assert load("# Room 2\n" + text.replace("\n", "\n  # checked\n"), **facts) == load(text, **facts)
 
 
 def test_a_stated_fact_that_changes_nothing_is_reported(load):
