@@ -72,6 +72,15 @@ def test_a_bright_voxel_is_centred_on_its_matrixs_projection(parallel):
     np.testing.assert_allclose(centre, (row / scale, column / scale), atol=0.02)
 
 
+def test_turning_grid_and_view_by_30_degrees_keeps_the_image(volume):
+    turn, grid = geometry.se3_exp([0, 0, 0, 0, 0, np.radians(30)])[:3, :3], volume.grid
+    turned = dpt.Volume(
+        volume.values, GridSpec(grid.shape, grid.spacing_mm, turn @ grid.origin_mm, turn), "per_mm"
+    )
+    before, after = (geometry.carm_view(angle, 10, shape=SHAPE, spacing_mm=PITCH) for angle in (5, 35))
+    np.testing.assert_allclose(dpt.render(turned, after), dpt.render(volume, before), atol=1e-4)
+
+
 def rtk_images(itk, volume, rtk_geometry, origin, pitch=PITCH):
     images = []
     blank = np.zeros((len(rtk_geometry.GetGantryAngles()), *SHAPE), np.float32)
