@@ -2,10 +2,13 @@ import numpy as np
 import pytest
 
 from dpt.contracts import ContractError
+from dpt.geometry import carm_view, se3_exp
 from dpt.spectral import SpectralSpec
+from dpt.volumes import GridSpec
 
 torch = pytest.importorskip("torch")
-expected_signal = pytest.importorskip("dpt.torch").expected_signal
+bridge = pytest.importorskip("dpt.torch")
+expected_signal = bridge.expected_signal
 
 ENERGIES, TABLE = [40.0, 60.0, 80.0], [[0.3, 0.2, 0.1], [0.9, 0.4, 0.2]]
 SPEC = SpectralSpec(ENERGIES, TABLE)
@@ -37,6 +40,21 @@ def test_values_and_gradients_match_plain_torch(shape, dtype):
 
 def test_gradcheck_passes():
     assert torch.autograd.gradcheck(lambda *x: expected_signal(*x, SPEC), inputs(), rtol=1e-6, atol=1e-6)
+
+
+def test_gradients_pass_through_the_projector_to_densities_and_pose():
+    grid, view = (
+        GridSpec((3, 4, 5), (6, 7, 8), (-12, -10, -8)),
+        carm_view(20, shape=(3, 4), spacing_mm=(6, 6)),
+    )
+    densities, photons = inputs((2, *grid.shape), torch.float32)
+    pose = torch.tensor(se3_exp([1, -2, 3, 0.1, 0.2, -0.1]), requires_grad=True)
+    gradients = []
+    for function in (expected_signal, in_plain_torch):
+        paths = torch.stack([bridge.project(density / 30, pose, grid, view) for density in densities])
+        gradients.append(torch.autograd.grad(function(paths, photons, SPEC).log().sum(), (densities, pose)))
+    assert all(gradient.any() for gradient in gradients[0])
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)
 
 
 def test_it_compiles_to_one_graph():
