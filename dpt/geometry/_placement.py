@@ -52,9 +52,9 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
 
     reach = float(np.linalg.norm(middle - view.source_mm)) if isinstance(view, DetectorGeometry) else width
     if reach < 5 and size > 10 * reach:
-        return f"the view spans {reach:.3g} mm and the volume {size:.3g} mm, so the view is likely in metres, not mm"
+        return f"the view is likely in metres, not mm: it spans {reach:.3g} and the volume {size:.3g}"
     if size < 2 and width > 50 * size:
-        return f"the volume spans {size:.3g} mm and the detector {width:.3g} mm, so the volume is likely in metres, not mm"
+        return f"the volume is likely in metres, not mm: it spans {size:.3g} and the detector {width:.3g}"
     if isinstance(view, DetectorGeometry):
         normal = np.cross(view.u, view.v)
         if abs((middle - view.source_mm) @ normal) < 1e-9 * reach or reach == 0:

@@ -7,6 +7,15 @@ if find_spec("torch") is None:
 
 from dpt.torch._dense_h0 import TopoH0Loss, h0_persistence
 from dpt.torch._grid_h0 import GridH0Loss, grid_h0_persistence
+from dpt.torch._projection import Projector, project
 from dpt.torch._spectral import expected_signal
 
-__all__ = ["GridH0Loss", "TopoH0Loss", "expected_signal", "grid_h0_persistence", "h0_persistence"]
+__all__ = [
+    "GridH0Loss",
+    "Projector",
+    "TopoH0Loss",
+    "expected_signal",
+    "grid_h0_persistence",
+    "h0_persistence",
+    "project",
+]

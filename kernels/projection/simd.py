@@ -9,13 +9,13 @@ from dpt.kernels.simd import simd_options
 
 HEADERS = ("quads.h", "rays.h", "bricks.h", "samples.h", "rules.h", "traversal.h", "projection.h")
 _RULES = {"midpoint": "Midpoint", "cell_gauss": "CellGauss", "joseph": "Joseph"}
-_TILE_SIDE = 32
+_TILE_ROWS, _TILE_RAYS = 16, 512
 
 
 def tiles_per_view(rows: int, columns: int) -> int:
     """Count the tiles as `Tiling` in traversal.h cuts them."""
-    width = min(columns, _TILE_SIDE**2 // min(rows, _TILE_SIDE))
-    height = min(rows, _TILE_SIDE**2 // width)
+    width = min(columns, _TILE_RAYS // min(rows, _TILE_ROWS))
+    height = min(rows, _TILE_RAYS // width)
     return -(-rows // height) * -(-columns // width)
 
 

@@ -149,7 +149,9 @@ private:
             for (int plane = 0; plane < planes; ++plane) from[plane * width + count - 1] += from[plane * width + count];
 
         int blocked_planes = 0;
-        const int blocked = count & ~7;
+        // The sheet is zero beyond the box, so whole blocks may run on wherever the volume does.
+        const int rounded = (count + 7) & ~7;
+        const int blocked = first + rounded <= width && rounded <= axes.size[A] - inner.low[A] && box.high[A] == inner.high[A] ? rounded : count & ~7;
         if (a_stride == 1) {
             blocked_planes = planes;
             for (int plane = 0; plane < planes; ++plane)

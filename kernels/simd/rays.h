@@ -5,6 +5,8 @@
 
 // Vectors wider than a register never cross a library boundary, so their ABI does not matter.
 #pragma clang diagnostic ignored "-Wpsabi"
+// Warp leaves this off on the CPU. "on" fuses within an expression only, so results are repeatable.
+#pragma clang fp contract(on)
 
 namespace dpt {
 

@@ -18,24 +18,30 @@ template <class R> struct Span {
     Mask<R> live;
 };
 
-// Calls the action for a sample at `t`, or for two Gauss nodes at `t -+ offset`, in the cell that holds `t`.
-template <int COUNT, class R, class Field, class Action>
-DPT_INLINE void sample_cell(const Packet<R>& p, const Field& field, Action& action, int first_cell, int last_cell,
-                            Vec<R> t, Vec<R> offset, Vec<R> weight, Mask<R> live) {
-    using V = Vec<R>;
-    // Rounding may put a sample a hair outside the slab that counted it.
-    const V least = R(first_cell - field.corner[M]), most = R(last_cell - field.corner[M]);
-    const V at[3] = {clamp(p.local(field, M) + t, least, most + 1), p.local(field, A) + t * p.slope_a, p.local(field, B) + t * p.slope_b};
-    const V cell[3] = {lesser(floor(at[M]), most), floor(at[A]), floor(at[B])};
-    Node<V> nodes[COUNT] = {{t, {at[M] - cell[M], at[A] - cell[A], at[B] - cell[B]}}};
-    if constexpr (COUNT == 2) {
-        const Node<V> middle = nodes[0];
-        const V shift[3] = {offset, offset * p.slope_a, offset * p.slope_b};
-        nodes[0].t = t - offset, nodes[1].t = t + offset;
-        for (int i = 0; i < 3; ++i) nodes[0].within[i] = middle.within[i] - shift[i], nodes[1].within[i] = middle.within[i] + shift[i];
+// The rules locate a batch of samples before they read any. One loop that did both would be a chain of
+// latencies too long for the processor to overlap.
+constexpr int BATCH = MOST_PLANES;
+
+template <class R, class Field> struct Sample {
+    typename Field::Cell cell;
+    Node<Vec<R>> node;
+
+    Sample() = default;
+    DPT_INLINE Sample(const Packet<R>& p, const Field& field, int first_cell, int last_cell, Vec<R> t) {
+        using V = Vec<R>;
+        // Rounding may put a sample a hair outside the slab that counted it.
+        const V least = R(first_cell - field.corner[M]), most = R(last_cell - field.corner[M]);
+        const V m = clamp(p.local(field, M) + t, least, most + 1), plane = lesser(floor(m), most);
+        const V a = p.local(field, A) + t * p.slope_a, b = p.local(field, B) + t * p.slope_b;
+        cell = field.cell(plane, floor(a), floor(b));
+        node = {t, {m - plane, a - floor(a), b - floor(b)}};
     }
-    action.in_cell(field, field.cell(cell[M], cell[A], cell[B]), nodes, weight, live);
-}
+
+    template <class Action> DPT_INLINE void visit(const Field& field, Action& action, Vec<R> weight, Mask<R> live) const {
+        const Node<Vec<R>> nodes[1] = {node};
+        action.in_cell(field, cell, nodes, weight, live);
+    }
+};
 
 // What the rules that sample inside cells share. A slab is 15 cells, so its brick is 16 planes.
 struct CellRule {
@@ -83,9 +89,13 @@ struct Midpoint : CellRule {
     template <class R, class Field, class Action>
     static DPT_INLINE void march(const Packet<R>& p, int low, int high, const Field& field, Action& action) {
         const Vec<R> begin = samples_before(p, low), end = samples_before(p, high + 1);
-        Vec<R> k = begin + R(0.5);
-        for (int left = __builtin_reduce_max(convert<int>(end - begin)); left > 0; --left, k += 1)
-            sample_cell<1>(p, field, action, low, high, k * p.step, Vec<R>(0), Vec<R>(1), k < end);
+        Vec<R> located = begin + R(0.5), visited = located;
+        for (int left = __builtin_reduce_max(convert<int>(end - begin)); left > 0; left -= 2 * BATCH) {
+            Sample<R, Field> samples[2 * BATCH];
+            const int count = lesser(left, 2 * BATCH);
+            for (int i = 0; i < count; ++i, located += 1) samples[i] = {p, field, low, high, located * p.step};
+            for (int i = 0; i < count; ++i, visited += 1) samples[i].visit(field, action, Vec<R>(1), visited < end);
+        }
     }
 };
 
@@ -116,10 +126,26 @@ struct CellGauss : CellRule {
         }
         // Each round passes a plane, and planes are at least 1 apart in t, so this ends.
         for (V t = part.from; any(t < part.to);) {
-            const V end = lesser(lesser(next[M], part.to), lesser(next[A], next[B])), width = end - t;
-            sample_cell<2>(p, field, action, low, high, t + R(0.5) * width, R(0.28867513459481288) * width, width, width > 0);
-            for (int i = 0; i < 3; ++i) next[i] += next[i] <= end ? gap[i] : V(0);
-            t = end;
+            Sample<R, Field> middles[2 * BATCH];
+            V widths[2 * BATCH];
+            int count = 0;
+            for (; count < 2 * BATCH && any(t < part.to); ++count) {
+                const V end = lesser(lesser(next[M], part.to), lesser(next[A], next[B]));
+                widths[count] = end - t;
+                middles[count] = {p, field, low, high, t + R(0.5) * widths[count]};
+                for (int i = 0; i < 3; ++i) next[i] += next[i] <= end ? gap[i] : V(0);
+                t = end;
+            }
+            for (int k = 0; k < count; ++k) {
+                const Node<V>& middle = middles[k].node;
+                const V offset = R(0.28867513459481288) * widths[k];
+                Node<V> nodes[2] = {{middle.t - offset}, {middle.t + offset}};
+                for (int i = 0; i < 3; ++i) {
+                    nodes[0].within[i] = middle.within[i] - offset * slope[i];
+                    nodes[1].within[i] = middle.within[i] + offset * slope[i];
+                }
+                action.in_cell(field, middles[k].cell, nodes, widths[k], widths[k] > 0);
+            }
         }
     }
 };
@@ -132,19 +158,25 @@ struct Joseph {
     template <class R, class Field, class Action>
     static DPT_INLINE void march(const Packet<R>& p, int low, int high, const Field& field, Action& action) {
         using V = Vec<R>;
-        const auto planes = [&](auto is_live) __attribute__((always_inline)) {
+        const bool whole = all((p.first <= R(low)) & (p.last >= R(high)));
+        if (!whole && !any(span(p, low, high).live)) return;
+        const int count = high - low + 1;
+        typename Field::Cell cells[BATCH];
+        V within_a[BATCH], within_b[BATCH], t = R(low) - p.low[M];
+        for (int i = 0; i < count; ++i, t += 1) {
+            const V a = p.local(field, A) + t * p.slope_a, b = p.local(field, B) + t * p.slope_b;
+            cells[i] = field.cell(floor(a), floor(b));
+            within_a[i] = a - floor(a), within_b[i] = b - floor(b);
+        }
+        const auto visit = [&](auto is_live) __attribute__((always_inline)) {
             V m = R(low);
-            for (int plane = low; plane <= high; ++plane, m += 1) {
-                const V t = m - p.low[M];
-                const V a = p.local(field, A) + t * p.slope_a, b = p.local(field, B) + t * p.slope_b;
-                const Node<V> node = {t, {0, a - floor(a), b - floor(b)}};
-                action.on_plane(field, field.cell(floor(a), floor(b)), plane - field.corner[M], node, is_live(m));
+            for (int i = 0; i < count; ++i, m += 1) {
+                const Node<V> node = {m - p.low[M], {0, within_a[i], within_b[i]}};
+                action.on_plane(field, cells[i], low + i - field.corner[M], node, is_live(m));
             }
         };
-        if (all((p.first <= R(low)) & (p.last >= R(high))))
-            planes([](V) { return Mask<R>(-1); });
-        else if (any(span(p, low, high).live))
-            planes([&](V m) { return (m >= p.first) & (m <= p.last); });
+        if (whole) visit([](V) { return Mask<R>(-1); });
+        else visit([&](V m) { return (m >= p.first) & (m <= p.last); });
     }
     // endregion book:joseph-packet
 
@@ -175,15 +207,15 @@ struct Joseph {
             const Mask<R> live = convert<R>(needed ? D(1) : D(0)) > 0;
             const Vec<R> t = convert<R>(chords.hit ? (e == 0 ? 0.5 * width : chords.length - 0.5 * width) : D(0));
             const Vec<R> amount = live ? convert<R>(weight) : Vec<R>(0);
-            const int last_cell = field.axes.size[M] - 1;
+            const Sample<R, VolumeField<R>> sample(p, field, -1, field.axes.size[M] - 1, t);
             if constexpr (Action::GRADIENT) {
                 Action probe;
-                sample_cell<1>(p, field, probe, -1, last_cell, t, Vec<R>(0), Vec<R>(1), live);
+                sample.visit(field, probe, Vec<R>(1), live);
                 const Vec<R> along = probe.gradient[M] + p.slope_a * probe.gradient[A] + p.slope_b * probe.gradient[B];
                 slide[e] = convert<double>(e == 0 ? -probe.value : probe.value) + 0.5 * width * convert<double>(along);
                 action.absorb(probe, amount);
             } else {
-                sample_cell<1>(p, field, action, -1, last_cell, t, Vec<R>(0), amount, live);
+                sample.visit(field, action, amount, live);
             }
         }
     }

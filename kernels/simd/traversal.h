@@ -2,11 +2,12 @@
 
 namespace dpt {
 
-constexpr int TILE_SIDE = 32, TILE_RAYS = TILE_SIDE * TILE_SIDE;
+// Measured: larger tiles push their bricks out of the second cache, and smaller ones copy more margin.
+constexpr int TILE_ROWS = 16, TILE_RAYS = 512;
 // With more voxels than this for each sample, copying a brick costs more than reading the volume.
 constexpr int MOST_VOXELS_A_SAMPLE = 24;
 
-// A rectangle of one view's pixels. Rays are numbered down its columns.
+// A rectangle of one view's pixels.
 struct Tile {
     int view, number, row, column, rows, columns;
 };
@@ -16,7 +17,7 @@ struct Tiling {
     int rows, columns, down, across, views;
 
     explicit Tiling(const Scene& scene) : views(scene.view_count) {
-        columns = lesser(scene.columns, TILE_RAYS / lesser(scene.rows, TILE_SIDE));
+        columns = lesser(scene.columns, TILE_RAYS / lesser(scene.rows, TILE_ROWS));
         rows = lesser(scene.rows, TILE_RAYS / columns);
         down = (scene.rows - 1) / rows + 1, across = (scene.columns - 1) / columns + 1;
     }
@@ -30,20 +31,22 @@ struct Tiling {
     }
 };
 
-// The pixels of one packet. Lanes beyond the tile are not `present`.
+// The pixels of one packet. Packets run down the columns of strips of N rows, so that one packet finds
+// most of its voxels where the last left them, in the first cache. Lanes beyond the tile are not `present`.
 template <int N> struct Pixels {
     Vec<double, N> row, column;
     Mask<double, N> present;
     Vec<int, N> ray;
 
     DPT_INLINE Pixels(const Scene& scene, const Tile& tile, int packet) {
+        const int top = packet / tile.columns * N, height = lesser(N, tile.rows - top);
         Vec<double, N> number;
         for (int lane = 0; lane < N; ++lane) number[lane] = lane;
-        number += double(packet * N);
-        present = number < double(tile.rows * tile.columns);
+        number += double(packet % tile.columns * N);
+        present = number < double(height * tile.columns);
         number = present ? number : 0.0;
-        const Vec<double, N> x = floor((number + 0.5) * (1.0 / tile.rows));
-        row = number - x * double(tile.rows) + double(tile.row), column = x + double(tile.column);
+        const Vec<double, N> x = floor((number + 0.5) * (1.0 / height));
+        row = number - x * double(height) + double(tile.row + top), column = x + double(tile.column);
         ray = convert<int>((row + double(tile.view) * scene.rows) * double(scene.columns) + column);
     }
 };

@@ -1,6 +1,8 @@
 """Random scenes, and the projector's calls on NumPy arrays."""
 
+import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import warp as wp
@@ -18,6 +20,8 @@ from dpt.volumes import GridSpec
 
 RULES = ("midpoint", "cell_gauss", "joseph")
 IDENTITY = np.array([1.0, 0, 0, 0, 1, 0, 0, 0, 1, 0, 0, 0])
+KINDS = ("outside", "source_inside", "detector_inside", "parallel")
+CASES = json.loads((Path(__file__).parents[1] / "projection/cases.json").read_text())
 
 
 @dataclass
@@ -34,12 +38,27 @@ class Scene:
         return replace(self, **changes)
 
 
+def case_scene(case):
+    grid, view = GridSpec(**case["grid"]), DetectorGeometry(**case["view"])
+    return Scene(grid, [view], np.array(case["pose"]), np.array(case["mu"], np.float32))
+
+
+def cube_scene(views, mu=1.0, side=16):
+    """A cube of 1 mm voxels about the origin."""
+    grid = GridSpec((side,) * 3, (1, 1, 1), ((1 - side) / 2,) * 3)
+    return Scene(grid, views, IDENTITY, np.broadcast_to(np.float32(mu), grid.shape).ravel())
+
+
+def one_ray(source, pixel):
+    return DetectorGeometry(source, pixel, (1, 0, 0), (0, 1, 0), (1, 1), (1, 1))
+
+
 def random_pose(rng, reach=2.0):
     return np.concatenate([Rotation.random(rng=rng).as_matrix().ravel(), rng.uniform(-reach, reach, 3)])
 
 
 def random_view(rng, radius, shape, kind):
-    """A view of the ball of `radius` about the origin: "outside", "source_inside", "detector_inside" or "parallel"."""
+    """A view of the ball of `radius` about the origin, of one of KINDS."""
     u, v, beam = Rotation.random(rng=rng).as_matrix()
     v = v + rng.uniform(-0.2, 0.2) * u
     v /= np.linalg.norm(v)

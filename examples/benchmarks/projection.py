@@ -1,0 +1,221 @@
+"""The projector and its derivatives beside RTK and nanodrr. Images are compared before times."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import warp as wp
+from measuring import alternate, parser, print_header
+from peers import nanodrr_camera, nanodrr_subject, rtk_back_projector, rtk_projector
+from workloads import Projector, chest, orbit, scan
+
+import dpt
+
+
+def error(image, exact):
+    """The root mean square difference, as a share of the largest depth."""
+    return float(np.sqrt(np.mean((np.float64(image) - exact) ** 2)) / exact.max())
+
+
+def agree(name, image, expected):
+    if not error(image, expected) < 0.02:
+        sys.exit(f"{name} does not agree with dpt: the error is {error(image, expected):.3g}")
+
+
+def one_by_one(calls):
+    """A call a view, so that no tool gains from sharing voxels between views."""
+    return lambda: [call() for call in calls]
+
+
+def forward_of(projectors):
+    return one_by_one([projector.forward for projector in projectors])
+
+
+def report(seconds, peer, count=1, notes=None):
+    for name, value in seconds.items():
+        print(
+            f"  {name:34}{1e3 * value / count:9.1f} ms{seconds[peer] / value:7.1f}x  {(notes or {}).get(name, '')}",
+            flush=True,
+        )
+
+
+def against_rtk(mu, grid, device):
+    for side, count, rounds in ((200, 8, 5), (1024, 3, 3)):
+        views = orbit(grid, count, side)
+        exact = Projector(mu, grid, views, device, "cell_gauss", "exact").image()
+        # RTK gets all views in one call, which spreads its set-up.
+        calls = {"RTK Joseph (CPU)": rtk_projector(mu, grid, views)}
+        images = {name: call() for name, call in calls.items()}
+        for rule, numerics in (
+            ("joseph", "fast"),
+            ("joseph", "exact"),
+            ("cell_gauss", "fast"),
+            ("cell_gauss", "exact"),
+        ):
+            projectors = [Projector(mu, grid, [view], device, rule, numerics) for view in views]
+            calls[f"{rule}, {numerics}"] = forward_of(projectors)
+            images[f"{rule}, {numerics}"] = np.concatenate([projector.image() for projector in projectors])
+        agree("RTK", images["RTK Joseph (CPU)"], exact)
+        notes = {name: f"error {error(image, exact):.1e}" for name, image in images.items()}
+        print(f"Chest, {side}x{side}, a view; errors are against exact cell_gauss")
+        report(alternate(calls, rounds), "RTK Joseph (CPU)", count, notes)
+
+
+def pose_gradient_call(tool, mu, grid, views, device):
+    """Return a call that renders each view and differentiates the sum of its squares by the pose."""
+    import torch
+    from nanodrr.drr import render
+
+    from dpt.torch import Projector as TorchProjector
+
+    if tool == "dpt":
+        gradient = wp.zeros(6, dtype=wp.float64, device=device)
+
+        def both(projector):
+            projector.forward()
+            projector.backward(projector.depths, out_pose=gradient)
+
+        projectors = [Projector(mu, grid, [view], device, "midpoint") for view in views]
+        return lambda: [both(projector) for projector in projectors]
+    if tool == "dpt.torch":
+        tensor, pose = torch.from_numpy(mu).to(device), torch.eye(4, device=device, requires_grad=True)
+        modules = [TorchProjector(grid, view, integration="midpoint") for view in views]
+        return lambda: [module(tensor, pose).square().sum().backward() for module in modules]
+    subject, cameras = nanodrr_subject(mu, grid, device), [nanodrr_camera(view, device) for view in views]
+    return lambda: [
+        render(subject, k, rt.requires_grad_(), *rest).square().sum().backward() for k, rt, *rest in cameras
+    ]
+
+
+def against_nanodrr(mu, grid, device):
+    import torch
+    from nanodrr.drr import render
+
+    views = orbit(grid, 3, 200)
+    subject = nanodrr_subject(mu, grid, device)
+    cameras = [nanodrr_camera(view, device) for view in views]
+    calls = {"nanodrr": torch.no_grad()(lambda: torch.cat([render(subject, *camera) for camera in cameras]))}
+    image, expected = (
+        calls["nanodrr"]()[:, 0].cpu().numpy(),
+        Projector(mu, grid, views, device, "midpoint").image(),
+    )
+    agree("nanodrr", image, expected)
+    for numerics in ("fast", "exact"):
+        calls[f"midpoint, {numerics}"] = forward_of(
+            [Projector(mu, grid, [v], device, "midpoint", numerics) for v in views]
+        )
+    print("Chest, 200x200, 500 samples, a view")
+    report(
+        alternate(calls, 3),
+        "nanodrr",
+        len(views),
+        {"nanodrr": f"differs from dpt by {error(image, expected):.1e}"},
+    )
+    print("The same with the pose gradient")
+    calls = {
+        tool: pose_gradient_call(tool, mu, grid, views, device) for tool in ("nanodrr", "dpt", "dpt.torch")
+    }
+    report(alternate(calls, 3), "nanodrr", len(views))
+
+
+def memory_growth(tool, mu, grid):
+    """Print how far one warmed-up forward and gradient raise the resident memory, in MiB. Linux only."""
+
+    def resident(field):
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+    pose_gradient_call(tool, mu, grid, orbit(grid, 1, 4), "cpu")()
+    call = pose_gradient_call(tool, mu, grid, orbit(grid, 1, 200), "cpu")
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    call()
+    print(f"  {tool:34}{resident('VmHWM') - before:9.1f} MiB")
+
+
+def working_memory(data):
+    print("Peak working memory of that, beyond the volume, each in a new process", flush=True)
+    for tool in ("nanodrr", "dpt", "dpt.torch"):
+        subprocess.run(
+            [sys.executable, __file__, "--memory-of", tool, *(["--data", data] if data else [])], check=True
+        )
+
+
+def on_the_scan(device):
+    mu, grid, views = scan()
+    projector = Projector(mu, grid, views, device, active_pose=False, active_volume=True)
+    depths, out = (
+        projector.image(),
+        wp.array(np.zeros(grid.voxels, np.float32), device=device, copy=device != "cpu"),
+    )
+    forward = {"RTK Joseph (CPU)": rtk_projector(mu, grid, views), "joseph, fast": projector.forward}
+    back = {
+        "RTK Joseph (CPU)": rtk_back_projector(depths, grid, views),
+        "joseph, fast": lambda: projector.backward(projector.depths, out_mu=out),
+    }
+    back["joseph, fast"]()
+    agree("RTK's projection", forward["RTK Joseph (CPU)"](), depths)
+    # RTK's volume ends at the outer voxels' centres, so those voxels differ.
+    inner = (slice(1, -1),) * 3
+    agree("RTK's back projection", back["RTK Joseph (CPU)"]()[inner], out.numpy().reshape(grid.shape)[inner])
+    for title, calls in (("forward", forward), ("volume VJP against back projection", back)):
+        print(f"Scan, 90 views: {title}")
+        report(alternate(calls, 1), "RTK Joseph (CPU)")
+
+
+def scaling(mu, grid, device):
+    def on_threads(count, projector):
+        dpt.set_num_threads(count)
+        try:
+            return projector.image()
+        finally:
+            dpt.set_num_threads(None)
+
+    for side, count in ((200, 8), (1024, 1)) if device == "cpu" else ():
+        projector = Projector(mu, grid, orbit(grid, count, side), device)
+        same = on_threads(1, projector).tobytes() == on_threads(2, projector).tobytes()
+        print(
+            f"Threads: chest, {side}x{side}, joseph, fast; the bits are {'the same' if same else 'DIFFERENT'}"
+        )
+        calls = {f"{n} thread{'s' * (n > 1)}": lambda n=n, p=projector: on_threads(n, p) for n in (1, 2)}
+        report(alternate(calls, 7), "1 thread", count)
+    print("Ten times the rays: chest, joseph, fast; time for a million rays")
+    sizes = {
+        "4 views of 200x200": (4, 200),
+        "40 views of 200x200": (40, 200),
+        "1 view of 1024x1024": (1, 1024),
+        "1 view of 3238x3238": (1, 3238),
+    }
+    seconds = alternate(
+        {name: Projector(mu, grid, orbit(grid, *size), device).forward for name, size in sizes.items()}, 2
+    )
+    report(
+        {name: seconds[name] * 1e6 / (n * side**2) for name, (n, side) in sizes.items()}, "4 views of 200x200"
+    )
+
+
+def main():
+    options = parser(__doc__)
+    options.add_argument("--only", nargs="+", choices=["rtk", "nanodrr", "memory", "scan", "scaling"])
+    options.add_argument(
+        "--memory-of", choices=["nanodrr", "dpt", "dpt.torch"], help="measure one tool's memory"
+    )
+    arguments = options.parse_args()
+    device, (mu, grid) = arguments.device, chest(arguments.data)
+    if arguments.memory_of:
+        return memory_growth(arguments.memory_of, mu, grid)
+    print_header("Projection", device, "itk-rtk", "nanodrr", "torch")
+    parts = {
+        "rtk": lambda: against_rtk(mu, grid, device),
+        "nanodrr": lambda: against_nanodrr(mu, grid, device),
+        "memory": lambda: sys.platform == "linux" and device == "cpu" and working_memory(arguments.data),
+        "scan": lambda: on_the_scan(device),
+        "scaling": lambda: scaling(mu, grid, device),
+    }
+    for name in arguments.only or parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
