@@ -64,6 +64,24 @@ def descend_kernel() -> wp.Kernel:
 
 
 @cache
+def wide_sum_kernel() -> wp.Kernel:
+    """Adds `part` to an FP64 total, or starts the total with it, and leaves the rounded total in `part`."""
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def wide_sum(
+        first: int, shares: Shares, part: wp.array[wp.float32], starts: bool, total: wp.array[wp.float64]
+    ) -> None:
+        thread = first + wp.tid()
+        for item in range(_items(shares, thread, part.shape[0])):
+            i = thread * shares.apart + item * shares.stride
+            value = wp.float64(part[i]) + wp.where(starts, wp.float64(0.0), total[i])
+            total[i] = value
+            part[i] = wp.float32(value)
+
+    return wide_sum
+
+
+@cache
 def dot_kernel() -> wp.Kernel:
     @wp.kernel(module="unique", enable_backward=False)
     def dot(

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import finite_number, flag, one_of, whole_number
 from dpt._reconstruction import checkpoints, memory
-from dpt._reconstruction.cgls import Cgls
+from dpt._reconstruction.cgls import Cgls, sums_widely
 from dpt._reconstruction.fdk import FILTERS, Fdk
 from dpt._reconstruction.field_of_view import grid_for, require_overlap
 from dpt._reconstruction.measurements import Measurements
@@ -199,7 +199,12 @@ def _require_memory(setting: Setting, plan: _Plan, fdk: Fdk | None, *, keeps_che
     else:
         rays = -(-views // setting.team.size) * pixels
         on_device = memory.solver_bytes(
-            plan.method, voxels, rays, plan.subsets, regularised=plan.regularisation > 0
+            plan.method,
+            voxels,
+            rays,
+            plan.subsets,
+            regularised=plan.regularisation > 0,
+            wide_sums=sums_widely(setting.team),
         )
         if keeps_checkpoint:
             on_host += 4 * max(voxels, views * pixels if plan.method == "cgls" else 0)

@@ -9,6 +9,7 @@ import warp as wp
 from dpt.contracts import ContractError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 # The limit, the use, and the key of the file cache that can be dropped; for versions 2 and 1.
 _CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -16,10 +17,12 @@ _CGROUP_FILES = (
 )
 
 
-def solver_bytes(method: str, voxels: int, rays: int, subsets: int, *, regularised: bool) -> int:
+def solver_bytes(
+    method: str, voxels: int, rays: int, subsets: int, *, regularised: bool, wide_sums: bool
+) -> int:
     """Return what a solver allocates in a process that holds `rays` rays."""
     if method == "cgls":
-        return 4 * (3 * voxels + 2 * rays)
+        return 4 * ((5 if wide_sums else 3) * voxels + 2 * rays)
     volumes = 3 if method == "sart" else 7 if regularised else 4
     # Copies of the measurements, with SART's weights or an open beam for each view; and a subset's buffers.
     return 4 * (volumes * voxels + (1 if method == "tv" else 2) * rays + 4 * -(-rays // subsets))
@@ -28,8 +31,7 @@ def solver_bytes(method: str, voxels: int, rays: int, subsets: int, *, regularis
 def _container_room() -> float:
     """Return the room under the limits of this process's control groups, as a container or Slurm sets."""
     room = float("inf")
-    membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, group = line.split(":", 2)
         for controller, limit, use, cache in _CGROUP_FILES:
             if controller not in controllers.split(","):

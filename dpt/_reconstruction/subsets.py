@@ -14,8 +14,6 @@ from dpt._reconstruction.total_variation import TotalVariation, voxel_size_mm
 
 # Dual steps of TV in a pass, at least. They are spread over the subsets.
 _TV_ROUNDS = 6
-# The default weight of TV, in standard deviations of the noise in a voxel's gradient.
-_TV_STRENGTH = 1.0
 # Voxels that few rays cross would otherwise take steps without bound.
 _LEAST_CURVATURE = 0.02
 _MOST_MOMENTUM = 0.95
@@ -43,7 +41,8 @@ class OrderedSubsets(Solver):
     ) -> None:
         super().__init__(setting)
         views = range(len(setting.views))
-        systems = [System(setting, views[subset::subsets]) for subset in visiting_order(subsets)]
+        mine = slice(self._team.rank, None, self._team.size)
+        systems = [System(setting, views[subset::subsets][mine]) for subset in visiting_order(subsets)]
         most = max(system.rays for system in systems)
         self._rays = self._vectors.zeros(most)
         self._gradient = self._new_volume()
@@ -66,10 +65,11 @@ class OrderedSubsets(Solver):
         self._ahead = self.volume if method == "sart" else self._new_volume()
         self._weight, self._rounds = 0.0, -(-_TV_ROUNDS // subsets)
         if method != "sart" and regularisation:
+            # The default weight of TV is the standard deviation that noise gives a voxel's gradient.
             # A ray's squared weights in the voxels add up to about half its length times a voxel's size.
             variance = self._team.total(exposure) * voxel_size_mm(setting.grid) / 2 / setting.grid.voxels
             noise = measured.noise(weighted=method == "poisson") * math.sqrt(variance)
-            self._weight = regularisation * _TV_STRENGTH * noise / subsets
+            self._weight = regularisation * noise / subsets
         self._tv = TotalVariation(setting.grid, self._team.device, setting.backend) if self._weight else None
 
     def _add_term(self, system: System, measured: Measurements, method: str, spare: wp.array) -> float:
@@ -89,6 +89,7 @@ class OrderedSubsets(Solver):
         self._terms.append(term)
         weighted = lengths * term.curvatures()
         system.transpose(vectors.holding(weighted), self.volume, out=self._gradient)
+        self._team.add_up(self._gradient)
         rays.zero_()
         self._first_misfit += term.differentiate(rays, 0)[1]
         return float(weighted.sum(dtype=np.float64))
@@ -104,6 +105,7 @@ class OrderedSubsets(Solver):
             term.system.project(point, out=depths)
             seeds, part = term.differentiate(depths, done)
             term.system.transpose(seeds, point, out=gradient)
+            self._team.add_up(gradient)
             misfit += part
             if self._tv is None:
                 self._vectors.descend(point, self._steps, gradient, out=point)

@@ -1,4 +1,4 @@
-"""The projector and its transpose over a set of views, of which each process holds a share."""
+"""The projector and its transpose over some of the views."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,37 +29,32 @@ class Setting:
 
 
 class System:
-    """The matrix A of the views `chosen`. Ray vectors hold this process's share; volumes are whole."""
+    """The matrix A of the views in `share`, which may be none."""
 
-    def __init__(self, setting: Setting, chosen: range) -> None:
-        self._team = team = setting.team
-        share = chosen[team.rank :: team.size]
+    def __init__(self, setting: Setting, share: range) -> None:
+        device = setting.team.device
         self._share = slice(share.start, share.stop, share.step)
         self.rays = len(share) * setting.views[0].pixels
-        self._pose = wp.array(pack_pose(np.eye(4)), dtype=wp.float64, device=team.device)
+        self._pose = wp.array(pack_pose(np.eye(4)), dtype=wp.float64, device=device)
         if self.rays:
             views = setting.views[self._share]
             self._workspace = prepare_projection(
-                setting.grid, views, _SPEC, device=team.device, backend=setting.backend
+                setting.grid, views, _SPEC, device=device, backend=setting.backend
             )
 
     def share_of(self, images: NDArray) -> NDArray:
-        """Return this process's views of (V, rows, columns) images, without copying them."""
+        """Return the share's views of (V, rows, columns) images, without copying them."""
         return images[self._share]
 
     def project(self, volume: wp.array, *, out: wp.array) -> None:
         if self.rays:
             project_optical_depth(volume, self._pose, workspace=self._workspace, out_L=out, validate=False)
 
-    # region book:sharded-transpose
     def transpose(self, rays: wp.array, volume: wp.array, *, out: wp.array) -> None:
-        """Write the back projection of every process's rays. The values of `volume` do not matter."""
+        """Write the back projection of `rays`. The values of `volume` do not matter."""
         if self.rays:
             projection_vjp(
                 volume, self._pose, adj_L=rays, workspace=self._workspace, out_mu=out, validate=False
             )
         else:
             out.zero_()
-        self._team.add_up(out)
-
-    # endregion book:sharded-transpose

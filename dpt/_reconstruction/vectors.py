@@ -5,7 +5,7 @@ import warp as wp
 from numpy.typing import NDArray
 
 from dpt._runtime.launcher import Launcher
-from dpt.kernels.solvers import Shares, combine_kernel, descend_kernel, dot_kernel
+from dpt.kernels.solvers import Shares, combine_kernel, descend_kernel, dot_kernel, wide_sum_kernel
 
 # Enough threads to fill a GPU, and few enough partial sums to copy from it.
 _PARTIAL_SUMS = 1 << 17
@@ -38,6 +38,10 @@ class Vectors:
     def descend(self, x: wp.array, steps: wp.array, gradient: wp.array, *, out: wp.array) -> None:
         """out = max(x - steps * gradient, 0)."""
         self._share_out(descend_kernel(), out.size, x, steps, gradient, out)
+
+    def add_widely(self, part: wp.array, total: wp.array, *, starts: bool) -> None:
+        """Add `part` to the FP64 `total`, or start the total with it. `part` becomes the rounded total."""
+        self._share_out(wide_sum_kernel(), part.size, part, starts, total)
 
     def dot(self, x: wp.array, y: wp.array) -> float:
         return self.total(dot_kernel(), x, y)

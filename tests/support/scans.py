@@ -63,3 +63,22 @@ def htc_disc(data):
     scan, pixel_mm = load_scan(folder / "htc2022_ta_full.mat"), 0.1483223
     published, segmented = only_array("recon_fbp") / pixel_mm, only_array("recon_fbp_seg") > 0
     return scan.depths, scan.views, centred_grid((1, 512, 512), pixel_mm), published, segmented
+
+
+def exact_scan():
+    """Return depths, views and a grid made of small whole numbers, so they are the same on every machine."""
+    views = [
+        DetectorGeometry(
+            (50 * s, -50 * c, 0), (-25 * s - 4 * c, 25 * c - 4 * s, 1), (c, s, 0), (0, 0, -1), (2, 2), (2, 5)
+        )
+        for c, s in ((1, 0), (0.6, 0.8), (0, 1), (-0.8, 0.6), (-1, 0), (0, -1))
+    ]
+    depths = (np.arange(60).reshape(6, 2, 5) * 7 % 11 + 5) / 16
+    return depths, views, GridSpec((2, 3, 4), (2, 2, 1), (-3, -2, -0.5))
+
+
+def save_scan(path, depths, angles_deg, pitch_mm):
+    """Write a cone-beam scan with the distances of CONE, in diffct's layout."""
+    distances = {"sid": CONE["source_to_isocentre_mm"], "sdd": CONE["source_to_detector_mm"]}
+    np.savez(path, sinogram=depths, angles=-np.radians(angles_deg), du=pitch_mm, dv=pitch_mm, **distances)
+    return path
