@@ -80,7 +80,7 @@ def simd_backprojection_kernel() -> wp.Kernel:
         sizes: wp.vec3i,
         strides: wp.vec3i,
         out_volume: wp.array[wp.float32],
-    ): ...
+    ) -> None: ...
 
     @wp.kernel(module="unique", module_options=simd_options("backprojection.h"))
     def simd_backproject(

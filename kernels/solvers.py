@@ -1,7 +1,7 @@
 """The vector updates and the data terms of the iterative solvers.
 
-Each thread takes a share of the items. A kernel that sums leaves one partial sum a thread, and those are added
-on the host in a fixed order, so a result does not depend on the number of threads.
+Each thread takes a share of the items. A kernel that sums leaves one partial sum a thread, and those are
+added on the host in a fixed order, so a result does not depend on the number of threads.
 """
 
 from functools import cache
@@ -129,7 +129,7 @@ def squares_kernel() -> wp.Kernel:
 
 @cache
 def poisson_kernel() -> wp.Kernel:
-    """Turns expected counts into the gradient, in depth, of the negative log likelihood. Sums the deviance."""
+    """Turns expected counts into the gradient, in depth, of minus the log likelihood. Sums the deviance."""
 
     @wp.kernel(module="unique", enable_backward=False)
     def poisson_deviance(

@@ -99,7 +99,7 @@ def simd_half_step_kernel() -> wp.Kernel:
         weight: float,
         is_dual: bool,
         descends: bool,
-    ): ...
+    ) -> None: ...
 
     @wp.kernel(module="unique", module_options=simd_options("total_variation.h"))
     def simd_tv_half_step(

@@ -53,6 +53,8 @@ class Backprojector(Workspace):
         order = [along, *(axis for axis in range(3) if axis != along)]
         self._sizes = wp.vec3i(*sizes[order].tolist())
         self._strides = wp.vec3i(*np.cumprod([1, *sizes[:2]])[order].tolist())
+        length, wide, deep = sizes[order].tolist()
+        self._threads = length * -(-wide // THREAD_RUN) * deep
         ordered = np.ascontiguousarray(self._matrices[:, :, [*order, 3]])
         if self.backend is Backend.SIMD:
             upright = self._drift(along, sizes) < _UPRIGHT_DRIFT
@@ -94,6 +96,5 @@ class Backprojector(Workspace):
             views = (self._ordered[12 * first :], self._upright[first:])
             self._run.workers(simd_backprojection_kernel(), -(-voxels // 4096), images, *views, *layout)
         else:
-            threads = self._sizes[0] * -(-self._sizes[1] // THREAD_RUN) * self._sizes[2]
             matrices = self._ordered[3 * first :]
-            self._run.each(backprojection_kernel(), threads, images, matrices, *layout, grain=256)
+            self._run.each(backprojection_kernel(), self._threads, images, matrices, *layout, grain=256)

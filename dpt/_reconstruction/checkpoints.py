@@ -112,7 +112,7 @@ class Checkpoint:
         if not done:
             return 0
         for name, (size, dtype) in solver.layout().items():
-            values = np.zeros(size, dtype)
+            values: NDArray = np.zeros(size, dtype)
             with team.together(f"read the checkpoint {self._path}"):
                 if self._leads:
                     with self._opened() as archive:

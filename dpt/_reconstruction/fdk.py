@@ -139,7 +139,7 @@ class Fdk:
         """Add the views in `share` to the volume, yielding after each batch how many are done."""
         if not share:
             return
-        device = out_volume.device
+        device = wp.get_device(out_volume.device)
         projector = Backprojector(
             self._grid.shape, self._matrices[share], self._image_shape, device=device, backend=backend
         )

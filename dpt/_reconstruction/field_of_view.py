@@ -54,7 +54,7 @@ def grid_for(
 
 
 def _shadowed(detectors: Detectors, centre: Floats) -> tuple[Floats, Floats]:
-    """Return the detectors' corners, (4, V, 3), and (column, row) pitches, slid along the rays to `centre`."""
+    """Return the detectors' corners (4, V, 3) and (column, row) pitches, slid along the rays to `centre`."""
     edges = product((-0.5, detectors.rows - 0.5), (-0.5, detectors.columns - 0.5))
     corners = np.array([detectors.points(row, column) for row, column in edges])
     pitches = np.linalg.norm([detectors.column_steps, detectors.row_steps], axis=-1)

@@ -136,7 +136,7 @@ def reconstruct(
             _require_memory(setting, plan, fdk, keeps_checkpoint=checkpoint is not None)
         kept = None
         if checkpoint is not None or team.size > 1:
-            job = {
+            job: checkpoints.Job = {
                 "method": method,
                 "images": checkpoints.digest_of_images(*images),
                 "views": checkpoints.digest_of_views(listed),

@@ -67,6 +67,6 @@ def require_memory(job: str, device: wp.Device, on_device: int, on_host: int) ->
     for place, needed, free in needs:
         if needed > free:
             raise ContractError(
-                f"{job} needs about {needed / 1e9:.3g} GB of {place}, but {max(free, 0) / 1e9:.3g} GB is free; "
-                "use larger voxels, a smaller grid or binned images"
+                f"{job} needs about {needed / 1e9:.3g} GB of {place}, but {max(free, 0) / 1e9:.3g} GB is "
+                "free; use larger voxels, a smaller grid or binned images"
             )

@@ -177,7 +177,7 @@ def _source_circle(detectors: Detectors, plane: Floats, axis: Floats) -> tuple[F
         raise UnfitTrajectoryError(f"the source leaves the plane of its orbit by {wobble:.3g} mm")
     if np.ptp(radii) > _RADIUS_SPREAD * radii.mean():
         raise UnfitTrajectoryError(
-            f"the source's path is not a circle (its radius runs from {radii.min():.4g} to {radii.max():.4g} mm)"
+            f"the source's path is not a circle (its radius is {radii.min():.4g} to {radii.max():.4g} mm)"
         )
     slope = np.arcsin(min(np.abs(detectors.central_rays @ axis).max(), 1))
     if slope > _STEEPEST_BEAM:

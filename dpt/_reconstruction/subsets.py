@@ -57,7 +57,7 @@ class OrderedSubsets(Solver):
             np.maximum(bound, self._gradient.numpy(), out=bound)
         self.volume.zero_()
         self._first_misfit = self._team.total(self._first_misfit)
-        least = _LEAST_CURVATURE * float(bound.sum(dtype=np.float64)) / max(np.count_nonzero(bound), 1)
+        least = _LEAST_CURVATURE * float(bound.sum(dtype=np.float64)) / max(int(np.count_nonzero(bound)), 1)
         self._steps = self._vectors.holding(
             np.reciprocal(np.maximum(bound, least or 1, out=bound), out=bound)
         )
@@ -112,7 +112,7 @@ class OrderedSubsets(Solver):
             else:
                 self._tv.descend(point, self._steps, gradient, self._weight, self._rounds)
         if point is not self.volume:
-            # Nesterov's momentum, from pass to pass: from subset to subset it would amplify their differences.
+            # Nesterov's momentum, once a pass: at every subset it would amplify their differences.
             momentum = min(done / (done + 3), _MOST_MOMENTUM)
             self._vectors.combine(1 + momentum, point, -momentum, self.volume, out=self.volume)
             self.volume, self._ahead = point, self.volume

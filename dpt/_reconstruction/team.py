@@ -67,8 +67,8 @@ class _TorchTeam(Team):
         wp.synchronize_device(self.device)
         try:
             torch.distributed.all_reduce(wp.to_torch(array, requires_grad=False))
-            if array.device.is_cuda:
-                torch.cuda.synchronize(array.device.ordinal)
+            if self.device.is_cuda:
+                torch.cuda.synchronize(self.device.ordinal)
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0].partition(". ")[0]
             raise ConnectionError(
