@@ -6,6 +6,8 @@ Lengths are mm, attenuation is 1/mm, and angles are radians unless a name ends i
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from dpt._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from dpt._reconstruction.axis import find_axis
     from dpt._reconstruction.job import reconstruct
@@ -15,8 +17,6 @@ if TYPE_CHECKING:
     from dpt._spectrum import Spectrum
     from dpt.io._volume_files import load_volume
     from dpt.volumes import Volume
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Spectrum",

@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from dpt import __version__
+from dpt._version import __version__
 from dpt.cli import _backends, _demo, _info, _reconstruct, _render
 from dpt.cli._parsers import Parser
 from dpt.contracts import ContractError, NumericalError

@@ -100,17 +100,17 @@ def grey(colours: NDArray, notices: list[str]) -> NDArray:
 def _tiff(path: Path) -> Frames:
     import tifffile
 
-    from dpt.io._volume_arrays import _opened, _parts, _stack_shape
+    from dpt.io._volume_arrays import opened_tiff, stack_shape, tiff_parts
 
     notices: list[str] = []
-    with _opened(path) as tiff:
+    with opened_tiff(path) as tiff:
         page = tiff.pages.first
         if tiff.series[0].axes.endswith("YXS") and page.samplesperpixel in (3, 4):
             stack_shape(tiff.series[0].shape[:-1])
             values = grey(tiff.asarray(), notices)
         else:
-            shape = stack_shape(_stack_shape(tiff))
-            parts = [part.asarray() for part in _parts(tiff)]
+            shape = stack_shape(stack_shape(tiff))
+            parts = [part.asarray() for part in tiff_parts(tiff)]
             values = (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(shape)
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.colormap is not None:
             values = grey(page.colormap.T, notices)[values]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt import __version__
+from dpt._version import __version__
 from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
 from dpt.geometry import View

@@ -45,7 +45,7 @@ def _without_leading_ones(sizes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
+def opened_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
     """Open a TIFF. tifffile logs a broken chain of pages and goes on, which would lose slices unseen."""
     faults: list[str] = []
 
@@ -66,14 +66,14 @@ def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
         log.removeFilter(note)
 
 
-def _stack_shape(tiff: tifffile.TiffFile) -> tuple[int, ...]:
+def stack_shape(tiff: tifffile.TiffFile) -> tuple[int, ...]:
     """Return the shape of the pages, having checked that they are grey, alike and all present."""
     first = tiff.pages.first
     # Given an array with three or four slices, tifffile by default writes them as the planes of one page.
     planes_are_slices = tiff.is_shaped and first.planarconfig == tifffile.PLANARCONFIG.SEPARATE
     if first.samplesperpixel > 1 and not planes_are_slices:
         raise ContractError(f"it has {first.samplesperpixel} colour values a pixel; grey slices are needed")
-    parts = _parts(tiff)
+    parts = tiff_parts(tiff)
     if len(parts) > 1 and any((part.shape, part.dtype) != (first.shape, first.dtype) for part in parts):
         raise ContractError("its pages differ in size or type; slices that are all alike are needed")
     shape = _without_leading_ones(parts[0].shape if len(parts) == 1 else (len(parts), *first.shape))
@@ -84,7 +84,7 @@ def _stack_shape(tiff: tifffile.TiffFile) -> tuple[int, ...]:
     return shape
 
 
-def _parts(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
+def tiff_parts(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
     """A stack written page by page is one series a page. Thumbnails are left out."""
     return [series for series in tiff.series if not series.keyframe.is_reduced]
 
@@ -119,10 +119,10 @@ def _stated_spacing(tiff: tifffile.TiffFile, notices: list[str]) -> list[float] 
 
 
 def read_tiff(path: Path) -> StoredVolume:
-    with _opened(path) as tiff:
-        own, sizes = _own_geometry(tiff), _stack_shape(tiff)
+    with opened_tiff(path) as tiff:
+        own, sizes = _own_geometry(tiff), stack_shape(tiff)
         shape = volume_shape((*sizes[::-1], 1) if own else sizes[::-1])
-        parts = [part.asarray() for part in _parts(tiff)]
+        parts = [part.asarray() for part in tiff_parts(tiff)]
         stored = StoredVolume((parts[0] if len(parts) == 1 else np.stack(parts)).reshape(shape), None)
         if own:
             stored.affine, stored.units = own
@@ -135,8 +135,8 @@ def read_tiff_slices(files: list[Path]) -> StoredVolume:
     """Stack one-page files, in the order given."""
     slices = []
     for path in files:
-        with _opened(path) as tiff:
-            sizes = _stack_shape(tiff)
+        with opened_tiff(path) as tiff:
+            sizes = stack_shape(tiff)
             if math.prod(sizes[:-2]) != 1:
                 raise ContractError("it is a stack itself; name that file, or keep only slices in its folder")
             volume_shape((*sizes[:-3:-1], len(files)))
