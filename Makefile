@@ -1,0 +1,39 @@
+# Each target installs what it needs into its own virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEVICE ?= cpu
+BENCHMARKS ?= projection persistence spectral reconstruction registration
+
+.PHONY: demo test lint book bench check-package
+
+demo: $(VENV)/.run
+	$(BIN)/dpt demo -o out
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+book: $(VENV)/.book
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/sphinx-build -E -W --keep-going -b html book book/_build/html
+
+bench: $(VENV)/.bench
+	for name in $(BENCHMARKS); do $(BIN)/python examples/benchmarks/$$name.py --device $(DEVICE) || exit 1; done
+
+check-package: $(VENV)/.package
+	$(BIN)/python .ci/check_package.py
+
+$(VENV)/.run: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet pip==25.3
+	$(BIN)/python -m pip install --quiet --group run --editable .
+	touch $@
+
+$(addprefix $(VENV)/.,test lint book bench package): $(VENV)/.%: $(VENV)/.run
+	$(BIN)/python -m pip install --quiet --group run --group $*
+	touch $@

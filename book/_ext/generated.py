@@ -1,0 +1,75 @@
+"""Pages written from the code: `{{ NAME }}` alone on a line becomes the Markdown that NAME returns."""
+
+import argparse
+import importlib
+import inspect
+import os
+import re
+
+import dpt
+from dpt.backends import Backend, Formula, chain, coverage
+from dpt.backends._declared import ROWS
+from dpt.cli import _parser
+
+
+def _cell(cell):
+    if not cell.served:
+        return f"absent: {cell.note}"
+    bits = "/".join(precision.removeprefix("float") for precision in cell.precisions)
+    tolerances = ", ".join(f"{numerics} {error:g}" for numerics, error in cell.tolerance.items())
+    return "; ".join(
+        filter(None, (f"FP{bits}", tolerances, not cell.reproducible and "bits may vary", cell.note))
+    )
+
+
+def backends():
+    rows = [["Formula", *Backend, "Offers"], ["---"] * (len(Backend) + 2)]
+    for formula in Formula:
+        parts = " + ".join(f"`{part}`" for part in ROWS[formula].composed_of)
+        offers = chain(formula, coverage(Backend.REFERENCE, formula).precisions[0])
+        cells = (_cell(coverage(backend, formula)) for backend in Backend)
+        rows.append([f"`{formula}`" + (f", fusing {parts}" if parts else ""), *cells, ", ".join(offers)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def commands():
+    os.environ["COLUMNS"] = "96"
+    choices = next(
+        action for action in _parser()._actions if isinstance(action, argparse._SubParsersAction)
+    ).choices
+    return "\n".join(
+        f"## dpt {name}\n\n```text\n{parser.format_help()}```\n" for name, parser in choices.items()
+    )
+
+
+def api():
+    lines = []
+    for name in ("dpt", *(f"dpt.{module}" for module in dpt._MODULES)):
+        module = importlib.import_module(name)
+        lines += [f"## {name}", "", module.__doc__.splitlines()[0], "", "```{eval-rst}"]
+        for member in module.__all__:
+            value = getattr(module, member)
+            if inspect.isclass(value):
+                lines += [f".. autoclass:: {name}.{member}", "   :members:"]
+                lines += ["   :inherited-members: Module, BaseException, str, tuple, Enum, ReprEnum, StrEnum"]
+                lines += ["   :undoc-members:"] * issubclass(value, str)
+            elif inspect.isfunction(value):
+                lines += [f".. autofunction:: {name}.{member}"]
+            else:
+                lines += [
+                    f".. py:data:: {name}.{member}",
+                    "",
+                    f"   ``{re.sub(r'[a-z_.]+[.]', '', str(value))}``",
+                ]
+            lines.append("")
+        lines += ["```", ""]
+    return "\n".join(lines)
+
+
+def _fill(app, page, source):
+    writers = {"api": api, "backends": backends, "commands": commands}
+    source[0] = re.sub(r"^\{\{ (\w+) \}\}$", lambda match: writers[match[1]](), source[0], flags=re.MULTILINE)
+
+
+def setup(app):
+    app.connect("source-read", _fill)
