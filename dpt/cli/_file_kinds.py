@@ -69,9 +69,9 @@ def _array(path: Path, arguments: argparse.Namespace) -> list[str]:
 
 
 def _tiff(path: Path, arguments: argparse.Namespace) -> list[str]:
-    from dpt.io._volume_arrays import GEOMETRY_TAG, _opened
+    from dpt.io._volume_arrays import GEOMETRY_TAG, opened_tiff
 
-    with _opened(path) as tiff:
+    with opened_tiff(path) as tiff:
         tags = tiff.pages.first.tags
         if GEOMETRY_TAG in tags:
             return ["volume"]

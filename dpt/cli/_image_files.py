@@ -13,6 +13,7 @@ from dpt.cli._pictures import radiograph_pictures
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io import save_radiograph
+from dpt.io._radiograph_writing import picture_chunks
 from dpt.io._reading import suffix
 
 PICTURES = (".png", ".gif")
@@ -33,23 +34,25 @@ def check_output(path: str, inputs: Sequence[str | None], extensions: Sequence[s
     return target
 
 
-def _save_numbered(pictures: list[Image.Image], path: Path) -> str:
+def _save_pngs(pictures: Sequence[NDArray], views: Sequence[View] | None, path: Path) -> str:
     digits = max(3, len(str(len(pictures) - 1)))
-    paths = [path.with_stem(f"{path.stem}_{index:0{digits}}") for index in range(len(pictures))]
+    numbered = [path.with_stem(f"{path.stem}_{index:0{digits}}") for index in range(len(pictures))]
+    paths = numbered if len(pictures) > 1 else [path]
     # No picture takes its place until all are drafted.
     with ExitStack() as drafts:
-        for picture, target in zip(pictures, paths, strict=True):
-            picture.save(drafts.enter_context(whole_file(target)))
-    return f"{paths[0]} to {paths[-1].name}"
+        for index, (picture, target) in enumerate(zip(pictures, paths, strict=True)):
+            chunks = picture_chunks(picture, views[index] if views else None)
+            Image.fromarray(picture).save(drafts.enter_context(whole_file(target)), pnginfo=chunks)
+    return f"{paths[0]} to {paths[-1].name}" if len(paths) > 1 else str(path)
 
 
 def save_images(images: NDArray, views: Sequence[View] | None, path: Path) -> str:
     """Write (V, rows, columns), and return the names written. Without views they are not marked as depths."""
     squeezed = images if len(images) > 1 else images[0]
-    if suffix(path) in PICTURES:
+    if suffix(path) == ".png":
+        return _save_pngs(list(radiograph_pictures(images)), views, path)
+    if suffix(path) == ".gif":
         pictures = [Image.fromarray(picture) for picture in radiograph_pictures(images)]
-        if suffix(path) == ".png" and len(pictures) > 1:
-            return _save_numbered(pictures, path)
         film = {"save_all": True, "append_images": pictures[1:], "duration": _FRAME_MS, "loop": 0}
         with whole_file(path) as draft:
             pictures[0].save(draft, None, **(film if len(pictures) > 1 else {}))
