@@ -58,7 +58,7 @@ def _rays(problem: Problem) -> Iterator[_Ray]:
             yield _Ray(rotation, origin, along, start, direction, s_range)
 
 
-def _crossings(ray: _Ray, axis: int, planes: Floats) -> Floats:
+def _crossings(ray: _Ray, axis: int, planes: NDArray) -> Floats:
     """Return a row (s, motion) for each plane across `axis`."""
     cuts = np.zeros((len(planes), 7))
     cuts[:, 0] = (planes - ray.start[axis]) / ray.direction[axis]
@@ -91,7 +91,7 @@ def _cuts(ray: _Ray, problem: Problem) -> Floats:
             major = axis if abs(ray.direction[axis]) > abs(ray.direction[major]) * _TIE else major
         inner = _crossings(ray, major, np.arange(size[major] - 1) + 0.5)
     else:
-        axes = np.flatnonzero(ray.direction)
+        axes = np.flatnonzero(ray.direction).tolist()
         inner = np.vstack([_crossings(ray, axis, np.arange(float(size[axis]))) for axis in axes])
         # The rule is exact and the field is continuous, so moving these cuts changes nothing.
         inner[:, 1:] = 0

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 import warp as wp
@@ -150,10 +151,11 @@ class _KernelEngine(Engine):
         samples = spec.samples_per_ray if spec.integration == "midpoint" else 1
         single = spec.numerics == "fast" and max(*grid.shape, samples) <= _FP32_REACH
         self._variant = (spec.integration, wp.float32 if single else wp.float64)
-        self._scene = Scene()
-        self._scene.views = allocate((len(self._views), 20), wp.float64)
+        views = allocate((len(self._views), 20), wp.float64)
         with self._run.scope():
-            self._scene.views.assign(np.array([_view_numbers(view) for view in self._views]))
+            views.assign(np.array([_view_numbers(view) for view in self._views]))
+        self._scene = Scene()
+        self._scene.views = cast("wp.array2d[wp.float64]", views)
         self._scene.to_index = wp.mat33d(*np.linalg.inv(grid.affine[:3, :3]).ravel())
         self._scene.origin = wp.vec3d(*grid.origin_mm)
         self._scene.size = wp.vec3i(*grid.shape[::-1])

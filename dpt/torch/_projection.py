@@ -45,9 +45,8 @@ def _workspace(scene: str, repeats: int, like: torch.Tensor, dtype: torch.dtype)
     def prepare(device: wp.Device, stream: wp.Stream | None) -> ProjectionWorkspace:
         grid, views, settings, backend = _described(scene)
         precision, numerics = ("float64", "exact") if dtype is torch.float64 else ("float32", "fast")
-        spec = ProjectionSpec(
-            **settings | {"precision": precision, "numerics": settings["numerics"] or numerics}
-        )
+        settings = settings | {"precision": precision, "numerics": settings["numerics"] or numerics}
+        spec = ProjectionSpec(**settings)
         return prepare_projection(grid, views * repeats, spec, device=device, stream=stream, backend=backend)
 
     return _workspaces.get((scene, repeats, dtype), like.device, prepare)

@@ -34,10 +34,8 @@ def forward_of(projectors):
 
 def report(seconds, peer, count=1, notes=None):
     for name, value in seconds.items():
-        print(
-            f"  {name:34}{1e3 * value / count:9.1f} ms{seconds[peer] / value:7.1f}x  {(notes or {}).get(name, '')}",
-            flush=True,
-        )
+        note = (notes or {}).get(name, "")
+        print(f"  {name:34}{1e3 * value / count:9.1f} ms{seconds[peer] / value:7.1f}x  {note}", flush=True)
 
 
 def against_rtk(mu, grid, device):

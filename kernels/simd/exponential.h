@@ -1,8 +1,5 @@
 // A vector power of two, and loads and stores for the ragged end of an array.
 
-// Warp's CPU build does not fuse multiplies with adds by itself, and the series is a third faster fused.
-#pragma clang fp contract(fast)
-
 namespace dpt {
 
 constexpr double LOG2_E = 1.4426950408889634074;

@@ -5,12 +5,9 @@
 
 // Vectors wider than a register never cross a library boundary, so their ABI does not matter.
 #pragma clang diagnostic ignored "-Wpsabi"
-// Warp leaves this off on the CPU. "on" fuses within an expression only, so results are repeatable.
-#pragma clang fp contract(on)
 
 namespace dpt {
 
-template <class V> DPT_INLINE V fma(V x, V y, V z) { return __builtin_elementwise_fma(x, y, z); }
 template <class V> DPT_INLINE V ceil(V x) { return __builtin_elementwise_ceil(x); }
 
 // The same tolerances as in kernels/projection/rays.py, which gives their reasons.
@@ -54,7 +51,7 @@ struct OverPixels {
     double term[3];
 
     template <class D> DPT_INLINE D operator()(D row, D column) const {
-        return fma(row, D(term[2]), fma(column, D(term[1]), D(term[0])));
+        return row * term[2] + (column * term[1] + term[0]);
     }
 };
 

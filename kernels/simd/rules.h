@@ -78,7 +78,7 @@ struct Midpoint : CellRule {
 
     // Two slabs compute their common bound in the same way, so every sample is counted once.
     template <class R> static DPT_INLINE Vec<R> samples_before(const Packet<R>& p, int plane) {
-        return clamp(ceil(fma(R(plane) - p.low[M], p.per_step, Vec<R>(-0.5))), Vec<R>(0), p.steps);
+        return clamp(ceil((R(plane) - p.low[M]) * p.per_step - R(0.5)), Vec<R>(0), p.steps);
     }
 
     template <class R> static DPT_INLINE Span<R> span(const Packet<R>& p, int low, int high) {

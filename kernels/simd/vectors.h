@@ -1,5 +1,8 @@
 // Vectors in Clang's portable extensions, and the job queue, for every simd kernel.
 
+// Warp leaves this off on the CPU. "on" fuses within an expression only, so results are repeatable.
+#pragma clang fp contract(on)
+
 #define DPT_INLINE inline __attribute__((always_inline))
 
 namespace dpt {

@@ -97,18 +97,20 @@ def test_a_linear_field_gives_its_value_at_the_middle_times_the_length(backend, 
 
 @on_kernels
 @each_rule
-def test_a_ball_gives_its_chords(backend, device, rule):
-    """The surface is a ramp four voxels wide, which the grid can hold."""
+def test_balls_give_their_closed_forms(backend, device, rule):
     radius = np.linalg.norm(np.indices((64, 64, 64)) - 31.5, axis=0)
     view = carm_view(25, 15, shape=(20, 20), spacing_mm=(2, 2))
-    rays = view.pixel_centre(*np.indices(view.shape)) - view.source_mm
+    rays = view.pixel_centre(*np.indices(view.shape)).reshape(-1, 3) - view.source_mm
     distance = np.linalg.norm(np.cross(view.source_mm, rays), axis=-1) / np.linalg.norm(rays, axis=-1)
-    depths = (
-        cube_scene([view], np.clip(0.5 + (28 - radius) / 4, 0, 1), 64)
-        .on(backend, device, 300, integration=rule)
-        .depths()
-    )
-    assert_close(depths, 2 * np.sqrt(28**2 - distance.ravel() ** 2), 3e-3)
+    half_chord = np.sqrt(1 - (distance / 28) ** 2)
+
+    def depths(mu):
+        return cube_scene([view], mu, 64).on(backend, device, 300, integration=rule).depths()
+
+    smooth = np.maximum(1 - (radius / 28) ** 2, 0) ** 2
+    assert_close(depths(smooth), 28 * 16 / 15 * half_chord**5, 3e-3)
+    # The grid can place a hard surface only to a fraction of a voxel.
+    np.testing.assert_allclose(depths(np.clip(28.5 - radius, 0, 1)), 56 * half_chord, rtol=0, atol=1 / 3)
 
 
 @on_kernels
