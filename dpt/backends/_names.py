@@ -28,6 +28,8 @@ class Formula(StrEnum):
     PROJECTION_POSE_VJP = "projection_pose_vjp"
     PROJECTION_VOLUME_VJP = "projection_volume_vjp"
     PROJECTION_SENSITIVITIES = "projection_sensitivities"
+    PROJECTION_NORMAL_EQUATIONS = "projection_normal_equations"
+    PROJECTION_SHIFT_SCORES = "projection_shift_scores"
     TRANSMISSION = "transmission"
     TRANSMISSION_VJP = "transmission_vjp"
     SPECTRAL = "spectral"

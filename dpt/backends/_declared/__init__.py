@@ -1,11 +1,12 @@
 """The rows of the table, a module for each family of formulas."""
 
-from dpt.backends._declared import persistence, physics, projection, reconstruction
+from dpt.backends._declared import persistence, physics, projection, reconstruction, registration
 from dpt.backends._names import Declaration, Formula
 
 ROWS: dict[Formula, Declaration] = {
     **projection.ROWS,
     **physics.ROWS,
+    **registration.ROWS,
     **reconstruction.ROWS,
     **persistence.ROWS,
 }
