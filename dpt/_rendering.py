@@ -1,6 +1,5 @@
 """The rendering job."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ from dpt._runtime.buffers import to_device
 from dpt._runtime.devices import DeviceLike
 from dpt.backends import Backend
 from dpt.geometry import View, pack_pose
-from dpt.geometry._placement import poses_for_views, why_all_rays_miss
+from dpt.geometry._placement import poses_for_views, warn_of_misses
 from dpt.geometry._views import as_views
 from dpt.projection import ProjectionSpec, prepare_projection, project_optical_depth
 from dpt.volumes import Volume, working_units
@@ -60,9 +59,5 @@ def render(
         out_L=out,
     )
     depths = out.numpy().reshape(len(listed), *listed[0].shape)
-    for index in np.flatnonzero(~depths.any(axis=(1, 2))):
-        if reason := why_all_rays_miss(volume.grid, listed[index], poses[index % len(poses)]):
-            which = f" of view {index}" if len(listed) > 1 else ""
-            warnings.warn(f"all rays{which} miss the volume: {reason}", stacklevel=2)
-            break
+    warn_of_misses(volume.grid, listed, poses, ~depths.any(axis=(1, 2)))
     return depths[0] if isinstance(views, View) else depths

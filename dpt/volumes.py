@@ -26,6 +26,7 @@ __all__ = ["GridSpec", "Volume"]
 _UNITS = ("hu", "per_mm", "unknown")
 # Water at 70 keV, about the effective energy of a 120 kVp CT beam.
 _WATER_PER_MM = 0.01929
+_CACHED_VOXELS = 1 << 16
 
 
 @dataclass(frozen=True, init=False)
@@ -124,9 +125,17 @@ class Volume:
         """
         if working_units(self) == "per_mm":
             return np.ascontiguousarray(self.values, dtype=np.float32)
-        mu = np.add(self.values, 1000, dtype=np.float32, order="C")
-        mu *= np.float32(positive_number("water_per_mm", water_per_mm) / 1000)
-        return np.maximum(mu, 0, out=mu)
+        per_hu = np.float32(positive_number("water_per_mm", water_per_mm) / 1000)
+        mu = np.empty(self.grid.shape, np.float32)
+        # A few slices at a time stay in the cache for all three passes.
+        step = 1 + _CACHED_VOXELS // mu[0].size
+        for first in range(0, len(mu), step):
+            part = np.add(
+                self.values[first : first + step], 1000, dtype=np.float32, out=mu[first : first + step]
+            )
+            part *= per_hu
+            np.clip(part, 0, np.inf, out=part)
+        return mu
 
     def select(self, labels: "Volume", keep: int | Iterable[int]) -> "Volume":
         """Return a copy on the same grid, with everything but the chosen structures turned to air.

@@ -1,6 +1,5 @@
 """From a CT volume and a spectrum to images."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from dpt._spectrum import Spectrum, detector_response
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View, pack_pose
-from dpt.geometry._placement import poses_for_views, why_all_rays_miss
+from dpt.geometry._placement import poses_for_views, warn_of_misses
 from dpt.geometry._views import as_views
 from dpt.projection import ProjectionSpec, ProjectionWorkspace, prepare_projection, project_optical_depth
 from dpt.spectral import SpectralSpec, prepare_spectral
@@ -98,10 +97,7 @@ def simulate(
     counter = prepare_spectral(projector.rays, spec, device=projector.device, backend=backend)
     paths = _project_materials(parts, to_device(pack_pose(poses), projector.device), projector)
     empty = ~paths.numpy().reshape(len(parts.materials), len(listed), -1).any(axis=(0, 2))
-    for index in np.flatnonzero(empty):
-        if reason := why_all_rays_miss(volume.grid, listed[index], poses[index % len(poses)]):
-            warnings.warn(f"all rays of view {index} miss the volume: {reason}", stacklevel=2)
-            break
+    warn_of_misses(volume.grid, listed, poses, empty)
     images = record(
         paths, spectrum.photons[present], listed, counter, detector=detector, seed=seed, blur_mm=blur_mm
     )

@@ -1,7 +1,10 @@
 """Placing a volume in views: its pose in each, and why a view does not see it."""
 
+import warnings
+from collections.abc import Sequence
+
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
@@ -75,3 +78,12 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
         f"the volume is off to one side, at row {row:.0f} and column {column:.0f} of a "
         f"{view.shape[0]}x{view.shape[1]} detector; {where}"
     )
+
+
+def warn_of_misses(grid: GridSpec, views: Sequence[View], poses: Floats, blank: NDArray[np.bool_]) -> None:
+    """Warn a job's caller of the first of the `blank` views whose rays all miss. Air alone is no miss."""
+    for index in np.flatnonzero(blank):
+        if reason := why_all_rays_miss(grid, views[index], poses[index % len(poses)]):
+            which = f" of view {index}" if len(views) > 1 else ""
+            warnings.warn(f"all rays{which} miss the volume: {reason}", stacklevel=3)
+            return

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt._reference import projection as reference
+from dpt._runtime.host_results import store_result
 from dpt._runtime.launcher import Launcher
 from dpt._runtime.reductions import ReductionTree
 from dpt._runtime.threads import get_num_threads
@@ -79,18 +80,13 @@ class ReferenceEngine(Engine):
         def gradient(problem: reference.Problem) -> Floats:
             partials = reference.pose_partials(mu.numpy(), problem) * seeds.numpy()[:, None]
             sums = partials.reshape(len(problem.poses), -1, 12).sum(axis=1)
-            sums = reference.local_gradients(problem.poses, sums) if out.size < pose.size else sums
-            return sums.ravel() + (out.numpy() if accumulate else 0)
+            return reference.local_gradients(problem.poses, sums) if out.size < pose.size else sums
 
-        self._store(gradient, pose, out, status, POSE_FAULT)
+        self._store(gradient, pose, out, status, POSE_FAULT, accumulate)
 
     def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
         self._store(
-            lambda p: out_mu.numpy() + reference.volume_vjp(seeds.numpy(), p),
-            pose,
-            out_mu,
-            status,
-            VOLUME_FAULT,
+            lambda p: reference.volume_vjp(seeds.numpy(), p), pose, out_mu, status, VOLUME_FAULT, True
         )
 
     def sensitivities(
@@ -118,15 +114,16 @@ class ReferenceEngine(Engine):
         out: wp.array,
         status: wp.array,
         slot: int,
+        accumulate: bool = False,
     ) -> None:
         poses = pose.numpy().reshape(-1, 12)
         problem = reference.Problem(
             self._grid, self._views, poses, self._spec.integration, self._spec.samples_per_ray
         )
-        with np.errstate(all="ignore"):
-            out.numpy()[:] = formula(problem) if np.isfinite(poses).all() else np.nan
-        if not np.isfinite(out.numpy()).all():
-            status.numpy()[slot] = 1
+        finite = np.isfinite(poses).all()
+        store_result(
+            lambda: formula(problem) if finite else np.full(out.size, np.nan), out, status, accumulate, slot
+        )
 
 
 def _view_numbers(view: View) -> list[float]:

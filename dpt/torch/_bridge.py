@@ -9,9 +9,10 @@ import torch
 import warp as wp
 
 from dpt._runtime.devices import start_warp
+from dpt._runtime.workspace import Workspace
 from dpt.contracts import ContractError
 
-_Workspace = TypeVar("_Workspace")
+_Workspace = TypeVar("_Workspace", bound=Workspace)
 
 
 def require_tensor(name: str, value: object) -> None:
@@ -50,6 +51,9 @@ class WorkspaceCache(threading.local, Generic[_Workspace]):
             stream = wp.stream_from_torch(current) if current is not None else None
             self._entries[full_key] = prepare(wp.device_from_torch(device), stream)
             if len(self._entries) > self._capacity:
-                self._entries.popitem(last=False)
+                oldest = self._entries.popitem(last=False)[1]
+                # Warp frees memory without waiting for torch's non-blocking streams.
+                if oldest.stream is not None:
+                    wp.synchronize_stream(oldest.stream)
         self._entries.move_to_end(full_key)
         return self._entries[full_key]

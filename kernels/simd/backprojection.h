@@ -1,8 +1,6 @@
 // The voxel-driven back projector. A job is a bundle of voxel lines, summed over all views in a buffer
 // that stays in cache, so the volume is read and written once and no two threads share a voxel.
 
-#pragma clang fp contract(on)
-
 namespace dpt::back {
 
 constexpr int N = LANES<float>;
