@@ -21,7 +21,7 @@ from dpt._arguments import (
 )
 from dpt.contracts import ContractError
 
-__all__ = ["GridSpec", "Volume"]
+__all__ = ["GridSpec"]
 
 _UNITS = ("hu", "per_mm", "unknown")
 # Water at 70 keV, about the effective energy of a 120 kVp CT beam.
