@@ -1,0 +1,1 @@
+"""Rigid 2D/3D registration."""

@@ -1,0 +1,195 @@
+"""The volume as registration needs it: without empty margins, at several resolutions, and as points."""
+
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+import warp as wp
+from numpy.typing import NDArray
+
+from dpt._arguments import Floats
+from dpt._registration.operators import Field
+from dpt._runtime.buffers import to_device
+from dpt._runtime.threads import get_num_threads, run_on_threads
+from dpt.backends import Backend
+from dpt.contracts import ContractError
+from dpt.volumes import GridSpec, Volume, looks_like_hu, working_units
+
+Voxels = NDArray[np.float32]
+# How often each of x, y and z is halved.
+Halvings = tuple[int, ...]
+
+_POINTS = 2000
+# The grid that the points come from has about this many voxels along a side.
+_POINT_GRID = 24
+# Slabs of this many voxels stay in the cache between the steps that convert and halve them.
+_SLAB = 1 << 17
+
+
+def _holds_only_bone(hu: NDArray) -> bool:
+    """Whether this is bone cut out of a CT: dense, and with no blurred border to the air."""
+    sample = hu[:: 1 + len(hu) // 64, :: 1 + hu.shape[1] // 128, :: 1 + hu.shape[2] // 128]
+    inside = sample[sample > -1000]
+    return bool(
+        0 < inside.size < sample.size and np.mean(inside < -500) < 0.02 and np.mean(inside > 100) > 0.5
+    )
+
+
+def _background(volume: Volume, low: float, high: float) -> float:
+    """Return the value that attenuates no more than the surroundings."""
+    if volume.units == "per_mm":
+        return 0.0
+    if volume.units == "hu" or looks_like_hu(volume.values):
+        working_units(volume)
+        # In an X-ray such a bone lies in soft tissue, so only what it has beyond water casts a shadow.
+        return 0.0 if _holds_only_bone(volume.values) else -1000.0
+    usual = float(np.percentile(volume.values[::2, ::3, ::3].astype(np.float64), 1))
+    return usual if usual < high else low if low < high else 0.0
+
+
+def _halved(values: Voxels, axes: list[int]) -> Voxels:
+    """Average pairs along each of the grid's `axes`. An odd last voxel is paired with air."""
+    for axis in sorted(axes, reverse=True):
+        before, pairs = (slice(None),) * (2 - axis), values.shape[2 - axis] // 2
+        half = values[(*before, slice(0, None, 2))].copy()
+        half[(*before, slice(pairs))] += values[(*before, slice(1, None, 2))]
+        values = half
+    return values * np.float32(0.5 ** len(axes))
+
+
+def _over_slabs(shape: tuple[int, ...], task: Callable[[slice], None]) -> None:
+    """Share out runs of planes, each of which starts at an even one."""
+    step = 2 * max(1, _SLAB // (2 * shape[1] * shape[2]))
+    starts = range(0, shape[0], step)
+    threads = min(get_num_threads(), len(starts))
+
+    def take(thread: int) -> None:
+        for start in starts[thread::threads]:
+            task(slice(start, start + step))
+
+    run_on_threads(take, threads)
+
+
+class Anatomy:
+    """A volume's pyramid, whose levels are made when first asked for.
+
+    Attenuation here has no unit, as the images' gain is free.
+
+    Attributes:
+        grid: The grid without its empty margins.
+        points: (N, 3) in the object frame, spread as the attenuation is.
+        hull: (N, 3) points that enclose all but the faintest parts.
+    """
+
+    def __init__(self, volume: Volume, device: wp.Device, backend: Backend | str | None = None) -> None:
+        if not isinstance(volume, Volume):
+            raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
+        self._device, self._backend = device, backend
+        self._trim(volume)
+        self._levels: dict[Halvings, Voxels] = {}
+        self._on_device: dict[Halvings, wp.array] = {}
+
+        extent = np.multiply(self.grid.shape[::-1], self.grid.spacing_mm)
+        halvings = self._halvings(float(np.prod(extent)) ** (1 / 3) / _POINT_GRID)
+        coarse, affine = self._level(halvings), self._grid(halvings).affine
+        self._usual = float(np.average(coarse, weights=coarse))
+        filled = coarse > 0.02 * self._usual
+        centres = np.einsum("nk,ik->ni", np.argwhere(filled)[:, ::-1], affine[:3, :3]) + affine[:3, 3]
+        mass = np.cumsum(coarse[filled], dtype=np.float64)
+        # Spreading the points within their voxels gives even a single voxel a size.
+        draws = np.random.default_rng(0).uniform(-0.5, 0.5, (_POINTS, 4))
+        chosen = np.searchsorted(mass, (np.arange(_POINTS) + 0.5 + draws[:, 3]) / _POINTS * mass[-1])
+        self.points: Floats = centres[chosen] + draws[:, :3] @ affine[:3, :3].T
+        directions = np.array(list(product(range(-1, 2), repeat=3)), np.float64)
+        outermost = centres[np.unique(np.einsum("dk,nk->dn", directions, centres).argmax(axis=1))]
+        corners = np.array(list(product((-1, 1), repeat=3))) @ affine[:3, :3].T
+        self.hull: Floats = (outermost[:, None] + corners).reshape(-1, 3)
+
+    def field(self, voxel_mm: float, centre_mm: Floats) -> Field:
+        """Return the level whose voxels are nearest `voxel_mm`, in a frame whose origin is `centre_mm`."""
+        halvings = self._halvings(voxel_mm)
+        if halvings not in self._on_device:
+            self._on_device[halvings] = to_device(self._level(halvings), self._device)
+        grid = self._grid(halvings)
+        moved = GridSpec(grid.shape, grid.spacing_mm, grid.origin_mm - centre_mm, grid.orientation)
+        return Field(moved, self._on_device[halvings], self._backend)
+
+    def cut_faces(self, centre_mm: Floats) -> list[Field]:
+        """Return the outer half voxel of each face at which the grid cuts through the anatomy."""
+        faces = []
+        for axis, high in product(range(3), (False, True)):
+            sheet = self._attenuation(
+                self._values[(slice(None),) * (2 - axis) + (np.s_[-1:] if high else np.s_[:1],)]
+            )
+            if sheet.mean() > 0.01 * self._usual:
+                spacing, index = np.array(self.grid.spacing_mm), np.zeros(3)
+                spacing[axis] /= 2
+                index[axis] = self.grid.shape[2 - axis] - 0.75 if high else -0.25
+                origin = self.grid.affine[:3] @ [*index, 1] - centre_mm
+                grid = GridSpec(sheet.shape, spacing, origin, self.grid.orientation)
+                faces.append(Field(grid, to_device(sheet, self._device), self._backend))
+        return faces
+
+    def _trim(self, volume: Volume) -> None:
+        """Find the range of the values, and cut off empty margins but for the voxel that interpolation reads."""
+        values, grid = volume.values, volume.grid
+        least = np.empty(len(values))
+        row_most, column_most = (np.empty((len(values), size)) for size in values.shape[1:])
+
+        def scan(planes: slice) -> None:
+            slab = values[planes]
+            least[planes], row_most[planes], column_most[planes] = (
+                slab.min(),
+                slab.max(axis=2),
+                slab.max(axis=1),
+            )
+
+        _over_slabs(values.shape, scan)
+        low, high = float(least.min()), float(row_most.max())
+        if not np.isfinite([low, high]).all():
+            raise ContractError("volume holds NaN or infinity; finite values are needed")
+        self._zero = _background(volume, low, high)
+        if high <= self._zero:
+            raise ContractError("volume holds nothing but air; there is nothing to register")
+        self._range = high - self._zero
+        most = (row_most.max(axis=1), row_most.max(axis=0), column_most.max(axis=0))
+        filled = [np.flatnonzero(along > self._zero) for along in most]
+        box = tuple(slice(max(indices[0] - 1, 0), indices[-1] + 2) for indices in filled)
+        origin = grid.affine[:3] @ [*(part.start for part in box[::-1]), 1]
+        self._values = values[box]
+        self.grid = GridSpec(self._values.shape, grid.spacing_mm, origin, grid.orientation)
+
+    def _attenuation(self, values: NDArray) -> Voxels:
+        mu = np.subtract(values, self._zero, dtype=np.result_type(values, np.float32), order="C")
+        mu *= 1 / self._range
+        return np.maximum(mu, 0, out=mu).astype(np.float32, copy=False)
+
+    def _halvings(self, voxel_mm: float) -> Halvings:
+        wanted = np.rint(np.log2(voxel_mm / np.array(self.grid.spacing_mm)))
+        return tuple(np.clip(wanted, 0, np.log2(self.grid.shape[::-1])).astype(int).tolist())
+
+    def _grid(self, halvings: Halvings) -> GridSpec:
+        factors = 2 ** np.array(halvings)
+        shape = tuple((-(-np.array(self.grid.shape) // factors[::-1])).tolist())
+        origin = self.grid.affine[:3] @ [*(factors - 1) / 2, 1]
+        return GridSpec(shape, factors * self.grid.spacing_mm, origin, self.grid.orientation)
+
+    def _level(self, halvings: Halvings) -> Voxels:
+        if halvings in self._levels:
+            return self._levels[halvings]
+        # Undoing the halving of the widest voxel sides leads through the levels that are wanted later.
+        widths = np.where(halvings, 2.0 ** np.array(halvings) * self.grid.spacing_mm, 0)
+        axes = [axis for axis in range(3) if widths[axis] > 0.99 * widths.max()]
+        finer = tuple(count - (axis in axes) for axis, count in enumerate(halvings))
+        # The first level comes straight from the caller's values, so a full-size copy is rarely made.
+        source = self._level(finer) if any(finer) else self._values
+        level = np.empty(self._grid(halvings).shape, np.float32)
+
+        def fill(planes: slice) -> None:
+            slab = _halved(source[planes] if any(finer) else self._attenuation(source[planes]), axes)
+            first = planes.start // 2 if 2 in axes else planes.start
+            level[first : first + len(slab)] = slab
+
+        _over_slabs(source.shape, fill)
+        self._levels[halvings] = level
+        return level

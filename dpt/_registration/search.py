@@ -1,0 +1,159 @@
+"""The search for starting poses: a lattice of rotations, each rendered once a view and tried at every shift.
+
+Moving the anatomy across the beam only shifts its image, near enough, so translations need no rendering.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import gaussian_filter
+from scipy.spatial.transform import Rotation
+
+from dpt._arguments import Floats
+from dpt._reference.registration import edge_weights, edges
+from dpt._registration.operators import Projection, ShiftScores
+from dpt._registration.problem import Level, Problem
+from dpt._registration.shots import Shot, pitch_at, typical_edge
+from dpt.geometry import DetectorGeometry, View
+
+Scores = NDArray[np.float32]
+
+# Errors on three axes add up, and turning about another point than the anatomy's centre moves it too.
+_CORNER = 1.65
+# An edge has half its unit length squared when its square is this share of the typical one.
+_FLOOR = 0.3
+# The best shifts of a rotation in one view, that are followed along their rays through the other views.
+_PEAKS = 3
+_LEADING_VIEWS = 3
+# In pixels: starts that are closer would climb to the same pose.
+_GAP = 2.5
+# Bounds the memory of a wide search.
+_SCORES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How thorough a search is.
+
+    Attributes:
+        step_deg: The side of the lattice's cubes, for round anatomy and a range of 30 degrees.
+        starts: How many poses to return.
+        detail: If not zero, ignore measured edges that are smooth over this many pixels.
+    """
+
+    step_deg: float
+    starts: int
+    detail: float = 0.0
+
+
+def rotations(metric: Floats, degrees: float, step_deg: float) -> Floats:
+    """Return (K, 3, 3): a body-centred lattice of rotation vectors, denser about the axes that move most."""
+    radius = min(np.radians(degrees) * _CORNER, np.pi)
+    # The step follows the range a little, so that the count stays within reason.
+    step = np.radians(step_deg) * max(radius / np.radians(30 * _CORNER), 0.1) ** (1 / 3)
+    squared_levers, axes = np.linalg.eigh(metric[3:, 3:])
+    levers = squared_levers**0.25
+    steps = step * np.clip(np.prod(levers) ** (1 / 3) / levers, 0.5, 2)
+    counts = np.ceil(radius / steps)
+    cubic = np.stack(np.meshgrid(*(np.arange(-n, n + 1) for n in counts)), axis=-1).reshape(-1, 3)
+    vectors = np.vstack([cubic, cubic + 0.5]) * steps
+    return Rotation.from_rotvec(vectors[np.linalg.norm(vectors, axis=1) <= radius] @ axes.T).as_matrix()
+
+
+class _ShiftedView:
+    """Scores poses at every shift in one view. The middle of a map is no shift."""
+
+    def __init__(self, problem: Problem, level: Level, shot: Shot, poses: Floats, detail: float) -> None:
+        self.view, self._field, shape = shot.view, level.field, np.array(shot.view.shape)
+        self.centre = shot.view.project(problem.start[:3, 3])
+        wanted = _CORNER * problem.search_mm / pitch_at(shot.view, problem.start[:3, 3])
+        # Beyond this the anatomy's centre would be far outside the image.
+        useful = shape + np.abs(np.nan_to_num(self.centre) - shape / 2)
+        self.reach = np.ceil(np.minimum(wanted, useful)).astype(int)
+        low, high = problem.shadows(shot.view, poses[:: 1 + len(poses) // 64])
+        first = np.clip(np.floor(low.min(axis=0)), -self.reach, shape + self.reach).astype(int)
+        last = np.clip(np.ceil(high.max(axis=0)) + 1, first + 2, shape + self.reach + 2).astype(int)
+        self._window = shot.window(first, last - first).view
+        self.numbers = self._window.pixels + int(np.prod(2 * self.reach + 1))
+
+        around = shot.window(first - self.reach, last - first + 2 * self.reach)
+        self._edges = edges(around.image)
+        if detail:
+            self._edges -= gaussian_filter(self._edges, (0, detail, detail))
+        squares = np.square(self._edges).sum(axis=0) + _FLOOR * typical_edge(around.image, around.weights)
+        self._edges *= edge_weights(around.weights) / np.sqrt(squares)
+        self._floor = _FLOOR * typical_edge(
+            Projection(level.field, [self._window]).depths(problem.start[None])[0]
+        )
+
+    def maps(self, poses: Floats) -> Scores:
+        return ShiftScores(self._field, [self._window] * len(poses))(poses, self._edges, self._floor)
+
+    def look_up(self, maps: Scores, points: Floats) -> Scores:
+        """Return the score of moving each pose's centre to its world points, (K, peaks, depths, 3)."""
+        at = np.rint(np.nan_to_num(self.view.project(points) - self.centre, nan=1e6)) + self.reach
+        inside = np.clip(at, 0, 2 * self.reach).astype(int)
+        scores = maps[np.arange(len(maps))[:, None, None], inside[..., 0], inside[..., 1]]
+        return np.where((at[..., 0] == inside[..., 0]) & (at[..., 1] == inside[..., 1]), scores, 0)
+
+
+def _peaks(maps: Scores) -> tuple[NDArray[np.int_], Scores]:
+    """Return the (row, column) and the height of each map's highest points that are not neighbours."""
+    left, each = maps.copy(), np.arange(len(maps))
+    places, heights = [], []
+    for _ in range(_PEAKS):
+        row, column = np.unravel_index(left.reshape(len(maps), -1).argmax(axis=1), maps.shape[1:])
+        places.append(np.stack([row, column], axis=-1))
+        heights.append(maps[each, row, column])
+        rows = np.clip(row[:, None] + np.arange(-2, 3), 0, maps.shape[1] - 1)
+        columns = np.clip(column[:, None] + np.arange(-2, 3), 0, maps.shape[2] - 1)
+        left[each[:, None, None], rows[:, :, None], columns[:, None]] = -np.inf
+    return np.stack(places, axis=1), np.stack(heights, axis=1)
+
+
+def _along_rays(view: View, pixels: Floats, centre: Floats, depths: Floats) -> Floats:
+    """Return (..., depths, 3): points on the pixels' rays, counted from where each passes `centre`."""
+    ends = view.pixel_centre(pixels[..., 0], pixels[..., 1])
+    rays = (
+        ends - view.source_mm
+        if isinstance(view, DetectorGeometry)
+        else np.broadcast_to(view.direction, ends.shape)
+    )
+    rays = rays / np.linalg.norm(rays, axis=-1, keepdims=True)
+    nearest = ends + rays * ((centre - ends) * rays).sum(axis=-1, keepdims=True)
+    return nearest[..., None, :] + depths[:, None] * rays[..., None, :]
+
+
+def search(problem: Problem, level: Level, degrees: float, effort: Effort) -> Floats:
+    """Return distinct poses that match the images well, best first."""
+    turns, centre = rotations(problem.metric, degrees, effort.step_deg), problem.start[:3, 3]
+    poses = np.tile(problem.start, (len(turns), 1, 1))
+    poses[:, :3, :3] = problem.start[:3, :3] @ turns
+    views = [_ShiftedView(problem, level, shot, poses, effort.detail) for shot in level.shots]
+    # Steps of 0, 1, -1, 2... pixels, so that the nearest wins a tie. One view cannot tell depths apart here.
+    count = 2 * max(int(view.reach.max()) for view in views) + 1 if len(views) > 1 else 1
+    depths = (np.arange(count) + 1) // 2 * (-1.0) ** np.arange(count) * level.pixel_mm
+
+    found, totals = [problem.start[None]], [np.array([np.inf])]
+    at_once = max(1, _SCORES_AT_ONCE // sum(view.numbers for view in views))
+    for first in range(0, len(poses), at_once):
+        batch = poses[first : first + at_once]
+        maps = [view.maps(batch) for view in views]
+        for leader, own in list(zip(views, maps, strict=True))[:_LEADING_VIEWS]:
+            if np.isnan(leader.centre).any():
+                continue
+            places, heights = _peaks(own)
+            points = _along_rays(leader.view, leader.centre + places - leader.reach, centre, depths)
+            total = np.repeat(heights[..., None], count, axis=2)
+            for view, others in zip(views, maps, strict=True):
+                if view is not leader:
+                    total += view.look_up(others, points)
+            moved = np.repeat(batch, _PEAKS, axis=0)
+            moved[:, :3, 3] = points.reshape(-1, count, 3)[
+                np.arange(len(moved)), total.argmax(axis=2).ravel()
+            ]
+            found.append(moved)
+            totals.append(total.max(axis=2).ravel())
+    best = np.concatenate(found)[np.argsort(-np.concatenate(totals), kind="stable")[: 20 * effort.starts]]
+    return best[problem.distinct(best, _GAP * level.pixel_mm, effort.starts)]
