@@ -11,6 +11,7 @@ from dpt._version import __version__ as __version__
 if TYPE_CHECKING:
     from dpt._reconstruction.axis import find_axis
     from dpt._reconstruction.job import reconstruct
+    from dpt._registration.job import Registration, register, register_sequence
     from dpt._rendering import render
     from dpt._runtime.threads import get_num_threads, set_num_threads
     from dpt._simulation.job import simulate
@@ -19,12 +20,15 @@ if TYPE_CHECKING:
     from dpt.volumes import Volume
 
 __all__ = [
+    "Registration",
     "Spectrum",
     "Volume",
     "find_axis",
     "get_num_threads",
     "load_volume",
     "reconstruct",
+    "register",
+    "register_sequence",
     "render",
     "set_num_threads",
     "simulate",
@@ -32,12 +36,15 @@ __all__ = [
 
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
 _HOMES = {
+    "Registration": "dpt._registration.job",
     "Spectrum": "dpt._spectrum",
     "Volume": "dpt.volumes",
     "find_axis": "dpt._reconstruction.axis",
     "get_num_threads": "dpt._runtime.threads",
     "load_volume": "dpt.io._volume_files",
     "reconstruct": "dpt._reconstruction.job",
+    "register": "dpt._registration.job",
+    "register_sequence": "dpt._registration.job",
     "render": "dpt._rendering",
     "set_num_threads": "dpt._runtime.threads",
     "simulate": "dpt._simulation.job",
