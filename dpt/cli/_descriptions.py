@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats
 from dpt.geometry import DetectorGeometry, View, se3_log
 from dpt.geometry._placement import why_all_rays_miss
+from dpt.geometry._steps import middle_of
 from dpt.io._volume_headers import UNIT_NAMES, is_sheared
 from dpt.volumes import GridSpec, Volume, looks_like_hu
 
@@ -71,18 +72,10 @@ def describe_volume(volume: Volume, *, sized: bool = True) -> Lines:
     ]
 
 
-def detector_centre(view: View) -> Floats:
-    return view.pixel_centre((view.shape[0] - 1) / 2, (view.shape[1] - 1) / 2)
-
-
 def _beam(view: View) -> Floats:
     if isinstance(view, DetectorGeometry):
         normal = np.cross(view.u, view.v)
-        return (
-            normal
-            / np.linalg.norm(normal)
-            * np.copysign(1, normal @ (detector_centre(view) - view.source_mm))
-        )
+        return normal / np.linalg.norm(normal) * np.copysign(1, normal @ (middle_of(view) - view.source_mm))
     return np.array(view.direction)
 
 
@@ -108,7 +101,7 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
     lines += [
         (
             "detector",
-            f"{rows} rows x {columns} columns, centred at {_point(detector_centre(first))} mm",
+            f"{rows} rows x {columns} columns, centred at {_point(middle_of(first))} mm",
         ),
         ("pixel size", f"{_by(first.spacing_mm)} mm (columns, rows)"),
         (
@@ -117,7 +110,7 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
         ),
     ]
     if cones:
-        distances = [float((detector_centre(view) - view.source_mm) @ _beam(view)) for view in cones]
+        distances = [float((middle_of(view) - view.source_mm) @ _beam(view)) for view in cones]
         lines.append(("distance", f"{_span(distances)} mm from the source to the detector's plane"))
     return lines
 

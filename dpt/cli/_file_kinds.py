@@ -5,17 +5,12 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from dpt.contracts import ContractError
 from dpt.io import load_pose
-from dpt.io._frames import TIFF_TAG
-from dpt.io._reading import decode_text, files_in, reading, suffix
+from dpt.io._formats import HDF5, METAIMAGE, NIFTI, NRRD, PICTURES, RADIOGRAPH_TAG, TIFF, VOLUME_TAG
+from dpt.io._npy_files import npy_shape
+from dpt.io._reading import files_in, reading, start_of_text, suffix
 
-_VOLUMES = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
-_SCANS = (".h5", ".hdf5", ".hdf", ".npz", ".mat")
-_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm")
-_TIFFS = (".tif", ".tiff")
 _GEOMETRIES = (".json", ".xml", ".xtekct", ".geom")
 _TABLES = (".txt", ".csv", ".tsv", ".dat", ".spk", ".spec", ".label")
 _TOMOGRAPHIC_MODALITIES = ("CT", "MR", "PT")
@@ -25,14 +20,13 @@ _PLANAR_MODALITIES = ("CR", "DX", "XA", "RF", "MG", "IO", "PX", "RTIMAGE")
 def _folder(path: Path, arguments: argparse.Namespace) -> list[str]:
     """Bare images with a geometry are projections. DICOM slices with one are a CT to be viewed."""
     placed = arguments.geometry or files_in(path, _GEOMETRIES + _TABLES)
-    if placed and files_in(path, (*_TIFFS, *_PICTURES, ".npy")) and not arguments.spacing:
+    if placed and files_in(path, (*TIFF, *PICTURES, ".npy")) and not arguments.spacing:
         return ["scan", "volume"]
     return ["volume", "scan"]
 
 
 def _text(path: Path) -> list[str]:
-    with path.open("rb") as file:
-        start = decode_text(file.read(2**14))
+    start = start_of_text(path)
     if re.search(r'"dpt-pose"|Insight Transform File', start):
         return ["pose"]
     if re.search(r"(?i)^\s*[{<]|\[XTekCT\]", start):
@@ -60,7 +54,7 @@ def _stack(arguments: argparse.Namespace) -> list[str]:
 
 def _array(path: Path, arguments: argparse.Namespace) -> list[str]:
     with reading(path, "NumPy"):
-        shape = np.load(path, mmap_mode="r", allow_pickle=False).shape
+        shape = npy_shape(path)
     if shape[-2:] == (4, 4):
         return ["pose", "volume", "radiograph"]
     if shape[-2:] == (3, 4) or shape[1:] == (12,):
@@ -69,20 +63,20 @@ def _array(path: Path, arguments: argparse.Namespace) -> list[str]:
 
 
 def _tiff(path: Path, arguments: argparse.Namespace) -> list[str]:
-    from dpt.io._volume_arrays import GEOMETRY_TAG, opened_tiff
+    from dpt.io._tiff_files import opened_tiff
 
     with opened_tiff(path) as tiff:
         tags = tiff.pages.first.tags
-        if GEOMETRY_TAG in tags:
+        if VOLUME_TAG in tags:
             return ["volume"]
         flat = len(tiff.series) == 1 and tiff.series[0].axes in ("YX", "YXS")
-        return ["radiograph"] if flat or TIFF_TAG in tags else _stack(arguments)
+        return ["radiograph"] if flat or RADIOGRAPH_TAG in tags else _stack(arguments)
 
 
 def _dicom(path: Path) -> list[str]:
-    from dpt.io._dicom_series import open_dicom
+    from dpt.io._dicom_files import open_dicom, without_pydicom_warnings
 
-    with reading(path, "DICOM"):
+    with reading(path, "DICOM"), without_pydicom_warnings():
         dataset = open_dicom(path, pixels=False)
         if dataset is None or dataset.get("Modality") in _TOMOGRAPHIC_MODALITIES:
             return ["volume"]
@@ -99,9 +93,9 @@ def likely_kinds(path: Path, arguments: argparse.Namespace) -> list[str]:
     if path.is_dir():
         return _folder(path, arguments)
     for endings, kinds in (
-        (_VOLUMES, ["volume"]),
-        (_SCANS, ["scan", "pose"]),
-        (_PICTURES, ["radiograph"]),
+        (NIFTI + NRRD + METAIMAGE, ["volume"]),
+        ((*HDF5, ".npz", ".mat"), ["scan", "pose"]),
+        (PICTURES, ["radiograph"]),
         ((".tfm",), ["pose"]),
     ):
         if ending in endings:
@@ -110,4 +104,4 @@ def likely_kinds(path: Path, arguments: argparse.Namespace) -> list[str]:
         return _text(path)
     if ending == ".npy":
         return _array(path, arguments)
-    return _tiff(path, arguments) if ending in _TIFFS else _dicom(path)
+    return _tiff(path, arguments) if ending in TIFF else _dicom(path)

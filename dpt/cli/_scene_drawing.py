@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from dpt._arguments import Floats
-from dpt.cli._descriptions import detector_centre
 from dpt.geometry import DetectorGeometry, View
+from dpt.geometry._steps import middle_of
 from dpt.volumes import GridSpec
 
 _SOURCE, _DETECTOR, _VOLUME = "#d55e00", "#0072b2", "#009e73"
@@ -50,7 +50,7 @@ def _draw_world(axes: Axes, plane: tuple[int, int], views: Sequence[View], corne
         draw(_strokes(corners[_EDGES]), "-", _VOLUME, label="volume")
     if len(views) > 1:
         draw(
-            np.array([detector_centre(one) for one in views]).T,
+            np.array([middle_of(one) for one in views]).T,
             ".",
             _DETECTOR,
             markersize=2,

@@ -1,7 +1,6 @@
 """The flags by which commands take a geometry file, and the facts that geometry and image files lack."""
 
 import argparse
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from dpt.contracts import ContractError
@@ -162,6 +161,8 @@ def radiographs_from(
 
     --geometry names one file for each image, or one file whose views belong to the frames of all in turn.
     """
+    from dpt.io._reading import warn_of
+
     files = arguments.geometry or [None] * len(paths)
     if len(files) == 1 < len(paths):
         images = _images(arguments, paths, files[0], centre_mm)
@@ -176,8 +177,7 @@ def radiographs_from(
         if image.views is None:
             raise ContractError(f"{path}: {image.notices[-1]}")
     for path, image in zip(paths, images, strict=True):
-        for notice in image.notices:
-            warnings.warn(f"{path}: {notice}", stacklevel=2)
+        warn_of(path, image.notices)
     return images
 
 

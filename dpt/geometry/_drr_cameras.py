@@ -10,10 +10,8 @@ from dpt._arguments import Floats, checked_shape, finite_array, finite_number, f
 from dpt.contracts import ContractError
 from dpt.geometry._matrices import view_to_camera
 from dpt.geometry._steps import facing, middle_of, steps_of, view_from_steps
-from dpt.geometry._views import DetectorGeometry, View, as_views
+from dpt.geometry._views import RAS_TO_LPS, DetectorGeometry, View, as_views
 
-# Its own inverse.
-_RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 # nanodrr puts the centre of the first pixel at (0.5, 0.5).
 _TO_NANODRR_PIXELS = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
 # Where DiffDRR's `read(orientation=...)` sends the camera's axes before the pose acts.
@@ -35,7 +33,7 @@ def _cameras_in_lps(name: str, camera_to_ras: ArrayLike) -> Floats:
     matrices = _batch(name, camera_to_ras, 4, 4)
     if not np.allclose(matrices[:, 3], (0, 0, 0, 1), atol=1e-5):
         raise ContractError(f"{name} does not end in the row (0, 0, 0, 1); is it transposed?")
-    return _RAS_TO_LPS @ matrices
+    return RAS_TO_LPS @ matrices
 
 
 def _cone_views(views: View | Iterable[View], tool: str) -> list[DetectorGeometry]:
@@ -88,7 +86,7 @@ def views_to_nanodrr(views: View | Iterable[View]) -> dict[str, Any]:
     height, width = cones[0].shape
     return {
         "k_inv": k_inv,
-        "rt_inv": _RAS_TO_LPS @ rt_inv,
+        "rt_inv": RAS_TO_LPS @ rt_inv,
         "sdd": distances,
         "height": height,
         "width": width,
@@ -176,7 +174,7 @@ def views_to_diffdrr(
     x0, y0, sdd, delx, dely, handedness = map(float, detectors[0])
     height, width = cones[0].shape
     return {
-        "pose": _RAS_TO_LPS @ poses,
+        "pose": RAS_TO_LPS @ poses,
         "sdd": sdd,
         "height": height,
         "width": width,

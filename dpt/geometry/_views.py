@@ -17,6 +17,8 @@ from dpt._arguments import (
 )
 from dpt.contracts import ContractError
 
+# From the world of NIfTI, nanodrr and DiffDRR to dpt's. It is its own inverse.
+RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 # Admits axes that were stored in FP32 or printed to six places.
 _UNIT_TOLERANCE = 1e-5
 
@@ -140,7 +142,7 @@ class ParallelGeometry(_Detector):
 View = DetectorGeometry | ParallelGeometry
 
 
-def as_views(name: str, views: View | Iterable[View], *, one_shape: bool = True) -> tuple[View, ...]:
+def as_views(name: str, views: View | Iterable[View]) -> tuple[View, ...]:
     """Return one view or several as a tuple, with no more rays than kernels can index."""
     listed: Sequence[View] = tuple(views) if isinstance(views, Iterable) else (views,)
     if not listed:
@@ -150,7 +152,7 @@ def as_views(name: str, views: View | Iterable[View], *, one_shape: bool = True)
             raise ContractError(
                 f"{name} holds a {type(view).__name__}; a DetectorGeometry or ParallelGeometry is needed"
             )
-        if one_shape and view.shape != listed[0].shape:
+        if view.shape != listed[0].shape:
             raise ContractError(
                 f"{name}[{index}] has shape {view.shape} but {name}[0] has {listed[0].shape}; "
                 "views of one shape are needed"

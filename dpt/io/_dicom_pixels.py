@@ -9,8 +9,8 @@ from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
 from pydicom.pixels import pixel_array
 
-from dpt._arguments import checked_shape
 from dpt.contracts import ContractError
+from dpt.io._dicom_files import frames_shape
 
 # pydicom's own decoders for these are GPL, or end the process on damaged data.
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
@@ -40,12 +40,15 @@ def _jpeg_frames(dataset: Dataset, shape: tuple[int, ...]) -> NDArray:
     return (values << unused).view(np.int16 if dataset.PixelRepresentation else np.uint16) >> unused
 
 
+def check_has_pixels(dataset: Dataset) -> None:
+    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ContractError("it holds no pixels: it is truncated, or not an image")
+
+
 def stored_pixels(dataset: Dataset) -> NDArray:
     """Return a grey image's stored values, (frames, rows, columns), before any rescaling."""
-    sizes = (int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
-    shape = checked_shape("its shape", sizes, ("frames", "rows", "columns"), "pixels")
-    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
-        raise ContractError("it is truncated, or holds no pixel data")
+    check_has_pixels(dataset)
+    shape = frames_shape(dataset)
     if "TransferSyntaxUID" not in dataset.file_meta:
         implicit = dataset.original_encoding[0]
         dataset.file_meta.TransferSyntaxUID = (

@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydicom
 from pydicom import Dataset
 
-from dpt._arguments import Floats, checked_shape, finite_array, positive_tuple
+from dpt._arguments import Floats, finite_array, positive_tuple
 from dpt.contracts import ContractError
+from dpt.io._dicom_files import frame_tag, frames_shape, open_dicom
 from dpt.io._reading import files_in, one_line, reading
 
 _MOST_FILES = 100_000
@@ -43,31 +43,6 @@ class Slice:
         return across / np.linalg.norm(across)
 
 
-def open_dicom(path: Path, *, pixels: bool) -> Dataset | None:
-    """Return a file's data set, or None if it is not DICOM. Old files lack the preamble."""
-    with path.open("rb") as file:
-        start = file.read(132)
-        bare = start[:2] in (b"\x02\x00", b"\x08\x00") and start[3:4] == b"\0"
-        if start[128:] != b"DICM" and not bare:
-            return None
-        file.seek(0)
-        return pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
-
-
-def frame_tag(dataset: Dataset, frame: int, group: str, name: str) -> Any:
-    """Return a tag from the frame's functional group, the shared one or the top level; None if empty."""
-    holders = [dataset]
-    for sequence, index in (
-        ("SharedFunctionalGroupsSequence", 0),
-        ("PerFrameFunctionalGroupsSequence", frame),
-    ):
-        items = dataset.get(sequence) or []
-        if index < len(items) and items[index].get(group):
-            holders.append(items[index].get(group)[0])
-    values = (holder.get(name) for holder in reversed(holders))
-    return next((value for value in values if value not in (None, "")), None)
-
-
 def _why_not_a_slice(dataset: Dataset | None) -> str | None:
     if dataset is None:
         return _NOT_IMAGE
@@ -82,31 +57,30 @@ def _why_not_a_slice(dataset: Dataset | None) -> str | None:
         return f"{dataset.Modality} object"
     if dataset.get("SamplesPerPixel", 1) != 1:
         return "colour image"
-    if frame_tag(dataset, 0, "PlanePositionSequence", "ImagePositionPatient") is None:
+    if frame_tag(dataset, 0, "ImagePositionPatient") is None:
         return f"2D {dataset.get('Modality', '')} image with no position in the patient"
     return None
 
 
 def _slices_of(path: Path, dataset: Dataset) -> Iterator[Slice]:
-    sizes = (int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
-    frames, *shape = checked_shape("its shape", sizes, ("frames", "rows", "columns"), "voxels")
+    frames, *shape = frames_shape(dataset)
     if frames > max(len(dataset.get("PerFrameFunctionalGroupsSequence") or []), 1):
         raise ContractError(f"it has {frames:,} frames, but not a position for each")
 
-    def numbers(frame: int, group: str, name: str, count: int) -> Floats:
-        value = frame_tag(dataset, frame, group, name)
+    def numbers(frame: int, name: str, count: int) -> Floats:
+        value = frame_tag(dataset, frame, name)
         if value is None:
             raise ContractError(f"it lacks {name}")
         return finite_array(name, np.array(value, dtype=np.float64), (count,))
 
     for frame in range(frames):
-        axes = numbers(frame, "PlaneOrientationSequence", "ImageOrientationPatient", 6).reshape(2, 3)
+        axes = numbers(frame, "ImageOrientationPatient", 6).reshape(2, 3)
         if abs(np.linalg.norm(np.cross(*axes)) - 1) > 0.05:
             raise ContractError(
                 f"ImageOrientationPatient is {axes.tolist()}; two square unit axes are needed"
             )
         # DICOM gives the distance between rows first.
-        pitch = positive_tuple("PixelSpacing", numbers(frame, "PixelMeasuresSequence", "PixelSpacing", 2), 2)
+        pitch = positive_tuple("PixelSpacing", numbers(frame, "PixelSpacing", 2), 2)
         passes = ("AcquisitionNumber", "TemporalPositionIdentifier", "TemporalPositionIndex", "StackID")
         yield Slice(
             path,
@@ -115,10 +89,10 @@ def _slices_of(path: Path, dataset: Dataset) -> Iterator[Slice]:
             series_uid=str(dataset.get("SeriesInstanceUID") or ""),
             series_number=str(dataset.get("SeriesNumber") or 0).strip(),
             description=one_line(dataset.get("SeriesDescription") or ""),
-            phase=tuple(str(frame_tag(dataset, frame, "FrameContentSequence", name)) for name in passes),
+            phase=tuple(str(frame_tag(dataset, frame, name)) for name in passes),
             shape=tuple(shape),
             steps_mm=axes * (np.array(pitch[::-1]) / np.linalg.norm(axes, axis=1))[:, None],
-            position_mm=numbers(frame, "PlanePositionSequence", "ImagePositionPatient", 3),
+            position_mm=numbers(frame, "ImagePositionPatient", 3),
         )
 
 

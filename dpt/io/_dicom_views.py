@@ -1,38 +1,19 @@
-"""The views that DICOM's standard tags describe, and the tags for a view."""
-
-from collections.abc import Sequence
-from typing import Any
+"""The views that DICOM's standard tags describe."""
 
 import numpy as np
 from pydicom import Dataset
-from pydicom.valuerep import format_number_as_ds
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View, carm_view
-from dpt.geometry._steps import facing, middle_of
+from dpt.geometry._steps import middle_of
+from dpt.io._dicom_files import frame_tag
 from dpt.io._facts import Facts, named
 
 # The primary angle that puts the detector against each side of the patient.
 _VIEW_POSITIONS = {"PA": 0.0, "LL": 90.0, "AP": 180.0, "RL": -90.0}
 # The letters for -x and +x, and so on, in LPS.
-_LETTERS = ("RL", "AP", "FH")
-_GROUPS = ("PositionerPositionSequence", "XRayGeometrySequence", "FramePixelDataPropertiesSequence")
-
-
-def frame_tag(dataset: Dataset, frame: int, keyword: str) -> Any:
-    """Return a tag's value for one frame, looking in the functional groups of an enhanced image first."""
-    groups = [
-        *(dataset.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1],
-        *(dataset.get("SharedFunctionalGroupsSequence") or []),
-    ]
-    for holder in (
-        *(item for group in groups for name in _GROUPS for item in group.get(name) or []),
-        dataset,
-    ):
-        if holder.get(keyword) not in (None, ""):
-            return holder.get(keyword)
-    return None
+LETTERS = ("RL", "AP", "FH")
 
 
 def _numbers(dataset: Dataset, frame: int, keyword: str) -> Floats:
@@ -90,10 +71,10 @@ def _angles(dataset: Dataset, frames: int) -> Floats | None:
 def _direction(letters: object) -> Floats | None:
     """Return the rough direction that letters such as "LH" name, the main one first."""
     text = str(letters).strip().upper()
-    if not text or set(text) - set("".join(_LETTERS)):
+    if not text or set(text) - set("".join(LETTERS)):
         return None
     weights = {letter: 0.5**place for place, letter in enumerate(text)}
-    return np.array([weights.get(high, 0.0) - weights.get(low, 0.0) for low, high in map(tuple, _LETTERS)])
+    return np.array([weights.get(high, 0.0) - weights.get(low, 0.0) for low, high in map(tuple, LETTERS)])
 
 
 def _hanging(dataset: Dataset, view: View, notices: list[str]) -> Floats:
@@ -160,61 +141,3 @@ def tagged_views(
         origin = middle_of(upright) - (columns - 1) / 2 * pitch[0] * u - (rows - 1) / 2 * pitch[1] * v
         views.append(DetectorGeometry(upright.source_mm, origin, u, v, pitch, (rows, columns)))
     return tuple(views), (), notices
-
-
-def _letters(direction: Sequence[float]) -> str:
-    order = np.argsort(-np.abs(direction), kind="stable")
-    return "".join(_LETTERS[axis][int(direction[axis] > 0)] for axis in order if abs(direction[axis]) > 0.05)
-
-
-def _decimals(*numbers: float) -> list[str]:
-    return [format_number_as_ds(round(float(number), 9) + 0.0) for number in numbers]
-
-
-def describe_views(dataset: Dataset, views: Sequence[View]) -> None:
-    """Set the standard tags for other programs. Angles are set only if they give the views back."""
-    first = views[0]
-    dataset.PatientOrientation = [_letters(first.u), _letters(first.v)]
-    if not all(np.allclose(view.spacing_mm, first.spacing_mm) for view in views):
-        return
-    dataset.ImagerPixelSpacing = _decimals(*first.spacing_mm[::-1])
-    cones = [view for view in views if isinstance(view, DetectorGeometry)]
-    sources = np.array([view.source_mm for view in cones])
-    try:
-        beams = np.array([facing(view) for view in cones])
-    except ContractError:
-        return
-    if len(cones) < len(views):
-        return
-    far = beams[0] @ (middle_of(first) - sources[0])
-    dataset.DistanceSourceToDetector = _decimals(far)
-    # The isocentre is where the beams cross. One beam does not fix it: the point nearest the origin serves.
-    turned = beams - beams.mean(axis=0)
-    near = (
-        -np.sum(turned * sources) / np.sum(turned**2)
-        if np.abs(turned).max() > 1e-6
-        else -beams[0] @ sources[0]
-    )
-    if not 0 < near <= far:
-        return
-    primary = np.degrees(np.unwrap(np.arctan2(beams[:, 0], -beams[:, 1])))
-    secondary = np.degrees(np.arcsin(np.clip(beams[:, 2], -1, 1)))
-    tags = Dataset()
-    tags.DistanceSourceToPatient = _decimals(near)
-    for name, angles in (("PositionerPrimaryAngle", primary), ("PositionerSecondaryAngle", secondary)):
-        setattr(tags, name, _decimals(angles[0]))
-        if np.abs(turned).max() > 1e-6:
-            tags.PositionerMotion = "DYNAMIC"
-            setattr(tags, f"{name}Increment", _decimals(*(angles - angles[0])))
-    trial = Dataset({**dict(dataset.items()), **dict(tags.items())})
-    isocentre = Facts(isocentre_mm=tuple(sources[0] + near * beams[0]))
-    try:
-        again = tagged_views(trial, (len(views), *first.shape), first.spacing_mm, isocentre)[0]
-    except ContractError:
-        return
-    corners = ((0, 0, first.shape[0]), (0, first.shape[1], 0))
-    if again and all(
-        np.allclose(view.pixel_centre(*corners), read.pixel_centre(*corners), rtol=0, atol=1e-3)
-        for view, read in zip(views, again, strict=True)
-    ):
-        dataset.update(tags)

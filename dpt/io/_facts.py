@@ -9,8 +9,6 @@ from dpt._arguments import checked_shape, finite_array, finite_tuple, one_of, po
 from dpt.contracts import ContractError
 
 LAYOUTS = ("matrices", "cone_vec", "parallel3d_vec")
-# Each view is a Python object, so a damaged count must not be believed.
-MOST_VIEWS = 200_000
 
 FLAGS = {
     "angles_deg": "--angles",
@@ -79,8 +77,3 @@ def stated(**given: ArrayLike | None) -> Facts:
         else:
             checked[name] = finite_tuple(name, value, 3 if name in ("in_front_mm", "isocentre_mm") else 2)
     return Facts(**checked)
-
-
-def check_view_count(count: int) -> None:
-    if not 1 <= count <= MOST_VIEWS:
-        raise ContractError(f"it has {count:,} views; from 1 to {MOST_VIEWS:,} are needed")

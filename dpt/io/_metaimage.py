@@ -10,7 +10,9 @@ import numpy as np
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
-from dpt.io._volume_headers import UNIT_NAMES, StoredVolume, mm_per, rescaled, stated_units, volume_shape
+from dpt.io._lengths import mm_per
+from dpt.io._shapes import volume_shape
+from dpt.io._volume_headers import UNIT_NAMES, StoredVolume, rescaled, stated_units
 from dpt.io._voxel_bytes import data_files, read_parts, split_header
 from dpt.volumes import Volume
 

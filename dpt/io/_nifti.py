@@ -10,17 +10,11 @@ import numpy as np
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
+from dpt.geometry._views import RAS_TO_LPS
+from dpt.io._lengths import mm_per
 from dpt.io._reading import suffix
-from dpt.io._volume_headers import (
-    RAS_TO_LPS,
-    UNIT_NAMES,
-    StoredVolume,
-    is_sheared,
-    mm_per,
-    rescaled,
-    stated_units,
-    volume_shape,
-)
+from dpt.io._shapes import volume_shape
+from dpt.io._volume_headers import UNIT_NAMES, StoredVolume, is_sheared, rescaled, stated_units
 from dpt.io._voxel_bytes import companion, read_voxels
 from dpt.volumes import Volume
 

@@ -8,10 +8,10 @@ from scipy.spatial.transform import Rotation
 from dpt._arguments import positive_number
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View
-from dpt.io._facts import check_view_count
+from dpt.io._lengths import mm_per
 from dpt.io._number_tables import number
+from dpt.io._shapes import check_view_count
 
-_MM_PER_UNIT = {"mm": 1.0, "cm": 10.0, "m": 1000.0, "um": 0.001, "\N{GREEK SMALL LETTER MU}m": 0.001}
 _ALIGNMENT = (
     "DetectorOffsetX",
     "DetectorOffsetY",
@@ -64,9 +64,7 @@ class NikonSettings:
 
 def nikon_views(settings: NikonSettings) -> tuple[tuple[View, ...], list[str]]:
     """Return views in the frame of the turning sample, whose z axis is the axis of rotation."""
-    unit = _MM_PER_UNIT.get(settings.text("Units").casefold() or "mm")
-    if unit is None:
-        raise ContractError(f"Units is {settings.text('Units')!r:.20}; mm, cm, m or um is needed")
+    unit = mm_per(settings.text("Units"), [])
     shape = (settings.count("DetectorPixelsY"), settings.count("DetectorPixelsX"))
     pitch = np.array([settings.positive("DetectorPixelSizeX"), settings.positive("DetectorPixelSizeY")])
     near, far = settings.positive("SrcToObject"), settings.positive("SrcToDetector")

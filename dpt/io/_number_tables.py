@@ -54,6 +54,10 @@ def _finite(word: str, where: str) -> float:
     return value
 
 
+def uncommented(line: str) -> str:
+    return _COMMENT.split(line, maxsplit=1)[0]
+
+
 def _cells(line: str) -> list[str]:
     """Split a line, keeping a comma only where something else separates the numbers."""
     if '"' in line:
@@ -77,7 +81,7 @@ def read_blocks(text: str) -> list[Block]:
     """Return the rows of numbers in a text, grouped under the lines of words before them."""
     lines: list[tuple[int, list[str]]] = []
     for index, raw in enumerate(text.split("\n"), 1):
-        bare = _COMMENT.split(raw, maxsplit=1)[0]
+        bare = uncommented(raw)
         line = bare.translate(_BLANKS).strip()
         if len(line) > _LONGEST_LINE:
             raise ContractError(f"line {index} has {len(line):,} characters; a table of numbers is needed")

@@ -9,8 +9,8 @@ from typing import Any
 
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, ParallelGeometry, View
-from dpt.io._facts import check_view_count
 from dpt.io._reading import PathLike, suffix
+from dpt.io._shapes import check_view_count
 
 _VERSION = 1
 _COMMENT_LINE = re.compile(r"^[ \t]*(#|//).*", re.MULTILINE)

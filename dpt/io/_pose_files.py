@@ -14,6 +14,8 @@ from dpt._arguments import Floats, finite_array
 from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import rigid_matrices
+from dpt.io._formats import HDF5
+from dpt.io._npy_files import read_npy
 from dpt.io._number_tables import one_table, read_blocks
 from dpt.io._own_json import is_json, parse_record, record_text
 from dpt.io._reading import PathLike, existing_path, read_text, reading, suffix
@@ -68,8 +70,8 @@ def _from_itk_text(text: str) -> ArrayLike:
 
 def _read(path: Path) -> ArrayLike:
     if suffix(path) == ".npy":
-        return np.load(path, mmap_mode="r", allow_pickle=False)
-    if suffix(path) in (".h5", ".hdf5"):
+        return read_npy(path, [])
+    if suffix(path) in HDF5:
         import h5py
 
         with h5py.File(path, "r") as file:

@@ -1,35 +1,33 @@
 """The pixels of DICOM radiographs, and what they say about the beam."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
-import pydicom
 from numpy.typing import NDArray
 from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut
 
 from dpt.contracts import ContractError
-from dpt.io._dicom_pixels import stored_pixels
-from dpt.io._dicom_views import frame_tag, tagged_pitch, tagged_views
-from dpt.io._facts import Facts, check_view_count
-from dpt.io._frames import Frames, grey, own_frames, stack_shape
+from dpt.io._dicom_files import frame_tag, frames_shape, open_dicom, without_pydicom_warnings
+from dpt.io._dicom_pixels import check_has_pixels, stored_pixels
+from dpt.io._dicom_views import tagged_pitch, tagged_views
+from dpt.io._facts import Facts
+from dpt.io._formats import PRIVATE_CREATOR, PRIVATE_GROUP
+from dpt.io._frames import Frames, grey, own_frames
+from dpt.io._shapes import check_view_count
 
-PRIVATE_GROUP, PRIVATE_CREATOR = 0x0029, "dpt radiograph"
 _SLICES = ("CT", "MR", "PT", "US", "SEG")
 # These are shown as the beam is, bone dark. The rest are shown as film is, bone bright.
 _FLUOROSCOPY = ("XA", "RF")
 
 
 def _stored_values(dataset: Dataset, notices: list[str]) -> NDArray:
-    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
-        raise ContractError("it holds no pixels: it is truncated, or not an image")
+    check_has_pixels(dataset)
     modality = str(dataset.get("Modality", ""))
     if modality in _SLICES:
         raise ContractError(f"its Modality is {modality}; a radiograph (DX, CR, XA, RF) is needed")
-    frames = int(dataset.get("NumberOfFrames") or 1)
-    check_view_count(frames)
-    shape = stack_shape((frames, int(dataset.Rows), int(dataset.Columns)))
+    shape = frames_shape(dataset)
+    check_view_count(shape[0])
     if dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
         raise ContractError("it is in palette colour; a grey image is needed")
     if dataset.get("SamplesPerPixel", 1) == 3:
@@ -84,10 +82,10 @@ def _frames(dataset: Dataset, as_stored: bool) -> Frames:
 
 
 def read_dicom(path: Path, facts: Facts, as_stored: bool, placed: bool) -> Frames:
-    with warnings.catch_warnings():
-        # pydicom warns of every tag that bends the standard, most of which are never used here.
-        warnings.simplefilter("ignore")
-        dataset = pydicom.dcmread(path, force=True)
+    with without_pydicom_warnings():
+        dataset = open_dicom(path, pixels=True)
+        if dataset is None:
+            raise ContractError("it is truncated, or is not DICOM")
         frames = _frames(dataset, as_stored)
         frames.number = number if isinstance(number := dataset.get("InstanceNumber"), int) else None
         if frames.views is None:

@@ -1,20 +1,19 @@
 """Writing optical depth, with a record from which dpt reads depths and views back."""
 
 from collections.abc import Iterable
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._version import __version__
 from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
 from dpt.io._depths import to_depths
-from dpt.io._frames import PNG_KEY, TIFF_TAG, real_stack
+from dpt.io._formats import PNG_KEY, RADIOGRAPH_TAG
+from dpt.io._frames import real_stack
 from dpt.io._own_json import record_text, view_records
 from dpt.io._reading import PathLike, suffix
 
@@ -23,12 +22,6 @@ if TYPE_CHECKING:
 
 _Views = tuple[View, ...] | None
 _LEVELS = 2**16 - 1
-# Tags that an angiographic image must have, if only empty.
-_EMPTY_TAGS = (
-    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "PatientOrientation", "Laterality"),
-    *("ReferringPhysicianName", "StudyID", "AccessionNumber", "KVP", "Exposure"),
-    *("PositionerPrimaryAngle", "PositionerSecondaryAngle"),
-)
 
 
 def _record(
@@ -52,53 +45,20 @@ def _quantised(depths: NDArray, views: _Views) -> tuple[NDArray[np.uint16], str]
 
 
 def _write_dicom(depths: NDArray, views: _Views, path: Path) -> None:
-    from pydicom import Dataset
-    from pydicom.uid import XRayAngiographicImageStorage, generate_uid
-
-    from dpt.io._dicom_views import describe_views
-    from dpt.io._radiograph_dicom import PRIVATE_CREATOR, PRIVATE_GROUP
+    from dpt.io._dicom_writing import write_dicom
 
     if max(depths.shape[1:]) > _LEVELS:
         raise ContractError(
             f"depths has shape {depths.shape}; DICOM holds at most {_LEVELS:,} rows and columns"
         )
     levels, record = _quantised(depths, views)
-    dataset, now = Dataset(), datetime.now()
-    tags: dict[str, object] = {
-        **dict.fromkeys(_EMPTY_TAGS),
-        "SOPClassUID": XRayAngiographicImageStorage,
-        "StudyInstanceUID": generate_uid(None),
-        "SeriesInstanceUID": generate_uid(None),
-        "StudyDate": f"{now:%Y%m%d}",
-        "StudyTime": f"{now:%H%M%S}",
-        "SeriesNumber": 1,
-        "InstanceNumber": 1,
-        "Modality": "XA",
-        "ImageType": ["DERIVED", "SECONDARY", "SINGLE PLANE"],
-        "SeriesDescription": "Optical depth, not for diagnosis",
-        "Manufacturer": "dpt",
-        "SoftwareVersions": __version__,
-        "RadiationSetting": "GR",
-        "PixelIntensityRelationship": "DISP",
-        "PixelIntensityRelationshipSign": -1,
-        "WindowCenter": 2**15,
-        "WindowWidth": 2**16,
-    }
-    if len(levels) > 1:
-        tags |= {"FrameIncrementPointer": "FrameTime", "FrameTime": 100, "PositionerMotion": None}
-    for keyword, value in tags.items():
-        setattr(dataset, keyword, value)
-    if views:
-        describe_views(dataset, views)
-    dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR, create=True).add_new(0x01, "UT", record)
-    dataset.set_pixel_data(levels if len(levels) > 1 else levels[0], "MONOCHROME2", 16)
-    dataset.save_as(path, enforce_file_format=True)
+    write_dicom(levels, views, record, path)
 
 
 def _write_tiff(depths: NDArray, views: _Views, path: Path) -> None:
     import tifffile
 
-    record = [(TIFF_TAG, "s", 0, _record(depths, views), True)]
+    record = [(RADIOGRAPH_TAG, "s", 0, _record(depths, views), True)]
     tifffile.imwrite(
         path, depths if len(depths) > 1 else depths[0], photometric="minisblack", extratags=record
     )

@@ -12,7 +12,8 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._depths import PIXELS, to_depths
 from dpt.io._facts import Facts, named, stated
-from dpt.io._frames import Frames, read_frames
+from dpt.io._frame_files import read_frames
+from dpt.io._frames import Frames
 from dpt.io._reading import PathLike, existing_path, reading
 from dpt.io._view_files import read_views
 

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,6 +66,12 @@ def reading(path: PathLike, kind: str = "") -> Iterator[None]:
         raise ContractError(f"{path}: cannot be read{f' as {kind}' if kind else ''} ({cause})") from error
 
 
+def warn_of(path: PathLike, notices: Iterable[str]) -> None:
+    """Give a file's notices as warnings, placed at the call of the public function."""
+    for notice in notices:
+        warnings.warn(f"{path}: {notice}", stacklevel=3)
+
+
 def suffix(path: PathLike) -> str:
     """Return the extension in lower case, with the one before it for a compressed file: ".nii.gz"."""
     name = Path(Path(path).name.lower())
@@ -104,6 +111,12 @@ def decode_text(content: bytes) -> str:
         text = content.decode(encoding or "cp1252", errors="replace")
     # DOS programs end a file with Ctrl-Z.
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def start_of_text(path: Path) -> str:
+    """Return enough of a file to tell what it is."""
+    with path.open("rb") as file:
+        return decode_text(file.read(2**16))
 
 
 def read_text(path: PathLike, *, most_bytes: int = 64 * 2**20) -> str:

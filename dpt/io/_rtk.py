@@ -11,8 +11,9 @@ from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, ParallelGeometry, View
 from dpt.geometry._steps import all_parallel, middle_of
-from dpt.io._facts import Facts, check_view_count, named, stated
+from dpt.io._facts import Facts, named, stated
 from dpt.io._number_tables import number
+from dpt.io._shapes import check_view_count
 
 _ROOT = "RTKThreeDCircularGeometry"
 _ANGLES = ("GantryAngle", "OutOfPlaneAngle", "InPlaneAngle")

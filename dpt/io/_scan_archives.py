@@ -13,9 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 from dpt._arguments import finite_array, positive_number
 from dpt.contracts import ContractError
 from dpt.geometry import View, circular_views
-from dpt.io._facts import Facts, check_view_count, named
-from dpt.io._frames import Frames, real_stack, stack_shape
-from dpt.io._volume_headers import mm_per
+from dpt.io._facts import Facts, named
+from dpt.io._frames import Frames, real_stack
+from dpt.io._lengths import mm_per
+from dpt.io._npy_files import npy_header
+from dpt.io._shapes import check_view_count, stack_shape
 
 _PITCH_PATHS = (
     "measurement/instrument/detector/actual_pixel_size_{}",
@@ -143,9 +145,7 @@ def _check_members(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             with archive.open(member) as file:
-                old = np.lib.format.read_magic(file) == (1, 0)
-                read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-                shape, _, dtype = read(file)
+                shape, _, dtype = npy_header(file)
             claimed = 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
             if claimed > min(member.file_size, 2000 * path.stat().st_size):
                 raise ContractError(f"it is truncated: {member.filename} describes {claimed:,} bytes")

@@ -10,10 +10,14 @@ import numpy as np
 
 from dpt.contracts import ContractError
 from dpt.io._facts import Facts, named
-from dpt.io._frames import IMAGE_SUFFIXES, Frames, has_dicom_mark, read_frames, stack_shape
+from dpt.io._formats import IMAGES, is_dicom
+from dpt.io._frame_files import read_frames
+from dpt.io._frames import Frames
+from dpt.io._npy_files import npy_shape
 from dpt.io._number_tables import one_table, read_blocks
-from dpt.io._reading import decode_text, files_in, natural_order, read_text, reading, suffix
+from dpt.io._reading import files_in, natural_order, read_text, reading, start_of_text, suffix
 from dpt.io._scan_archives import RawScan
+from dpt.io._shapes import stack_shape
 
 _TABLE_SUFFIXES = (".geom", ".txt", ".csv")
 GEOMETRY_SUFFIXES = (".json", ".xml", ".xtekct", *_TABLE_SUFFIXES)
@@ -23,25 +27,20 @@ _FLAT = re.compile(r"(?<![a-z])(flat|white|air|open[ _-]?beam)([ _-]?field)?s?(?
 _DARK = re.compile(r"(?<![a-z])dark([ _-]?field)?s?(?![a-z])|^(di|df)(?![a-z])")
 
 
-def _start_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return decode_text(file.read(2**16))
-
-
 def _is_table(path: Path) -> bool:
     """Whether a file could hold matrices or vectors, unlike the logs and notes that lie beside them."""
     try:
         if suffix(path) == ".npy":
-            shape = np.load(path, mmap_mode="r", allow_pickle=False).shape
+            shape = npy_shape(path)
             return shape[1:] in ((3, 4), (12,)) and not path.stem[-1].isdigit()
-        return one_table(read_blocks("\n".join(_start_of(path).split("\n")[:60]))).shape[1] in (4, 12)
+        return one_table(read_blocks("\n".join(start_of_text(path).split("\n")[:60]))).shape[1] in (4, 12)
     except (ValueError, EOFError, csv.Error):
         return suffix(path) == ".geom"
 
 
 def geometry_in(folder: Path) -> Path | None:
     """Return the folder's geometry file: one that says that it is, or else a table of the right width."""
-    found = [path for path in files_in(folder, GEOMETRY_SUFFIXES) if _MARKS.search(_start_of(path))]
+    found = [path for path in files_in(folder, GEOMETRY_SUFFIXES) if _MARKS.search(start_of_text(path))]
     found = found or [path for path in files_in(folder, (*_TABLE_SUFFIXES, ".npy")) if _is_table(path)]
     if len(found) > 1:
         names = ", ".join(path.name for path in found[:4])
@@ -50,7 +49,7 @@ def geometry_in(folder: Path) -> Path | None:
 
 
 def _images_in(folder: Path) -> list[Path]:
-    return [path for path in files_in(folder) if suffix(path) in IMAGE_SUFFIXES or has_dicom_mark(path)]
+    return [path for path in files_in(folder) if suffix(path) in IMAGES or is_dicom(path)]
 
 
 def _series_name(path: Path) -> str:
@@ -71,7 +70,7 @@ def _projections(images: list[Path], notices: list[str]) -> list[Path]:
     return images
 
 
-def joined(files: list[Path], facts: Facts, *, as_stored: bool = False, placed: bool = False) -> Frames:
+def _joined(files: list[Path], facts: Facts, *, as_stored: bool = False, placed: bool = False) -> Frames:
     """Read files of one size into one stack."""
     parts: list[Frames] = []
     for path in files:
@@ -156,11 +155,11 @@ def read_folder(
     files = _projections([path for path in images if path not in {*flats, *darks}], notices)
     if not files:
         raise ContractError("it holds no projections (TIFF, PNG, DICOM, .npy, MetaImage or NRRD)")
-    frames = joined(files, facts, as_stored=as_stored, placed=geometry is None)
+    frames = _joined(files, facts, as_stored=as_stored, placed=geometry is None)
     if frames.number is None and frames.views is None:
         _check_order(files)
     frames.notices += notices
-    flat, dark = (joined(group, Facts()).values if group else None for group in (flats, darks))
+    flat, dark = (_joined(group, Facts()).values if group else None for group in (flats, darks))
     for name, group in (("flat", flats), ("dark", darks)):
         if group:
             frames.notices.append(

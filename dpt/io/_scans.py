@@ -12,19 +12,14 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._depths import PIXELS, to_depths
 from dpt.io._facts import Facts, named, stated
-from dpt.io._frames import read_frames
+from dpt.io._formats import HDF5
+from dpt.io._frame_files import read_frames
 from dpt.io._radiographs import Field, field_images, placed_views, what_is_missing
 from dpt.io._reading import PathLike, existing_path, reading, suffix
 from dpt.io._scan_archives import RawScan, read_exchange, read_mat, read_npz
 from dpt.io._scan_folders import GEOMETRY_SUFFIXES, geometry_in, read_folder
 
-_ARCHIVES = {
-    ".h5": read_exchange,
-    ".hdf5": read_exchange,
-    ".hdf": read_exchange,
-    ".npz": read_npz,
-    ".mat": read_mat,
-}
+_ARCHIVES = {**dict.fromkeys(HDF5, read_exchange), ".npz": read_npz, ".mat": read_mat}
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,9 @@ import unicodedata
 from dpt._arguments import Floats, positive_number
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError
-from dpt.io._number_tables import one_table, read_blocks
+from dpt.io._number_tables import one_table, read_blocks, uncommented
 from dpt.io._reading import PathLike, read_text, reading
 
-_COMMENT = re.compile(r"#|%|//")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _ENDS_IN_NUMBER = re.compile(r"(^|[\s,;|\"])[-+]?[0-9][-+0-9.,e]*[\s,;|\"]*$", re.IGNORECASE)
 _NAME_WITH_UNIT = re.compile(r"[^\s(\[]+(?:\s*[(\[][^)\]]*[)\]])?")
 _ENERGY_NAME = re.compile(r"[(\[]?((photon.)?energ|(e|k|kev|mev|ev)(?![a-z]))", re.IGNORECASE)
@@ -42,7 +40,7 @@ def _columns(text: str) -> tuple[list[int], Floats, Floats]:
     above = max((number for number in lines if number < rows[0]), default=0)
     # A damaged row must not pass for a heading or a footnote, which would lose its photons.
     for number in sorted(lines.keys() - rows):
-        words = _COMMENT.split(_SPREADSHEET_ERROR.sub("error", lines[number]), maxsplit=1)[0].strip()
+        words = uncommented(lines[number]).strip()
         if words and (number > rows[0] or (number == above and _ENDS_IN_NUMBER.search(words))):
             raise ContractError(f"line {number} is {reprlib.repr(lines[number])}; {_NEEDED}, or a leading #")
     # SpekPy adds the part of the second column that is in characteristic lines.

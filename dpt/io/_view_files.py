@@ -1,8 +1,8 @@
 """Geometry files, whose format is told from their content."""
 
 import re
-import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,14 +12,15 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
 from dpt.io._facts import Facts, stated
+from dpt.io._npy_files import read_npy
 from dpt.io._own_json import is_json, parse_record, record_text, view_records, views_from_records
-from dpt.io._reading import PathLike, existing_path, read_text, reading, suffix
+from dpt.io._reading import PathLike, existing_path, read_text, reading, suffix, warn_of
 from dpt.io._view_tables import views_from_table, views_from_text
 
 
-def _read(path: PathLike, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+def _read(path: Path, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
     if suffix(path) == ".npy":
-        return views_from_table(np.load(path, mmap_mode="r", allow_pickle=False), facts)
+        return views_from_table(read_npy(path, []), facts)
     text = read_text(path)
     if is_json(path, text):
         return views_from_records(parse_record(text, "views").get("views")), facts.unused()
@@ -82,8 +83,7 @@ def load_views(
         layout=layout,
     )
     views, notices = read_views(path, facts)
-    for notice in notices:
-        warnings.warn(f"{path}: {notice}", stacklevel=2)
+    warn_of(path, notices)
     return views
 
 

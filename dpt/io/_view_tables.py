@@ -9,8 +9,9 @@ from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
 from dpt.geometry import View, view_from_camera, view_from_matrix, views_from_astra
 from dpt.geometry._matrices import common_target, is_affine
-from dpt.io._facts import Facts, check_view_count, named
+from dpt.io._facts import Facts, named
 from dpt.io._number_tables import Block, one_table, read_blocks
+from dpt.io._shapes import check_view_count
 
 _CALIBRATION = {"image size": (2,), "camera matrix": (3, 3), "rotation": (3, 3), "translation": (3,)}
 _ASTRA_COLUMNS = [vector + axis for vector in "sduv" for axis in "xyz"]

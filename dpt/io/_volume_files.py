@@ -4,7 +4,6 @@ Each format's module is imported when it is needed, since their libraries are sl
 """
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
@@ -15,16 +14,18 @@ from numpy.typing import ArrayLike
 from dpt._arguments import finite_array, one_of, positive_tuple
 from dpt._whole_files import check_writable, whole_file
 from dpt.contracts import ContractError
-from dpt.io._frames import has_dicom_mark
-from dpt.io._reading import PathLike, existing_path, files_in, reading, suffix
+from dpt.io._formats import METAIMAGE, NIFTI, NRRD, TIFF, has_dicom_mark
+from dpt.io._npy_files import read_npy
+from dpt.io._reading import PathLike, existing_path, files_in, reading, suffix, warn_of
+from dpt.io._shapes import volume_shape, without_spare_axes
 from dpt.io._volume_headers import UNIT_NAMES, StoredVolume
 from dpt.volumes import GridSpec, Volume
 
 _FORMATS = {
-    **dict.fromkeys((".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz"), "NIfTI"),
-    **dict.fromkeys((".nrrd", ".nhdr"), "NRRD"),
-    **dict.fromkeys((".mha", ".mhd"), "MetaImage"),
-    **dict.fromkeys((".tif", ".tiff"), "TIFF"),
+    **dict.fromkeys(NIFTI, "NIfTI"),
+    **dict.fromkeys(NRRD, "NRRD"),
+    **dict.fromkeys(METAIMAGE, "MetaImage"),
+    **dict.fromkeys(TIFF, "TIFF"),
     ".npy": "NumPy",
 }
 _TIFF_FOLDER = "TIFF slices"
@@ -37,7 +38,7 @@ _SMALLEST_LIKELY_MM = 2.0
 def volume_format(path: Path) -> str:
     """Name the format by the extension. DICOM is what is left, since its files often have none."""
     if path.is_dir():
-        slices = files_in(path, (".tif", ".tiff"))
+        slices = files_in(path, TIFF)
         return _TIFF_FOLDER if slices and not any(map(has_dicom_mark, files_in(path))) else "DICOM"
     if suffix(path) in _ARCHIVES:
         raise ContractError("it is an archive; unpack it, and name the folder or file inside")
@@ -63,11 +64,13 @@ def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:
         from dpt.io._metaimage import read_metaimage
 
         return read_metaimage(path)
-    from dpt.io._volume_arrays import read_npy, read_tiff, read_tiff_slices
+    if kind == "NumPy":
+        notices: list[str] = []
+        values = read_npy(path, notices, lambda sizes: volume_shape(without_spare_axes(sizes)[::-1]))
+        return StoredVolume(values, None, notices=notices)
+    from dpt.io._tiff_volumes import read_tiff, read_tiff_slices
 
-    if kind == _TIFF_FOLDER:
-        return read_tiff_slices(files_in(path, (".tif", ".tiff")))
-    return read_tiff(path) if kind == "TIFF" else read_npy(path)
+    return read_tiff(path) if kind == "TIFF" else read_tiff_slices(files_in(path, TIFF))
 
 
 def _grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None) -> GridSpec:
@@ -144,8 +147,7 @@ def load_volume(
             above is needed.
     """
     volume = read_volume(path, units=units, spacing_mm=spacing_mm, series=series)
-    for notice in volume.notices:
-        warnings.warn(f"{path}: {notice}", stacklevel=2)
+    warn_of(path, volume.notices)
     return volume
 
 
@@ -179,7 +181,7 @@ def _writer(kind: str) -> Callable[[Volume, Path], None]:
         from dpt.io._metaimage import write_metaimage
 
         return write_metaimage
-    from dpt.io._volume_arrays import write_tiff
+    from dpt.io._tiff_volumes import write_tiff
 
     return write_tiff
 

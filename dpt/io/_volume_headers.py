@@ -1,27 +1,13 @@
-"""What the volume formats have in common: sizes, units of length and value, and placement."""
+"""What the volume formats have in common: units, rescaling and placement."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats, checked_shape
-from dpt.contracts import ContractError
+from dpt._arguments import Floats
 
-# Its own inverse.
-RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 UNIT_NAMES = {"hu": "HU", "per_mm": "1/mm"}
-
-_MM_IN = {
-    **dict.fromkeys(("", "unknown", "mm", "millimeter", "millimetre"), 1.0),
-    **dict.fromkeys(("m", "meter", "metre"), 1e3),
-    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
-    # Case folding turns the micro sign into a Greek mu. ImageJ writes it as an escape.
-    **dict.fromkeys(("um", "\u03bcm", "\\u00b5m", "micron", "micrometer", "micrometre"), 1e-3),
-    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
-    **dict.fromkeys(("in", "inch", "inche"), 25.4),
-}
 
 
 @dataclass
@@ -39,26 +25,6 @@ class StoredVolume:
     affine: Floats | None
     units: str = "unknown"
     notices: list[str] = field(default_factory=list)
-
-
-def volume_shape(sizes: Sequence[int]) -> tuple[int, ...]:
-    """Return (nz, ny, nx) from a header's sizes, fastest axis first. Axes after the third must be 1."""
-    sizes = [int(size) for size in sizes]
-    if len(sizes) < 3 or any(size != 1 for size in sizes[3:]):
-        listed = " x ".join(map(str, sizes)) or "one number"
-        raise ContractError(f"it holds {len(sizes)}D data ({listed}); a 3D volume is needed")
-    return checked_shape("its shape", sizes[2::-1], ("nz", "ny", "nx"), "voxels")
-
-
-def mm_per(unit: str, notices: list[str]) -> float:
-    """Return the size of a header's unit of length in mm, noting a conversion."""
-    scale = _MM_IN.get(unit.strip().casefold().removesuffix("s"))
-    if scale is None:
-        raise ContractError(f"its unit of length is {unit!r}; one of m, cm, mm, um, nm or inch is needed")
-    notice = f"lengths were converted to mm from the file's unit, {unit}"
-    if scale != 1 and notice not in notices:
-        notices.append(notice)
-    return scale
 
 
 def stated_units(text: str) -> str:

@@ -266,7 +266,7 @@ def test_colour_flat_and_4d_tiffs_are_refused(tmp_path):
 
 
 def test_a_newer_geometry_tag_is_refused(tmp_path):
-    record = json.dumps({"format": "dpt volume", "version": 2})
+    record = json.dumps({"format": "dpt-volume", "version": 2})
     tifffile.imwrite(
         tmp_path / "a.tif", VALUES, photometric="minisblack", extratags=[(65420, "s", 0, record, True)]
     )

@@ -1,0 +1,24 @@
+"""The units of length that headers name."""
+
+from dpt.contracts import ContractError
+
+_MM_IN = {
+    **dict.fromkeys(("", "unknown", "mm", "millimeter", "millimetre"), 1.0),
+    **dict.fromkeys(("m", "meter", "metre"), 1e3),
+    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
+    # Case folding turns the micro sign into a Greek mu. ImageJ writes it as an escape.
+    **dict.fromkeys(("um", "\u03bcm", "\\u00b5m", "micron", "micrometer", "micrometre"), 1e-3),
+    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
+    **dict.fromkeys(("in", "inch", "inche"), 25.4),
+}
+
+
+def mm_per(unit: str, notices: list[str]) -> float:
+    """Return the size of a header's unit of length in mm, noting a conversion."""
+    scale = _MM_IN.get(unit.strip().casefold().removesuffix("s"))
+    if scale is None:
+        raise ContractError(f"its unit of length is {unit!r}; one of m, cm, mm, um, nm or inch is needed")
+    notice = f"lengths were converted to mm from the file's unit, {unit}"
+    if scale != 1 and notice not in notices:
+        notices.append(notice)
+    return scale

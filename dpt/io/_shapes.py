@@ -1,0 +1,38 @@
+"""The sizes that files claim, checked against dpt's limits before memory is taken."""
+
+from collections.abc import Sequence
+
+from dpt._arguments import checked_shape
+from dpt.contracts import ContractError
+
+# Each view is a Python object, so a damaged count must not be believed.
+MOST_VIEWS = 200_000
+
+
+def without_spare_axes(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Drop axes of length one, the slowest first, until three are left."""
+    while len(sizes) > 3 and 1 in sizes:
+        sizes = sizes[: sizes.index(1)] + sizes[sizes.index(1) + 1 :]
+    return sizes
+
+
+def volume_shape(sizes: Sequence[int]) -> tuple[int, ...]:
+    """Return (nz, ny, nx) from a header's sizes, fastest axis first. Axes after the third must be 1."""
+    sizes = [int(size) for size in sizes]
+    if len(sizes) < 3 or any(size != 1 for size in sizes[3:]):
+        listed = " x ".join(map(str, sizes)) or "one number"
+        raise ContractError(f"it holds {len(sizes)}D data ({listed}); a 3D volume is needed")
+    return checked_shape("its shape", sizes[2::-1], ("nz", "ny", "nx"), "voxels")
+
+
+def stack_shape(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Return (frames, rows, columns) from an array's shape."""
+    sizes = without_spare_axes(sizes)
+    if len(sizes) not in (2, 3):
+        raise ContractError(f"it has shape {sizes}; (rows, columns) or (frames, rows, columns) is needed")
+    return checked_shape("its shape", (1, *sizes)[-3:], ("frames", "rows", "columns"), "pixels")
+
+
+def check_view_count(count: int) -> None:
+    if not 1 <= count <= MOST_VIEWS:
+        raise ContractError(f"it has {count:,} views; from 1 to {MOST_VIEWS:,} are needed")
