@@ -7,7 +7,7 @@ from dpt._reference import total_variation as reference
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Formula, Precision
 from dpt.backends._table import choose
-from dpt.kernels.total_variation import dual_kernel, primal_kernel, simd_half_step_kernel
+from dpt.kernels.total_variation import Fields, dual_kernel, primal_kernel, simd_half_step_kernel
 from dpt.volumes import GridSpec
 
 # The fewest voxels that are worth waking a thread for.
@@ -38,7 +38,10 @@ class TotalVariation(Workspace):
         # Gershgorin's bound on the dual's curvature gives 1/2. Steps converge up to twice that.
         self._rate = 0.9 / max(float(self._scales.sum()), 1.0)
         self.dual = [self._scratch(grid.voxels, wp.float32) for _ in range(3)]
-        self._layout = (*self.dual, wp.vec3i(*sizes.tolist()), wp.vec3(*self._scales.tolist()))
+        self._fields = fields = Fields()
+        fields.dual_x, fields.dual_y, fields.dual_z = self.dual
+        fields.sizes, fields.scales = wp.vec3i(*sizes.tolist()), wp.vec3(*self._scales.tolist())
+        fields.rate = self._rate
 
     def descend(
         self, volume: wp.array, steps: wp.array, gradient: wp.array, weight: float, rounds: int
@@ -50,16 +53,14 @@ class TotalVariation(Workspace):
         if self.backend is Backend.REFERENCE:
             self._descend_in_numpy(volume, steps, gradient, weight, rounds)
             return
-        voxels = self._grid.voxels
+        voxels, fields = self._grid.voxels, self._fields
+        fields.volume, fields.steps, fields.target, fields.weight = volume, steps, gradient, weight
         for half in range(2 * rounds + 1):
-            is_dual, descends = half % 2 == 1, half == 0
+            is_dual, fields.descends = half % 2 == 1, half == 0
             if self.backend is Backend.SIMD:
-                arguments = (gradient, steps, *self._layout, volume, self._rate, weight, is_dual, descends)
-                self._run.workers(simd_half_step_kernel(), -(-voxels // _THREAD_VOXELS), *arguments)
-            elif is_dual:
-                self._run.each(dual_kernel(), voxels, volume, steps, *self._layout, self._rate, weight)
+                self._run.workers(simd_half_step_kernel(), -(-voxels // _THREAD_VOXELS), fields, is_dual)
             else:
-                self._run.each(primal_kernel(), voxels, gradient, steps, *self._layout, volume, descends)
+                self._run.each(dual_kernel() if is_dual else primal_kernel(), voxels, fields)
 
     def _descend_in_numpy(
         self, volume: wp.array, steps: wp.array, gradient: wp.array, weight: float, rounds: int

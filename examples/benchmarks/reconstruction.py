@@ -11,33 +11,51 @@ from measuring import alternate, parser, print_header
 from peers import load_rtk, rtk_geometry, rtk_projections, rtk_volume
 
 import dpt
+from dpt.geometry import DetectorGeometry
 from dpt.io import load_demo_scan, load_scan
 from dpt.volumes import GridSpec
 
 
-def rtk_filter(name, start, grid, depths, views):
-    itk, rtk = load_rtk()
-    stage = getattr(rtk, name)[itk.Image[itk.F, 3]].New()
-    stage.SetInput(0, rtk_volume(start, grid))
-    stage.SetInput(1, rtk_projections(views, depths))
-    stage.SetGeometry(rtk_geometry(views))
-    if "ConjugateGradient" in name:
-        stage.SetInputWeights(rtk_projections(views, np.ones_like(depths)))
+class RtkScan:
+    """A scan about z, in the frame that RTK's FDK needs and is quickest in: about y, on an upright grid."""
+
+    def __init__(self, depths, views, grid):
+        first = views[0]
+        up = np.sign(first.v[2])
+        hand = np.sign(np.cross(first.u, first.v) @ np.subtract(first.source_mm, first.origin_mm))
+        turn = np.array([[1, 0, 0], [0, 0, up], [0, -up * hand, 0]])
+        self._depths = depths
+        self._views = [
+            DetectorGeometry(*(turn @ x for x in (v.source_mm, v.origin_mm, v.u, v.v)), v.spacing_mm, v.shape)
+            for v in views
+        ]
+        (nz, ny, nx), spacing = grid.shape, np.abs(turn) @ grid.spacing_mm
+        self._grid = GridSpec((ny, nz, nx), spacing, (grid.corners_mm @ turn.T).min(axis=0) + spacing / 2)
+        self._flips = np.s_[:: int(up), :: int(-up * hand)]
+
+    def stage(self, name, start=None):
+        itk, rtk = load_rtk()
+        values = np.zeros(self._grid.shape, "f4") if start is None else start[self._flips].swapaxes(0, 1)
+        volume, projections = rtk_volume(values, self._grid), rtk_projections(self._views, self._depths)
+        stage = getattr(rtk, f"{name}ConeBeamReconstructionFilter")[itk.Image[itk.F, 3]].New()
+        stage.SetGeometry(rtk_geometry(self._views))
+        if name == "FDK":
+            stage.SetInput(0, volume)
+            stage.SetInput(1, projections)
+            return stage
+        stage.SetInputVolume(volume)
+        stage.SetInputProjectionStack(projections)
         stage.SetForwardProjectionFilter(stage.ForwardProjectionType_FP_JOSEPH)
         stage.SetBackProjectionFilter(stage.BackProjectionType_BP_JOSEPH)
         stage.SetDisableDisplacedDetectorFilter(True)
-    return stage
+        return stage
 
+    def result(self, stage):
+        stage.Update()
+        return np.asarray(load_rtk()[0].array_from_image(stage.GetOutput())).swapaxes(0, 1)[self._flips]
 
-def result_of(stage):
-    stage.Update()
-    return load_rtk()[0].array_from_image(stage.GetOutput())
-
-
-def rtk_fdk(depths, views, grid):
-    return result_of(
-        rtk_filter("FDKConeBeamReconstructionFilter", np.zeros(grid.shape, "f4"), grid, depths, views)
-    )
+    def fdk(self):
+        return self.result(self.stage("FDK"))
 
 
 def correlation(first, second):
@@ -51,9 +69,10 @@ def scan_workload(device):
 
 def fdk(arguments):
     scan, volumes = scan_workload(arguments.device), {}
+    peer = RtkScan(*scan)
     calls = {
         "dpt": lambda: volumes.update(dpt=dpt.reconstruct(*scan, device=arguments.device).values),
-        "RTK": lambda: volumes.update(RTK=rtk_fdk(*scan)),
+        "RTK": lambda: volumes.update(RTK=peer.fdk()),
     }
     dpt_s, rtk_s = alternate(calls, rounds=3).values()
     agreement = correlation(volumes["dpt"], volumes["RTK"])
@@ -72,12 +91,11 @@ def cgls(arguments, iterations=3):
         callback=lambda _: stamps["dpt"].append(time.perf_counter()),
         device=arguments.device,
     )
-    stage = rtk_filter(
-        "ConjugateGradientConeBeamReconstructionFilter", np.zeros(grid.shape, "f4"), grid, depths, views
-    )
+    peer = RtkScan(depths, views, grid)
+    stage = peer.stage("ConjugateGradient")
     stage.SetNumberOfIterations(iterations)
     stage.AddObserver(load_rtk()[0].IterationEvent(), lambda: stamps["RTK"].append(time.perf_counter()))
-    agreement = correlation(ours.values, result_of(stage))
+    agreement = correlation(ours.values, peer.result(stage))
     assert agreement > 0.99 and len(stamps["RTK"]) == iterations, (agreement, stamps)
     dpt_s, rtk_s = (np.median(np.diff(times)) for times in stamps.values())
     print(f"CGLS: dpt {dpt_s:.2f} s, RTK {rtk_s:.2f} s, {rtk_s / dpt_s:.1f}x; correlation {agreement:.6f}")
@@ -94,24 +112,24 @@ def walnut_scan(data):
 def walnut(arguments):
     depths, views = walnut_scan(arguments.data)
     ours = dpt.reconstruct(depths, views, device=arguments.device)
-    agreement = correlation(ours.values, rtk_fdk(depths, views, ours.grid))
+    agreement = correlation(ours.values, RtkScan(depths, views, ours.grid).fdk())
     print(f"Walnut, FDK on {ours.grid.shape}: correlation with RTK {agreement:.6f}")
 
 
-def rtk_regularised(depths, views, grid, weight, seconds):
+def rtk_regularised(peer, weight, seconds):
     """Run rounds of conjugate gradients, positivity and TV until `seconds` are used up, or more."""
-    values, start, rounds = np.zeros(grid.shape, np.float32), time.perf_counter(), 0
+    values, start, rounds = None, time.perf_counter(), 0
     while time.perf_counter() - start < seconds:
-        stage = rtk_filter(
-            "RegularizedConjugateGradientConeBeamReconstructionFilter", values, grid, depths, views
-        )
+        stage = peer.stage("RegularizedConjugateGradient", values)
         stage.SetMainLoop_iterations(1)
         stage.SetCG_iterations(4)
         stage.SetPerformPositivity(True)
         stage.SetPerformTVSpatialDenoising(True)
+        stage.SetPerformWaveletsSpatialDenoising(False)
+        stage.SetPerformSoftThresholdOnImage(False)
         stage.SetTV_iterations(10)
         stage.SetGammaTV(weight)
-        values, rounds = result_of(stage), rounds + 1
+        values, rounds = peer.result(stage), rounds + 1
     return values, rounds
 
 
@@ -135,7 +153,7 @@ def sparse(arguments):
         report(method, volume.values, seconds)
     for weight in arguments.rtk_weights:
         start = time.perf_counter()
-        values, rounds = rtk_regularised(*given, grid, weight, seconds)
+        values, rounds = rtk_regularised(RtkScan(*given, grid), weight, seconds)
         report(f"RTK, TV weight {weight:g}, {rounds} rounds", values, time.perf_counter() - start)
 
 
