@@ -45,22 +45,49 @@ def check_has_pixels(dataset: Dataset) -> None:
         raise ContractError("it holds no pixels: it is truncated, or not an image")
 
 
+def _fill_in(dataset: Dataset) -> None:
+    """Supply the tags that scripts leave out, where a grey image allows only one reading."""
+    implied = {
+        "SamplesPerPixel": 1,
+        "PhotometricInterpretation": "MONOCHROME2",
+        "BitsStored": dataset.get("BitsAllocated"),
+    }
+    for keyword, value in implied.items():
+        if not dataset.get(keyword):
+            setattr(dataset, keyword, value)
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        implicit, little = dataset.original_encoding
+        explicit = uid.ExplicitVRBigEndian if little is False else uid.ExplicitVRLittleEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+
+
+def _check_plain_words(dataset: Dataset, count: int) -> None:
+    """Refuse uncompressed pixels that pydicom would cut to size, or mask, without a word."""
+    found, needed = len(dataset.PixelData or b""), count * dataset.BitsAllocated // 8
+    # Some scanners pad a little.
+    if not needed <= found <= 1.1 * needed + 2:
+        fault = "it is truncated" if found < needed else "its Rows, Columns or NumberOfFrames is wrong"
+        raise ContractError(f"{fault}: its tags describe {needed:,} bytes of pixels, and {found:,} follow")
+    unused = (dataset.get("HighBit") or 0) + 1 - dataset.BitsStored
+    if unused > 0 and dataset.BitsAllocated == 16:
+        order = "<" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">"
+        words = np.frombuffer(dataset.PixelData, f"{order}i2", count)
+        # A HighBit of 15 is more often a slip than a fact, so the values have to bear it out.
+        if not (words % 2**unused).any() and not np.isin(words >> dataset.BitsStored, (0, -1)).all():
+            raise ContractError(
+                f"its {dataset.BitsStored} bits end at HighBit {dataset.HighBit}, a retired layout; bits "
+                "that start at the lowest are needed"
+            )
+
+
 def stored_pixels(dataset: Dataset) -> NDArray:
     """Return a grey image's stored values, (frames, rows, columns), before any rescaling."""
     check_has_pixels(dataset)
     shape = frames_shape(dataset)
-    if "TransferSyntaxUID" not in dataset.file_meta:
-        implicit = dataset.original_encoding[0]
-        dataset.file_meta.TransferSyntaxUID = (
-            uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
-        )
+    _fill_in(dataset)
     syntax = dataset.file_meta.TransferSyntaxUID
     if syntax in (*_JPEG, *_JPEG_LS):
         return _jpeg_frames(dataset, shape)
     if syntax in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
-        found, needed = len(dataset.PixelData or b""), math.prod(shape) * dataset.BitsAllocated // 8
-        if found < needed:
-            raise ContractError(
-                f"it is truncated: its tags describe {needed:,} bytes of pixels, and {found:,} follow"
-            )
+        _check_plain_words(dataset, math.prod(shape))
     return pixel_array(dataset).reshape(shape)

@@ -1,106 +1,35 @@
-"""Finding the slices in DICOM files, and grouping them into stacks that could each be a volume."""
+"""Grouping a folder's DICOM slices into stacks that could each be a volume."""
 
+import hashlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-import pydicom
-from pydicom import Dataset
 
-from dpt._arguments import Floats, finite_array, positive_tuple
+from dpt._arguments import Floats
 from dpt.contracts import ContractError
-from dpt.io._dicom_files import frame_tag, frames_shape, open_dicom
+from dpt.io._dicom_files import open_dicom
+from dpt.io._dicom_slices import NOT_IMAGE, Slice, slice_values, slices_of, why_not_a_slice
 from dpt.io._reading import files_in, one_line, reading
 
 _MOST_FILES = 100_000
 _SAME_PLACE_MM = 1e-3
-_NOT_IMAGE = "file that is not a DICOM image"
-
-
-@dataclass(frozen=True, eq=False)
-class Slice:
-    """One frame of one file, and where it lies in the patient."""
-
-    path: Path
-    frame: int
-    identity: tuple[str, int]
-    series_uid: str
-    series_number: str
-    description: str
-    # Tells apart the passes of a series that visits each position more than once.
-    phase: tuple[str, ...]
-    shape: tuple[int, ...]
-    # (2, 3): the steps from one column to the next, and from one row to the next.
-    steps_mm: Floats
-    position_mm: Floats
-
-    @property
-    def normal(self) -> Floats:
-        across = np.cross(*self.steps_mm)
-        return across / np.linalg.norm(across)
-
-
-def _why_not_a_slice(dataset: Dataset | None) -> str | None:
-    if dataset is None:
-        return _NOT_IMAGE
-    kind = dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID")
-    if "Rows" not in dataset or "Columns" not in dataset:
-        if not kind or not dataset or "Image Storage" in pydicom.uid.UID(kind).name:
-            raise ContractError("it is truncated or damaged: the image's size is missing")
-        return _NOT_IMAGE
-    if "LOCALIZER" in (dataset.get("ImageType") or ()):
-        return "scout image"
-    if dataset.get("Modality") in ("SEG", "RTDOSE"):
-        return f"{dataset.Modality} object"
-    if dataset.get("SamplesPerPixel", 1) != 1:
-        return "colour image"
-    if frame_tag(dataset, 0, "ImagePositionPatient") is None:
-        return f"2D {dataset.get('Modality', '')} image with no position in the patient"
-    return None
-
-
-def _slices_of(path: Path, dataset: Dataset) -> Iterator[Slice]:
-    frames, *shape = frames_shape(dataset)
-    if frames > max(len(dataset.get("PerFrameFunctionalGroupsSequence") or []), 1):
-        raise ContractError(f"it has {frames:,} frames, but not a position for each")
-
-    def numbers(frame: int, name: str, count: int) -> Floats:
-        value = frame_tag(dataset, frame, name)
-        if value is None:
-            raise ContractError(f"it lacks {name}")
-        return finite_array(name, np.array(value, dtype=np.float64), (count,))
-
-    for frame in range(frames):
-        axes = numbers(frame, "ImageOrientationPatient", 6).reshape(2, 3)
-        if abs(np.linalg.norm(np.cross(*axes)) - 1) > 0.05:
-            raise ContractError(
-                f"ImageOrientationPatient is {axes.tolist()}; two square unit axes are needed"
-            )
-        # DICOM gives the distance between rows first.
-        pitch = positive_tuple("PixelSpacing", numbers(frame, "PixelSpacing", 2), 2)
-        passes = ("AcquisitionNumber", "TemporalPositionIdentifier", "TemporalPositionIndex", "StackID")
-        yield Slice(
-            path,
-            frame,
-            identity=(str(dataset.get("SOPInstanceUID") or path), frame),
-            series_uid=str(dataset.get("SeriesInstanceUID") or ""),
-            series_number=str(dataset.get("SeriesNumber") or 0).strip(),
-            description=one_line(dataset.get("SeriesDescription") or ""),
-            phase=tuple(str(frame_tag(dataset, frame, name)) for name in passes),
-            shape=tuple(shape),
-            steps_mm=axes * (np.array(pitch[::-1]) / np.linalg.norm(axes, axis=1))[:, None],
-            position_mm=numbers(frame, "ImagePositionPatient", 3),
-        )
 
 
 def _files_under(folder: Path) -> list[Path]:
     files: list[Path] = []
-    for root, folders, _ in os.walk(folder):
+    visited = set()
+    for root, folders, _ in os.walk(folder, followlinks=True):
+        # A link may lead back to a folder above it.
+        if (real := os.path.realpath(root)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        files += files_in(Path(root))
+        files += (path for path in files_in(Path(root)) if path.name.upper() != "DICOMDIR")
         if len(files) > _MOST_FILES:
             raise ContractError(f"it holds more than {_MOST_FILES:,} files; name the folder of one study")
     return files
@@ -141,6 +70,26 @@ def _group(slices: list[Slice]) -> list[list[Slice]]:
     return [part for key in sorted(series, key=str) for stack in series[key] for part in _by_phase(stack)]
 
 
+def _without_copies(slices: list[Slice], left_out: dict[str, list[Path]]) -> list[Slice]:
+    """Keep one of the slices that agree in place, pass and values. UIDs cannot tell: exports renew them."""
+
+    @cache
+    def digests(path: Path) -> list[bytes]:
+        return [
+            hashlib.sha256(values.astype(np.float32).tobytes()).digest() for values, _ in slice_values(path)
+        ]
+
+    places: dict[Hashable, list[Slice]] = defaultdict(list)
+    for one in slices:
+        series = (one.series_uid, one.series_number, one.phase, one.shape)
+        rivals = places[*series, *one.position_mm.round(3), *one.steps_mm.ravel().round(3)]
+        if any(digests(rival.path)[rival.frame] == digests(one.path)[one.frame] for rival in rivals):
+            left_out["copy of another slice"].append(one.path)
+        else:
+            rivals.append(one)
+    return [one for rivals in places.values() for one in rivals]
+
+
 def _tally(left_out: dict[str, list[Path]]) -> str:
     parts = []
     for reason, files in left_out.items():
@@ -154,25 +103,23 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
 
     A label is the series number, or "3.1", "3.2" and so on where stacks share one.
     """
-    found: dict[Hashable, Slice] = {}
+    found: list[Slice] = []
     left_out: dict[str, list[Path]] = defaultdict(list)
     for file in _files_under(path) if path.is_dir() else [path]:
         with reading(file, "DICOM"):
             dataset = open_dicom(file, pixels=False)
-            reason = _why_not_a_slice(dataset)
+            reason = why_not_a_slice(dataset)
             if dataset is None or reason:
-                left_out[reason or _NOT_IMAGE].append(file)
-                continue
-            for one in _slices_of(file, dataset):
-                if found.setdefault((one.identity, one.series_uid, *one.position_mm), one) is not one:
-                    left_out["copy of another slice"].append(file)
-    groups = _group(list(found.values()))
+                left_out[reason or NOT_IMAGE].append(file)
+            else:
+                found += slices_of(file, dataset)
+    groups = _group(_without_copies(found, left_out))
     stacks = [stack for stack in groups if len(stack) > 1]
     if len(stacks) < len(groups):
         left_out["lone 2D slice"] = [stack[0].path for stack in groups if len(stack) == 1]
     if not stacks and path.is_dir():
         raise ContractError(f"it holds no stack of DICOM or TIFF slices ({_tally(left_out) or 'no files'})")
-    if not stacks and _NOT_IMAGE in left_out:
+    if not stacks and NOT_IMAGE in left_out:
         raise ContractError(
             "it is not a DICOM image, nor named .nii, .nii.gz, .nrrd, .mha, .mhd, .tif or .npy"
         )

@@ -5,7 +5,8 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
-from dpt.io._dicom_series import Slice, repeats
+from dpt.io._dicom_series import repeats
+from dpt.io._dicom_slices import Slice
 from dpt.io._shapes import volume_shape
 
 # Beyond both of these, filling a gap would invent anatomy.

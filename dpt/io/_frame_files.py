@@ -61,7 +61,7 @@ def _itk_stack(path: Path) -> Frames:
     from dpt.io._metaimage import read_metaimage
     from dpt.io._nrrd import read_nrrd
 
-    stored = (read_metaimage if suffix(path) in METAIMAGE else read_nrrd)(path)
+    stored = (read_metaimage if suffix(path) in METAIMAGE else read_nrrd)(path, may_be_flat=True)
     frames = Frames(real_stack(stored.values), notices=stored.notices)
     if stored.affine is not None:
         pitch = np.diag(stored.affine)[:2]

@@ -44,7 +44,7 @@ class _Header:
             if "elementdatafile" in self._fields:
                 self.following = lines[index + 1 :]
                 return
-        raise ContractError("it has no MetaImage header that ends with ElementDataFile")
+        raise ContractError("it is truncated, or has no MetaImage header that ends with ElementDataFile")
 
     def text(self, *names: str) -> str:
         return next((self._fields[name.lower()] for name in names if name.lower() in self._fields), "")
@@ -77,26 +77,27 @@ def _placement(header: _Header, axes: int, notices: list[str]) -> Floats | None:
     directions = header.numbers(axes * axes, "TransformMatrix", "Rotation", "Orientation")
     origin = header.numbers(axes, "Offset", "Origin", "Position")
     anatomy = header.text("AnatomicalOrientation").upper()
-    if "?" in anatomy or (directions is None and anatomy not in ("", "RAI")):
+    if axes > 2 and ("?" in anatomy or (directions is None and anatomy not in ("", "RAI"))):
         notices.append(f"its AnatomicalOrientation, {anatomy}, was not used; its world was taken as LPS")
-    affine = np.eye(4)
+    affine, count = np.eye(4), min(axes, 3)
     if directions is not None:
-        affine[:3, :3] = directions.reshape(axes, axes)[:3, :3].T
-    affine[:3, :3] *= spacing[:3]
+        affine[:count, :count] = directions.reshape(axes, axes)[:3, :3].T
+    affine[:3, :count] *= spacing[:3]
     if origin is not None:
-        affine[:3, 3] = origin[:3]
+        affine[:count, 3] = origin[:3]
     affine[:3] *= mm_per(header.text("DistanceUnits").strip("?"), notices)
     return affine
 
 
-def read_metaimage(path: Path) -> StoredVolume:
+def read_metaimage(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
+    """A 2D image becomes one slice if it `may_be_flat`."""
     lines, length = split_header(path, rb"(?i)ElementDataFile[ \t]*=[ \t]*LOCAL[ \t]*\r?\n")
     header = _Header(lines)
     axes = int(header.number("NDims", 3))
     sizes = header.numbers(axes, "DimSize")
     if sizes is None or (sizes % 1).any():
         raise ContractError("its header lacks a DimSize of whole numbers")
-    shape = volume_shape(sizes.tolist())
+    shape = volume_shape(sizes.tolist() + [1] * (may_be_flat and axes == 2))
     if header.number("ElementNumberOfChannels", 1) != 1:
         raise ContractError(f"it has {header.text('ElementNumberOfChannels')} values a voxel; one is needed")
     kind = header.text("ElementType").upper()

@@ -103,8 +103,10 @@ def read_nifti(path: Path) -> StoredVolume:
     offset = max(header.get_data_offset(), 0 if paired else header.single_vox_offset)
     with data.open("rb") as file:
         values = read_voxels(file, dtype, math.prod(shape), _encoding(data), notices, skip=offset)
-    slope, intercept = header.get_slope_inter()
-    if slope is not None:
+    # As in the reference library, a number that is not finite counts as zero, and a slope of zero as none.
+    scaling = [float(header[name]) for name in ("scl_slope", "scl_inter")]
+    slope, intercept = np.nan_to_num(scaling, posinf=0, neginf=0).tolist()
+    if slope:
         values = rescaled(values, slope, intercept)
     units = stated_units(header["intent_name"].item().decode("latin-1"))
     return StoredVolume(values.reshape(shape), affine, units, notices)

@@ -18,7 +18,10 @@ def npy_header(file: IO[bytes]) -> tuple[_Shape, bool, np.dtype]:
     """Return the shape, whether it is in Fortran's order, and the type."""
     first_version = np.lib.format.read_magic(file) == (1, 0)
     read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-    return read(file)
+    try:
+        return read(file)
+    except ValueError as error:
+        raise ContractError("its .npy header is truncated or damaged") from error
 
 
 def npy_shape(path: Path) -> _Shape:

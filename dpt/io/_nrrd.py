@@ -35,7 +35,7 @@ _INTEGER_BYTES = {
     "int32": 4,
     "int64": 8,
 }
-_SIGNS_TO_LPS = {"lps": (1, 1, 1), "ras": (-1, -1, 1), "las": (1, -1, 1)}
+_DATA_FILE = re.compile(r"(?i)\s*data ?file:")
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 
 
@@ -103,40 +103,49 @@ def _spatial_axes(header: _Header) -> list[int]:
 
 
 def _placement(header: _Header, axes: list[int], notices: list[str]) -> Floats | None:
-    affine = np.eye(4)
+    affine, count = np.eye(4), len(axes)
+    origin = header.get("spaceorigin", (0, 0, 0))[:3]
+    affine[: len(origin), 3] = origin
     if "spacedirections" in header:
-        affine[:3, :3] = np.array([header["spacedirections"][axis][:3] for axis in axes]).T
-        affine[:3, 3] = header.get("spaceorigin", (0, 0, 0))[:3]
+        steps = np.array([header["spacedirections"][axis][:3] for axis in axes]).T
+        affine[: max(len(steps), count), :count] = steps
         units = header.get("spaceunits", ["mm"] * 3)[:3]
     elif "spacings" in header and np.isfinite(header["spacings"][axes]).all():
         steps = header["spacings"][axes]
-        affine[:3, :3] = np.diag(steps)
-        affine[:3, 3] = header.get("spaceorigin", (0, 0, 0))[:3]
+        affine[:count, :count] = np.diag(steps)
         if "axismins" in header:
             centres = header.get("centerings") or header.get("centers", "").split()
             on_nodes = np.array([bool(centres) and centres[axis] == "node" for axis in axes])
-            affine[:3, 3] = np.nan_to_num(header["axismins"][axes] + np.where(on_nodes, 0, steps / 2))
+            affine[:count, 3] = np.nan_to_num(header["axismins"][axes] + np.where(on_nodes, 0, steps / 2))
         units = [header["units"][axis] if "units" in header else "mm" for axis in axes]
     else:
         return None
     space = header.get("space", "").lower().removesuffix("-time")
     initials = "".join(word[:1] for word in space.split("-")) if "-" in space else space[:3]
-    if initials not in _SIGNS_TO_LPS:
+    signs = [1, 1, 1]
+    if re.fullmatch("[lr][pa][si]", initials):
+        signs = [1 if letter in "lps" else -1 for letter in initials]
+    elif len(axes) == 3:
         notices.append("it names no anatomical space, so its axes were taken as LPS")
     scales = [mm_per(unit, notices) for unit in units]
-    affine[:3] *= np.multiply(scales, _SIGNS_TO_LPS.get(initials, (1, 1, 1)))[:, None]
+    affine[: len(scales)] *= np.multiply(scales, signs[: len(scales)])[:, None]
     return affine
 
 
-def read_nrrd(path: Path) -> StoredVolume:
+def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
+    """A 2D image becomes one slice if it `may_be_flat`."""
     # An empty line ends an attached header. A detached one has nothing after it to protect.
     lines, length = split_header(path, rb"\n\r?\n")
-    if suffix(path) == ".nhdr" and not any(re.match(r"(?i)\s*data ?file:", line) for line in lines):
+    if suffix(path) == ".nhdr" and not any(map(_DATA_FILE.match, lines)):
         lines, length = split_header(path, rb"(?!)")
+    elif length == path.stat().st_size and not any(map(_DATA_FILE.match, lines)):
+        raise ContractError("it is truncated: no voxels follow its header")
     header, listed = _parse(lines)
     axes, sizes = _spatial_axes(header), header["sizes"].tolist()
-    shape = volume_shape([sizes[axis] for axis in axes] + [n for i, n in enumerate(sizes) if i not in axes])
-    if len(axes) < 3:
+    flat = may_be_flat and len(sizes) == len(axes) == 2
+    others = [1] if flat else [size for axis, size in enumerate(sizes) if axis not in axes]
+    shape = volume_shape([sizes[axis] for axis in axes] + others)
+    if len(axes) < 3 and not flat:
         raise ContractError(f"it has {len(axes)} axes in space; a 3D volume is needed")
     encoding = _ENCODINGS.get(header["encoding"].lower())
     if encoding is None:

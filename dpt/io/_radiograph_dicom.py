@@ -11,7 +11,7 @@ from dpt.contracts import ContractError
 from dpt.io._dicom_files import frame_tag, frames_shape, open_dicom, without_pydicom_warnings
 from dpt.io._dicom_pixels import check_has_pixels, stored_pixels
 from dpt.io._dicom_views import tagged_pitch, tagged_views
-from dpt.io._facts import Facts
+from dpt.io._facts import Facts, named
 from dpt.io._formats import PRIVATE_CREATOR, PRIVATE_GROUP
 from dpt.io._frames import Frames, grey, own_frames
 from dpt.io._shapes import check_view_count
@@ -50,14 +50,21 @@ def _meaning(dataset: Dataset, notices: list[str]) -> tuple[bool, bool]:
     sign = frame_tag(dataset, 0, "PixelIntensityRelationshipSign")
     if sign:
         return relationship == "LIN", sign > 0
-    if relationship in ("LIN", "LOG"):
-        return relationship == "LIN", True
     bone_dark = dataset.get("Modality") in _FLUOROSCOPY
+    usually_grows = bone_dark == (dataset.get("PhotometricInterpretation") != "MONOCHROME1")
+    lacking = "the file has no PixelIntensityRelationshipSign"
+    if relationship in ("LIN", "LOG"):
+        if not usually_grows:
+            notices.append(
+                f"{lacking}; its values are taken to grow with the beam, although bone would then be "
+                f"{'bright' if bone_dark else 'dark'} on display; if they do not, give {named('pixels')}"
+            )
+        return relationship == "LIN", True
     notices.append(
-        "the file has no PixelIntensityRelationshipSign; bone is taken to be "
-        f"{'dark' if bone_dark else 'bright'} on display, as is usual for its modality"
+        f"{lacking}; bone is taken to be {'dark' if bone_dark else 'bright'} on display, as is usual for its "
+        "modality"
     )
-    return False, bone_dark == (dataset.get("PhotometricInterpretation") != "MONOCHROME1")
+    return False, usually_grows
 
 
 def _frames(dataset: Dataset, as_stored: bool) -> Frames:

@@ -118,7 +118,7 @@ def load_radiograph(
     detector_origin_mm: ArrayLike | None = None,
     layout: str | None = None,
 ) -> Radiograph:
-    """Read a DICOM (DX, CR, XA, RF, multi-frame), TIFF, PNG, JPEG or .npy image as optical depth.
+    """Read a DICOM (DX, CR, XA, RF), TIFF, PNG, JPEG, MetaImage, NRRD or .npy image as optical depth.
 
     A keyword takes the place of the tag that says the same.
 

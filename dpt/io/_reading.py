@@ -63,6 +63,8 @@ def reading(path: PathLike, kind: str = "") -> Iterator[None]:
         cause = one_line(getattr(error, "strerror", None) or error) or type(error).__name__
         if len(cause) > _LONGEST_CAUSE:
             cause = f"{cause[:_LONGEST_CAUSE]}..."
+        if isinstance(error, EOFError):
+            raise ContractError(f"{path}: it is truncated ({cause})") from error
         raise ContractError(f"{path}: cannot be read{f' as {kind}' if kind else ''} ({cause})") from error
 
 

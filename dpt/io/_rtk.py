@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -49,31 +50,50 @@ def _matrix(values: dict[str, float]) -> Floats:
     return from_source
 
 
-def _take(element: Element, values: dict[str, float], where: str) -> None:
-    if element.tag in values:
-        values[element.tag] = number(element.text or "", f"{element.tag}{where}")
-        if element.tag == _RADIUS and values[_RADIUS]:
-            raise ContractError(f"{_RADIUS} is {values[_RADIUS]:g}; curved detectors are not supported")
+def _stated_in(parent: Element, where: str) -> dict[str, float]:
+    values = {}
+    for element in parent:
+        if element.tag in _PARAMETERS:
+            values[element.tag] = number(element.text or "", f"{element.tag}{where}")
+        elif meant := get_close_matches(element.tag, _PARAMETERS, 1, 0.85):
+            raise ContractError(
+                f"it has <{element.tag}>{where}, which RTK does not know; <{meant[0]}> is needed"
+            )
+    if values.get(_RADIUS):
+        raise ContractError(f"{_RADIUS} is {values[_RADIUS]:g}; curved detectors are not supported")
+    return values
 
 
-def _projections(root: Element) -> list[dict[str, float]]:
-    check_view_count(len(root.findall("Projection")))
-    # As in RTK, a value holds until it is stated again.
-    values = dict.fromkeys(_PARAMETERS, 0.0)
+def _matching(readings: list[dict[str, float]], text: str, where: str) -> dict[str, float]:
+    """Return the first reading of a projection's parameters that gives its written matrix."""
+    words = text.split() if len(text.split()) == 12 else text.replace(",", " ").split()
+    written = [number(word.strip(","), f"Matrix{where}") for word in words]
+    for values in readings:
+        if len(written) == 12 and np.allclose(written, _matrix(values).ravel(), rtol=1e-5, atol=1e-3):
+            return values
+    raise ContractError(f"Matrix{where} disagrees with its angles, distances and offsets")
+
+
+def _projections(root: Element, notices: list[str]) -> list[dict[str, float]]:
+    elements = root.findall("Projection")
+    check_view_count(len(elements))
+    shared = dict.fromkeys(_PARAMETERS, 0.0) | _stated_in(root, "")
     projections: list[dict[str, float]] = []
-    for element in root:
-        _take(element, values, "")
-        if element.tag != "Projection":
-            continue
-        where = f" of projection {len(projections)}"
-        for child in element:
-            _take(child, values, where)
+    doubts = []
+    for index, element in enumerate(elements):
+        where = f" of projection {index}"
+        own = _stated_in(element, where)
+        # RTK writes a value at the root or in every projection, but reads one as lasting until restated.
+        values, lasting = shared | own, (projections or [shared])[-1] | own
         if (text := element.findtext("Matrix")) is not None:
-            words = text.split() if len(text.split()) == 12 else text.replace(",", " ").split()
-            written = [number(word.strip(","), f"Matrix{where}") for word in words]
-            if len(written) != 12 or not np.allclose(written, _matrix(values).ravel(), rtol=1e-5, atol=1e-3):
-                raise ContractError(f"Matrix{where} disagrees with its angles, distances and offsets")
-        projections.append(dict(values))
+            values = _matching([values, lasting], text, where)
+        elif differing := [name for name in values if values[name] != lasting[name]]:
+            doubts.append(
+                f"projection {index} leaves out {differing[0]}, which is taken as {values[differing[0]]:g} "
+                "and not as in the projection before"
+            )
+        projections.append(values)
+    notices += doubts[:1]
     return projections
 
 
@@ -90,8 +110,8 @@ def _parse(text: str) -> Element:
 
 
 def read_rtk(text: str, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
-    projections = _projections(_parse(text))
     notices = facts.unused("spacing_mm", "detector_origin_mm")
+    projections = _projections(_parse(text), notices)
     shape, pitch, first_pixel = facts.shape, facts.spacing_mm, facts.detector_origin_mm
     if noted := _DETECTOR_PATTERN.search(text):
         own = stated(shape=(int(noted[1]), int(noted[2])), spacing_mm=(float(noted[3]), float(noted[4])))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,14 @@ _MOST_EXPANSION: dict[int, int] = {1: 1, 5: 4096, 8: 1032, 32946: 1032, 32773: 6
 
 
 @contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except (tifffile.TiffFileError, struct.error) as error:
+        raise ContractError(f"it is truncated or damaged ({error!s:.200})") from error
+
+
+@contextmanager
 def opened_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
     """Open a TIFF. tifffile logs a broken chain of pages and goes on, which would lose slices unseen."""
     faults: list[str] = []
@@ -31,7 +40,7 @@ def opened_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
     log = logging.getLogger("tifffile")
     log.addFilter(note)
     try:
-        with reading(path, "TIFF"), tifffile.TiffFile(path) as tiff:
+        with reading(path, "TIFF"), _as_damage(), tifffile.TiffFile(path) as tiff:
             if len(tiff.pages) and tiff.series and not faults:
                 yield tiff
             if faults or not len(tiff.pages):
@@ -66,5 +75,10 @@ def _parts(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
 def read_pages(tiff: tifffile.TiffFile) -> NDArray:
     """Return the grey pages, with the shape that `pages_shape` gives."""
     shape = pages_shape(tiff)
+    last = tiff.pages[-1]
+    # A decoder may fill in what is missing, or blame the data.
+    ends = max(map(sum, zip(last.dataoffsets, last.databytecounts, strict=False)), default=0)
+    if last.compression != tifffile.COMPRESSION.NONE and ends > tiff.filehandle.size:
+        raise ContractError("it is truncated, inside its last page")
     parts = [part.asarray() for part in _parts(tiff)]
     return (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(shape)

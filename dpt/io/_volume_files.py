@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from dpt._arguments import finite_array, one_of, positive_tuple
 from dpt._whole_files import check_writable, whole_file
 from dpt.contracts import ContractError
-from dpt.io._formats import METAIMAGE, NIFTI, NRRD, TIFF, has_dicom_mark
+from dpt.io._formats import METAIMAGE, NIFTI, NRRD, TIFF, is_dicom, marked_volume_format
 from dpt.io._npy_files import read_npy
 from dpt.io._reading import PathLike, existing_path, files_in, reading, suffix, warn_of
 from dpt.io._shapes import volume_shape, without_spare_axes
@@ -35,14 +35,24 @@ _ARCHIVES = (".zip", ".7z", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _SMALLEST_LIKELY_MM = 2.0
 
 
+def _folder_format(folder: Path) -> str:
+    if any(map(is_dicom, files_in(folder))):
+        return "DICOM"
+    if files_in(folder, TIFF):
+        return _TIFF_FOLDER
+    volumes = files_in(folder, NIFTI + NRRD + METAIMAGE)
+    if volumes and not any(path.is_dir() for path in folder.iterdir()):
+        raise ContractError(f"it is a folder with no slices; name one file in it, such as {volumes[0].name}")
+    return "DICOM"
+
+
 def volume_format(path: Path) -> str:
-    """Name the format by the extension. DICOM is what is left, since its files often have none."""
+    """Name the format by its mark, else by the extension. DICOM is what is left: it may have neither."""
     if path.is_dir():
-        slices = files_in(path, TIFF)
-        return _TIFF_FOLDER if slices and not any(map(has_dicom_mark, files_in(path))) else "DICOM"
+        return _folder_format(path)
     if suffix(path) in _ARCHIVES:
         raise ContractError("it is an archive; unpack it, and name the folder or file inside")
-    return "DICOM" if suffix(path) == ".img" and has_dicom_mark(path) else _FORMATS.get(suffix(path), "DICOM")
+    return marked_volume_format(path) or _FORMATS.get(suffix(path), "DICOM")
 
 
 def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:

@@ -83,8 +83,11 @@ def test_acquisitions_that_continue_one_another_stay_one_volume(tmp_path):
     assert dpt.load_volume(tmp_path).grid.shape[0] == 12
 
 
-def test_two_slices_at_one_position_are_refused(tmp_path):
-    write_series(tmp_path, [0, 2, 2, 4])
+def test_two_different_slices_at_one_position_are_refused(tmp_path):
+    path = write_series(tmp_path, [0, 2, 2, 4])[1]
+    dataset = pydicom.dcmread(path)
+    dataset.PixelData = dataset.PixelData[::-1]
+    dataset.save_as(path)
     assert "lie at one position" in refusal(tmp_path)
 
 
