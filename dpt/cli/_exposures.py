@@ -23,10 +23,23 @@ _RAYS_A_BATCH = 2**21
 # Finding out why a view misses is slow, so only so many are asked.
 _VIEWS_ASKED = 8
 _MISS = "all rays"
+# Attenuation is seldom higher, and a CT in HU is seldom so even.
+_MOST_PER_MM = 5.0
+_HALF_AIR_HU = -500
 
 
-def with_units(volume: Volume, path: str, *, any_will_do: bool) -> Volume:
-    """Return the volume in HU or 1/mm. A picture of one energy needs only relative values."""
+def _relative(values: NDArray, low: float, high: float) -> NDArray[np.float32]:
+    # Scanners often store air as a noisy level well above zero.
+    air = float(np.percentile(values[::2, ::2, ::2].astype(np.float32), 10))
+    air = air if air < high else low if low < high else 0.0
+    return np.maximum(values.astype(np.float32) - np.float32(air), 0) / np.float32((high - air) or 1)
+
+
+def with_units(volume: Volume, path: str, *, any_will_do: bool, spectral: bool = False) -> Volume:
+    """Return the volume in HU or 1/mm, with a notice if its file states neither.
+
+    For a picture `any_will_do`, as it needs only relative values. A `spectral` image needs true ones.
+    """
     values = volume.values
     low, high = float(values.min()), float(values.max())
     if not np.isfinite([low, high]).all():
@@ -36,15 +49,18 @@ def with_units(volume: Volume, path: str, *, any_will_do: bool) -> Volume:
     if looks_like_hu(values):
         warnings.warn(f"{path} states no units; it holds air at -1000, so it is read as HU", stacklevel=1)
         return Volume(values, volume.grid, "hu")
-    doubt = f"{path} states no units, and its values ({low:g} to {high:g}) do not look like HU"
-    if not any_will_do:
+    doubt = f"{path} states no units, and its values ({low:g} to {high:g}) hold little or no air at -1000"
+    if spectral:
         raise ContractError(f"{doubt}; give --units hu or --units per_mm")
-    warnings.warn(f"{doubt}, so the picture shows relative depths (see --units)", stacklevel=1)
-    # Scanners often store air as a noisy level well above zero.
-    air = float(np.percentile(values[::2, ::2, ::2].astype(np.float32), 10))
-    air = air if air < high else min(low, 0.0)
-    relative = np.maximum(values.astype(np.float32) - np.float32(air), 0) / np.float32((high - air) or 1)
-    return Volume(relative, volume.grid, "per_mm")
+    if not any_will_do and 0 < high <= _MOST_PER_MM and low > -high:
+        reading, units = "they are read as attenuation in 1/mm", "per_mm"
+    # Unsigned numbers cannot hold the HU of air, or of fat.
+    elif (any_will_do and _HALF_AIR_HU < low < high) or (values.dtype.kind in "bu" and high > 0):
+        reading, units, values = "the image shows relative depths", "per_mm", _relative(values, low, high)
+    else:
+        reading, units = "they are read as HU, in which 0 is water", "hu"
+    warnings.warn(f"{doubt}; {reading} (see --units)", stacklevel=1)
+    return Volume(values, volume.grid, units)
 
 
 def _explain_misses(grid: GridSpec, views: Sequence[View], poses: Floats, *, may_be_blank: bool) -> None:

@@ -63,7 +63,9 @@ def _run(arguments: argparse.Namespace) -> None:
     spectrum = spectrum_from(arguments)
     volume = volume_from(arguments, arguments.volume)
     views, poses = scene_from(arguments, volume.grid)
-    volume = with_units(volume, arguments.volume, any_will_do=suffix(output) in PICTURES and spectrum is None)
+    volume = with_units(
+        volume, arguments.volume, any_will_do=suffix(output) in PICTURES, spectral=spectrum is not None
+    )
     images = expose(arguments, volume, views, poses, spectrum)
     # First, because RTK's format refuses some views.
     if arguments.save_geometry:

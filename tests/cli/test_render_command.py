@@ -161,14 +161,15 @@ def test_an_unknown_structure_is_refused_with_near_names(capsys, tmp_path):
     assert fail(capsys, "render", "ct.nii", "-o", "a.png", *flags).endswith("spleen")
 
 
-def test_unknown_units_give_a_picture_but_no_numbers(capsys):
+def test_raw_scanner_values_give_relative_depths_but_no_spectral_image(capsys):
     np.save("raw.npy", (dpt.load_volume("ct.nii").values + 9000).astype("u2"))
     flags = ("render", "raw.npy", "--spacing", 4, *SMALL, "-o")
     assert "relative depths" in succeed(capsys, *flags, "a.png")[1]
     picture = np.asarray(Image.open("a.png"))
     assert picture.max() == 255 and np.median(picture) == 0
-    assert "--units" in fail(capsys, *flags, "a.tif")
-    succeed(capsys, *flags, "a.tif", "--units", "per_mm")
+    assert "relative depths" in succeed(capsys, *flags, "a.tif")[1]
+    assert "--units" in fail(capsys, *flags, "a.png", "--kvp", 80)
+    assert "notice" not in succeed(capsys, *flags, "a.tif", "--units", "per_mm")[1]
 
 
 def test_unknown_units_with_air_are_read_as_hu_with_one_notice(capsys):
@@ -268,8 +269,8 @@ def test_bad_input_is_one_line_and_changes_no_file(capsys, tmp_path, words, caus
 def test_an_interrupt_while_writing_an_orbit_leaves_nothing(capsys, tmp_path, monkeypatch):
     save = Image.Image.save
 
-    def interrupted(picture, path):
-        save(picture, path)
+    def interrupted(picture, path, **options):
+        save(picture, path, **options)
         if path.name == "a_002.png":
             raise KeyboardInterrupt
 
