@@ -83,7 +83,7 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
 
 def warn_of_misses(grid: GridSpec, views: Sequence[View], poses: Floats, blank: NDArray[np.bool_]) -> None:
     """Warn a job's caller of the first of the `blank` views whose rays all miss. Air alone is no miss."""
-    for index in np.flatnonzero(blank):
+    for index in np.flatnonzero(blank).tolist():
         if reason := why_all_rays_miss(grid, views[index], poses[index % len(poses)]):
             which = f" of view {index}" if len(views) > 1 else ""
             warnings.warn(f"all rays{which} miss the volume: {reason}", stacklevel=3)
