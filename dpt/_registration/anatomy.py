@@ -131,7 +131,7 @@ class Anatomy:
         return faces
 
     def _trim(self, volume: Volume) -> None:
-        """Find the range of the values, and cut off empty margins but for the voxel that interpolation reads."""
+        """Find the values' range, and cut off empty margins but for the voxel that interpolation reads."""
         values, grid = volume.values, volume.grid
         least = np.empty(len(values))
         row_most, column_most = (np.empty((len(values), size)) for size in values.shape[1:])

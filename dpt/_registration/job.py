@@ -9,10 +9,11 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats, finite_array, finite_number
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.problem import Problem, step_metric
+from dpt._registration.covariance import covariance, uncertainty_mm
+from dpt._registration.problem import Problem
 from dpt._registration.shots import as_shots
-from dpt._registration.stages import Outcome, candidates, refined, shortlisted, tracked
-from dpt._registration.verdict import covariance, doubt, mirror_doubt
+from dpt._registration.stages import THOROUGH, Outcome, candidates, found, refined, shortlisted, tracked
+from dpt._registration.verdict import doubt, mirror_doubt
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt.backends import Backend
 from dpt.contracts import ContractError
@@ -57,10 +58,14 @@ def _result(
     on_track: bool = False,
     also: Callable[[], str | None] = lambda: None,
 ) -> Registration:
-    """Judge an outcome. `on_track` says that it follows on from a trusted frame. `also` is a costly check, made only if all others pass."""
+    """Judge an outcome.
+
+    `on_track` says that it follows on from a trusted frame. `also` is a costly check, made only if all
+    others pass.
+    """
     centred = covariance(problem, outcome.finest)
-    uncertainty_mm = float(np.sqrt(np.trace(step_metric(problem.points) @ centred)))
-    reason = doubt(problem, outcome, uncertainty_mm, vouched=searched or on_track) or also()
+    spread_mm = uncertainty_mm(problem, centred)
+    reason = doubt(problem, outcome, spread_mm, vouched=searched or on_track) or also()
     to_own_frame = np.eye(6)
     to_own_frame[:3, 3:] = cross_matrix(problem.centre)
     own = to_own_frame @ centred @ to_own_frame.T
@@ -71,23 +76,29 @@ def _result(
         trusted=reason is None,
         reason=reason or f"every image matches (similarity {outcome.similarity.min():.2f} or more){alone}",
         similarity=tuple(outcome.similarity.tolist()),
-        uncertainty_mm=uncertainty_mm,
+        uncertainty_mm=spread_mm,
     )
 
 
 def _searched(problem: Problem, degrees: float, report: Callable[[str], object]) -> Registration:
-    """Search quickly, and if that leaves a doubt, thoroughly."""
+    """Search, and if that leaves a doubt, search thoroughly."""
     report("searching")
-    poses = candidates(problem, degrees)
+    shortlist = found(problem, degrees)
     report("refining")
-    outcome = refined(problem, shortlisted(problem, poses))
+    outcome = refined(problem, shortlist)
     if not _result(problem, outcome, searched=True).trusted:
         report("searching further")
-        poses = np.concatenate([outcome.middle.poses, candidates(problem, degrees, thorough=True)])
+        poses = np.concatenate([outcome.middle.poses, candidates(problem, degrees, THOROUGH)])
         report("refining")
         outcome = refined(problem, shortlisted(problem, poses))
     report("checking")
     return _result(problem, outcome, searched=True, also=lambda: mirror_doubt(problem, outcome, degrees))
+
+
+def _listed(views: View | Iterable[View]) -> list[View]:
+    """Check views one at a time, as here their shapes may differ."""
+    given = list(views) if isinstance(views, Iterable) else [views]
+    return [as_views("views", [view])[0] for view in given] or list(as_views("views", []))
 
 
 def _initial_pose(initial: ArrayLike | None) -> Floats:
@@ -108,7 +119,7 @@ def register_sequence(
     masks: Images | None = None,
     search_deg: float = 30.0,
     search_mm: float | None = None,
-    progress: Callable[[str], object] | None = None,
+    callback: Callable[[str], object] | None = None,
     device: DeviceLike = None,
     backend: Backend | str | None = None,
 ) -> Iterator[Registration]:
@@ -117,17 +128,17 @@ def register_sequence(
     A frame is searched for only if climbing from that pose loses the match. `frames` holds the `images` of
     `register` for each moment, and is read as results are asked for. The other arguments are as there.
     """
-    listed, start = as_views("views", views, one_shape=False), _initial_pose(initial)
+    listed, start = _listed(views), _initial_pose(initial)
     if not 0 <= finite_number("search_deg", search_deg) <= 180:
         raise ContractError(f"search_deg is {search_deg:g}; an angle from 0 to 180 is needed")
     if search_mm is not None and finite_number("search_mm", search_mm) < 0:
         raise ContractError(f"search_mm is {search_mm:g}; a distance that is not negative is needed")
     if not isinstance(frames, Iterable):
         raise ContractError(f"frames is a {type(frames).__name__}; a sequence of frames is needed")
-    if progress is not None and not callable(progress):
-        raise ContractError(f"progress is a {type(progress).__name__}; a function is needed")
+    if callback is not None and not callable(callback):
+        raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
     anatomy = Anatomy(volume, resolve_device(device, backend=backend), backend)
-    report = progress or (lambda stage: None)
+    report = callback or (lambda stage: None)
 
     def results(pose: Floats) -> Iterator[Registration]:
         to_keep: Floats | None = None
@@ -158,7 +169,7 @@ def register(
     masks: Images | None = None,
     search_deg: float = 30.0,
     search_mm: float | None = None,
-    progress: Callable[[str], object] | None = None,
+    callback: Callable[[str], object] | None = None,
     device: DeviceLike = None,
     backend: Backend | str | None = None,
 ) -> Registration:
@@ -169,12 +180,12 @@ def register(
         images: Optical depth (bone bright) with any positive gain and any offset: one (rows, columns) array
             for each view, in a stack or a sequence, or one array for one view.
         views: One view or several, of any shapes.
-        initial: The 4x4 pose to start from, from the volume's frame to the world. The default is the identity.
+        initial: The 4x4 pose to start from, as `render` takes it. The default is the identity.
         masks: Like `images`, and True for the pixels to use. Instruments and collimators rarely need one.
         search_deg: How far `initial` may be off about each axis. 180 searches all rotations.
         search_mm: How far it may be off along each axis. The default is 50, but between a sixth of the width
             of the anatomy in view and all of it. With both at 0 the pose only climbs from `initial`.
-        progress: Called with the name of each stage as it begins.
+        callback: Called with the name of each stage as it begins.
         device: The default is CUDA when present, else the CPU.
         backend: The default is the fastest on the device.
 
@@ -192,7 +203,7 @@ def register(
         masks=masks,
         search_deg=search_deg,
         search_mm=search_mm,
-        progress=progress,
+        callback=callback,
         device=device,
         backend=backend,
     )

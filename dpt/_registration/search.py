@@ -39,11 +39,13 @@ class Effort:
     Attributes:
         step_deg: The side of the lattice's cubes, for round anatomy and a range of 30 degrees.
         starts: How many poses to return.
+        pixel: Its pixels, as a share of those of the coarsest level.
         detail: If not zero, ignore measured edges that are smooth over this many pixels.
     """
 
     step_deg: float
     starts: int
+    pixel: float = 1.0
     detail: float = 0.0
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpt._arguments import Floats
+from dpt._registration.covariance import covariance, uncertainty_mm
 from dpt._registration.objective import Similarity
 from dpt._registration.operators import SCORE
 from dpt._registration.problem import Problem
@@ -16,9 +17,15 @@ _WIDE = Similarity(cell=2, sharpness=0.3)
 _MIDDLE = Similarity(cell=2, sharpness=0.5)
 _EXACT = Similarity(cell=4, sharpness=0.7, discounts_cuts=True)
 
-_QUICK = Effort(step_deg=15.5, starts=32)
-# For anatomy that is faint among clutter. It also takes smaller pixels, by this factor.
-_THOROUGH, _THOROUGH_PIXEL = Effort(step_deg=12, starts=96, detail=2.0), 1 / 1.4
+_GLANCE = Effort(step_deg=22, starts=12)
+USUAL = Effort(step_deg=15.5, starts=32)
+# For anatomy that is faint among clutter.
+THOROUGH = Effort(step_deg=12, starts=96, pixel=0.7, detail=2.0)
+
+# Wrong poses, and mirror images of nearly symmetric anatomy, stay below this similarity.
+CONVINCING = 0.8
+# An error under this share of the anatomy's width is less than a view's calibration leaves.
+_CLOSE_ENOUGH = 1 / 3000
 # A rival with less of the best score than this has no chance at a finer level.
 _HOPELESS = 0.5
 
@@ -44,14 +51,13 @@ class Outcome:
         return (self.middle.similarity + self.fine.similarity) / 2
 
 
-def candidates(problem: Problem, degrees: float, *, thorough: bool = False) -> Floats:
+def candidates(problem: Problem, degrees: float, effort: Effort) -> Floats:
     """Search, climb at the coarsest level, and return the best few distinct poses."""
-    effort, scale = (_THOROUGH, _THOROUGH_PIXEL) if thorough else (_QUICK, 1.0)
-    level = problem.level(max(problem.pixels_mm[0] * scale, problem.finest_mm))
+    level = problem.level(max(problem.pixels_mm[0] * effort.pixel, problem.finest_mm))
     poses = search(problem, level, degrees, effort)
     for iterations, share in ((4, 3), (5, 6)):
         poses = climb(problem, level, poses, _WIDE, iterations, 0.05).poses
-        poses = poses[problem.distinct(poses, level.pixel_mm, effort.starts // share)]
+        poses = poses[problem.distinct(poses, level.pixel_mm, max(effort.starts // share, 3))]
     return poses
 
 
@@ -72,17 +78,37 @@ def _share(fits: Fits, index: int) -> float:
     return float(scores[index] / scores[0]) if scores[0] > 0 else 1.0
 
 
+def _others(problem: Problem, fits: Fits) -> list[int]:
+    """Return the indices of the next two fits that are other answers than the best."""
+    return problem.distinct(fits.poses, _gap_mm(problem), 3)[1:]
+
+
+def _gap_mm(problem: Problem) -> float:
+    """Closer poses are the same answer, and the covariance speaks for them."""
+    return min(8.0, problem.size_mm / 12)
+
+
+def found(problem: Problem, degrees: float) -> Fits:
+    """Return the shortlist of a glance if its best is beyond doubt, and else that of the usual search too."""
+    fits = shortlisted(problem, candidates(problem, degrees, _GLANCE))
+    if fits.similarity.min() > CONVINCING and all(
+        _share(fits, index) < 0.7 for index in _others(problem, fits)
+    ):
+        return fits
+    return shortlisted(problem, np.concatenate([fits.poses[:1], candidates(problem, degrees, USUAL)]))
+
+
 def refined(problem: Problem, middle: Fits) -> Outcome:
     """Take the best pose to the finest level, with its closest rival for company while that has a chance."""
-    # Closer poses are the same answer, and the covariance speaks for them.
-    gap_mm = min(8.0, problem.size_mm / 12)
-    _, *others = problem.distinct(middle.poses, gap_mm, 3)
+    others = _others(problem, middle)
     close = [index for index in others[:1] if _share(middle, index) > _HOPELESS]
     fine = climb(problem, problem.level(problem.pixels_mm[2]), middle.poses[[0, *close]], _EXACT, 6, 0.02)
-    finest = climb(problem, problem.level(problem.pixels_mm[3]), fine.poses[:1], _EXACT, 10, 0.01)
+    finest = fine
+    if uncertainty_mm(problem, covariance(problem, fine)) > _CLOSE_ENOUGH * problem.size_mm:
+        finest = climb(problem, problem.level(problem.pixels_mm[3]), fine.poses[:1], _EXACT, 10, 0.01)
 
     rivals = [(_share(middle, index), float(problem.apart(*middle.poses[[0, index]]))) for index in others]
-    if close and (apart_mm := float(problem.apart(*fine.poses))) > gap_mm:
+    if close and (apart_mm := float(problem.apart(*fine.poses))) > _gap_mm(problem):
         rivals[0] = ((rivals[0][0] + _share(fine, 1)) / 2, apart_mm)
     elif close:
         # It was only on its way to the best.

@@ -1,18 +1,13 @@
-"""How well a pose is known, and whether to trust it."""
+"""Whether to trust a pose."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from dpt._arguments import Floats
-from dpt._registration.operators import CURVATURE, GRADIENT, SCORE, SUPPORT
+from dpt._registration.operators import SCORE, SUPPORT
 from dpt._registration.problem import Problem
-from dpt._registration.solver import Fits
-from dpt._registration.stages import Outcome, candidates, shortlisted
+from dpt._registration.stages import CONVINCING, USUAL, Outcome, candidates, shortlisted
 
-# What the model leaves out (hardening, scatter, interpolation) pulls distant blocks the same way, which
-# their scatter cannot show. On simulated X-rays of several anatomies the errors are this much wider.
-_WIDENING = 2.5
 _LEAST_SIMILARITY = 0.15
 # Without a search there is no rival to measure against, so the match itself must convince.
 _LEAST_SIMILARITY_ALONE = 0.45
@@ -20,33 +15,10 @@ _LEAST_SIMILARITY_ALONE = 0.45
 _RIVAL_LIMITS = ((_LEAST_SIMILARITY, 0.6), (0.55, 0.85))
 _LEAST_PATCHES = 4
 _MOST_UNCERTAIN_MM = 3.0
-# Nearly symmetric anatomy matches its own mirror image, but not as well as this.
-_BEYOND_MIRRORS = 0.8
-
-
-def covariance(problem: Problem, fits: Fits) -> Floats:
-    """Return the covariance of a centred step from the first pose.
-
-    It is the sandwich estimate over blocks of patches: each block alone would move the pose by
-    inv(curvature) @ its gradient, and those moves scatter as far as the images disagree with the model.
-    """
-    blocks = np.vstack([each[0].reshape(-1, each.shape[-1]) for each in fits.blocks])
-    curvature = fits.sums[0, CURVATURE].reshape(6, 6)
-    curvature = (curvature + curvature.T) / 2
-    # In these axes a unit step moves the anatomy by 1 mm. What the images do not show gets a finite, vast variance.
-    whiten = np.linalg.inv(np.linalg.cholesky(problem.metric))
-    stiffness, axes = np.linalg.eigh(whiten @ curvature @ whiten.T)
-    stiffness = np.where(stiffness > 1e-6 * stiffness[-1] + 1e-9, stiffness, 1e-9)
-    root = whiten.T @ axes / np.sqrt(stiffness)
-    pulls = blocks[:, GRADIENT] @ root
-    # Noise that is independent from pixel to pixel sets a floor, for images with only a few blocks.
-    floor = 0.1 * max(1 - fits.similarity.min(), 0.01)
-    result = _WIDENING**2 * root @ (pulls.T @ pulls + floor * np.eye(6)) @ root.T
-    return (result + result.T) / 2
 
 
 def doubt(problem: Problem, outcome: Outcome, uncertainty_mm: float, *, vouched: bool) -> str | None:
-    """Return the first reason not to trust an outcome. It is `vouched` for by a search, its own or an earlier frame's."""
+    """Return the first reason for distrust. A search, in this frame or an earlier one, makes it `vouched`."""
     worst = int(outcome.similarity.argmin())
     similarity = float(outcome.similarity[worst])
     patches = outcome.finest.best_by_view[:, SUPPORT] + outcome.middle.best_by_view[:, SUPPORT]
@@ -73,16 +45,16 @@ def doubt(problem: Problem, outcome: Outcome, uncertainty_mm: float, *, vouched:
 
 
 def mirror_doubt(problem: Problem, outcome: Outcome, degrees: float) -> str | None:
-    """Register the worst-matching images mirrored, the commonest mistake, to see whether they match better."""
+    """Try whether the worst-matching images match better mirrored, which is a common mistake."""
     for index in np.argsort(outcome.middle.similarity)[:2]:
-        if outcome.middle.similarity[index] > _BEYOND_MIRRORS:
+        if outcome.middle.similarity[index] > CONVINCING:
             break
         shot = problem.shots[index]
         mirrored = replace(shot, image=shot.image[:, ::-1].copy(), weights=shot.weights[:, ::-1].copy())
         other = Problem(problem.anatomy, [mirrored], problem.initial, problem.search_mm)
         # The same pixels make the scores comparable.
         other.pixels_mm = problem.pixels_mm
-        fits = shortlisted(other, candidates(other, degrees))
+        fits = shortlisted(other, candidates(other, degrees, USUAL))
         if fits.sums[0, SCORE] > 1.15 * outcome.middle.best_by_view[index, SCORE]:
             return (
                 f"image {index} matches better when mirrored left to right; it may be flipped, or the start "

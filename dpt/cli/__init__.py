@@ -12,13 +12,13 @@ import warnings
 from collections.abc import Sequence
 
 from dpt._version import __version__
-from dpt.cli import _backends, _demo, _info, _reconstruct, _render
+from dpt.cli import _backends, _demo, _info, _reconstruct, _register, _render
 from dpt.cli._parsers import Parser
 from dpt.contracts import ContractError, NumericalError
 
 __all__ = ["main"]
 
-_COMMANDS = (_demo, _render, _info, _reconstruct, _backends)
+_COMMANDS = (_demo, _render, _info, _register, _reconstruct, _backends)
 
 
 def _parser() -> argparse.ArgumentParser:
