@@ -35,15 +35,21 @@ def _relative(values: NDArray, low: float, high: float) -> NDArray[np.float32]:
     return np.maximum(values.astype(np.float32) - np.float32(air), 0) / np.float32((high - air) or 1)
 
 
+def finite_range(volume: Volume, path: str) -> tuple[float, float]:
+    """Return the least and the greatest value, or refuse a volume that cannot be rendered in FP32."""
+    low, high = float(volume.values.min()), float(volume.values.max())
+    if not abs(low) + abs(high) <= float(np.finfo(np.float32).max):
+        raise ContractError(f"{path}: it holds NaN or infinity; values that are finite in FP32 are needed")
+    return low, high
+
+
 def with_units(volume: Volume, path: str, *, any_will_do: bool, spectral: bool = False) -> Volume:
     """Return the volume in HU or 1/mm, with a notice if its file states neither.
 
     For a picture `any_will_do`, as it needs only relative values. A `spectral` image needs true ones.
     """
     values = volume.values
-    low, high = float(values.min()), float(values.max())
-    if not np.isfinite([low, high]).all():
-        raise ContractError(f"{path}: it holds NaN or infinity; finite values are needed")
+    low, high = finite_range(volume, path)
     if volume.units != "unknown":
         return volume
     if looks_like_hu(values):

@@ -49,10 +49,10 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from dpt.cli._exposures import expose, with_units
+    from dpt.cli._exposures import expose, finite_range, with_units
     from dpt.cli._image_files import ARRAYS, DEPTHS, PICTURES, check_output, save_images
     from dpt.io import save_views
-    from dpt.io._reading import suffix
+    from dpt.io._reading import suffix, warn_of
 
     inputs = [getattr(arguments, name) for name in ("volume", "labels", "geometry", "pose")]
     output = check_output(arguments.output, inputs, ARRAYS if arguments.signal else PICTURES + DEPTHS)
@@ -61,7 +61,11 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.samples is not None and arguments.integration != "midpoint":
         raise ContractError("--samples has a meaning only with --integration midpoint")
     spectrum = spectrum_from(arguments)
-    volume = volume_from(arguments, arguments.volume)
+    volume = volume_from(arguments, arguments.volume, quiet=True)
+    if volume.values.dtype.kind == "f" and volume.notices:
+        # The reader's notice of NaN would only repeat the refusal.
+        finite_range(volume, arguments.volume)
+    warn_of(arguments.volume, volume.notices)
     views, poses = scene_from(arguments, volume.grid)
     volume = with_units(
         volume, arguments.volume, any_will_do=suffix(output) in PICTURES, spectral=spectrum is not None

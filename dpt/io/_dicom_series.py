@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -113,7 +114,12 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
                 left_out[reason or NOT_IMAGE].append(file)
             else:
                 found += slices_of(file, dataset)
-    groups = _group(_without_copies(found, left_out))
+    found = _without_copies(found, left_out)
+    groups = _group(found)
+    # Faulty anonymisers give each file a series of its own.
+    if len({one.series_uid for one in found}) == len(found) > 2:
+        groups = _group([replace(one, series_uid="") for one in found])
+        notices.append("each slice has its own SeriesInstanceUID, so they were grouped without it")
     stacks = [stack for stack in groups if len(stack) > 1]
     if len(stacks) < len(groups):
         left_out["lone 2D slice"] = [stack[0].path for stack in groups if len(stack) == 1]

@@ -139,7 +139,7 @@ def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
     if suffix(path) == ".nhdr" and not any(map(_DATA_FILE.match, lines)):
         lines, length = split_header(path, rb"(?!)")
     elif length == path.stat().st_size and not any(map(_DATA_FILE.match, lines)):
-        raise ContractError("it is truncated: no voxels follow its header")
+        raise ContractError("it is truncated, or is not NRRD: no voxels follow its header")
     header, listed = _parse(lines)
     axes, sizes = _spatial_axes(header), header["sizes"].tolist()
     flat = may_be_flat and len(sizes) == len(axes) == 2

@@ -27,6 +27,8 @@ def existing_path(path: PathLike) -> Path:
     """Return the path of a folder, or of an ordinary file that is not empty."""
     if not isinstance(path, str | os.PathLike):
         raise ContractError(f"path is a {type(path).__name__}; a file name is needed")
+    if path == "":
+        raise ContractError("path is empty; a file name is needed")
     found = Path(path)
     if found.is_dir():
         return found

@@ -38,10 +38,11 @@ _SMALLEST_LIKELY_MM = 2.0
 def _folder_format(folder: Path) -> str:
     if any(map(is_dicom, files_in(folder))):
         return "DICOM"
-    if files_in(folder, TIFF):
+    nested = any(path.is_dir() for path in folder.iterdir())
+    # One TIFF beside subfolders is a preview of the study in them.
+    if len(files_in(folder, TIFF)) > nested:
         return _TIFF_FOLDER
-    volumes = files_in(folder, NIFTI + NRRD + METAIMAGE)
-    if volumes and not any(path.is_dir() for path in folder.iterdir()):
+    if not nested and (volumes := files_in(folder, NIFTI + NRRD + METAIMAGE)):
         raise ContractError(f"it is a folder with no slices; name one file in it, such as {volumes[0].name}")
     return "DICOM"
 

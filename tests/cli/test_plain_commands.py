@@ -128,3 +128,13 @@ def test_a_small_pocket_of_air_shows_dark_beside_bone(capsys, tmp_path):
     picture, err = rendered(capsys, by_itk(values, tmp_path), "a.png")
     rows, columns = picture.shape
     assert "as HU" in err and picture[int(0.45 * rows), columns // 2] < picture[int(0.7 * rows), columns // 2]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e300])
+def test_values_that_cannot_be_rendered_are_one_line(capsys, tmp_path, value):
+    ct = by_nibabel(phantom(0, value, "f8"), tmp_path)
+    assert "NaN or infinity" in fail(capsys, "render", ct, "-o", tmp_path / "a.png")
+
+
+def test_an_empty_name_does_not_stand_for_the_current_folder(capsys):
+    assert "path is empty" in fail(capsys, "info", "")

@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+import tifffile
 from pydicom import Dataset, uid
 from pydicom.fileset import FileSet
 from scipy.spatial.transform import Rotation
@@ -228,3 +229,17 @@ def test_a_folder_of_other_files_says_what_it_holds(tmp_path):
     shutil.copy(write(image(np.zeros((4, 4), "<u2"), Modality="DX"), tmp_path / "a.dcm"), tmp_path / "b.dcm")
     with pytest.raises(ContractError, match="2D DX image"):
         dpt.load_volume(tmp_path)
+
+
+def test_slices_that_each_got_a_series_uid_are_one_volume(tmp_path):
+    series = slices()
+    for index, one in enumerate(series):
+        one.SeriesInstanceUID = f"1.2.{index}"
+    write_series(series, tmp_path)
+    assert_in_place(load_with_notice(tmp_path, "its own SeriesInstanceUID"))
+
+
+def test_a_preview_beside_the_series_folder_is_no_tiff_stack(tmp_path):
+    write_series(slices(), tmp_path / "series")
+    tifffile.imwrite(tmp_path / "preview.tif", np.zeros((4, 4), "u1"))
+    assert_in_place(load_with_notice(tmp_path, "preview.tif"))
