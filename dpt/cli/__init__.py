@@ -4,10 +4,12 @@ Each command is a module with `add_parser(commands)`, which sets `run`. They imp
 rest of dpt only inside `run`, so that `dpt --help` is quick.
 """
 
+import _thread
 import argparse
 import logging
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 
@@ -36,11 +38,21 @@ def _say(kind: str, message: object) -> None:
     print(f"dpt: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
+def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that lands in a finaliser, and every Warp array has one."""
+    if lost.exc_type is KeyboardInterrupt:
+        # Raised at once, it would land in this hook and be dropped again.
+        threading.Timer(0.01, _thread.interrupt_main).start()
+    else:
+        sys.__unraisablehook__(lost)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     log, handler = logging.getLogger("dpt"), logging.StreamHandler()
-    level = log.level
+    level, hook = log.level, sys.unraisablehook
     try:
+        sys.unraisablehook = _repeat_lost_interrupt
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         arguments = _parser().parse_args(argv)
@@ -57,4 +69,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+        sys.unraisablehook = hook
     return 1

@@ -77,3 +77,21 @@ def test_ctrl_c_during_a_render_leaves_no_file_and_no_traceback(tmp_path):
         err = process.stderr.read()
     assert process.returncode == 130 and err.endswith("dpt: interrupted\n") and "Traceback" not in err
     assert [path.name for path in tmp_path.iterdir()] == ["ct.nii"]
+
+
+def test_ctrl_c_inside_a_finaliser_still_stops_the_command():
+    script = """
+import signal, sys, time, dpt.cli
+class Interrupted:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+def run(arguments):
+    Interrupted()
+    for _ in range(1000):
+        time.sleep(0.01)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+dpt.cli._demo._run = run
+sys.exit(dpt.cli.main(["demo"]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (130, "dpt: interrupted\n")
