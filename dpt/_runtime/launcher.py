@@ -33,7 +33,8 @@ class Launcher:
         self.device = device
         self.stream = stream if stream is not None or device.is_cpu else wp.get_stream(device)
         self._loaded: set[tuple[wp.Kernel, int]] = set()
-        self._ticket_value = np.zeros(1, np.int64)
+        # The next job, and the number of workers.
+        self._ticket_value = np.zeros(2, np.int64)
         self._ticket = wp.array(self._ticket_value, dtype=wp.int64, device="cpu", copy=False)
 
     def lanes(self, wanted: int = CUDA_LANES) -> int:
@@ -83,10 +84,11 @@ class Launcher:
         The kernel draws job numbers with `take_job(ticket)` until they run out.
         """
         size = self.load(kernel)
-        self._ticket_value[0] = 0
+        threads = min(get_num_threads(), jobs)
+        self._ticket_value[:] = 0, threads
         run_on_threads(
             lambda worker: self._launch(kernel, 1, (worker, self._ticket, *arguments), size),
-            min(get_num_threads(), jobs),
+            threads,
         )
 
     def scope(self) -> wp.ScopedStream:

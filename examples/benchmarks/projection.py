@@ -11,6 +11,7 @@ from peers import nanodrr_camera, nanodrr_subject, rtk_back_projector, rtk_proje
 from workloads import Projector, chest, orbit, scan
 
 import dpt
+from dpt._runtime.devices import start_warp
 
 
 def error(image, exact):
@@ -35,7 +36,7 @@ def forward_of(projectors):
 def report(seconds, peer, count=1, notes=None):
     for name, value in seconds.items():
         note = (notes or {}).get(name, "")
-        print(f"  {name:34}{1e3 * value / count:9.1f} ms{seconds[peer] / value:7.1f}x  {note}", flush=True)
+        print(f"  {name:34}{1e3 * value / count:9.1f} ms{seconds[peer] / value:7.2f}x  {note}", flush=True)
 
 
 def against_rtk(mu, grid, device):
@@ -163,20 +164,22 @@ def on_the_scan(device):
 
 
 def scaling(mu, grid, device):
-    def on_threads(count, projector):
+    def on_threads(count, call):
         dpt.set_num_threads(count)
         try:
-            return projector.image()
+            return call()
         finally:
             dpt.set_num_threads(None)
 
     for side, count in ((200, 8), (1024, 1)) if device == "cpu" else ():
         projector = Projector(mu, grid, orbit(grid, count, side), device)
-        same = on_threads(1, projector).tobytes() == on_threads(2, projector).tobytes()
+        same = on_threads(1, projector.image).tobytes() == on_threads(2, projector.image).tobytes()
         print(
             f"Threads: chest, {side}x{side}, joseph, fast; the bits are {'the same' if same else 'DIFFERENT'}"
         )
-        calls = {f"{n} thread{'s' * (n > 1)}": lambda n=n, p=projector: on_threads(n, p) for n in (1, 2)}
+        calls = {
+            f"{n} thread{'s' * (n > 1)}": lambda n=n, p=projector: on_threads(n, p.forward) for n in (1, 2)
+        }
         report(alternate(calls, 7), "1 thread", count)
     print("Ten times the rays: chest, joseph, fast; time for a million rays")
     sizes = {
@@ -202,6 +205,7 @@ def main():
     arguments = options.parse_args()
     device, (mu, grid) = arguments.device, chest(arguments.data)
     if arguments.memory_of:
+        start_warp()
         return memory_growth(arguments.memory_of, mu, grid)
     print_header("Projection", device, "itk-rtk", "nanodrr", "torch")
     parts = {

@@ -99,7 +99,8 @@ private:
         const i64 m_stride = axes.stride[M], a_stride = axes.stride[A];
         const float* from = volume + inner.low[M] * m_stride + inner.low[A] * a_stride + i64(b) * axes.stride[B];
         float* to = sheet + first_plane * width + first;
-        for (int plane = 0; plane < planes; ++plane) store(sheet + (first_plane + plane + 1) * width - 8, Vec<float, 8>(0));
+        for (int plane = 0; plane < planes; ++plane)
+            store(sheet + (first_plane + plane + 1) * width - 8, Vec<float, 8>(0));
         // The last block of a run steps back rather than reading beyond it.
         if (count >= 8 && a_stride == 1) {
             for (int plane = 0; plane < planes; ++plane)
@@ -116,7 +117,8 @@ private:
                 }
         } else {
             for (int a = 0; a < count; ++a)
-                for (int plane = 0; plane < planes; ++plane) to[plane * width + a] = from[plane * m_stride + a * a_stride];
+                for (int plane = 0; plane < planes; ++plane)
+                    to[plane * width + a] = from[plane * m_stride + a * a_stride];
         }
         if (first > 0)
             for (int plane = 0; plane < planes; ++plane) to[plane * width - 1] = to[plane * width];
@@ -151,7 +153,10 @@ private:
         int blocked_planes = 0;
         // The sheet is zero beyond the box, so whole blocks may run on wherever the volume does.
         const int rounded = (count + 7) & ~7;
-        const int blocked = first + rounded <= width && rounded <= axes.size[A] - inner.low[A] && box.high[A] == inner.high[A] ? rounded : count & ~7;
+        const int blocked =
+            first + rounded <= width && rounded <= axes.size[A] - inner.low[A] && box.high[A] == inner.high[A]
+                ? rounded
+                : count & ~7;
         if (a_stride == 1) {
             blocked_planes = planes;
             for (int plane = 0; plane < planes; ++plane)

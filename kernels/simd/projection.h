@@ -7,7 +7,8 @@ struct RayValues {
     float* single;
     double* wide;
 
-    RayValues(const wp::array_t<float>& single, const wp::array_t<double>& wide) : single(single.data), wide(wide.data) {}
+    RayValues(const wp::array_t<float>& single, const wp::array_t<double>& wide)
+        : single(single.data), wide(wide.data) {}
 
     bool given() const { return single || wide; }
 
@@ -18,7 +19,8 @@ struct RayValues {
     }
 
     // Returns whether all that was stored is finite.
-    template <int N> DPT_INLINE bool write_depths(const Pixels<N>& pixels, const Chords<N>& chords, Vec<double, N> integral) const {
+    template <int N>
+    DPT_INLINE bool write_depths(const Pixels<N>& pixels, const Chords<N>& chords, Vec<double, N> integral) const {
         const Vec<double, N> depth = integral * chords.mm_per_step + chords.poison;
         for (int lane = 0; lane < N; ++lane) {
             if (!chords.owned[lane]) continue;
@@ -36,7 +38,8 @@ struct DepthClient {
     template <class... Unused> DPT_INLINE void begin(const Unused&...) {}
 
     template <int N, class D>
-    DPT_INLINE void end(const Pixels<N>& pixels, const Beam&, const Axes&, const Chords<N>& chords, const Integral<D>& sum) {
+    DPT_INLINE void end(const Pixels<N>& pixels, const Beam&, const Axes&, const Chords<N>& chords,
+                        const Integral<D>& sum) {
         finite &= depths.write_depths(pixels, chords, sum.value);
     }
 };
@@ -56,7 +59,8 @@ template <int N> struct PoseClient {
         chords.length = chords.hit ? chords.length : D(0);
     }
 
-    DPT_INLINE void end(const Pixels<N>& pixels, const Beam& beam, const Axes& axes, const Chords<N>& chords, const Integral<D>& sum) {
+    DPT_INLINE void end(const Pixels<N>& pixels, const Beam& beam, const Axes& axes, const Chords<N>& chords,
+                        const Integral<D>& sum) {
         const RayGradient<N> gradient(scene, axes, chords, sum);
         const D seed = seeds.read(pixels);
         const auto counts = chords.owned & (seed != 0) & (chords.hit | (chords.poison != 0));
@@ -76,12 +80,14 @@ template <int N> struct PoseClient {
             twelve[9 + i] = by_translation[i];
         }
         if (jacobian) write_local(pixels, beam.pose, chords, twelve);
-        else for (int k = 0; k < 12; ++k) partials[k] += twelve[k];
+        else
+            for (int k = 0; k < 12; ++k) partials[k] += twelve[k];
         if (depths.given()) finite &= depths.write_depths(pixels, chords, sum.value);
     }
 
 private:
-    DPT_INLINE void write_local(const Pixels<N>& pixels, const double* rotation, const Chords<N>& chords, const D (&twelve)[12]) {
+    DPT_INLINE void write_local(const Pixels<N>& pixels, const double* rotation, const Chords<N>& chords,
+                                const D (&twelve)[12]) {
         D local[6] = {};
         for (int k = 0; k < 3; ++k) {
             const int p = (k + 1) % 3, q = (k + 2) % 3;
@@ -101,7 +107,8 @@ struct VolumeClient {
     RayValues seeds;
     bool finite = true;
 
-    template <int N, class D, class R> DPT_INLINE void begin(const Pixels<N>& pixels, Chords<N>& chords, D weight, Scatter<R>& action) {
+    template <int N, class D, class R>
+    DPT_INLINE void begin(const Pixels<N>& pixels, Chords<N>& chords, D weight, Scatter<R>& action) {
         const D seed = seeds.read(pixels);
         finite &= all(chords.poison == 0);
         chords.hit &= seed != 0;
@@ -112,14 +119,26 @@ struct VolumeClient {
     template <class... Unused> DPT_INLINE void end(const Unused&...) {}
 };
 
+// Neighbouring tiles share voxels, so a thread takes them in runs, which shrink so that all end together.
+template <class Work>
+DPT_INLINE void each_tile(const wp::array_t<wp::int64>& ticket, const Scene& scene, const Tiling& tiling, Work work) {
+    const i64 count = tiling.count(), workers = ticket.data[1];
+    for (;;) {
+        const i64 run =
+            1 + (count - lesser(i64(__atomic_load_n(ticket.data, __ATOMIC_RELAXED)), count)) / (4 * workers);
+        const i64 first = __atomic_fetch_add(ticket.data, run, __ATOMIC_RELAXED);
+        if (first >= count) return;
+        for (i64 job = first; job < lesser(first + run, count); ++job) work(tiling(scene, job));
+    }
+}
+
 // Each of these returns whether all was finite.
 
 template <class Rule, class R>
 bool project_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, const float* mu, RayValues depths) {
     Traversal<Rule, Gather<R, false>> traversal(scene, mu);
-    const Tiling tiling(scene);
     DepthClient client{depths};
-    for (i64 job; (job = take_job(ticket)) < tiling.count();) traversal.run(tiling(scene, job), client);
+    each_tile(ticket, scene, Tiling(scene), [&](const Tile& tile) { traversal.run(tile, client); });
     return client.finite;
 }
 
@@ -129,29 +148,31 @@ bool differentiate_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scen
     Traversal<Rule, Gather<R, true>> traversal(scene, mu);
     const Tiling tiling(scene);
     bool finite = true;
-    for (i64 job; (job = take_job(ticket)) < tiling.count();) {
-        const Tile tile = tiling(scene, job);
+    each_tile(ticket, scene, tiling, [&](const Tile& tile) {
         PoseClient<LANES<R>> client{scene, seeds, depths, jacobian};
         traversal.run(tile, client);
         finite &= client.finite;
-        if (jacobian) continue;
+        if (jacobian) return;
         double* sums = partials + 12 * (i64(tile.view) * tiling.down * tiling.across + tile.number);
         for (int k = 0; k < 12; ++k) {
             sums[k] = 0;
             for (int lane = 0; lane < LANES<R>; ++lane) sums[k] += client.partials[k][lane];
         }
-    }
+    });
     return finite;
 }
 
 // Threads would race if they shared voxels, so each job owns a run of slabs along `major` and takes every
 // tile through them.
 template <class Rule, class R>
-bool scatter_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, RayValues seeds, int major, int jobs, float* out_mu) {
+bool scatter_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, RayValues seeds, int major, int jobs,
+                   float* out_mu) {
     Traversal<Rule, Scatter<R>> traversal(scene, out_mu);
     const Tiling tiling(scene);
     const i64 size = scene.size[major], slabs = (size - 1 - Rule::FIRST) / Rule::THICKNESS + 1;
-    const auto boundary = [&](i64 job) { return int(clamp(Rule::FIRST + slabs * job / jobs * Rule::THICKNESS, i64(0), size)); };
+    const auto boundary = [&](i64 job) {
+        return int(clamp(Rule::FIRST + slabs * job / jobs * Rule::THICKNESS, i64(0), size));
+    };
     VolumeClient client{seeds};
     for (i64 job; (job = take_job(ticket)) < jobs;) {
         const Owned owned = {boundary(job), boundary(job + 1) - 1};

@@ -7,16 +7,16 @@ template <class T, T... I> struct Indices {};
 template <int N> using UpTo = __make_integer_seq<Indices, int, N>;
 
 // Element j of every lane's four.
-template <class V> struct Quad { V at[4]; };
+template <class V> struct Quad {
+    V at[4];
+};
 
-template <class T, int N, int... I>
-DPT_INLINE Vec<T, 2 * N> join(Vec<T, N> low, Vec<T, N> high, Indices<int, I...>) {
+template <class T, int N, int... I> DPT_INLINE Vec<T, 2 * N> join(Vec<T, N> low, Vec<T, N> high, Indices<int, I...>) {
     return __builtin_shufflevector(low, high, I...);
 }
 
 // Transposes each 4x4 block of four vectors. It is its own inverse.
-template <class T, int N, int... I>
-DPT_INLINE Quad<Vec<T, N>> transpose(const Quad<Vec<T, N>>& q, Indices<int, I...>) {
+template <class T, int N, int... I> DPT_INLINE Quad<Vec<T, N>> transpose(const Quad<Vec<T, N>>& q, Indices<int, I...>) {
 #define DPT_ZIP_ONES(x, y, half) __builtin_shufflevector(x, y, ((I & ~3) + half + (I & 3) / 2 + (I & 1) * N)...)
 #define DPT_ZIP_TWOS(x, y, half) __builtin_shufflevector(x, y, ((I & ~3) + half + (I & 1) + (I & 2) / 2 * N)...)
     const Vec<T, N> a = DPT_ZIP_ONES(q.at[0], q.at[1], 0), b = DPT_ZIP_ONES(q.at[0], q.at[1], 2);

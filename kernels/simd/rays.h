@@ -25,9 +25,15 @@ struct Scene {
     int size[3];
     double to_index[3][3], origin[3];
 
-    template <class WarpScene> Scene(const WarpScene& scene, const wp::array_t<double>& pose)
-        : views(scene.views.data), poses(pose.data), pose_stride(pose.shape[0] > 12 ? 12 : 0),
-          view_count(scene.views.shape[0]), rows(scene.rows), columns(scene.columns), samples(scene.samples) {
+    template <class WarpScene>
+    Scene(const WarpScene& scene, const wp::array_t<double>& pose)
+        : views(scene.views.data),
+          poses(pose.data),
+          pose_stride(pose.shape[0] > 12 ? 12 : 0),
+          view_count(scene.views.shape[0]),
+          rows(scene.rows),
+          columns(scene.columns),
+          samples(scene.samples) {
         for (int i = 0; i < 3; ++i) {
             size[i] = scene.size[i];
             origin[i] = scene.origin[i];
@@ -91,7 +97,9 @@ template <int N> struct Chords {
     using Mask = dpt::Mask<double, N>;
 
     // One end: its ray parameter, and the axis of the face that clips it, or -1.
-    struct End { D s, face; };
+    struct End {
+        D s, face;
+    };
 
     Mask owned;  // the rays whose major axis is this one
     Mask hit;    // those of them that cross the grid

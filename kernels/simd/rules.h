@@ -9,7 +9,9 @@ template <class R> struct Packet {
     V first, last;  // the rule's reach along m; idle lanes have first > last
     V step, per_step, steps;
 
-    template <class Field> DPT_INLINE V local(const Field& field, int axis) const { return low[axis] - R(field.corner[axis]); }
+    template <class Field> DPT_INLINE V local(const Field& field, int axis) const {
+        return low[axis] - R(field.corner[axis]);
+    }
 };
 
 // The part of each chord that has samples in a slab.
@@ -37,7 +39,8 @@ template <class R, class Field> struct Sample {
         node = {t, {m - plane, a - floor(a), b - floor(b)}};
     }
 
-    template <class Action> DPT_INLINE void visit(const Field& field, Action& action, Vec<R> weight, Mask<R> live) const {
+    template <class Action>
+    DPT_INLINE void visit(const Field& field, Action& action, Vec<R> weight, Mask<R> live) const {
         const Node<Vec<R>> nodes[1] = {node};
         action.in_cell(field, cell, nodes, weight, live);
     }
@@ -55,10 +58,12 @@ struct CellRule {
 
     // Sliding an end stretches the samples evenly (midpoint), or changes an exact integral in the same way.
     template <class R, int N, class Action, class D>
-    static DPT_INLINE void ends(const Packet<R>&, const Chords<N>& chords, const VolumeField<R>&, Action& action, D weight, D (&slide)[2]) {
+    static DPT_INLINE void ends(const Packet<R>&, const Chords<N>& chords, const VolumeField<R>&, Action& action,
+                                D weight, D (&slide)[2]) {
         if constexpr (Action::GRADIENT) {
             const auto along = [&](const Vec<R>(&sums)[3]) {
-                return convert<double>(sums[M]) + chords.slope[A] * convert<double>(sums[A]) + chords.slope[B] * convert<double>(sums[B]);
+                return convert<double>(sums[M]) + chords.slope[A] * convert<double>(sums[A]) +
+                       chords.slope[B] * convert<double>(sums[B]);
             };
             slide[1] = weight * (convert<double>(action.value) + along(action.moment)) / chords.length;
             slide[0] = weight * along(action.gradient) - slide[1];
@@ -67,7 +72,9 @@ struct CellRule {
 };
 
 struct Midpoint : CellRule {
-    template <int N> static DPT_INLINE Vec<double, N> weight(const Chords<N>& chords, int samples) { return chords.length / double(samples); }
+    template <int N> static DPT_INLINE Vec<double, N> weight(const Chords<N>& chords, int samples) {
+        return chords.length / double(samples);
+    }
 
     template <class R, int N> static DPT_INLINE void prepare(Packet<R>& p, const Chords<N>& chords, int samples) {
         reach(p, chords);
@@ -108,7 +115,8 @@ struct CellGauss : CellRule {
     }
 
     template <class R> static DPT_INLINE Span<R> span(const Packet<R>& p, int low, int high) {
-        const Vec<R> from = clamp(R(low) - p.low[M], Vec<R>(0), p.step), to = clamp(R(high + 1) - p.low[M], Vec<R>(0), p.step);
+        const Vec<R> from = clamp(R(low) - p.low[M], Vec<R>(0), p.step),
+                     to = clamp(R(high + 1) - p.low[M], Vec<R>(0), p.step);
         return {from, to, to > from};
     }
 
@@ -119,7 +127,8 @@ struct CellGauss : CellRule {
         const V slope[3] = {1, p.slope_a, p.slope_b};
         V next[3], gap[3];
         for (int i = 0; i < 3; ++i) {
-            const V at = i == M ? greater(p.local(field, M), V(R(low - field.corner[M]))) : p.local(field, i) + part.from * slope[i];
+            const V at = i == M ? greater(p.local(field, M), V(R(low - field.corner[M])))
+                                : p.local(field, i) + part.from * slope[i];
             const V within = at - floor(at);
             gap[i] = lesser(1 / abs(slope[i]), V(1e30));
             next[i] = part.from + (slope[i] < 0 ? within : 1 - within) * gap[i];
@@ -194,7 +203,8 @@ struct Joseph {
 
     // The partial pieces at the two ends. They alone change when an end slides.
     template <class R, int N, class Action, class D>
-    static DPT_INLINE void ends(const Packet<R>& p, const Chords<N>& chords, const VolumeField<R>& field, Action& action, D, D (&slide)[2]) {
+    static DPT_INLINE void ends(const Packet<R>& p, const Chords<N>& chords, const VolumeField<R>& field,
+                                Action& action, D, D (&slide)[2]) {
         const D first_cut = ceil(chords.low[M] + 0.5) - 0.5, last_cut = floor(chords.high_m - 0.5) + 0.5;
         const auto uncut = last_cut < first_cut;
 #pragma nounroll

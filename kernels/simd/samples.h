@@ -16,9 +16,13 @@ template <class R, class T> struct BrickField {
     Cell last_in_plane, last_in_brick;
 
     explicit BrickField(Brick<T>& brick)
-        : pairs(brick.pairs), corner{brick.box.low[M], brick.box.low[A], brick.box.low[B]},
-          plane_pitch(brick.plane_pitch), row_step(R(brick.pitch)), plane_step(R(plane_pitch)),
-          last_in_plane(plane_pitch - 2), last_in_brick((brick.box.count(M) - 1) * plane_pitch - 2) {}
+        : pairs(brick.pairs),
+          corner{brick.box.low[M], brick.box.low[A], brick.box.low[B]},
+          plane_pitch(brick.plane_pitch),
+          row_step(R(brick.pitch)),
+          plane_step(R(plane_pitch)),
+          last_in_plane(plane_pitch - 2),
+          last_in_brick((brick.box.count(M) - 1) * plane_pitch - 2) {}
 
     // Idle lanes may be anywhere; the unsigned minimum keeps them inside.
     DPT_INLINE Cell cell(V a, V b) const { return lesser(whole(b * row_step + a), last_in_plane); }
@@ -51,7 +55,9 @@ template <class R> struct VolumeField {
     static constexpr int corner[3] = {0, 0, 0};
     using V = Vec<R>;
     using I = Vec<int, N>;
-    struct Cell { I m, face[4]; };
+    struct Cell {
+        I m, face[4];
+    };
 
     float* volume;
     const Axes& axes;
@@ -93,7 +99,9 @@ private:
 };
 
 // A sample: its distance along the chord, and its place within its cell on m, a and b.
-template <class V> struct Node { V t, within[3]; };
+template <class V> struct Node {
+    V t, within[3];
+};
 
 // Sums the field, and with GRADIENT also grad f and t grad f.
 template <class R, bool WITH_GRADIENT> struct Gather {
@@ -113,7 +121,8 @@ template <class R, bool WITH_GRADIENT> struct Gather {
 
     // A sample of weight 1 on a plane of voxels.
     template <class Field>
-    DPT_INLINE void on_plane(const Field& field, const typename Field::Cell& cell, int plane, const Node<V>& node, Mask<R> live) {
+    DPT_INLINE void on_plane(const Field& field, const typename Field::Cell& cell, int plane, const Node<V>& node,
+                             Mask<R> live) {
         const Bilinear f = bilinear(field.read(cell, plane), node);
         value += live ? f.value : V(0);
         if constexpr (GRADIENT) {
@@ -124,7 +133,8 @@ template <class R, bool WITH_GRADIENT> struct Gather {
 
     // Samples of one weight inside one cell.
     template <class Field, int COUNT>
-    DPT_INLINE void in_cell(const Field& field, const typename Field::Cell& cell, const Node<V> (&nodes)[COUNT], V weight, Mask<R> live) {
+    DPT_INLINE void in_cell(const Field& field, const typename Field::Cell& cell, const Node<V> (&nodes)[COUNT],
+                            V weight, Mask<R> live) {
         const Quad<V> lower = field.read(cell, 0), upper = field.read(cell, 1);
 #pragma unroll
         for (const Node<V>& node : nodes) {
@@ -140,7 +150,9 @@ template <class R, bool WITH_GRADIENT> struct Gather {
     }
 
 private:
-    struct Bilinear { V value, by_a, by_b; };
+    struct Bilinear {
+        V value, by_a, by_b;
+    };
 
     static DPT_INLINE Bilinear bilinear(const Quad<V>& face, const Node<V>& node) {
         const V near_step = face.at[1] - face.at[0], far_step = face.at[3] - face.at[2];
@@ -163,12 +175,14 @@ template <class R> struct Scatter {
     DPT_INLINE void absorb(const Scatter&) {}
 
     template <class Field>
-    DPT_INLINE void on_plane(const Field& field, const typename Field::Cell& cell, int plane, const Node<V>& node, Mask<R> live) {
+    DPT_INLINE void on_plane(const Field& field, const typename Field::Cell& cell, int plane, const Node<V>& node,
+                             Mask<R> live) {
         field.add(cell, plane, spread(live ? seed : V(0), node));
     }
 
     template <class Field, int COUNT>
-    DPT_INLINE void in_cell(const Field& field, const typename Field::Cell& cell, const Node<V> (&nodes)[COUNT], V weight, Mask<R> live) {
+    DPT_INLINE void in_cell(const Field& field, const typename Field::Cell& cell, const Node<V> (&nodes)[COUNT],
+                            V weight, Mask<R> live) {
         const V amount = live ? seed * weight : V(0);
         Quad<V> faces[2];
 #pragma unroll
@@ -176,7 +190,8 @@ template <class R> struct Scatter {
             const V upper = amount * nodes[k].within[M];
             const Quad<V> parts[2] = {spread(amount - upper, nodes[k]), spread(upper, nodes[k])};
             for (int side = 0; side < 2; ++side)
-                for (int j = 0; j < 4; ++j) faces[side].at[j] = k ? faces[side].at[j] + parts[side].at[j] : parts[side].at[j];
+                for (int j = 0; j < 4; ++j)
+                    faces[side].at[j] = k ? faces[side].at[j] + parts[side].at[j] : parts[side].at[j];
         }
         field.add(cell, 0, faces[0]);
         field.add(cell, 1, faces[1]);

@@ -27,7 +27,12 @@ struct Tiling {
     // A band of rows is done in every view before the next band, since an orbit's bands share voxels.
     Tile operator()(const Scene& scene, i64 job) const {
         const int x = int(job % across), view = int(job / across % views), y = int(job / across / views);
-        return {view, y * across + x, y * rows, x * columns, lesser(rows, scene.rows - y * rows), lesser(columns, scene.columns - x * columns)};
+        return {view,
+                y * across + x,
+                y * rows,
+                x * columns,
+                lesser(rows, scene.rows - y * rows),
+                lesser(columns, scene.columns - x * columns)};
     }
 };
 
@@ -109,7 +114,9 @@ public:
             first = lesser(first, p.first), last = greater(last, p.last);
         }
         const R from = __builtin_reduce_min(first), to = __builtin_reduce_max(last);
-        if (from <= to) cross_slabs(axes, count, greater(int(floor(from)), owned.low - Rule::EXTRA_PLANES), lesser(int(floor(to)), owned.high), owned);
+        if (from <= to)
+            cross_slabs(axes, count, greater(int(floor(from)), owned.low - Rule::EXTRA_PLANES),
+                        lesser(int(floor(to)), owned.high), owned);
 
         for (int i = 0; i < count; ++i) {
             const Pixels<N> pixels(scene, tile, i);
@@ -201,7 +208,8 @@ private:
         }
     }
 
-    template <class Field> __attribute__((noinline)) void march(const Field& source, int begin, int end, int low, int high) {
+    template <class Field>
+    __attribute__((noinline)) void march(const Field& source, int begin, int end, int low, int high) {
         // Local copies cannot alias the stores of a scatter, so they stay in registers.
         const Field field = source;
         for (int i = begin; i < end; ++i) {
