@@ -107,7 +107,8 @@ def patch_terms(
     const int count = depths.shape[0] / (shape[0] * shape[1]);
     return dpt::patches::sum_blocks(
         ticket,
-        {depths.data, jacobian.data, targets.data, weights.data, floors.c, count, shape[0], shape[1], cell, sharpness},
+        {depths.data, jacobian.data, targets.data, weights.data, floors.c,
+         count, shape[0], shape[1], cell, sharpness},
         sums.data);
     """
 )

@@ -19,7 +19,7 @@ def shift_scores(
     floor: float,
     out_scores: wp.array3d[wp.float32],
 ) -> None:
-    """Score (image, y, x) lays the image's edges on `field`, the measured edges, from its row y and column x."""
+    """Score (image, y, x) lays the image's edges on the measured ones, `field`, from row y and column x."""
     index = first + wp.tid()
     line = index // out_scores.shape[2]
     image = line // out_scores.shape[1]

@@ -32,7 +32,7 @@ def shift_scores(depths: Floats, field: Floats, floor: float) -> Floats:
 
 
 def _patch_terms(values: Floats, weights: Floats, floors: tuple[float, float], sharpness: float) -> Floats:
-    """`values` is (2, side, side, 8): the edges of the rendered image, the measured one and the derivatives."""
+    """`values` is (2, side, side, 8): the edges of the depths, the target and the six derivatives."""
     if not weights.any():
         return np.zeros(SUMS)
     shares = weights[..., None] / weights.sum()

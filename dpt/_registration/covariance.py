@@ -12,6 +12,15 @@ from dpt._registration.solver import Fits
 _WIDENING = 2.5
 
 
+def principal_stiffness(problem: Problem, fits: Fits) -> tuple[Floats, Floats]:
+    """Return the first pose's curvatures, least first, along steps (columns) that move the anatomy 1 mm."""
+    curvature = fits.sums[0, CURVATURE].reshape(6, 6)
+    whiten = np.linalg.inv(np.linalg.cholesky(problem.metric))
+    stiffness, axes = np.linalg.eigh(whiten @ (curvature + curvature.T) @ whiten.T / 2)
+    # A direction that the images do not show gets a vast but finite variance.
+    return np.where(stiffness > 1e-6 * stiffness[-1] + 1e-9, stiffness, 1e-9), whiten.T @ axes
+
+
 def covariance(problem: Problem, fits: Fits) -> Floats:
     """Return the covariance of a centred step from the first pose.
 
@@ -19,14 +28,8 @@ def covariance(problem: Problem, fits: Fits) -> Floats:
     inv(curvature) @ its gradient, and those moves scatter as far as the images disagree with the model.
     """
     blocks = np.vstack([each[0].reshape(-1, each.shape[-1]) for each in fits.blocks])
-    curvature = fits.sums[0, CURVATURE].reshape(6, 6)
-    curvature = (curvature + curvature.T) / 2
-    # In these axes a unit step moves the anatomy by 1 mm.
-    whiten = np.linalg.inv(np.linalg.cholesky(problem.metric))
-    stiffness, axes = np.linalg.eigh(whiten @ curvature @ whiten.T)
-    # A direction that the images do not show gets a vast but finite variance.
-    stiffness = np.where(stiffness > 1e-6 * stiffness[-1] + 1e-9, stiffness, 1e-9)
-    root = whiten.T @ axes / np.sqrt(stiffness)
+    stiffness, axes = principal_stiffness(problem, fits)
+    root = axes / np.sqrt(stiffness)
     pulls = blocks[:, GRADIENT] @ root
     # Noise that is independent from pixel to pixel sets a floor, for images with only a few blocks.
     floor = 0.1 * max(1 - fits.similarity.min(), 0.01)

@@ -17,12 +17,12 @@ _WIDE = Similarity(cell=2, sharpness=0.3)
 _MIDDLE = Similarity(cell=2, sharpness=0.5)
 _EXACT = Similarity(cell=4, sharpness=0.7, discounts_cuts=True)
 
-_GLANCE = Effort(step_deg=22, starts=12)
+GLANCE = Effort(step_deg=22, starts=12)
 USUAL = Effort(step_deg=15.5, starts=32)
 # For anatomy that is faint among clutter.
 THOROUGH = Effort(step_deg=12, starts=96, pixel=0.7, detail=2.0)
 
-# Wrong poses, and mirror images of nearly symmetric anatomy, stay below this similarity.
+# Wrong poses stay below this similarity, unless the anatomy is nearly symmetric.
 CONVINCING = 0.8
 # An error under this share of the anatomy's width is less than a view's calibration leaves.
 _CLOSE_ENOUGH = 1 / 3000
@@ -85,12 +85,12 @@ def _others(problem: Problem, fits: Fits) -> list[int]:
 
 def _gap_mm(problem: Problem) -> float:
     """Closer poses are the same answer, and the covariance speaks for them."""
-    return min(8.0, problem.size_mm / 12)
+    return min(8.0, problem.size_mm / 6)
 
 
 def found(problem: Problem, degrees: float) -> Fits:
     """Return the shortlist of a glance if its best is beyond doubt, and else that of the usual search too."""
-    fits = shortlisted(problem, candidates(problem, degrees, _GLANCE))
+    fits = shortlisted(problem, candidates(problem, degrees, GLANCE))
     if fits.similarity.min() > CONVINCING and all(
         _share(fits, index) < 0.7 for index in _others(problem, fits)
     ):

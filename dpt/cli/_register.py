@@ -40,8 +40,8 @@ def add_parser(commands: Commands) -> None:
         "images",
         nargs="+",
         metavar="XRAY",
-        help="DICOM, TIFF, PNG or .npy. Images with different views are registered together; images that share "
-        "a view are a sequence, in which each frame starts from the last",
+        help="DICOM, TIFF, PNG or .npy. Images with different views are registered together; images that "
+        "share a view are a sequence, in which each frame starts from the last",
     )
     parser.add_argument(
         "-o",
@@ -161,6 +161,7 @@ def _run(arguments: argparse.Namespace) -> None:
     start = start.reshape(4, 4)
     volume = volume_from(arguments, arguments.volume)
     shown = with_units(volume, arguments.volume, any_will_do=True)
+    # Units that were found to be HU have had their notice, and need no second one.
     volume = shown if shown.units == "hu" else volume
     centre_mm = start[:3] @ [*volume.grid.centre_mm, 1]
     views, frames = _frames(radiographs_from(arguments, arguments.images, centre_mm=centre_mm))

@@ -1,0 +1,73 @@
+"""`dpt register`, from files to files."""
+
+import json
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from PIL import Image
+from support.command_line import fail, succeed
+from support.registration import chest, error_mm, moved, two_views, xray
+
+from dpt.io import load_pose, save_pose, save_views, save_volume
+
+VIEWS = two_views(chest(), 80)
+TRUTHS = [moved(chest(), (10, -8, turn), (20, -15, 10)) for turn in (12, 15)]
+
+
+@pytest.fixture
+def words(tmp_path, monkeypatch):
+    """Write a CT and two frames of two cameras, and return the flags that all runs share."""
+    monkeypatch.chdir(tmp_path)
+    save_volume(chest(), "ct.nrrd")
+    for name, view in zip("ab", VIEWS, strict=True):
+        frames = np.float32([xray(chest(), view, truth) for truth in TRUTHS])
+        np.save(f"{name}.npy", frames[0])
+        np.save(f"{name}_cine.npy", frames)
+        save_views(view, f"{name}.json")
+    return "--geometry", "a.json", "--geometry", "b.json", "--units", "hu", "--pixels", "depth", "-o", "out"
+
+
+def test_it_writes_the_pose_twice_and_a_picture(capsys, words, tmp_path):
+    Image.fromarray(np.uint8(np.indices((80, 80))[0] < 70) * 255).save("mask.png")
+    out, _ = succeed(capsys, "register", "ct.nrrd", "a.npy", "b.npy", "--mask", "mask.png", *words)
+    assert out.startswith("Trusted: ")
+    pose, record = load_pose("out/pose.json"), json.loads((tmp_path / "out/pose.json").read_text())
+    assert error_mm(chest(), pose, TRUTHS[0]) < 0.5
+    assert record["trusted"] is True and np.shape(record["covariance"]) == (6, 6)
+    # ITK's transforms run from the world to the volume.
+    centre = chest().grid.centre_mm
+    back = sitk.ReadTransform("out/pose.tfm").TransformPoint((pose[:3] @ [*centre, 1]).tolist())
+    np.testing.assert_allclose(back, centre, atol=1e-9)
+    with Image.open("out/overlay.png") as picture:
+        red, green = np.moveaxis(np.array(picture.convert("RGB"), int), 2, 0)[:2]
+    before, after = np.array_split(red - green, 2, axis=1)
+    assert (before > 80).sum() > 500 and (after < -80).sum() > 500
+
+
+def test_frames_that_share_views_are_a_sequence(capsys, words):
+    out, _ = succeed(capsys, "register", "ct.nrrd", "a_cine.npy", "b_cine.npy", *words)
+    assert "Frame 1. Trusted" in out
+    for index, truth in enumerate(TRUTHS):
+        assert error_mm(chest(), load_pose(f"out/pose_00{index}.tfm"), truth) < 0.5
+
+
+def test_swapped_images_are_written_as_not_trusted(capsys, words, tmp_path):
+    out, _ = succeed(
+        capsys, "register", "ct.nrrd", "b.npy", "a.npy", "--search-deg", 0, "--search-mm", 0, *words
+    )
+    assert out.startswith("NOT TRUSTED: ")
+    assert json.loads((tmp_path / "out/pose.json").read_text())["trusted"] is False
+
+
+def test_mistakes_get_one_line_and_write_nothing(capsys, words, tmp_path):
+    np.save("flat.npy", np.ones((80, 80), np.float32))
+    assert "throughout" in fail(capsys, "register", "ct.nrrd", "a.npy", "flat.npy", *words)
+    assert "[1, 2] frames" in fail(capsys, "register", "ct.nrrd", "a.npy", "b_cine.npy", *words)
+    assert "not a folder" in fail(capsys, "register", "ct.nrrd", "a.npy", "b.npy", *words, "-o", "a.npy/out")
+    assert not (tmp_path / "out").exists()
+    (tmp_path / "out").mkdir()
+    save_pose(np.eye(4), "out/pose.json")
+    assert "also an input" in fail(
+        capsys, "register", "ct.nrrd", "a.npy", "b.npy", "--initial", "out/pose.json", *words
+    )
