@@ -194,7 +194,7 @@ def main():
     parts = {part.__name__: part for part in (fdk, cgls, walnut, sparse, memory)}
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    options.add_argument("--rtk-weights", nargs="+", type=float, default=(1e-4, 3e-4, 1e-3), metavar="WEIGHT")
+    options.add_argument("--rtk-weights", nargs="+", type=float, default=[3e-4], metavar="WEIGHT")
     arguments = options.parse_args()
     print_header("Reconstruction", arguments.device, "itk-rtk")
     for part in arguments.parts:
