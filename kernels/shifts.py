@@ -14,6 +14,8 @@ ROW_MULTIPLE, COLUMN_MULTIPLE = 4, 16
 @wp.kernel(module="unique", enable_backward=False)
 def shift_scores(
     first: int,
+    shape: wp.vec2i,
+    shifts: wp.vec2i,
     depths: wp.array3d[wp.float32],
     field: wp.array3d[wp.float32],
     floor: float,
@@ -21,13 +23,13 @@ def shift_scores(
 ) -> None:
     """Score (image, y, x) lays the image's edges on the measured ones, `field`, from row y and column x."""
     index = first + wp.tid()
-    line = index // out_scores.shape[2]
-    image = line // out_scores.shape[1]
-    y = line - image * out_scores.shape[1]
-    x = index - line * out_scores.shape[2]
+    line = index // shifts[1]
+    image = line // shifts[0]
+    y = line - image * shifts[0]
+    x = index - line * shifts[1]
     score = float(0.0)
-    for r in range(depths.shape[1] - 1):
-        for c in range(depths.shape[2] - 1):
+    for r in range(shape[0] - 1):
+        for c in range(shape[1] - 1):
             down = depths[image, r + 1, c + 1] - depths[image, r, c]
             up = depths[image, r, c + 1] - depths[image, r + 1, c]
             if down != 0.0 or up != 0.0:

@@ -74,7 +74,7 @@ def _without_cuts(problem: Problem, shot: Shot, poses: Floats, corners: Pair, wh
         share = maximum_filter(_texture(cut) / (_texture(whole) + 1e-3 * typical_edge(whole)), 3)
         window = shares[row : row + shape[0], column : column + shape[1]]
         np.maximum(window, share, out=window)
-    return replace(shot, weights=shot.weights / (1 + shares / _CUT_SHARE))
+    return replace(shot, weights=(shot.weights / (1 + shares / _CUT_SHARE)).astype(np.float32))
 
 
 def objective(problem: Problem, level: Level, poses: Floats, similarity: Similarity) -> list[NormalEquations]:

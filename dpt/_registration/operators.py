@@ -47,7 +47,7 @@ class Projection(Workspace):
     _FORMULA = Formula.PROJECTION
 
     def __init__(self, field: Field, views: Sequence[View]) -> None:
-        device = field.mu.device
+        device = wp.get_device(field.mu.device)
         choice = choose(
             [self._FORMULA], "float32", on_cuda=device.is_cuda, numerics="fast", forced=field.backend
         )
@@ -94,7 +94,8 @@ class ShiftScores(Projection):
         if self.backend is Backend.SIMD:
             self._run.workers(shifts.simd_shift_scores, len(poses), *arguments)
         else:
-            self._run.each(shifts.shift_scores, scores.size, *arguments, grain=256)
+            shapes = (wp.vec2i(*self._shape[1:]), wp.vec2i(*scores.shape[1:]))
+            self._run.each(shifts.shift_scores, scores.size, *shapes, *arguments, grain=256)
         self.check_status()
         return scores.numpy()[:, : size[0], : size[1]]
 
