@@ -56,7 +56,7 @@ def main():
     start = dpt.reconstruct(depths, views, grid, method="tv")
     scores = {}
     for name, weight in (("TV", 0.0), ("TV and the prior", 0.1)):
-        solid = refine(start, depths, views, solid_per_mm=0.03, holes=5, prior_weight=weight, steps=60)
+        solid = refine(start, depths, views, solid_per_mm=0.03, holes=5, prior_weight=weight)
         scores[name] = score(solid > 0.5, truth)
         print("{}: {} pieces, {} holes, overlap of the holes {:.2f}".format(name, *scores[name]))
     assert scores["TV and the prior"][:2] == (1, 5)
