@@ -11,6 +11,8 @@ from dpt.geometry import ParallelGeometry, carm_view
 from dpt.volumes import GridSpec, Volume
 
 VIEWS = two_views(chest(), 64)
+# For input that no pose explains, a wide search only takes longer.
+NEAR = {"search_deg": 3, "search_mm": 10}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def distrusted(*arguments, **options):
     ],
 )
 def test_images_that_do_not_match_their_views_are_not_trusted(images, spoil):
-    assert distrusted(chest(), spoil(images), VIEWS)
+    assert distrusted(chest(), spoil(images), VIEWS, **NEAR)
 
 
 def test_a_mirrored_image_of_nearly_symmetric_anatomy_is_named():
@@ -73,7 +75,10 @@ def test_a_far_start_without_a_search_is_not_trusted(images):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 9, 9)])
 def test_a_featureless_volume_is_not_trusted(images, shape):
     assert distrusted(
-        Volume(np.ones(shape), GridSpec(shape, (9, 9, 9), chest().grid.centre_mm), "per_mm"), images, VIEWS
+        Volume(np.ones(shape), GridSpec(shape, (9, 9, 9), chest().grid.centre_mm), "per_mm"),
+        images,
+        VIEWS,
+        **NEAR,
     )
 
 
@@ -81,7 +86,7 @@ def test_a_source_inside_the_volume_gives_a_finite_result(images):
     view = carm_view(
         isocentre_mm=chest().grid.centre_mm, source_to_isocentre_mm=20, shape=(64, 64), spacing_mm=(9, 9)
     )
-    assert distrusted(chest(), images[0], view)
+    assert distrusted(chest(), images[0], view, **NEAR)
 
 
 def filled(value):
