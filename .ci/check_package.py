@@ -1,4 +1,4 @@
-"""Install dpt as users do, from a wheel built out of the sdist and from git, and run it outside the checkout."""
+"""Install dpt from a wheel built out of the sdist, and from git, and run it outside the checkout."""
 
 import subprocess
 import sys

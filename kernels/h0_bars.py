@@ -48,7 +48,7 @@ def listing_kernel(dtype: type) -> wp.Kernel:
 @wp.kernel(module="unique", enable_backward=False)
 def counts_to_offsets(offsets: wp.array[wp.int32], out_count: wp.array[wp.int32]) -> None:
     """An exclusive prefix sum in one block. Warp's `array_scan` would allocate."""
-    _block, lane = wp.tid()  # type: ignore[misc]
+    _block, lane = wp.tid()
     share = (offsets.shape[0] + wp.block_dim() - 1) // wp.block_dim()
     start = lane * share
     end = wp.min(start + share, offsets.shape[0])

@@ -48,7 +48,7 @@ def prim_kernel(dtype: type) -> wp.Kernel:
         out_tree: wp.array2d[wp.vec2l],
         out_status: wp.array[wp.int32],
     ) -> None:
-        item, lane = wp.tid()  # type: ignore[misc]
+        item, lane = wp.tid()
         # A lane touches only its own points' state, so the reduction is the one barrier needed.
         for point in range(lane, points, wp.block_dim()):
             keys[item, point] = _LAST
