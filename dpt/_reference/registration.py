@@ -9,7 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt.kernels.patches import BLOCK, LEAST_STIFFNESS, SUMS
+
+# The same as in kernels/patches.py, which gives their meaning.
+BLOCK, SUMS, LEAST_STIFFNESS = 8, 45, 0.3
 
 
 def edges(image: NDArray) -> NDArray:

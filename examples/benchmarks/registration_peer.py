@@ -10,7 +10,7 @@ from dpt.geometry._views import binned_view
 from dpt.volumes import GridSpec
 
 # Pixels across, iterations, Adam's first step in mm, and the share of plain NCC beside gradient NCC.
-# It is about the shortest that brings two views under 0.5 mm from ten starts other than the benchmark's.
+# From ten starts other than the benchmark's, 60, 25 and 20 steps all passed 0.5 mm; 40, 20 and 12 did not.
 SCHEDULE = ((16, 40, 10.0, 0.5), (32, 25, 2.0, 0.3), (64, 16, 0.5, 0.0))
 # A turn of one radian counts as this many mm.
 LEVER_MM = 120.0
