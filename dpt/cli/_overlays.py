@@ -65,7 +65,9 @@ def overlay_figure(
         shot = _close_up(volume, images[index], views[index], list(poses.values()))
         # Lifting the detail shows bone under both thin and thick tissue.
         detail = shot.image - 0.7 * gaussian_filter(shot.image, max(shot.view.shape) / 16)
-        black, white = np.percentile(detail, (2, 98))
+        # The middle sets the contrast, since a collimator may cover the corners.
+        middle = tuple(slice(size // 6, size - size // 6) for size in detail.shape)
+        black, white = np.percentile(detail[middle], (1, 99))
         aspect = shot.view.spacing_mm[1] / shot.view.spacing_mm[0]
         for axes, (name, pose), colour in zip(row, poses.items(), _COLOURS, strict=True):
             with warnings.catch_warnings():
