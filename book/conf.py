@@ -24,7 +24,8 @@ nb_merge_streams = True
 
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-autodoc_preserve_defaults = True
+default_role = "code"
+napoleon_attr_annotations = False
 napoleon_use_ivar = True
 
 html_theme = "sphinx_book_theme"

@@ -23,12 +23,18 @@ def _cell(cell):
 
 
 def backends():
-    rows = [["Formula", *Backend, "Offers"], ["---"] * (len(Backend) + 2)]
+    """A row for each formula and each promise, since most back ends promise the same."""
+    rows = [["Formula", "Back ends", "Promise"], ["---"] * 3]
     for formula in Formula:
-        parts = " + ".join(f"`{part}`" for part in ROWS[formula].composed_of)
+        parts = " and ".join(f"`{part}`" for part in ROWS[formula].composed_of)
+        title = f"`{formula}`" + (f", composed with {parts}" if parts else "")
         offers = chain(formula, coverage(Backend.REFERENCE, formula).precisions[0])
-        cells = (_cell(coverage(backend, formula)) for backend in Backend)
-        rows.append([f"`{formula}`" + (f", fusing {parts}" if parts else ""), *cells, ", ".join(offers)])
+        promises = {}
+        for backend in dict.fromkeys((*offers, *Backend)):
+            promises.setdefault(_cell(coverage(backend, formula)), []).append(backend)
+        rows += [
+            [title * (not i), ", ".join(names), text] for i, (text, names) in enumerate(promises.items())
+        ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

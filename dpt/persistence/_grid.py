@@ -206,7 +206,7 @@ class GridBars:
 
     @property
     def lengths(self) -> NDArray[np.float64]:
-        """The persistence of each bar, |death - birth|. The first is inf."""
+        """The persistence of each bar, `abs(death - birth)`. The first is inf."""
         return np.concatenate([[np.inf], np.abs(self.deaths[1:] - self.births[1:])])
 
 

@@ -12,6 +12,7 @@ from workloads import Projector, chest, orbit, scan
 
 import dpt
 from dpt._runtime.devices import start_warp
+from dpt._runtime.threads import run_on_threads
 
 
 def error(image, exact):
@@ -180,7 +181,14 @@ def scaling(mu, grid, device):
         calls = {
             f"{n} thread{'s' * (n > 1)}": lambda n=n, p=projector: on_threads(n, p.forward) for n in (1, 2)
         }
-        report(alternate(calls, 7), "1 thread", count)
+        # What the machine allows: two whole jobs that share nothing, on a thread each.
+        twins = [projector, Projector(mu.copy(), grid, orbit(grid, count, side), device)]
+        calls["a job on each of 2 threads"] = lambda twins=twins: on_threads(
+            1, lambda: run_on_threads(lambda i: twins[i].forward(), 2)
+        )
+        seconds = alternate(calls, 15)
+        seconds["a job on each of 2 threads"] /= 2
+        report(seconds, "1 thread", count)
     print("Ten times the rays: chest, joseph, fast; time for a million rays")
     sizes = {
         "4 views of 200x200": (4, 200),

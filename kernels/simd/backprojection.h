@@ -153,7 +153,8 @@ inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images,
         float* corner = volume + i64(k0) * strides[0] + i64(a0) * strides[1] + i64(b0) * strides[2];
         for (int b = 0; b < deep; ++b)
             for (int k = 0; k < count; ++k)
-                for (int a = 0; a < wide; ++a) corner[k * strides[0] + a * strides[1] + b * strides[2]] += sums[b][a][k];
+                for (int a = 0; a < wide; ++a)
+                    corner[k * strides[0] + a * strides[1] + b * strides[2]] += sums[b][a][k];
     }
 }
 

@@ -27,8 +27,7 @@ template <class T, bool FULL> struct Descent {
         if (NEAR_END && (first < 0 || first + L > nx * ny * nz))
             for (int lane = 0; lane < L; ++lane)
                 bits[lane] = __builtin_bit_cast(Key<T>, values[clamp<i64>(first + lane, 0, nx * ny * nz - 1)]);
-        else
-            bits = load_bits(values + first);
+        else bits = load_bits(values + first);
         const K negative = (bits < 0) ^ flip;
         return ((bits & Bits<T>::MOST) ^ negative) - negative;
     }
@@ -86,8 +85,7 @@ template <class T, bool FULL> struct Descent {
                 const int count = lesser<i64>(L, row_end - first);
                 if (first < reach || first + reach > nx * ny * nz)
                     packet<true>(first, first - row * nx, count, ~outside);
-                else
-                    packet<false>(first, first - row * nx, count, ~outside);
+                else packet<false>(first, first - row * nx, count, ~outside);
             }
             first = row_end;
         }
@@ -95,15 +93,13 @@ template <class T, bool FULL> struct Descent {
 };
 
 template <class T>
-void descend_jobs(const wp::array_t<wp::int64>& ticket, const T* values, i64 nx, i64 ny, i64 nz, int sign,
-                  int adjacent, int* downhill, int* apart, wp::int64* links, i64 job_size) {
+void descend_jobs(const wp::array_t<wp::int64>& ticket, const T* values, i64 nx, i64 ny, i64 nz, int sign, int adjacent,
+                  int* downhill, int* apart, wp::int64* links, i64 job_size) {
     const Key<T> flip = sign < 0 ? -1 : 0;
     for (i64 first; (first = take_job(ticket) * job_size) < nx * ny * nz;) {
         const i64 end = lesser(first + job_size, nx * ny * nz);
-        if (adjacent == FACES)
-            Descent<T, false>{values, nx, ny, nz, flip, downhill, apart, links}.run(first, end);
-        else
-            Descent<T, true>{values, nx, ny, nz, flip, downhill, apart, links}.run(first, end);
+        if (adjacent == FACES) Descent<T, false>{values, nx, ny, nz, flip, downhill, apart, links}.run(first, end);
+        else Descent<T, true>{values, nx, ny, nz, flip, downhill, apart, links}.run(first, end);
     }
 }
 

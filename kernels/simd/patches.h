@@ -61,7 +61,8 @@ struct Block {
         Moments sum = {};
         for (int r = row; r < row + side; ++r)
             for (int c = column; c < column + side; ++c) {
-                const float w = lesser(lesser(weights[r][c], weights[r][c + 1]), lesser(weights[r + 1][c], weights[r + 1][c + 1]));
+                const float w =
+                    lesser(lesser(weights[r][c], weights[r][c + 1]), lesser(weights[r + 1][c], weights[r + 1][c + 1]));
                 const Channels down = pixels[r + 1][c + 1] - pixels[r][c], up = pixels[r][c + 1] - pixels[r + 1][c];
                 const Channels weighted_down = w * down, weighted_up = w * up;
 #pragma unroll
@@ -80,10 +81,12 @@ struct Block {
         Channels covariance[8];
 #pragma unroll
         for (int k = 0; k < 8; ++k)
-            covariance[k] = (a.products[k] + b.products[k] + c.products[k] + d.products[k]) * inverse - down * down[k] - up * up[k];
+            covariance[k] =
+                (a.products[k] + b.products[k] + c.products[k] + d.products[k]) * inverse - down * down[k] - up * up[k];
 
         const float moving = greater(covariance[MOVING][MOVING], 0.0f), fixed = greater(covariance[FIXED][FIXED], 0.0f);
-        const float per_moving = 1 / (moving + in.floors[MOVING]), scale = __builtin_sqrtf(per_moving / (fixed + in.floors[FIXED]));
+        const float per_moving = 1 / (moving + in.floors[MOVING]),
+                    scale = __builtin_sqrtf(per_moving / (fixed + in.floors[FIXED]));
         const float most = __builtin_sqrtf(moving * fixed) * scale;
         const float correlation = clamp(covariance[MOVING][FIXED] * scale, -most, most);
         const float share = weight / (4 * in.cell * in.cell), slack = 1 / (1 - in.sharpness * correlation);
@@ -95,7 +98,8 @@ struct Block {
         totals.gradient += pull * scale * (covariance[FIXED] - covariance[MOVING][FIXED] * along);
         const float stiffness = pull * per_moving * greater(correlation, LEAST_STIFFNESS * most);
 #pragma unroll
-        for (int k = 0; k < 6; ++k) totals.curvature[k] += stiffness * (covariance[POSE + k] - along * covariance[MOVING][POSE + k]);
+        for (int k = 0; k < 6; ++k)
+            totals.curvature[k] += stiffness * (covariance[POSE + k] - along * covariance[MOVING][POSE + k]);
     }
 };
 

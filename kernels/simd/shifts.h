@@ -11,7 +11,10 @@ inline void correlate(const wp::array_t<wp::int64>& ticket, const wp::array_t<fl
     using V = Vec<float>;
     const int rows = depths.shape[1], columns = depths.shape[2], height = out.shape[1], width = out.shape[2];
     const i64 pitch = field.shape[2], plane = field.shape[1] * pitch;
-    struct Edge { i64 place; float down, up; } edges[RUN];
+    struct Edge {
+        i64 place;
+        float down, up;
+    } edges[RUN];
 
     for (i64 image; (image = take_job(ticket)) < depths.shape[0];) {
         float* scores = out.data + image * height * width;

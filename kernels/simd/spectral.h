@@ -42,8 +42,8 @@ bool detect_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& pat
             if (!seeds.data) {
                 Packet<C> signal = 0;
                 for (int e = 0; e < energies; ++e)
-                    signal += packet.transmitted(table.data + e * materials, materials)
-                              * (C(photons.data[e]) * response.data[e]);
+                    signal += packet.transmitted(table.data + e * materials, materials) *
+                              (C(photons.data[e]) * response.data[e]);
                 finite &= store_up_to(out.data + first, count, signal);
                 continue;
             }
@@ -65,9 +65,9 @@ bool detect_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& pat
 
 // out[e * stripes + stripe] is the cotangent of photons[e] from the runs of pixels stripe, stripe + stripes, ...
 template <class T, class C>
-void photon_stripe_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& paths,
-                        const wp::array_t<C>& table, const wp::array_t<C>& response, const wp::array_t<T>& seeds,
-                        i64 stripes, const wp::array_t<double>& out) {
+void photon_stripe_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& paths, const wp::array_t<C>& table,
+                        const wp::array_t<C>& response, const wp::array_t<T>& seeds, i64 stripes,
+                        const wp::array_t<double>& out) {
     // A run stays in the first cache while the energies pass over it, and pays for one sum across lanes.
     constexpr int RUN = 8;
     const int energies = table.shape[0], materials = table.shape[1];

@@ -11,9 +11,9 @@ template <class T> DPT_INLINE Vec<double> half_transmitted(const T* depths, i64 
 
 // Writes the signal or, when `seeds` are given, the cotangent of the depths. Returns false on overflow.
 template <class T>
-bool transmit_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& depths,
-                   const wp::array_t<T>& beam, double scale, const wp::array_t<T>& seeds, bool accumulate,
-                   const wp::array_t<T>& out, i64 job_size) {
+bool transmit_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& depths, const wp::array_t<T>& beam,
+                   double scale, const wp::array_t<T>& seeds, bool accumulate, const wp::array_t<T>& out,
+                   i64 job_size) {
     const i64 total = depths.shape[0];
     const bool uniform = beam.shape[0] == 1;
     const i64 period = uniform ? total : beam.shape[0];
@@ -36,8 +36,8 @@ bool transmit_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& d
 
 // out[stripe] is the sum of seed * exp(-L) over the rays stripe, stripe + stripes, ...
 template <class T>
-void beam_stripe_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& depths,
-                      const wp::array_t<T>& seeds, i64 stripes, const wp::array_t<double>& out, i64 job_size) {
+void beam_stripe_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& depths, const wp::array_t<T>& seeds,
+                      i64 stripes, const wp::array_t<double>& out, i64 job_size) {
     const i64 total = depths.shape[0];
     for (i64 first; (first = take_job(ticket) * job_size) < stripes;)
         for (i64 start = 0; start < total; start += stripes) {
