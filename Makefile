@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cpu
-BENCHMARKS ?= projection persistence spectral reconstruction registration
+BENCHMARKS ?= projection persistence spectral reconstruction topological_prior registration
 
 .PHONY: demo test lint book bench check-package
 

@@ -17,16 +17,6 @@ if TYPE_CHECKING:
 _DETAIL_WIDTH, _DETAIL_GAIN = 0.045, 1.5
 
 
-def grey_levels(values: NDArray, window: tuple[float, float] | None = None) -> NDArray[np.uint8]:
-    """Map `window` linearly from black to white. By default it spans all but the outer 0.1% at each end."""
-    if window is None:
-        sample = np.ravel(values)[:: values.size // 10**6 | 1]
-        low, high = np.percentile(sample, (0.1, 99.9))
-        window = (low, high) if high > low else (values.min(), values.max())
-    shares = (np.asarray(values, np.float32) - window[0]) / ((window[1] - window[0]) or 1)
-    return np.rint(255 * np.clip(shares, 0, 1)).astype(np.uint8)
-
-
 def _blurred(image: NDArray) -> NDArray:
     """Three boxes are nearly a Gaussian, at a cost that does not depend on its width."""
     from scipy.ndimage import uniform_filter

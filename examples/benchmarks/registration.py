@@ -111,7 +111,8 @@ def main():
     parser.add_argument("--cache", type=Path, help="a folder of your own that keeps the simulated images")
     options = parser.parse_args()
     if options.data is None:
-        parser.error("--data, or DPT_TEST_DATA, must name the folder of real data")
+        print("The registration benchmark needs --data or DPT_TEST_DATA, with ct/chest.")
+        return
     if options.cache:
         options.cache.mkdir(parents=True, exist_ok=True)
     measuring.print_header("Registration", options.device, "itk-rtk", "nanodrr", "torch")
