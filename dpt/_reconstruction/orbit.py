@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
-from dpt.geometry import DetectorGeometry, ParallelGeometry, View
+from dpt.geometry import ParallelGeometry, View
+from dpt.geometry._steps import steps_of
 
 # Wide enough for the sag of a real gantry or C-arm.
 _WOBBLE_OF_RADIUS = 0.01
@@ -46,14 +47,9 @@ class Detectors:
     def of(cls, views: Sequence[View]) -> "Detectors":
         if len({isinstance(view, ParallelGeometry) for view in views}) > 1:
             raise UnfitTrajectoryError("the views mix cone and parallel beams")
-        return cls(
-            isinstance(views[0], ParallelGeometry),
-            np.array([v.source_mm if isinstance(v, DetectorGeometry) else v.direction for v in views]),
-            np.array([view.origin_mm for view in views]),
-            np.array([np.multiply(view.u, view.spacing_mm[0]) for view in views]),
-            np.array([np.multiply(view.v, view.spacing_mm[1]) for view in views]),
-            *views[0].shape,
-        )
+        beams, origins, column_steps, row_steps = np.stack([steps_of(view) for view in views], axis=1)
+        parallel = isinstance(views[0], ParallelGeometry)
+        return cls(parallel, beams, origins, column_steps, row_steps, *views[0].shape)
 
     def transposed(self) -> "Detectors":
         steps = {"column_steps": self.row_steps, "row_steps": self.column_steps}

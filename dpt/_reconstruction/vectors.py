@@ -4,6 +4,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from dpt._runtime.buffers import to_device
 from dpt._runtime.launcher import Launcher
 from dpt.kernels.solvers import Shares, combine_kernel, descend_kernel, dot_kernel, wide_sum_kernel
 
@@ -28,8 +29,7 @@ class Vectors:
         """Return a vector of `values`, which on the CPU may share their memory."""
         if not values.size:
             return self.zeros(0)
-        host = np.ascontiguousarray(values, np.float32).reshape(-1)
-        return wp.array(host, dtype=wp.float32, device=self.device, copy=not self.device.is_cpu)
+        return to_device(np.ascontiguousarray(values, np.float32), self.device)
 
     def combine(self, a: float, x: wp.array, b: float, y: wp.array, *, out: wp.array) -> None:
         """out = a x + b y."""

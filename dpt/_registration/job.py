@@ -19,7 +19,7 @@ from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._se3 import cross_matrix, rigid_matrices
-from dpt.geometry._views import as_views
+from dpt.geometry._views import views_of_any_shape
 from dpt.volumes import Volume
 
 Images = ArrayLike | Sequence[ArrayLike]
@@ -95,12 +95,6 @@ def _searched(problem: Problem, degrees: float, report: Callable[[str], object])
     return _result(problem, outcome, searched=True, also=lambda: mirror_doubt(problem, outcome, degrees))
 
 
-def _listed(views: View | Iterable[View]) -> list[View]:
-    """Check views one at a time, as here their shapes may differ."""
-    given = list(views) if isinstance(views, Iterable) else [views]
-    return [as_views("views", [view])[0] for view in given] or list(as_views("views", []))
-
-
 def _initial_pose(initial: ArrayLike | None) -> Floats:
     pose = np.eye(4)
     if initial is not None:
@@ -128,7 +122,7 @@ def register_sequence(
     A frame is searched for only if climbing from that pose loses the match. `frames` holds the `images` of
     `register` for each moment, and is read as results are asked for. The other arguments are as there.
     """
-    listed, start = _listed(views), _initial_pose(initial)
+    listed, start = views_of_any_shape("views", views), _initial_pose(initial)
     if not 0 <= finite_number("search_deg", search_deg) <= 180:
         raise ContractError(f"search_deg is {search_deg:g}; an angle from 0 to 180 is needed")
     if search_mm is not None and finite_number("search_mm", search_mm) < 0:

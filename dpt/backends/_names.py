@@ -88,3 +88,15 @@ class Declaration:
 BOTH_PRECISIONS = (Precision.FLOAT32, Precision.FLOAT64)
 # The reference is never offered: it runs only when it is asked for by name.
 FASTEST_FIRST = (Backend.CUDA, Backend.SIMD, Backend.PORTABLE)
+
+
+def served_everywhere(
+    precisions: tuple[Precision, ...] = BOTH_PRECISIONS,
+    *,
+    composed_of: tuple[Formula, ...] = (),
+    note: str = "",
+    **tolerance: float,
+) -> Declaration:
+    """Return the row of a formula that every back end serves reproducibly, to a tolerance a numerics."""
+    cell = Coverage(precisions=precisions, tolerance=tolerance, reproducible=True, note=note)
+    return Declaration(dict.fromkeys(Backend, cell), FASTEST_FIRST, composed_of)

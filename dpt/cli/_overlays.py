@@ -61,6 +61,7 @@ def overlay_figure(
     """Return a row for each view, with the volume's edges at each of two named poses."""
     figure = Figure(figsize=(10.4, 5.2 * len(views) + 0.6), layout="constrained")
     figure.suptitle(title, wrap=True)
+    attenuation = Volume(volume.attenuation(), volume.grid, "per_mm")
     for index, row in enumerate(figure.subplots(len(views), 2, squeeze=False)):
         shot = _close_up(volume, images[index], views[index], list(poses.values()))
         # Lifting the detail shows bone under both thin and thick tissue.
@@ -73,7 +74,7 @@ def overlay_figure(
             with warnings.catch_warnings():
                 # A start that is out of view is no news here.
                 warnings.filterwarnings("ignore", "all rays")
-                lines = _outline(dpt.render(volume, shot.view, pose, device=device))
+                lines = _outline(dpt.render(attenuation, shot.view, pose, device=device))
             axes.imshow(detail, cmap="gray", vmin=black, vmax=white, aspect=aspect)
             axes.imshow(np.dstack([*(np.full_like(lines, share) for share in colour), lines]), aspect=aspect)
             axes.set_title(f"view {index}, {name}")

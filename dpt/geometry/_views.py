@@ -163,6 +163,12 @@ def as_views(name: str, views: View | Iterable[View]) -> tuple[View, ...]:
     return tuple(listed)
 
 
+def views_of_any_shape(name: str, views: View | Iterable[View]) -> list[View]:
+    """Check views that never share a launch, so their shapes and their total of rays are free."""
+    given = list(views) if isinstance(views, Iterable) else [views]
+    return [as_views(name, [view])[0] for view in given] or list(as_views(name, []))
+
+
 def binned_view(view: View, factor: int) -> View:
     """Return the view whose pixels are whole `factor` x `factor` blocks, counted from pixel (0, 0)."""
     whole_number("the binning factor", factor, most=min(view.shape))

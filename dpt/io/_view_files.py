@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.geometry._views import as_views
+from dpt.geometry._views import views_of_any_shape
 from dpt.io._facts import Facts, stated
 from dpt.io._npy_files import read_npy
 from dpt.io._own_json import is_json, parse_record, record_text, view_records, views_from_records
@@ -89,9 +89,7 @@ def load_views(
 
 def save_views(views: View | Iterable[View], path: PathLike) -> None:
     """Write views as dpt's .json, which holds any view exactly, or as RTK's .xml."""
-    # Not as_views on the whole: a scanner's geometry may have more rays than one launch can take.
-    listed = [as_views("views", [view])[0] for view in (views if isinstance(views, Iterable) else [views])]
-    as_views("views", listed[:1])
+    listed = views_of_any_shape("views", views)
     if suffix(path) == ".json":
         text = record_text("views", views=view_records(listed))
     elif suffix(path) == ".xml":

@@ -15,6 +15,7 @@ from dpt._runtime.launcher import Launcher
 from dpt._runtime.reductions import ReductionTree
 from dpt._runtime.threads import get_num_threads
 from dpt.geometry import DetectorGeometry, View
+from dpt.geometry._steps import steps_of
 from dpt.kernels.projection import simd, threads
 from dpt.kernels.projection.rays import Scene
 from dpt.kernels.reductions import GROUP, sum_groups
@@ -128,11 +129,12 @@ class ReferenceEngine(Engine):
 
 def _view_numbers(view: View) -> list[float]:
     """Return a row of `Scene.views`."""
-    steps = [*np.multiply(view.u, view.spacing_mm[0]), *np.multiply(view.v, view.spacing_mm[1])]
+    beam, origin, column_step, row_step = steps_of(view)
+    steps = [*column_step, *row_step]
     still = [0.0] * 6
     if isinstance(view, DetectorGeometry):
-        return [*view.source_mm, *still, *np.subtract(view.origin_mm, view.source_mm), *steps, 0.0, 1.0]
-    return [*view.origin_mm, *steps, *view.direction, *still, -np.inf, np.inf]
+        return [*beam, *still, *(origin - beam), *steps, 0.0, 1.0]
+    return [*origin, *steps, *beam, *still, -np.inf, np.inf]
 
 
 def _either(values: wp.array | None) -> tuple[wp.array | None, wp.array | None]:

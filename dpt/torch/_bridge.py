@@ -30,6 +30,12 @@ def shared(tensor: torch.Tensor) -> wp.array:
     return wp.from_torch(tensor.detach(), requires_grad=False)
 
 
+def shared_flat(tensor: torch.Tensor) -> wp.array:
+    """Return a flat Warp array over a tensor's memory, or over a copy if it is not contiguous."""
+    # A tensor of one element counts as contiguous whatever its stride, which Warp would refuse.
+    return shared(tensor.contiguous().as_strided((tensor.numel(),), (1,)))
+
+
 class WorkspaceCache(threading.local, Generic[_Workspace]):
     """The workspaces used last. Each thread has its own, since a workspace serves one call at a time."""
 

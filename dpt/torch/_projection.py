@@ -22,7 +22,7 @@ from dpt.projection import (
     project_optical_depth,
     projection_vjp,
 )
-from dpt.torch._bridge import WorkspaceCache, require_tensor, shared
+from dpt.torch._bridge import WorkspaceCache, require_tensor, shared_flat
 from dpt.volumes import GridSpec
 
 _workspaces: WorkspaceCache[ProjectionWorkspace] = WorkspaceCache(16)
@@ -52,10 +52,6 @@ def _workspace(scene: str, repeats: int, like: torch.Tensor, dtype: torch.dtype)
     return _workspaces.get((scene, repeats, dtype), like.device, prepare)
 
 
-def _flat(tensor: torch.Tensor) -> wp.array:
-    return shared(tensor.contiguous().view(-1))
-
-
 def _packed(poses: torch.Tensor) -> torch.Tensor:
     return torch.cat([poses[:, :3, :3].flatten(1), poses[:, :3, 3]], dim=1)
 
@@ -75,7 +71,11 @@ def _project(
     depths = mu.new_empty(repeats * rays, dtype=dtype)
     workspace = _workspace(scene, repeats, mu, dtype)
     project_optical_depth(
-        _flat(mu), _flat(_packed(poses)), workspace=workspace, out_L=shared(depths), validate=validate
+        shared_flat(mu),
+        shared_flat(_packed(poses)),
+        workspace=workspace,
+        out_L=shared_flat(depths),
+        validate=validate,
     )
     return depths
 
@@ -114,12 +114,12 @@ def _project_vjp(
     # Unchecked: mu and the poses were checked going forward, and torch expects gradients that are not
     # finite to flow on, as loss scaling relies on.
     projection_vjp(
-        _flat(mu),
-        _flat(_packed(poses)),
-        adj_L=_flat(seeds),
+        shared_flat(mu),
+        shared_flat(_packed(poses)),
+        adj_L=shared_flat(seeds),
         workspace=_workspace(scene, repeats, mu, seeds.dtype),
-        out_pose_matrix=_flat(partials) if for_poses else None,
-        out_mu=_flat(by_mu) if for_mu else None,
+        out_pose_matrix=shared_flat(partials) if for_poses else None,
+        out_mu=shared_flat(by_mu) if for_mu else None,
         validate=False,
     )
     if for_poses:

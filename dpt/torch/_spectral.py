@@ -11,7 +11,7 @@ from dpt import spectral
 from dpt._arguments import flag
 from dpt.contracts import ContractError
 from dpt.spectral._workspace import require_spec
-from dpt.torch._bridge import WorkspaceCache, require_tensor, shared
+from dpt.torch._bridge import WorkspaceCache, require_tensor, shared_flat
 
 _workspaces: WorkspaceCache[spectral.SpectralWorkspace] = WorkspaceCache()
 
@@ -39,11 +39,6 @@ def _workspace(
     return _workspaces.get(key, paths.device, prepare)
 
 
-def _flat(tensor: torch.Tensor) -> wp.array:
-    # A tensor of one element counts as contiguous whatever its stride, which Warp would refuse.
-    return shared(tensor.contiguous().as_strided((tensor.numel(),), (1,)))
-
-
 @torch.library.custom_op("dpt::expected_signal", mutates_args=())
 def _signal(
     paths: torch.Tensor,
@@ -57,7 +52,11 @@ def _signal(
     workspace = _workspace(paths, table, detector, numerics, signed)
     signal = paths.new_empty(paths.shape[1])
     spectral.expected_signal(
-        _flat(paths), _flat(photons), workspace=workspace, out_signal=_flat(signal), validate=validate
+        shared_flat(paths),
+        shared_flat(photons),
+        workspace=workspace,
+        out_signal=shared_flat(signal),
+        validate=validate,
     )
     return signal
 
@@ -76,12 +75,12 @@ def _cotangent(
 ) -> torch.Tensor:
     gradient = paths.new_empty(paths.shape if of_paths else photons.shape)
     spectral.spectral_vjp(
-        _flat(paths),
-        _flat(photons),
-        adj_signal=_flat(seeds),
+        shared_flat(paths),
+        shared_flat(photons),
+        adj_signal=shared_flat(seeds),
         workspace=_workspace(paths, table, detector, numerics, signed),
-        out_paths=_flat(gradient) if of_paths else None,
-        out_photons=None if of_paths else _flat(gradient),
+        out_paths=shared_flat(gradient) if of_paths else None,
+        out_photons=None if of_paths else shared_flat(gradient),
         validate=validate,
     )
     return gradient

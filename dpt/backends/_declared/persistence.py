@@ -1,10 +1,8 @@
 """H0 persistence. The results are indices under a total order, so all back ends agree exactly."""
 
-from dpt.backends._names import BOTH_PRECISIONS, FASTEST_FIRST, Backend, Coverage, Declaration, Formula
-
-_EXACT = Coverage(precisions=BOTH_PRECISIONS, tolerance={"exact": 0.0}, reproducible=True)
+from dpt.backends._names import Formula, served_everywhere
 
 ROWS = {
-    Formula.H0_EDGES: Declaration(dict.fromkeys(Backend, _EXACT), FASTEST_FIRST),
-    Formula.GRID_H0_PAIRS: Declaration(dict.fromkeys(Backend, _EXACT), FASTEST_FIRST),
+    Formula.H0_EDGES: served_everywhere(exact=0.0),
+    Formula.GRID_H0_PAIRS: served_everywhere(exact=0.0),
 }

@@ -1,21 +1,15 @@
 """The projector and its derivatives."""
 
-from dpt.backends._names import BOTH_PRECISIONS, FASTEST_FIRST, Backend, Coverage, Declaration, Formula
+from dataclasses import replace
 
+from dpt.backends._names import Backend, Formula, served_everywhere
 
-def _row(exact: float, fast: float, *, atomic_on_cuda: bool = False) -> Declaration:
-    tolerance = {"exact": exact, "fast": fast}
-    ordered = Coverage(precisions=BOTH_PRECISIONS, tolerance=tolerance, reproducible=True)
-    atomic = Coverage(precisions=BOTH_PRECISIONS, tolerance=tolerance, note="sums with atomics")
-    cells = dict.fromkeys(Backend, ordered)
-    if atomic_on_cuda:
-        cells[Backend.CUDA] = atomic
-    return Declaration(cells, FASTEST_FIRST)
-
+_SCATTER = served_everywhere(exact=1e-5, fast=1e-4)
+_ATOMIC = replace(_SCATTER.cells[Backend.CUDA], reproducible=False, note="sums with atomics")
 
 ROWS = {
-    Formula.PROJECTION: _row(1e-11, 1e-4),
-    Formula.PROJECTION_POSE_VJP: _row(1e-9, 1e-2),
-    Formula.PROJECTION_VOLUME_VJP: _row(1e-5, 1e-4, atomic_on_cuda=True),
-    Formula.PROJECTION_SENSITIVITIES: _row(1e-9, 1e-2),
+    Formula.PROJECTION: served_everywhere(exact=1e-11, fast=1e-4),
+    Formula.PROJECTION_POSE_VJP: served_everywhere(exact=1e-9, fast=1e-2),
+    Formula.PROJECTION_VOLUME_VJP: replace(_SCATTER, cells={**_SCATTER.cells, Backend.CUDA: _ATOMIC}),
+    Formula.PROJECTION_SENSITIVITIES: served_everywhere(exact=1e-9, fast=1e-2),
 }
