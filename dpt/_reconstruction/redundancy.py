@@ -16,6 +16,8 @@ _WIDEST_BRIDGE = np.radians(20)
 # A detector is offset when its short side is under this share of its long side.
 _OFFSET = 1 / 3
 _SHORTEST_BLEND_PIXELS = 16
+# With less detector beyond the axis, the weights change too fast for the pixels to follow.
+_NARROW_OVERLAP_PIXELS = 8
 
 
 def _rise(share: NDArray) -> NDArray:
@@ -53,8 +55,9 @@ class Redundancy:
             opening = _rise(before / np.maximum(2 * (spare - fan), 1e-6))
             return opening * _rise((self.arc - before) / np.maximum(2 * (spare + fan), 1e-6))
         if self.kind == "offset":
-            beyond = _rise((np.abs(fan) - abs(self.short_side)) / self.blend + 1)
-            return 0.5 + 0.5 * np.sign(fan * self.long_side) * beyond
+            # Half a step inside each end of the overlap. When it is narrow, the two become one.
+            along, overlap = fan if self.long_side > 0 else -fan, abs(self.short_side)
+            return (_rise((along + overlap) / self.blend) + _rise((along - overlap) / self.blend + 1)) / 2
         return 1.0 if self.kind == "folded" else 0.5
 
     # endregion book:redundancy
@@ -104,7 +107,13 @@ def redundancy_of(orbit: Orbit, grid: GridSpec | None = None) -> Redundancy:
     if not circle.is_open or (offset and circle.widest <= _WIDEST_BRIDGE):
         circle.refuse_holes(circle.gaps)
         pixel, excess = (high - low) / orbit.detectors.columns, abs(long) - abs(short)
-        blend = min(abs(short), max(2 * excess, _SHORTEST_BLEND_PIXELS * pixel))
+        if offset and abs(short) < _NARROW_OVERLAP_PIXELS * pixel:
+            warnings.warn(
+                f"the detector reaches only {abs(short) / pixel:.1f} pixels past the rotation axis, so FDK "
+                "may be off by several percent or more near the axis; the iterative methods are not",
+                stacklevel=2,
+            )
+        blend = min(2 * abs(short), max(2 * excess, _SHORTEST_BLEND_PIXELS * pixel))
         kind = "offset" if excess > 2 * pixel else "full"
         return Redundancy(kind, circle.widths(circle.widest), short, long, blend=blend)
 

@@ -56,6 +56,24 @@ def test_a_ball_is_within_two_percent_at_every_voxel(name, beam, direction):
     assert interior_error(scan(direction * angles, columns, offset, beam)) < 0.02
 
 
+@pytest.mark.parametrize("beam", BEAMS)
+@pytest.mark.parametrize("past_the_axis", [8.3, 9.75, 12, -8.3])
+@pytest.mark.filterwarnings("error")
+def test_a_detector_may_reach_just_past_the_axis(past_the_axis, beam):
+    offset = np.copysign(30, past_the_axis) - past_the_axis
+    assert interior_error(scan(FULL, 60, offset, beam)) < 0.02
+
+
+def test_a_narrower_overlap_gives_a_warning_and_is_served_by_cgls():
+    views = scan(FULL, 52, 26 - 3.25, "parallel")
+    with pytest.warns(UserWarning, match=r"only 3\.\d pixels past the rotation axis"):
+        filtered = interior_error(views)
+    assert filtered < 0.1
+    volume = dpt.reconstruct(ball_depths(views, CENTRE, RADIUS), views, GRID, method="cgls")
+    near_the_axis = distances_from(GRID, (0, 0, CENTRE[2])) < 2
+    np.testing.assert_allclose(volume.values[near_the_axis], MU, rtol=0.02)
+
+
 @pytest.mark.parametrize("angles", [2.0 * np.arange(90), np.linspace(-90, 90, 91)])
 def test_a_parallel_beam_needs_only_half_a_turn(angles):
     assert interior_error(scan(angles, beam="parallel", offset=5)) < 0.02
