@@ -14,7 +14,7 @@ from dpt._spectrum import Spectrum
 from dpt.cli._progress import progress_bar
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.geometry._placement import why_all_rays_miss
+from dpt.geometry._placement import MissWarning, why_all_rays_miss
 from dpt.geometry._views import as_views
 from dpt.volumes import GridSpec, Volume, looks_like_hu
 
@@ -22,7 +22,6 @@ from dpt.volumes import GridSpec, Volume, looks_like_hu
 _RAYS_A_BATCH = 2**21
 # Finding out why a view misses is slow, so only so many are asked.
 _VIEWS_ASKED = 8
-_MISS = "all rays"
 # Attenuation is seldom higher, and a CT in HU is seldom so even.
 _MOST_PER_MM = 5.0
 _HALF_AIR_HU = -500
@@ -126,11 +125,10 @@ def expose(
         warnings.simplefilter("always", UserWarning)
         images = _in_batches(views, make)
     # The jobs warn once a batch, and count views from the batch's start.
-    messages = dict.fromkeys(str(warning.message) for warning in caught)
-    for message in messages:
-        if not message.startswith(_MISS):
-            warnings.warn(message, stacklevel=1)
-    if any(message.startswith(_MISS) for message in messages):
+    others = [str(warning.message) for warning in caught if warning.category is not MissWarning]
+    for message in dict.fromkeys(others):
+        warnings.warn(message, stacklevel=1)
+    if len(others) < len(caught):
         even = bool(np.ptp(images) <= 1e-6 * images.max())
         _explain_misses(volume.grid, views, poses, may_be_blank=even or arguments.seed is not None)
     elif not images.any():

@@ -12,6 +12,7 @@ import dpt
 from dpt._arguments import Floats
 from dpt._registration.shots import Shot
 from dpt.geometry import View
+from dpt.geometry._placement import MissWarning
 from dpt.volumes import Volume
 
 _SIDE = 560
@@ -73,7 +74,7 @@ def overlay_figure(
         for axes, (name, pose), colour in zip(row, poses.items(), _COLOURS, strict=True):
             with warnings.catch_warnings():
                 # A start that is out of view is no news here.
-                warnings.filterwarnings("ignore", "all rays")
+                warnings.simplefilter("ignore", MissWarning)
                 lines = _outline(dpt.render(attenuation, shot.view, pose, device=device))
             axes.imshow(detail, cmap="gray", vmin=black, vmax=white, aspect=aspect)
             axes.imshow(np.dstack([*(np.full_like(lines, share) for share in colour), lines]), aspect=aspect)

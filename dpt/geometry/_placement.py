@@ -14,6 +14,10 @@ from dpt.geometry._views import DetectorGeometry, View
 from dpt.volumes import GridSpec
 
 
+class MissWarning(UserWarning):
+    """Every ray of a view misses the volume."""
+
+
 def poses_for_views(pose: ArrayLike | None, views: int) -> Floats:
     """Return a job's pose as checked matrices, (1, 4, 4) or (views, 4, 4). None is the identity."""
     matrices = np.eye(4) if pose is None else rigid_matrices("pose", pose)
@@ -86,5 +90,5 @@ def warn_of_misses(grid: GridSpec, views: Sequence[View], poses: Floats, blank: 
     for index in np.flatnonzero(blank).tolist():
         if reason := why_all_rays_miss(grid, views[index], poses[index % len(poses)]):
             which = f" of view {index}" if len(views) > 1 else ""
-            warnings.warn(f"all rays{which} miss the volume: {reason}", stacklevel=3)
+            warnings.warn(f"all rays{which} miss the volume: {reason}", MissWarning, stacklevel=3)
             return
