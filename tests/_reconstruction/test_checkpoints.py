@@ -53,9 +53,10 @@ def test_an_interrupted_run_resumes_to_the_same_bits(method, tmp_path, monkeypat
 @pytest.mark.parametrize("method", OPTIONS)
 def test_checkpoints_of_version_1_still_resume(method, tmp_path):
     path, seen = shutil.copy(VERSION_1 / f"{method}.npz", tmp_path), []
-    resumed = run(method, checkpoint=path, callback=lambda progress: seen.append(progress.done))
-    assert seen == [3, 4, 5, 6]
-    np.testing.assert_allclose(resumed, run(method), atol=1e-4 * resumed.max())
+    # Two steps use all of the state. More would let CGLS magnify the rounding of the processor that saved it.
+    resumed = run(method, 4, checkpoint=path, callback=lambda progress: seen.append(progress.done))
+    assert seen == [3, 4]
+    np.testing.assert_allclose(resumed, run(method, 4), atol=2e-5 * resumed.max())
 
 
 def test_a_finished_run_is_returned_at_once_and_can_be_taken_further(tmp_path):
