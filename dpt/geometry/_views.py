@@ -1,6 +1,6 @@
 """Flat detectors in the world, lit by a point source or a parallel beam."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -142,16 +142,23 @@ class ParallelGeometry(_Detector):
 View = DetectorGeometry | ParallelGeometry
 
 
-def as_views(name: str, views: View | Iterable[View]) -> tuple[View, ...]:
-    """Return one view or several as a tuple, with no more rays than kernels can index."""
-    listed: Sequence[View] = tuple(views) if isinstance(views, Iterable) else (views,)
+def views_of_any_shape(name: str, views: View | Iterable[View]) -> list[View]:
+    """Check views that never share a launch, so their shapes and their total of rays are free."""
+    listed = list(views) if isinstance(views, Iterable) else [views]
     if not listed:
         raise ContractError(f"{name} is empty; at least one view is needed")
-    for index, view in enumerate(listed):
+    for view in listed:
         if not isinstance(view, View):
             raise ContractError(
                 f"{name} holds a {type(view).__name__}; a DetectorGeometry or ParallelGeometry is needed"
             )
+    return listed
+
+
+def as_views(name: str, views: View | Iterable[View]) -> tuple[View, ...]:
+    """Return one view or several as a tuple, with no more rays than kernels can index."""
+    listed = views_of_any_shape(name, views)
+    for index, view in enumerate(listed):
         if view.shape != listed[0].shape:
             raise ContractError(
                 f"{name}[{index}] has shape {view.shape} but {name}[0] has {listed[0].shape}; "
@@ -161,12 +168,6 @@ def as_views(name: str, views: View | Iterable[View]) -> tuple[View, ...]:
     if rays > MAX_ELEMENTS:
         raise ContractError(f"{name} has {rays:,} rays; the limit is {MAX_ELEMENTS:,}")
     return tuple(listed)
-
-
-def views_of_any_shape(name: str, views: View | Iterable[View]) -> list[View]:
-    """Check views that never share a launch, so their shapes and their total of rays are free."""
-    given = list(views) if isinstance(views, Iterable) else [views]
-    return [as_views(name, [view])[0] for view in given] or list(as_views(name, []))
 
 
 def binned_view(view: View, factor: int) -> View:
