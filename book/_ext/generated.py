@@ -32,9 +32,8 @@ def backends():
         promises = {}
         for backend in dict.fromkeys((*offers, *Backend)):
             promises.setdefault(_cell(coverage(backend, formula)), []).append(backend)
-        rows += [
-            [title * (not i), ", ".join(names), text] for i, (text, names) in enumerate(promises.items())
-        ]
+        for index, (text, names) in enumerate(promises.items()):
+            rows.append(["" if index else title, ", ".join(names), text])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

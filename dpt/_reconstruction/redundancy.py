@@ -56,7 +56,8 @@ class Redundancy:
             return opening * _rise((self.arc - before) / np.maximum(2 * (spare + fan), 1e-6))
         if self.kind == "offset":
             # Half a step inside each end of the overlap. When it is narrow, the two become one.
-            along, overlap = fan if self.long_side > 0 else -fan, abs(self.short_side)
+            along = fan if self.long_side > 0 else -fan
+            overlap = abs(self.short_side)
             return (_rise((along + overlap) / self.blend) + _rise((along - overlap) / self.blend + 1)) / 2
         return 1.0 if self.kind == "folded" else 0.5
 

@@ -15,7 +15,8 @@ template <class Item> const Item* merge_sort(Item* from, Item* to, int count) {
                     const Item a = from[left], b = from[right], c = from[last_left], d = from[last_right];
                     to[out] = lesser(a, b);
                     to[back] = greater(c, d);
-                    left += a<b, right += !(a < b), last_left -= c> d, last_right -= !(c > d);
+                    left += a < b, right += !(a < b);
+                    last_left -= c > d, last_right -= !(c > d);
                 }
                 continue;
             }
@@ -45,7 +46,9 @@ template <class T> struct Prim {
     const T *matrix, *buffer_end;
     int points, padded, joined;
     // For each point: its shortest edge to the tree, and that edge's other end (-1 once in the tree).
-    Key<T>*keys, *nearest, *group_minima;
+    Key<T>* keys;
+    Key<T>* nearest;
+    Key<T>* group_minima;
     T* last_row;
     Pair *tree, *spare;
     K largest_magnitude;
