@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dpt._runtime.threads import get_num_threads, set_num_threads
     from dpt._simulation.job import simulate
     from dpt._spectrum import Spectrum
-    from dpt.io._volume_files import load_volume
+    from dpt.io._volumes.volume_files import load_volume
     from dpt.volumes import Volume
 
 __all__ = [
@@ -41,7 +41,7 @@ _HOMES = {
     "Volume": "dpt.volumes",
     "find_axis": "dpt._reconstruction.axis",
     "get_num_threads": "dpt._runtime.threads",
-    "load_volume": "dpt.io._volume_files",
+    "load_volume": "dpt.io._volumes.volume_files",
     "reconstruct": "dpt._reconstruction.job",
     "register": "dpt._registration.job",
     "register_sequence": "dpt._registration.job",

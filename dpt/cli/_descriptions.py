@@ -10,7 +10,7 @@ from dpt._arguments import Floats
 from dpt.geometry import DetectorGeometry, View, se3_log
 from dpt.geometry._placement import why_all_rays_miss
 from dpt.geometry._steps import middle_of
-from dpt.io._volume_headers import UNIT_NAMES, is_sheared
+from dpt.io._volumes.volume_headers import UNIT_NAMES, is_sheared
 from dpt.volumes import GridSpec, Volume, looks_like_hu
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dpt.contracts import ContractError
 from dpt.io import load_pose
-from dpt.io._formats import HDF5, METAIMAGE, NIFTI, NRRD, PICTURES, RADIOGRAPH_TAG, TIFF, VOLUME_TAG
-from dpt.io._npy_files import npy_shape
-from dpt.io._reading import files_in, reading, start_of_text, suffix
+from dpt.io._common.formats import HDF5, METAIMAGE, NIFTI, NRRD, PICTURES, RADIOGRAPH_TAG, TIFF, VOLUME_TAG
+from dpt.io._common.npy_files import npy_shape
+from dpt.io._common.reading import files_in, reading, start_of_text, suffix
 
 _GEOMETRIES = (".json", ".xml", ".xtekct", ".geom")
 _TABLES = (".txt", ".csv", ".tsv", ".dat", ".spk", ".spec", ".label")
@@ -63,7 +63,7 @@ def _array(path: Path, arguments: argparse.Namespace) -> list[str]:
 
 
 def _tiff(path: Path, arguments: argparse.Namespace) -> list[str]:
-    from dpt.io._tiff_files import opened_tiff
+    from dpt.io._common.tiff_files import opened_tiff
 
     with opened_tiff(path) as tiff:
         tags = tiff.pages.first.tags
@@ -74,7 +74,7 @@ def _tiff(path: Path, arguments: argparse.Namespace) -> list[str]:
 
 
 def _dicom(path: Path) -> list[str]:
-    from dpt.io._dicom_files import open_dicom, without_pydicom_warnings
+    from dpt.io._common.dicom_files import open_dicom, without_pydicom_warnings
 
     with reading(path, "DICOM"), without_pydicom_warnings():
         dataset = open_dicom(path, pixels=False)

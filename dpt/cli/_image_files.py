@@ -13,8 +13,8 @@ from dpt.cli._pictures import radiograph_pictures
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io import save_radiograph
-from dpt.io._radiograph_writing import picture_chunks
-from dpt.io._reading import suffix
+from dpt.io._common.reading import suffix
+from dpt.io._images.radiograph_writing import picture_chunks
 
 PICTURES = (".png", ".gif")
 ARRAYS = (".tif", ".tiff", ".npy")

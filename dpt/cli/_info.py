@@ -42,7 +42,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from dpt.cli._file_kinds import likely_kinds
     from dpt.cli._image_files import check_output
     from dpt.cli._reports import report_on
-    from dpt.io._reading import existing_path
+    from dpt.io._common.reading import existing_path
 
     path = existing_path(arguments.file)
     if arguments.output:

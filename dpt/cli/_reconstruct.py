@@ -83,8 +83,8 @@ def _run(arguments: argparse.Namespace) -> None:
     from dpt._whole_files import check_writable
     from dpt.cli._progress import progress_bar
     from dpt.io import save_volume
-    from dpt.io._reading import suffix
-    from dpt.io._volume_files import check_volume_output
+    from dpt.io._common.reading import suffix
+    from dpt.io._volumes.volume_files import check_volume_output
 
     # Under torchrun every process runs this, and the first one speaks and writes.
     leads = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ

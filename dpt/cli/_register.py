@@ -91,7 +91,7 @@ def _frames(radiographs: "list[Radiograph]") -> "tuple[list[View], list[tuple[ND
 
 
 def _masks(paths: list[str] | None, views: int) -> "list[NDArray] | None":
-    from dpt.io._radiographs import field_images
+    from dpt.io._images.radiographs import field_images
 
     if not paths:
         return None
@@ -125,7 +125,7 @@ def _write(result: "Registration", figure: "Figure", paths: list[Path]) -> None:
     from dpt._whole_files import whole_file
     from dpt.cli._pictures import save_figure
     from dpt.io import save_pose
-    from dpt.io._own_json import record_text
+    from dpt.io._common.own_json import record_text
 
     text = record_text(
         "pose",

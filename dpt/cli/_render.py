@@ -52,7 +52,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from dpt.cli._exposures import expose, finite_range, with_units
     from dpt.cli._image_files import ARRAYS, DEPTHS, PICTURES, check_output, save_images
     from dpt.io import save_views
-    from dpt.io._reading import suffix, warn_of
+    from dpt.io._common.reading import suffix, warn_of
 
     inputs = [getattr(arguments, name) for name in ("volume", "labels", "geometry", "pose")]
     output = check_output(arguments.output, inputs, ARRAYS if arguments.signal else PICTURES + DEPTHS)

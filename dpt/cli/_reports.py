@@ -14,7 +14,7 @@ from dpt.cli._view_options import radiograph_from, scan_from, views_from
 from dpt.cli._volume_options import volume_from
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.io._volume_files import volume_format
+from dpt.io._volumes.volume_files import volume_format
 from dpt.volumes import GridSpec
 
 

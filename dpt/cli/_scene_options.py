@@ -43,8 +43,8 @@ def _refuse(arguments: argparse.Namespace, flags: tuple[str, ...], reason: str) 
 def _framed(arguments: argparse.Namespace, grid: "GridSpec") -> "tuple[View, ...]":
     from dpt._arguments import whole_number
     from dpt.geometry._framing import framing_views
-    from dpt.io._facts import stated
-    from dpt.io._shapes import MOST_VIEWS
+    from dpt.io._common.facts import stated
+    from dpt.io._common.shapes import MOST_VIEWS
 
     _refuse(arguments, ("--detector-origin", "--layout", "--in-front"), "has a meaning only with --geometry")
     if arguments.angles:

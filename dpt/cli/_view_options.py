@@ -104,7 +104,7 @@ def add_scan_options(parser: argparse.ArgumentParser) -> None:
 
 def _keywords(arguments: argparse.Namespace, *flags: str) -> dict[str, Any]:
     """Return the readers' keywords for the flags that all readers take, and for `flags`."""
-    from dpt.io._facts import FLAGS
+    from dpt.io._common.facts import FLAGS
 
     wanted = ("--pixel-size", "--source-to-detector", "--detector-origin", "--layout", *flags)
     return {
@@ -134,8 +134,8 @@ def views_from(
 def _images(
     arguments: argparse.Namespace, paths: list[str], geometry: str | None, centre_mm: "ArrayLike | None"
 ) -> "list[Radiograph]":
-    from dpt.io._facts import stated
-    from dpt.io._radiographs import read_radiographs
+    from dpt.io._common.facts import stated
+    from dpt.io._images.radiographs import read_radiographs
 
     keywords = _keywords(arguments, "--source-to-isocentre", "--angles")
     facts = stated(isocentre_mm=centre_mm, in_front_mm=arguments.in_front or centre_mm, **keywords)
@@ -161,7 +161,7 @@ def radiographs_from(
 
     --geometry names one file for each image, or one file whose views belong to the frames of all in turn.
     """
-    from dpt.io._reading import warn_of
+    from dpt.io._common.reading import warn_of
 
     files = arguments.geometry or [None] * len(paths)
     if len(files) == 1 < len(paths):

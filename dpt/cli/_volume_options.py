@@ -34,7 +34,7 @@ def add_volume_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _kept_ids(words: list[str], table: str | None) -> list[int]:
-    from dpt.io._structures import load_structures, structure_key
+    from dpt.io._volumes.structures import load_structures, structure_key
 
     structures = load_structures(table) if table else {}
     ids: list[int] = []
@@ -62,7 +62,7 @@ def volume_from(
     arguments: argparse.Namespace, path: str | os.PathLike[str], *, quiet: bool = False
 ) -> "Volume":
     """Load a volume as the flags say. Its notices are shown unless `quiet`."""
-    from dpt.io._volume_files import load_volume, read_volume
+    from dpt.io._volumes.volume_files import load_volume, read_volume
 
     if bool(arguments.labels) != bool(arguments.keep) or (arguments.names and not arguments.labels):
         raise ContractError("choosing structures needs both --labels and --keep")

@@ -1,14 +1,14 @@
 """Reading and writing volumes, radiographs, scans and geometry."""
 
-from dpt.io._demo_scan import load_demo_scan
-from dpt.io._pose_files import load_pose, save_pose
-from dpt.io._radiograph_writing import save_radiograph
-from dpt.io._radiographs import Radiograph, load_radiograph
-from dpt.io._scans import Scan, load_scan
+from dpt.io._geometry.pose_files import load_pose, save_pose
+from dpt.io._geometry.view_files import load_views, save_views
+from dpt.io._images.radiograph_writing import save_radiograph
+from dpt.io._images.radiographs import Radiograph, load_radiograph
+from dpt.io._scans.demo_scan import load_demo_scan
+from dpt.io._scans.scans import Scan, load_scan
 from dpt.io._spectrum_files import load_spectrum
-from dpt.io._structures import load_structures
-from dpt.io._view_files import load_views, save_views
-from dpt.io._volume_files import load_demo_ct, save_volume
+from dpt.io._volumes.structures import load_structures
+from dpt.io._volumes.volume_files import load_demo_ct, save_volume
 
 __all__ = [
     "Radiograph",

@@ -7,8 +7,8 @@ import unicodedata
 from dpt._arguments import Floats, positive_number
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError
-from dpt.io._number_tables import one_table, read_blocks, uncommented
-from dpt.io._reading import PathLike, read_text, reading
+from dpt.io._common.number_tables import one_table, read_blocks, uncommented
+from dpt.io._common.reading import PathLike, read_text, reading
 
 _ENDS_IN_NUMBER = re.compile(r"(^|[\s,;|\"])[-+]?[0-9][-+0-9.,e]*[\s,;|\"]*$", re.IGNORECASE)
 _NAME_WITH_UNIT = re.compile(r"[^\s(\[]+(?:\s*[(\[][^)\]]*[)\]])?")

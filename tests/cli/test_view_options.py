@@ -7,7 +7,7 @@ from dpt.cli._parsers import Parser
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, view_to_matrix
 from dpt.io import save_views
-from dpt.io._facts import FLAGS
+from dpt.io._common.facts import FLAGS
 
 VIEWS = tuple(carm_view(angle, shape=(5, 8), spacing_mm=(0.5, 0.75)) for angle in (0, 90))
 

@@ -12,7 +12,7 @@ from scipy.ndimage import map_coordinates
 from support.volume_files import ct_slice, noticed, refusal, series_values, write_series
 
 import dpt
-from dpt.io._dicom_pixels import stored_pixels
+from dpt.io._common.dicom_pixels import stored_pixels
 
 HEIGHTS = np.arange(12) * 2.0
 BLANK = np.zeros((6, 8), "u2")

@@ -15,7 +15,7 @@ from support.views import as_text, assert_same_rays, random_view, seeds, write_r
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, view_to_matrix
 from dpt.io import load_radiograph, save_radiograph, save_views
-from dpt.io._radiograph_writing import picture_chunks
+from dpt.io._images.radiograph_writing import picture_chunks
 
 COUNTS = np.linspace(100, 4000, 40).reshape(5, 8).astype(np.uint16)
 DEPTHS = np.log(4000 / COUNTS)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from dpt.contracts import ContractError
-from dpt.io._reading import decode_text, files_in, natural_order, read_text, reading, suffix
+from dpt.io._common.reading import decode_text, files_in, natural_order, read_text, reading, suffix
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,93 @@
+"""Decoding grey DICOM pixels, in every transfer syntax that scanners and archives commonly use."""
+
+import math
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset, uid
+from pydicom.encaps import generate_frames
+from pydicom.pixels import pixel_array
+
+from dpt.contracts import ContractError
+from dpt.io._common.dicom_files import frames_shape
+
+# pydicom's own decoders for these are GPL, or end the process on damaged data.
+_JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
+_JPEG_LS = (uid.JPEGLSLossless, uid.JPEGLSNearLossless)
+_END_OF_IMAGE = b"\xff\xd9"
+
+
+def _jpeg_frames(dataset: Dataset, shape: tuple[int, ...]) -> NDArray:
+    import imagecodecs
+
+    decode = (
+        imagecodecs.jpeg_decode if dataset.file_meta.TransferSyntaxUID in _JPEG else imagecodecs.jpegls_decode
+    )
+    frames: list[NDArray] = []
+    for encoded in islice(generate_frames(dataset.PixelData, number_of_frames=shape[0]), shape[0]):
+        # libjpeg would fill in what is missing.
+        if _END_OF_IMAGE not in encoded[-16:]:
+            raise ContractError(f"its compressed frame {len(frames) + 1} is truncated")
+        frames.append(decode(encoded))
+        if frames[-1].shape != shape[1:]:
+            raise ContractError(f"a compressed frame has shape {frames[-1].shape}; its tags give {shape[1:]}")
+    if len(frames) < shape[0]:
+        raise ContractError(f"it holds {len(frames)} of its {shape[0]} frames")
+    # JPEG knows no sign, so the top stored bit is carried up here.
+    values = np.stack(frames).astype(np.uint16, copy=False)
+    unused = 16 - dataset.BitsStored
+    return (values << unused).view(np.int16 if dataset.PixelRepresentation else np.uint16) >> unused
+
+
+def check_has_pixels(dataset: Dataset) -> None:
+    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ContractError("it holds no pixels: it is truncated, or not an image")
+
+
+def _fill_in(dataset: Dataset) -> None:
+    """Supply the tags that scripts leave out, where a grey image allows only one reading."""
+    implied = {
+        "SamplesPerPixel": 1,
+        "PhotometricInterpretation": "MONOCHROME2",
+        "BitsStored": dataset.get("BitsAllocated"),
+    }
+    for keyword, value in implied.items():
+        if not dataset.get(keyword):
+            setattr(dataset, keyword, value)
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        implicit, little = dataset.original_encoding
+        explicit = uid.ExplicitVRBigEndian if little is False else uid.ExplicitVRLittleEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+
+
+def _check_plain_words(dataset: Dataset, count: int) -> None:
+    """Refuse uncompressed pixels that pydicom would cut to size, or mask, without a word."""
+    found, needed = len(dataset.PixelData or b""), count * dataset.BitsAllocated // 8
+    # Some scanners pad a little.
+    if not needed <= found <= 1.1 * needed + 2:
+        fault = "it is truncated" if found < needed else "its Rows, Columns or NumberOfFrames is wrong"
+        raise ContractError(f"{fault}: its tags describe {needed:,} bytes of pixels, and {found:,} follow")
+    unused = (dataset.get("HighBit") or 0) + 1 - dataset.BitsStored
+    if unused > 0 and dataset.BitsAllocated == 16:
+        order = "<" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">"
+        words = np.frombuffer(dataset.PixelData, f"{order}i2", count)
+        # A HighBit of 15 is more often a slip than a fact, so the values have to bear it out.
+        if not (words % 2**unused).any() and not np.isin(words >> dataset.BitsStored, (0, -1)).all():
+            raise ContractError(
+                f"its {dataset.BitsStored} bits end at HighBit {dataset.HighBit}, a retired layout; bits "
+                "that start at the lowest are needed"
+            )
+
+
+def stored_pixels(dataset: Dataset) -> NDArray:
+    """Return a grey image's stored values, (frames, rows, columns), before any rescaling."""
+    check_has_pixels(dataset)
+    shape = frames_shape(dataset)
+    _fill_in(dataset)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if syntax in (*_JPEG, *_JPEG_LS):
+        return _jpeg_frames(dataset, shape)
+    if syntax in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
+        _check_plain_words(dataset, math.prod(shape))
+    return pixel_array(dataset).reshape(shape)

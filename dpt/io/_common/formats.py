@@ -1,0 +1,62 @@
+"""Telling formats apart, without importing their libraries."""
+
+import re
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from dpt.io._common.reading import suffix
+
+NIFTI = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz")
+NRRD = (".nrrd", ".nhdr")
+METAIMAGE = (".mha", ".mhd")
+TIFF = (".tif", ".tiff")
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm")
+DICOM = (".dcm", ".ima", ".dicom")
+HDF5 = (".h5", ".hdf5", ".hdf")
+IMAGES = (*TIFF, *PICTURES, *METAIMAGE, *NRRD, ".npy", *DICOM)
+
+# Where dpt's own records are kept. TIFF leaves these numbers free for private use.
+VOLUME_TAG, RADIOGRAPH_TAG = 65420, 65421
+PNG_KEY = "dpt"
+PRIVATE_GROUP, PRIVATE_CREATOR = 0x0029, "dpt radiograph"
+
+# The groups that can open an image: file meta, identification, patient, acquisition, position and pixels.
+_FIRST_GROUPS = (0x02, 0x08, 0x10, 0x18, 0x20, 0x28)
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1024)
+
+
+def has_dicom_mark(path: Path) -> bool:
+    return _start(path)[128:132] == b"DICM"
+
+
+def is_dicom(path: Path) -> bool:
+    """Whether a file has DICOM's mark, or starts with an element, as old and script-made files do."""
+    start = _start(path)
+    if start[128:132] == b"DICM" or start[:6] == b"DICM\x02\0":
+        return True
+    # A tag is followed by two letters for its type, or by a small length. Big-endian files have the letters.
+    typed, short = re.fullmatch(b"[A-Z]{2}", start[4:6]), start[5:8] == bytes(3)
+    if not (typed or short):
+        return False
+    group = int.from_bytes(start[:2], "big" if typed and start[0] == 0 else "little")
+    named_like_dicom = suffix(path).strip(".0123456789") == "" or suffix(path) in DICOM
+    return group in _FIRST_GROUPS and (named_like_dicom or (group <= 0x08 and start[3] == 0))
+
+
+def marked_volume_format(path: Path) -> str | None:
+    """Name the format that a file's first bytes declare. Browsers rename "ct.nii.gz" to "ct.nii (1).gz"."""
+    start = _start(path)
+    if start.startswith(b"NRRD000"):
+        return "NRRD"
+    if re.match(rb"(ObjectType|NDims) *=", start):
+        return "MetaImage"
+    with suppress(zlib.error):
+        start = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(start, 348)
+    if start[344:348] == b"n+1\0" or start[4:8] == b"n+2\0":
+        return "NIfTI"
+    return "DICOM" if has_dicom_mark(path) else None

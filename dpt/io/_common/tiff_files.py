@@ -1,0 +1,84 @@
+"""Opening TIFF files, and reading their pages as one array."""
+
+import logging
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+
+from dpt.contracts import ContractError
+from dpt.io._common.reading import reading
+from dpt.io._common.shapes import volume_shape, without_spare_axes
+
+# What one byte can become: uncompressed, in LZW, in Deflate under its two numbers, and in PackBits.
+_MOST_EXPANSION: dict[int, int] = {1: 1, 5: 4096, 8: 1032, 32946: 1032, 32773: 64}
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except (tifffile.TiffFileError, struct.error) as error:
+        raise ContractError(f"it is truncated or damaged ({error!s:.200})") from error
+
+
+@contextmanager
+def opened_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
+    """Open a TIFF. tifffile logs a broken chain of pages and goes on, which would lose slices unseen."""
+    faults: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR:
+            faults.append(record.getMessage().split("> ")[-1])
+        return False
+
+    log = logging.getLogger("tifffile")
+    log.addFilter(note)
+    try:
+        with reading(path, "TIFF"), _as_damage(), tifffile.TiffFile(path) as tiff:
+            if len(tiff.pages) and tiff.series and not faults:
+                yield tiff
+            if faults or not len(tiff.pages):
+                raise ContractError(f"it is truncated or damaged ({faults[0] if faults else 'no pages'})")
+    finally:
+        log.removeFilter(note)
+
+
+def pages_shape(tiff: tifffile.TiffFile) -> tuple[int, ...]:
+    """Return the shape of the pages, having checked that they are grey, alike and all present."""
+    first = tiff.pages.first
+    # Given an array with three or four slices, tifffile by default writes them as the planes of one page.
+    planes_are_slices = tiff.is_shaped and first.planarconfig == tifffile.PLANARCONFIG.SEPARATE
+    if first.samplesperpixel > 1 and not planes_are_slices:
+        raise ContractError(f"it has {first.samplesperpixel} colour values a pixel; grey slices are needed")
+    parts = _parts(tiff)
+    if len(parts) > 1 and any((part.shape, part.dtype) != (first.shape, first.dtype) for part in parts):
+        raise ContractError("its pages differ in size or type; slices that are all alike are needed")
+    shape = without_spare_axes(parts[0].shape if len(parts) == 1 else (len(parts), *first.shape))
+    volume_shape((*shape[::-1], 1) if len(shape) == 2 else shape[::-1])
+    claimed = math.prod(shape) * first.bitspersample // 8
+    if claimed > tiff.filehandle.size * _MOST_EXPANSION.get(first.compression, math.inf):
+        raise ContractError(f"it is truncated: its pages describe {claimed:,} bytes of voxels")
+    return shape
+
+
+def _parts(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
+    """A stack written page by page is one series a page. Thumbnails are left out."""
+    return [series for series in tiff.series if not series.keyframe.is_reduced]
+
+
+def read_pages(tiff: tifffile.TiffFile) -> NDArray:
+    """Return the grey pages, with the shape that `pages_shape` gives."""
+    shape = pages_shape(tiff)
+    last = tiff.pages[-1]
+    # A decoder may fill in what is missing, or blame the data.
+    ends = max(map(sum, zip(last.dataoffsets, last.databytecounts, strict=False)), default=0)
+    if last.compression != tifffile.COMPRESSION.NONE and ends > tiff.filehandle.size:
+        raise ContractError("it is truncated, inside its last page")
+    parts = [part.asarray() for part in _parts(tiff)]
+    return (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(shape)

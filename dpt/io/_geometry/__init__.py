@@ -1,0 +1,1 @@
+"""Views and poses, from the files that describe them."""

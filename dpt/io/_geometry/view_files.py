@@ -1,0 +1,102 @@
+"""Geometry files, whose format is told from their content."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dpt._whole_files import whole_file
+from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.geometry._views import views_of_any_shape
+from dpt.io._common.facts import Facts, stated
+from dpt.io._common.npy_files import read_npy
+from dpt.io._common.own_json import is_json, parse_record, record_text, view_records, views_from_records
+from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix, warn_of
+from dpt.io._geometry.view_tables import views_from_table, views_from_text
+
+
+def _read(path: Path, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+    if suffix(path) == ".npy":
+        return views_from_table(read_npy(path, []), facts)
+    text = read_text(path)
+    if is_json(path, text):
+        return views_from_records(parse_record(text, "views").get("views")), facts.unused()
+    if text.lstrip().startswith("<"):
+        from dpt.io._geometry.rtk import read_rtk
+
+        return read_rtk(text, facts)
+    if suffix(path) == ".xtekct" or re.search(r"\[XTekCT\]", text, re.IGNORECASE):
+        from dpt.io._geometry.nikon import NikonSettings, nikon_views
+
+        views, notices = nikon_views(NikonSettings(text))
+        return views, notices + facts.unused()
+    return views_from_text(text, facts)
+
+
+def read_views(path: PathLike, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+    """Return a file's views, and notices about them."""
+    found = existing_path(path)
+    with reading(found, "geometry"), np.errstate(all="ignore"):
+        views, notices = _read(found, facts)
+        for view in views:
+            if facts.shape not in (None, view.shape):
+                raise ContractError(
+                    f"its detector has (rows, columns) = {view.shape}, but the image or the stated size is "
+                    f"{facts.shape}"
+                )
+    return views, notices
+
+
+def load_views(
+    path: PathLike,
+    *,
+    shape: tuple[int, ...] | None = None,
+    spacing_mm: ArrayLike | None = None,
+    source_to_detector_mm: float | None = None,
+    detector_origin_mm: ArrayLike | None = None,
+    in_front_mm: ArrayLike | None = None,
+    layout: str | None = None,
+) -> tuple[View, ...]:
+    """Read views from dpt's JSON, RTK XML, Nikon .xtekct, a K, R, t calibration, matrices or ASTRA vectors.
+
+    The keywords supply what a format lacks; one that is needed and missing is asked for by name. Anything
+    assumed is reported as a warning.
+
+    Args:
+        path: A text file, or a .npy of matrices or vectors.
+        shape: (rows, columns). Where the file states it too, the two must agree.
+        spacing_mm: (column pitch, row pitch), or one number. For RTK XML, matrices and calibrations.
+        source_to_detector_mm: For matrices and calibrations, in place of the pitch.
+        detector_origin_mm: For RTK XML, the origin of the projection images. By default they are centred.
+        in_front_mm: For matrices, a point in front of the source. By default, where the views' axes cross.
+        layout: "matrices", "cone_vec" or "parallel3d_vec", for rows of 12 numbers that could be either.
+    """
+    facts = stated(
+        shape=shape,
+        spacing_mm=spacing_mm,
+        source_to_detector_mm=source_to_detector_mm,
+        detector_origin_mm=detector_origin_mm,
+        in_front_mm=in_front_mm,
+        layout=layout,
+    )
+    views, notices = read_views(path, facts)
+    warn_of(path, notices)
+    return views
+
+
+def save_views(views: View | Iterable[View], path: PathLike) -> None:
+    """Write views as dpt's .json, which holds any view exactly, or as RTK's .xml."""
+    listed = views_of_any_shape("views", views)
+    if suffix(path) == ".json":
+        text = record_text("views", views=view_records(listed))
+    elif suffix(path) == ".xml":
+        from dpt.io._geometry.rtk import rtk_text
+
+        text = rtk_text(listed)
+    else:
+        raise ContractError(f"cannot write views to {path}; a name ending in .json or .xml is needed")
+    with whole_file(path) as draft:
+        draft.write_text(text, encoding="ascii", newline="\n")

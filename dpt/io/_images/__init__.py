@@ -1,0 +1,1 @@
+"""Radiographs, and the image files that scans are made of."""

@@ -1,0 +1,118 @@
+"""Writing a radiograph as an X-ray angiographic image, with the standard tags for its views."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset
+from pydicom.uid import XRayAngiographicImageStorage, generate_uid
+from pydicom.valuerep import format_number_as_ds
+
+from dpt._version import __version__
+from dpt.contracts import ContractError
+from dpt.geometry import DetectorGeometry, View
+from dpt.geometry._steps import facing, middle_of
+from dpt.io._common.facts import Facts
+from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
+from dpt.io._geometry.dicom_views import LETTERS, tagged_views
+
+# Tags that an angiographic image must have, if only empty.
+_EMPTY_TAGS = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "PatientOrientation", "Laterality"),
+    *("ReferringPhysicianName", "StudyID", "AccessionNumber", "KVP", "Exposure"),
+    *("PositionerPrimaryAngle", "PositionerSecondaryAngle"),
+)
+
+
+def _letters(direction: Sequence[float]) -> str:
+    order = np.argsort(-np.abs(direction), kind="stable")
+    return "".join(LETTERS[axis][int(direction[axis] > 0)] for axis in order if abs(direction[axis]) > 0.05)
+
+
+def _decimals(*numbers: float) -> list[str]:
+    return [format_number_as_ds(round(float(number), 9) + 0.0) for number in numbers]
+
+
+def _describe_views(dataset: Dataset, views: Sequence[View]) -> None:
+    """Set the standard tags for other programs. Angles are set only if they give the views back."""
+    first = views[0]
+    dataset.PatientOrientation = [_letters(first.u), _letters(first.v)]
+    if not all(np.allclose(view.spacing_mm, first.spacing_mm) for view in views):
+        return
+    dataset.ImagerPixelSpacing = _decimals(*first.spacing_mm[::-1])
+    cones = [view for view in views if isinstance(view, DetectorGeometry)]
+    sources = np.array([view.source_mm for view in cones])
+    try:
+        beams = np.array([facing(view) for view in cones])
+    except ContractError:
+        return
+    if len(cones) < len(views):
+        return
+    far = beams[0] @ (middle_of(first) - sources[0])
+    dataset.DistanceSourceToDetector = _decimals(far)
+    # The isocentre is where the beams cross. One beam does not fix it: the point nearest the origin serves.
+    turned = beams - beams.mean(axis=0)
+    near = (
+        -np.sum(turned * sources) / np.sum(turned**2)
+        if np.abs(turned).max() > 1e-6
+        else -beams[0] @ sources[0]
+    )
+    if not 0 < near <= far:
+        return
+    primary = np.degrees(np.unwrap(np.arctan2(beams[:, 0], -beams[:, 1])))
+    secondary = np.degrees(np.arcsin(np.clip(beams[:, 2], -1, 1)))
+    tags = Dataset()
+    tags.DistanceSourceToPatient = _decimals(near)
+    for name, angles in (("PositionerPrimaryAngle", primary), ("PositionerSecondaryAngle", secondary)):
+        setattr(tags, name, _decimals(angles[0]))
+        if np.abs(turned).max() > 1e-6:
+            tags.PositionerMotion = "DYNAMIC"
+            setattr(tags, f"{name}Increment", _decimals(*(angles - angles[0])))
+    trial = Dataset({**dict(dataset.items()), **dict(tags.items())})
+    isocentre = Facts(isocentre_mm=tuple(sources[0] + near * beams[0]))
+    try:
+        again = tagged_views(trial, (len(views), *first.shape), first.spacing_mm, isocentre)[0]
+    except ContractError:
+        return
+    corners = ((0, 0, first.shape[0]), (0, first.shape[1], 0))
+    if again and all(
+        np.allclose(view.pixel_centre(*corners), read.pixel_centre(*corners), rtol=0, atol=1e-3)
+        for view, read in zip(views, again, strict=True)
+    ):
+        dataset.update(tags)
+
+
+def write_dicom(levels: NDArray[np.uint16], views: Sequence[View] | None, record: str, path: Path) -> None:
+    """Write (frames, rows, columns), with dpt's own `record` in a private tag."""
+    dataset, now = Dataset(), datetime.now()
+    tags: dict[str, object] = {
+        **dict.fromkeys(_EMPTY_TAGS),
+        "SOPClassUID": XRayAngiographicImageStorage,
+        "StudyInstanceUID": generate_uid(None),
+        "SeriesInstanceUID": generate_uid(None),
+        "StudyDate": f"{now:%Y%m%d}",
+        "StudyTime": f"{now:%H%M%S}",
+        "SeriesNumber": 1,
+        "InstanceNumber": 1,
+        "Modality": "XA",
+        "ImageType": ["DERIVED", "SECONDARY", "SINGLE PLANE"],
+        "SeriesDescription": "Optical depth, not for diagnosis",
+        "Manufacturer": "dpt",
+        "SoftwareVersions": __version__,
+        "RadiationSetting": "GR",
+        "PixelIntensityRelationship": "DISP",
+        "PixelIntensityRelationshipSign": -1,
+        "WindowCenter": 2**15,
+        "WindowWidth": 2**16,
+    }
+    if len(levels) > 1:
+        tags |= {"FrameIncrementPointer": "FrameTime", "FrameTime": 100, "PositionerMotion": None}
+    for keyword, value in tags.items():
+        setattr(dataset, keyword, value)
+    if views:
+        _describe_views(dataset, views)
+    dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR, create=True).add_new(0x01, "UT", record)
+    dataset.set_pixel_data(levels if len(levels) > 1 else levels[0], "MONOCHROME2", 16)
+    dataset.save_as(path, enforce_file_format=True)

@@ -1,0 +1,115 @@
+"""Writing optical depth, with a record from which dpt reads depths and views back."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dpt._whole_files import whole_file
+from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.geometry._views import as_views
+from dpt.io._common.formats import PNG_KEY, RADIOGRAPH_TAG
+from dpt.io._common.own_json import record_text, view_records
+from dpt.io._common.reading import PathLike, suffix
+from dpt.io._images.depths import to_depths
+from dpt.io._images.frames import real_stack
+
+if TYPE_CHECKING:
+    from PIL.PngImagePlugin import PngInfo
+
+_Views = tuple[View, ...] | None
+_LEVELS = 2**16 - 1
+
+
+def _record(
+    depths: NDArray, views: _Views, step: float = 1.0, first: float = 0.0, pixels: str = "depth"
+) -> str:
+    return record_text(
+        "radiograph",
+        shape=depths.shape,
+        pixels=pixels,
+        depth_step=step,
+        depth_at_zero=first,
+        views=views and view_records(views),
+    )
+
+
+def _quantised(depths: NDArray, views: _Views) -> tuple[NDArray[np.uint16], str]:
+    first = float(depths.min())
+    step = (float(depths.max()) - first) / _LEVELS or 1.0
+    levels = np.stack([np.rint((image.astype(np.float64) - first) / step).astype("<u2") for image in depths])
+    return levels, _record(depths, views, step, first)
+
+
+def _write_dicom(depths: NDArray, views: _Views, path: Path) -> None:
+    from dpt.io._images.dicom_writing import write_dicom
+
+    if max(depths.shape[1:]) > _LEVELS:
+        raise ContractError(
+            f"depths has shape {depths.shape}; DICOM holds at most {_LEVELS:,} rows and columns"
+        )
+    levels, record = _quantised(depths, views)
+    write_dicom(levels, views, record, path)
+
+
+def _write_tiff(depths: NDArray, views: _Views, path: Path) -> None:
+    import tifffile
+
+    record = [(RADIOGRAPH_TAG, "s", 0, _record(depths, views), True)]
+    tifffile.imwrite(
+        path, depths if len(depths) > 1 else depths[0], photometric="minisblack", extratags=record
+    )
+
+
+def _png_chunks(record: str) -> "PngInfo":
+    from PIL.PngImagePlugin import PngInfo
+
+    chunks = PngInfo()
+    chunks.add_text(PNG_KEY, record)
+    return chunks
+
+
+def picture_chunks(picture: NDArray, view: View | None) -> "PngInfo":
+    """Return the `pnginfo` by which a picture is read back as bone bright, with its view."""
+    return _png_chunks(_record(picture[None], (view,) if view else None, pixels="scaled_depth"))
+
+
+def _write_png(depths: NDArray, views: _Views, path: Path) -> None:
+    from PIL import Image
+
+    if len(depths) > 1:
+        raise ContractError(f"depths has {len(depths)} frames, and a PNG holds one; use .dcm or .tif")
+    levels, record = _quantised(depths, views)
+    Image.fromarray(levels[0]).save(path, format="PNG", pnginfo=_png_chunks(record))
+
+
+_WRITERS = {".dcm": _write_dicom, ".tif": _write_tiff, ".tiff": _write_tiff, ".png": _write_png}
+
+
+def save_radiograph(depths: ArrayLike, views: View | Iterable[View] | None, path: PathLike) -> None:
+    """Write optical depth with its views, so that `load_radiograph` gives both back.
+
+    Args:
+        depths: (rows, columns) or (frames, rows, columns).
+        views: One for all frames, one for each, or None. Any view is kept exactly.
+        path: .tif keeps FP32. .dcm and .png (one frame) keep 16 bits over the range of the depths.
+    """
+    write = _WRITERS.get(suffix(path))
+    if write is None:
+        raise ContractError(f"cannot write a radiograph to {path}; one of {', '.join(_WRITERS)} is needed")
+    try:
+        stack = to_depths(real_stack(np.asarray(depths)), "depth", None, None, []).depths
+    except ContractError as error:
+        raise ContractError(f"depths: {error}") from error
+    listed = None if views is None else as_views("views", views)
+    if listed is not None:
+        if len(listed) not in (1, len(stack)) or listed[0].shape != stack.shape[1:]:
+            raise ContractError(
+                f"depths has shape {stack.shape}, but views has {len(listed)} of shape {listed[0].shape}"
+            )
+        listed *= len(stack) // len(listed)
+    with whole_file(path) as draft:
+        write(stack, listed, draft)

@@ -1,0 +1,1 @@
+"""Measured scans: projections, flat and dark fields, and their geometry."""

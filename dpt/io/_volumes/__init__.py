@@ -1,0 +1,1 @@
+"""Volumes and label maps, a module for each format."""

@@ -1,0 +1,138 @@
+"""The slices in one DICOM file: where each lies, and its values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset
+from pydicom.pixels import apply_modality_lut
+
+from dpt._arguments import Floats, finite_array, finite_number, positive_tuple
+from dpt.contracts import ContractError
+from dpt.io._common.dicom_files import frame_tag, frames_shape, open_dicom, storage_class
+from dpt.io._common.dicom_pixels import stored_pixels
+from dpt.io._common.reading import one_line, reading
+from dpt.io._volumes.volume_headers import rescaled, stated_units
+
+NOT_IMAGE = "file that is not a DICOM image"
+_WITHOUT_PIXELS = ("SR", "PR", "KO", "DOC", "REG", "ECG", "RTSTRUCT", "RTPLAN", "RTRECORD")
+_AIR_HU = -1000
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """One frame of one file, and where it lies in the patient."""
+
+    path: Path
+    frame: int
+    series_uid: str
+    series_number: str
+    description: str
+    # Tells apart the passes of a series that visits each position more than once.
+    phase: tuple[str, ...]
+    shape: tuple[int, ...]
+    # (2, 3): the steps from one column to the next, and from one row to the next.
+    steps_mm: Floats
+    position_mm: Floats
+
+    @property
+    def normal(self) -> Floats:
+        across = np.cross(*self.steps_mm)
+        return across / np.linalg.norm(across)
+
+
+def why_not_a_slice(dataset: Dataset | None) -> str | None:
+    if dataset is None or dataset.get("Modality") in _WITHOUT_PIXELS:
+        return NOT_IMAGE
+    # These follow the tags that place a slice, so a file that has them was not cut short of those.
+    if not all(keyword in dataset for keyword in ("Rows", "Columns", "BitsAllocated")):
+        kind = storage_class(dataset)
+        if not kind or not dataset or "Image Storage" in kind:
+            raise ContractError("it is truncated or damaged: the image's size is missing")
+        return NOT_IMAGE
+    if "LOCALIZER" in (dataset.get("ImageType") or ()):
+        return "scout image"
+    if dataset.get("Modality") in ("SEG", "RTDOSE"):
+        return f"{dataset.Modality} object"
+    if dataset.get("SamplesPerPixel", 1) != 1:
+        return "colour image"
+    if frame_tag(dataset, 0, "ImagePositionPatient") is None:
+        return f"2D {dataset.get('Modality', '')} image with no position in the patient"
+    for keyword in ("ImageOrientationPatient", "PixelSpacing"):
+        if frame_tag(dataset, 0, keyword) is None:
+            return f"DICOM image that lacks {keyword}"
+    return None
+
+
+def slices_of(path: Path, dataset: Dataset) -> Iterator[Slice]:
+    frames, *shape = frames_shape(dataset)
+    if frames > max(len(dataset.get("PerFrameFunctionalGroupsSequence") or []), 1):
+        raise ContractError(f"it has {frames:,} frames, but not a position for each")
+
+    def numbers(frame: int, name: str, count: int) -> Floats:
+        value = frame_tag(dataset, frame, name)
+        if value is None:
+            raise ContractError(f"it lacks {name}")
+        return finite_array(name, np.array(value, dtype=np.float64), (count,))
+
+    for frame in range(frames):
+        axes = numbers(frame, "ImageOrientationPatient", 6).reshape(2, 3)
+        if abs(np.linalg.norm(np.cross(*axes)) - 1) > 0.05:
+            raise ContractError(
+                f"ImageOrientationPatient is {axes.tolist()}; two square unit axes are needed"
+            )
+        # DICOM gives the distance between rows first.
+        pitch = positive_tuple("PixelSpacing", numbers(frame, "PixelSpacing", 2), 2)
+        passes = ("AcquisitionNumber", "TemporalPositionIdentifier", "TemporalPositionIndex", "StackID")
+        yield Slice(
+            path,
+            frame,
+            series_uid=str(dataset.get("SeriesInstanceUID") or ""),
+            series_number=str(dataset.get("SeriesNumber") or 0).strip(),
+            description=one_line(dataset.get("SeriesDescription") or ""),
+            phase=tuple(str(frame_tag(dataset, frame, name)) for name in passes),
+            shape=tuple(shape),
+            steps_mm=axes * (np.array(pitch[::-1]) / np.linalg.norm(axes, axis=1))[:, None],
+            position_mm=numbers(frame, "ImagePositionPatient", 3),
+        )
+
+
+def _physical(dataset: Dataset, frame: int, stored: NDArray) -> tuple[NDArray, str]:
+    """Return one frame's rescaled values and their units."""
+    slope, intercept, kind = (
+        frame_tag(dataset, frame, name) for name in ("RescaleSlope", "RescaleIntercept", "RescaleType")
+    )
+    if dataset.get("ModalityLUTSequence"):
+        values, kind = (
+            apply_modality_lut(stored, dataset),
+            dataset.ModalityLUTSequence[0].get("ModalityLUTType"),
+        )
+    else:
+        if slope is not None and finite_number("RescaleSlope", float(slope)) == 0:
+            raise ContractError("RescaleSlope is 0, which would erase the image")
+        values = rescaled(stored, float(slope or 1), finite_number("RescaleIntercept", float(intercept or 0)))
+    # The CT Image module requires RescaleType only where the values are not HU.
+    is_ct = (
+        dataset.get("Modality") == "CT" if dataset.get("Modality") else "CT Image" in storage_class(dataset)
+    )
+    units = "hu" if kind is None and is_ct and intercept is not None else stated_units(str(kind))
+    padding = dataset.get("PixelPaddingValue")
+    if units == "hu" and isinstance(padding, int) and stored.itemsize == 2:
+        # The tag's sign is often written wrongly, so bits are compared. Some files name a value that tissue
+        # also has; true padding fills the corners.
+        padded = stored.astype(np.uint16) == padding % 2**16
+        if padded[[0, 0, -1, -1], [0, -1, 0, -1]].all() and values[0, 0] > _AIR_HU:
+            values = np.where(padded, np.float32(_AIR_HU), values)
+    return values, units
+
+
+def slice_values(path: Path) -> Iterator[tuple[NDArray, str]]:
+    """Yield the rescaled values of each frame of a file, with their units."""
+    with reading(path, "DICOM"):
+        dataset = open_dicom(path, pixels=True)
+        if dataset is None or "Rows" not in dataset:
+            raise ContractError("it is truncated, inside its pixel data")
+        for frame, stored in enumerate(stored_pixels(dataset)):
+            yield _physical(dataset, frame, stored)

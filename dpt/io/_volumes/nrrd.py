@@ -1,0 +1,181 @@
+"""NRRD, with its header attached (.nrrd) or detached (.nhdr)."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import nrrd
+import numpy as np
+
+from dpt._arguments import Floats
+from dpt.contracts import ContractError
+from dpt.io._common.lengths import mm_per
+from dpt.io._common.reading import suffix
+from dpt.io._common.shapes import volume_shape
+from dpt.io._common.voxel_bytes import data_files, read_parts, split_header
+from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, stated_units
+from dpt.volumes import Volume
+
+_Header = dict[str, Any]
+
+_ENCODINGS = {
+    "raw": "raw",
+    **dict.fromkeys(("gz", "gzip"), "gzip"),
+    **dict.fromkeys(("bz2", "bzip2"), "bzip2"),
+    **dict.fromkeys(("txt", "text", "ascii"), "text"),
+}
+_INTEGER_BYTES = {
+    "char": 1,
+    "short": 2,
+    "int": 4,
+    "longlong": 8,
+    "int8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+}
+_DATA_FILE = re.compile(r"(?i)\s*data ?file:")
+_SPATIAL_KINDS = ("domain", "space", "???", "none")
+
+
+def _tidied(name: str, value: str) -> str:
+    """pynrrd wants spaces alone between numbers, and commas alone inside a vector."""
+    if name in ("sizes", "spacings"):
+        return value.replace(",", " ")
+    if name in ("space directions", "space origin", "measurement frame"):
+        return re.sub(
+            r"\(([^()]*)\)", lambda vector: f" ({','.join(vector[1].replace(',', ' ').split())}) ", value
+        )
+    return value
+
+
+def _parse(lines: list[str]) -> tuple[_Header, list[str]]:
+    """Return the fields, named without spaces, and the lines that follow a "data file: LIST"."""
+    lines = [line.strip() for line in lines if line.strip()]
+    listing = [re.match(r"(?i)data ?file: *LIST\b", line) is not None for line in lines]
+    end = listing.index(True) + 1 if any(listing) else len(lines)
+    fields = lines[:1]
+    for line in lines[1:end]:
+        name, colon, value = line.partition(":")
+        if not colon and not line.startswith("#"):
+            raise ContractError(f"its header has the line {line[:40]!r}; 'field: value' is needed")
+        # Pairs written with := are the user's own notes.
+        if colon and not value.startswith("="):
+            fields.append(f"{name.lower()}:{_tidied(name.lower(), value)}")
+    header = {name.replace(" ", ""): value for name, value in nrrd.read_header(fields or [""]).items()}
+    for name in ("sizes", "type", "encoding"):
+        if name not in header:
+            raise ContractError(f"its header lacks the field {name!r}")
+    return header, lines[end:]
+
+
+def _dtype(header: _Header, encoding: str) -> np.dtype:
+    name = header["type"].lower()
+    integer = re.fullmatch(
+        r"(u|unsigned|signed)?(char|short|longlong|int\d*)(int|_t)?", name.replace(" ", "")
+    )
+    if integer and integer[2] in _INTEGER_BYTES:
+        dtype = np.dtype(f"{'u' if name.startswith('u') else 'i'}{_INTEGER_BYTES[integer[2]]}")
+    elif name in ("float", "double"):
+        dtype = np.dtype("f4" if name == "float" else "f8")
+    else:
+        raise ContractError(f"its type is {name!r}; an integer type, float or double is needed")
+    if dtype.itemsize == 1 or encoding == "text":
+        return dtype
+    if header.get("endian", "").lower() not in ("little", "big"):
+        raise ContractError("its header lacks 'endian: little' or 'endian: big'")
+    return dtype.newbyteorder(">" if header["endian"].lower() == "big" else "<")
+
+
+def _spatial_axes(header: _Header) -> list[int]:
+    sizes = header["sizes"]
+    if header.get("dimension", len(sizes)) != len(sizes):
+        raise ContractError(f"its dimension is {header['dimension']}, but it gives {len(sizes)} sizes")
+    spatial = np.ones(len(sizes), bool)
+    if "kinds" in header:
+        spatial &= [kind.lower() in _SPATIAL_KINDS for kind in header["kinds"]]
+    if "spacedirections" in header:
+        spatial &= [row is not None and not np.isnan(row).all() for row in header["spacedirections"]]
+    if len(sizes) == 3 and not spatial.all():
+        raise ContractError("it holds a 2D image with several values a pixel; a 3D volume is needed")
+    return np.flatnonzero(spatial).tolist()
+
+
+def _placement(header: _Header, axes: list[int], notices: list[str]) -> Floats | None:
+    affine, count = np.eye(4), len(axes)
+    origin = header.get("spaceorigin", (0, 0, 0))[:3]
+    affine[: len(origin), 3] = origin
+    if "spacedirections" in header:
+        steps = np.array([header["spacedirections"][axis][:3] for axis in axes]).T
+        affine[: max(len(steps), count), :count] = steps
+        units = header.get("spaceunits", ["mm"] * 3)[:3]
+    elif "spacings" in header and np.isfinite(header["spacings"][axes]).all():
+        steps = header["spacings"][axes]
+        affine[:count, :count] = np.diag(steps)
+        if "axismins" in header:
+            centres = header.get("centerings") or header.get("centers", "").split()
+            on_nodes = np.array([bool(centres) and centres[axis] == "node" for axis in axes])
+            affine[:count, 3] = np.nan_to_num(header["axismins"][axes] + np.where(on_nodes, 0, steps / 2))
+        units = [header["units"][axis] if "units" in header else "mm" for axis in axes]
+    else:
+        return None
+    space = header.get("space", "").lower().removesuffix("-time")
+    initials = "".join(word[:1] for word in space.split("-")) if "-" in space else space[:3]
+    signs = [1, 1, 1]
+    if re.fullmatch("[lr][pa][si]", initials):
+        signs = [1 if letter in "lps" else -1 for letter in initials]
+    elif len(axes) == 3:
+        notices.append("it names no anatomical space, so its axes were taken as LPS")
+    scales = [mm_per(unit, notices) for unit in units]
+    affine[: len(scales)] *= np.multiply(scales, signs[: len(scales)])[:, None]
+    return affine
+
+
+def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
+    """A 2D image becomes one slice if it `may_be_flat`."""
+    # An empty line ends an attached header. A detached one has nothing after it to protect.
+    lines, length = split_header(path, rb"\n\r?\n")
+    if suffix(path) == ".nhdr" and not any(map(_DATA_FILE.match, lines)):
+        lines, length = split_header(path, rb"(?!)")
+    elif length == path.stat().st_size and not any(map(_DATA_FILE.match, lines)):
+        raise ContractError("it is truncated, or is not NRRD: no voxels follow its header")
+    header, listed = _parse(lines)
+    axes, sizes = _spatial_axes(header), header["sizes"].tolist()
+    flat = may_be_flat and len(sizes) == len(axes) == 2
+    others = [1] if flat else [size for axis, size in enumerate(sizes) if axis not in axes]
+    shape = volume_shape([sizes[axis] for axis in axes] + others)
+    if len(axes) < 3 and not flat:
+        raise ContractError(f"it has {len(axes)} axes in space; a 3D volume is needed")
+    encoding = _ENCODINGS.get(header["encoding"].lower())
+    if encoding is None:
+        raise ContractError(f"its encoding is {header['encoding']!r}; raw, gzip, bzip2 or text is needed")
+    notices: list[str] = []
+    affine = _placement(header, axes[:3], notices)
+    detached = "datafile" in header
+    values = read_parts(
+        data_files(path, header["datafile"], listed, math.prod(shape)) if detached else [path],
+        _dtype(header, encoding),
+        shape,
+        encoding,
+        notices,
+        start=0 if detached else length,
+        lines=header.get("lineskip", 0),
+        skip=header.get("byteskip", 0),
+    )
+    return StoredVolume(values, affine, stated_units(header.get("sampleunits", "")), notices)
+
+
+def write_nrrd(volume: Volume, path: Path) -> None:
+    header = {
+        "space": "left-posterior-superior",
+        "space directions": volume.grid.affine[:3, :3].T,
+        "space origin": np.array(volume.grid.origin_mm),
+        "space units": ["mm"] * 3,
+        "kinds": ["domain"] * 3,
+        "encoding": "gzip",
+    }
+    if volume.units in UNIT_NAMES:
+        header["sample units"] = UNIT_NAMES[volume.units]
+    with path.open("wb") as file:
+        nrrd.write(file, volume.values, header, compression_level=1, index_order="C")

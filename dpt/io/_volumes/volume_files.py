@@ -1,0 +1,216 @@
+"""Loading and saving volumes, whatever the format.
+
+Each format's module is imported when it is needed, since their libraries are slow to import.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dpt._arguments import finite_array, one_of, positive_tuple
+from dpt._whole_files import check_writable, whole_file
+from dpt.contracts import ContractError
+from dpt.io._common.formats import METAIMAGE, NIFTI, NRRD, TIFF, is_dicom, marked_volume_format
+from dpt.io._common.npy_files import read_npy
+from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix, warn_of
+from dpt.io._common.shapes import volume_shape, without_spare_axes
+from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume
+from dpt.volumes import GridSpec, Volume
+
+_FORMATS = {
+    **dict.fromkeys(NIFTI, "NIfTI"),
+    **dict.fromkeys(NRRD, "NRRD"),
+    **dict.fromkeys(METAIMAGE, "MetaImage"),
+    **dict.fromkeys(TIFF, "TIFF"),
+    ".npy": "NumPy",
+}
+_TIFF_FOLDER = "TIFF slices"
+_WRITTEN = (".nii", ".nii.gz", ".nrrd", ".mha", ".tif", ".tiff")
+_ARCHIVES = (".zip", ".7z", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+# No scanned object is this small, and a patient measured in metres is.
+_SMALLEST_LIKELY_MM = 2.0
+
+
+def _folder_format(folder: Path) -> str:
+    if any(map(is_dicom, files_in(folder))):
+        return "DICOM"
+    nested = any(path.is_dir() for path in folder.iterdir())
+    # One TIFF beside subfolders is a preview of the study in them.
+    if len(files_in(folder, TIFF)) > nested:
+        return _TIFF_FOLDER
+    if not nested and (volumes := files_in(folder, NIFTI + NRRD + METAIMAGE)):
+        raise ContractError(f"it is a folder with no slices; name one file in it, such as {volumes[0].name}")
+    return "DICOM"
+
+
+def volume_format(path: Path) -> str:
+    """Name the format by its mark, else by the extension. DICOM is what is left: it may have neither."""
+    if path.is_dir():
+        return _folder_format(path)
+    if suffix(path) in _ARCHIVES:
+        raise ContractError("it is an archive; unpack it, and name the folder or file inside")
+    return marked_volume_format(path) or _FORMATS.get(suffix(path), "DICOM")
+
+
+def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:
+    if kind == "DICOM":
+        from dpt.io._volumes.dicom_volume import read_dicom
+
+        return read_dicom(path, series)
+    if series is not None:
+        raise ContractError(f"series is {series!r}, but only DICOM has series, and this is {kind}")
+    if kind == "NIfTI":
+        from dpt.io._volumes.nifti import read_nifti
+
+        return read_nifti(path)
+    if kind == "NRRD":
+        from dpt.io._volumes.nrrd import read_nrrd
+
+        return read_nrrd(path)
+    if kind == "MetaImage":
+        from dpt.io._volumes.metaimage import read_metaimage
+
+        return read_metaimage(path)
+    if kind == "NumPy":
+        notices: list[str] = []
+        values = read_npy(path, notices, lambda sizes: volume_shape(without_spare_axes(sizes)[::-1]))
+        return StoredVolume(values, None, notices=notices)
+    from dpt.io._volumes.tiff_volumes import read_tiff, read_tiff_slices
+
+    return read_tiff(path) if kind == "TIFF" else read_tiff_slices(files_in(path, TIFF))
+
+
+def _grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None) -> GridSpec:
+    if stored.affine is None:
+        if spacing_mm is None:
+            raise ContractError("it gives no voxel size; state spacing_mm (--spacing on the command line)")
+        return GridSpec(stored.values.shape, spacing_mm)
+    affine = finite_array("its geometry", stored.affine)
+    steps = np.array(positive_tuple("its voxel size", np.linalg.norm(affine[:3, :3], axis=0), 3))
+    if spacing_mm is None:
+        longest = (steps * stored.values.shape[::-1]).max()
+        if longest < _SMALLEST_LIKELY_MM and not any("converted to mm" in text for text in stored.notices):
+            stored.notices.append(f"it is only {longest:.3g} mm across; its lengths may be in metres")
+    elif not np.allclose(spacing_mm, steps, rtol=1e-4, atol=0):
+        stored.notices.append(f"its voxel size, {' x '.join(f'{h:g}' for h in steps)} mm, was replaced")
+    # Adding zero turns the -0.0 of a change of frame into 0.0.
+    return GridSpec(
+        stored.values.shape, spacing_mm or steps, affine[:3, 3] + 0.0, affine[:3, :3] / steps + 0.0
+    )
+
+
+def read_volume(
+    path: PathLike,
+    *,
+    units: str | None = None,
+    spacing_mm: ArrayLike | None = None,
+    series: str | int | None = None,
+) -> Volume:
+    """`load_volume`, with the notices only kept on the volume."""
+    if units is not None:
+        one_of("units", units, (*UNIT_NAMES, "unknown"))
+    spacing = None
+    if spacing_mm is not None:
+        spacing = positive_tuple(
+            "spacing_mm", finite_array("spacing_mm", spacing_mm, (), (3,)) * np.ones(3), 3
+        )
+    found = existing_path(path)
+    with reading(found):
+        kind = volume_format(found)
+    # Damaged numbers overflow on their way to being refused.
+    with reading(found, kind), np.errstate(all="ignore"):
+        stored = _read(found, kind, series)
+        grid, values = _grid(stored, spacing), stored.values
+        if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
+            stored.notices.append(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
+        if units is not None and stored.units not in (units, "unknown"):
+            stored.notices.append(f"its units, {UNIT_NAMES[stored.units]}, were replaced")
+        return Volume(values, grid, units or stored.units, notices=tuple(stored.notices))
+
+
+def load_volume(
+    path: PathLike,
+    *,
+    units: str | None = None,
+    spacing_mm: ArrayLike | None = None,
+    series: str | int | None = None,
+) -> Volume:
+    """Read a CT, a reconstruction or a label map.
+
+    The object frame is the file's patient frame in LPS and mm, never recentred. Voxels stay in the order
+    stored, except that DICOM slices are sorted by position. Whatever had to be repaired or assumed is
+    given as a warning, and kept in the volume's `notices`.
+
+    Args:
+        path: NIfTI-1 or -2, NRRD, MetaImage, a DICOM folder, enhanced multi-frame DICOM, a TIFF stack, a
+            folder of TIFF slices, or .npy of shape (nz, ny, nx).
+        units: "hu", "per_mm" or "unknown". By default, what the file states, else "unknown".
+        spacing_mm: (hx, hy, hz), or one size for all three. Needed where the file gives none; otherwise it
+            replaces the file's.
+        series: Which of several DICOM series: its number, description or UID.
+
+    Raises:
+        ContractError: The file is missing, damaged, not 3D or larger than 2^31 - 1 voxels, or an argument
+            above is needed.
+    """
+    volume = read_volume(path, units=units, spacing_mm=spacing_mm, series=series)
+    warn_of(path, volume.notices)
+    return volume
+
+
+def load_demo_ct() -> Volume:
+    """Return the chest CT that comes with dpt: (133, 128, 128) voxels of 2.8 x 2.8 x 2.5 mm, in HU.
+
+    It is LIDC-IDRI-0001, reduced, under CC BY 3.0: Armato SG III et al. (2015), Data From LIDC-IDRI, The
+    Cancer Imaging Archive, doi:10.7937/K9/TCIA.2015.LO9QL9SX.
+    """
+    with resources.as_file(resources.files("dpt") / "data" / "ct_small.nii.gz") as path:
+        return read_volume(path, units="hu")
+
+
+def check_volume_output(path: PathLike) -> Path:
+    """Refuse a path that `save_volume` would refuse, before the work that makes the volume."""
+    if suffix(path) not in _WRITTEN:
+        raise ContractError(f"cannot write a volume to {path}; one of {', '.join(_WRITTEN)} is needed")
+    return check_writable(path)
+
+
+def _writer(kind: str) -> Callable[[Volume, Path], None]:
+    if kind == "NIfTI":
+        from dpt.io._volumes.nifti import write_nifti
+
+        return write_nifti
+    if kind == "NRRD":
+        from dpt.io._volumes.nrrd import write_nrrd
+
+        return write_nrrd
+    if kind == "MetaImage":
+        from dpt.io._volumes.metaimage import write_metaimage
+
+        return write_metaimage
+    from dpt.io._volumes.tiff_volumes import write_tiff
+
+    return write_tiff
+
+
+def save_volume(volume: Volume, path: PathLike) -> None:
+    """Write a volume with its geometry and units, whole or not at all.
+
+    Args:
+        volume: Its values keep their type, except that bool becomes uint8 and FP16 becomes FP32.
+        path: Ends in .nii, .nii.gz, .nrrd, .mha, .tif or .tiff. A sheared grid comes back from each, but
+            NIfTI and TIFF warn that other programs may not see the shear.
+    """
+    if not isinstance(volume, Volume):
+        raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
+    target = check_volume_output(path)
+    dtype = volume.values.dtype.newbyteorder("=")
+    if dtype.kind in "bf":
+        dtype = np.dtype("u1" if dtype.kind == "b" else "f4" if dtype.itemsize <= 4 else "f8")
+    stored = dataclasses.replace(volume, values=volume.values.astype(dtype, copy=False))
+    with whole_file(target) as draft:
+        _writer(_FORMATS[suffix(target)])(stored, draft)
