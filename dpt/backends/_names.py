@@ -86,17 +86,27 @@ class Declaration:
 
 
 BOTH_PRECISIONS = (Precision.FLOAT32, Precision.FLOAT64)
+# Listed by hand, so that a new member of `Backend` has no cells until each row declares one.
+BUILT_IN = (Backend.REFERENCE, Backend.CUDA, Backend.PORTABLE, Backend.SIMD)
 # The reference is never offered: it runs only when it is asked for by name.
 FASTEST_FIRST = (Backend.CUDA, Backend.SIMD, Backend.PORTABLE)
 
 
-def served_everywhere(
+def served_by(
+    backends: tuple[Backend, ...],
     precisions: tuple[Precision, ...] = BOTH_PRECISIONS,
     *,
+    absent: Mapping[Backend, str] | None = None,
     composed_of: tuple[Formula, ...] = (),
     note: str = "",
     **tolerance: float,
 ) -> Declaration:
-    """Return the row of a formula that every back end serves reproducibly, to a tolerance a numerics."""
-    cell = Coverage(precisions=precisions, tolerance=tolerance, reproducible=True, note=note)
-    return Declaration(dict.fromkeys(Backend, cell), FASTEST_FIRST, composed_of)
+    """Return the row of a formula that `backends` serve reproducibly, with a tolerance per numerics mode.
+
+    `absent` gives the reason for each back end that lacks the formula.
+    """
+    served = Coverage(precisions=precisions, tolerance=tolerance, reproducible=True, note=note)
+    cells = dict.fromkeys(backends, served)
+    cells |= {backend: Coverage(note=reason) for backend, reason in (absent or {}).items()}
+    offers = tuple(backend for backend in FASTEST_FIRST if backend in backends)
+    return Declaration(cells, offers, composed_of)

@@ -1,11 +1,14 @@
 """The table is complete, its offers are pinned, and choices give their reasons."""
 
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import dpt
 from dpt.backends import Backend, Coverage, Formula, Precision, chain, coverage
 from dpt.backends._declared import ROWS
 from dpt.backends._table import check_complete, choose
@@ -44,6 +47,16 @@ def test_an_undeclared_cell_or_an_unbacked_offer_fails():
         check_complete(ROWS | {Formula.PROJECTION: replace(row, cells=without)})
     with pytest.raises(LookupError, match="offered to simd"):
         check_complete(ROWS | {Formula.PROJECTION: replace(row, cells=without | {Backend.SIMD: Coverage()})})
+
+
+def test_a_new_back_end_with_no_declared_cells_fails_at_import(tmp_path):
+    copy = shutil.copytree(Path(dpt.__file__).parent, tmp_path / "dpt", ignore=shutil.ignore_patterns("data"))
+    names = copy / "backends" / "_names.py"
+    names.write_text(names.read_text().replace('    SIMD = "simd"', '    METAL = "metal"\n    SIMD = "simd"'))
+    run = subprocess.run(
+        [sys.executable, "-c", "import dpt.backends"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "LookupError: the coverage of projection on metal is not declared" in run.stderr
 
 
 def test_a_decline_passes_the_offer_on_but_never_across_devices():
