@@ -18,6 +18,11 @@ _Option = TypeVar("_Option", bound=str)
 MAX_ELEMENTS = 2**31 - 1
 
 
+def ceil_div(count: int, size: int) -> int:
+    """Return how many groups of `size` it takes to hold `count` items."""
+    return (count + size - 1) // size
+
+
 def finite_array(name: str, value: ArrayLike, *shapes: tuple[int, ...]) -> Floats:
     """Return `value` as an FP64 array of one of `shapes` (any shape when none is given)."""
     try:

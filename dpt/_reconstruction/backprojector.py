@@ -5,7 +5,7 @@ import math
 import numpy as np
 import warp as wp
 
-from dpt._arguments import Floats, checked_shape, finite_array, whole_number
+from dpt._arguments import Floats, ceil_div, checked_shape, finite_array, whole_number
 from dpt._reference import backprojection as reference
 from dpt._runtime.buffers import Buffer
 from dpt._runtime.devices import DeviceLike, resolve_device
@@ -54,7 +54,7 @@ class Backprojector(Workspace):
         self._sizes = wp.vec3i(*sizes[order].tolist())
         self._strides = wp.vec3i(*np.cumprod([1, *sizes[:2]])[order].tolist())
         length, wide, deep = sizes[order].tolist()
-        self._threads = length * -(-wide // THREAD_RUN) * deep
+        self._threads = length * ceil_div(wide, THREAD_RUN) * deep
         ordered = np.ascontiguousarray(self._matrices[:, :, [*order, 3]])
         if self.backend is Backend.SIMD:
             upright = self._drift(along, sizes) < _UPRIGHT_DRIFT
@@ -94,7 +94,7 @@ class Backprojector(Workspace):
             out_volume.numpy()[:] += added.ravel()
         elif self.backend is Backend.SIMD:
             views = (self._ordered[12 * first :], self._upright[first:])
-            self._run.workers(simd_backprojection_kernel(), -(-voxels // 4096), images, *views, *layout)
+            self._run.workers(simd_backprojection_kernel(), ceil_div(voxels, 4096), images, *views, *layout)
         else:
             matrices = self._ordered[3 * first :]
             self._run.each(backprojection_kernel(), self._threads, images, matrices, *layout, grain=256)

@@ -11,7 +11,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike
 
-from dpt._arguments import finite_number, flag, one_of, whole_number
+from dpt._arguments import ceil_div, finite_number, flag, one_of, whole_number
 from dpt._reconstruction import checkpoints, memory
 from dpt._reconstruction.cgls import Cgls, sums_widely
 from dpt._reconstruction.fdk import FILTERS, Fdk
@@ -197,7 +197,7 @@ def _require_memory(setting: Setting, plan: _Plan, fdk: Fdk | None, *, keeps_che
         on_device = 4 * voxels + fdk.batch_bytes
         on_host += fdk.filter_bytes + (fdk.batch_bytes if device.is_cuda else 0)
     else:
-        rays = -(-views // setting.team.size) * pixels
+        rays = ceil_div(views, setting.team.size) * pixels
         on_device = memory.solver_bytes(
             plan.method,
             voxels,

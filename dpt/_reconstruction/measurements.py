@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dpt._arguments import ceil_div
 from dpt.contracts import ContractError
 from dpt.geometry import View
 
@@ -104,7 +105,7 @@ class Measurements:
     def noise(self, *, weighted: bool) -> float:
         """Estimate the error of a depth; if `weighted`, of a depth times the root of its count."""
         images = self.photons()[0] if weighted else self.depths
-        chosen = slice(None, None, -(-len(images) // _NOISE_VIEWS))
+        chosen = slice(None, None, ceil_div(len(images), _NOISE_VIEWS))
         depths = self._logarithms(chosen) if weighted else images[chosen].astype(np.float32)
         roots = np.sqrt(np.maximum(images[chosen], 1, dtype=np.float32)) if weighted else np.ones_like(depths)
         model_error = _MODEL_ERROR * np.sqrt(np.mean((roots * depths) ** 2, dtype=np.float64))

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import warp as wp
 
+from dpt._arguments import ceil_div
 from dpt.contracts import ContractError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -25,7 +26,7 @@ def solver_bytes(
         return 4 * ((5 if wide_sums else 3) * voxels + 2 * rays)
     volumes = 3 if method == "sart" else 7 if regularised else 4
     # Copies of the measurements, with SART's weights or an open beam for each view; and a subset's buffers.
-    return 4 * (volumes * voxels + (1 if method == "tv" else 2) * rays + 4 * -(-rays // subsets))
+    return 4 * (volumes * voxels + (1 if method == "tv" else 2) * rays + 4 * ceil_div(rays, subsets))
 
 
 def _container_room() -> float:

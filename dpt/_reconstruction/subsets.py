@@ -6,6 +6,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from dpt._arguments import ceil_div
 from dpt._reconstruction.data_terms import DataTerm, Poisson, Squares
 from dpt._reconstruction.measurements import Measurements
 from dpt._reconstruction.solver import Solver
@@ -63,7 +64,7 @@ class OrderedSubsets(Solver):
         )
 
         self._ahead = self.volume if method == "sart" else self._new_volume()
-        self._weight, self._rounds = 0.0, -(-_TV_ROUNDS // subsets)
+        self._weight, self._rounds = 0.0, ceil_div(_TV_ROUNDS, subsets)
         if method != "sart" and regularisation:
             # The default weight of TV is the standard deviation that noise gives a voxel's gradient.
             # A ray's squared weights in the voxels add up to about half its length times a voxel's size.

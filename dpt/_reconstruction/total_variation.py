@@ -3,6 +3,7 @@
 import numpy as np
 import warp as wp
 
+from dpt._arguments import ceil_div
 from dpt._reference import total_variation as reference
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Formula, Precision
@@ -58,7 +59,7 @@ class TotalVariation(Workspace):
         for half in range(2 * rounds + 1):
             is_dual, fields.descends = half % 2 == 1, half == 0
             if self.backend is Backend.SIMD:
-                self._run.workers(simd_half_step_kernel(), -(-voxels // _THREAD_VOXELS), fields, is_dual)
+                self._run.workers(simd_half_step_kernel(), ceil_div(voxels, _THREAD_VOXELS), fields, is_dual)
             else:
                 self._run.each(dual_kernel() if is_dual else primal_kernel(), voxels, fields)
 

@@ -4,6 +4,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from dpt._arguments import ceil_div
 from dpt._runtime.buffers import to_device
 from dpt._runtime.launcher import Launcher
 from dpt.kernels.solvers import Shares, combine_kernel, descend_kernel, dot_kernel, wide_sum_kernel
@@ -54,8 +55,8 @@ class Vectors:
     def _share_out(self, kernel: wp.Kernel, size: int, *arguments: object) -> int:
         """Run a kernel over `size` items, and return the number of its threads."""
         shares = Shares()
-        shares.length = max(-(-size // _PARTIAL_SUMS), _CPU_SHARE if self.device.is_cpu else 1)
-        threads = -(-size // shares.length)
+        shares.length = max(ceil_div(size, _PARTIAL_SUMS), _CPU_SHARE if self.device.is_cpu else 1)
+        threads = ceil_div(size, shares.length)
         shares.apart, shares.stride = (shares.length, 1) if self.device.is_cpu else (1, threads)
         if threads:
             self._run.each(kernel, threads, shares, *arguments, grain=max(_GRAIN // shares.length, 1))

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 import numpy as np
 import warp as wp
 
+from dpt._arguments import ceil_div
 from dpt._runtime.devices import load_kernel
 from dpt._runtime.threads import get_num_threads, run_on_threads
 
@@ -60,7 +61,7 @@ class Launcher:
         if threads <= 1:
             self._launch(kernel, count, (0, *arguments), size)
             return
-        step = max(grain, -(-count // (threads * _CHUNKS)))
+        step = max(grain, ceil_div(count, threads * _CHUNKS))
         starts = itertools.count(0, step)
 
         def take_chunks(_: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import warp as wp
 
+from dpt._arguments import ceil_div
 from dpt._runtime.launcher import Launcher
 from dpt.kernels.reductions import GROUP, sum_groups
 
@@ -24,7 +25,7 @@ class ReductionTree:
     ) -> list[tuple[int, wp.array]]:
         levels = []
         while length > 1:
-            groups = -(-length // GROUP)
+            groups = ceil_div(length, GROUP)
             levels.append((length, allocate((runs * groups, 12), wp.float64)))
             length = groups
         return levels

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import warp as wp
 
+from dpt._arguments import ceil_div
 from dpt._runtime.buffers import Buffer, byte_size, check_buffers, flat
 from dpt._runtime.devices import active_tape
 from dpt._runtime.launcher import Launcher
@@ -112,7 +113,7 @@ class Workspace:
         """Set `status[slot]` if a float array holds a value that is not finite or is below `least`."""
         values = flat(array)
         if self.device.is_cpu:
-            jobs = -(-values.size // SCAN_JOB)
+            jobs = ceil_div(values.size, SCAN_JOB)
             self._run.workers(simd_scan_kernel(values.dtype), jobs, values, least, slot, status)
         else:
             self._run.each(scan_kernel(values.dtype), values.size, values, least, slot, status)

@@ -8,7 +8,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
+from dpt._arguments import MAX_ELEMENTS, ceil_div, flag, one_of, whole_number
 from dpt._reference.persistence import spanning_tree
 from dpt._runtime.buffers import STORAGE, Buffer
 from dpt._runtime.devices import DeviceLike, resolve_device
@@ -62,7 +62,7 @@ class H0Workspace(Workspace):
         if not self._edges or self.backend is Backend.REFERENCE:
             return
         if self.backend is Backend.SIMD:
-            padded = -(-points // SIMD_PADDING) * SIMD_PADDING
+            padded = ceil_div(points, SIMD_PADDING) * SIMD_PADDING
             self._state = self._scratch((batch, SIMD_ROWS, padded), dtype)
             self._measures = self._scratch((batch, 1, 2), dtype)
             self._unchecked = self._scratch((batch, points - 1, 2), wp.int32)

@@ -8,7 +8,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import checked_shape, finite_number, flag, one_of
+from dpt._arguments import ceil_div, checked_shape, finite_number, flag, one_of
 from dpt._reference.persistence import grid_pairs
 from dpt._runtime.buffers import STORAGE, Buffer, flat, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
@@ -80,7 +80,7 @@ class GridH0Workspace(Workspace):
         self._downhill = self._scratch(self._voxels, wp.int32)
         self._apart = self._scratch(self._voxels, wp.int32)
         self._links = self._scratch(self._voxels, wp.int64)
-        self._offsets = self._scratch(-(-self._voxels // RUN), wp.int32)
+        self._offsets = self._scratch(ceil_div(self._voxels, RUN), wp.int32)
         self._descent = (simd_descent_kernel if self.backend is Backend.SIMD else descent_kernel)(dtype)
         for kernel in (self._descent, merge_kernel(dtype), listing_kernel(dtype)):
             self._run.load(kernel)
@@ -109,7 +109,7 @@ class GridH0Workspace(Workspace):
         grid_and_rule = (values, size, -1 if rule.superlevel else 1, FULL if rule.full else FACES)
         arguments = (*grid_and_rule, self._downhill, self._apart, self._links)
         if self.backend is Backend.SIMD:
-            run.workers(self._descent, -(-self._voxels // DESCENT_JOB), *arguments)
+            run.workers(self._descent, ceil_div(self._voxels, DESCENT_JOB), *arguments)
         else:
             run.each(self._descent, self._voxels, *arguments)
         run.each(merge_kernel(self.dtype), self._voxels, *arguments)

@@ -8,7 +8,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats
+from dpt._arguments import Floats, ceil_div
 from dpt._reference import projection as reference
 from dpt._runtime.host_results import store_result
 from dpt._runtime.launcher import Launcher
@@ -197,7 +197,7 @@ class ThreadEngine(_KernelEngine):
             self._run.load(threads.sensitivity_kernel(*self._variant))
 
     def _leaves_per_view(self) -> int:
-        return -(-self._views[0].pixels // GROUP)
+        return ceil_div(self._views[0].pixels, GROUP)
 
     def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
         kernel = threads.depth_kernel(*self._variant)

@@ -8,7 +8,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import whole_number
+from dpt._arguments import ceil_div, whole_number
 from dpt._runtime.buffers import to_device
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.launcher import Launcher
@@ -83,7 +83,7 @@ class Decomposition:
             return
         status = wp.zeros(1, dtype=wp.int32, device="cpu")
         arguments = (self._hu, *basis[index], to_device(out, self._run.device), status)
-        self._run.workers(simd_density_kernel(self._hu.dtype), -(-out.size // VOXELS_PER_JOB), *arguments)
+        self._run.workers(simd_density_kernel(self._hu.dtype), ceil_div(out.size, VOXELS_PER_JOB), *arguments)
         if status.numpy()[0]:
             voxel = np.unravel_index(np.argmin(np.isfinite(self._hu.numpy())), self._values.shape)
             where = ", ".join(map(str, voxel))

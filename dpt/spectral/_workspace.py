@@ -3,7 +3,7 @@
 import numpy as np
 import warp as wp
 
-from dpt._arguments import MAX_ELEMENTS, Floats, whole_number
+from dpt._arguments import MAX_ELEMENTS, Floats, ceil_div, whole_number
 from dpt._reference import spectral as reference
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.devices import DeviceLike, resolve_device
@@ -79,7 +79,7 @@ class SpectralWorkspace(Workspace):
             else:
                 store_result(lambda: reference.path_vjp(*values, as_floats(seeds)), out, status, accumulate)
         elif self.backend is Backend.SIMD:
-            self._run.workers(self._pixel_kernel, -(-self.pixels // kernels.PIXELS_PER_JOB), *arguments)
+            self._run.workers(self._pixel_kernel, ceil_div(self.pixels, kernels.PIXELS_PER_JOB), *arguments)
         else:
             self._run.each(self._pixel_kernel, out.size, *arguments, grain=kernels.PIXELS_PER_JOB)
 

@@ -5,7 +5,7 @@ from numbers import Real
 
 import warp as wp
 
-from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
+from dpt._arguments import MAX_ELEMENTS, ceil_div, flag, one_of, whole_number
 from dpt._reference import transmission as reference
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.devices import DeviceLike, resolve_device
@@ -106,7 +106,7 @@ class TransmissionWorkspace(Workspace):
             else:
                 store_result(lambda: reference.depth_vjp(*values, as_floats(seeds)), out, status, accumulate)
         elif self.backend is Backend.SIMD:
-            self._run.workers(self._ray_kernel, -(-depths.size // kernels.RAYS_PER_JOB), *arguments)
+            self._run.workers(self._ray_kernel, ceil_div(depths.size, kernels.RAYS_PER_JOB), *arguments)
         else:
             self._run.each(self._ray_kernel, depths.size, *arguments)
 
@@ -124,7 +124,7 @@ class TransmissionWorkspace(Workspace):
         stripes = min(_STRIPES, depths.size) if out.size == 1 else out.size
         arguments = (depths, seeds, stripes, self._partials)
         if self.backend is Backend.SIMD:
-            self._run.workers(self._stripe_kernel, -(-stripes // kernels.STRIPES_PER_JOB), *arguments)
+            self._run.workers(self._stripe_kernel, ceil_div(stripes, kernels.STRIPES_PER_JOB), *arguments)
         else:
             self._run.each(self._stripe_kernel, stripes, *arguments, grain=kernels.STRIPES_PER_JOB)
         total = stripe_total_kernel(self.dtype)
