@@ -13,10 +13,9 @@ from dpt._reference import projection as reference
 from dpt._runtime.host_results import store_result
 from dpt._runtime.launcher import Launcher
 from dpt._runtime.reductions import ReductionTree
-from dpt._runtime.threads import get_num_threads
 from dpt.geometry import DetectorGeometry, View
 from dpt.geometry._steps import steps_of
-from dpt.kernels.projection import simd, threads
+from dpt.kernels.projection import threads
 from dpt.kernels.projection.rays import Scene
 from dpt.kernels.reductions import GROUP, sum_groups
 from dpt.projection._spec import ProjectionSpec
@@ -137,12 +136,12 @@ def _view_numbers(view: View) -> list[float]:
     return [*origin, *steps, *beam, *still, -np.inf, np.inf]
 
 
-def _either(values: wp.array | None) -> tuple[wp.array | None, wp.array | None]:
+def by_precision(values: wp.array | None) -> tuple[wp.array | None, wp.array | None]:
     """Kernels take an FP32 and an FP64 array, of which one is given."""
     return (values, None) if values is not None and values.dtype is wp.float32 else (None, values)
 
 
-class _KernelEngine(Engine):
+class KernelEngine(Engine):
     """What the kernel back ends share: the scene on the device, and the tree that sums pose partials."""
 
     def _prepare(self, allocate: Allocate) -> None:
@@ -179,7 +178,7 @@ class _KernelEngine(Engine):
         )
 
 
-class ThreadEngine(_KernelEngine):
+class ThreadEngine(KernelEngine):
     """A thread a ray: the cuda and portable back ends."""
 
     def _prepare(self, allocate: Allocate) -> None:
@@ -201,17 +200,19 @@ class ThreadEngine(_KernelEngine):
 
     def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
         kernel = threads.depth_kernel(*self._variant)
-        self._run.each(kernel, self._rays, self._scene, pose, mu, *_either(out_depths), status, grain=_GRAIN)
+        self._run.each(
+            kernel, self._rays, self._scene, pose, mu, *by_precision(out_depths), status, grain=_GRAIN
+        )
 
     def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
         kernel, leaves = threads.partials_kernel(*self._variant), self._tree.leaves
-        self._run.blocks(kernel, leaves.shape[0], GROUP, self._scene, pose, mu, *_either(seeds), leaves)
+        self._run.blocks(kernel, leaves.shape[0], GROUP, self._scene, pose, mu, *by_precision(seeds), leaves)
 
     def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
         kernel = threads.volume_kernel(*self._variant)
         # One thread on the CPU, where Warp's atomics are plain adds.
         self._run.each(
-            kernel, self._rays, self._scene, pose, *_either(seeds), out_mu, status, grain=self._rays
+            kernel, self._rays, self._scene, pose, *by_precision(seeds), out_mu, status, grain=self._rays
         )
 
     def sensitivities(
@@ -223,39 +224,13 @@ class ThreadEngine(_KernelEngine):
         out_depths: wp.array | None,
         status: wp.array,
     ) -> None:
-        arguments = (self._scene, pose, mu, *_either(seeds), *_either(out_depths), out_jacobian, status)
+        arguments = (
+            self._scene,
+            pose,
+            mu,
+            *by_precision(seeds),
+            *by_precision(out_depths),
+            out_jacobian,
+            status,
+        )
         self._run.each(threads.sensitivity_kernel(*self._variant), self._rays, *arguments, grain=_GRAIN)
-
-
-class SimdEngine(_KernelEngine):
-    """Tiles of ray packets on all cores. Each kernel is compiled when it is first called."""
-
-    def _leaves_per_view(self) -> int:
-        return simd.tiles_per_view(*self._views[0].shape)
-
-    def _over_tiles(self, kernel: wp.Kernel, *arguments: object) -> None:
-        self._run.workers(kernel, len(self._views) * self._leaves_per_view(), self._scene, *arguments)
-
-    def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
-        self._over_tiles(simd.depth_kernel(*self._variant), pose, mu, *_either(out_depths), status)
-
-    def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
-        kernel = simd.pose_kernel(*self._variant)
-        self._over_tiles(kernel, pose, mu, *_either(seeds), None, None, None, self._tree.leaves, status)
-
-    def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
-        kernel, jobs = simd.volume_kernel(*self._variant), get_num_threads()
-        for major in range(3):
-            self._run.workers(kernel, jobs, self._scene, pose, *_either(seeds), major, jobs, out_mu, status)
-
-    def sensitivities(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        seeds: wp.array,
-        out_jacobian: wp.array,
-        out_depths: wp.array | None,
-        status: wp.array,
-    ) -> None:
-        kernel = simd.pose_kernel(*self._variant)
-        self._over_tiles(kernel, pose, mu, *_either(seeds), *_either(out_depths), out_jacobian, None, status)

@@ -14,7 +14,8 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._se3 import check_rotations
 from dpt.geometry._views import as_views
-from dpt.projection._engines import Engine, ReferenceEngine, SimdEngine, ThreadEngine
+from dpt.projection._engines import Engine, ReferenceEngine, ThreadEngine
+from dpt.projection._simd_engine import SimdEngine
 from dpt.projection._spec import ProjectionSpec
 from dpt.volumes import GridSpec
 
