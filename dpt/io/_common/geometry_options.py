@@ -1,0 +1,104 @@
+"""The geometry that a caller gives where a file lacks it, and how a reader asks for it.
+
+Errors and notices name a reader's arguments in backticks, so that a front end can put its own words in
+their place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from dpt._arguments import checked_shape, finite_array, finite_tuple, one_of, positive_number, positive_tuple
+from dpt.contracts import ContractError
+
+LAYOUTS = ("matrices", "cone_vec", "parallel3d_vec")
+
+
+FLAGS = {
+    "angles_deg": "--angles",
+    "dark": "--dark",
+    "detector_origin_mm": "--detector-origin",
+    "flat": "--flat",
+    "geometry": "--geometry",
+    "in_front_mm": "--in-front",
+    "layout": "--layout",
+    "pixels": "--pixels",
+    "shape": "--detector-size",
+    "source_to_detector_mm": "--source-to-detector",
+    "source_to_isocentre_mm": "--source-to-isocentre",
+    "spacing_mm": "--pixel-size",
+}
+
+
+def named(*keywords: str, joiner: str = "and") -> str:
+    """Name facts both as Python's keywords and as the command line's flags."""
+    return f" {joiner} ".join(f"{keyword} ({FLAGS[keyword]})" for keyword in keywords)
+
+
+class MissingArgumentError(ContractError):
+    """A file lacks something that the caller can give.
+
+    Attributes:
+        missing: The names of the arguments that are asked for. The message says whether one is enough.
+    """
+
+    def __init__(self, message: str, missing: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.missing = tuple(missing)
+
+
+def quote_names(*arguments: str, joiner: str = "and") -> str:
+    return f" {joiner} ".join(f"`{argument}`" for argument in arguments)
+
+
+@dataclass(frozen=True)
+class GeometryOptions:
+    """The readers' arguments about geometry, as `check_options` returns them. None means not given."""
+
+    shape: tuple[int, ...] | None = None
+    spacing_mm: tuple[float, ...] | None = None
+    source_to_detector_mm: float | None = None
+    source_to_isocentre_mm: float | None = None
+    detector_origin_mm: tuple[float, ...] | None = None
+    in_front_mm: tuple[float, ...] | None = None
+    isocentre_mm: tuple[float, ...] | None = None
+    angles_deg: tuple[float, ...] | None = None
+    layout: str | None = None
+    # What the images themselves state, for the geometry formats that leave it to them.
+    image_spacing_mm: tuple[float, ...] | None = None
+    image_origin_mm: tuple[float, ...] | None = None
+
+    def require(self, *arguments: str) -> None:
+        if missing := [name for name in arguments if getattr(self, name) is None]:
+            raise MissingArgumentError(
+                f"the file does not describe the detector fully; give {named(*missing)}", missing
+            )
+
+    def unused(self, *used: str) -> list[str]:
+        """Return a notice of the options that were given and not `used`, lest they seem to have applied."""
+        harmless = {"shape", "in_front_mm", "isocentre_mm", "image_spacing_mm", "image_origin_mm", *used}
+        names = [f.name for f in fields(self) if f.name not in harmless and getattr(self, f.name) is not None]
+        return [f"{named(*names)} had no effect, since the geometry is complete without it"] if names else []
+
+
+def check_options(**given: Any) -> GeometryOptions:
+    """Check a reader's arguments. One number is enough for a square pixel."""
+    checked: dict[str, Any] = {}
+    for name, value in given.items():
+        if value is None:
+            continue
+        if name == "shape":
+            checked[name] = checked_shape(name, value, ("rows", "columns"), "rays")
+        elif name == "spacing_mm":
+            checked[name] = positive_tuple(name, np.resize(finite_array(name, value, (), (1,), (2,)), 2), 2)
+        elif name == "layout":
+            checked[name] = one_of(name, value, LAYOUTS)
+        elif name.startswith("source_to"):
+            checked[name] = positive_number(name, value)
+        else:
+            checked[name] = finite_tuple(name, value, 3 if name in ("in_front_mm", "isocentre_mm") else 2)
+    return GeometryOptions(**checked)
