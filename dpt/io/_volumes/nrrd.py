@@ -14,6 +14,7 @@ from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import suffix
 from dpt.io._common.shapes import volume_shape
 from dpt.io._common.voxel_bytes import data_files, read_parts, split_header
+from dpt.io._volumes.segments import find_segments, merge_layers
 from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, stated_units
 from dpt.volumes import Volume
 
@@ -50,24 +51,25 @@ def _tidied(name: str, value: str) -> str:
     return value
 
 
-def _parse(lines: list[str]) -> tuple[_Header, list[str]]:
-    """Return the fields, named without spaces, and the lines that follow a "data file: LIST"."""
+def _parse(lines: list[str]) -> tuple[_Header, dict[str, str], list[str]]:
+    """Return the fields (named without spaces), the `key:=value` pairs, and the lines after a LIST."""
     lines = [line.strip() for line in lines if line.strip()]
     listing = [re.match(r"(?i)data ?file: *LIST\b", line) is not None for line in lines]
     end = listing.index(True) + 1 if any(listing) else len(lines)
-    fields = lines[:1]
+    fields, pairs = lines[:1], {}
     for line in lines[1:end]:
         name, colon, value = line.partition(":")
         if not colon and not line.startswith("#"):
             raise ContractError(f"its header has the line {line[:40]!r}; 'field: value' is needed")
-        # Pairs written with := are the user's own notes.
-        if colon and not value.startswith("="):
+        if value.startswith("="):
+            pairs[name] = value[1:]
+        elif colon:
             fields.append(f"{name.lower()}:{_tidied(name.lower(), value)}")
     header = {name.replace(" ", ""): value for name, value in nrrd.read_header(fields or [""]).items()}
     for name in ("sizes", "type", "encoding"):
         if name not in header:
             raise ContractError(f"its header lacks the field {name!r}")
-    return header, lines[end:]
+    return header, pairs, lines[end:]
 
 
 def _dtype(header: _Header, encoding: str) -> np.dtype:
@@ -140,11 +142,13 @@ def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
         lines, length = split_header(path, rb"(?!)")
     elif length == path.stat().st_size and not any(map(_DATA_FILE.match, lines)):
         raise ContractError("it is truncated, or is not NRRD: no voxels follow its header")
-    header, listed = _parse(lines)
+    header, pairs, listed = _parse(lines)
     axes, sizes = _spatial_axes(header), header["sizes"].tolist()
     flat = may_be_flat and len(sizes) == len(axes) == 2
     others = [1] if flat else [size for axis, size in enumerate(sizes) if axis not in axes]
-    shape = volume_shape([sizes[axis] for axis in axes] + others)
+    names = find_segments(pairs)
+    layers = others.pop() if names and axes == [1, 2, 3] and len(others) == 1 else 1
+    shape = (*volume_shape([sizes[axis] for axis in axes] + others), layers)
     if len(axes) < 3 and not flat:
         raise ContractError(f"it has {len(axes)} axes in space; a 3D volume is needed")
     encoding = _ENCODINGS.get(header["encoding"].lower())
@@ -163,7 +167,8 @@ def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
         lines=header.get("lineskip", 0),
         skip=header.get("byteskip", 0),
     )
-    return StoredVolume(values, affine, stated_units(header.get("sampleunits", "")), notices)
+    values, segments = merge_layers(np.moveaxis(values, -1, 0), names)
+    return StoredVolume(values, affine, stated_units(header.get("sampleunits", "")), notices, segments)
 
 
 def write_nrrd(volume: Volume, path: Path) -> None:

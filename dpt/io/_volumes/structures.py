@@ -1,12 +1,23 @@
-"""Tables that name the ids of a label map."""
+"""The names of a label map's ids, and choosing structures by them."""
+
+from __future__ import annotations
 
 import csv
 import io
 import re
 import unicodedata
+from collections.abc import Iterable
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from numpy.typing import ArrayLike
 
 from dpt.contracts import ContractError
-from dpt.io._common.reading import PathLike, one_line, read_text, reading
+from dpt.io._common.formats import NRRD
+from dpt.io._common.reading import PathLike, one_line, read_text, reading, suffix, warn_of
+from dpt.io._volumes.segments import Segment
+from dpt.io._volumes.volume_files import read_with_segments
+from dpt.volumes import Volume
 
 # In order of preference, for a table that has several.
 _ID_HEADINGS = ("id", "labelid", "labelvalue", "value", "label", "index", "idx", "number")
@@ -22,19 +33,19 @@ def structure_key(name: str) -> str:
     return "_".join(one_line(unicodedata.normalize("NFKC", name)).casefold().replace("_", " ").split())
 
 
-def _label_id(text: str) -> int | None:
+def _parse_id(text: str) -> int | None:
     whole = re.fullmatch(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?", text)
     return int(whole[1]) if whole else None
 
 
-def _rows(text: str, delimiter: str) -> _Rows:
-    """Return the rows that say something, with their line numbers."""
+def _split_rows(text: str, delimiter: str) -> _Rows:
+    """Return the rows that are neither empty nor comments, with their line numbers."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
 
 
-def _headed(cells: list[str]) -> _Columns | None:
+def _find_columns(cells: list[str]) -> _Columns | None:
     words = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
 
     def find(headings: tuple[str, ...]) -> list[int]:
@@ -45,44 +56,112 @@ def _headed(cells: list[str]) -> _Columns | None:
     return None if pair is None else (*pair, next(iter(find(_GROUP_HEADINGS)), None))
 
 
-def _table(text: str) -> tuple[_Rows, _Columns]:
-    readings = [_rows(text, delimiter) for delimiter in ",;\t| "]
-    for rows in readings:
+def _find_table(text: str) -> tuple[_Rows, _Columns]:
+    splits = [_split_rows(text, delimiter) for delimiter in ",;\t| "]
+    for rows in splits:
         for index, (_, cells) in enumerate(rows[:50]):
-            if columns := _headed(cells):
+            if columns := _find_columns(cells):
                 return [row for row in rows[index + 1 :] if row[1] != cells], columns
-    for rows in readings:
+    for rows in splits:
         # With no headings, only two columns leave no doubt. ITK-SNAP's tables have eight, the name last.
         for width, ids, names in ((2, 0, 1), (2, 1, 0), (8, 0, 7)):
-            if rows and all(len(cells) == width and _label_id(cells[ids]) is not None for _, cells in rows):
+            if rows and all(len(cells) == width and _parse_id(cells[ids]) is not None for _, cells in rows):
                 return rows, (ids, names, None)
     raise ContractError("it needs the headings 'id' and 'name' (or 'structure'), or just those two columns")
+
+
+def _read_table(path: PathLike) -> list[Segment]:
+    text = read_text(path, most_bytes=2**24)
+    entries = []
+    with reading(path, "a table of structures"):
+        rows, (ids, names, groups) = _find_table(text)
+        for line, cells in rows:
+            cells = cells + [""] * max(ids, names, groups or 0)
+            label = _parse_id(cells[ids])
+            if label is None or not cells[names]:
+                raise ContractError(
+                    f"line {line} has the id {cells[ids]!r} and the name {cells[names]!r}; a whole number "
+                    "and a name are needed"
+                )
+            entries.append((cells[names], [label]))
+            if groups is not None and cells[groups]:
+                entries.append((cells[groups], [label]))
+    return entries
+
+
+def _index_by_name(entries: list[Segment]) -> dict[str, tuple[int, ...]]:
+    structures: dict[str, tuple[int, ...]] = {}
+    for name, ids in entries:
+        key = structure_key(name)
+        structures[key] = tuple(dict.fromkeys((*structures.get(key, ()), *ids)))
+    return structures
 
 
 def load_structures(path: PathLike) -> dict[str, tuple[int, ...]]:
     """Read the names of a label map's ids, for `Volume.select`.
 
     Args:
-        path: A CSV table with columns headed "id" and "name" (or "structure"), or an ITK-SNAP label
-            description. A column headed "group" adds each group's name, with the ids of all its members.
+        path: A CSV table with columns headed "id" and "name" (or "structure"), an ITK-SNAP label
+            description, or a 3D Slicer segmentation (.seg.nrrd). A column headed "group" adds each group's
+            name, with the ids of all its members.
 
     Returns:
         The ids of each name. Names are in lower case, with underscores for spaces.
     """
-    text = read_text(path, most_bytes=2**24)
-    structures: dict[str, dict[int, None]] = {}
-    with reading(path, "a table of structures"):
-        rows, (ids, names, groups) = _table(text)
-        for line, cells in rows:
-            cells = cells + [""] * max(ids, names, groups or 0)
-            label = _label_id(cells[ids])
-            if label is None or not cells[names]:
-                raise ContractError(
-                    f"line {line} has the id {cells[ids]!r} and the name {cells[names]!r}; a whole number "
-                    "and a name are needed"
-                )
-            for name in filter(None, (cells[names], "" if groups is None else cells[groups])):
-                structures.setdefault(structure_key(name), {})[label] = None
-        if not structures:
-            raise ContractError("it names no structures")
-    return {name: tuple(labels) for name, labels in structures.items()}
+    entries = read_with_segments(path)[1] if suffix(path) in NRRD else _read_table(path)
+    if not entries:
+        raise ContractError(f"{path}: it names no structures")
+    return _index_by_name(entries)
+
+
+def _match_ids(word: str, structures: dict[str, tuple[int, ...]], source: PathLike) -> list[int]:
+    """Return the ids of a number, a range, a name or a pattern, or of several with commas between them."""
+    key = structure_key(word)
+    if numbers := re.fullmatch(r"([0-9]{1,6})-([0-9]{1,6})|[0-9]{1,18}", key):
+        return list(range(int(numbers[1] or key), int(numbers[2] or key) + 1))
+    # A name may hold a comma or a bracket of its own.
+    if key in structures:
+        return list(structures[key])
+    if "," in word:
+        parts = filter(str.strip, word.split(","))
+        return [label for part in parts for label in _match_ids(part, structures, source)]
+    if not structures:
+        raise ContractError(
+            f"{source} does not name its structures, so {word!r} is unknown; give ids, or a table with names "
+            "(--names on the command line)"
+        )
+    if matches := [name for name in structures if fnmatchcase(name, key)]:
+        return [label for name in matches for label in structures[name]]
+    close = get_close_matches(key, structures) or list(structures)[:3]
+    raise ContractError(f"{source} names no structure {word!r}; it has, for example, {', '.join(close)}")
+
+
+def select_structures(
+    volume: Volume,
+    labels: PathLike,
+    keep: str | int | Iterable[str | int],
+    *,
+    names: PathLike | None = None,
+    spacing_mm: ArrayLike | None = None,
+) -> Volume:
+    """Return a copy of a volume in which everything but the chosen structures is air.
+
+    Args:
+        volume: The CT.
+        labels: The file of a label map, on any grid in the same patient frame. The segments of a 3D Slicer
+            segmentation (.seg.nrrd) may overlap.
+        keep: One or more ids, ranges ("25-50"), names ("left lung") or patterns ("rib_*").
+        names: A table of names, as for `load_structures`. By default, the names in the label map's file.
+        spacing_mm: The label map's voxel size, as for `load_volume`.
+    """
+    if not isinstance(volume, Volume):
+        raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
+    label_map, segments = read_with_segments(labels, spacing_mm=spacing_mm)
+    warn_of(labels, label_map.notices)
+    structures = _index_by_name(segments) if names is None else load_structures(names)
+    ids: list[int] = []
+    for item in keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]:
+        ids += _match_ids(item, structures, names or labels) if isinstance(item, str) else [item]
+    # A segment's own id stands for all of it, the parts that others overlap included.
+    ids += [label for _, (own, *overlaps) in segments if own in ids for label in overlaps]
+    return volume.select(label_map, ids)

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +19,7 @@ from dpt.io._common.formats import METAIMAGE, NIFTI, NRRD, TIFF, is_dicom, marke
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix, warn_of
 from dpt.io._common.shapes import volume_shape, without_spare_axes
+from dpt.io._volumes.segments import Segment
 from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume
 from dpt.volumes import GridSpec, Volume
 
@@ -103,14 +105,14 @@ def _grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None) -> GridSpe
     )
 
 
-def read_volume(
+def read_with_segments(
     path: PathLike,
     *,
     units: str | None = None,
     spacing_mm: ArrayLike | None = None,
     series: str | int | None = None,
-) -> Volume:
-    """`load_volume`, with the notices only kept on the volume."""
+) -> tuple[Volume, list[Segment]]:
+    """Return the volume, and the structures that its file names. No warning is given."""
     if units is not None:
         one_of("units", units, (*UNIT_NAMES, "unknown"))
     spacing = None
@@ -129,7 +131,16 @@ def read_volume(
             stored.notices.append(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
         if units is not None and stored.units not in (units, "unknown"):
             stored.notices.append(f"its units, {UNIT_NAMES[stored.units]}, were replaced")
-        return Volume(values, grid, units or stored.units, notices=tuple(stored.notices))
+        return Volume(values, grid, units or stored.units, notices=tuple(stored.notices)), stored.segments
+
+
+def read_volume(path: PathLike, **options: Any) -> Volume:
+    """`load_volume`, with the notices only kept on the volume."""
+    volume, segments = read_with_segments(path, **options)
+    if any(len(ids) > 1 for _, ids in segments):
+        notice = "its segments overlap, so each overlap has its own id; load_structures gives a segment's ids"
+        return dataclasses.replace(volume, notices=(*volume.notices, notice))
+    return volume
 
 
 def load_volume(

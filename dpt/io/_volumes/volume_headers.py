@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
+from dpt.io._volumes.segments import Segment
 
 UNIT_NAMES = {"hu": "HU", "per_mm": "1/mm"}
 
@@ -19,12 +20,14 @@ class StoredVolume:
         affine: From (ix, iy, iz, 1) to LPS in mm, or None if the file gives no voxel size.
         units: As in `Volume`.
         notices: As in `Volume`.
+        segments: The structures that a label map names itself.
     """
 
     values: NDArray
     affine: Floats | None
     units: str = "unknown"
     notices: list[str] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
 
 
 def stated_units(text: str) -> str:
