@@ -1,7 +1,6 @@
 """The registration jobs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +10,7 @@ from dpt._arguments import Floats, finite_array, finite_number
 from dpt._registration.anatomy import Anatomy
 from dpt._registration.covariance import covariance, uncertainty_mm
 from dpt._registration.problem import Problem
+from dpt._registration.result import Registration
 from dpt._registration.shots import as_shots
 from dpt._registration.stages import THOROUGH, Outcome, candidates, found, refined, shortlisted, tracked
 from dpt._registration.verdict import doubt, mirror_doubt
@@ -26,28 +26,6 @@ Images = ArrayLike | Sequence[ArrayLike]
 
 # A frame that keeps this share of the last searched frame's similarity has not lost the anatomy.
 _STILL_ON_TRACK = 0.9
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Registration:
-    """A pose, and how far to rely on it.
-
-    Attributes:
-        pose: The 4x4 matrix from the volume's own frame to the world, in mm, as `render` takes it.
-        covariance: (6, 6), of (tx, ty, tz, rx, ry, rz) in `pose @ se3_exp(delta)`, in mm and radians. It
-            holds near this pose only, and takes the views' calibration to be exact.
-        trusted: False if the match is poor, ambiguous, unsettled or too loose.
-        reason: Why it is trusted or not, in a sentence.
-        similarity: For each view, the mean correlation of rendered and measured edges, up to 1.
-        uncertainty_mm: The RMS error that the covariance predicts over the anatomy.
-    """
-
-    pose: Floats
-    covariance: Floats = field(repr=False)
-    trusted: bool
-    reason: str
-    similarity: tuple[float, ...]
-    uncertainty_mm: float
 
 
 def _result(
