@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 
 PathLike = str | os.PathLike[str]
@@ -24,12 +25,13 @@ _MARKS = (
 
 
 def existing_path(path: PathLike) -> Path:
-    """Return the path of a folder, or of an ordinary file that is not empty."""
+    """Return the path of a folder, or of an ordinary file that is not empty, and record it as an input."""
     if not isinstance(path, str | os.PathLike):
         raise ContractError(f"path is a {type(path).__name__}; a file name is needed")
     if path == "":
         raise ContractError("path is empty; a file name is needed")
     found = Path(path)
+    record_input(found)
     if found.is_dir():
         return found
     if not found.exists():
@@ -52,15 +54,18 @@ def reading(path: PathLike, kind: str = "") -> Iterator[None]:
 
     Format libraries raise almost every type of exception on a damaged file, so all are caught, and kept as
     the cause. A `ContractError` keeps its words, and gains the name unless it has it. Blocks may nest.
+    The file is recorded as an input, which no output may replace.
     """
+    record_input(path)
     try:
         yield
     except (MemoryError, ImportError):
         raise
     except ContractError as error:
-        if str(error).startswith(os.fspath(path)):
-            raise
-        raise ContractError(f"{path}: {one_line(error)}") from error
+        # The error itself goes on, with its class and attributes.
+        if not str(error).startswith(os.fspath(path)):
+            error.args = (f"{path}: {one_line(error)}",)
+        raise
     except Exception as error:
         cause = one_line(getattr(error, "strerror", None) or error) or type(error).__name__
         if len(cause) > _LONGEST_CAUSE:
