@@ -49,7 +49,7 @@ def merge_layers(layers: NDArray, names: dict[tuple[int, int], str]) -> tuple[ND
             ids = np.where(covered == 0, label, last + np.cumsum(covered != 0))
             for old, new in zip(covered.tolist(), ids.tolist(), strict=True):
                 members[new] = members.get(old, set()) | {label}
-            merged[inside], last = ids[where], last + np.count_nonzero(covered)
+            merged[inside], last = ids[where], last + int(np.count_nonzero(covered))
     return merged, [
         (name, [label for label, parts in members.items() if own[place] in parts])
         for place, name in names.items()
