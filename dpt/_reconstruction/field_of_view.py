@@ -1,6 +1,8 @@
 """Choosing a grid from the views."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 import numpy as np
@@ -10,11 +12,12 @@ from dpt._arguments import MAX_ELEMENTS, Floats, checked_shape, finite_array, po
 from dpt._reconstruction.orbit import Detectors, Orbit, UnfitTrajectoryError, dots, fit_orbit, units
 from dpt.contracts import ContractError
 from dpt.geometry import View
+from dpt.geometry._views import as_views
 from dpt.volumes import GridSpec
 
 
 def grid_for(
-    views: Sequence[View],
+    views: View | Iterable[View],
     *,
     voxel_mm: float | None = None,
     sizes: Sequence[int] | None = None,
@@ -22,8 +25,15 @@ def grid_for(
 ) -> GridSpec:
     """Return a grid that holds the field of view, with voxels as large as a pixel is at its middle.
 
-    Each option replaces one of those choices. `sizes` is (nx, ny, nz).
+    This is the grid that `reconstruct` chooses by default. Each option replaces one of its choices.
+
+    Args:
+        views: The scan's views, all of one shape.
+        voxel_mm: The side of a cubic voxel.
+        sizes: The numbers of voxels, (nx, ny, nz).
+        centre_mm: The middle of the grid, in the world.
     """
+    views = as_views("views", views)
     if voxel_mm is not None:
         positive_number("the voxel size", voxel_mm)
     centre = None if centre_mm is None else finite_array("the centre", centre_mm, (3,))
