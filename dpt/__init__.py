@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING
 from dpt._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from dpt._counts import counts_to_depths
     from dpt._reconstruction.axis import find_axis
+    from dpt._reconstruction.field_of_view import grid_for
     from dpt._reconstruction.job import reconstruct
-    from dpt._registration.job import Registration, register, register_sequence
+    from dpt._registration.job import register, register_sequence
+    from dpt._registration.result import Registration
     from dpt._rendering import render
     from dpt._runtime.threads import get_num_threads, set_num_threads
     from dpt._simulation.job import simulate
@@ -23,8 +26,10 @@ __all__ = [
     "Registration",
     "Spectrum",
     "Volume",
+    "counts_to_depths",
     "find_axis",
     "get_num_threads",
+    "grid_for",
     "load_volume",
     "reconstruct",
     "register",
@@ -36,11 +41,13 @@ __all__ = [
 
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
 _HOMES = {
-    "Registration": "dpt._registration.job",
+    "Registration": "dpt._registration.result",
     "Spectrum": "dpt._spectrum",
     "Volume": "dpt.volumes",
+    "counts_to_depths": "dpt._counts",
     "find_axis": "dpt._reconstruction.axis",
     "get_num_threads": "dpt._runtime.threads",
+    "grid_for": "dpt._reconstruction.field_of_view",
     "load_volume": "dpt.io._volumes.volume_files",
     "reconstruct": "dpt._reconstruction.job",
     "register": "dpt._registration.job",

@@ -1,5 +1,6 @@
 """Reading and writing volumes, radiographs, scans and geometry."""
 
+from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._geometry.pose_files import load_pose, save_pose
 from dpt.io._geometry.view_files import load_views, save_views
 from dpt.io._images.radiograph_writing import save_radiograph
@@ -7,10 +8,11 @@ from dpt.io._images.radiographs import Radiograph, load_radiograph
 from dpt.io._scans.demo_scan import load_demo_scan
 from dpt.io._scans.scans import Scan, load_scan
 from dpt.io._spectrum_files import load_spectrum
-from dpt.io._volumes.structures import load_structures
+from dpt.io._volumes.structures import load_structures, select_structures
 from dpt.io._volumes.volume_files import load_demo_ct, save_volume
 
 __all__ = [
+    "MissingArgumentError",
     "Radiograph",
     "Scan",
     "load_demo_ct",
@@ -25,4 +27,5 @@ __all__ = [
     "save_radiograph",
     "save_views",
     "save_volume",
+    "select_structures",
 ]
