@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 DEVICE ?= cpu
 BENCHMARKS ?= projection persistence spectral reconstruction topological_prior registration
 
-.PHONY: demo test lint book bench check-package
+.PHONY: demo test test-cuda lint book bench check-package
 
 demo: $(VENV)/.run
 	$(BIN)/dpt demo -o out
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+test-cuda: $(VENV)/.test
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --emulate-cuda
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -1,0 +1,16 @@
+"""Run a script, or `-m MODULE`, with the emulated card."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from support import emulator
+
+emulator.install()
+if sys.argv[1] == "-m":
+    del sys.argv[:2]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+else:
+    del sys.argv[0]
+    sys.path.insert(0, str(Path(sys.argv[0]).parent))
+    runpy.run_path(sys.argv[0], run_name="__main__")
