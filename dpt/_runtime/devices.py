@@ -87,6 +87,14 @@ def resolve_device(
     return resolved
 
 
+def free_memory(device: wp.Device) -> int:
+    """Return the bytes that can still be allocated on a device."""
+    if device.is_cuda:
+        # Warp's pool keeps freed memory, and counts it as used, until the host waits for the device.
+        wp.synchronize_device(device)
+    return device.free_memory
+
+
 def load_kernel(kernel: wp.Kernel, device: wp.Device, lanes: int) -> None:
     """Compile or load a kernel now, so that a launch does neither. The first compilation is logged."""
     global _said_compiling

@@ -16,15 +16,13 @@ from dpt._runtime.reductions import ReductionTree
 from dpt.geometry import DetectorGeometry, View
 from dpt.geometry._steps import steps_of
 from dpt.kernels.projection import threads
-from dpt.kernels.projection.rays import Scene
+from dpt.kernels.projection.rays import DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT, Scene
 from dpt.kernels.reductions import GROUP, sum_groups
 from dpt.projection._spec import ProjectionSpec
 from dpt.volumes import GridSpec
 
 Allocate = Callable[[tuple[int, ...], type], wp.array]
 
-# The slots of the status.
-DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT = range(3)
 # With more voxels along an axis, or more samples, FP32 could miss the tolerance of fast numerics.
 _FP32_REACH = 2048
 # Rays in the smallest share that is worth a thread.

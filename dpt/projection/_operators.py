@@ -6,7 +6,7 @@ from dpt._arguments import MAX_ELEMENTS
 from dpt._runtime.buffers import Buffer, flat
 from dpt._runtime.workspace import require_workspace
 from dpt.contracts import ContractError
-from dpt.projection._engines import VOLUME_FAULT
+from dpt.kernels.projection.rays import VOLUME_FAULT
 from dpt.projection._workspace import ProjectionWorkspace
 
 
@@ -116,6 +116,7 @@ def projection_pose_sensitivities(
     workspace: ProjectionWorkspace,
     stream: wp.Stream | None = None,
     validate: bool = True,
+    out_L: wp.array | None = None,
 ) -> None:
     """Write each ray's derivatives for the local increment of its pose, times the ray's seed.
 
@@ -127,6 +128,7 @@ def projection_pose_sensitivities(
         workspace: Its spec must make the pose active.
         stream: The workspace's stream, or None for the same.
         validate: As for `project_optical_depth`.
+        out_L: Also write the depths here, from the same traversal.
     """
     require_workspace(workspace, ProjectionWorkspace)
     workspace._refuse_tape("projection_pose_sensitivities")
@@ -136,14 +138,15 @@ def projection_pose_sensitivities(
             f"out_jacobian would hold {6 * workspace.rays:,} numbers; the limit is {MAX_ELEMENTS:,}"
         )
     inputs = [*workspace._scene_buffers(mu, pose), workspace._per_ray("depth_seeds", depth_seeds)]
-    workspace._check_call(
-        stream, inputs, [Buffer("out_jacobian", out_jacobian, wp.float64, [(6 * workspace.rays,)])]
-    )
+    outputs = [Buffer("out_jacobian", out_jacobian, wp.float64, [(6 * workspace.rays,)])]
+    if out_L is not None:
+        outputs.append(workspace._per_ray("out_L", out_L))
+    workspace._check_call(stream, inputs, outputs)
     if validate:
         workspace._require_scene_values(mu, pose)
         workspace._require_values("depth_seeds", depth_seeds)
     workspace._engine.sensitivities(
-        mu, flat(pose), depth_seeds, out_jacobian, None, workspace._status(validate)
+        mu, flat(pose), depth_seeds, out_jacobian, out_L, workspace._status(validate)
     )
     workspace._finish(validate)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import warp as wp
 
-from dpt._arguments import finite_array
+from dpt._arguments import MAX_ELEMENTS, finite_array
 from dpt._runtime.buffers import STORAGE, Buffer
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import Workspace
@@ -111,6 +111,11 @@ def prepare_projection(
     if not isinstance(spec, ProjectionSpec):
         raise ContractError(f"spec is a {type(spec).__name__}; a ProjectionSpec is needed")
     views = as_views("geometry", geometry)
+    for name, count in (("voxels", grid.voxels), ("rays", len(views) * views[0].pixels)):
+        if count > MAX_ELEMENTS:
+            raise ContractError(
+                f"a call would hold {count:,} {name}; the limit is {MAX_ELEMENTS:,}, so split it"
+            )
     resolved = resolve_device(device, stream, backend)
     formulas = [Formula.PROJECTION]
     if spec.active_pose:

@@ -11,6 +11,9 @@ wp.set_module_options({"enable_backward": False})
 Twelve = wp.types.vector(12, wp.float64)
 Six = wp.types.vector(6, wp.float64)
 
+# The slots of the status.
+DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT = range(3)
+
 ZERO = wp.constant(wp.float64(0.0))
 HALF = wp.constant(wp.float64(0.5))
 # Rounding must not decide the major axis of a ray at 45 degrees.
