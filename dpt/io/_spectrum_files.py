@@ -7,7 +7,7 @@ import unicodedata
 from dpt._arguments import Floats, positive_number
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError
-from dpt.io._common.number_tables import one_table, read_blocks, uncommented
+from dpt.io._common.number_tables import one_table, read_blocks, strip_comment
 from dpt.io._common.reading import PathLike, read_text, reading
 
 _ENDS_IN_NUMBER = re.compile(r"(^|[\s,;|\"])[-+]?[0-9][-+0-9.,e]*[\s,;|\"]*$", re.IGNORECASE)
@@ -19,7 +19,7 @@ _KEV_PER_UNIT = {"kev": 1.0, "mev": 1e3, "ev": 1e-3}
 _NEEDED = "two numbers, the energy and its photons, are needed"
 
 
-def _layout(heading: str) -> tuple[int, float]:
+def _parse_heading(heading: str) -> tuple[int, float]:
     """Return the column of energies and the keV in their unit, from the line above the first row."""
     heading = heading.lstrip("#%/ ")
     names = [name for cell in re.split(r"[,;|\t]", heading) if (name := cell.strip(' "'))]
@@ -31,7 +31,7 @@ def _layout(heading: str) -> tuple[int, float]:
     return column, _KEV_PER_UNIT[unit[1].lower()] if unit else 1.0
 
 
-def _columns(text: str) -> tuple[list[int], Floats, Floats]:
+def _parse_columns(text: str) -> tuple[list[int], Floats, Floats]:
     """Return the line, the energy in keV and the photons of each row."""
     blocks = read_blocks(text)
     table = one_table(blocks)
@@ -40,13 +40,13 @@ def _columns(text: str) -> tuple[list[int], Floats, Floats]:
     above = max((number for number in lines if number < rows[0]), default=0)
     # A damaged row must not pass for a heading or a footnote, which would lose its photons.
     for number in sorted(lines.keys() - rows):
-        words = uncommented(lines[number]).strip()
+        words = strip_comment(lines[number]).strip()
         if words and (number > rows[0] or (number == above and _ENDS_IN_NUMBER.search(words))):
             raise ContractError(f"line {number} is {reprlib.repr(lines[number])}; {_NEEDED}, or a leading #")
     # SpekPy adds the part of the second column that is in characteristic lines.
     if table.shape[1] != 2 and not (table.shape[1] == 3 and "spekpy version" in text):
         raise ContractError(f"line {rows[0]} is {reprlib.repr(lines[rows[0]])}; {_NEEDED}")
-    column, kev = _layout(lines.get(above, ""))
+    column, kev = _parse_heading(lines.get(above, ""))
     return rows, kev * table[:, column], table[:, 1 - column]
 
 
@@ -64,7 +64,7 @@ def load_spectrum(path: PathLike, *, photons: float | None = None) -> Spectrum:
     total = None if photons is None else positive_number("photons", photons)
     text = unicodedata.normalize("NFKC", read_text(path))
     with reading(path, "a spectrum"):
-        rows, energies, numbers = _columns(text)
+        rows, energies, numbers = _parse_columns(text)
         for row, energy, number in zip(rows, energies, numbers, strict=True):
             if energy < 0 or number < 0 or (energy == 0 and number > 0):
                 raise ContractError(

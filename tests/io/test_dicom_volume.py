@@ -12,7 +12,7 @@ from scipy.ndimage import map_coordinates
 from support.volume_files import ct_slice, noticed, refusal, series_values, write_series
 
 import dpt
-from dpt.io._common.dicom_pixels import stored_pixels
+from dpt.io._common.dicom_pixels import decode_pixels
 
 HEIGHTS = np.arange(12) * 2.0
 BLANK = np.zeros((6, 8), "u2")
@@ -204,7 +204,7 @@ def test_signed_lossless_jpeg_from_another_encoder_is_exact(tmp_path):
     )
     dataset = pydicom.dcmread(tmp_path / "a.dcm")
     assert dataset.file_meta.TransferSyntaxUID == uid.JPEGLosslessSV1
-    np.testing.assert_array_equal(stored_pixels(dataset)[0], values)
+    np.testing.assert_array_equal(decode_pixels(dataset)[0], values)
 
 
 def test_twelve_signed_bits_in_lossless_jpeg_keep_their_sign():
@@ -212,7 +212,7 @@ def test_twelve_signed_bits_in_lossless_jpeg_keep_their_sign():
     dataset = ct_slice(values, (0, 0, 0), BitsStored=12, HighBit=11)
     encoded = imagecodecs.jpeg8_encode(values.view("u2") & 0xFFF, lossless=True, bitspersample=12)
     _packed(dataset, encoded, uid.JPEGLosslessSV1)
-    np.testing.assert_array_equal(stored_pixels(dataset)[0], values)
+    np.testing.assert_array_equal(decode_pixels(dataset)[0], values)
 
 
 def test_files_without_a_preamble_are_read(tmp_path):

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -9,6 +10,7 @@ from support.views import as_text, seeds
 from dpt.contracts import ContractError
 from dpt.geometry import se3_exp
 from dpt.io import load_pose, save_pose
+from dpt.io._geometry.itk_transforms import parse_itk_text, read_itk_hdf5
 
 QUARTER_TURN = np.array([[0, -1, 0, 4.5], [1, 0, 0, -2], [0, 0, 1, 3], [0, 0, 0, 1]])
 
@@ -52,6 +54,66 @@ def test_itks_own_transforms_are_read_with_their_centres(tmp_path, name):
     np.testing.assert_allclose(
         load_pose(tmp_path / name) @ (*both.TransformPoint((4, 5, 6)), 1), (4, 5, 6, 1)
     )
+
+
+TURN, SHIFT = [0.1, -0.5, 0.3], [7, -8, 9]
+MATRIX = se3_exp([0, 0, 0, *TURN])[:3, :3].ravel().tolist()
+ITK_KINDS = [
+    ("IdentityTransform", [], ""),
+    ("TranslationTransform", SHIFT, ""),
+    ("AffineTransform", MATRIX + SHIFT, "10 20 30"),
+    ("MatrixOffsetTransformBase", MATRIX + SHIFT, "10 20 30"),
+    ("ScalableAffineTransform", MATRIX + SHIFT, "10 20 30"),
+    ("FixedCenterOfRotationAffineTransform", MATRIX + SHIFT, "10 20 30"),
+    ("CenteredAffineTransform", [*MATRIX, 3, 2, 1, *SHIFT], "3 2 1"),
+    ("Euler3DTransform", TURN + SHIFT, "10 20 30"),
+    ("Euler3DTransform", TURN + SHIFT, "10 20 30 0"),
+    ("Euler3DTransform", TURN + SHIFT, "10 20 30 1"),
+    ("CenteredEuler3DTransform", [*TURN, 3, 2, 1, *SHIFT], "3 2 1"),
+    ("QuaternionRigidTransform", [0.1, -0.5, 0.5, 0.7, *SHIFT], "10 20 30"),
+    ("VersorTransform", TURN, "10 20 30"),
+    ("VersorRigid3DTransform", TURN + SHIFT, "10 20 30"),
+    ("Similarity3DTransform", [*TURN, *SHIFT, 1.5], "10 20 30"),
+    ("ScaleTransform", [1, 2, 3], "10 20 30"),
+    ("ScaleLogarithmicTransform", TURN, "10 20 30"),
+    ("ScaleVersor3DTransform", [*TURN, *SHIFT, 1, 2, 3], "10 20 30"),
+    ("ScaleSkewVersor3DTransform", [*TURN, *SHIFT, 1, 2, 3, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6], "10 20 30"),
+    ("ComposeScaleSkewVersor3DTransform", [*TURN, *SHIFT, 1, 2, 3, 0.1, 0.2, 0.3], "10 20 30"),
+]
+
+
+@pytest.mark.parametrize(("kind", "parameters", "fixed"), ITK_KINDS)
+@pytest.mark.parametrize("precision", ["double", "float"])
+def test_every_linear_kind_moves_points_as_itk_does(tmp_path, kind, parameters, fixed, precision):
+    # SimpleITK reads the rarer kinds only as members of a composite.
+    text = (
+        f"#Insight Transform File V1.0\nTransform: CompositeTransform_{precision}_3_3\n"
+        f"Transform: {kind}_{precision}_3_3\n"
+        f"Parameters: {' '.join(map(str, parameters))}\nFixedParameters: {fixed}\n"
+    )
+    (tmp_path / "a.tfm").write_text(text)
+    theirs = sitk.ReadTransform(str(tmp_path / "a.tfm"))
+    sitk.WriteTransform(theirs, str(tmp_path / "a.h5"))
+    for matrix in (parse_itk_text(text), read_itk_hdf5(tmp_path / "a.h5")):
+        for point in np.eye(4, 3) * 50:
+            np.testing.assert_allclose((matrix @ (*point, 1))[:3], theirs.TransformPoint(point), atol=1e-9)
+
+
+def test_the_misspelt_names_of_old_hdf5_files_are_read(tmp_path):
+    sitk.WriteTransform(sitk.Euler3DTransform((10, 20, 30), *TURN, SHIFT), str(tmp_path / "a.h5"))
+    expected = load_pose(tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        for name in ("Parameters", "FixedParameters"):
+            file["TransformGroup/0"].move(f"Transform{name}", f"Tranform{name}")
+    np.testing.assert_array_equal(load_pose(tmp_path / "a.h5"), expected)
+
+
+@pytest.mark.parametrize("name", ["a.tfm", "a.h5"])
+def test_a_deformable_or_2d_transform_is_refused(tmp_path, name):
+    for transform in (sitk.BSplineTransform(3), sitk.Euler2DTransform()):
+        sitk.WriteTransform(transform, str(tmp_path / name))
+        with pytest.raises(ContractError, match="not a linear 3D transform"):
+            load_pose(tmp_path / name)
 
 
 @pytest.mark.parametrize("rows", [3, 4])

@@ -34,7 +34,7 @@ _GROUP_OF = {
 }
 
 
-def without_pydicom_warnings() -> AbstractContextManager[Any]:
+def ignore_pydicom_warnings() -> AbstractContextManager[Any]:
     """pydicom warns of each tag that bends the standard, in every file. Those in use are checked."""
     return warnings.catch_warnings(action="ignore")
 
@@ -70,3 +70,6 @@ def frames_shape(dataset: Dataset) -> tuple[int, ...]:
 def storage_class(dataset: Dataset) -> str:
     """Return the name of the SOP class, such as "CT Image Storage", or "" if none is stated."""
     return UID(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or "").name
+
+
+without_pydicom_warnings = ignore_pydicom_warnings

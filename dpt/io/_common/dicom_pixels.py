@@ -8,36 +8,47 @@ from numpy.typing import NDArray
 from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
 from pydicom.pixels import pixel_array
+from pydicom.pixels.utils import get_j2k_parameters
 
 from dpt.contracts import ContractError
 from dpt.io._common.dicom_files import frames_shape
 
-# pydicom's own decoders for these are GPL, or end the process on damaged data.
+# pydicom's own decoders for these are GPL, end the process on damaged data, or need further packages.
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
-_JPEG_LS = (uid.JPEGLSLossless, uid.JPEGLSNearLossless)
+_JPEG_2000 = (uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
+_DECODERS = {
+    **dict.fromkeys(_JPEG, "jpeg_decode"),
+    **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls_decode"),
+    **dict.fromkeys(_JPEG_2000, "jpeg2k_decode"),
+}
 _END_OF_IMAGE = b"\xff\xd9"
 
 
-def _jpeg_frames(dataset: Dataset, shape: tuple[int, ...]) -> NDArray:
+def _decode_frames(dataset: Dataset, shape: tuple[int, ...]) -> NDArray:
     import imagecodecs
 
-    decode = (
-        imagecodecs.jpeg_decode if dataset.file_meta.TransferSyntaxUID in _JPEG else imagecodecs.jpegls_decode
-    )
+    syntax = dataset.file_meta.TransferSyntaxUID
+    size = 4 if dataset.BitsAllocated > 16 else 2
+    if syntax in _JPEG_2000 and dataset.BitsAllocated <= 8:
+        size = 1
     frames: list[NDArray] = []
     for encoded in islice(generate_frames(dataset.PixelData, number_of_frames=shape[0]), shape[0]):
-        # libjpeg would fill in what is missing.
-        if _END_OF_IMAGE not in encoded[-16:]:
+        bits = dataset.BitsStored
+        if syntax in _JPEG_2000:
+            bits = get_j2k_parameters(encoded).get("precision", bits)
+        elif _END_OF_IMAGE not in encoded[-16:]:
+            # libjpeg would fill in what is missing.
             raise ContractError(f"its compressed frame {len(frames) + 1} is truncated")
-        frames.append(decode(encoded))
-        if frames[-1].shape != shape[1:]:
-            raise ContractError(f"a compressed frame has shape {frames[-1].shape}; its tags give {shape[1:]}")
+        frame = getattr(imagecodecs, _DECODERS[syntax])(encoded)
+        if frame.shape != shape[1:]:
+            raise ContractError(f"a compressed frame has shape {frame.shape}; its tags give {shape[1:]}")
+        # JPEG has no sign and JPEG 2000's is often wrong, so the tag's sign is applied to the top bit.
+        width = max(size, frame.itemsize)
+        unused, kind = 8 * width - bits, "i" if dataset.PixelRepresentation else "u"
+        frames.append((frame.astype(f"u{width}") << unused).view(f"{kind}{width}") >> unused)
     if len(frames) < shape[0]:
         raise ContractError(f"it holds {len(frames)} of its {shape[0]} frames")
-    # JPEG knows no sign, so the top stored bit is carried up here.
-    values = np.stack(frames).astype(np.uint16, copy=False)
-    unused = 16 - dataset.BitsStored
-    return (values << unused).view(np.int16 if dataset.PixelRepresentation else np.uint16) >> unused
+    return np.stack(frames)
 
 
 def check_has_pixels(dataset: Dataset) -> None:
@@ -45,7 +56,7 @@ def check_has_pixels(dataset: Dataset) -> None:
         raise ContractError("it holds no pixels: it is truncated, or not an image")
 
 
-def _fill_in(dataset: Dataset) -> None:
+def _fill_in_tags(dataset: Dataset) -> None:
     """Supply the tags that scripts leave out, where a grey image allows only one reading."""
     implied = {
         "SamplesPerPixel": 1,
@@ -80,14 +91,17 @@ def _check_plain_words(dataset: Dataset, count: int) -> None:
             )
 
 
-def stored_pixels(dataset: Dataset) -> NDArray:
+def decode_pixels(dataset: Dataset) -> NDArray:
     """Return a grey image's stored values, (frames, rows, columns), before any rescaling."""
     check_has_pixels(dataset)
     shape = frames_shape(dataset)
-    _fill_in(dataset)
+    _fill_in_tags(dataset)
     syntax = dataset.file_meta.TransferSyntaxUID
-    if syntax in (*_JPEG, *_JPEG_LS):
-        return _jpeg_frames(dataset, shape)
+    if syntax in _DECODERS:
+        return _decode_frames(dataset, shape)
     if syntax in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
         _check_plain_words(dataset, math.prod(shape))
     return pixel_array(dataset).reshape(shape)
+
+
+stored_pixels = decode_pixels

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt.contracts import ContractError
-from dpt.io._common.voxel_bytes import read_voxels
+from dpt.io._common.shapes import check_byte_count
 
 _Shape = tuple[int, ...]
 
@@ -29,12 +29,18 @@ def npy_shape(path: Path) -> _Shape:
         return npy_header(file)[0]
 
 
-def read_npy(path: Path, notices: list[str], checked: Callable[[_Shape], _Shape] = tuple) -> NDArray:
-    """Return a file's real numbers. `checked` may refuse their shape, or add and drop axes of length one."""
+def map_npy(path: Path, notices: list[str], checked: Callable[[_Shape], _Shape] = tuple) -> NDArray:
+    """Map a file's real numbers, read-only. `checked` may refuse their shape, or change axes of length 1."""
     with path.open("rb") as file:
-        sizes, fortran_order, dtype = npy_header(file)
+        sizes, _, dtype = npy_header(file)
         if dtype.kind not in "biuf":
             raise ContractError(f"its values have type {dtype}; real numbers are needed")
         shape = checked(sizes)
-        values = read_voxels(file, dtype, math.prod(shape), "raw", notices)
-    return values.reshape(shape, order="F" if fortran_order else "C")
+        check_byte_count(path.stat().st_size - file.tell(), math.prod(shape) * dtype.itemsize, notices)
+    return np.load(path, mmap_mode="r").reshape(shape)
+
+
+def read_npy(path: Path, notices: list[str], checked: Callable[[_Shape], _Shape] = tuple) -> NDArray:
+    """Return a copy of what `map_npy` maps, in this machine's byte order."""
+    mapped = map_npy(path, notices, checked)
+    return np.array(mapped, mapped.dtype.newbyteorder("="))

@@ -43,10 +43,10 @@ def number(text: str, where: str) -> float:
     word = text.strip().translate(_BLANKS)
     if _GROUPED.fullmatch(word):
         raise ContractError(f"{where} is {word}, where the comma may mark thousands or decimals; use a point")
-    return _finite(word, where)
+    return _parse_finite(word, where)
 
 
-def _finite(word: str, where: str) -> float:
+def _parse_finite(word: str, where: str) -> float:
     plain = word.replace(",", ".").lower()
     value = float(plain.replace("d", "e")) if len(plain) < 400 and _NUMBER.fullmatch(plain) else math.nan
     if not math.isfinite(value):
@@ -54,11 +54,11 @@ def _finite(word: str, where: str) -> float:
     return value
 
 
-def uncommented(line: str) -> str:
+def strip_comment(line: str) -> str:
     return _COMMENT.split(line, maxsplit=1)[0]
 
 
-def _cells(line: str) -> list[str]:
+def _split_cells(line: str) -> list[str]:
     """Split a line, keeping a comma only where something else separates the numbers."""
     if '"' in line:
         separator = next(
@@ -81,13 +81,13 @@ def read_blocks(text: str) -> list[Block]:
     """Return the rows of numbers in a text, grouped under the lines of words before them."""
     lines: list[tuple[int, list[str]]] = []
     for index, raw in enumerate(text.split("\n"), 1):
-        bare = uncommented(raw)
+        bare = strip_comment(raw)
         line = bare.translate(_BLANKS).strip()
         if len(line) > _LONGEST_LINE:
             raise ContractError(f"line {index} has {len(line):,} characters; a table of numbers is needed")
         if (found := _BRACKETED.search(bare)) and not re.search("[a-df-z]", bare, re.IGNORECASE):
             raise ContractError(f"line {index} holds {found[0]:.30}; if that is negative, use a minus sign")
-        if cells := _cells(line):
+        if cells := _split_cells(line):
             lines.append((index, cells))
     # One comma that cannot mark thousands shows what all of them mean.
     decimal_commas = any("," in c and not _GROUPED.fullmatch(c) for _, cells in lines for c in cells)
@@ -99,7 +99,7 @@ def read_blocks(text: str) -> list[Block]:
             if len(c) < 400
         ]
         if 2 * sum(numeric) > len(cells) or (sum(numeric) and re.match(r"[-+.#0-9]", cells[0])):
-            parse = _finite if decimal_commas else number
+            parse = _parse_finite if decimal_commas else number
             blocks[-1].rows.append([parse(cell, f"line {index}") for cell in cells])
             blocks[-1].lines.append(index)
         else:

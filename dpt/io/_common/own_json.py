@@ -29,7 +29,7 @@ def record_text(kind: str, **content: Any) -> str:
     return "{\n" + ",\n".join(entries) + "\n}\n"
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for key, value in pairs:
         if record.setdefault(key, value) != value:
@@ -37,7 +37,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _plain_number(text: str) -> float | int:
+def _parse_number(text: str) -> float | int:
     """JSON has one type of number, and some writers spell 512 as 512.0."""
     value = float(text)
     return int(value) if value.is_integer() and abs(value) < 2**31 else value
@@ -50,7 +50,7 @@ def is_json(path: PathLike, text: str) -> bool:
 def parse_record(text: str, kind: str) -> dict[str, Any]:
     """Return a record of a version that can be read. Whole lines may be comments."""
     record = json.loads(
-        _COMMENT_LINE.sub("", text), object_pairs_hook=_without_repeats, parse_float=_plain_number
+        _COMMENT_LINE.sub("", text), object_pairs_hook=_refuse_repeats, parse_float=_parse_number
     )
     found = record.get("format") if isinstance(record, dict) else None
     if found != f"dpt-{kind}":

@@ -7,6 +7,21 @@ from dpt.contracts import ContractError
 
 # Each view is a Python object, so a damaged count must not be believed.
 MOST_VIEWS = 200_000
+# The most bytes that one byte of a Deflate stream (gzip or zlib) can become.
+DEFLATE_EXPANSION = 1032
+# An editor or a transfer may add a line end.
+HARMLESS_SURPLUS = 2
+
+
+def check_byte_count(found: int, needed: int, notices: list[str]) -> None:
+    """Refuse fewer bytes of voxels than a header describes, and add a notice if there are more."""
+    if found < needed:
+        raise ContractError(
+            f"it is truncated: the header describes {needed:,} bytes of voxels, and {max(found, 0):,} follow"
+        )
+    surplus = "more bytes follow the voxels than the header describes; check its sizes and type"
+    if found > needed + HARMLESS_SURPLUS and surplus not in notices:
+        notices.append(surplus)
 
 
 def without_spare_axes(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -16,12 +31,17 @@ def without_spare_axes(sizes: tuple[int, ...]) -> tuple[int, ...]:
     return sizes
 
 
-def volume_shape(sizes: Sequence[int]) -> tuple[int, ...]:
-    """Return (nz, ny, nx) from a header's sizes, fastest axis first. Axes after the third must be 1."""
+def volume_shape(sizes: Sequence[int], *, limited: bool = True) -> tuple[int, ...]:
+    """Return (nz, ny, nx) from a header's sizes, fastest axis first. Axes after the third must be 1.
+
+    Data that are read piece by piece need not be `limited` to 2^31 - 1 values.
+    """
     sizes = [int(size) for size in sizes]
     if len(sizes) < 3 or any(size != 1 for size in sizes[3:]):
         listed = " x ".join(map(str, sizes)) or "one number"
         raise ContractError(f"it holds {len(sizes)}D data ({listed}); a 3D volume is needed")
+    if not limited and min(sizes) > 0:
+        return tuple(sizes[2::-1])
     return checked_shape("its shape", sizes[2::-1], ("nz", "ny", "nx"), "voxels")
 
 

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from dpt.contracts import ContractError
 from dpt.io._common.reading import reading
-from dpt.io._common.shapes import volume_shape, without_spare_axes
+from dpt.io._common.shapes import DEFLATE_EXPANSION, volume_shape, without_spare_axes
 
 # What one byte can become: uncompressed, in LZW, in Deflate under its two numbers, and in PackBits.
-_MOST_EXPANSION: dict[int, int] = {1: 1, 5: 4096, 8: 1032, 32946: 1032, 32773: 64}
+_MOST_EXPANSION: dict[int, int] = {1: 1, 5: 4096, 8: DEFLATE_EXPANSION, 32946: DEFLATE_EXPANSION, 32773: 64}
 
 
 @contextmanager
-def _as_damage() -> Iterator[None]:
+def _report_damage() -> Iterator[None]:
     try:
         yield
     except (tifffile.TiffFileError, struct.error) as error:
@@ -28,7 +28,7 @@ def _as_damage() -> Iterator[None]:
 
 
 @contextmanager
-def opened_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
+def open_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
     """Open a TIFF. tifffile logs a broken chain of pages and goes on, which would lose slices unseen."""
     faults: list[str] = []
 
@@ -40,7 +40,7 @@ def opened_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
     log = logging.getLogger("tifffile")
     log.addFilter(note)
     try:
-        with reading(path, "TIFF"), _as_damage(), tifffile.TiffFile(path) as tiff:
+        with reading(path, "TIFF"), _report_damage(), tifffile.TiffFile(path) as tiff:
             if len(tiff.pages) and tiff.series and not faults:
                 yield tiff
             if faults or not len(tiff.pages):
@@ -49,25 +49,25 @@ def opened_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
         log.removeFilter(note)
 
 
-def pages_shape(tiff: tifffile.TiffFile) -> tuple[int, ...]:
+def pages_shape(tiff: tifffile.TiffFile, *, limited: bool = True) -> tuple[int, ...]:
     """Return the shape of the pages, having checked that they are grey, alike and all present."""
     first = tiff.pages.first
     # Given an array with three or four slices, tifffile by default writes them as the planes of one page.
     planes_are_slices = tiff.is_shaped and first.planarconfig == tifffile.PLANARCONFIG.SEPARATE
     if first.samplesperpixel > 1 and not planes_are_slices:
         raise ContractError(f"it has {first.samplesperpixel} colour values a pixel; grey slices are needed")
-    parts = _parts(tiff)
+    parts = _find_series(tiff)
     if len(parts) > 1 and any((part.shape, part.dtype) != (first.shape, first.dtype) for part in parts):
         raise ContractError("its pages differ in size or type; slices that are all alike are needed")
     shape = without_spare_axes(parts[0].shape if len(parts) == 1 else (len(parts), *first.shape))
-    volume_shape((*shape[::-1], 1) if len(shape) == 2 else shape[::-1])
+    volume_shape((*shape[::-1], 1) if len(shape) == 2 else shape[::-1], limited=limited)
     claimed = math.prod(shape) * first.bitspersample // 8
     if claimed > tiff.filehandle.size * _MOST_EXPANSION.get(first.compression, math.inf):
         raise ContractError(f"it is truncated: its pages describe {claimed:,} bytes of voxels")
     return shape
 
 
-def _parts(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
+def _find_series(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
     """A stack written page by page is one series a page. Thumbnails are left out."""
     return [series for series in tiff.series if not series.keyframe.is_reduced]
 
@@ -80,5 +80,8 @@ def read_pages(tiff: tifffile.TiffFile) -> NDArray:
     ends = max(map(sum, zip(last.dataoffsets, last.databytecounts, strict=False)), default=0)
     if last.compression != tifffile.COMPRESSION.NONE and ends > tiff.filehandle.size:
         raise ContractError("it is truncated, inside its last page")
-    parts = [part.asarray() for part in _parts(tiff)]
+    parts = [part.asarray() for part in _find_series(tiff)]
     return (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(shape)
+
+
+opened_tiff = open_tiff

@@ -4,7 +4,8 @@ A pose takes the volume to the world. An ITK transform is made for resampling an
 holds the inverse.
 """
 
-import tempfile
+from __future__ import annotations
+
 from pathlib import Path
 
 import numpy as np
@@ -19,70 +20,28 @@ from dpt.io._common.npy_files import read_npy
 from dpt.io._common.number_tables import one_table, read_blocks
 from dpt.io._common.own_json import is_json, parse_record, record_text
 from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix
+from dpt.io._geometry.itk_transforms import parse_itk_text, read_itk_hdf5
 
 _ITK_HEADER = "#Insight Transform File V1.0"
 
 
-def _checked(pose: ArrayLike) -> Floats:
+def _check_rigid(pose: ArrayLike) -> Floats:
     matrices = rigid_matrices("pose", pose)
     if matrices.ndim > 3:
         raise ContractError(f"pose has shape {matrices.shape}; (4, 4) or (poses, 4, 4) is needed")
     return matrices
 
 
-def _from_itk(content: bytes, extension: str) -> ArrayLike:
-    import SimpleITK as sitk
-
-    # ITK tells formats by lower-case extensions, and on Windows opens only plain names.
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, f"pose{extension}")
-        copy.write_bytes(content)
-        try:
-            transform = sitk.ReadTransform(str(copy))
-        except RuntimeError as error:
-            raise ContractError(
-                "its parameters are damaged, or its kind is not one that ITK knows"
-            ) from error
-    if transform.GetDimension() != 3 or not transform.IsLinear():
-        raise ContractError("its transform is not linear and 3D; a rigid one is needed")
-    points = np.array([transform.TransformPoint(point) for point in np.eye(4, 3).tolist()])
-    inverse = np.eye(4)
-    inverse[:3] = np.column_stack([(points[:3] - points[3]).T, points[3]])
-    return np.linalg.inv(_checked(inverse))
-
-
-def _from_itk_text(text: str) -> ArrayLike:
-    lines = [line.strip() for line in text.split("\n")]
-    entries = [line for line in lines if line and not line.startswith("#")]
-    kinds = [line for line in entries if line.startswith("Transform")]
-    if len(kinds) > 1 and "Composite" not in kinds[0]:
-        raise ContractError(f"it holds {len(kinds)} separate transforms; one is needed")
-    # ITK's own parser is lenient, so it is given only lines and numbers that were checked.
-    lists = [line.partition(":") for line in entries if line not in kinds]
-    expected = ["Parameters", "FixedParameters"] * sum("Composite" not in kind for kind in kinds)
-    if not expected or [name.strip() for name, _, _ in lists] != expected:
-        raise ContractError("each transform needs the lines Transform:, Parameters: and FixedParameters:")
-    for name, colon, numbers in lists:
-        clean = " ".join(map(repr, one_table(read_blocks(numbers))[0].tolist())) if numbers.strip() else ""
-        entries[entries.index(name + colon + numbers)] = f"{name.strip()}: {clean}"
-    return _from_itk("\n".join([_ITK_HEADER, *entries, ""]).encode(), ".tfm")
-
-
-def _read(path: Path) -> ArrayLike:
+def _read_matrix(path: Path) -> ArrayLike:
     if suffix(path) == ".npy":
         return read_npy(path, [])
     if suffix(path) in HDF5:
-        import h5py
-
-        with h5py.File(path, "r") as file:
-            if "TransformGroup" not in file or path.stat().st_size > 2**20:
-                raise ContractError("it does not hold a linear ITK transform")
-        return _from_itk(path.read_bytes(), ".h5")
+        return np.linalg.inv(_check_rigid(read_itk_hdf5(path)))
     text = read_text(path, most_bytes=16 * 2**20)
     if is_json(path, text):
         return finite_array('its "matrix"', parse_record(text, "pose").get("matrix", "missing"))
     if suffix(path) == ".tfm" or "Insight Transform File" in text:
-        return _from_itk_text(text)
+        return np.linalg.inv(_check_rigid(parse_itk_text(text)))
     table = one_table(read_blocks(text))
     if table.shape == (3, 4):
         return np.vstack([table, (0, 0, 0, 1)])
@@ -101,7 +60,7 @@ def load_pose(path: PathLike) -> Floats:
     """
     found = existing_path(path)
     with reading(found, "a pose"):
-        return _checked(_read(found))
+        return _check_rigid(_read_matrix(found))
 
 
 def save_pose(pose: ArrayLike, path: PathLike) -> None:
@@ -109,7 +68,7 @@ def save_pose(pose: ArrayLike, path: PathLike) -> None:
 
     A .json file also takes a stack, (poses, 4, 4).
     """
-    matrices = _checked(pose)
+    matrices = _check_rigid(pose)
     if suffix(path) == ".json":
         text = record_text("pose", matrix=matrices.tolist())
     elif suffix(path) != ".tfm":

@@ -14,13 +14,13 @@ from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.io._common.dicom_files import open_dicom
 from dpt.io._common.reading import files_in, one_line, reading
-from dpt.io._volumes.dicom_slices import NOT_IMAGE, Slice, slice_values, slices_of, why_not_a_slice
+from dpt.io._volumes.dicom_slices import NOT_IMAGE, Slice, find_slices, read_slice_values, why_not_a_slice
 
 _MOST_FILES = 100_000
 _SAME_PLACE_MM = 1e-3
 
 
-def _files_under(folder: Path) -> list[Path]:
+def _list_files(folder: Path) -> list[Path]:
     files: list[Path] = []
     visited = set()
     for root, folders, _ in os.walk(folder, followlinks=True):
@@ -36,20 +36,20 @@ def _files_under(folder: Path) -> list[Path]:
     return files
 
 
-def heights(stack: list[Slice]) -> Floats:
+def measure_heights(stack: list[Slice]) -> Floats:
     """Return each slice's position along the stack's normal, in mm."""
     return np.array([one.position_mm for one in stack]) @ stack[0].normal
 
 
-def repeats(stack: list[Slice]) -> list[int]:
+def find_repeats(stack: list[Slice]) -> list[int]:
     """Return the slices of a sorted stack that lie where the next does."""
-    return np.flatnonzero(np.diff(heights(stack)) < _SAME_PLACE_MM).tolist()
+    return np.flatnonzero(np.diff(measure_heights(stack)) < _SAME_PLACE_MM).tolist()
 
 
-def _by_phase(stack: list[Slice]) -> list[list[Slice]]:
+def _split_phases(stack: list[Slice]) -> list[list[Slice]]:
     """Sort a stack. Split it only if positions repeat: axial scans change acquisition every few slices."""
-    stack = [stack[index] for index in np.argsort(heights(stack), kind="stable")]
-    if not repeats(stack):
+    stack = [stack[index] for index in np.argsort(measure_heights(stack), kind="stable")]
+    if not find_repeats(stack):
         return [stack]
     phases = defaultdict(list)
     for one in stack:
@@ -68,16 +68,17 @@ def _group(slices: list[Slice]) -> list[list[Slice]]:
             stacks.append([one])
         else:
             home.append(one)
-    return [part for key in sorted(series, key=str) for stack in series[key] for part in _by_phase(stack)]
+    return [part for key in sorted(series, key=str) for stack in series[key] for part in _split_phases(stack)]
 
 
-def _without_copies(slices: list[Slice], left_out: dict[str, list[Path]]) -> list[Slice]:
+def _drop_copies(slices: list[Slice], left_out: dict[str, list[Path]]) -> list[Slice]:
     """Keep one of the slices that agree in place, pass and values. UIDs cannot tell: exports renew them."""
 
     @cache
     def digests(path: Path) -> list[bytes]:
         return [
-            hashlib.sha256(values.astype(np.float32).tobytes()).digest() for values, _ in slice_values(path)
+            hashlib.sha256(values.astype(np.float32).tobytes()).digest()
+            for values, _ in read_slice_values(path)
         ]
 
     places: dict[Hashable, list[Slice]] = defaultdict(list)
@@ -91,7 +92,7 @@ def _without_copies(slices: list[Slice], left_out: dict[str, list[Path]]) -> lis
     return [one for rivals in places.values() for one in rivals]
 
 
-def _tally(left_out: dict[str, list[Path]]) -> str:
+def _describe_left_out(left_out: dict[str, list[Path]]) -> str:
     parts = []
     for reason, files in left_out.items():
         names = ", ".join(file.name for file in files[:3]) + (", ..." if len(files) > 3 else "")
@@ -106,15 +107,15 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
     """
     found: list[Slice] = []
     left_out: dict[str, list[Path]] = defaultdict(list)
-    for file in _files_under(path) if path.is_dir() else [path]:
+    for file in _list_files(path) if path.is_dir() else [path]:
         with reading(file, "DICOM"):
             dataset = open_dicom(file, pixels=False)
             reason = why_not_a_slice(dataset)
             if dataset is None or reason:
                 left_out[reason or NOT_IMAGE].append(file)
             else:
-                found += slices_of(file, dataset)
-    found = _without_copies(found, left_out)
+                found += find_slices(file, dataset)
+    found = _drop_copies(found, left_out)
     groups = _group(found)
     # Faulty anonymisers give each file a series of its own.
     if len({one.series_uid for one in found}) == len(found) > 2:
@@ -124,7 +125,9 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
     if len(stacks) < len(groups):
         left_out["lone 2D slice"] = [stack[0].path for stack in groups if len(stack) == 1]
     if not stacks and path.is_dir():
-        raise ContractError(f"it holds no stack of DICOM or TIFF slices ({_tally(left_out) or 'no files'})")
+        raise ContractError(
+            f"it holds no stack of DICOM or TIFF slices ({_describe_left_out(left_out) or 'no files'})"
+        )
     if not stacks and NOT_IMAGE in left_out:
         raise ContractError(
             "it is not a DICOM image, nor named .nii, .nii.gz, .nrrd, .mha, .mhd, .tif or .npy"
@@ -134,7 +137,7 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
             f"it is a {one_line(next(iter(left_out)))}; a 3D volume or a series' folder is needed"
         )
     if left_out:
-        notices.append(f"left out: {_tally(left_out)}")
+        notices.append(f"left out: {_describe_left_out(left_out)}")
     sharing = Counter(stack[0].series_number for stack in stacks)
     seen: Counter[str] = Counter()
     labelled = {}

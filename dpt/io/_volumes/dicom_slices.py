@@ -12,9 +12,9 @@ from pydicom.pixels import apply_modality_lut
 from dpt._arguments import Floats, finite_array, finite_number, positive_tuple
 from dpt.contracts import ContractError
 from dpt.io._common.dicom_files import frame_tag, frames_shape, open_dicom, storage_class
-from dpt.io._common.dicom_pixels import stored_pixels
+from dpt.io._common.dicom_pixels import decode_pixels
 from dpt.io._common.reading import one_line, reading
-from dpt.io._volumes.volume_headers import rescaled, stated_units
+from dpt.io._volumes.volume_headers import parse_units, rescale
 
 NOT_IMAGE = "file that is not a DICOM image"
 _WITHOUT_PIXELS = ("SR", "PR", "KO", "DOC", "REG", "ECG", "RTSTRUCT", "RTPLAN", "RTRECORD")
@@ -66,7 +66,7 @@ def why_not_a_slice(dataset: Dataset | None) -> str | None:
     return None
 
 
-def slices_of(path: Path, dataset: Dataset) -> Iterator[Slice]:
+def find_slices(path: Path, dataset: Dataset) -> Iterator[Slice]:
     frames, *shape = frames_shape(dataset)
     if frames > max(len(dataset.get("PerFrameFunctionalGroupsSequence") or []), 1):
         raise ContractError(f"it has {frames:,} frames, but not a position for each")
@@ -99,7 +99,7 @@ def slices_of(path: Path, dataset: Dataset) -> Iterator[Slice]:
         )
 
 
-def _physical(dataset: Dataset, frame: int, stored: NDArray) -> tuple[NDArray, str]:
+def _rescale_frame(dataset: Dataset, frame: int, stored: NDArray) -> tuple[NDArray, str]:
     """Return one frame's rescaled values and their units."""
     slope, intercept, kind = (
         frame_tag(dataset, frame, name) for name in ("RescaleSlope", "RescaleIntercept", "RescaleType")
@@ -112,12 +112,12 @@ def _physical(dataset: Dataset, frame: int, stored: NDArray) -> tuple[NDArray, s
     else:
         if slope is not None and finite_number("RescaleSlope", float(slope)) == 0:
             raise ContractError("RescaleSlope is 0, which would erase the image")
-        values = rescaled(stored, float(slope or 1), finite_number("RescaleIntercept", float(intercept or 0)))
+        values = rescale(stored, float(slope or 1), finite_number("RescaleIntercept", float(intercept or 0)))
     # The CT Image module requires RescaleType only where the values are not HU.
     is_ct = (
         dataset.get("Modality") == "CT" if dataset.get("Modality") else "CT Image" in storage_class(dataset)
     )
-    units = "hu" if kind is None and is_ct and intercept is not None else stated_units(str(kind))
+    units = "hu" if kind is None and is_ct and intercept is not None else parse_units(str(kind))
     padding = dataset.get("PixelPaddingValue")
     if units == "hu" and isinstance(padding, int) and stored.itemsize == 2:
         # The tag's sign is often written wrongly, so bits are compared. Some files name a value that tissue
@@ -128,11 +128,11 @@ def _physical(dataset: Dataset, frame: int, stored: NDArray) -> tuple[NDArray, s
     return values, units
 
 
-def slice_values(path: Path) -> Iterator[tuple[NDArray, str]]:
+def read_slice_values(path: Path) -> Iterator[tuple[NDArray, str]]:
     """Yield the rescaled values of each frame of a file, with their units."""
     with reading(path, "DICOM"):
         dataset = open_dicom(path, pixels=True)
         if dataset is None or "Rows" not in dataset:
             raise ContractError("it is truncated, inside its pixel data")
-        for frame, stored in enumerate(stored_pixels(dataset)):
-            yield _physical(dataset, frame, stored)
+        for frame, stored in enumerate(decode_pixels(dataset)):
+            yield _rescale_frame(dataset, frame, stored)

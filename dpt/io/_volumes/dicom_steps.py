@@ -6,22 +6,22 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.io._common.shapes import volume_shape
-from dpt.io._volumes.dicom_series import repeats
+from dpt.io._volumes.dicom_series import find_repeats
 from dpt.io._volumes.dicom_slices import Slice
 
 # Beyond both of these, filling a gap would invent anatomy.
 _WIDEST_GAP_MM, _WIDEST_GAP_STEPS = 10.0, 5.5
 
 
-def _name(one: Slice) -> str:
+def _label(one: Slice) -> str:
     return one.path.name + (f" frame {one.frame + 1}" if one.frame else "")
 
 
 def check_straight(stack: list[Slice], levels: Floats) -> None:
-    if twice := repeats(stack):
+    if twice := find_repeats(stack):
         first, second = stack[twice[0]], stack[twice[0] + 1]
         raise ContractError(
-            f"{_name(first)} and {_name(second)} lie at one position, as in 4D data; one slice for each "
+            f"{_label(first)} and {_label(second)} lie at one position, as in 4D data; one slice for each "
             "position is needed"
         )
     positions = np.array([one.position_mm for one in stack])
@@ -36,12 +36,12 @@ def check_straight(stack: list[Slice], levels: Floats) -> None:
         0.15, np.linalg.norm(stack[0].steps_mm, axis=1).min() / 2
     ):
         raise ContractError(
-            f"{_name(stack[int(off_line.argmax())])} lies {off_line.max():.3g} mm to one side of the line "
+            f"{_label(stack[int(off_line.argmax())])} lies {off_line.max():.3g} mm to one side of the line "
             "through the other slices; a straight stack is needed"
         )
 
 
-def _gaps(steps: Floats, usual: float, rounding: float) -> NDArray[np.intp]:
+def _find_gaps(steps: Floats, usual: float, rounding: float) -> NDArray[np.intp]:
     """Return the steps where slices are missing. Three equal steps in a row are a change of step instead."""
     edged = np.r_[0, steps, 0]
     before, after = edged[:-2], edged[2:]
@@ -52,7 +52,7 @@ def _gaps(steps: Floats, usual: float, rounding: float) -> NDArray[np.intp]:
     return np.flatnonzero((wide | (steps > _WIDEST_GAP_STEPS * usual)) & ~in_run)
 
 
-def even_levels(stack: list[Slice], levels: Floats, notices: list[str]) -> Floats | None:
+def choose_even_levels(stack: list[Slice], levels: Floats, notices: list[str]) -> Floats | None:
     """Return the heights to resample at, or None if the slices are evenly spaced already."""
     steps = np.diff(levels)
     # Some scanners print positions to 0.1 mm.
@@ -61,11 +61,11 @@ def even_levels(stack: list[Slice], levels: Floats, notices: list[str]) -> Float
         return None
     usual = float(np.quantile(steps, 0.5, method="lower"))
     fine = float(np.quantile(steps, 0.2, method="lower"))
-    gaps = _gaps(steps, usual, rounding)
+    gaps = _find_gaps(steps, usual, rounding)
     for count, index in enumerate(gaps):
         where = (
             f"a gap of {steps[index]:.4g} mm, where the step is {usual:.4g} mm, lies between "
-            f"{_name(stack[index])} at {levels[index]:.6g} mm and {_name(stack[index + 1])} at "
+            f"{_label(stack[index])} at {levels[index]:.6g} mm and {_label(stack[index + 1])} at "
             f"{levels[index + 1]:.6g} mm"
         )
         if steps[index] > max(_WIDEST_GAP_MM, _WIDEST_GAP_STEPS * usual):
@@ -87,7 +87,7 @@ def even_levels(stack: list[Slice], levels: Floats, notices: list[str]) -> Float
     return even
 
 
-def resampled(values: NDArray, levels: Floats, even: Floats) -> NDArray:
+def resample(values: NDArray, levels: Floats, even: Floats) -> NDArray:
     result = np.empty((len(even), *values.shape[1:]), np.float32)
     for out, place in zip(result, np.interp(even, levels, np.arange(len(levels))), strict=True):
         below = min(int(place), len(levels) - 2)

@@ -11,42 +11,42 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt.io._common.dicom_files import without_pydicom_warnings
+from dpt.io._common.dicom_files import ignore_pydicom_warnings
 from dpt.io._common.shapes import volume_shape
-from dpt.io._volumes.dicom_series import choose_stack, find_stacks, heights
-from dpt.io._volumes.dicom_slices import Slice, slice_values
-from dpt.io._volumes.dicom_steps import check_straight, even_levels, resampled
+from dpt.io._volumes.dicom_series import choose_stack, find_stacks, measure_heights
+from dpt.io._volumes.dicom_slices import Slice, read_slice_values
+from dpt.io._volumes.dicom_steps import check_straight, choose_even_levels, resample
 from dpt.io._volumes.volume_headers import StoredVolume
 
 
-def _decoded(stack: list[Slice]) -> Iterator[tuple[int, NDArray, str]]:
+def _decode_slices(stack: list[Slice]) -> Iterator[tuple[int, NDArray, str]]:
     """Yield each slice's index, values and units, opening each file once."""
     by_file: dict[Path, dict[int, int]] = defaultdict(dict)
     for index, one in enumerate(stack):
         by_file[one.path][one.frame] = index
     for path, indices in by_file.items():
-        for frame, (values, units) in enumerate(slice_values(path)):
+        for frame, (values, units) in enumerate(read_slice_values(path)):
             if frame in indices:
                 yield indices[frame], values, units
 
 
 def read_dicom(path: Path, series: str | int | None) -> StoredVolume:
     notices: list[str] = []
-    with without_pydicom_warnings():
+    with ignore_pydicom_warnings():
         stacks = find_stacks(path.parent if path.name.upper() == "DICOMDIR" else path, notices)
         stack = choose_stack(stacks, series)
         shape = volume_shape((*stack[0].shape[::-1], len(stack)))
-        levels = heights(stack)
+        levels = measure_heights(stack)
         check_straight(stack, levels)
-        even = even_levels(stack, levels, notices)
+        even = choose_even_levels(stack, levels, notices)
         values, units = np.empty(0, np.float32), set()
-        for index, image, unit in _decoded(stack):
+        for index, image, unit in _decode_slices(stack):
             # Allocating waits for one slice to prove its size.
             values = values if values.size else np.empty(shape, np.float32)
             values[index] = image
             units.add(unit)
     if even is not None:
-        values = resampled(values, levels, even)
+        values = resample(values, levels, even)
     affine = np.eye(4)
     affine[:3, :2] = stack[0].steps_mm.T
     affine[:3, 2] = (stack[-1].position_mm - stack[0].position_mm) / (len(values) - 1)

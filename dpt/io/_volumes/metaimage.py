@@ -4,17 +4,20 @@ ITK's reader is not used: it reports a damaged file on stderr from C++, and allo
 """
 
 import math
+import zlib
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
-from dpt.io._common.shapes import volume_shape
-from dpt.io._common.voxel_bytes import data_files, read_parts, split_header
-from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, rescaled, stated_units
-from dpt.volumes import Volume
+from dpt.io._common.reading import decode_text
+from dpt.io._common.shapes import HARMLESS_SURPLUS, check_byte_count, volume_shape
+from dpt.io._volumes.data_files import find_data_files, split_header
+from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, parse_units, rescale
+from dpt.volumes import GridSpec, Volume
 
 _TYPES = {
     "MET_CHAR": "i1",
@@ -69,7 +72,7 @@ class _Header:
         return default if numbers is None else float(numbers[0])
 
 
-def _placement(header: _Header, axes: int, notices: list[str]) -> Floats | None:
+def _read_affine(header: _Header, axes: int, notices: list[str]) -> Floats | None:
     spacing = header.numbers(axes, "ElementSpacing", "ElementSize")
     if spacing is None:
         return None
@@ -89,43 +92,77 @@ def _placement(header: _Header, axes: int, notices: list[str]) -> Floats | None:
     return affine
 
 
-def read_metaimage(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
-    """A 2D image becomes one slice if it `may_be_flat`."""
+def _read_part(
+    path: Path, start: int, header: _Header, dtype: np.dtype, count: int, notices: list[str]
+) -> NDArray:
+    """Return the `count` values that one file holds from byte `start` on, or at its end if that is -1."""
+    needed, size = count * dtype.itemsize, path.stat().st_size
+    with path.open("rb") as file:
+        file.seek(max(start, 0))
+        if not header.flag("BinaryData", default=True):
+            words = decode_text(file.read()).replace(",", " ").split()
+            if len(words) != count:
+                raise ContractError(f"it holds {len(words):,} values, but the header describes {count:,}")
+            return np.array(words, dtype)
+        if header.flag("CompressedData"):
+            stream, most = zlib.decompressobj(zlib.MAX_WBITS | 32), needed + HARMLESS_SURPLUS + 1
+            content = stream.decompress(file.read(), most)
+            if len(content) < most and not stream.eof:
+                raise ContractError("it is truncated: the compressed data stop before their end")
+            check_byte_count(len(content), needed, notices)
+            return np.frombuffer(content, dtype, count)
+    start = max(size - needed, 0) if start == -1 else start
+    check_byte_count(size - start, needed, notices)
+    return np.memmap(path, dtype, "r", start, (count,))
+
+
+def read_metaimage(path: Path, *, may_be_flat: bool = False, mapped: bool = False) -> StoredVolume:
+    """Read a file. A 2D image becomes one slice if it `may_be_flat`.
+
+    With `mapped`, the values may be read-only and in the file's byte order. Raw, unscaled values in one
+    file are then a memory map, and may be of any size.
+    """
     lines, length = split_header(path, rb"(?i)ElementDataFile[ \t]*=[ \t]*LOCAL[ \t]*\r?\n")
     header = _Header(lines)
     axes = int(header.number("NDims", 3))
     sizes = header.numbers(axes, "DimSize")
     if sizes is None or (sizes % 1).any():
         raise ContractError("its header lacks a DimSize of whole numbers")
-    shape = volume_shape(sizes.tolist() + [1] * (may_be_flat and axes == 2))
+    shape = volume_shape(sizes.tolist() + ([1] if may_be_flat and axes == 2 else []), limited=not mapped)
     if header.number("ElementNumberOfChannels", 1) != 1:
         raise ContractError(f"it has {header.text('ElementNumberOfChannels')} values a voxel; one is needed")
     kind = header.text("ElementType").upper()
     if kind not in _TYPES:
         raise ContractError(f"its ElementType is {kind!r}; one of {', '.join(_TYPES)} is needed")
     big_endian = header.flag("BinaryDataByteOrderMSB", "ElementByteOrderMSB")
-    encoding = "zlib" if header.flag("CompressedData") else "raw"
+    dtype = np.dtype((">" if big_endian else "<") + _TYPES[kind])
     notices: list[str] = []
-    affine = _placement(header, axes, notices)
+    affine = _read_affine(header, axes, notices)
 
-    entry, skip = header.text("ElementDataFile"), int(header.number("HeaderSize", 0))
+    entry, count = header.text("ElementDataFile"), math.prod(shape)
     attached = entry.upper() == "LOCAL"
-    values = read_parts(
-        [path] if attached else data_files(path, entry, header.following, math.prod(shape)),
-        np.dtype((">" if big_endian else "<") + _TYPES[kind]),
-        shape,
-        encoding if header.flag("BinaryData", default=True) else "text",
-        notices,
-        start=skip if skip > 0 else length if attached else 0,
-        skip=min(skip, 0),
-    )
+    files = [path] if attached else find_data_files(path, entry, header.following, count)
+    start = int(header.number("HeaderSize", 0)) or (length if attached else 0)
+    if start < -1:
+        raise ContractError(f"its HeaderSize is {start}; -1 or more is needed")
+    if start == -1 and attached and header.flag("CompressedData"):
+        start = length
+    # Each part is copied at once, since a map holds its file open and a process may open only so many.
+    parts = (_read_part(file, start, header, dtype, count // len(files), notices) for file in files)
+    if len(files) > 1 or header.flag("CompressedData"):
+        volume_shape(shape[::-1])
+    if mapped and len(files) == 1:
+        values = next(parts).reshape(shape)
+    else:
+        copies = [np.array(part, dtype.newbyteorder("=")) for part in parts]
+        values = (copies[0] if len(copies) == 1 else np.concatenate(copies)).reshape(shape)
     slope = header.number("ElementToIntensityFunctionSlope", 1)
-    values = rescaled(values, slope, header.number("ElementToIntensityFunctionOffset", 0))
-    return StoredVolume(values, affine, stated_units(header.text("ElementUnits")), notices)
+    values = rescale(values, slope, header.number("ElementToIntensityFunctionOffset", 0))
+    return StoredVolume(values, affine, parse_units(header.text("ElementUnits")), notices)
 
 
-def write_metaimage(volume: Volume, path: Path) -> None:
-    grid, dtype = volume.grid, volume.values.dtype
+def make_metaimage_header(grid: GridSpec, units: str, dtype: DTypeLike) -> bytes:
+    """Return the header that raw little-endian voxels follow."""
     axes = grid.affine[:3, :3].T
     spacing = np.linalg.norm(axes, axis=1)
     fields = {
@@ -138,12 +175,14 @@ def write_metaimage(volume: Volume, path: Path) -> None:
         "Offset": grid.origin_mm,
         "ElementSpacing": spacing.tolist(),
         "DimSize": grid.shape[::-1],
-        "ElementUnits": [UNIT_NAMES.get(volume.units, "unknown")],
+        "ElementUnits": [UNIT_NAMES.get(units, "unknown")],
         "ElementType": [next(name for name, code in _TYPES.items() if np.dtype(code) == dtype)],
         "ElementDataFile": ["LOCAL"],
     }
+    return "".join(f"{name} = {' '.join(map(str, words))}\n" for name, words in fields.items()).encode()
+
+
+def write_metaimage(volume: Volume, path: Path) -> None:
     with path.open("wb") as file:
-        file.write(
-            "".join(f"{name} = {' '.join(map(str, words))}\n" for name, words in fields.items()).encode()
-        )
-        np.ascontiguousarray(volume.values, dtype.newbyteorder("<")).tofile(file)
+        file.write(make_metaimage_header(volume.grid, volume.units, volume.values.dtype))
+        np.ascontiguousarray(volume.values, volume.values.dtype.newbyteorder("<")).tofile(file)

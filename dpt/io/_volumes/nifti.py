@@ -4,39 +4,42 @@ import gzip
 import math
 import warnings
 from pathlib import Path
+from typing import BinaryIO
 
 import nibabel
 import numpy as np
+from nibabel.arrayproxy import ArrayProxy
+from numpy.typing import DTypeLike, NDArray
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry._views import RAS_TO_LPS
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import suffix
-from dpt.io._common.shapes import volume_shape
-from dpt.io._common.voxel_bytes import companion, read_voxels
-from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, is_sheared, rescaled, stated_units
-from dpt.volumes import Volume
+from dpt.io._common.shapes import DEFLATE_EXPANSION, HARMLESS_SURPLUS, check_byte_count, volume_shape
+from dpt.io._volumes.data_files import find_companion
+from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, is_sheared, parse_units, rescale
+from dpt.volumes import GridSpec, Volume
 
 _HEADERS = {348: nibabel.Nifti1Header, 540: nibabel.Nifti2Header}
 _LENGTH_UNITS = {1: "metres", 3: "microns"}
 _LONGEST_NIFTI1_AXIS = 32767
 
 
-def _encoding(path: Path) -> str:
-    if suffix(path) == ".img":  # Voxels come first, and may be anything.
-        return "raw"
+def _open(path: Path) -> BinaryIO | gzip.GzipFile:
+    """Browsers unpack or rename files, so the content decides. A .img starts with voxels of any value."""
     with path.open("rb") as file:
-        return "gzip" if file.read(2) == b"\x1f\x8b" else "raw"
+        packed = suffix(path) != ".img" and file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if packed else path.open("rb")
 
 
-def _other_half(path: Path, extension: str) -> Path:
+def _find_partner(path: Path, extension: str) -> Path:
     ending = suffix(path)
-    return companion(path, path.name[: -len(ending)] + extension + ending[len(extension) :])
+    return find_companion(path, path.name[: -len(ending)] + extension + ending[len(extension) :])
 
 
-def _header(path: Path) -> nibabel.Nifti1Header:
-    with gzip.open(path) if _encoding(path) == "gzip" else path.open("rb") as file:
+def _read_header(path: Path) -> nibabel.Nifti1Header:
+    with _open(path) as file:
         block = file.read(max(_HEADERS))
     for length, kind in _HEADERS.items():
         for order, code in (("little", "<"), ("big", ">")):
@@ -48,11 +51,11 @@ def _header(path: Path) -> nibabel.Nifti1Header:
     raise ContractError("it does not begin with a NIfTI header")
 
 
-def _usable(affine: Floats) -> bool:
+def _is_usable(affine: Floats) -> bool:
     return bool(np.isfinite(affine).all()) and np.linalg.matrix_rank(affine[:3, :3], rtol=1e-9) == 3
 
 
-def _qform(header: nibabel.Nifti1Header) -> Floats | None:
+def _read_qform(header: nibabel.Nifti1Header) -> Floats | None:
     if header["qform_code"] <= 0:
         return None
     header = header.copy()
@@ -61,15 +64,15 @@ def _qform(header: nibabel.Nifti1Header) -> Floats | None:
         affine = header.get_qform()
     except (ValueError, nibabel.spatialimages.HeaderDataError):
         return None
-    return affine if _usable(affine) else None
+    return affine if _is_usable(affine) else None
 
 
-def _placement(header: nibabel.Nifti1Header, shape: tuple[int, ...], notices: list[str]) -> Floats | None:
+def _read_affine(header: nibabel.Nifti1Header, shape: tuple[int, ...], notices: list[str]) -> Floats | None:
     """Return the affine in LPS and the file's unit: the sform, else the qform, else the voxel size."""
     # Analyze 7.5 has no magic, and other fields where NIfTI has its forms.
     if header["magic"].item()[:1] == b"n" and (header["sform_code"] > 0 or header["qform_code"] > 0):
-        qform, sform = _qform(header), header.get_sform()
-        if header["sform_code"] > 0 and _usable(sform):
+        qform, sform = _read_qform(header), header.get_sform()
+        if header["sform_code"] > 0 and _is_usable(sform):
             if qform is not None:
                 apart = np.abs(sform - qform)[:3] @ (*shape[::-1], 1)
                 if apart.max() > np.linalg.norm(sform[:3, :3], axis=0).min() / 2:
@@ -82,12 +85,31 @@ def _placement(header: nibabel.Nifti1Header, shape: tuple[int, ...], notices: li
         return RAS_TO_LPS @ qform
     notices.append("it states no orientation, so its axes were taken as LPS; left and right may be swapped")
     affine = np.diag([*np.abs(header["pixdim"][1:4].astype(np.float64)), 1.0])
-    return affine if _usable(affine) else None
+    return affine if _is_usable(affine) else None
+
+
+def _read_voxels(
+    path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int, notices: list[str]
+) -> NDArray:
+    needed = math.prod(shape) * dtype.itemsize
+    with _open(path) as file:
+        # nibabel allocates all that the header claims before it reads.
+        if offset + needed > path.stat().st_size * (
+            DEFLATE_EXPANSION if isinstance(file, gzip.GzipFile) else 1
+        ):
+            raise ContractError(f"it is truncated: the header describes {needed:,} bytes of voxels")
+        try:
+            values = ArrayProxy(file, (shape, dtype, offset), mmap=False, order="C").get_unscaled()
+        except OSError as error:
+            raise ContractError(f"it is truncated or damaged ({error})") from error
+        # Reading on to the end of a gzip stream is what checks its checksum.
+        check_byte_count(needed + len(file.read(HARMLESS_SURPLUS + 1)), needed, notices)
+    return values.astype(dtype.newbyteorder("="), copy=False)
 
 
 def read_nifti(path: Path) -> StoredVolume:
     paired = suffix(path).startswith((".hdr", ".img"))
-    header = _header(_other_half(path, ".hdr") if paired else path)
+    header = _read_header(_find_partner(path, ".hdr") if paired else path)
     if not 1 <= header["dim"][0] <= 7:
         raise ContractError(f"its header gives {header['dim'][0]} dimensions, so it is damaged")
     shape = volume_shape(header["dim"][1 : header["dim"][0] + 1].tolist())
@@ -95,38 +117,44 @@ def read_nifti(path: Path) -> StoredVolume:
     if dtype.kind not in "iuf":
         raise ContractError(f"its voxels are {header.get_value_label('datatype')}; real numbers are needed")
     notices: list[str] = []
-    affine = _placement(header, shape, notices)
+    affine = _read_affine(header, shape, notices)
     if affine is not None:
         affine[:3] *= mm_per(_LENGTH_UNITS.get(int(header["xyzt_units"]) & 7, "mm"), notices)
 
-    data = _other_half(path, ".img") if paired else path
+    data = _find_partner(path, ".img") if paired else path
     offset = max(header.get_data_offset(), 0 if paired else header.single_vox_offset)
-    with data.open("rb") as file:
-        values = read_voxels(file, dtype, math.prod(shape), _encoding(data), notices, skip=offset)
+    values = _read_voxels(data, shape, dtype, offset, notices)
     # As in the reference library, a number that is not finite counts as zero, and a slope of zero as none.
     scaling = [float(header[name]) for name in ("scl_slope", "scl_inter")]
     slope, intercept = np.nan_to_num(scaling, posinf=0, neginf=0).tolist()
     if slope:
-        values = rescaled(values, slope, intercept)
-    units = stated_units(header["intent_name"].item().decode("latin-1"))
-    return StoredVolume(values.reshape(shape), affine, units, notices)
+        values = rescale(values, slope, intercept)
+    units = parse_units(header["intent_name"].item().decode("latin-1"))
+    return StoredVolume(values, affine, units, notices)
 
 
-def write_nifti(volume: Volume, path: Path) -> None:
-    affine = RAS_TO_LPS @ volume.grid.affine
-    kind = nibabel.Nifti1Image if max(volume.grid.shape) <= _LONGEST_NIFTI1_AXIS else nibabel.Nifti2Image
-    image = kind(volume.values.T, affine, dtype=volume.values.dtype)
-    image.set_sform(affine, "scanner")
+def make_nifti_header(grid: GridSpec, units: str, dtype: DTypeLike) -> nibabel.Nifti1Header:
+    """Return the header of a single file, with a warning if the grid is sheared."""
+    affine = RAS_TO_LPS @ grid.affine
+    header = nibabel.Nifti1Header() if max(grid.shape) <= _LONGEST_NIFTI1_AXIS else nibabel.Nifti2Header()
+    header.set_data_shape(grid.shape[::-1])
+    header.set_data_dtype(dtype)
+    header.set_sform(affine, "scanner")
+    # This also sets the voxel size, so it is written even where its code marks it as unknown.
+    header.set_qform(affine, "unknown" if is_sheared(affine) else "scanner")
     if is_sheared(affine):
-        image.set_qform(None, "unknown")
         warnings.warn(
             "the grid is sheared, which NIfTI's sform holds but its qform cannot; programs built on ITK may "
             "refuse the file (NRRD has no such limit)",
-            stacklevel=3,
+            stacklevel=4,
         )
-    else:
-        image.set_qform(affine, "scanner")
-    image.header.set_xyzt_units("mm")
-    image.header["intent_name"] = UNIT_NAMES.get(volume.units, "")
+    header.set_xyzt_units("mm")
+    header["intent_name"] = UNIT_NAMES.get(units, "")
+    return header
+
+
+def write_nifti(volume: Volume, path: Path) -> None:
+    header = make_nifti_header(volume.grid, volume.units, volume.values.dtype)
+    kind = nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
     with gzip.GzipFile(path, "wb", 1, mtime=0) if suffix(path) == ".nii.gz" else path.open("wb") as file:
-        image.to_stream(file)
+        kind(volume.values.T, None, header).to_stream(file)

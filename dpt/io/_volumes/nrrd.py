@@ -1,46 +1,39 @@
 """NRRD, with its header attached (.nrrd) or detached (.nhdr)."""
 
+import bz2
+import gzip
+import io
 import math
 import re
+from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import nrrd
 import numpy as np
+from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import suffix
-from dpt.io._common.shapes import volume_shape
-from dpt.io._common.voxel_bytes import data_files, read_parts, split_header
+from dpt.io._common.shapes import check_byte_count, volume_shape
+from dpt.io._volumes.data_files import find_data_files, split_header
 from dpt.io._volumes.segments import find_segments, merge_layers
-from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, stated_units
-from dpt.volumes import Volume
+from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, parse_units
+from dpt.volumes import GridSpec, Volume
 
 _Header = dict[str, Any]
 
-_ENCODINGS = {
-    "raw": "raw",
-    **dict.fromkeys(("gz", "gzip"), "gzip"),
-    **dict.fromkeys(("bz2", "bzip2"), "bzip2"),
-    **dict.fromkeys(("txt", "text", "ascii"), "text"),
-}
-_INTEGER_BYTES = {
-    "char": 1,
-    "short": 2,
-    "int": 4,
-    "longlong": 8,
-    "int8": 1,
-    "int16": 2,
-    "int32": 4,
-    "int64": 8,
-}
+_DECOMPRESSORS: dict[str, Callable] = {"gz": gzip.open, "gzip": gzip.open, "bz2": bz2.open, "bzip2": bz2.open}
+_TEXT = ("txt", "text", "ascii")
+_CHUNK = 2**22
 _DATA_FILE = re.compile(r"(?i)\s*data ?file:")
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 
 
-def _tidied(name: str, value: str) -> str:
+def _tidy_field(name: str, value: str) -> str:
     """pynrrd wants spaces alone between numbers, and commas alone inside a vector."""
     if name in ("sizes", "spacings"):
         return value.replace(",", " ")
@@ -64,7 +57,7 @@ def _parse(lines: list[str]) -> tuple[_Header, dict[str, str], list[str]]:
         if value.startswith("="):
             pairs[name] = value[1:]
         elif colon:
-            fields.append(f"{name.lower()}:{_tidied(name.lower(), value)}")
+            fields.append(f"{name.lower()}:{_tidy_field(name.lower(), value)}")
     header = {name.replace(" ", ""): value for name, value in nrrd.read_header(fields or [""]).items()}
     for name in ("sizes", "type", "encoding"):
         if name not in header:
@@ -72,25 +65,43 @@ def _parse(lines: list[str]) -> tuple[_Header, dict[str, str], list[str]]:
     return header, pairs, lines[end:]
 
 
-def _dtype(header: _Header, encoding: str) -> np.dtype:
-    name = header["type"].lower()
-    integer = re.fullmatch(
-        r"(u|unsigned|signed)?(char|short|longlong|int\d*)(int|_t)?", name.replace(" ", "")
-    )
-    if integer and integer[2] in _INTEGER_BYTES:
-        dtype = np.dtype(f"{'u' if name.startswith('u') else 'i'}{_INTEGER_BYTES[integer[2]]}")
-    elif name in ("float", "double"):
-        dtype = np.dtype("f4" if name == "float" else "f8")
-    else:
-        raise ContractError(f"its type is {name!r}; an integer type, float or double is needed")
-    if dtype.itemsize == 1 or encoding == "text":
-        return dtype
-    if header.get("endian", "").lower() not in ("little", "big"):
-        raise ContractError("its header lacks 'endian: little' or 'endian: big'")
-    return dtype.newbyteorder(">" if header["endian"].lower() == "big" else "<")
+def _read_part(path: Path, start: int, header: _Header, count: int, notices: list[str]) -> NDArray:
+    """Return the `count` values that one file holds from byte `start` on."""
+    encoding, skip = header["encoding"].lower(), header.get("byteskip", 0)
+    if encoding not in ("raw", *_TEXT, *_DECOMPRESSORS):
+        raise ContractError(f"its encoding is {encoding!r}; raw, gzip, bzip2 or text is needed")
+    kind = header["type"].lower()
+    fields = {
+        "type": "signed char" if kind == "char" else kind,
+        "encoding": "text" if encoding in _TEXT else "raw",
+        "dimension": 1,
+        "sizes": np.array([count]),
+        "byteskip": skip,
+        "endian": header.get("endian", "none").lower(),
+    }
+    # pynrrd is handed plain bytes. On its own it expands a stream without limit, stops after the first
+    # member of one, skips bytes before decompressing as well as after, and refuses a trailing line end.
+    most = math.inf if skip < 0 or encoding in _TEXT else skip + 8 * count + _CHUNK
+    plain = io.BytesIO()
+    with path.open("rb") as file:
+        file.seek(start)
+        list(islice(file, max(header.get("lineskip", 0), 0)))
+        stream = _DECOMPRESSORS[encoding](file) if encoding in _DECOMPRESSORS else file
+        while plain.tell() < most and (chunk := stream.read(_CHUNK)):
+            plain.write(chunk.replace(b",", b" ") if encoding in _TEXT else chunk)
+    content = plain.getvalue()
+    try:
+        values = nrrd.read_data(fields, io.BytesIO(content))
+    except KeyError:
+        raise ContractError(f"its type is {kind!r}; an integer type, float or double is needed") from None
+    except (ValueError, nrrd.NRRDError) as error:
+        raise ContractError(f"it is truncated, or its header does not fit its voxels ({error})") from error
+    if skip >= 0 and encoding not in _TEXT:
+        check_byte_count(len(content) - skip, values.nbytes, notices)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
-def _spatial_axes(header: _Header) -> list[int]:
+def _find_spatial_axes(header: _Header) -> list[int]:
     sizes = header["sizes"]
     if header.get("dimension", len(sizes)) != len(sizes):
         raise ContractError(f"its dimension is {header['dimension']}, but it gives {len(sizes)} sizes")
@@ -104,7 +115,7 @@ def _spatial_axes(header: _Header) -> list[int]:
     return np.flatnonzero(spatial).tolist()
 
 
-def _placement(header: _Header, axes: list[int], notices: list[str]) -> Floats | None:
+def _read_affine(header: _Header, axes: list[int], notices: list[str]) -> Floats | None:
     affine, count = np.eye(4), len(axes)
     origin = header.get("spaceorigin", (0, 0, 0))[:3]
     affine[: len(origin), 3] = origin
@@ -143,7 +154,7 @@ def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
     elif length == path.stat().st_size and not any(map(_DATA_FILE.match, lines)):
         raise ContractError("it is truncated, or is not NRRD: no voxels follow its header")
     header, pairs, listed = _parse(lines)
-    axes, sizes = _spatial_axes(header), header["sizes"].tolist()
+    axes, sizes = _find_spatial_axes(header), header["sizes"].tolist()
     flat = may_be_flat and len(sizes) == len(axes) == 2
     others = [1] if flat else [size for axis, size in enumerate(sizes) if axis not in axes]
     names = find_segments(pairs)
@@ -151,36 +162,32 @@ def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
     shape = (*volume_shape([sizes[axis] for axis in axes] + others), layers)
     if len(axes) < 3 and not flat:
         raise ContractError(f"it has {len(axes)} axes in space; a 3D volume is needed")
-    encoding = _ENCODINGS.get(header["encoding"].lower())
-    if encoding is None:
-        raise ContractError(f"its encoding is {header['encoding']!r}; raw, gzip, bzip2 or text is needed")
     notices: list[str] = []
-    affine = _placement(header, axes[:3], notices)
-    detached = "datafile" in header
-    values = read_parts(
-        data_files(path, header["datafile"], listed, math.prod(shape)) if detached else [path],
-        _dtype(header, encoding),
-        shape,
-        encoding,
-        notices,
-        start=0 if detached else length,
-        lines=header.get("lineskip", 0),
-        skip=header.get("byteskip", 0),
-    )
+    affine = _read_affine(header, axes[:3], notices)
+    files, start = [path], length
+    if "datafile" in header:
+        files, start = find_data_files(path, header["datafile"], listed, math.prod(shape)), 0
+    parts = [_read_part(file, start, header, math.prod(shape) // len(files), notices) for file in files]
+    values = (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(shape)
     values, segments = merge_layers(np.moveaxis(values, -1, 0), names)
-    return StoredVolume(values, affine, stated_units(header.get("sampleunits", "")), notices, segments)
+    return StoredVolume(values, affine, parse_units(header.get("sampleunits", "")), notices, segments)
+
+
+def make_nrrd_header(grid: GridSpec, units: str) -> _Header:
+    """Return the fields for `nrrd.write`, without an encoding."""
+    header = {
+        "space": "left-posterior-superior",
+        "space directions": grid.affine[:3, :3].T,
+        "space origin": np.array(grid.origin_mm),
+        "space units": ["mm"] * 3,
+        "kinds": ["domain"] * 3,
+    }
+    if units in UNIT_NAMES:
+        header["sample units"] = UNIT_NAMES[units]
+    return header
 
 
 def write_nrrd(volume: Volume, path: Path) -> None:
-    header = {
-        "space": "left-posterior-superior",
-        "space directions": volume.grid.affine[:3, :3].T,
-        "space origin": np.array(volume.grid.origin_mm),
-        "space units": ["mm"] * 3,
-        "kinds": ["domain"] * 3,
-        "encoding": "gzip",
-    }
-    if volume.units in UNIT_NAMES:
-        header["sample units"] = UNIT_NAMES[volume.units]
+    header = make_nrrd_header(volume.grid, volume.units) | {"encoding": "gzip"}
     with path.open("wb") as file:
         nrrd.write(file, volume.values, header, compression_level=1, index_order="C")

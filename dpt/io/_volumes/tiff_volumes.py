@@ -4,6 +4,7 @@ import math
 import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -15,17 +16,17 @@ from dpt.io._common.formats import VOLUME_TAG
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.own_json import parse_record, record_text
 from dpt.io._common.shapes import volume_shape
-from dpt.io._common.tiff_files import opened_tiff, pages_shape, read_pages
-from dpt.io._volumes.volume_headers import StoredVolume, is_sheared, stated_units
-from dpt.volumes import Volume
+from dpt.io._common.tiff_files import open_tiff, pages_shape, read_pages
+from dpt.io._volumes.volume_headers import StoredVolume, is_sheared, parse_units
+from dpt.volumes import GridSpec, Volume
 
 
-def _own_geometry(tiff: tifffile.TiffFile) -> tuple[Floats, str] | None:
+def _read_own_geometry(tiff: tifffile.TiffFile) -> tuple[Floats, str] | None:
     text = tiff.pages.first.tags.valueof(VOLUME_TAG)
     if not isinstance(text, str) or "dpt-volume" not in text:
         return None
     record = parse_record(text, "volume")
-    return finite_array("its affine", record["affine"], (4, 4)), stated_units(record["units"])
+    return finite_array("its affine", record["affine"], (4, 4)), parse_units(record["units"])
 
 
 def _stated_spacing(tiff: tifffile.TiffFile, notices: list[str]) -> list[float] | None:
@@ -48,8 +49,8 @@ def _stated_spacing(tiff: tifffile.TiffFile, notices: list[str]) -> list[float] 
 
 
 def read_tiff(path: Path) -> StoredVolume:
-    with opened_tiff(path) as tiff:
-        own, values = _own_geometry(tiff), read_pages(tiff)
+    with open_tiff(path) as tiff:
+        own, values = _read_own_geometry(tiff), read_pages(tiff)
         # dpt's own stack of one slice is a single page.
         shape = volume_shape((*values.shape[::-1], 1) if own else values.shape[::-1])
         stored = StoredVolume(values.reshape(shape), None)
@@ -64,7 +65,7 @@ def read_tiff_slices(files: list[Path]) -> StoredVolume:
     """Stack one-page files, in the order given."""
     slices = []
     for path in files:
-        with opened_tiff(path) as tiff:
+        with open_tiff(path) as tiff:
             sizes = pages_shape(tiff)
             if math.prod(sizes[:-2]) != 1:
                 raise ContractError("it is a stack itself; name that file, or keep only slices in its folder")
@@ -72,10 +73,10 @@ def read_tiff_slices(files: list[Path]) -> StoredVolume:
             slices.append(read_pages(tiff).reshape(sizes[-2:]))
             if slices[-1].shape != slices[0].shape:
                 raise ContractError(f"its shape is {sizes[-2:]}, but {files[0].name} has {slices[0].shape}")
-    return StoredVolume(np.stack(slices), None, notices=_skipped_numbers(files))
+    return StoredVolume(np.stack(slices), None, notices=_check_numbering(files))
 
 
-def _skipped_numbers(files: list[Path]) -> list[str]:
+def _check_numbering(files: list[Path]) -> list[str]:
     numbered = [re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", path.stem) for path in files]
     names = [match for match in numbered if match]
     if len(names) < len(files) or len({(match[1], match[3]) for match in names}) > 1:
@@ -87,24 +88,26 @@ def _skipped_numbers(files: list[Path]) -> list[str]:
     ]
 
 
-def write_tiff(volume: Volume, path: Path) -> None:
-    """Write ImageJ's voxel size for other programs, and the whole geometry in a tag of our own."""
-    affine = volume.grid.affine
+def make_tiff_options(grid: GridSpec, units: str) -> dict[str, Any]:
+    """Return keywords for `tifffile.imwrite`: ImageJ's voxel size, and the whole geometry in dpt's tag."""
+    affine = grid.affine
     if is_sheared(affine):
         warnings.warn(
             "the grid is sheared, which TIFF cannot hold; dpt reads the shear back from a tag of its own, "
             "but other programs will show the volume distorted (NRRD has no such limit)",
-            stacklevel=3,
+            stacklevel=4,
         )
     hx, hy, hz = np.linalg.norm(affine[:3, :3], axis=0).tolist()
-    record = record_text("volume", affine=affine.tolist(), units=volume.units)
-    tifffile.imwrite(
-        path,
-        volume.values,
-        photometric="minisblack",
-        description=tifffile.imagej_description(volume.grid.shape, axes="ZYX", spacing=hz, unit="mm"),
-        metadata=None,
-        resolution=(1 / hx, 1 / hy),
-        resolutionunit="none",
-        extratags=[(VOLUME_TAG, "s", 0, record, True)],
-    )
+    record = record_text("volume", affine=affine.tolist(), units=units)
+    return {
+        "photometric": "minisblack",
+        "description": tifffile.imagej_description(grid.shape, axes="ZYX", spacing=hz, unit="mm"),
+        "metadata": None,
+        "resolution": (1 / hx, 1 / hy),
+        "resolutionunit": "none",
+        "extratags": [(VOLUME_TAG, "s", 0, record, True)],
+    }
+
+
+def write_tiff(volume: Volume, path: Path) -> None:
+    tifffile.imwrite(path, volume.values, **make_tiff_options(volume.grid, volume.units))

@@ -3,6 +3,8 @@
 Each format's module is imported when it is needed, since their libraries are slow to import.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from importlib import resources
@@ -16,6 +18,7 @@ from dpt._arguments import finite_array, one_of, positive_tuple
 from dpt._whole_files import check_writable, whole_file
 from dpt.contracts import ContractError
 from dpt.io._common.formats import METAIMAGE, NIFTI, NRRD, TIFF, is_dicom, marked_volume_format
+from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix, warn_of
 from dpt.io._common.shapes import volume_shape, without_spare_axes
@@ -37,7 +40,7 @@ _ARCHIVES = (".zip", ".7z", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _SMALLEST_LIKELY_MM = 2.0
 
 
-def _folder_format(folder: Path) -> str:
+def _detect_folder_format(folder: Path) -> str:
     if any(map(is_dicom, files_in(folder))):
         return "DICOM"
     nested = any(path.is_dir() for path in folder.iterdir())
@@ -52,7 +55,7 @@ def _folder_format(folder: Path) -> str:
 def volume_format(path: Path) -> str:
     """Name the format by its mark, else by the extension. DICOM is what is left: it may have neither."""
     if path.is_dir():
-        return _folder_format(path)
+        return _detect_folder_format(path)
     if suffix(path) in _ARCHIVES:
         raise ContractError("it is an archive; unpack it, and name the folder or file inside")
     return marked_volume_format(path) or _FORMATS.get(suffix(path), "DICOM")
@@ -86,10 +89,12 @@ def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:
     return read_tiff(path) if kind == "TIFF" else read_tiff_slices(files_in(path, TIFF))
 
 
-def _grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None) -> GridSpec:
+def _make_grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None) -> GridSpec:
     if stored.affine is None:
         if spacing_mm is None:
-            raise ContractError("it gives no voxel size; state spacing_mm (--spacing on the command line)")
+            raise MissingArgumentError(
+                "it gives no voxel size; state spacing_mm (--spacing on the command line)", ["spacing_mm"]
+            )
         return GridSpec(stored.values.shape, spacing_mm)
     affine = finite_array("its geometry", stored.affine)
     steps = np.array(positive_tuple("its voxel size", np.linalg.norm(affine[:3, :3], axis=0), 3))
@@ -126,7 +131,7 @@ def read_with_segments(
     # Damaged numbers overflow on their way to being refused.
     with reading(found, kind), np.errstate(all="ignore"):
         stored = _read(found, kind, series)
-        grid, values = _grid(stored, spacing), stored.values
+        grid, values = _make_grid(stored, spacing), stored.values
         if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
             stored.notices.append(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
         if units is not None and stored.units not in (units, "unknown"):
@@ -190,7 +195,7 @@ def check_volume_output(path: PathLike) -> Path:
     return check_writable(path)
 
 
-def _writer(kind: str) -> Callable[[Volume, Path], None]:
+def _import_writer(kind: str) -> Callable[[Volume, Path], None]:
     if kind == "NIfTI":
         from dpt.io._volumes.nifti import write_nifti
 
@@ -224,4 +229,4 @@ def save_volume(volume: Volume, path: PathLike) -> None:
         dtype = np.dtype("u1" if dtype.kind == "b" else "f4" if dtype.itemsize <= 4 else "f8")
     stored = dataclasses.replace(volume, values=volume.values.astype(dtype, copy=False))
     with whole_file(target) as draft:
-        _writer(_FORMATS[suffix(target)])(stored, draft)
+        _import_writer(_FORMATS[suffix(target)])(stored, draft)

@@ -30,7 +30,7 @@ class StoredVolume:
     segments: list[Segment] = field(default_factory=list)
 
 
-def stated_units(text: str) -> str:
+def parse_units(text: str) -> str:
     """Return the `Volume` units that a header's words for its values stand for."""
     words = text.strip().strip('"').casefold()
     if words == "hu" or words.startswith("hounsfield"):
@@ -38,7 +38,7 @@ def stated_units(text: str) -> str:
     return "per_mm" if words in ("1/mm", "/mm", "mm^-1", "mm-1", "per_mm") else "unknown"
 
 
-def rescaled(values: NDArray, slope: float, intercept: float) -> NDArray:
+def rescale(values: NDArray, slope: float, intercept: float) -> NDArray:
     """Return `slope * values + intercept`, in FP32 unless it changes nothing or the values are FP64."""
     if (slope, intercept) == (1, 0):
         return values
