@@ -37,8 +37,8 @@ ARM_TAGS = {
 
 @pytest.fixture
 def load(tmp_path):
-    def write_and_load(tags, values=COUNTS, photometric="MONOCHROME2", **facts):
-        return load_radiograph(write_radiograph(tmp_path / "IM0001", values, photometric, **tags), **facts)
+    def write_and_load(tags, values=COUNTS, photometric="MONOCHROME2", **options):
+        return load_radiograph(write_radiograph(tmp_path / "IM0001", values, photometric, **tags), **options)
 
     return write_and_load
 
@@ -132,9 +132,9 @@ def test_view_position_and_patient_orientation_place_a_plain_film(load, position
         ({"PositionerSecondaryAngle": None}, "angles_deg", (30, -20)),
     ],
 )
-def test_a_missing_fact_is_asked_for_by_name_and_then_used(load, change, keyword, value):
+def test_a_missing_tag_is_asked_for_by_name_and_then_used(load, change, keyword, value):
     image = load(ARM_TAGS | change)
-    assert image.views is None and f"give {keyword} (" in image.notices[-1]
+    assert image.views is None and f"give `{keyword}`" in image.notices[-1]
     assert_same_rays(load(ARM_TAGS | change, **{keyword: value}).views, [carm_view(30, -20, **ARM)])
 
 
@@ -222,7 +222,7 @@ def test_plain_images_become_depths_and_say_what_was_assumed(tmp_path, name, wri
     image = load_radiograph(tmp_path / name)
     assert image.depths.dtype == np.float32 and image.depths.flags.c_contiguous
     np.testing.assert_allclose(image.depths[0], DEPTHS, atol=1e-5)
-    assert image.views is None and any("pixels (--pixels)" in notice for notice in image.notices)
+    assert image.views is None and any("give `pixels`" in notice for notice in image.notices)
 
 
 def test_a_grey_picture_saved_in_colour_can_be_declared_bone_bright(tmp_path):

@@ -29,9 +29,9 @@ TEXTS = {
 
 @pytest.fixture
 def load(tmp_path):
-    def write_and_load(content, name="geometry.txt", **facts):
+    def write_and_load(content, name="geometry.txt", **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_views(tmp_path / name, **facts)
+        return load_views(tmp_path / name, **options)
 
     return write_and_load
 
@@ -191,10 +191,10 @@ def test_astra_vectors_are_told_from_matrices_or_the_layout_is_asked_for(load, p
 
 
 @pytest.mark.parametrize(
-    ("text", "facts", "words"),
+    ("text", "options", "words"),
     [
-        (RTK, {}, r"shape \(--detector-size\) and spacing_mm \(--pixel-size\)"),
-        (CALIBRATION, {}, "spacing_mm .* or source_to_detector_mm"),
+        (RTK, {}, "`shape` and `spacing_mm`"),
+        (CALIBRATION, {}, "`spacing_mm` or `source_to_detector_mm`"),
         (CALIBRATION, {"shape": (8, 5), "spacing_mm": 1}, r"\(5, 8\), but .* \(8, 5\)"),
         (CALIBRATION.replace("0.6,0,0.8\n", ""), {}, "'rotation'"),
         (as_text(MATRICES[0]), DETECTOR, "in_front_mm"),
@@ -211,9 +211,9 @@ def test_astra_vectors_are_told_from_matrices_or_the_layout_is_asked_for(load, p
     ],
     ids=range(15),
 )
-def test_a_missing_or_unclear_fact_is_named_with_the_file(load, text, facts, words):
+def test_a_missing_or_unclear_option_is_named_with_the_file(load, text, options, words):
     with pytest.raises(ContractError, match=rf"geometry\.txt: .*{words}"):
-        load(text, **facts)
+        load(text, **options)
 
 
 def test_columns_with_astras_names_may_come_in_any_order(load):
@@ -224,11 +224,11 @@ def test_columns_with_astras_names_may_come_in_any_order(load):
 
 @pytest.mark.parametrize("name", ["views.json", "scan.xtekct", "camera.txt"])
 def test_comment_lines_change_nothing(load, name):
-    text, facts = TEXTS[name]
-    assert load("# Room 2\n" + text.replace("\n", "\n  # checked\n"), **facts) == load(text, **facts)
+    text, options = TEXTS[name]
+    assert load("# Room 2\n" + text.replace("\n", "\n  # checked\n"), **options) == load(text, **options)
 
 
-def test_a_stated_fact_that_changes_nothing_is_reported(load):
+def test_an_option_that_changes_nothing_is_reported(load):
     with pytest.warns(UserWarning, match="spacing_mm .* no effect"):
         load(NIKON, spacing_mm=1)
 
@@ -250,8 +250,8 @@ def test_an_array_of_objects_is_never_unpickled(tmp_path):
     ids=["CRLF and mark", "CR and UTF-16", "blanks"],
 )
 def test_text_as_people_save_it_gives_the_same_views(load, name, saved):
-    text, facts = TEXTS[name]
-    assert load(saved(text), f"géométrie à {name.upper()}", **facts) == load(text, name, **facts)
+    text, options = TEXTS[name]
+    assert load(saved(text), f"géométrie à {name.upper()}", **options) == load(text, name, **options)
 
 
 @pytest.mark.parametrize(
@@ -269,5 +269,5 @@ def test_text_as_people_save_it_gives_the_same_views(load, name, saved):
     ids=["commas", "tabs", "semicolons", "decimal commas", "comments", "spreadsheet", "quotes", "brackets"],
 )
 def test_numbers_as_people_spell_them_give_the_same_views(load, spelled):
-    text, facts = TEXTS["matrices.txt"]
-    assert load(spelled(text), **facts) == load(text, **facts)
+    text, options = TEXTS["matrices.txt"]
+    assert load(spelled(text), **options) == load(text, **options)

@@ -18,27 +18,6 @@ from dpt.contracts import ContractError
 LAYOUTS = ("matrices", "cone_vec", "parallel3d_vec")
 
 
-FLAGS = {
-    "angles_deg": "--angles",
-    "dark": "--dark",
-    "detector_origin_mm": "--detector-origin",
-    "flat": "--flat",
-    "geometry": "--geometry",
-    "in_front_mm": "--in-front",
-    "layout": "--layout",
-    "pixels": "--pixels",
-    "shape": "--detector-size",
-    "source_to_detector_mm": "--source-to-detector",
-    "source_to_isocentre_mm": "--source-to-isocentre",
-    "spacing_mm": "--pixel-size",
-}
-
-
-def named(*keywords: str, joiner: str = "and") -> str:
-    """Name facts both as Python's keywords and as the command line's flags."""
-    return f" {joiner} ".join(f"{keyword} ({FLAGS[keyword]})" for keyword in keywords)
-
-
 class MissingArgumentError(ContractError):
     """A file lacks something that the caller can give.
 
@@ -75,14 +54,18 @@ class GeometryOptions:
     def require(self, *arguments: str) -> None:
         if missing := [name for name in arguments if getattr(self, name) is None]:
             raise MissingArgumentError(
-                f"the file does not describe the detector fully; give {named(*missing)}", missing
+                f"the file does not describe the detector fully; give {quote_names(*missing)}", missing
             )
 
     def unused(self, *used: str) -> list[str]:
         """Return a notice of the options that were given and not `used`, lest they seem to have applied."""
         harmless = {"shape", "in_front_mm", "isocentre_mm", "image_spacing_mm", "image_origin_mm", *used}
         names = [f.name for f in fields(self) if f.name not in harmless and getattr(self, f.name) is not None]
-        return [f"{named(*names)} had no effect, since the geometry is complete without it"] if names else []
+        return (
+            [f"{quote_names(*names)} had no effect, since the geometry is complete without it"]
+            if names
+            else []
+        )
 
 
 def check_options(**given: Any) -> GeometryOptions:

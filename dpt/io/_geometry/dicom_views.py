@@ -1,5 +1,7 @@
 """The views that DICOM's standard tags describe."""
 
+from __future__ import annotations
+
 import numpy as np
 from pydicom import Dataset
 
@@ -8,7 +10,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View, carm_view
 from dpt.geometry._steps import middle_of
 from dpt.io._common.dicom_files import frame_tag
-from dpt.io._common.facts import Facts, named
+from dpt.io._common.geometry_options import GeometryOptions
 
 # The primary angle that puts the detector against each side of the patient.
 _VIEW_POSITIONS = {"PA": 0.0, "LL": 90.0, "AP": 180.0, "RL": -90.0}
@@ -92,14 +94,14 @@ def _hanging(dataset: Dataset, view: View, notices: list[str]) -> Floats:
     if np.abs(chosen).max(axis=1).min() < 0.1:
         raise ContractError(
             f"its PatientOrientation, {'/'.join(letters)}, names a direction along the beam; "
-            f"check {named('angles_deg')}"
+            f"check `angles_deg`"
         )
     return np.sign(chosen)
 
 
-def _distances(dataset: Dataset, frame: int, facts: Facts) -> tuple[float | None, float | None]:
-    far = facts.source_to_detector_mm or _length(dataset, frame, "DistanceSourceToDetector")
-    near = facts.source_to_isocentre_mm or _length(
+def _distances(dataset: Dataset, frame: int, options: GeometryOptions) -> tuple[float | None, float | None]:
+    far = options.source_to_detector_mm or _length(dataset, frame, "DistanceSourceToDetector")
+    near = options.source_to_isocentre_mm or _length(
         dataset, frame, "DistanceSourceToIsocenter", "DistanceSourceToPatient"
     )
     if magnification := _length(dataset, frame, "EstimatedRadiographicMagnificationFactor"):
@@ -108,13 +110,15 @@ def _distances(dataset: Dataset, frame: int, facts: Facts) -> tuple[float | None
 
 
 def tagged_views(
-    dataset: Dataset, shape: tuple[int, ...], pitch: tuple[float, ...] | None, facts: Facts
+    dataset: Dataset, shape: tuple[int, ...], pitch: tuple[float, ...] | None, options: GeometryOptions
 ) -> tuple[tuple[View, ...] | None, tuple[str, ...], list[str]]:
     """Return a view for each frame, or else the keywords that are missing; and notices."""
     frames, rows, columns = shape
-    pitch = facts.spacing_mm or pitch
-    angles = _angles(dataset, frames) if facts.angles_deg is None else np.tile(facts.angles_deg, (frames, 1))
-    distances = [_distances(dataset, frame, facts) for frame in range(frames)]
+    pitch = options.spacing_mm or pitch
+    angles = (
+        _angles(dataset, frames) if options.angles_deg is None else np.tile(options.angles_deg, (frames, 1))
+    )
+    distances = [_distances(dataset, frame, options) for frame in range(frames)]
     known = {
         "spacing_mm": pitch is not None,
         "source_to_detector_mm": all(far for _, far in distances),
@@ -132,7 +136,7 @@ def tagged_views(
         upright = carm_view(
             primary,
             secondary,
-            isocentre_mm=facts.isocentre_mm or (0, 0, 0),
+            isocentre_mm=options.isocentre_mm or (0, 0, 0),
             source_to_isocentre_mm=near,
             source_to_detector_mm=far,
         )

@@ -1,5 +1,7 @@
 """RTK's circular geometry XML. It places the detector in mm and leaves its pixels to the images."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -12,7 +14,7 @@ from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, ParallelGeometry, View
 from dpt.geometry._steps import all_parallel, middle_of
-from dpt.io._common.facts import Facts, named, stated
+from dpt.io._common.geometry_options import GeometryOptions, check_options
 from dpt.io._common.number_tables import number
 from dpt.io._common.shapes import check_view_count
 
@@ -28,14 +30,14 @@ _DETECTOR = "<!-- Images of {} rows and {} columns, centred, with spacing {!r} {
 _DETECTOR_PATTERN = re.compile(re.sub(r"\{.*?\}", r"(\\S{1,30})", _DETECTOR))
 
 
-def _turn(axis: int, degrees: float) -> Floats:
+def _rotation(axis: int, degrees: float) -> Floats:
     sine, cosine = np.sin(np.radians(degrees)), np.cos(np.radians(degrees))
     return np.roll([[1, 0, 0], [0, cosine, -sine], [0, sine, cosine]], (axis, axis), (0, 1))
 
 
 def _axes(values: dict[str, float]) -> Floats:
     gantry, out_of_plane, in_plane = (values[name] for name in _ANGLES)
-    return _turn(1, gantry) @ _turn(0, out_of_plane) @ _turn(2, in_plane)
+    return _rotation(1, gantry) @ _rotation(0, out_of_plane) @ _rotation(2, in_plane)
 
 
 def _matrix(values: dict[str, float]) -> Floats:
@@ -50,7 +52,7 @@ def _matrix(values: dict[str, float]) -> Floats:
     return from_source
 
 
-def _stated_in(parent: Element, where: str) -> dict[str, float]:
+def _read_parameters(parent: Element, where: str) -> dict[str, float]:
     values = {}
     for element in parent:
         if element.tag in _PARAMETERS:
@@ -64,7 +66,7 @@ def _stated_in(parent: Element, where: str) -> dict[str, float]:
     return values
 
 
-def _matching(readings: list[dict[str, float]], text: str, where: str) -> dict[str, float]:
+def _match_matrix(readings: list[dict[str, float]], text: str, where: str) -> dict[str, float]:
     """Return the first reading of a projection's parameters that gives its written matrix."""
     words = text.split() if len(text.split()) == 12 else text.replace(",", " ").split()
     written = [number(word.strip(","), f"Matrix{where}") for word in words]
@@ -74,26 +76,26 @@ def _matching(readings: list[dict[str, float]], text: str, where: str) -> dict[s
     raise ContractError(f"Matrix{where} disagrees with its angles, distances and offsets")
 
 
-def _projections(root: Element, notices: list[str]) -> list[dict[str, float]]:
+def _read_projections(root: Element, notices: list[str]) -> list[dict[str, float]]:
     elements = root.findall("Projection")
     check_view_count(len(elements))
-    shared = dict.fromkeys(_PARAMETERS, 0.0) | _stated_in(root, "")
+    shared = dict.fromkeys(_PARAMETERS, 0.0) | _read_parameters(root, "")
     projections: list[dict[str, float]] = []
-    doubts = []
+    omissions = []
     for index, element in enumerate(elements):
         where = f" of projection {index}"
-        own = _stated_in(element, where)
-        # RTK writes a value at the root or in every projection, but reads one as lasting until restated.
-        values, lasting = shared | own, (projections or [shared])[-1] | own
+        own = _read_parameters(element, where)
+        # RTK writes a value at the root or in every projection, but reads one as holding until the next.
+        values, inherited = shared | own, (projections or [shared])[-1] | own
         if (text := element.findtext("Matrix")) is not None:
-            values = _matching([values, lasting], text, where)
-        elif differing := [name for name in values if values[name] != lasting[name]]:
-            doubts.append(
+            values = _match_matrix([values, inherited], text, where)
+        elif differing := [name for name in values if values[name] != inherited[name]]:
+            omissions.append(
                 f"projection {index} leaves out {differing[0]}, which is taken as {values[differing[0]]:g} "
                 "and not as in the projection before"
             )
         projections.append(values)
-    notices += doubts[:1]
+    notices += omissions[:1]
     return projections
 
 
@@ -109,25 +111,27 @@ def _parse(text: str) -> Element:
     return root
 
 
-def read_rtk(text: str, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
-    notices = facts.unused("spacing_mm", "detector_origin_mm")
-    projections = _projections(_parse(text), notices)
-    shape, pitch, first_pixel = facts.shape, facts.spacing_mm, facts.detector_origin_mm
-    if noted := _DETECTOR_PATTERN.search(text):
-        own = stated(shape=(int(noted[1]), int(noted[2])), spacing_mm=(float(noted[3]), float(noted[4])))
+def read_rtk(text: str, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
+    notices = options.unused("spacing_mm", "detector_origin_mm")
+    projections = _read_projections(_parse(text), notices)
+    shape, pitch, first_pixel = options.shape, options.spacing_mm, options.detector_origin_mm
+    if comment := _DETECTOR_PATTERN.search(text):
+        saved = check_options(
+            shape=(int(comment[1]), int(comment[2])), spacing_mm=(float(comment[3]), float(comment[4]))
+        )
         # The pitch of other images, binned perhaps, is not known.
-        if shape in (None, own.shape):
-            shape, pitch = own.shape, pitch or own.spacing_mm
-    if pitch is None or not noted:
-        pitch, first_pixel = pitch or facts.image_spacing_mm, first_pixel or facts.image_origin_mm
-    Facts(shape, pitch).require("shape", "spacing_mm")
+        if shape in (None, saved.shape):
+            shape, pitch = saved.shape, pitch or saved.spacing_mm
+    if pitch is None or not comment:
+        pitch, first_pixel = pitch or options.image_spacing_mm, first_pixel or options.image_origin_mm
+    GeometryOptions(shape, pitch).require("shape", "spacing_mm")
     assert shape is not None and pitch is not None
     if first_pixel is None:
         first_pixel = tuple(-np.multiply(pitch, np.subtract(shape[::-1], 1)) / 2)
-        if not noted:
+        if not comment:
             notices.append(
-                f"the images are taken to be centred on RTK's detector origin; if not, give "
-                f"{named('detector_origin_mm')}"
+                "the images are taken to be centred on RTK's detector origin; if not, give "
+                "`detector_origin_mm`"
             )
     views: list[View] = []
     for values in projections:
@@ -142,13 +146,13 @@ def read_rtk(text: str, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
     return tuple(views), notices
 
 
-def _parameters(view: View) -> dict[str, float]:
+def _parameters_from_view(view: View) -> dict[str, float]:
     if abs(np.dot(view.u, view.v)) > 1e-6:
         raise ContractError("views holds a skewed detector, which RTK cannot describe; save as .json")
     axes = np.column_stack([view.u, view.v, np.cross(view.u, view.v)])
     # Each angle is taken from what the ones before leave over, so gimbal lock does no harm.
     gantry = np.degrees(np.arctan2(axes[0, 2], axes[2, 2]))
-    rest = _turn(1, gantry).T @ axes
+    rest = _rotation(1, gantry).T @ axes
     angles = (gantry, *np.degrees(np.arctan2(-rest[(1, 0), (2, 1)], rest[(2, 0), (2, 0)])))
     middle = middle_of(view) @ axes
     if isinstance(view, DetectorGeometry):
@@ -166,14 +170,14 @@ def _parameters(view: View) -> dict[str, float]:
     )
 
 
-def rtk_text(views: Sequence[View]) -> str:
+def format_rtk(views: Sequence[View]) -> str:
     all_parallel(views, "an RTK geometry")
     first = views[0]
     if any(v.shape != first.shape or not np.allclose(v.spacing_mm, first.spacing_mm, 1e-6, 0) for v in views):
         raise ContractError("views differ in shape or pitch, which RTK cannot describe; save as .json")
     lines = ['<?xml version="1.0"?>', "<!DOCTYPE RTKGEOMETRY>", f'<{_ROOT} version="3">']
     lines.append("  " + _DETECTOR.format(*first.shape, *first.spacing_mm))
-    for values in map(_parameters, views):
+    for values in map(_parameters_from_view, views):
         lines.append("  <Projection>")
         lines += [f"    <{name}>{value!r}</{name}>" for name, value in values.items()]
         rows = ["      " + " ".join(map(repr, row)) for row in _matrix(values).tolist()]

@@ -1,4 +1,6 @@
-"""Geometry files, whose format is told from their content."""
+"""Geometry files, whose format is recognised from their content."""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Iterable
@@ -11,41 +13,41 @@ from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import views_of_any_shape
-from dpt.io._common.facts import Facts, stated
+from dpt.io._common.geometry_options import GeometryOptions, check_options
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.own_json import is_json, parse_record, record_text, view_records, views_from_records
 from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix, warn_of
 from dpt.io._geometry.view_tables import views_from_table, views_from_text
 
 
-def _read(path: Path, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+def _read(path: Path, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
     if suffix(path) == ".npy":
-        return views_from_table(read_npy(path, []), facts)
+        return views_from_table(read_npy(path, []), options)
     text = read_text(path)
     if is_json(path, text):
-        return views_from_records(parse_record(text, "views").get("views")), facts.unused()
+        return views_from_records(parse_record(text, "views").get("views")), options.unused()
     if text.lstrip().startswith("<"):
         from dpt.io._geometry.rtk import read_rtk
 
-        return read_rtk(text, facts)
+        return read_rtk(text, options)
     if suffix(path) == ".xtekct" or re.search(r"\[XTekCT\]", text, re.IGNORECASE):
         from dpt.io._geometry.nikon import NikonSettings, nikon_views
 
         views, notices = nikon_views(NikonSettings(text))
-        return views, notices + facts.unused()
-    return views_from_text(text, facts)
+        return views, notices + options.unused()
+    return views_from_text(text, options)
 
 
-def read_views(path: PathLike, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+def read_views(path: PathLike, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
     """Return a file's views, and notices about them."""
-    found = existing_path(path)
-    with reading(found, "geometry"), np.errstate(all="ignore"):
-        views, notices = _read(found, facts)
+    file = existing_path(path)
+    with reading(file, "geometry"), np.errstate(all="ignore"):
+        views, notices = _read(file, options)
         for view in views:
-            if facts.shape not in (None, view.shape):
+            if options.shape not in (None, view.shape):
                 raise ContractError(
                     f"its detector has (rows, columns) = {view.shape}, but the image or the stated size is "
-                    f"{facts.shape}"
+                    f"{options.shape}"
                 )
     return views, notices
 
@@ -74,7 +76,7 @@ def load_views(
         in_front_mm: For matrices, a point in front of the source. By default, where the views' axes cross.
         layout: "matrices", "cone_vec" or "parallel3d_vec", for rows of 12 numbers that could be either.
     """
-    facts = stated(
+    options = check_options(
         shape=shape,
         spacing_mm=spacing_mm,
         source_to_detector_mm=source_to_detector_mm,
@@ -82,7 +84,7 @@ def load_views(
         in_front_mm=in_front_mm,
         layout=layout,
     )
-    views, notices = read_views(path, facts)
+    views, notices = read_views(path, options)
     warn_of(path, notices)
     return views
 
@@ -93,9 +95,9 @@ def save_views(views: View | Iterable[View], path: PathLike) -> None:
     if suffix(path) == ".json":
         text = record_text("views", views=view_records(listed))
     elif suffix(path) == ".xml":
-        from dpt.io._geometry.rtk import rtk_text
+        from dpt.io._geometry.rtk import format_rtk
 
-        text = rtk_text(listed)
+        text = format_rtk(listed)
     else:
         raise ContractError(f"cannot write views to {path}; a name ending in .json or .xml is needed")
     with whole_file(path) as draft:

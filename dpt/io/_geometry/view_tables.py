@@ -1,5 +1,7 @@
 """Views from tables of numbers: projection matrices, ASTRA vectors and K, R, t calibrations."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import replace
 
@@ -9,7 +11,7 @@ from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
 from dpt.geometry import View, view_from_camera, view_from_matrix, views_from_astra
 from dpt.geometry._matrices import common_target, is_affine
-from dpt.io._common.facts import Facts, named
+from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, quote_names
 from dpt.io._common.number_tables import Block, one_table, read_blocks
 from dpt.io._common.shapes import check_view_count
 
@@ -18,31 +20,32 @@ _ASTRA_COLUMNS = [vector + axis for vector in "sduv" for axis in "xyz"]
 _SCALES = ("spacing_mm", "source_to_detector_mm")
 
 
-def _with_scale(facts: Facts) -> Facts:
-    if facts.spacing_mm is not None or facts.source_to_detector_mm is not None:
-        return facts
-    if facts.image_spacing_mm is None:
-        raise ContractError(
-            f"the file does not say where the detector is; give {named(*_SCALES, joiner='or')}. "
-            "Any distance beyond the object gives the same image"
+def _require_scale(options: GeometryOptions) -> GeometryOptions:
+    if options.spacing_mm is not None or options.source_to_detector_mm is not None:
+        return options
+    if options.image_spacing_mm is None:
+        raise MissingArgumentError(
+            f"the file does not say where the detector is; give {quote_names(*_SCALES, joiner='or')}. "
+            "Any distance beyond the object gives the same image",
+            _SCALES,
         )
-    return replace(facts, spacing_mm=facts.image_spacing_mm)
+    return replace(options, spacing_mm=options.image_spacing_mm)
 
 
-def _like_pixels(first: Floats, second: Floats) -> bool:
+def _look_like_pixel_steps(first: Floats, second: Floats) -> bool:
     """Whether pairs of vectors are nearly square to each other, and of similar lengths."""
     lengths = np.linalg.norm([first, second], axis=-1)
     square = np.abs(np.sum(first * second, axis=-1)) < 0.1 * lengths[0] * lengths[1]
     return bool(np.all(square & (lengths.max(axis=0) < 10 * lengths.min(axis=0))))
 
 
-def _layout_of(table: Floats) -> str:
+def _detect_layout(table: Floats) -> str:
     """Tell vectors from flattened matrices, where only one reading gives a detector that could be built."""
     with np.errstate(all="ignore"):
         beam, middle, across, down = table.reshape(-1, 4, 3).transpose(1, 0, 2)
         first, second, axis = table.reshape(-1, 3, 4)[..., :3].transpose(1, 0, 2)
-        as_vectors = _like_pixels(across, down)
-        as_matrices = _like_pixels(np.cross(second, axis), np.cross(axis, first))
+        as_vectors = _look_like_pixel_steps(across, down)
+        as_matrices = _look_like_pixel_steps(np.cross(second, axis), np.cross(axis, first))
         # A unit vector is more likely a parallel beam's direction than a source 1 mm from the origin.
         unit = np.allclose(np.linalg.norm(beam, axis=1), 1, atol=1e-3)
         distant = np.all(np.linalg.norm(middle - beam, axis=1) > 10 * np.linalg.norm(across, axis=1))
@@ -50,31 +53,32 @@ def _layout_of(table: Floats) -> str:
         return "matrices"
     if as_vectors and distant and not as_matrices and not unit:
         return "cone_vec"
-    raise ContractError(
-        f"rows of 12 numbers may be 'matrices', 'cone_vec' or 'parallel3d_vec'; give {named('layout')}"
+    raise MissingArgumentError(
+        "rows of 12 numbers may be 'matrices', 'cone_vec' or 'parallel3d_vec'; give `layout`", ["layout"]
     )
 
 
-def _matrix_views(matrices: Floats, facts: Facts) -> tuple[View, ...]:
-    in_front: Floats | tuple[float, ...] | None = facts.in_front_mm
+def _views_from_matrices(matrices: Floats, options: GeometryOptions) -> tuple[View, ...]:
+    in_front: Floats | tuple[float, ...] | None = options.in_front_mm
     if not all(map(is_affine, matrices)):
-        facts = _with_scale(facts)
+        options = _require_scale(options)
         if in_front is None and (in_front := common_target(matrices)) is None:
-            raise ContractError(
-                f"a matrix does not say which way it looks; give {named('in_front_mm')}, any point in front "
-                "of the source"
+            raise MissingArgumentError(
+                "a matrix does not say which way it looks; give `in_front_mm`, any point in front "
+                "of the source",
+                ["in_front_mm"],
             )
-    assert facts.shape is not None
+    assert options.shape is not None
     views = []
     for index, matrix in enumerate(matrices):
         try:
             views.append(
                 view_from_matrix(
                     matrix,
-                    shape=facts.shape,
+                    shape=options.shape,
                     in_front_mm=in_front,
-                    spacing_mm=facts.spacing_mm,
-                    source_to_detector_mm=facts.source_to_detector_mm,
+                    spacing_mm=options.spacing_mm,
+                    source_to_detector_mm=options.source_to_detector_mm,
                 )
             )
         except ContractError as error:
@@ -82,7 +86,7 @@ def _matrix_views(matrices: Floats, facts: Facts) -> tuple[View, ...]:
     return tuple(views)
 
 
-def views_from_table(numbers: Floats, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+def views_from_table(numbers: Floats, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
     """Read (3 V, 4) or (V, 3, 4) as matrices, and (V, 12) as matrices or ASTRA vectors."""
     table = np.atleast_2d(finite_array("the table", numbers))
     stacked = table.shape[1:] == (3, 4) or (table.shape[1:] == (4,) and len(table) % 3 == 0)
@@ -92,52 +96,52 @@ def views_from_table(numbers: Floats, facts: Facts) -> tuple[tuple[View, ...], l
             "are needed for each view"
         )
     check_view_count(table.size // 12)
-    layout = facts.layout or ("matrices" if stacked else _layout_of(table))
-    facts.require("shape")
-    assert facts.shape is not None
+    layout = options.layout or ("matrices" if stacked else _detect_layout(table))
+    options.require("shape")
+    assert options.shape is not None
     if layout == "matrices":
-        return _matrix_views(table.reshape(-1, 3, 4), facts), facts.unused("layout", *_SCALES)
+        return _views_from_matrices(table.reshape(-1, 3, 4), options), options.unused("layout", *_SCALES)
     if stacked:
         raise ContractError(f"it holds rows of 4 numbers; layout {layout!r} needs rows of 12")
-    views = views_from_astra(table, shape=facts.shape, parallel=layout == "parallel3d_vec")
-    return views, facts.unused("layout")
+    views = views_from_astra(table, shape=options.shape, parallel=layout == "parallel3d_vec")
+    return views, options.unused("layout")
 
 
-def _calibrated_view(blocks: list[Block], facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+def _read_calibration(blocks: list[Block], options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
     """Read the MayaCam 2.0 layout, which Autoscoper and XMALab use."""
     parts = {}
     for heading, shape in _CALIBRATION.items():
-        found = [block.table() for block in blocks if block.heading == heading]
-        if len(found) != 1 or found[0].squeeze().shape != shape:
+        tables = [block.table() for block in blocks if block.heading == heading]
+        if len(tables) != 1 or tables[0].squeeze().shape != shape:
             raise ContractError(
                 f"a calibration needs one '{heading}' section of {' x '.join(map(str, shape))} numbers"
             )
-        parts[heading] = found[0].squeeze()
+        parts[heading] = tables[0].squeeze()
     width, height = parts["image size"].tolist()
     if not (width.is_integer() and height.is_integer()):
         raise ContractError(f"the image size is {width:g} x {height:g}; whole numbers are needed")
-    facts = _with_scale(facts)
+    options = _require_scale(options)
     view = view_from_camera(
         parts["camera matrix"],
         parts["rotation"],
         parts["translation"],
         shape=(int(height), int(width)),
-        spacing_mm=facts.spacing_mm,
-        source_to_detector_mm=facts.source_to_detector_mm,
+        spacing_mm=options.spacing_mm,
+        source_to_detector_mm=options.source_to_detector_mm,
     )
-    notices = facts.unused(*_SCALES)
+    notices = options.unused(*_SCALES)
     if any("distortion" in block.heading and any(map(any, block.rows)) for block in blocks):
         notices.append("the calibration's distortion is not applied; use undistorted images")
     return (view,), notices
 
 
-def views_from_text(text: str, facts: Facts) -> tuple[tuple[View, ...], list[str]]:
+def views_from_text(text: str, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
     blocks = read_blocks(text)
     if any(block.heading in ("image size", "camera matrix") for block in blocks) and len(blocks) > 1:
-        return _calibrated_view(blocks, facts)
+        return _read_calibration(blocks, options)
     table = one_table(blocks)
     # Columns that have ASTRA's names are taken by name.
     names = re.sub(r"\b(source|src|ray)(?=[xyz])", "s", blocks[0].heading.replace("_", "")).split()
     if sorted(names) == sorted(_ASTRA_COLUMNS) and table.shape[1] == 12:
         table = table[:, [names.index(name) for name in _ASTRA_COLUMNS]]
-    return views_from_table(table, facts)
+    return views_from_table(table, options)

@@ -1,5 +1,7 @@
 """From a detector's values to optical depth."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +9,6 @@ from numpy.typing import NDArray
 
 from dpt._arguments import one_of
 from dpt.contracts import ContractError
-from dpt.io._common.facts import named
 
 Images = NDArray[np.float32]
 PIXELS = ("counts", "depth", "log_counts", "scaled_depth")
@@ -47,13 +48,9 @@ def _sample(values: NDArray) -> NDArray:
 
 def _assumed_pixels(values: NDArray, notices: list[str]) -> str:
     if values.dtype.kind != "f" or np.percentile(_sample(values), 99) > _DEEPEST:
-        notices.append(
-            f"the values are read as counts, with bone dark; if they are not, give {named('pixels')}"
-        )
+        notices.append("the values are read as counts, with bone dark; if they are not, give `pixels`")
         return "counts"
-    notices.append(
-        f"the values are read as optical depth, with bone bright; if they are not, give {named('pixels')}"
-    )
+    notices.append("the values are read as optical depth, with bone bright; if they are not, give `pixels`")
     return "depth"
 
 
@@ -95,9 +92,7 @@ def _from_counts(
         sample = _sample(counts)
         # A few hot pixels should not set the level.
         level = float(np.nanpercentile(sample, 99.9, method="higher"))
-        notices.append(
-            f"the open beam is taken to be {level:g}, the brightest level; if not, give {named('flat')}"
-        )
+        notices.append(f"the open beam is taken to be {level:g}, the brightest level; if not, give `flat`")
         open_beam = np.full(shape, level, np.float32)
     else:
         open_beam = _mean_image("flat", flat, shape) - offset
@@ -155,7 +150,7 @@ def to_depths(
             return _from_counts(values, flat, dark, notices, turning)
     if corrected:
         raise ContractError(
-            f"flat and dark fields correct counts, but the values are {pixels!r}; check {named('pixels')}"
+            f"flat and dark fields correct counts, but the values are {pixels!r}; check `pixels`"
         )
     depths = np.ascontiguousarray(values, dtype=np.float32)
     if pixels == "depth":

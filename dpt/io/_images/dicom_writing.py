@@ -1,5 +1,7 @@
 """Writing a radiograph as an X-ray angiographic image, with the standard tags for its views."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -14,8 +16,8 @@ from dpt._version import __version__
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View
 from dpt.geometry._steps import facing, middle_of
-from dpt.io._common.facts import Facts
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
+from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._geometry.dicom_views import LETTERS, tagged_views
 
 # Tags that an angiographic image must have, if only empty.
@@ -26,22 +28,22 @@ _EMPTY_TAGS = (
 )
 
 
-def _letters(direction: Sequence[float]) -> str:
+def _spell_direction(direction: Sequence[float]) -> str:
     order = np.argsort(-np.abs(direction), kind="stable")
     return "".join(LETTERS[axis][int(direction[axis] > 0)] for axis in order if abs(direction[axis]) > 0.05)
 
 
-def _decimals(*numbers: float) -> list[str]:
+def _format_decimals(*numbers: float) -> list[str]:
     return [format_number_as_ds(round(float(number), 9) + 0.0) for number in numbers]
 
 
-def _describe_views(dataset: Dataset, views: Sequence[View]) -> None:
+def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
     """Set the standard tags for other programs. Angles are set only if they give the views back."""
     first = views[0]
-    dataset.PatientOrientation = [_letters(first.u), _letters(first.v)]
+    dataset.PatientOrientation = [_spell_direction(first.u), _spell_direction(first.v)]
     if not all(np.allclose(view.spacing_mm, first.spacing_mm) for view in views):
         return
-    dataset.ImagerPixelSpacing = _decimals(*first.spacing_mm[::-1])
+    dataset.ImagerPixelSpacing = _format_decimals(*first.spacing_mm[::-1])
     cones = [view for view in views if isinstance(view, DetectorGeometry)]
     sources = np.array([view.source_mm for view in cones])
     try:
@@ -51,7 +53,7 @@ def _describe_views(dataset: Dataset, views: Sequence[View]) -> None:
     if len(cones) < len(views):
         return
     far = beams[0] @ (middle_of(first) - sources[0])
-    dataset.DistanceSourceToDetector = _decimals(far)
+    dataset.DistanceSourceToDetector = _format_decimals(far)
     # The isocentre is where the beams cross. One beam does not fix it: the point nearest the origin serves.
     turned = beams - beams.mean(axis=0)
     near = (
@@ -64,14 +66,14 @@ def _describe_views(dataset: Dataset, views: Sequence[View]) -> None:
     primary = np.degrees(np.unwrap(np.arctan2(beams[:, 0], -beams[:, 1])))
     secondary = np.degrees(np.arcsin(np.clip(beams[:, 2], -1, 1)))
     tags = Dataset()
-    tags.DistanceSourceToPatient = _decimals(near)
+    tags.DistanceSourceToPatient = _format_decimals(near)
     for name, angles in (("PositionerPrimaryAngle", primary), ("PositionerSecondaryAngle", secondary)):
-        setattr(tags, name, _decimals(angles[0]))
+        setattr(tags, name, _format_decimals(angles[0]))
         if np.abs(turned).max() > 1e-6:
             tags.PositionerMotion = "DYNAMIC"
-            setattr(tags, f"{name}Increment", _decimals(*(angles - angles[0])))
+            setattr(tags, f"{name}Increment", _format_decimals(*(angles - angles[0])))
     trial = Dataset({**dict(dataset.items()), **dict(tags.items())})
-    isocentre = Facts(isocentre_mm=tuple(sources[0] + near * beams[0]))
+    isocentre = GeometryOptions(isocentre_mm=tuple(sources[0] + near * beams[0]))
     try:
         again = tagged_views(trial, (len(views), *first.shape), first.spacing_mm, isocentre)[0]
     except ContractError:
@@ -112,7 +114,7 @@ def write_dicom(levels: NDArray[np.uint16], views: Sequence[View] | None, record
     for keyword, value in tags.items():
         setattr(dataset, keyword, value)
     if views:
-        _describe_views(dataset, views)
+        _set_view_tags(dataset, views)
     dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR, create=True).add_new(0x01, "UT", record)
     dataset.set_pixel_data(levels if len(levels) > 1 else levels[0], "MONOCHROME2", 16)
     dataset.save_as(path, enforce_file_format=True)

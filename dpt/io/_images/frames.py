@@ -1,5 +1,7 @@
 """Images as a file holds them, before they become optical depth."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,8 +22,8 @@ class Frames:
     Attributes:
         values: (frames, rows, columns).
         pixels: What the values measure, as the `pixels` keyword names it, or None if the file does not say.
-        views: One a frame, if the file places them.
-        views_are_whole: Whether they were stored as they are, so that stated facts change nothing.
+        views: One per frame, if the file gives them.
+        views_are_whole: Whether they were stored as they are, so that the caller's options change nothing.
         missing: The keywords that would complete the file's geometry.
         view_notices: Notices that lapse when the views come from elsewhere.
         spacing_mm: (column pitch, row pitch), if stated.
@@ -41,13 +43,13 @@ class Frames:
     notices: list[str] = field(default_factory=list)
 
 
-def real_stack(values: NDArray) -> NDArray:
+def as_stack(values: NDArray) -> NDArray:
     if values.dtype.kind not in "iuf":
         raise ContractError(f"its values have type {values.dtype}; real numbers are needed")
     return values.reshape(stack_shape(values.shape))
 
 
-def own_frames(values: NDArray, text: str) -> Frames:
+def restore_saved_frames(values: NDArray, text: str) -> Frames:
     """Return the depths and views that `save_radiograph` wrote."""
     record = parse_record(text, "radiograph")
     if record.get("shape") != list(values.shape):
@@ -70,9 +72,12 @@ def own_frames(values: NDArray, text: str) -> Frames:
     )
 
 
-def grey(colours: NDArray, notices: list[str]) -> NDArray:
+def to_grey(colours: NDArray, notices: list[str]) -> NDArray:
     """Return the mean of red, green and blue, from (..., 3 or 4)."""
     if (colours[..., :3] == colours[..., :1]).all():
         return colours[..., 0]
     notices.append("the image is in colour; its channels were averaged")
     return colours[..., :3].mean(axis=-1).astype(colours.dtype)
+
+
+grey, own_frames, real_stack = to_grey, restore_saved_frames, as_stack

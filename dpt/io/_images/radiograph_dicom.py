@@ -1,5 +1,7 @@
 """The pixels of DICOM radiographs, and what they say about the beam."""
 
+from __future__ import annotations
+
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,11 @@ from pydicom.pixels import apply_modality_lut
 from dpt.contracts import ContractError
 from dpt.io._common.dicom_files import frame_tag, frames_shape, open_dicom, without_pydicom_warnings
 from dpt.io._common.dicom_pixels import check_has_pixels, stored_pixels
-from dpt.io._common.facts import Facts, named
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
+from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.shapes import check_view_count
 from dpt.io._geometry.dicom_views import tagged_pitch, tagged_views
-from dpt.io._images.frames import Frames, grey, own_frames
+from dpt.io._images.frames import Frames, restore_saved_frames, to_grey
 
 _SLICES = ("CT", "MR", "PT", "US", "SEG")
 # These are shown as the beam is, bone dark. The rest are shown as film is, bone bright.
@@ -31,7 +33,7 @@ def _stored_values(dataset: Dataset, notices: list[str]) -> NDArray:
     if dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
         raise ContractError("it is in palette colour; a grey image is needed")
     if dataset.get("SamplesPerPixel", 1) == 3:
-        return grey(dataset.pixel_array, notices).reshape(shape)
+        return to_grey(dataset.pixel_array, notices).reshape(shape)
     return stored_pixels(dataset)
 
 
@@ -57,7 +59,7 @@ def _meaning(dataset: Dataset, notices: list[str]) -> tuple[bool, bool]:
         if not usually_grows:
             notices.append(
                 f"{lacking}; its values are taken to grow with the beam, although bone would then be "
-                f"{'bright' if bone_dark else 'dark'} on display; if they do not, give {named('pixels')}"
+                f"{'bright' if bone_dark else 'dark'} on display; if they do not, give `pixels`"
             )
         return relationship == "LIN", True
     notices.append(
@@ -73,7 +75,7 @@ def _frames(dataset: Dataset, as_stored: bool) -> Frames:
     if record := _own_record(dataset):
         # Another program may have stored the same picture the other way up, and kept the private tag.
         inverted = dataset.get("PhotometricInterpretation") == "MONOCHROME1" and _meaning(dataset, [])[1]
-        return own_frames(np.invert(values) if inverted else values, record)
+        return restore_saved_frames(np.invert(values) if inverted else values, record)
     if as_stored:
         return Frames(apply_modality_lut(values, dataset), notices=notices)
     linear, grows = _meaning(dataset, notices)
@@ -88,7 +90,7 @@ def _frames(dataset: Dataset, as_stored: bool) -> Frames:
     return Frames(apply_modality_lut(values, dataset), "counts", notices=notices)
 
 
-def read_dicom(path: Path, facts: Facts, as_stored: bool, placed: bool) -> Frames:
+def read_dicom(path: Path, options: GeometryOptions, as_stored: bool, placed: bool) -> Frames:
     with without_pydicom_warnings():
         dataset = open_dicom(path, pixels=True)
         if dataset is None:
@@ -99,6 +101,6 @@ def read_dicom(path: Path, facts: Facts, as_stored: bool, placed: bool) -> Frame
             frames.spacing_mm = tagged_pitch(dataset, frames.notices)
         if frames.views is None and placed:
             frames.views, frames.missing, frames.view_notices = tagged_views(
-                dataset, frames.values.shape, frames.spacing_mm, facts
+                dataset, frames.values.shape, frames.spacing_mm, options
             )
     return frames

@@ -1,5 +1,7 @@
 """Writing optical depth, with a record from which dpt reads depths and views back."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +17,7 @@ from dpt.io._common.formats import PNG_KEY, RADIOGRAPH_TAG
 from dpt.io._common.own_json import record_text, view_records
 from dpt.io._common.reading import PathLike, suffix
 from dpt.io._images.depths import to_depths
-from dpt.io._images.frames import real_stack
+from dpt.io._images.frames import as_stack
 
 if TYPE_CHECKING:
     from PIL.PngImagePlugin import PngInfo
@@ -24,7 +26,7 @@ _Views = tuple[View, ...] | None
 _LEVELS = 2**16 - 1
 
 
-def _record(
+def _format_record(
     depths: NDArray, views: _Views, step: float = 1.0, first: float = 0.0, pixels: str = "depth"
 ) -> str:
     return record_text(
@@ -37,11 +39,11 @@ def _record(
     )
 
 
-def _quantised(depths: NDArray, views: _Views) -> tuple[NDArray[np.uint16], str]:
+def _quantise(depths: NDArray, views: _Views) -> tuple[NDArray[np.uint16], str]:
     first = float(depths.min())
     step = (float(depths.max()) - first) / _LEVELS or 1.0
     levels = np.stack([np.rint((image.astype(np.float64) - first) / step).astype("<u2") for image in depths])
-    return levels, _record(depths, views, step, first)
+    return levels, _format_record(depths, views, step, first)
 
 
 def _write_dicom(depths: NDArray, views: _Views, path: Path) -> None:
@@ -51,20 +53,20 @@ def _write_dicom(depths: NDArray, views: _Views, path: Path) -> None:
         raise ContractError(
             f"depths has shape {depths.shape}; DICOM holds at most {_LEVELS:,} rows and columns"
         )
-    levels, record = _quantised(depths, views)
+    levels, record = _quantise(depths, views)
     write_dicom(levels, views, record, path)
 
 
 def _write_tiff(depths: NDArray, views: _Views, path: Path) -> None:
     import tifffile
 
-    record = [(RADIOGRAPH_TAG, "s", 0, _record(depths, views), True)]
+    record = [(RADIOGRAPH_TAG, "s", 0, _format_record(depths, views), True)]
     tifffile.imwrite(
         path, depths if len(depths) > 1 else depths[0], photometric="minisblack", extratags=record
     )
 
 
-def _png_chunks(record: str) -> "PngInfo":
+def _png_chunks(record: str) -> PngInfo:
     from PIL.PngImagePlugin import PngInfo
 
     chunks = PngInfo()
@@ -72,9 +74,9 @@ def _png_chunks(record: str) -> "PngInfo":
     return chunks
 
 
-def picture_chunks(picture: NDArray, view: View | None) -> "PngInfo":
+def picture_chunks(picture: NDArray, view: View | None) -> PngInfo:
     """Return the `pnginfo` by which a picture is read back as bone bright, with its view."""
-    return _png_chunks(_record(picture[None], (view,) if view else None, pixels="scaled_depth"))
+    return _png_chunks(_format_record(picture[None], (view,) if view else None, pixels="scaled_depth"))
 
 
 def _write_png(depths: NDArray, views: _Views, path: Path) -> None:
@@ -82,7 +84,7 @@ def _write_png(depths: NDArray, views: _Views, path: Path) -> None:
 
     if len(depths) > 1:
         raise ContractError(f"depths has {len(depths)} frames, and a PNG holds one; use .dcm or .tif")
-    levels, record = _quantised(depths, views)
+    levels, record = _quantise(depths, views)
     Image.fromarray(levels[0]).save(path, format="PNG", pnginfo=_png_chunks(record))
 
 
@@ -101,7 +103,7 @@ def save_radiograph(depths: ArrayLike, views: View | Iterable[View] | None, path
     if write is None:
         raise ContractError(f"cannot write a radiograph to {path}; one of {', '.join(_WRITERS)} is needed")
     try:
-        stack = to_depths(real_stack(np.asarray(depths)), "depth", None, None, []).depths
+        stack = to_depths(as_stack(np.asarray(depths)), "depth", None, None, []).depths
     except ContractError as error:
         raise ContractError(f"depths: {error}") from error
     listed = None if views is None else as_views("views", views)

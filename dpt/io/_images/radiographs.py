@@ -1,5 +1,7 @@
 """Radiographs as optical depth, with their views."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,14 +12,14 @@ from numpy.typing import ArrayLike, NDArray
 from dpt._arguments import one_of
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.io._common.facts import Facts, named, stated
+from dpt.io._common.geometry_options import GeometryOptions, check_options, quote_names
 from dpt.io._common.reading import PathLike, existing_path, reading
 from dpt.io._geometry.view_files import read_views
 from dpt.io._images.depths import PIXELS, to_depths
 from dpt.io._images.frame_files import read_frames
 from dpt.io._images.frames import Frames
 
-Field = PathLike | ArrayLike | None
+ReferenceImages = PathLike | ArrayLike | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +28,7 @@ class Radiograph:
 
     Attributes:
         depths: Optical depth, (frames, rows, columns), FP32. Bone is high.
-        views: One a frame, or None if something is missing. The last notice then names it.
+        views: One per frame, or None if something is missing. The last notice then names it.
         notices: What the reader assumed or had to do, in sentences.
     """
 
@@ -35,12 +37,12 @@ class Radiograph:
     notices: tuple[str, ...] = ()
 
 
-def field_images(name: str, given: Field) -> NDArray | None:
+def read_reference(name: str, given: ReferenceImages) -> NDArray | None:
     """Return a flat or dark field, which may be a number, an array or an image file."""
     if given is None:
         return None
     if isinstance(given, str | os.PathLike):
-        return read_frames(existing_path(given), Facts()).values
+        return read_frames(existing_path(given), GeometryOptions()).values
     images = np.asarray(given)
     if images.dtype.kind not in "iuf" or not images.size:
         raise ContractError(
@@ -49,16 +51,16 @@ def field_images(name: str, given: Field) -> NDArray | None:
     return images
 
 
-def placed_views(
-    frames: Frames, geometry: PathLike | None, facts: Facts
+def resolve_views(
+    frames: Frames, geometry: PathLike | None, options: GeometryOptions
 ) -> tuple[tuple[View, ...] | None, list[str]]:
     """Return the views of a geometry file, completed by what the images say; or else the images' own."""
     if geometry is None:
         if frames.views is None:
             return None, []
-        return frames.views, facts.unused() if frames.views_are_whole else frames.view_notices
+        return frames.views, options.unused() if frames.views_are_whole else frames.view_notices
     completed = replace(
-        facts,
+        options,
         shape=frames.values.shape[1:],
         image_spacing_mm=frames.spacing_mm,
         image_origin_mm=frames.detector_origin_mm,
@@ -66,38 +68,38 @@ def placed_views(
     return read_views(geometry, completed)
 
 
-def what_is_missing(frames: Frames) -> str:
-    tags = f"{named(*frames.missing)}, or " if frames.missing else ""
-    return f"the view is not known; give {tags}a file as {named('geometry')}"
+def describe_missing(frames: Frames) -> str:
+    tags = f"{quote_names(*frames.missing)}, or " if frames.missing else ""
+    return f"the view is not known; give {tags}a file as `geometry`"
 
 
 def read_radiographs(
     paths: Sequence[PathLike],
     geometry: PathLike | None,
-    facts: Facts,
+    options: GeometryOptions,
     pixels: str | None,
-    flat: Field,
-    dark: Field,
+    flat: ReferenceImages,
+    dark: ReferenceImages,
 ) -> list[Radiograph]:
     """Read images whose frames take the views of one geometry file in turn. A cine run may share one view."""
     if pixels is not None:
         one_of("pixels", pixels, PIXELS)
-    fields = field_images("flat", flat), field_images("dark", dark)
+    fields = read_reference("flat", flat), read_reference("dark", dark)
     files = [
-        read_frames(existing_path(path), facts, as_stored=pixels is not None, placed=geometry is None)
+        read_frames(existing_path(path), options, as_stored=pixels is not None, placed=geometry is None)
         for path in paths
     ]
     images, first, total = [], 0, sum(len(frames.values) for frames in files)
     for path, frames in zip(paths, files, strict=True):
         count = len(frames.values)
-        views, notices = placed_views(frames, geometry, facts)
+        views, notices = resolve_views(frames, geometry, options)
         if geometry is not None and views is not None:
             if len(views) != total and (len(views), len(files)) != (1, 1):
                 raise ContractError(f"{geometry}: it has {len(views)} views, but there are {total} frames")
             views = views * count if len(views) == 1 else views[first : first + count]
         with reading(path):
             depths = to_depths(frames.values, pixels or frames.pixels, *fields, frames.notices).depths
-        missing = [what_is_missing(frames)] if views is None else []
+        missing = [describe_missing(frames)] if views is None else []
         images.append(Radiograph(depths, views, (*frames.notices, *notices, *missing)))
         first += count
     return images
@@ -108,8 +110,8 @@ def load_radiograph(
     *,
     geometry: PathLike | None = None,
     pixels: str | None = None,
-    flat: Field = None,
-    dark: Field = None,
+    flat: ReferenceImages = None,
+    dark: ReferenceImages = None,
     spacing_mm: ArrayLike | None = None,
     source_to_detector_mm: float | None = None,
     source_to_isocentre_mm: float | None = None,
@@ -139,7 +141,7 @@ def load_radiograph(
         detector_origin_mm: As for `load_views`.
         layout: As for `load_views`.
     """
-    facts = stated(
+    options = check_options(
         spacing_mm=spacing_mm,
         source_to_detector_mm=source_to_detector_mm,
         source_to_isocentre_mm=source_to_isocentre_mm,
@@ -149,4 +151,12 @@ def load_radiograph(
         detector_origin_mm=detector_origin_mm,
         layout=layout,
     )
-    return read_radiographs([path], geometry, facts, pixels, flat, dark)[0]
+    return read_radiographs([path], geometry, options, pixels, flat, dark)[0]
+
+
+Field, field_images, placed_views, what_is_missing = (
+    ReferenceImages,
+    read_reference,
+    resolve_views,
+    describe_missing,
+)
