@@ -16,6 +16,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import carm_view, view_to_matrix
 from dpt.io import load_radiograph, save_radiograph, save_views
 from dpt.io._images.radiograph_writing import picture_chunks
+from dpt.io._images.radiographs import load_radiographs
 
 COUNTS = np.linspace(100, 4000, 40).reshape(5, 8).astype(np.uint16)
 DEPTHS = np.log(4000 / COUNTS)
@@ -223,6 +224,31 @@ def test_plain_images_become_depths_and_say_what_was_assumed(tmp_path, name, wri
     assert image.depths.dtype == np.float32 and image.depths.flags.c_contiguous
     np.testing.assert_allclose(image.depths[0], DEPTHS, atol=1e-5)
     assert image.views is None and any("give `pixels`" in notice for notice in image.notices)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize(
+    ("primary", "mirror", "column"), [(0, False, 5.5), (180, False, 1.5), (180, True, 5.5)]
+)
+def test_a_plain_image_gets_a_view_from_angles_pitch_and_distances(tmp_path, name, primary, mirror, column):
+    Image.fromarray(COUNTS).save(tmp_path / name)
+    options = {"spacing_mm": 3, "source_to_detector_mm": 1200, "isocentre_mm": (10, 20, 30), "mirror": mirror}
+    assert load_radiograph(tmp_path / name, **options).missing == ("source_to_isocentre_mm", "angles_deg")
+    image = load_radiograph(tmp_path / name, source_to_isocentre_mm=800, angles_deg=(primary, 0), **options)
+    # 4 mm to the patient's left and 2 mm to the head, magnified 1.5 times, are 2 columns and 1 row.
+    np.testing.assert_allclose(image.views[0].project((14, 20, 32)), (1, column))
+    assert not image.missing and "`mirror`" in image.notices[-1]
+
+
+def test_several_images_take_the_views_of_one_file_in_turn(tmp_path):
+    views = tuple(carm_view(angle, **ARM) for angle in (0, 40, 90))
+    save_views(views, tmp_path / "views.json")
+    np.save(tmp_path / "a.npy", [DEPTHS] * 2)
+    np.save(tmp_path / "b.npy", DEPTHS)
+    images = load_radiographs([tmp_path / "a.npy", tmp_path / "b.npy"], geometry=tmp_path / "views.json")
+    assert [image.views for image in images] == [views[:2], views[2:]]
+    with pytest.raises(TypeError, match="pitch"):
+        load_radiographs([tmp_path / "a.npy"], pitch=1)
 
 
 def test_a_grey_picture_saved_in_colour_can_be_declared_bone_bright(tmp_path):

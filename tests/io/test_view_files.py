@@ -229,7 +229,7 @@ def test_comment_lines_change_nothing(load, name):
 
 
 def test_an_option_that_changes_nothing_is_reported(load):
-    with pytest.warns(UserWarning, match="spacing_mm .* no effect"):
+    with pytest.warns(UserWarning, match="`spacing_mm` had no effect"):
         load(NIKON, spacing_mm=1)
 
 

@@ -2,7 +2,8 @@
 
 from dpt.io._common.geometry_options import GeometryOptions, check_options, quote_names
 
-Facts, stated, named = GeometryOptions, check_options, quote_names
+Facts = GeometryOptions
+stated, named = check_options, quote_names
 FLAGS = {
     "angles_deg": "--angles",
     "dark": "--dark",

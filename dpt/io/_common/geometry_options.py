@@ -12,10 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from dpt._arguments import checked_shape, finite_array, finite_tuple, one_of, positive_number, positive_tuple
+from dpt._arguments import (
+    checked_shape,
+    finite_array,
+    finite_tuple,
+    flag,
+    one_of,
+    positive_number,
+    positive_tuple,
+)
 from dpt.contracts import ContractError
 
 LAYOUTS = ("matrices", "cone_vec", "parallel3d_vec")
+# Together these give a view without a geometry file.
+VIEW_OPTIONS = ("spacing_mm", "source_to_detector_mm", "source_to_isocentre_mm", "angles_deg")
 
 
 class MissingArgumentError(ContractError):
@@ -34,6 +44,18 @@ def quote_names(*arguments: str, joiner: str = "and") -> str:
     return f" {joiner} ".join(f"`{argument}`" for argument in arguments)
 
 
+def missing_for_view(*values: object) -> tuple[str, ...]:
+    """Return the names in `VIEW_OPTIONS` whose values, given in that order, are None."""
+    return tuple(name for name, value in zip(VIEW_OPTIONS, values, strict=True) if value is None)
+
+
+def describe_default_orientation(mirror: bool) -> str:
+    return (
+        f"the image is taken as seen from the {'source' if mirror else 'detector'}, head up; "
+        f"if left and right are swapped, {'leave out' if mirror else 'give'} `mirror`"
+    )
+
+
 @dataclass(frozen=True)
 class GeometryOptions:
     """The readers' arguments about geometry, as `check_options` returns them. None means not given."""
@@ -47,6 +69,7 @@ class GeometryOptions:
     isocentre_mm: tuple[float, ...] | None = None
     angles_deg: tuple[float, ...] | None = None
     layout: str | None = None
+    mirror: bool = False
     # What the images themselves state, for the geometry formats that leave it to them.
     image_spacing_mm: tuple[float, ...] | None = None
     image_origin_mm: tuple[float, ...] | None = None
@@ -60,7 +83,7 @@ class GeometryOptions:
     def unused(self, *used: str) -> list[str]:
         """Return a notice of the options that were given and not `used`, lest they seem to have applied."""
         harmless = {"shape", "in_front_mm", "isocentre_mm", "image_spacing_mm", "image_origin_mm", *used}
-        names = [f.name for f in fields(self) if f.name not in harmless and getattr(self, f.name) is not None]
+        names = [f.name for f in fields(self) if f.name not in harmless and getattr(self, f.name)]
         return (
             [f"{quote_names(*names)} had no effect, since the geometry is complete without it"]
             if names
@@ -78,6 +101,8 @@ def check_options(**given: Any) -> GeometryOptions:
             checked[name] = checked_shape(name, value, ("rows", "columns"), "rays")
         elif name == "spacing_mm":
             checked[name] = positive_tuple(name, np.resize(finite_array(name, value, (), (1,), (2,)), 2), 2)
+        elif name == "mirror":
+            checked[name] = flag(name, value)
         elif name == "layout":
             checked[name] = one_of(name, value, LAYOUTS)
         elif name.startswith("source_to"):

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from inspect import signature
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import one_of
 from dpt.contracts import ContractError
-from dpt.geometry import View
-from dpt.io._common.geometry_options import GeometryOptions, check_options, quote_names
+from dpt.geometry import View, carm_view
+from dpt.io._common.geometry_options import (
+    VIEW_OPTIONS,
+    GeometryOptions,
+    check_options,
+    describe_default_orientation,
+    missing_for_view,
+    quote_names,
+)
 from dpt.io._common.reading import PathLike, existing_path, reading
 from dpt.io._geometry.view_files import read_views
 from dpt.io._images.depths import PIXELS, to_depths
@@ -30,11 +39,13 @@ class Radiograph:
         depths: Optical depth, (frames, rows, columns), FP32. Bone is high.
         views: One per frame, or None if something is missing. The last notice then names it.
         notices: What the reader assumed or had to do, in sentences.
+        missing: The arguments of `load_radiograph` that would complete the view, if there is none.
     """
 
     depths: NDArray[np.float32] = field(repr=False)
     views: tuple[View, ...] | None = field(repr=False)
     notices: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
 
 
 def read_reference(name: str, given: ReferenceImages) -> NDArray | None:
@@ -73,6 +84,34 @@ def describe_missing(frames: Frames) -> str:
     return f"the view is not known; give {tags}a file as `geometry`"
 
 
+def _add_carm_views(frames: Frames, options: GeometryOptions) -> None:
+    """Give an image without tags the view that the caller describes, or note what is missing."""
+    pitch = options.spacing_mm or frames.spacing_mm
+    near, far = options.source_to_isocentre_mm, options.source_to_detector_mm
+    if not (pitch and near and far and options.angles_deg):
+        frames.missing = missing_for_view(pitch, far, near, options.angles_deg)
+        return
+    view = carm_view(
+        *options.angles_deg,
+        isocentre_mm=options.isocentre_mm or (0, 0, 0),
+        source_to_isocentre_mm=near,
+        source_to_detector_mm=far,
+        shape=frames.values.shape[1:],
+        spacing_mm=pitch,
+        mirror=options.mirror,
+    )
+    frames.views = (view,) * len(frames.values)
+    frames.view_notices = [
+        describe_default_orientation(options.mirror),
+        *options.unused(*VIEW_OPTIONS, "mirror"),
+    ]
+    if options.spacing_mm is None:
+        frames.view_notices.append(
+            f"the file's pixel size, {pitch[0]:g} x {pitch[1]:g} mm, is taken to be that at the detector; "
+            "if it is not, give `spacing_mm`"
+        )
+
+
 def read_radiographs(
     paths: Sequence[PathLike],
     geometry: PathLike | None,
@@ -92,6 +131,9 @@ def read_radiographs(
     images, first, total = [], 0, sum(len(frames.values) for frames in files)
     for path, frames in zip(paths, files, strict=True):
         count = len(frames.values)
+        if geometry is None and frames.views is None and not frames.missing:
+            with reading(path):
+                _add_carm_views(frames, options)
         views, notices = resolve_views(frames, geometry, options)
         if geometry is not None and views is not None:
             if len(views) != total and (len(views), len(files)) != (1, 1):
@@ -99,8 +141,9 @@ def read_radiographs(
             views = views * count if len(views) == 1 else views[first : first + count]
         with reading(path):
             depths = to_depths(frames.values, pixels or frames.pixels, *fields, frames.notices).depths
-        missing = [describe_missing(frames)] if views is None else []
-        images.append(Radiograph(depths, views, (*frames.notices, *notices, *missing)))
+        if views is None:
+            notices = [describe_missing(frames)]
+        images.append(Radiograph(depths, views, (*frames.notices, *notices), () if views else frames.missing))
         first += count
     return images
 
@@ -119,10 +162,13 @@ def load_radiograph(
     isocentre_mm: ArrayLike | None = None,
     detector_origin_mm: ArrayLike | None = None,
     layout: str | None = None,
+    in_front_mm: ArrayLike | None = None,
+    mirror: bool = False,
 ) -> Radiograph:
-    """Read a DICOM (DX, CR, XA, RF), TIFF, PNG, JPEG, MetaImage, NRRD or .npy image as optical depth.
+    """Read a DICOM (DX, CR, XA, RF, RT Image), TIFF, PNG, JPEG, MetaImage, NRRD or .npy image as depths.
 
-    A keyword takes the place of the tag that says the same.
+    A keyword takes the place of the tag that says the same. An image without tags gets a view from
+    `angles_deg`, `spacing_mm` and both distances.
 
     Args:
         path: The image.
@@ -140,23 +186,49 @@ def load_radiograph(
             that come from angles (by default at the origin), and settles which way a matrix looks.
         detector_origin_mm: As for `load_views`.
         layout: As for `load_views`.
+        in_front_mm: As for `load_views`. By default `isocentre_mm`.
+        mirror: The image is as seen from the source, as AP views are hung. For views that come from angles,
+            where the file does not give its orientation.
     """
-    options = check_options(
+    return load_radiographs(
+        [path],
+        geometry=geometry,
+        pixels=pixels,
+        flat=flat,
+        dark=dark,
         spacing_mm=spacing_mm,
         source_to_detector_mm=source_to_detector_mm,
         source_to_isocentre_mm=source_to_isocentre_mm,
         angles_deg=angles_deg,
         isocentre_mm=isocentre_mm,
-        in_front_mm=isocentre_mm,
         detector_origin_mm=detector_origin_mm,
         layout=layout,
-    )
-    return read_radiographs([path], geometry, options, pixels, flat, dark)[0]
+        in_front_mm=in_front_mm,
+        mirror=mirror,
+    )[0]
 
 
-Field, field_images, placed_views, what_is_missing = (
-    ReferenceImages,
-    read_reference,
-    resolve_views,
-    describe_missing,
-)
+def load_radiographs(
+    paths: Iterable[PathLike],
+    *,
+    geometry: PathLike | None = None,
+    pixels: str | None = None,
+    flat: ReferenceImages = None,
+    dark: ReferenceImages = None,
+    **options: Any,
+) -> list[Radiograph]:
+    """Read several images, whose frames take the views of one `geometry` file in turn.
+
+    The keywords are those of `load_radiograph`.
+    """
+    if isinstance(paths, str | os.PathLike):
+        raise ContractError("paths is one file name; give a list of them, or call load_radiograph")
+    if unknown := options.keys() - signature(load_radiograph).parameters.keys():
+        raise TypeError(f"load_radiographs() got an unexpected keyword argument {min(unknown)!r}")
+    if options.get("in_front_mm") is None:
+        options["in_front_mm"] = options.get("isocentre_mm")
+    return read_radiographs(list(paths), geometry, check_options(**options), pixels, flat, dark)
+
+
+Field = ReferenceImages
+field_images, placed_views, what_is_missing = read_reference, resolve_views, describe_missing
