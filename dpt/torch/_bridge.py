@@ -3,10 +3,11 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import warp as wp
+from torch.autograd import forward_ad
 
 from dpt._runtime.devices import start_warp
 from dpt._runtime.workspace import Workspace
@@ -22,6 +23,31 @@ def require_tensor(name: str, value: object) -> None:
         raise ContractError(f"{name} has dtype {value.dtype}; a floating-point tensor is needed")
     if value.device.type not in ("cpu", "cuda"):
         raise ContractError(f"{name} is on {value.device}; the CPU or a CUDA device is needed")
+
+
+class _TangentDetector(torch.autograd.Function):
+    """torch calls `jvp` if an input has a tangent, however deeply the transforms are nested."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(message: str, *tensors: torch.Tensor) -> torch.Tensor:
+        return tensors[0].new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.message = inputs[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
+        raise NotImplementedError(ctx.message)
+
+
+def refuse_forward_mode(function: str, *tensors: torch.Tensor) -> None:
+    """Raise if a tensor has a tangent. A custom op drops tangents, which would give a derivative of zero."""
+    if forward_ad._current_level >= 0:
+        message = f"{function} has no forward-mode derivative; use backward() or torch.autograd.grad"
+        _TangentDetector.apply(message, *tensors)
 
 
 def shared(tensor: torch.Tensor) -> wp.array:
