@@ -1,6 +1,6 @@
 """The vector updates and the data terms of the iterative solvers.
 
-Each thread takes a share of the items. A kernel that sums leaves one partial sum a thread, and those are
+Each thread takes a share of the items. A kernel that sums leaves one partial sum per thread, and those are
 added on the host in a fixed order, so a result does not depend on the number of threads.
 """
 
@@ -19,7 +19,7 @@ class Shares:
 
 
 @wp.func
-def _items(shares: Shares, thread: int, size: int) -> int:
+def _count_items(shares: Shares, thread: int, size: int) -> int:
     return wp.min(shares.length, (size - 1 - thread * shares.apart) // shares.stride + 1)
 
 
@@ -36,7 +36,7 @@ def combine_kernel() -> wp.Kernel:
         out: wp.array[wp.float32],
     ) -> None:
         thread = first + wp.tid()
-        for item in range(_items(shares, thread, out.shape[0])):
+        for item in range(_count_items(shares, thread, out.shape[0])):
             i = thread * shares.apart + item * shares.stride
             out[i] = a * x[i] + b * y[i]
 
@@ -55,7 +55,7 @@ def descend_kernel() -> wp.Kernel:
         out: wp.array[wp.float32],
     ) -> None:
         thread = first + wp.tid()
-        for item in range(_items(shares, thread, out.shape[0])):
+        for item in range(_count_items(shares, thread, out.shape[0])):
             i = thread * shares.apart + item * shares.stride
             moved = x[i] - steps[i] * gradient[i]
             out[i] = wp.where(moved < 0.0, 0.0, moved)  # wp.max would hide a NaN
@@ -64,21 +64,21 @@ def descend_kernel() -> wp.Kernel:
 
 
 @cache
-def wide_sum_kernel() -> wp.Kernel:
+def fp64_sum_kernel() -> wp.Kernel:
     """Adds `part` to an FP64 total, or starts the total with it, and leaves the rounded total in `part`."""
 
     @wp.kernel(module="unique", enable_backward=False)
-    def wide_sum(
+    def fp64_sum(
         first: int, shares: Shares, part: wp.array[wp.float32], starts: bool, total: wp.array[wp.float64]
     ) -> None:
         thread = first + wp.tid()
-        for item in range(_items(shares, thread, part.shape[0])):
+        for item in range(_count_items(shares, thread, part.shape[0])):
             i = thread * shares.apart + item * shares.stride
             value = wp.float64(part[i]) + wp.where(starts, wp.float64(0.0), total[i])
             total[i] = value
             part[i] = wp.float32(value)
 
-    return wide_sum
+    return fp64_sum
 
 
 @cache
@@ -93,7 +93,7 @@ def dot_kernel() -> wp.Kernel:
     ) -> None:
         thread = first + wp.tid()
         total = wp.float64(0.0)
-        for item in range(_items(shares, thread, x.shape[0])):
+        for item in range(_count_items(shares, thread, x.shape[0])):
             i = thread * shares.apart + item * shares.stride
             total += wp.float64(x[i]) * wp.float64(y[i])
         out_sums[thread] = total
@@ -116,7 +116,7 @@ def squares_kernel() -> wp.Kernel:
     ) -> None:
         thread = first + wp.tid()
         total = wp.float64(0.0)
-        for item in range(_items(shares, thread, depths.shape[0])):
+        for item in range(_count_items(shares, thread, depths.shape[0])):
             i = thread * shares.apart + item * shares.stride
             error = depths[i] - measured[i]
             gradient = weights[i] * error
@@ -142,7 +142,7 @@ def poisson_kernel() -> wp.Kernel:
     ) -> None:
         thread = first + wp.tid()
         total = wp.float64(0.0)
-        for item in range(_items(shares, thread, expected.shape[0])):
+        for item in range(_count_items(shares, thread, expected.shape[0])):
             i = thread * shares.apart + item * shares.stride
             mean = expected[i]
             count = counts[i]

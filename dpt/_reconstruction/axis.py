@@ -1,5 +1,7 @@
 """Finding where the rotation axis falls on the detector, from rays that were measured twice."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.ndimage import gaussian_filter1d
 
 from dpt._arguments import Floats
-from dpt._reconstruction.measurements import checked_images
+from dpt._reconstruction.measurements import check_images
 from dpt._reconstruction.orbit import Orbit, UnfitTrajectoryError, dots, fit_orbit
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -123,7 +125,7 @@ def find_axis(depths: ArrayLike, views: Iterable[View]) -> RotationAxis:
         far that is from where `views` had it; and `views`, corrected, to pass to `reconstruct`.
     """
     listed = as_views("views", views)
-    images = checked_images("depths", depths, listed)
+    images = check_images("depths", depths, listed)
     try:
         orbit = fit_orbit(listed)
         sinogram = _Sinogram(images, orbit)

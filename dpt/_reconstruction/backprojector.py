@@ -9,15 +9,86 @@ from dpt._arguments import Floats, ceil_div, checked_shape, finite_array, whole_
 from dpt._reference import backprojection as reference
 from dpt._runtime.buffers import Buffer
 from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._runtime.launcher import Launcher
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Formula, Precision
 from dpt.backends._table import choose
 from dpt.kernels.backprojection import THREAD_RUN, backprojection_kernel, simd_backprojection_kernel
 
+Shape = tuple[int, ...]
+
 # A line shorter than this would leave most of a vector, or of a warp, idle.
 _SHORTEST_LINE = 8
 # How far, in pixels, a line may stray from one column and still count as upright.
 _UPRIGHT_DRIFT = 1e-5
+
+
+class _ReferenceEngine:
+    def __init__(self, run: Launcher, shape: Shape, matrices: Floats, image_shape: Shape) -> None:
+        self._shape, self._matrices, self._image_shape = shape, matrices, image_shape
+
+    def add(self, images: wp.array, first: int, count: int, volume: wp.array) -> None:
+        stack = images.numpy().reshape(count, *self._image_shape)
+        volume.numpy()[:] += reference.backproject(stack, self._matrices[first:][:count], self._shape).ravel()
+
+
+class _LineEngine:
+    """Orders the grid's axes so that lines of voxels lie along the images' columns as well as they can."""
+
+    def __init__(self, run: Launcher, shape: Shape, matrices: Floats, image_shape: Shape) -> None:
+        sizes = np.array(shape[::-1])
+        # For each view and axis, a bound on how many columns a line crosses from one voxel to the next.
+        depths = np.maximum(np.abs(matrices[:, 2] @ [*(sizes - 1) / 2, 1]), 1e-30)
+        drifts = (np.abs(matrices[:, 0]) + np.abs(matrices[:, 2]) * max(image_shape)) / depths[:, None]
+        long_enough = [axis for axis in range(3) if sizes[axis] >= min(_SHORTEST_LINE, sizes.max())]
+        along = min(long_enough, key=lambda axis: drifts[:, axis].mean())
+        order = [along, *(axis for axis in range(3) if axis != along)]
+        self._run, self._sizes = run, sizes[order].tolist()
+        strides = np.cumprod([1, *sizes[:2]])[order].tolist()
+        self._layout = (*image_shape, wp.vec3i(*self._sizes), wp.vec3i(*strides))
+        self._load(np.ascontiguousarray(matrices[:, :, [*order, 3]]), drifts[:, along] * sizes[along])
+
+    def _load(self, matrices: Floats, drifts: Floats) -> None:
+        raise NotImplementedError
+
+
+class _ThreadEngine(_LineEngine):
+    def _load(self, matrices: Floats, drifts: Floats) -> None:
+        self._matrices = wp.array(matrices.reshape(-1, 4), dtype=wp.vec4, device=self._run.device)
+        self._run.load(backprojection_kernel())
+
+    def add(self, images: wp.array, first: int, count: int, volume: wp.array) -> None:
+        length, wide, deep = self._sizes
+        arguments = (images, self._matrices[3 * first :], count, *self._layout, volume)
+        self._run.each(
+            backprojection_kernel(), length * ceil_div(wide, THREAD_RUN) * deep, *arguments, grain=256
+        )
+
+
+class _SimdEngine(_LineEngine):
+    def _load(self, matrices: Floats, drifts: Floats) -> None:
+        self._upright = wp.array(drifts < _UPRIGHT_DRIFT, dtype=wp.int32, device=self._run.device)
+        self._matrices = wp.array(matrices.ravel(), dtype=wp.float64, device=self._run.device)
+        self._run.load(simd_backprojection_kernel())
+
+    def add(self, images: wp.array, first: int, count: int, volume: wp.array) -> None:
+        arguments = (
+            images,
+            self._matrices[12 * first :],
+            self._upright[first:],
+            count,
+            *self._layout,
+            volume,
+        )
+        self._run.workers(simd_backprojection_kernel(), ceil_div(volume.size, 4096), *arguments)
+
+
+_ENGINES: dict[Backend, type[_ReferenceEngine | _ThreadEngine | _SimdEngine]] = {
+    Backend.REFERENCE: _ReferenceEngine,
+    Backend.CUDA: _ThreadEngine,
+    Backend.PORTABLE: _ThreadEngine,
+    Backend.SIMD: _SimdEngine,
+}
 
 
 class Backprojector(Workspace):
@@ -48,34 +119,7 @@ class Backprojector(Workspace):
         self._columns, self._rows = (whole_number("a side of image_shape", n, least=2) for n in image_shape)
         self._matrices = finite_array("matrices", matrices, (len(matrices), 3, 4))
 
-        sizes = np.array(self._shape[::-1])
-        along = self._line_axis(sizes)
-        order = [along, *(axis for axis in range(3) if axis != along)]
-        self._sizes = wp.vec3i(*sizes[order].tolist())
-        self._strides = wp.vec3i(*np.cumprod([1, *sizes[:2]])[order].tolist())
-        length, wide, deep = sizes[order].tolist()
-        self._threads = length * ceil_div(wide, THREAD_RUN) * deep
-        ordered = np.ascontiguousarray(self._matrices[:, :, [*order, 3]])
-        if self.backend is Backend.SIMD:
-            upright = self._drift(along, sizes) < _UPRIGHT_DRIFT
-            self._upright = wp.array(upright.astype(np.int32), dtype=wp.int32, device=self.device)
-            self._ordered = wp.array(ordered.ravel(), dtype=wp.float64, device=self.device)
-            self._run.load(simd_backprojection_kernel())
-        elif self.backend is not Backend.REFERENCE:
-            self._ordered = wp.array(ordered.reshape(-1, 4), dtype=wp.vec4, device=self.device)
-            self._run.load(backprojection_kernel())
-
-    def _drift(self, axis: int, sizes: Floats) -> Floats:
-        """Bound, for each view, how many columns a line of voxels along `axis` crosses."""
-        depth = np.abs(self._matrices[:, 2] @ [*(sizes - 1) / 2, 1])
-        column_step, _, depth_step = np.abs(self._matrices[:, :, axis]).T
-        reach = max(self._columns, self._rows)
-        return (column_step + depth_step * reach) * sizes[axis] / np.maximum(depth, 1e-30)
-
-    def _line_axis(self, sizes: Floats) -> int:
-        """Return the grid axis that lies best along the images' columns."""
-        long_enough = [axis for axis in range(3) if sizes[axis] >= min(_SHORTEST_LINE, sizes.max())]
-        return min(long_enough, key=lambda axis: self._drift(axis, sizes).mean() / sizes[axis])
+        self._engine = _ENGINES[self.backend](self._run, self._shape, self._matrices, image_shape)
 
     def add(self, images: wp.array, first: int, count: int, *, out_volume: wp.array) -> None:
         """Add views `first` to `first + count`, whose images are flat (count, columns, rows)."""
@@ -87,14 +131,4 @@ class Backprojector(Workspace):
             [Buffer("images", images, wp.float32, [(count * self._columns * self._rows,)])],
             [Buffer("out_volume", out_volume, wp.float32, [(voxels,)])],
         )
-        layout = (count, self._columns, self._rows, self._sizes, self._strides, out_volume)
-        if self.backend is Backend.REFERENCE:
-            stack = images.numpy().reshape(count, self._columns, self._rows)
-            added = reference.backproject(stack, self._matrices[first : first + count], self._shape)
-            out_volume.numpy()[:] += added.ravel()
-        elif self.backend is Backend.SIMD:
-            views = (self._ordered[12 * first :], self._upright[first:])
-            self._run.workers(simd_backprojection_kernel(), ceil_div(voxels, 4096), images, *views, *layout)
-        else:
-            matrices = self._ordered[3 * first :]
-            self._run.each(backprojection_kernel(), self._threads, images, matrices, *layout, grain=256)
+        self._engine.add(images, first, count, out_volume)

@@ -13,12 +13,12 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._reconstruction.solver import Solver
-from dpt._reconstruction.team import Team
+from dpt._reconstruction.processes import ProcessGroup
 from dpt._whole_files import check_writable, whole_file
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View
@@ -33,7 +33,20 @@ _SHORTEST_INTERVAL_S = 1.0
 Job = Mapping[str, str | int | float]
 
 
-def digest_of_images(*stacks: NDArray) -> str:
+class Resumable(Protocol):
+    """A solver's state, as flat arrays that do not depend on the number of processes."""
+
+    def state_layout(self) -> Mapping[str, tuple[int, type]]:
+        """Return the length and type of each array."""
+
+    def export_state(self) -> Iterator[tuple[str, NDArray]]:
+        """Yield the arrays on the host, one at a time. All processes must run through it together."""
+
+    def restore_state(self, name: str, values: NDArray) -> None:
+        """Take back one array."""
+
+
+def hash_images(*stacks: NDArray) -> str:
     digest = hashlib.sha256()
     for stack in stacks:
         for image in stack:
@@ -41,37 +54,37 @@ def digest_of_images(*stacks: NDArray) -> str:
     return digest.hexdigest()
 
 
-def _digest_of_lengths(rows: Sequence[Sequence[float]]) -> str:
+def _hash_lengths(rows: Sequence[Sequence[float]]) -> str:
     # Rounding to a millionth lets a run resume on a machine whose sines differ in the last bit.
     return hashlib.sha256(np.rint(np.array(rows) * 2**20).astype("<i8").tobytes()).hexdigest()
 
 
-def digest_of_views(views: Sequence[View]) -> str:
+def hash_views(views: Sequence[View]) -> str:
     def numbers(view: View) -> list[float]:
         beam = (1, *view.source_mm) if isinstance(view, DetectorGeometry) else (0, *view.direction)
         return [*beam, *view.origin_mm, *view.u, *view.v, *view.spacing_mm, *view.shape]
 
-    return _digest_of_lengths([numbers(view) for view in views])
+    return _hash_lengths([numbers(view) for view in views])
 
 
-def digest_of_grid(grid: GridSpec) -> str:
-    return _digest_of_lengths([[*grid.shape, *grid.spacing_mm, *grid.origin_mm, *grid.orientation]])
+def hash_grid(grid: GridSpec) -> str:
+    return _hash_lengths([[*grid.shape, *grid.spacing_mm, *grid.origin_mm, *grid.orientation]])
 
 
 class Checkpoint:
     """One run's file. Only the first process touches it, so the others need no shared disk."""
 
-    def __init__(self, path: str | os.PathLike[str], job: Job, iterations: int, team: Team) -> None:
-        self._path, self._job, self._team = Path(path), dict(job), team
-        self._leads = team.rank == 0
+    def __init__(self, path: str | os.PathLike[str], job: Job, iterations: int, group: ProcessGroup) -> None:
+        self._path, self._job, self._group = Path(path), dict(job), group
+        self._is_first = group.rank == 0
         self._due = 0.0
-        self._found = 0
-        with team.together(f"use the checkpoint {path}"):
-            if self._leads and check_writable(path).exists():
-                self._found = self._read_header(iterations)
+        self._saved_iteration = 0
+        with group.fail_together(f"use the checkpoint {path}"):
+            if self._is_first and check_writable(path).exists():
+                self._saved_iteration = self._read_header(iterations)
 
     @contextmanager
-    def _opened(self) -> Iterator[Mapping[str, NDArray]]:
+    def _open(self) -> Iterator[Mapping[str, NDArray]]:
         try:
             with self._path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 yield archive
@@ -84,7 +97,7 @@ class Checkpoint:
 
     def _read_header(self, iterations: int) -> int:
         """Return the file's iteration, having checked that the file belongs to this run."""
-        with self._opened() as archive:
+        with self._open() as archive:
             header = json.loads(archive["header"].tobytes())
             if header["format"] != _FORMAT:
                 raise ValueError
@@ -105,33 +118,33 @@ class Checkpoint:
                 )
             return int(header["iteration"])
 
-    def resume(self, solver: Solver) -> int:
+    def resume(self, solver: Resumable) -> int:
         """Give the solver the state in the file, if there is one. Returns the iterations done."""
-        team = self._team
-        done = round(team.total(self._found))
+        group = self._group
+        done = round(group.total(self._saved_iteration))
         if not done:
             return 0
-        for name, (size, dtype) in solver.layout().items():
+        for name, (size, dtype) in solver.state_layout().items():
             values: NDArray = np.zeros(size, dtype)
-            with team.together(f"read the checkpoint {self._path}"):
-                if self._leads:
-                    with self._opened() as archive:
+            with group.fail_together(f"read the checkpoint {self._path}"):
+                if self._is_first:
+                    with self._open() as archive:
                         values = np.ascontiguousarray(archive[name].reshape(size), values.dtype)
-            solver.restore(name, team.summed(values))
-        if self._leads:
+            solver.restore_state(name, group.sum_on_host(values))
+        if self._is_first:
             logging.getLogger("dpt").info("Resuming from %s, after iteration %d.", self._path, done)
         return done
 
-    def keep(self, solver: Solver, done: int, *, always: bool) -> None:
+    def save(self, solver: Resumable, done: int, *, always: bool) -> None:
         """Write the state, unless the last write was so recent that writing would slow the run."""
         start = time.monotonic()
-        if not always and not self._team.total(self._leads and start >= self._due):
+        if not always and not self._group.total(self._is_first and start >= self._due):
             return
-        state = solver.export()
-        with self._team.together(f"write the checkpoint {self._path}"), ExitStack() as cleanup:
+        state = solver.export_state()
+        with self._group.fail_together(f"write the checkpoint {self._path}"), ExitStack() as cleanup:
             # Exporting may take sums, so every process runs through it, even after a failed write.
             cleanup.callback(lambda: all(state))
-            if self._leads:
+            if self._is_first:
                 self._write(
                     {"format": _FORMAT, "version": _VERSION, "job": self._job, "iteration": done}, state
                 )

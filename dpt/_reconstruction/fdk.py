@@ -1,6 +1,6 @@
 """FDK for a cone beam, which is filtered back projection for a fan or a parallel beam."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.fft
@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt._reconstruction.backprojector import Backprojector
-from dpt._reconstruction.orbit import UnfitTrajectoryError, dots, fit_orbit, units
-from dpt._reconstruction.redundancy import redundancy_of
+from dpt._reconstruction.checkpoints import Checkpoint
+from dpt._reconstruction.memory import Needs
+from dpt._reconstruction.method import Method, Problem, Report
+from dpt._reconstruction.orbit import UnfitTrajectoryError, dots, fit_orbit, normalise
+from dpt._reconstruction.redundancy import classify_scan
 from dpt._runtime.buffers import to_device
 from dpt._runtime.threads import get_num_threads, run_on_threads
-from dpt.backends import Backend
 from dpt.contracts import ContractError
-from dpt.geometry import View
-from dpt.volumes import GridSpec
 
-# Windows on the ramp, over frequencies from 0 to 1/2 cycle a pixel, sharpest first.
+# Windows on the ramp, over frequencies from 0 to 1/2 cycle per pixel, sharpest first.
 FILTERS: dict[str, Callable[[NDArray], NDArray]] = {
     "ramp": np.ones_like,
     "shepp-logan": np.sinc,
@@ -41,26 +41,30 @@ def _ramp(length: int, window: str) -> NDArray[np.float32]:
     return (scipy.fft.rfft(taps).real * FILTERS[window](scipy.fft.rfftfreq(length))).astype(np.float32)
 
 
-class Fdk:
+class Fdk(Method):
     """The weights, the filter and the matrices of one scan and one grid."""
 
-    def __init__(self, views: Sequence[View], grid: GridSpec, window: str) -> None:
+    takes = ("filter",)
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        views, grid = problem.views, problem.grid
         try:
             self._orbit = orbit = fit_orbit(views)
-            roll = np.arcsin(np.abs(units(orbit.detectors.column_steps) @ orbit.axis).max())
+            roll = np.arcsin(np.abs(normalise(orbit.detectors.column_steps) @ orbit.axis).max())
             if roll > _STEEPEST_ROLL:
                 raise UnfitTrajectoryError(f"the detector is turned by {np.degrees(roll):.0f} degrees")
-            self._redundancy = redundancy_of(orbit, grid)
+            self._redundancy = classify_scan(orbit, grid)
         except UnfitTrajectoryError as reason:
             raise ContractError(
                 f"method 'fdk' needs a circular orbit, but {reason}; "
                 "the methods 'cgls', 'sart', 'tv' and 'poisson' serve any trajectory"
             ) from None
-        self._grid, detectors = grid, orbit.detectors
+        detectors = orbit.detectors
         self._before, after = self._extension()
         self._kept = self._before + detectors.columns + after
         self._length = scipy.fft.next_fast_len(2 * (detectors.columns + max(self._before, after)), real=True)
-        self._ramp = _ramp(self._length, window)[:, None]
+        self._ramp = _ramp(self._length, problem.options.filter)[:, None]
         self._image_shape = (self._kept + 2, detectors.rows + 2 * _FRAME_ROWS)
         to_frame = np.array([[1, 0, self._before + 1], [0, 1, _FRAME_ROWS], [0, 0, 1]])
         self._matrices = to_frame @ detectors.matrices() @ grid.affine
@@ -71,8 +75,12 @@ class Fdk:
 
         image_bytes = 4 * self._image_shape[0] * self._image_shape[1]
         self._batch = min(len(views), max(_FEWEST_IN_BATCH, _BATCH_BYTES // image_bytes))
-        self.batch_bytes = self._batch * image_bytes
-        self.filter_bytes = get_num_threads() * 16 * self._length * detectors.rows
+
+    def needs(self, *, keeps_checkpoint: bool) -> Needs:
+        batch = 4 * self._batch * self._image_shape[0] * self._image_shape[1]
+        filtering = get_num_threads() * 16 * self._length * self._orbit.detectors.rows
+        staging = 0 if self._problem.group.device.is_cpu else batch
+        return Needs(4 * self._problem.grid.voxels + batch, filtering + staging)
 
     def _extension(self) -> tuple[int, int]:
         """Return the columns to add before and after: a filtered offset view reaches past its short side."""
@@ -133,15 +141,24 @@ class Fdk:
         out_image[1:-1, _FRAME_ROWS:-_FRAME_ROWS] = filtered
         out_image[1:-1, [1, -2]] = filtered[:, [0, -1]]
 
-    def add_views(
-        self, depths: NDArray, share: range, backend: Backend | str | None, out_volume: wp.array
-    ) -> Iterator[int]:
+    def run(self, report: Report, checkpoint: Checkpoint | None) -> wp.array:
+        problem, group = self._problem, self._problem.group
+        volume = wp.zeros(problem.grid.voxels, dtype=wp.float32, device=group.device)
+        share = range(group.rank, len(problem.views), group.size)
+        for done in self._add_views(share, volume) if share else ():
+            report(done, len(share), None, volume)
+        group.all_reduce(volume)
+        return volume
+
+    def _add_views(self, share: range, out_volume: wp.array) -> Iterator[int]:
         """Add the views in `share` to the volume, yielding after each batch how many are done."""
-        if not share:
-            return
-        device = wp.get_device(out_volume.device)
+        problem, device, depths = self._problem, self._problem.group.device, self._problem.measured.depths
         projector = Backprojector(
-            self._grid.shape, self._matrices[share], self._image_shape, device=device, backend=backend
+            problem.grid.shape,
+            self._matrices[share],
+            self._image_shape,
+            device=device,
+            backend=problem.backend,
         )
         images = np.zeros((min(self._batch, len(share)), *self._image_shape), np.float32)
         on_device = to_device(images, device)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import MAX_ELEMENTS, Floats, checked_shape, finite_array, positive_number
-from dpt._reconstruction.orbit import Detectors, Orbit, UnfitTrajectoryError, dots, fit_orbit, units
+from dpt._reconstruction.orbit import Detectors, Orbit, UnfitTrajectoryError, dots, fit_orbit, normalise
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
@@ -63,7 +63,7 @@ def grid_for(
     return GridSpec(shape, spacing, centre - axes @ (spacing * (np.array(sizes) - 1) / 2), axes)
 
 
-def _shadowed(detectors: Detectors, centre: Floats) -> tuple[Floats, Floats]:
+def _slide_to_centre(detectors: Detectors, centre: Floats) -> tuple[Floats, Floats]:
     """Return the detectors' corners (4, V, 3) and (column, row) pitches, slid along the rays to `centre`."""
     edges = product((-0.5, detectors.rows - 0.5), (-0.5, detectors.columns - 0.5))
     corners = np.array([detectors.points(row, column) for row, column in edges])
@@ -86,9 +86,9 @@ def _orbit_field(orbit: Orbit) -> tuple[Floats, Floats, Floats, Floats]:
         0.02, 0.1 * orbit.detectors.rows / orbit.detectors.columns
     ):
         axis = orbit.axis * np.sign(orbit.axis[along])
-        following = units(np.cross(axis, np.cross(axes[(along + 1) % 3], axis)))
+        following = normalise(np.cross(axis, np.cross(axes[(along + 1) % 3], axis)))
         axes = np.roll(np.column_stack([axis, following, np.cross(axis, following)]), along, axis=1)
-    corners, (column_mm, row_mm) = _shadowed(orbit.detectors, orbit.centre)
+    corners, (column_mm, row_mm) = _slide_to_centre(orbit.detectors, orbit.centre)
     radius = np.median(np.abs(dots(corners - orbit.centre, orbit.sideways)).max(axis=0))
     heights = corners @ axes[:, along]
     low, high, spacing = orbit.centre @ axes - radius, orbit.centre @ axes + radius, np.full(3, column_mm)
@@ -104,7 +104,7 @@ def _any_field(detectors: Detectors) -> tuple[Floats, Floats, Floats, Floats]:
     if np.linalg.eigvalsh(across.mean(axis=0))[0] < 1e-4:
         raise UnfitTrajectoryError("the views all look the same way")
     centre = np.linalg.solve(across.sum(axis=0), np.einsum("vij,vj->i", across, detectors.middles))
-    corners, pitches = _shadowed(detectors, centre)
+    corners, pitches = _slide_to_centre(detectors, centre)
     low, high = corners.min(axis=(0, 1)), corners.max(axis=(0, 1))
     # Views from a narrow range of angles say little about depth, so it gets the detector's width.
     width = np.ptp(corners, axis=0).max()

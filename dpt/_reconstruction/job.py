@@ -1,5 +1,7 @@
 """`dpt.reconstruct`."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import math
@@ -11,32 +13,19 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike
 
-from dpt._arguments import ceil_div, finite_number, flag, one_of, whole_number
+from dpt._arguments import flag
 from dpt._reconstruction import checkpoints, memory
-from dpt._reconstruction.cgls import Cgls, sums_widely
-from dpt._reconstruction.fdk import FILTERS, Fdk
 from dpt._reconstruction.field_of_view import grid_for, require_overlap
 from dpt._reconstruction.measurements import Measurements
-from dpt._reconstruction.solver import Solver
-from dpt._reconstruction.subsets import OrderedSubsets, default_subsets
-from dpt._reconstruction.system import Setting
-from dpt._reconstruction.team import Team, joined
+from dpt._reconstruction.method import OVERFLOW, Problem
+from dpt._reconstruction.methods import METHODS, check_options
+from dpt._reconstruction.processes import ProcessGroup, join_group
 from dpt._runtime.devices import DeviceLike
 from dpt.backends import Backend
 from dpt.contracts import ContractError, NumericalError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
 from dpt.volumes import GridSpec, Volume
-
-_DEFAULT_ITERATIONS = {"cgls": 20, "sart": 10, "tv": 30, "poisson": 30}
-_OPTIONS = {
-    "fdk": ("filter",),
-    "cgls": ("iterations", "checkpoint"),
-    "sart": ("iterations", "checkpoint", "subsets"),
-    "tv": ("iterations", "checkpoint", "subsets", "regularisation"),
-    "poisson": ("iterations", "checkpoint", "subsets", "regularisation"),
-}
-_OVERFLOW = "the reconstruction overflowed; check that the images are optical depths and lengths are mm"
 
 
 @dataclass(frozen=True)
@@ -54,17 +43,6 @@ class Progress:
         return Volume(np.array(self._values.numpy()).reshape(self._grid.shape), self._grid, "per_mm")
 
 
-Callback = Callable[[Progress], object]
-
-
-@dataclass(frozen=True)
-class _Plan:
-    method: str
-    iterations: int
-    subsets: int
-    regularisation: float
-
-
 def reconstruct(
     depths: ArrayLike | None,
     views: View | Iterable[View],
@@ -77,7 +55,7 @@ def reconstruct(
     regularisation: float | None = None,
     counts: ArrayLike | None = None,
     open_beam: ArrayLike | None = None,
-    callback: Callback | None = None,
+    callback: Callable[[Progress], object] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool = False,
     device: DeviceLike = None,
@@ -116,70 +94,50 @@ def reconstruct(
             cannot serve, an option that the method lacks, or a job too large for the free memory.
     """
     listed = as_views("views", views)
-    options = {"filter": filter, "iterations": iterations, "subsets": subsets}
-    _refuse_unused(
-        one_of("method", method, _OPTIONS), **options, regularisation=regularisation, checkpoint=checkpoint
-    )
+    given = {"filter": filter, "iterations": iterations, "subsets": subsets, "regularisation": regularisation}
+    options = check_options(method, len(listed), **given, checkpoint=checkpoint)
     if callback is not None and not callable(callback):
         raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
     if checkpoint is not None and not isinstance(checkpoint, str | os.PathLike):
         raise ContractError(f"checkpoint is a {type(checkpoint).__name__}; a path is needed")
-    plan = _plan(method, len(listed), iterations, subsets, regularisation)
-    window = one_of("filter", "ramp" if filter is None else filter, FILTERS)
 
-    with joined(flag("distributed", distributed), device, backend) as team:
-        with team.together("check its input"):
+    def report(done: int, total: int, misfit: float | None, values: wp.array) -> bool:
+        answer = callback(Progress(done, total, misfit, values, problem.grid)) if callback else None
+        # Only True stops the run: a callback may well pass on some other function's result.
+        return answer is True or answer is np.True_
+
+    with join_group(flag("distributed", distributed), device, backend) as group:
+        with group.fail_together("check its input"):
             measured = Measurements(listed, depths, counts, open_beam)
-            images = measured.photons() if method == "poisson" else (measured.depths,)
-            setting = Setting(listed, _checked_grid(grid, listed), team, backend)
-            fdk = Fdk(listed, setting.grid, window) if method == "fdk" else None
-            _require_memory(setting, plan, fdk, keeps_checkpoint=checkpoint is not None)
+            images = measured.photons() if METHODS[method].needs_counts else (measured.depths,)
+            grid = _check_grid(grid, listed)
+            problem = Problem(listed, grid, measured, options, group, backend)
+            runner = METHODS[method](problem)
+            on_device, on_host = runner.needs(keeps_checkpoint=checkpoint is not None)
+            # A GPU's volumes pass through the host one at a time.
+            on_host += 8 * grid.voxels if group.device.is_cuda else 0
+            size = " x ".join(map(str, grid.shape[::-1]))
+            memory.require_memory(f"method {method!r} on {size} voxels", group.device, on_device, on_host)
         kept = None
-        if checkpoint is not None or team.size > 1:
+        if checkpoint is not None or group.size > 1:
             job: checkpoints.Job = {
                 "method": method,
-                "images": checkpoints.digest_of_images(*images),
-                "views": checkpoints.digest_of_views(listed),
-                "grid": checkpoints.digest_of_grid(setting.grid),
-                "subsets": plan.subsets,
-                "regularisation": plan.regularisation,
+                "images": checkpoints.hash_images(*images),
+                "views": checkpoints.hash_views(listed),
+                "grid": checkpoints.hash_grid(grid),
+                "subsets": options.subsets,
+                "regularisation": options.regularisation,
             }
-            _require_one_job(team, [job, window, plan.iterations, checkpoint is None])
+            _require_one_job(group, [job, options.filter, options.iterations, checkpoint is None])
             if checkpoint is not None:
-                kept = checkpoints.Checkpoint(checkpoint, job, plan.iterations, team)
-        if fdk is not None:
-            result = _back_project(fdk, measured, setting, callback)
-        else:
-            result = _solve(_solver(setting, measured, plan), setting, plan.iterations, callback, kept)
-    values = result.numpy().reshape(setting.grid.shape)
+                kept = checkpoints.Checkpoint(checkpoint, job, options.iterations, group)
+        values = runner.run(report, kept).numpy().reshape(grid.shape)
     if not (math.isfinite(values.min()) and math.isfinite(values.max())):
-        raise NumericalError(_OVERFLOW)
-    return Volume(values, setting.grid, "per_mm")
+        raise NumericalError(OVERFLOW)
+    return Volume(values, grid, "per_mm")
 
 
-def _refuse_unused(method: str, **options: object) -> None:
-    for name, value in options.items():
-        if value is not None and name not in _OPTIONS[method]:
-            takers = ", ".join(repr(other) for other, known in _OPTIONS.items() if name in known)
-            raise ContractError(f"method {method!r} takes no {name}; it is an option of {takers}")
-
-
-def _plan(
-    method: str, views: int, iterations: int | None, subsets: int | None, regularisation: float | None
-) -> _Plan:
-    if iterations is None:
-        iterations = _DEFAULT_ITERATIONS.get(method, 1)
-    if subsets is None:
-        subsets = default_subsets(method, views) if "subsets" in _OPTIONS[method] else 1
-    if regularisation is None:
-        regularisation = float("regularisation" in _OPTIONS[method])
-    if finite_number("regularisation", regularisation) < 0:
-        raise ContractError(f"regularisation is {regularisation}; a factor that is not negative is needed")
-    counts = whole_number("iterations", iterations), whole_number("subsets", subsets, most=views)
-    return _Plan(method, *counts, float(regularisation))
-
-
-def _checked_grid(grid: GridSpec | None, views: tuple[View, ...]) -> GridSpec:
+def _check_grid(grid: GridSpec | None, views: tuple[View, ...]) -> GridSpec:
     if grid is None:
         return grid_for(views)
     if not isinstance(grid, GridSpec):
@@ -188,74 +146,7 @@ def _checked_grid(grid: GridSpec | None, views: tuple[View, ...]) -> GridSpec:
     return grid
 
 
-def _require_memory(setting: Setting, plan: _Plan, fdk: Fdk | None, *, keeps_checkpoint: bool) -> None:
-    device, voxels = setting.team.device, setting.grid.voxels
-    views, pixels = len(setting.views), setting.views[0].pixels
-    # A GPU's volumes pass through the host one at a time.
-    on_host = 8 * voxels if device.is_cuda else 0
-    if fdk is not None:
-        on_device = 4 * voxels + fdk.batch_bytes
-        on_host += fdk.filter_bytes + (fdk.batch_bytes if device.is_cuda else 0)
-    else:
-        rays = ceil_div(views, setting.team.size) * pixels
-        on_device = memory.solver_bytes(
-            plan.method,
-            voxels,
-            rays,
-            plan.subsets,
-            regularised=plan.regularisation > 0,
-            wide_sums=sums_widely(setting.team),
-        )
-        if keeps_checkpoint:
-            on_host += 4 * max(voxels, views * pixels if plan.method == "cgls" else 0)
-    size = " x ".join(map(str, setting.grid.shape[::-1]))
-    memory.require_memory(f"method {plan.method!r} on {size} voxels", device, on_device, on_host)
-
-
-def _require_one_job(team: Team, description: object) -> None:
+def _require_one_job(group: ProcessGroup, description: object) -> None:
     mine = np.frombuffer(hashlib.sha256(json.dumps(description).encode()).digest(), np.uint8).astype(float)
-    if team.total(not np.array_equal(team.summed(mine.copy()), team.size * mine)):
+    if group.total(not np.array_equal(group.sum_on_host(mine.copy()), group.size * mine)):
         raise ContractError("the processes were given different images, views, grids or options")
-
-
-def _back_project(fdk: Fdk, measured: Measurements, setting: Setting, callback: Callback | None) -> wp.array:
-    team = setting.team
-    volume = wp.zeros(setting.grid.voxels, dtype=wp.float32, device=team.device)
-    share = range(team.rank, len(setting.views), team.size)
-    for done in fdk.add_views(measured.depths, share, setting.backend, volume):
-        if callback is not None:
-            callback(Progress(done, len(share), None, volume, setting.grid))
-    team.add_up(volume)
-    return volume
-
-
-def _solver(setting: Setting, measured: Measurements, plan: _Plan) -> Solver:
-    if plan.method == "cgls":
-        return Cgls(setting, measured.depths)
-    return OrderedSubsets(setting, measured, plan.method, plan.subsets, plan.regularisation)
-
-
-def _solve(
-    solver: Solver,
-    setting: Setting,
-    iterations: int,
-    callback: Callback | None,
-    checkpoint: checkpoints.Checkpoint | None,
-) -> wp.array:
-    for done in range(checkpoint.resume(solver) if checkpoint else 0, iterations):
-        misfit = solver.iterate(done)
-        if not math.isfinite(misfit):
-            raise NumericalError(_OVERFLOW)
-        if checkpoint:
-            checkpoint.keep(solver, done + 1, always=done + 1 == iterations)
-        answer = (
-            callback(Progress(done + 1, iterations, misfit, solver.volume, setting.grid))
-            if callback
-            else None
-        )
-        # Only True stops the run: a callback may well pass on some other function's result.
-        if setting.team.total(answer is True or answer is np.True_):
-            if checkpoint:
-                checkpoint.keep(solver, done + 1, always=True)
-            break
-    return solver.volume

@@ -28,7 +28,7 @@ def _real_array(name: str, values: ArrayLike | None) -> NDArray:
     return array
 
 
-def checked_images(name: str, images: ArrayLike | None, views: Sequence[View]) -> NDArray:
+def check_images(name: str, images: ArrayLike | None, views: Sequence[View]) -> NDArray:
     """Return (V, rows, columns) finite numbers, one image for each view, without copying them."""
     array, shape = _real_array(name, images), views[0].shape
     if array.shape == shape and len(views) == 1:
@@ -51,7 +51,7 @@ def checked_images(name: str, images: ArrayLike | None, views: Sequence[View]) -
     return array
 
 
-def _checked_open_beam(open_beam: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float32]:
+def _check_open_beam(open_beam: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float32]:
     """Return (rows, columns), or (V, rows, columns) if the beam differs from view to view."""
     beam = _real_array("open_beam", open_beam).astype(np.float32)
     if not (np.isfinite(beam) & (beam > 0)).all():
@@ -79,10 +79,10 @@ class Measurements:
             raise ContractError(f"{given} was given without {missing}; both are needed")
         self._photons, self._depths = None, None
         if depths is not None or counts is None:
-            self._depths = checked_images("depths", depths, views)
+            self._depths = check_images("depths", depths, views)
         if open_beam is not None:
-            counted = checked_images("counts", counts, views)
-            self._photons = counted, _checked_open_beam(open_beam, counted.shape)
+            counted = check_images("counts", counts, views)
+            self._photons = counted, _check_open_beam(open_beam, counted.shape)
 
     def photons(self) -> tuple[NDArray, NDArray]:
         """Return the counts and the open beam."""

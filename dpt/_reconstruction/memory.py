@@ -2,11 +2,11 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import warp as wp
 
-from dpt._arguments import ceil_div
 from dpt.contracts import ContractError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -18,15 +18,11 @@ _CGROUP_FILES = (
 )
 
 
-def solver_bytes(
-    method: str, voxels: int, rays: int, subsets: int, *, regularised: bool, wide_sums: bool
-) -> int:
-    """Return what a solver allocates in a process that holds `rays` rays."""
-    if method == "cgls":
-        return 4 * ((5 if wide_sums else 3) * voxels + 2 * rays)
-    volumes = 3 if method == "sart" else 7 if regularised else 4
-    # Copies of the measurements, with SART's weights or an open beam for each view; and a subset's buffers.
-    return 4 * (volumes * voxels + (1 if method == "tv" else 2) * rays + 4 * ceil_div(rays, subsets))
+class Needs(NamedTuple):
+    """The bytes that a job holds on its device, which may be the CPU, and on the host besides."""
+
+    on_device: int
+    on_host: int = 0
 
 
 def _container_room() -> float:

@@ -27,7 +27,7 @@ def dots(first: Floats, second: Floats) -> Floats:
     return np.sum(first * second, axis=-1)
 
 
-def units(vectors: Floats) -> Floats:
+def normalise(vectors: Floats) -> Floats:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
 
 
@@ -66,7 +66,7 @@ class Detectors:
 
     @property
     def central_rays(self) -> Floats:
-        return self.beams if self.parallel else units(self.middles - self.beams)
+        return self.beams if self.parallel else normalise(self.middles - self.beams)
 
     def matrices(self) -> Floats:
         """Return (V, 3, 4), from the world to (column * depth, row * depth, depth).
@@ -150,7 +150,8 @@ def fit_orbit(views: Sequence[View]) -> Orbit:
         raise UnfitTrajectoryError("the views do not turn")
     axis = np.cross(frame[0], frame[1])
     transposed = bool(
-        np.abs(units(detectors.column_steps) @ axis).mean() > np.abs(units(detectors.row_steps) @ axis).mean()
+        np.abs(normalise(detectors.column_steps) @ axis).mean()
+        > np.abs(normalise(detectors.row_steps) @ axis).mean()
     )
     if transposed:
         detectors = detectors.transposed()
@@ -178,7 +179,7 @@ def _source_circle(detectors: Detectors, plane: Floats, axis: Floats) -> tuple[F
     slope = np.arcsin(min(np.abs(detectors.central_rays @ axis).max(), 1))
     if slope > _STEEPEST_BEAM:
         raise UnfitTrajectoryError(f"the beam is {np.degrees(slope):.0f} degrees out of the orbit's plane")
-    return centre, units(spokes)
+    return centre, normalise(spokes)
 
 
 def _parallel_circle(detectors: Detectors, plane: Floats, axis: Floats) -> tuple[Floats, Floats]:
@@ -192,7 +193,7 @@ def _parallel_circle(detectors: Detectors, plane: Floats, axis: Floats) -> tuple
     if np.ptp(heights) > 2 * max(_WOBBLE_OF_HEIGHT * detectors.rows, 0.5) * row_mm:
         raise UnfitTrajectoryError(f"the detector travels {np.ptp(heights):.3g} mm along the axis")
     # Directions alone do not place the axis. It is the point that keeps its place on the detector.
-    inward = units(detectors.beams @ plane.T @ plane)
+    inward = normalise(detectors.beams @ plane.T @ plane)
     sideways = np.cross(axis, inward)
     terms = np.column_stack([sideways @ plane.T, np.ones(len(inward))])
     solved = np.linalg.lstsq(terms, dots(sideways, detectors.middles))[0]

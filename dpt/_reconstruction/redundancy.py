@@ -97,7 +97,7 @@ class _Circle:
         return self._by_view(np.cumsum(np.append(self.step / 2, self.gaps[:-1])))
 
 
-def redundancy_of(orbit: Orbit, grid: GridSpec | None = None) -> Redundancy:
+def classify_scan(orbit: Orbit, grid: GridSpec | None = None) -> Redundancy:
     """Classify a scan by its arc and its detector, or raise `UnfitTrajectoryError`."""
     low, high = orbit.fan_reach()
     if not low < 0 < high:

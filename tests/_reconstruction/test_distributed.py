@@ -66,7 +66,7 @@ def succeed(processes):
     return said
 
 
-def work_in_a_team(folder):
+def work_in_a_group(folder):
     import torch.distributed
 
     torch.distributed.init_process_group("gloo")
@@ -134,4 +134,4 @@ def test_distributed_without_a_launcher_names_torchrun(monkeypatch):
 
 
 if __name__ == "__main__":
-    work_in_a_team(Path(sys.argv[1]))
+    work_in_a_group(Path(sys.argv[1]))

@@ -8,8 +8,8 @@ from support.scans import CONE, centred_grid
 
 from dpt._reconstruction.backprojector import Backprojector
 from dpt._reconstruction.orbit import Detectors
-from dpt._reconstruction.total_variation import TotalVariation
-from dpt._reconstruction.vectors import Vectors
+from dpt._reconstruction.solvers.total_variation import TotalVariation
+from dpt._reconstruction.solvers.vectors import Vectors
 from dpt._reference.backprojection import backproject
 from dpt.backends import Formula, coverage
 from dpt.contracts import ContractError
@@ -87,7 +87,8 @@ def test_a_batch_of_the_wrong_length_is_refused():
 
 def tv_descent(grid, start, steps, gradient, weight, rounds, backend=None, device="cpu"):
     arrays = [wp.array(np.float32(values).ravel(), device=device) for values in (start, steps, gradient)]
-    TotalVariation(grid, wp.get_device(device), backend).descend(*arrays, weight, rounds)
+    dual = [wp.zeros_like(arrays[0]) for _ in range(3)]
+    TotalVariation(grid, dual, backend).descend(*arrays, weight, rounds)
     return arrays[0].numpy()
 
 
@@ -112,7 +113,7 @@ def test_tv_closes_a_step_by_the_weight_over_each_side_s_length():
 def test_vector_updates_reach_every_item(device, size):
     vectors = Vectors(wp.get_device(device))
     x, y = np.random.default_rng(3).standard_normal((2, size), np.float32)
-    first, second, out = vectors.holding(x), vectors.holding(y), vectors.zeros(size)
+    first, second, out = vectors.to_device(x), vectors.to_device(y), vectors.zeros(size)
     assert vectors.dot(first, second) == pytest.approx(x.astype(float) @ y.astype(float), rel=1e-11)
     vectors.combine(2.0, first, -0.5, second, out=out)
     np.testing.assert_allclose(out.numpy(), 2 * x - 0.5 * y, atol=1e-6)
@@ -137,7 +138,7 @@ def test_the_interleaved_shares_of_a_gpu_reach_every_item():
         total_variation.dual_kernel,
         solvers.combine_kernel,
         solvers.descend_kernel,
-        solvers.wide_sum_kernel,
+        solvers.fp64_sum_kernel,
         solvers.dot_kernel,
         solvers.squares_kernel,
         solvers.poisson_kernel,

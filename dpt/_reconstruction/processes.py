@@ -16,8 +16,8 @@ from dpt.contracts import ContractError
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-class Team:
-    """One process, working alone."""
+class ProcessGroup:
+    """The group of one process, working alone. Its sums change nothing."""
 
     rank = 0
     size = 1
@@ -25,18 +25,18 @@ class Team:
     def __init__(self, device: wp.Device) -> None:
         self.device = device
 
-    def add_up(self, array: wp.array) -> None:
+    def all_reduce(self, array: wp.array) -> None:
         """Replace an array on the device by its sum over the processes."""
 
-    def summed(self, values: NDArray) -> NDArray:
+    def sum_on_host(self, values: NDArray) -> NDArray:
         """Return the sum of a host array over the processes. `values` may be overwritten."""
         return values
 
     def total(self, value: float) -> float:
-        return float(self.summed(np.array([value], np.float64))[0])
+        return float(self.sum_on_host(np.array([value], np.float64))[0])
 
     @contextmanager
-    def together(self, doing: str) -> Iterator[None]:
+    def fail_together(self, doing: str) -> Iterator[None]:
         """Run a block without sums, such that an error in one process ends them all."""
         try:
             yield
@@ -47,7 +47,7 @@ class Team:
             raise ContractError(f"another process could not {doing}; see its message")
 
 
-class _TorchTeam(Team):
+class _TorchGroup(ProcessGroup):
     """The default process group of torch.distributed."""
 
     def __init__(self, device: wp.Device) -> None:
@@ -60,7 +60,7 @@ class _TorchTeam(Team):
         if device.is_cpu and not self._host_sums:
             raise ContractError("the process group serves CUDA alone, but the device is the CPU; use gloo")
 
-    def add_up(self, array: wp.array) -> None:
+    def all_reduce(self, array: wp.array) -> None:
         import torch.distributed
 
         # Warp and torch run on different streams.
@@ -75,19 +75,21 @@ class _TorchTeam(Team):
                 f"process {self.rank} lost contact with another process: {cause}"
             ) from error
 
-    def summed(self, values: NDArray) -> NDArray:
+    def sum_on_host(self, values: NDArray) -> NDArray:
         device = "cpu" if self._host_sums else self.device
         array = wp.array(values.reshape(-1), device=device, copy=not self._host_sums)
-        self.add_up(array)
+        self.all_reduce(array)
         return array.numpy().reshape(values.shape)
 
 
 @contextmanager
-def joined(distributed: bool, device: DeviceLike, backend: Backend | str | None) -> Iterator[Team]:
-    """Yield the team. Without a process group, one is started from torchrun's variables, and ended."""
+def join_group(
+    distributed: bool, device: DeviceLike, backend: Backend | str | None
+) -> Iterator[ProcessGroup]:
+    """Yield the group. If torch has none, one is started from torchrun's variables, and ended."""
     resolved = resolve_device(device, None, backend)
     if not distributed:
-        yield Team(resolved)
+        yield ProcessGroup(resolved)
         return
     if find_spec("torch") is None:
         raise ImportError("a distributed reconstruction needs the extra 'torch': install dpt-xray[torch]")
@@ -96,7 +98,7 @@ def joined(distributed: bool, device: DeviceLike, backend: Backend | str | None)
     if resolved.is_cuda and device in (None, "cuda") and "LOCAL_RANK" in os.environ:
         resolved = resolve_device(f"cuda:{os.environ['LOCAL_RANK']}")
     if torch.distributed.is_initialized():
-        yield _TorchTeam(resolved)
+        yield _TorchGroup(resolved)
         return
     if missing := [name for name in _LAUNCH_VARIABLES if name not in os.environ]:
         raise ContractError(
@@ -107,6 +109,6 @@ def joined(distributed: bool, device: DeviceLike, backend: Backend | str | None)
         torch.cuda.set_device(resolved.ordinal)
     torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if resolved.is_cuda else "gloo")
     try:
-        yield _TorchTeam(resolved)
+        yield _TorchGroup(resolved)
     finally:
         torch.distributed.destroy_process_group()

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from dpt._arguments import ceil_div
 from dpt._runtime.buffers import to_device
 from dpt._runtime.launcher import Launcher
-from dpt.kernels.solvers import Shares, combine_kernel, descend_kernel, dot_kernel, wide_sum_kernel
+from dpt.kernels.solvers import Shares, combine_kernel, descend_kernel, dot_kernel, fp64_sum_kernel
 
 # Enough threads to fill a GPU, and few enough partial sums to copy from it.
 _PARTIAL_SUMS = 1 << 17
@@ -26,7 +26,7 @@ class Vectors:
     def zeros(self, size: int) -> wp.array:
         return wp.zeros(size, dtype=wp.float32, device=self.device)
 
-    def holding(self, values: NDArray) -> wp.array:
+    def to_device(self, values: NDArray) -> wp.array:
         """Return a vector of `values`, which on the CPU may share their memory."""
         if not values.size:
             return self.zeros(0)
@@ -34,25 +34,25 @@ class Vectors:
 
     def combine(self, a: float, x: wp.array, b: float, y: wp.array, *, out: wp.array) -> None:
         """out = a x + b y."""
-        self._share_out(combine_kernel(), out.size, a, x, b, y, out)
+        self._launch(combine_kernel(), out.size, a, x, b, y, out)
 
     def descend(self, x: wp.array, steps: wp.array, gradient: wp.array, *, out: wp.array) -> None:
         """out = max(x - steps * gradient, 0)."""
-        self._share_out(descend_kernel(), out.size, x, steps, gradient, out)
+        self._launch(descend_kernel(), out.size, x, steps, gradient, out)
 
-    def add_widely(self, part: wp.array, total: wp.array, *, starts: bool) -> None:
+    def add_in_fp64(self, part: wp.array, total: wp.array, *, starts: bool) -> None:
         """Add `part` to the FP64 `total`, or start the total with it. `part` becomes the rounded total."""
-        self._share_out(wide_sum_kernel(), part.size, part, starts, total)
+        self._launch(fp64_sum_kernel(), part.size, part, starts, total)
 
     def dot(self, x: wp.array, y: wp.array) -> float:
         return self.total(dot_kernel(), x, y)
 
     def total(self, kernel: wp.Kernel, items: wp.array, *arguments: object) -> float:
         """Run a summing kernel of `dpt.kernels.solvers` over `items`, and add its partial sums."""
-        threads = self._share_out(kernel, items.size, items, *arguments, self._sums)
+        threads = self._launch(kernel, items.size, items, *arguments, self._sums)
         return float(self._sums[:threads].numpy().sum()) if threads else 0.0
 
-    def _share_out(self, kernel: wp.Kernel, size: int, *arguments: object) -> int:
+    def _launch(self, kernel: wp.Kernel, size: int, *arguments: object) -> int:
         """Run a kernel over `size` items, and return the number of its threads."""
         shares = Shares()
         shares.length = max(ceil_div(size, _PARTIAL_SUMS), _CPU_SHARE if self.device.is_cpu else 1)

@@ -1,0 +1,85 @@
+"""What the iterative methods have in common."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+import warp as wp
+from numpy.typing import NDArray
+
+from dpt._reconstruction.checkpoints import Checkpoint
+from dpt._reconstruction.memory import Needs
+from dpt._reconstruction.method import OVERFLOW, Method, Problem, Report
+from dpt._reconstruction.solvers.vectors import Vectors
+from dpt.contracts import NumericalError
+
+# The length and the NumPy type of each of some named, flat arrays.
+Layout = dict[str, tuple[int, type]]
+
+
+class Solver(Method):
+    """A method that improves the buffer "volume", one pass over all views at a time.
+
+    A solver declares its buffers. They are allocated, counted as its need of memory, and saved in
+    checkpoints from that one declaration.
+    """
+
+    takes: ClassVar[tuple[str, ...]] = ("iterations", "checkpoint")
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._group = problem.group
+        self._volume_layout = (problem.grid.voxels, np.float32)
+
+    @abstractmethod
+    def _declare_buffers(self) -> Layout:
+        """Return the buffers that this process needs, "volume" among them."""
+
+    @abstractmethod
+    def _saved_buffers(self) -> list[str]:
+        """Return the names of the volumes that carry over from one iteration to the next."""
+
+    @abstractmethod
+    def _set_up(self) -> None:
+        """Fill the buffers, which start as zeros, for the first iteration."""
+
+    @abstractmethod
+    def _iterate(self, done: int) -> float:
+        """Make the iteration after `done`. Returns the misfit, as a share of an empty volume's."""
+
+    def needs(self, *, keeps_checkpoint: bool) -> Needs:
+        on_device = sum(size * np.dtype(dtype).itemsize for size, dtype in self._declare_buffers().values())
+        largest_saved = max(size for size, _ in self.state_layout().values())
+        return Needs(on_device, 4 * largest_saved if keeps_checkpoint else 0)
+
+    def run(self, report: Report, checkpoint: Checkpoint | None) -> wp.array:
+        device, iterations = self._group.device, self._problem.options.iterations
+        self._vectors = Vectors(device)
+        self._buffers = {
+            name: wp.zeros(size, wp.dtype_from_numpy(np.dtype(dtype)), device)
+            for name, (size, dtype) in self._declare_buffers().items()
+        }
+        self._set_up()
+        for done in range(checkpoint.resume(self) if checkpoint else 0, iterations):
+            misfit = self._iterate(done)
+            if not math.isfinite(misfit):
+                raise NumericalError(OVERFLOW)
+            if checkpoint:
+                checkpoint.save(self, done + 1, always=done + 1 == iterations)
+            if self._group.total(report(done + 1, iterations, misfit, self._buffers["volume"])):
+                if checkpoint:
+                    checkpoint.save(self, done + 1, always=True)
+                break
+        return self._buffers["volume"]
+
+    def state_layout(self) -> Layout:
+        return dict.fromkeys(self._saved_buffers(), self._volume_layout)
+
+    def export_state(self) -> Iterator[tuple[str, NDArray]]:
+        for name in self._saved_buffers():
+            yield name, self._buffers[name].numpy()
+
+    def restore_state(self, name: str, values: NDArray) -> None:
+        self._buffers[name].assign(values)
