@@ -20,7 +20,7 @@ PathLike = str | os.PathLike[str]
 _REMEDIES = {
     errno.ENOSPC: "the disk is full; free some space, or write to another disk",
     errno.EDQUOT: "the disk quota is used up; free some space, or write to another disk",
-    errno.EFBIG: "the file is larger than the disk or 'ulimit -f' allows; raise the limit, or write elsewhere",
+    errno.EFBIG: "it is larger than the disk or 'ulimit -f' allows; raise the limit, or use another disk",
     errno.EROFS: "the disk is read-only; write to another folder",
 }
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]

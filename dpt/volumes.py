@@ -1,5 +1,7 @@
 """Voxel grids, and volumes with their units."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Iterable
@@ -87,6 +89,26 @@ class GridSpec:
         """The middle of the grid, (3,)."""
         return self.corners_mm.mean(axis=0)
 
+    def bin(self, factors: int | Iterable[int]) -> GridSpec:
+        """Return the grid whose voxels are blocks of this one's, counted from the first voxel.
+
+        Voxels that do not fill a block are left out.
+
+        Args:
+            factors: The size of a block along (x, y, z), in the order of `spacing_mm`, or one for all three.
+        """
+        sizes = _block_sizes(factors, self.shape)
+        origin = self.affine[:3] @ [*(sizes - 1) / 2, 1]
+        return GridSpec(tuple(self.shape // sizes[::-1]), sizes * self.spacing_mm, origin, self.orientation)
+
+
+def _block_sizes(factors: int | Iterable[int], shape: tuple[int, ...]) -> NDArray[np.int_]:
+    listed = list(factors) if isinstance(factors, Iterable) else [factors] * 3
+    if len(listed) != 3:
+        raise ContractError(f"factors is {listed}; one number, or three for x, y and z, are needed")
+    axes = zip("xyz", listed, shape[::-1], strict=True)
+    return np.array([whole_number(f"the factor along {axis}", one, most=size) for axis, one, size in axes])
+
 
 @dataclass(frozen=True, eq=False)
 class Volume:
@@ -137,7 +159,16 @@ class Volume:
             np.clip(part, 0, np.inf, out=part)
         return mu
 
-    def select(self, labels: "Volume", keep: int | Iterable[int]) -> "Volume":
+    def bin(self, factors: int | Iterable[int]) -> Volume:
+        """Return the mean of each block of voxels, on `grid.bin(factors)`. It is FP32, or FP64 for FP64."""
+        x, y, z = _block_sizes(factors, self.grid.shape)
+        grid = self.grid.bin((x, y, z))
+        nz, ny, nx = grid.shape
+        blocks = self.values[: nz * z, : ny * y, : nx * x].reshape(nz, z, ny, y, nx, x)
+        dtype = np.float64 if self.values.dtype == np.float64 else np.float32
+        return replace(self, values=blocks.mean(axis=(1, 3, 5), dtype=dtype), grid=grid)
+
+    def select(self, labels: Volume, keep: int | Iterable[int]) -> Volume:
         """Return a copy on the same grid, with everything but the chosen structures turned to air.
 
         Args:
@@ -154,7 +185,7 @@ class Volume:
         chosen = np.stack([np.isin(plane, ids) for plane in labels.values])
         if not chosen.any():
             raise ContractError(f"keep is {ids}; at least one id that the label map holds is needed")
-        kept = _nearest(chosen, labels.grid, self.grid, outside=0 in ids)
+        kept = _resample_mask(chosen, labels.grid, self.grid, outside=0 in ids)
         if not kept.any():
             raise ContractError(
                 f"the structures {ids} cover no voxel of the volume, whose centre is at "
@@ -167,7 +198,7 @@ class Volume:
         return replace(self, values=np.where(kept, self.values, air))
 
 
-def _nearest(
+def _resample_mask(
     mask: NDArray[np.bool_], source: GridSpec, target: GridSpec, *, outside: bool
 ) -> NDArray[np.bool_]:
     """Return a mask on the grid `source` at the voxel centres of `target`."""

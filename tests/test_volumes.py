@@ -151,3 +151,21 @@ def test_real_labels_on_a_finer_grid_put_the_spleen_on_the_left(data):
         assert 0 < np.median(kept[kept > -1000]) < 200
         sides[name] = (ct.grid.affine @ (*np.argwhere(kept > -1000).mean(axis=0)[::-1], 1))[0]
     assert sides["liver"] < ct.grid.centre_mm[0] < sides["spleen"]
+
+
+@pytest.mark.parametrize(("factors", "shape"), [(2, (4, 5, 6)), ((4, 1, 3), (3, 11, 3))])
+def test_binning_keeps_a_ramp_in_its_place(factors, shape):
+    def ramp(grid):
+        indices = np.stack([*np.indices(grid.shape)[::-1], np.ones(grid.shape)], axis=-1)
+        return indices @ grid.affine[:3].T @ (1, -2, 3)
+
+    grid = GridSpec((9, 11, 13), (1, 2, 3), (5, -6, 7), [[0, 1, 0], [0.6, 0, 0.8], [-0.8, 0, 0.6]])
+    binned = Volume(ramp(grid), grid, "hu").bin(factors)
+    assert (binned.grid, binned.grid.shape, binned.units) == (grid.bin(factors), shape, "hu")
+    np.testing.assert_allclose(binned.values, ramp(binned.grid), atol=1e-11)
+
+
+@pytest.mark.parametrize("factors", [0, 5, 1.5, (1, 2)])
+def test_a_block_must_fit_in_the_grid(factors):
+    with pytest.raises(ContractError, match="factor"):
+        GridSpec((4, 8, 8), (1, 1, 1)).bin(factors)

@@ -8,18 +8,22 @@ from dpt.geometry._drr_cameras import (
     views_to_diffdrr,
     views_to_nanodrr,
 )
+from dpt.geometry._framing import framing_views
 from dpt.geometry._matrices import view_from_camera, view_from_matrix, view_to_camera, view_to_matrix
+from dpt.geometry._placement import MissWarning
 from dpt.geometry._se3 import chart_gradient, pack_pose, se3_exp, se3_log
 from dpt.geometry._trajectories import circular_views, helical_views
 from dpt.geometry._views import DetectorGeometry, ParallelGeometry, View
 
 __all__ = [
     "DetectorGeometry",
+    "MissWarning",
     "ParallelGeometry",
     "View",
     "carm_view",
     "chart_gradient",
     "circular_views",
+    "framing_views",
     "helical_views",
     "pack_pose",
     "se3_exp",

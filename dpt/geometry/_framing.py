@@ -1,12 +1,14 @@
 """C-arm views that take in a whole volume."""
 
+from __future__ import annotations
+
 import math
 import warnings
-from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from dpt._arguments import checked_shape, positive_number, positive_tuple
+from dpt._arguments import checked_shape, finite_array, positive_number, positive_tuple, whole_number
 from dpt.contracts import ContractError
 from dpt.geometry._carm import carm_view
 from dpt.geometry._views import DetectorGeometry
@@ -17,7 +19,9 @@ _USUAL_SOURCE_TO_ISOCENTRE_MM = 1500.0
 _MARGIN = 1.02
 
 
-def _distances(reach: float, to_isocentre: float | None, to_detector: float | None) -> tuple[float, float]:
+def _choose_distances(
+    reach: float, to_isocentre: float | None, to_detector: float | None
+) -> tuple[float, float]:
     """Fill in the distances so that the detector clears a volume that extends `reach` along the beam."""
     clearance = math.ceil(reach * _MARGIN)
     if to_isocentre is None and to_detector is None:
@@ -32,29 +36,44 @@ def _distances(reach: float, to_isocentre: float | None, to_detector: float | No
 
 def framing_views(
     grid: GridSpec,
-    angles_deg: Sequence[tuple[float, float]],
+    angles_deg: ArrayLike,
     *,
     mirror: bool = False,
     source_to_isocentre_mm: float | None = None,
     source_to_detector_mm: float | None = None,
     shape: tuple[int, ...] | None = None,
-    spacing_mm: Sequence[float] | None = None,
+    spacing_mm: ArrayLike | None = None,
     longest_side: int = 1024,
 ) -> tuple[DetectorGeometry, ...]:
     """Return `carm_view`s about the grid's centre. Whatever is not given is chosen so that all of it shows.
 
     Args:
-        angles_deg: (primary, secondary) for each view. All views share their distances and detector.
+        grid: The volume's grid, in LPS.
+        angles_deg: (primary, secondary) for each view, (V, 2), or one such pair. All views share their
+            distances and detector.
+        mirror: As for `carm_view`.
+        source_to_isocentre_mm: By default 1500, or more for a large volume.
+        source_to_detector_mm: By default the detector just clears the volume.
+        shape: (rows, columns).
+        spacing_mm: (column pitch, row pitch), or one number.
         longest_side: In pixels, when neither `shape` nor `spacing_mm` is given.
     """
+    if not isinstance(grid, GridSpec):
+        raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec, such as volume.grid, is needed")
+    pairs = np.atleast_2d(finite_array("angles_deg", angles_deg))
+    if pairs.shape[1:] != (2,) or not pairs.size:
+        raise ContractError(f"angles_deg has shape {np.shape(angles_deg)}; (2,) or (V, 2) is needed")
     # The corners in each view's own axes: down the rows, along the columns and along the beam.
-    bare = [carm_view(*angles, shape=(1, 1)) for angles in angles_deg]
+    bare = [carm_view(*angles, shape=(1, 1)) for angles in pairs]
     axes = np.array([(view.v, view.u, np.cross(view.v, view.u)) for view in bare])
     corners = np.einsum("vij,cj->vci", axes, grid.corners_mm - grid.centre_mm)
     reach = float(np.abs(corners[..., 2]).max())
-    to_isocentre, to_detector = _distances(reach, source_to_isocentre_mm, source_to_detector_mm)
+    to_isocentre, to_detector = _choose_distances(reach, source_to_isocentre_mm, source_to_detector_mm)
 
-    pitch = None if spacing_mm is None else np.array(positive_tuple("spacing_mm", spacing_mm, 2))
+    pitch = None
+    if spacing_mm is not None:
+        pitch = np.resize(finite_array("spacing_mm", spacing_mm, (), (1,), (2,)), 2)
+        positive_tuple("spacing_mm", pitch, 2)
     if shape is None or pitch is None:
         if to_isocentre <= reach:
             raise ContractError(
@@ -66,7 +85,7 @@ def framing_views(
         extent = 2 * _MARGIN * to_detector * slopes.max(axis=(0, 1))
         if pitch is None:
             sizes = (
-                (longest_side,) * 2
+                (whole_number("longest_side", longest_side),) * 2
                 if shape is None
                 else checked_shape("shape", shape, ("rows", "columns"), "rays")
             )
@@ -85,7 +104,7 @@ def framing_views(
             spacing_mm=pitch,
             mirror=mirror,
         )
-        for angles in angles_deg
+        for angles in pairs
     )
     for end, room in (("source", to_isocentre), ("detector", to_detector - to_isocentre)):
         if room < reach:

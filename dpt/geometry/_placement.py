@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, NDArray
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import rigid_matrices
-from dpt.geometry._steps import middle_of
 from dpt.geometry._views import DetectorGeometry, View
 from dpt.volumes import GridSpec
 
@@ -54,7 +53,7 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
         return None
     corners = grid.corners_mm @ pose[:3, :3].T + pose[:3, 3]
     centre, size = corners.mean(axis=0), float(np.linalg.norm(np.ptp(corners, axis=0)))
-    middle = middle_of(view)
+    middle = view.centre_mm
     width = float(np.hypot(*np.multiply(view.spacing_mm, view.shape[::-1])))
     where = f"the volume's centre is at {_point(centre)} and the detector's at {_point(middle)}"
 

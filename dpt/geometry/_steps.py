@@ -23,8 +23,9 @@ def view_from_steps(
     vectors = np.array([beam, column_step, row_step], dtype=np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         lengths = np.linalg.norm(vectors, axis=1)
-    for name, length in list(zip(("beam", "column step", "row step"), lengths, strict=True))[not parallel :]:
-        if not 0 < length < np.inf:
+    for name, length in zip(("beam", "column step", "row step"), lengths, strict=True):
+        # A source may be anywhere, the origin included.
+        if (parallel or name != "beam") and not 0 < length < np.inf:
             raise ContractError(f"the {name} has length {length:g}; a positive, finite length is needed")
     u, v = vectors[1:] / lengths[1:, None]
     if parallel:
@@ -41,7 +42,7 @@ def steps_of(view: View) -> Floats:
 
 def middle_of(view: View) -> Floats:
     """Return the middle of the detector."""
-    return view.pixel_centre((view.shape[0] - 1) / 2, (view.shape[1] - 1) / 2)
+    return view.centre_mm
 
 
 def facing(view: View) -> Floats:

@@ -1,7 +1,10 @@
 """Flat detectors in the world, lit by a point source or a parallel beam."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,6 +56,24 @@ class _Detector:
     def pixels(self) -> int:
         """The number of pixels."""
         return self.shape[0] * self.shape[1]
+
+    @property
+    def centre_mm(self) -> Floats:
+        """The middle of the detector in the world, (3,)."""
+        return self.pixel_centre((self.shape[0] - 1) / 2, (self.shape[1] - 1) / 2)
+
+    def bin(self, factor: int) -> Self:
+        """Return the view whose pixels are blocks of `factor` x `factor` pixels, counted from pixel (0, 0).
+
+        Rows and columns that do not fill a block are left out.
+        """
+        factor = whole_number("the binning factor", factor, most=min(self.shape))
+        return replace(  # type: ignore[type-var]
+            self,
+            origin_mm=self.pixel_centre((factor - 1) / 2, (factor - 1) / 2),
+            spacing_mm=np.multiply(self.spacing_mm, factor),
+            shape=(self.shape[0] // factor, self.shape[1] // factor),
+        )
 
     def pixel_centre(self, row: ArrayLike, column: ArrayLike) -> Floats:
         """Return the world position (..., 3) in mm. Rows and columns may be fractions, and broadcast."""
@@ -171,10 +192,4 @@ def as_views(name: str, views: View | Iterable[View]) -> tuple[View, ...]:
 
 
 def binned_view(view: View, factor: int) -> View:
-    """Return the view whose pixels are whole `factor` x `factor` blocks, counted from pixel (0, 0)."""
-    whole_number("the binning factor", factor, most=min(view.shape))
-    beam = view.source_mm if isinstance(view, DetectorGeometry) else view.direction
-    middle = (factor - 1) / 2
-    shape = (view.shape[0] // factor, view.shape[1] // factor)
-    pitch = np.multiply(view.spacing_mm, factor)
-    return type(view)(beam, view.pixel_centre(middle, middle), view.u, view.v, pitch, shape)
+    return view.bin(factor)

@@ -6,7 +6,7 @@ from support.views import random_view, seeds
 
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, carm_view, circular_views, helical_views
-from dpt.geometry._views import as_views, binned_view
+from dpt.geometry._views import as_views
 
 DETECTOR = {"shape": (5, 8), "spacing_mm": (0.5, 2.0)}
 CONE = {**DETECTOR, "source_to_isocentre_mm": 100, "source_to_detector_mm": 150}
@@ -35,7 +35,7 @@ def test_a_point_behind_the_source_has_no_image():
 @given(seeds, st.booleans(), st.integers(1, 4))
 def test_a_binned_pixel_is_centred_on_its_block(seed, parallel, factor):
     view = random_view(seed, parallel=parallel, shape=(9, 14))
-    binned = binned_view(view, factor)
+    binned = view.bin(factor)
     rows, columns = binned.shape
     blocks = view.pixel_centre(*np.indices((rows * factor, columns * factor)))
     means = blocks.reshape(rows, factor, columns, factor, 3).mean(axis=(1, 3))
