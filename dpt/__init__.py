@@ -10,9 +10,9 @@ from dpt._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dpt._counts import counts_to_depths
-    from dpt._reconstruction.axis import find_axis
+    from dpt._reconstruction.axis import RotationAxis, find_axis
     from dpt._reconstruction.field_of_view import grid_for
-    from dpt._reconstruction.job import reconstruct
+    from dpt._reconstruction.job import Progress, reconstruct
     from dpt._registration.job import register, register_sequence
     from dpt._registration.result import Registration
     from dpt._rendering import render
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from dpt.volumes import Volume
 
 __all__ = [
+    "Progress",
     "Registration",
+    "RotationAxis",
     "Spectrum",
     "Volume",
     "counts_to_depths",
@@ -41,7 +43,9 @@ __all__ = [
 
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
 _HOMES = {
+    "Progress": "dpt._reconstruction.job",
     "Registration": "dpt._registration.result",
+    "RotationAxis": "dpt._reconstruction.axis",
     "Spectrum": "dpt._spectrum",
     "Volume": "dpt.volumes",
     "counts_to_depths": "dpt._counts",
@@ -62,6 +66,7 @@ _MODULES = (
     "geometry",
     "io",
     "persistence",
+    "plot",
     "projection",
     "spectral",
     "torch",

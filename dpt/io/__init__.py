@@ -1,10 +1,12 @@
 """Reading and writing volumes, radiographs, scans and geometry."""
 
+from dpt._whole_files import protect_inputs
 from dpt.io._common.geometry_options import MissingArgumentError
+from dpt.io._file_types import FileType, identify
 from dpt.io._geometry.pose_files import load_pose, save_pose
 from dpt.io._geometry.view_files import load_views, save_views
 from dpt.io._images.radiograph_writing import save_radiograph
-from dpt.io._images.radiographs import Radiograph, load_radiograph
+from dpt.io._images.radiographs import Radiograph, load_radiograph, load_radiographs
 from dpt.io._scans.demo_scan import load_demo_scan
 from dpt.io._scans.scans import Scan, load_scan
 from dpt.io._spectrum_files import load_spectrum
@@ -12,17 +14,21 @@ from dpt.io._volumes.structures import load_structures, select_structures
 from dpt.io._volumes.volume_files import load_demo_ct, save_volume
 
 __all__ = [
+    "FileType",
     "MissingArgumentError",
     "Radiograph",
     "Scan",
+    "identify",
     "load_demo_ct",
     "load_demo_scan",
     "load_pose",
     "load_radiograph",
+    "load_radiographs",
     "load_scan",
     "load_spectrum",
     "load_structures",
     "load_views",
+    "protect_inputs",
     "save_pose",
     "save_radiograph",
     "save_views",
