@@ -9,6 +9,7 @@ import SimpleITK as sitk
 from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 from scipy.ndimage import map_coordinates
+from support.foreign_files import image
 from support.volume_files import ct_slice, noticed, refusal, series_values, write_series
 
 import dpt
@@ -149,6 +150,7 @@ def test_a_slice_off_the_line_is_refused(tmp_path):
         ({"RescaleSlope": None, "RescaleIntercept": None}, "unknown"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*not taken as HU")
 def test_units_are_hu_only_where_the_tags_say_so(tmp_path, tags, units):
     write_series(tmp_path, HEIGHTS[:2], **tags)
     assert dpt.load_volume(tmp_path).units == units
@@ -162,6 +164,88 @@ def test_padding_stored_as_a_large_number_is_air(tmp_path):
         dataset.add_new("PixelPaddingValue", "SS", -2000)
         dataset.save_as(tmp_path / str(index), enforce_file_format=True)
     assert np.unique(dpt.load_volume(tmp_path).values).tolist() == [-1000, 0]
+
+
+def _padded_series(folder, stored, **tags):
+    for index in range(2):
+        dataset = ct_slice(stored, (0, 0, index))
+        for keyword, value in tags.items():
+            dataset.add_new(keyword, "US", value)
+        dataset.save_as(folder / str(index), enforce_file_format=True)
+    return folder
+
+
+def test_a_range_of_padding_and_padding_on_one_side_are_air(tmp_path):
+    stored = BLANK + 1024
+    stored[0], stored[-1] = 4000, 4050
+    volume = dpt.load_volume(
+        _padded_series(tmp_path, stored, PixelPaddingValue=4050, PixelPaddingRangeLimit=3990)
+    )
+    assert np.unique(volume.values).tolist() == [-1000, 0]
+    stored[0], stored[-1] = 1024, 63536
+    volume = dpt.load_volume(_padded_series(tmp_path, stored, PixelPaddingValue=63536))
+    assert np.unique(volume.values).tolist() == [-1000, 0]
+
+
+def test_a_padding_value_that_tissue_has_is_kept_with_a_notice(tmp_path):
+    stored = BLANK.copy()
+    stored[2:4, 2:4] = 1024
+    assert noticed(_padded_series(tmp_path, stored, PixelPaddingValue=1024), "were kept").values.max() == 0
+
+
+def _item(**tags):
+    item = Dataset()
+    item.update(tags)
+    return item
+
+
+IODINE = [_item(RealWorldValueSlope=0.1, RealWorldValueIntercept=0.0, LUTLabel="IODINE")]
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"AnatomicalOrientationType": "QUADRUPED"},
+        {"MultienergyCTAcquisition": "YES"},
+        {"PhotometricInterpretation": "MONOCHROME1"},
+        {"PresentationLUTShape": "INVERSE"},
+        {"ShutterShape": ["CIRCULAR", "CIRCULAR"]},
+        {"ImageType": ["DERIVED", "SECONDARY", "MIP"]},
+        {"RescaleType": "Z_EFF"},
+        {"GantryDetectorTilt": 15},
+        {"RealWorldValueMappingSequence": IODINE},
+    ],
+    ids=lambda tags: next(iter(tags)),
+)
+def test_a_tag_that_is_not_applied_is_named_once(tmp_path, tags):
+    write_series(tmp_path, HEIGHTS[:3], **tags)
+    volume = noticed(tmp_path, next(iter(tags)))
+    assert len(volume.notices) == 1
+    np.testing.assert_array_equal(volume.values, series_values(HEIGHTS[:3]))
+
+
+def test_the_same_tags_are_found_in_functional_groups(tmp_path):
+    shared = _item(
+        RealWorldValueMappingSequence=IODINE,
+        CTImageFrameTypeSequence=[
+            _item(VolumetricProperties="DISTORTED", VolumeBasedCalculationTechnique="MAX_IP")
+        ],
+    )
+    write_series(tmp_path, HEIGHTS[:2], SharedFunctionalGroupsSequence=[shared])
+    assert len(noticed(tmp_path, "IODINE|DISTORTED|MAX_IP").notices) == 3
+
+
+def test_a_mapping_that_repeats_the_rescaling_needs_no_notice(tmp_path):
+    same = [_item(RealWorldValueSlope=1.0, RealWorldValueIntercept=-1024.0)]
+    write_series(tmp_path, HEIGHTS[:2], RealWorldValueMappingSequence=same)
+    assert dpt.load_volume(tmp_path).notices == ()
+
+
+def test_slices_that_differ_in_frame_or_units_are_named(tmp_path):
+    write_series(tmp_path, HEIGHTS[:2], prefix="A", FrameOfReferenceUID="1.1")
+    write_series(tmp_path, HEIGHTS[2:4], prefix="B", FrameOfReferenceUID="1.2", RescaleIntercept=None)
+    volume = noticed(tmp_path, "slices differ in")
+    assert (len(volume.notices), volume.units) == (2, "unknown")
 
 
 def _packed(dataset, encoded, syntax):
@@ -213,6 +297,30 @@ def test_twelve_signed_bits_in_lossless_jpeg_keep_their_sign():
     encoded = imagecodecs.jpeg8_encode(values.view("u2") & 0xFFF, lossless=True, bitspersample=12)
     _packed(dataset, encoded, uid.JPEGLosslessSV1)
     np.testing.assert_array_equal(decode_pixels(dataset)[0], values)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "signed_stream"),
+    [("i2", 12, True), ("i2", 13, False), ("u2", 16, False), ("u4", 20, False)],
+)
+@pytest.mark.parametrize("syntax", [uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless])
+def test_jpeg_2000_keeps_its_depth_and_takes_its_sign_from_the_tags(dtype, bits, signed_stream, syntax):
+    values = (np.arange(48).reshape(6, 8) * 80 - (2000 if dtype == "i2" else 0)).astype(dtype)
+    stream = values if signed_stream else values.view(f"u{values.itemsize}") & (2**bits - 1)
+    dataset = image(values, BitsStored=bits)
+    dataset.file_meta = pydicom.FileMetaDataset()
+    encoded = imagecodecs.jpeg2k_encode(stream, codecformat="j2k", bitspersample=bits)
+    _packed(dataset, encoded, syntax)
+    np.testing.assert_array_equal(decode_pixels(dataset)[0], values)
+
+
+@pytest.mark.skipif(not hasattr(imagecodecs, "htj2k_encode"), reason="this imagecodecs has no HTJ2K encoder")
+def test_a_high_throughput_jpeg_2000_series_is_exact(tmp_path):
+    def pack(dataset):
+        _packed(dataset, imagecodecs.htj2k_encode(dataset.pixel_array, reversible=True), uid.HTJ2KLossless)
+
+    write_series(tmp_path, HEIGHTS[:3], change=pack)
+    np.testing.assert_array_equal(dpt.load_volume(tmp_path).values, series_values(HEIGHTS[:3]))
 
 
 def test_files_without_a_preamble_are_read(tmp_path):
@@ -305,6 +413,7 @@ def test_the_real_jpeg_2000_series_agrees_with_itk(data):
     assert (ours.units, ours.grid.spacing_mm[2]) == ("hu", pytest.approx(2))
 
 
+@pytest.mark.filterwarnings("ignore:.*not taken as HU")
 def test_the_real_enhanced_file_is_a_perfusion_map_and_not_hu(data):
     volume = dpt.load_volume(data / "formats/eCT_Supplemental.dcm")
     assert (volume.units, volume.grid.shape) == ("unknown", (2, 512, 512))

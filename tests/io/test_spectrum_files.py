@@ -43,10 +43,41 @@ def test_spekpy_exports_are_read(tmp_path):
     assert spectrum.open_beam() == pytest.approx(tube.get_emean(), rel=1e-6)
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_spekcalc_files_are_read_and_their_fluence_is_named(tmp_path, end):
+    text = (
+        "**** COMMENT ****\n2 mm\n**** INPUTS ****\nkVp [kV] hvMIN [keV] Dhv [keV]\n50 20 15\n"
+        "Angle [deg.]\n30\n"
+        "**** CALCULATED OUTPUTS ****\nHVL1 [cm AL] HVL2 [cm AL]\n0.2 0.3\n**** CALCULATED SPECTRUM ****\n"
+        "Energy[keV]  N[keV cm^2 mAs]^-1 @ 1 meter\n20  1e5\n35  3e5\n50  0\n"
+    ).replace("\n", end)
+    spectrum = load(tmp_path, text, photons=4)
+    np.testing.assert_allclose([spectrum.energies_kev, spectrum.photons], [[20, 35, 50], [1, 3, 0]])
+    with pytest.warns(UserWarning, match="fluence"):
+        load(tmp_path, text)
+    with pytest.raises(ContractError, match="line 14"):
+        load(tmp_path, text.replace("3e5", "-3e5"))
+
+
+@pytest.mark.parametrize(
+    "text", ["8.05 1", "energy (keV),n\n0.5,1\n0.9,1", "0.5 1e-9\n15 1\n25 1", "250 5\n2000 3\n6000 1"]
+)
+def test_soft_and_hard_beams_in_kev_are_not_doubted(tmp_path, text):
+    assert load(tmp_path, text).energies_kev[0] in (8.05, 0.5, 250)
+
+
+def test_photons_per_kev_in_uneven_bins_are_named(tmp_path):
+    with pytest.warns(UserWarning, match="uneven"):
+        load(tmp_path, "keV,photons/keV\n20,1\n21,1\n30,1")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "empty"),
+        ("0.03 4\n0.08 1\n", "look like MeV"),
+        ("energy,photons\n0.25,2\n2,3\n6,1\n", "look like MeV"),
+        ("30000 4\n80000 1\n", "look like eV"),
         ("energy,photons\n", "no rows"),
         ("20 0\n30 0\n", "zero at every energy"),
         ("20 1\n30 -2\n", "line 2 has -2 photons"),

@@ -108,6 +108,29 @@ def test_missing_empty_and_foreign_files_are_refused(tmp_path, name):
     assert len(refusal(tmp_path / name)) < 400
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("a.TXRM", "Zeiss Xradia file, a format that dpt does not read"),
+        ("a.mnc.gz", "MINC"),
+        ("a.raw", ".mhd or .nhdr"),
+        ("a.png", "2D picture"),
+        ("a.h5", "HDF5"),
+        ("a.xyz", "a format that dpt does not know"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, name, words):
+    (tmp_path / name).write_bytes(bytes(range(256)))
+    assert words in refusal(tmp_path / name)
+
+
+def test_a_folder_in_a_format_that_is_not_read_is_named(tmp_path):
+    (tmp_path / "a.zarr").mkdir()
+    assert "Zarr" in refusal(tmp_path / "a.zarr")
+    (tmp_path / "scan.vgi").write_text("{volume1}")
+    assert "VGStudio" in refusal(tmp_path)
+
+
 def _sample(folder, extension):
     path, volume = folder / f"a{extension}", oblique_volume()
     if extension == ".npy":

@@ -12,6 +12,8 @@ import tifffile
 from support.volume_files import assert_same_volume, noticed, oblique_volume, refusal
 
 import dpt
+from dpt.io._common.npy_files import map_npy
+from dpt.io._volumes.metaimage import read_metaimage
 
 VALUES = np.arange(-30, 30, dtype="<i2").reshape(3, 4, 5)
 SPACING = (1, 2, 3)
@@ -60,6 +62,27 @@ def test_nifti_turns_ras_into_lps_and_applies_its_scaling(tmp_path, kind, forms)
 def test_nifti_forms_that_disagree_are_noticed_and_the_sform_wins(tmp_path):
     volume = noticed(_nifti(tmp_path / "a.nii", qform=LPS), "sform and qform disagree")
     np.testing.assert_allclose(volume.grid.affine, LPS)
+
+
+@pytest.mark.parametrize("code", [1, 2, 3, 4])
+def test_the_notice_says_when_itk_takes_the_other_form(tmp_path, code):
+    moved = RAS.copy()
+    moved[:3, 3] += 25
+    path = _nifti(tmp_path / "a.nii", qform=moved, sform_code=code)
+    volume = noticed(path, "disagree")
+    differs = not np.allclose(sitk.ReadImage(path).GetOrigin(), volume.grid.origin_mm)
+    assert ("ITK" in volume.notices[0]) == differs == (code != 1)
+
+
+@pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
+@pytest.mark.parametrize("root_half", [0.707107, 0.7072, 0.71])
+def test_a_rounded_quaternion_is_a_half_turn(tmp_path, kind, root_half):
+    path = _nifti(
+        tmp_path / "a.nii", kind=kind, sform=None, qform=RAS, quatern_c=root_half, quatern_d=root_half
+    )
+    np.testing.assert_allclose(
+        dpt.load_volume(path).grid.orientation, [1, 0, 0, 0, 0, -1, 0, 1, 0], atol=1e-6
+    )
 
 
 def test_a_broken_sform_gives_way_to_the_qform_or_is_refused(tmp_path):
@@ -131,8 +154,12 @@ def _nrrd(path, payload=None, **fields):
         (gzip.compress(b"junk" + VALUES.tobytes()), {"encoding": "gzip", "byte_skip": -1}),
         (b"a line\n" + bz2.compress(VALUES.tobytes()), {"encoding": "bzip2", "lineskip": 1}),
         ("\n".join(map(str, VALUES.ravel())).encode(), {"encoding": "ascii", "endian": None}),
+        (", ".join(map(str, VALUES.ravel())).encode(), {"encoding": "text", "endian": None}),
+        (VALUES.astype("i1").tobytes() + b"\r\n", {"type": "char", "endian": None}),
+        (b"junk" + VALUES.tobytes(), {"byte_skip": -1}),
+        (b"".join(gzip.compress(plane.tobytes()) for plane in VALUES), {"encoding": "gzip"}),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_nrrd_spellings_give_one_volume(tmp_path, payload, fields):
     volume = dpt.load_volume(_nrrd(tmp_path / "a.nrrd", payload, **fields))
@@ -215,6 +242,15 @@ def test_an_anatomical_code_with_no_matrix_to_back_it_is_noticed(tmp_path):
         MHD.format("a.raw").replace("TransformMatrix", "AnatomicalOrientation = LPS\nX")
     )
     noticed(tmp_path / "a.mhd", "AnatomicalOrientation, LPS, was not used")
+
+
+def test_raw_metaimage_and_npy_can_be_mapped(tmp_path):
+    VALUES.tofile(tmp_path / "a.raw")
+    (tmp_path / "a.mhd").write_text(MHD.format("a.raw"))
+    np.save(tmp_path / "a.npy", VALUES)
+    for values in (read_metaimage(tmp_path / "a.mhd", mapped=True).values, map_npy(tmp_path / "a.npy", [])):
+        assert isinstance(values, np.memmap) and not values.flags.writeable
+        np.testing.assert_array_equal(values, VALUES)
 
 
 def test_a_data_file_of_twice_the_size_is_noticed(tmp_path):

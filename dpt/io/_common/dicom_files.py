@@ -17,6 +17,8 @@ from dpt.io._common.shapes import stack_shape
 _GROUP_OF = {
     keyword: group
     for group, keywords in {
+        "CTAcquisitionDetailsSequence": ("GantryDetectorTilt",),
+        "CTImageFrameTypeSequence": ("VolumetricProperties", "VolumeBasedCalculationTechnique"),
         "FrameContentSequence": ("TemporalPositionIndex", "StackID"),
         "FramePixelDataPropertiesSequence": (
             "ImagerPixelSpacing",
@@ -53,11 +55,10 @@ def open_dicom(path: Path, *, pixels: bool) -> Dataset | None:
 
 def frame_tag(dataset: Dataset, frame: int, keyword: str) -> Any:
     """Return a tag from the frame's functional group, the shared one or the top level; None if empty."""
+    own = (dataset.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
     holders: list[Dataset] = []
-    if group := _GROUP_OF.get(keyword):
-        own = (dataset.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
-        for groups in (*own, *(dataset.get("SharedFunctionalGroupsSequence") or [])):
-            holders += groups.get(group) or []
+    for groups in (*own, *(dataset.get("SharedFunctionalGroupsSequence") or [])):
+        holders += (groups.get(_GROUP_OF[keyword]) or []) if keyword in _GROUP_OF else [groups]
     values = (holder.get(keyword) for holder in (*holders, dataset))
     return next((value for value in values if value not in (None, "")), None)
 

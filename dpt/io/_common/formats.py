@@ -5,6 +5,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from dpt.contracts import ContractError
 from dpt.io._common.reading import suffix
 
 NIFTI = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz")
@@ -15,6 +16,36 @@ PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm")
 DICOM = (".dcm", ".ima", ".dicom")
 HDF5 = (".h5", ".hdf5", ".hdf")
 IMAGES = (*TIFF, *PICTURES, *METAIMAGE, *NRRD, ".npy", *DICOM)
+
+# Formats that people bring and dpt does not read.
+_UNREAD = {
+    extension: name
+    for name, extensions in {
+        "a Zeiss Xradia file": ".txrm .txm .xrm",
+        "a VGStudio file": ".vgi .vgl",
+        "a file of bare voxels": ".raw .vol .bin",
+        "a MINC volume": ".mnc .mnc.gz",
+        "a FreeSurfer volume": ".mgh .mgz",
+        "an AFNI volume": ".head .brik .brik.gz",
+        "a GIPL volume": ".gipl .gipl.gz",
+        "a VTK file": ".vtk .vti",
+        "an Amira or Avizo file": ".am",
+        "an MRC or Philips REC volume": ".mrc .rec .par",
+        "a Scanco file": ".isq .aim",
+        "a Fraunhofer REK volume": ".rek",
+        "a Waygate (GE) Phoenix project": ".pca .pcr",
+        "a microscope's own file": ".czi .lif .nd2 .ims .dm3 .dm4",
+        "a Zarr or N5 store": ".zarr .n5",
+        "a 3D Slicer scene": ".mrb .mrml",
+        "a detector's own image file": ".his .xim .hnd .hnc .edf .cbf",
+        "a FITS image": ".fits .fit",
+        "a JPEG 2000 picture": ".jp2 .j2k",
+        "a surface mesh": ".stl .obj .ply",
+        "a video": ".avi .mp4 .mov",
+        "a pickle": ".pt .pth .pkl",
+    }.items()
+    for extension in extensions.split()
+}
 
 # Where dpt's own records are kept. TIFF leaves these numbers free for private use.
 VOLUME_TAG, RADIOGRAPH_TAG = 65420, 65421
@@ -46,6 +77,19 @@ def is_dicom(path: Path) -> bool:
     group = int.from_bytes(start[:2], "big" if typed and start[0] == 0 else "little")
     named_like_dicom = suffix(path).strip(".0123456789") == "" or suffix(path) in DICOM
     return group in _FIRST_GROUPS and (named_like_dicom or (group <= 0x08 and start[3] == 0))
+
+
+def unread_format(path: Path) -> str | None:
+    """Name a format that dpt does not read, such as "a MINC volume", by the extension."""
+    return _UNREAD.get(suffix(path))
+
+
+def refuse_unread_format(path: Path) -> None:
+    if name := unread_format(path):
+        remedy = "convert it to TIFF, NRRD or MetaImage"
+        if "bare voxels" in name:
+            remedy = "name the .mhd or .nhdr header that describes it, or write one"
+        raise ContractError(f"it is {name}, a format that dpt does not read; {remedy}")
 
 
 def marked_volume_format(path: Path) -> str | None:

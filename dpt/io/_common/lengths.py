@@ -9,6 +9,7 @@ _MM_IN = {
     # Case folding turns the micro sign into a Greek mu. ImageJ writes it as an escape.
     **dict.fromkeys(("um", "\u03bcm", "\\u00b5m", "micron", "micrometer", "micrometre"), 1e-3),
     **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
+    **dict.fromkeys(("\u00e5", "\\u00c5", "angstrom"), 1e-7),
     **dict.fromkeys(("in", "inch", "inche"), 25.4),
 }
 

@@ -11,6 +11,7 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
+from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.reading import reading
 from dpt.io._common.shapes import DEFLATE_EXPANSION, volume_shape, without_spare_axes
@@ -55,8 +56,16 @@ def pages_shape(tiff: tifffile.TiffFile, *, limited: bool = True) -> tuple[int, 
     # Given an array with three or four slices, tifffile by default writes them as the planes of one page.
     planes_are_slices = tiff.is_shaped and first.planarconfig == tifffile.PLANARCONFIG.SEPARATE
     if first.samplesperpixel > 1 and not planes_are_slices:
-        raise ContractError(f"it has {first.samplesperpixel} colour values a pixel; grey slices are needed")
+        raise ContractError(f"it has {first.samplesperpixel} colour values per pixel; grey slices are needed")
     parts = _find_series(tiff)
+    if parts[0].kind == "ome":
+        # tifffile would fill missing planes with zeros.
+        if missing := sum(page is None for part in parts for page in part):
+            raise ContractError(f"{missing} of the planes that its OME description lists are missing")
+        for file in {page.parent.filehandle.path for page in parts[0] if page is not None}:
+            record_input(file)
+        if len(parts) > 1 and parts[0].shape != first.shape:
+            raise ContractError(f"it holds {len(parts)} OME images; save the one that you need on its own")
     if len(parts) > 1 and any((part.shape, part.dtype) != (first.shape, first.dtype) for part in parts):
         raise ContractError("its pages differ in size or type; slices that are all alike are needed")
     shape = without_spare_axes(parts[0].shape if len(parts) == 1 else (len(parts), *first.shape))
@@ -68,7 +77,7 @@ def pages_shape(tiff: tifffile.TiffFile, *, limited: bool = True) -> tuple[int, 
 
 
 def _find_series(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
-    """A stack written page by page is one series a page. Thumbnails are left out."""
+    """A stack written page by page has one series per page. Thumbnails are left out."""
     return [series for series in tiff.series if not series.keyframe.is_reduced]
 
 

@@ -47,7 +47,7 @@ def _linear_part(parts: dict[str, Floats], fixed: Floats) -> Floats:
         order, axes = ("ZYX", [2, 1, 0]) if fixed[3:].any() else ("ZXY", [2, 0, 1])
         matrix = Rotation.from_euler(order, parts["angles"][axes]).as_matrix()
     elif "versor" in parts:
-        scalar = np.sqrt(max(1 - parts["versor"] @ parts["versor"], 0))
+        scalar = np.sqrt(max(1 - float(parts["versor"] @ parts["versor"]), 0))
         matrix = Rotation.from_quat([*parts["versor"], scalar]).as_matrix()
     elif "quaternion" in parts:
         matrix = Rotation.from_quat(parts["quaternion"]).as_matrix()
@@ -118,8 +118,10 @@ def read_itk_hdf5(path: Path) -> Floats:
             # Old versions of ITK misspell the names as "Tranform".
             group = file[f"TransformGroup/{index}"]
             items = {name.replace("Tranform", "Transform"): np.ravel(item) for name, item in group.items()}
-            numbers = (items.get(f"Transform{name}", []) for name in ("Parameters", "FixedParameters"))
-            entries.append((items["TransformType"][0].decode(), next(numbers), next(numbers)))
+            kind = items["TransformType"][0].decode()
+            entries.append(
+                (kind, items.get("TransformParameters", []), items.get("TransformFixedParameters", []))
+            )
     if entries[0][0].startswith("Composite"):
         return _compose(entries[1:])
     if len(entries) > 1:

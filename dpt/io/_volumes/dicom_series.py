@@ -13,8 +13,10 @@ import numpy as np
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.io._common.dicom_files import open_dicom
+from dpt.io._common.formats import refuse_unread_format
 from dpt.io._common.reading import files_in, one_line, reading
-from dpt.io._volumes.dicom_slices import NOT_IMAGE, Slice, find_slices, read_slice_values, why_not_a_slice
+from dpt.io._volumes.dicom_slices import NOT_IMAGE, Slice, find_slices, why_not_a_slice
+from dpt.io._volumes.dicom_values import read_slice_values
 
 _MOST_FILES = 100_000
 _SAME_PLACE_MM = 1e-3
@@ -78,7 +80,7 @@ def _drop_copies(slices: list[Slice], left_out: dict[str, list[Path]]) -> list[S
     def digests(path: Path) -> list[bytes]:
         return [
             hashlib.sha256(values.astype(np.float32).tobytes()).digest()
-            for values, _ in read_slice_values(path)
+            for values, _ in read_slice_values(path, [])
         ]
 
     places: dict[Hashable, list[Slice]] = defaultdict(list)
@@ -125,13 +127,14 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
     if len(stacks) < len(groups):
         left_out["lone 2D slice"] = [stack[0].path for stack in groups if len(stack) == 1]
     if not stacks and path.is_dir():
+        for file in left_out.get(NOT_IMAGE, []):
+            with reading(file):
+                refuse_unread_format(file)
         raise ContractError(
             f"it holds no stack of DICOM or TIFF slices ({_describe_left_out(left_out) or 'no files'})"
         )
     if not stacks and NOT_IMAGE in left_out:
-        raise ContractError(
-            "it is not a DICOM image, nor named .nii, .nii.gz, .nrrd, .mha, .mhd, .tif or .npy"
-        )
+        raise ContractError("it is a DICOM file with no image; a series' folder is needed")
     if not stacks:
         raise ContractError(
             f"it is a {one_line(next(iter(left_out)))}; a 3D volume or a series' folder is needed"

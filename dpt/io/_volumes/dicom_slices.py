@@ -1,24 +1,20 @@
-"""The slices in one DICOM file: where each lies, and its values."""
+"""The slices in one DICOM file: which images are slices, and where each lies."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from pydicom import Dataset
-from pydicom.pixels import apply_modality_lut
 
-from dpt._arguments import Floats, finite_array, finite_number, positive_tuple
+from dpt._arguments import Floats, finite_array, positive_tuple
 from dpt.contracts import ContractError
-from dpt.io._common.dicom_files import frame_tag, frames_shape, open_dicom, storage_class
-from dpt.io._common.dicom_pixels import decode_pixels
-from dpt.io._common.reading import one_line, reading
-from dpt.io._volumes.volume_headers import parse_units, rescale
+from dpt.io._common.dicom_files import frame_tag, frames_shape, storage_class
+from dpt.io._common.reading import one_line
 
 NOT_IMAGE = "file that is not a DICOM image"
 _WITHOUT_PIXELS = ("SR", "PR", "KO", "DOC", "REG", "ECG", "RTSTRUCT", "RTPLAN", "RTRECORD")
-_AIR_HU = -1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +32,8 @@ class Slice:
     # (2, 3): the steps from one column to the next, and from one row to the next.
     steps_mm: Floats
     position_mm: Floats
+    frame_of_reference: str
+    gantry_tilt_deg: float
 
     @property
     def normal(self) -> Floats:
@@ -66,6 +64,13 @@ def why_not_a_slice(dataset: Dataset | None) -> str | None:
     return None
 
 
+def _read_tilt(dataset: Dataset, frame: int) -> float:
+    """The tilt only decides on a notice, so a malformed one does not refuse the slice."""
+    with suppress(TypeError, ValueError):
+        return float(frame_tag(dataset, frame, "GantryDetectorTilt"))
+    return 0.0
+
+
 def find_slices(path: Path, dataset: Dataset) -> Iterator[Slice]:
     frames, *shape = frames_shape(dataset)
     if frames > max(len(dataset.get("PerFrameFunctionalGroupsSequence") or []), 1):
@@ -81,7 +86,7 @@ def find_slices(path: Path, dataset: Dataset) -> Iterator[Slice]:
         axes = numbers(frame, "ImageOrientationPatient", 6).reshape(2, 3)
         if abs(np.linalg.norm(np.cross(*axes)) - 1) > 0.05:
             raise ContractError(
-                f"ImageOrientationPatient is {axes.tolist()}; two square unit axes are needed"
+                f"ImageOrientationPatient is {axes.tolist()}; two perpendicular unit axes are needed"
             )
         # DICOM gives the distance between rows first.
         pitch = positive_tuple("PixelSpacing", numbers(frame, "PixelSpacing", 2), 2)
@@ -96,43 +101,6 @@ def find_slices(path: Path, dataset: Dataset) -> Iterator[Slice]:
             shape=tuple(shape),
             steps_mm=axes * (np.array(pitch[::-1]) / np.linalg.norm(axes, axis=1))[:, None],
             position_mm=numbers(frame, "ImagePositionPatient", 3),
+            frame_of_reference=str(dataset.get("FrameOfReferenceUID") or ""),
+            gantry_tilt_deg=_read_tilt(dataset, frame),
         )
-
-
-def _rescale_frame(dataset: Dataset, frame: int, stored: NDArray) -> tuple[NDArray, str]:
-    """Return one frame's rescaled values and their units."""
-    slope, intercept, kind = (
-        frame_tag(dataset, frame, name) for name in ("RescaleSlope", "RescaleIntercept", "RescaleType")
-    )
-    if dataset.get("ModalityLUTSequence"):
-        values, kind = (
-            apply_modality_lut(stored, dataset),
-            dataset.ModalityLUTSequence[0].get("ModalityLUTType"),
-        )
-    else:
-        if slope is not None and finite_number("RescaleSlope", float(slope)) == 0:
-            raise ContractError("RescaleSlope is 0, which would erase the image")
-        values = rescale(stored, float(slope or 1), finite_number("RescaleIntercept", float(intercept or 0)))
-    # The CT Image module requires RescaleType only where the values are not HU.
-    is_ct = (
-        dataset.get("Modality") == "CT" if dataset.get("Modality") else "CT Image" in storage_class(dataset)
-    )
-    units = "hu" if kind is None and is_ct and intercept is not None else parse_units(str(kind))
-    padding = dataset.get("PixelPaddingValue")
-    if units == "hu" and isinstance(padding, int) and stored.itemsize == 2:
-        # The tag's sign is often written wrongly, so bits are compared. Some files name a value that tissue
-        # also has; true padding fills the corners.
-        padded = stored.astype(np.uint16) == padding % 2**16
-        if padded[[0, 0, -1, -1], [0, -1, 0, -1]].all() and values[0, 0] > _AIR_HU:
-            values = np.where(padded, np.float32(_AIR_HU), values)
-    return values, units
-
-
-def read_slice_values(path: Path) -> Iterator[tuple[NDArray, str]]:
-    """Yield the rescaled values of each frame of a file, with their units."""
-    with reading(path, "DICOM"):
-        dataset = open_dicom(path, pixels=True)
-        if dataset is None or "Rows" not in dataset:
-            raise ContractError("it is truncated, inside its pixel data")
-        for frame, stored in enumerate(decode_pixels(dataset)):
-            yield _rescale_frame(dataset, frame, stored)

@@ -130,7 +130,9 @@ def read_metaimage(path: Path, *, may_be_flat: bool = False, mapped: bool = Fals
         raise ContractError("its header lacks a DimSize of whole numbers")
     shape = volume_shape(sizes.tolist() + ([1] if may_be_flat and axes == 2 else []), limited=not mapped)
     if header.number("ElementNumberOfChannels", 1) != 1:
-        raise ContractError(f"it has {header.text('ElementNumberOfChannels')} values a voxel; one is needed")
+        raise ContractError(
+            f"it has {header.text('ElementNumberOfChannels')} values per voxel; one is needed"
+        )
     kind = header.text("ElementType").upper()
     if kind not in _TYPES:
         raise ContractError(f"its ElementType is {kind!r}; one of {', '.join(_TYPES)} is needed")

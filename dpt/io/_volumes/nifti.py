@@ -23,6 +23,8 @@ from dpt.volumes import GridSpec, Volume
 
 _HEADERS = {348: nibabel.Nifti1Header, 540: nibabel.Nifti2Header}
 _LENGTH_UNITS = {1: "metres", 3: "microns"}
+_QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
+_SCANNER_FRAME = 1
 _LONGEST_NIFTI1_AXIS = 32767
 
 
@@ -60,6 +62,11 @@ def _read_qform(header: nibabel.Nifti1Header) -> Floats | None:
         return None
     header = header.copy()
     header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
+    # Rounding can leave a half turn's quaternion a little longer than 1, which nibabel refuses.
+    length = math.hypot(*(header[name] for name in _QUATERNION))
+    if 1 < length < 1.01:
+        for name in _QUATERNION:
+            header[name] = header[name] / length
     try:
         affine = header.get_qform()
     except (ValueError, nibabel.spatialimages.HeaderDataError):
@@ -76,7 +83,13 @@ def _read_affine(header: nibabel.Nifti1Header, shape: tuple[int, ...], notices: 
             if qform is not None:
                 apart = np.abs(sform - qform)[:3] @ (*shape[::-1], 1)
                 if apart.max() > np.linalg.norm(sform[:3, :3], axis=0).min() / 2:
-                    notices.append("its sform and qform disagree; the sform was used")
+                    notice = "its sform and qform disagree; the sform was used"
+                    if header["sform_code"] != _SCANNER_FRAME or is_sheared(sform):
+                        notice += (
+                            ", but ITK and 3D Slicer use the qform, so a saved transform would misplace "
+                            "this file there (give them a copy written by save_volume)"
+                        )
+                    notices.append(notice)
             return RAS_TO_LPS @ sform
         if qform is None:
             raise ContractError("neither its sform nor its qform is a finite, invertible matrix")

@@ -111,7 +111,7 @@ def _find_spatial_axes(header: _Header) -> list[int]:
     if "spacedirections" in header:
         spatial &= [row is not None and not np.isnan(row).all() for row in header["spacedirections"]]
     if len(sizes) == 3 and not spatial.all():
-        raise ContractError("it holds a 2D image with several values a pixel; a 3D volume is needed")
+        raise ContractError("it holds a 2D image with several values per pixel; a 3D volume is needed")
     return np.flatnonzero(spatial).tolist()
 
 

@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 import tifffile
-from defusedxml import ElementTree
+from numpy.typing import NDArray
 
 from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
 from dpt.io._common.formats import VOLUME_TAG
-from dpt.io._common.lengths import mm_per
 from dpt.io._common.own_json import parse_record, record_text
 from dpt.io._common.shapes import volume_shape
+from dpt.io._common.tiff_calibration import calibrate_values, find_ome_pixels, read_pixel_size
 from dpt.io._common.tiff_files import open_tiff, pages_shape, read_pages
 from dpt.io._volumes.volume_headers import StoredVolume, is_sheared, parse_units
 from dpt.volumes import GridSpec, Volume
+
+_NOT_SLICES = {"C": "channels", "T": "time points", "A": "angles", "E": "wavelengths", "R": "tiles"}
 
 
 def _read_own_geometry(tiff: tifffile.TiffFile) -> tuple[Floats, str] | None:
@@ -29,51 +31,90 @@ def _read_own_geometry(tiff: tifffile.TiffFile) -> tuple[Floats, str] | None:
     return finite_array("its affine", record["affine"], (4, 4)), parse_units(record["units"])
 
 
-def _stated_spacing(tiff: tifffile.TiffFile, notices: list[str]) -> list[float] | None:
-    """Return ImageJ's or OME's voxel size. Plain TIFF resolution is a printer's, and has no third axis."""
-    if tiff.is_ome:
-        pixels = ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels")
-        if pixels is not None and all(f"PhysicalSize{axis}" in pixels.attrib for axis in "XYZ"):
-            return [
-                float(pixels.get(f"PhysicalSize{axis}"))
-                * mm_per(pixels.get(f"PhysicalSize{axis}Unit", "um"), notices)
-                for axis in "XYZ"
-            ]
-    imagej = tiff.imagej_metadata or {}
-    unit = str(imagej.get("unit", "pixel"))
-    if "spacing" not in imagej or unit.startswith("pixel"):
+def _read_affine(tiff: tifffile.TiffFile, shape: tuple[int, ...], notices: list[str]) -> Floats | None:
+    """Return the placement that OME or ImageJ gives, or None without a voxel size."""
+    imagej, pixels = tiff.imagej_metadata or {}, find_ome_pixels(tiff)
+    planes = [] if pixels is None else pixels.findall("{*}Plane")
+    if any(float(plane.get(f"Position{axis}", 0)) for plane in planes for axis in "XYZ"):
+        notices.append("its OME stage positions were not used; the first voxel is at the origin")
+    # The default spacing of 1 is that of slices, and not of channels or times.
+    if pixels is None and "spacing" not in imagej and set("CT") & set(tiff.series[0].axes):
         return None
-    steps = (*(1 / resolution for resolution in tiff.pages.first.resolution), abs(imagej["spacing"]))
-    units = (unit, imagej.get("yunit", unit), imagej.get("zunit", unit))
-    return [step * mm_per(name, notices) for step, name in zip(steps, units, strict=True)]
+    size = read_pixel_size(tiff, notices, "XYZ")
+    if size is None:
+        return None
+    if pixels is None and "spacing" not in imagej and not 0.05 < size[2] / size[0] < 20:
+        notices.append(f"its slice spacing is ImageJ's default of one unit, {size[2]:g} mm; check it")
+    # ImageJ's origin is the index at which a coordinate is zero.
+    steps, zero = np.array(size), [float(imagej.get(f"{axis}origin", 0)) for axis in "xyz"]
+    if imagej.get("inverty") is True:
+        steps[1], zero[1] = -steps[1], zero[1] or shape[1] - 1
+        notices.append("its y coordinate is inverted in ImageJ, so y falls from each row to the next")
+    affine = np.diag([*steps, 1.0])
+    affine[:3, 3] = -steps * zero
+    return affine
+
+
+def _read_values(tiff: tifffile.TiffFile, notices: list[str]) -> NDArray:
+    """Return the calibrated pages, with notices of the tags that were not applied."""
+    page = tiff.pages.first
+    if page.tags.valueof("Orientation", 1) != 1:
+        notices.append("its Orientation tag was not applied; rows and columns are as stored")
+    # ImageJ uses these two for its display alone.
+    if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not tiff.is_imagej:
+        notices.append("it stores white as zero; its values were not inverted")
+    if page.photometric == tifffile.PHOTOMETRIC.PALETTE and not tiff.is_imagej:
+        notices.append("its values are indices into a palette, which was not applied")
+    return calibrate_values(tiff, read_pages(tiff), notices)
+
+
+def _read_units(tiff: tifffile.TiffFile, values: NDArray) -> str:
+    """ImageJ's unit is that of calibrated values, which are floating point."""
+    unit = (tiff.imagej_metadata or {}).get("vunit", "") if values.dtype.kind == "f" else ""
+    return parse_units(str(unit))
+
+
+def _has_default_axes(tiff: tifffile.TiffFile) -> bool:
+    """tifffile signs as ImageJ 1.11a, and marks the pages of any array as channels unless it is told more."""
+    imagej = tiff.imagej_metadata or {}
+    return imagej.get("ImageJ") == "1.11a" and imagej.get("mode") == "grayscale" and "unit" not in imagej
 
 
 def read_tiff(path: Path) -> StoredVolume:
+    notices: list[str] = []
     with open_tiff(path) as tiff:
-        own, values = _read_own_geometry(tiff), read_pages(tiff)
-        # dpt's own stack of one slice is a single page.
-        shape = volume_shape((*values.shape[::-1], 1) if own else values.shape[::-1])
-        stored = StoredVolume(values.reshape(shape), None)
+        own, values = _read_own_geometry(tiff), _read_values(tiff, notices)
         if own:
-            stored.affine, stored.units = own
-        elif spacing := _stated_spacing(tiff, stored.notices):
-            stored.affine = np.diag([*spacing, 1.0])
-    return stored
+            # dpt's own stack of one slice is a single page.
+            return StoredVolume(values.reshape(volume_shape((*values.shape[::-1], 1))), *own)
+        values, series = values.reshape(volume_shape(values.shape[::-1])), tiff.series[0]
+        if (tiff.is_imagej or tiff.is_ome) and len(tiff.pages) > len(values):
+            notices.append(f"only {len(values)} of its {len(tiff.pages)} pages are described, and were read")
+        axes = "".join(axis for axis, size in zip(series.axes, series.shape, strict=True) if size > 1)
+        if sorted(axes) == sorted("ZYX"):
+            values = values.transpose([axes.index(axis) for axis in "ZYX"])
+        elif (meaning := _NOT_SLICES.get(axes[:1])) and not _has_default_axes(tiff):
+            notices.append(f"its pages are marked as {meaning}, but were taken as slices")
+        return StoredVolume(
+            values, _read_affine(tiff, values.shape, notices), _read_units(tiff, values), notices
+        )
 
 
 def read_tiff_slices(files: list[Path]) -> StoredVolume:
     """Stack one-page files, in the order given."""
-    slices = []
+    slices, units = [], set()
+    notices = _check_numbering(files)
     for path in files:
         with open_tiff(path) as tiff:
             sizes = pages_shape(tiff)
             if math.prod(sizes[:-2]) != 1:
                 raise ContractError("it is a stack itself; name that file, or keep only slices in its folder")
             volume_shape((*sizes[:-3:-1], len(files)))
-            slices.append(read_pages(tiff).reshape(sizes[-2:]))
+            slices.append(_read_values(tiff, notices).reshape(sizes[-2:]))
+            units.add(_read_units(tiff, slices[-1]))
             if slices[-1].shape != slices[0].shape:
                 raise ContractError(f"its shape is {sizes[-2:]}, but {files[0].name} has {slices[0].shape}")
-    return StoredVolume(np.stack(slices), None, notices=_check_numbering(files))
+    return StoredVolume(np.stack(slices), None, units.pop() if len(units) == 1 else "unknown", notices)
 
 
 def _check_numbering(files: list[Path]) -> list[str]:

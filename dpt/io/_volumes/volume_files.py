@@ -17,7 +17,18 @@ from numpy.typing import ArrayLike
 from dpt._arguments import finite_array, one_of, positive_tuple
 from dpt._whole_files import check_writable, whole_file
 from dpt.contracts import ContractError
-from dpt.io._common.formats import METAIMAGE, NIFTI, NRRD, TIFF, is_dicom, marked_volume_format
+from dpt.io._common.formats import (
+    DICOM,
+    HDF5,
+    METAIMAGE,
+    NIFTI,
+    NRRD,
+    PICTURES,
+    TIFF,
+    is_dicom,
+    marked_volume_format,
+    refuse_unread_format,
+)
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix, warn_of
@@ -32,6 +43,13 @@ _FORMATS = {
     **dict.fromkeys(METAIMAGE, "MetaImage"),
     **dict.fromkeys(TIFF, "TIFF"),
     ".npy": "NumPy",
+}
+_NOT_VOLUMES = {
+    **dict.fromkeys(PICTURES, "a 2D picture"),
+    **dict.fromkeys(DICOM, "named like DICOM, but does not begin as DICOM does"),
+    **dict.fromkeys((*HDF5, ".nxs"), "HDF5, which dpt reads only as a scan or a pose"),
+    ".npz": "a NumPy archive, which dpt reads only as a scan",
+    ".mat": "a MATLAB file, which dpt reads only as a scan",
 }
 _TIFF_FOLDER = "TIFF slices"
 _WRITTEN = (".nii", ".nii.gz", ".nrrd", ".mha", ".tif", ".tiff")
@@ -53,12 +71,20 @@ def _detect_folder_format(folder: Path) -> str:
 
 
 def volume_format(path: Path) -> str:
-    """Name the format by its mark, else by the extension. DICOM is what is left: it may have neither."""
+    """Name the format by its first bytes, else by the extension."""
     if path.is_dir():
+        if suffix(path) in (".zarr", ".n5"):
+            refuse_unread_format(path)
         return _detect_folder_format(path)
     if suffix(path) in _ARCHIVES:
         raise ContractError("it is an archive; unpack it, and name the folder or file inside")
-    return marked_volume_format(path) or _FORMATS.get(suffix(path), "DICOM")
+    if kind := marked_volume_format(path) or _FORMATS.get(suffix(path)):
+        return kind
+    if is_dicom(path) or path.name.upper() == "DICOMDIR":
+        return "DICOM"
+    refuse_unread_format(path)
+    what = _NOT_VOLUMES.get(suffix(path), "in a format that dpt does not know")
+    raise ContractError(f"it is {what}; a volume is read from NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy")
 
 
 def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:
@@ -136,7 +162,9 @@ def read_with_segments(
             stored.notices.append(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
         if units is not None and stored.units not in (units, "unknown"):
             stored.notices.append(f"its units, {UNIT_NAMES[stored.units]}, were replaced")
-        return Volume(values, grid, units or stored.units, notices=tuple(stored.notices)), stored.segments
+        return Volume(
+            values, grid, units or stored.units, notices=tuple(dict.fromkeys(stored.notices))
+        ), stored.segments
 
 
 def read_volume(path: PathLike, **options: Any) -> Volume:
