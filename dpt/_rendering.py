@@ -1,19 +1,33 @@
 """The rendering job."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._runtime.buffers import to_device
-from dpt._runtime.devices import DeviceLike
+from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._runtime.voxels import as_stored, make_voxel_map
 from dpt.backends import Backend
-from dpt.geometry import View, pack_pose
+from dpt.contracts import ContractError
+from dpt.geometry import View
 from dpt.geometry._placement import poses_for_views, warn_of_misses
 from dpt.geometry._views import as_views
-from dpt.projection import ProjectionSpec, prepare_projection, project_optical_depth
-from dpt.volumes import Volume, working_units
+from dpt.projection import ProjectionSpec
+from dpt.projection._batches import Callback, VolumeProjector, split_into_batches
+from dpt.volumes import _WATER_PER_MM, Volume, working_units
+
+
+def _require_finite_attenuation(volume: Volume) -> None:
+    """Name the first voxel whose attenuation is not finite. Minus infinity in HU is air, and passes."""
+    with np.errstate(over="ignore"):
+        mu = volume.attenuation().ravel()
+    index = int(np.argmin(np.isfinite(mu)))
+    if not np.isfinite(mu[index]):
+        raise ContractError(f"mu[{index}] is {mu[index]:g}; finite values are needed") from None
 
 
 def render(
@@ -26,14 +40,15 @@ def render(
     numerics: str = "fast",
     device: DeviceLike = None,
     backend: Backend | str | None = None,
+    callback: Callback | None = None,
 ) -> NDArray[np.float32]:
     """Return the optical depth of a volume: (rows, columns) for one view, (V, rows, columns) for a sequence.
 
     If every ray of a view misses the volume, a warning says why.
 
     Args:
-        volume: In HU, which `Volume.attenuation` maps, or in 1/mm. To render one volume many times,
-            convert it once: `Volume(volume.attenuation(), volume.grid, "per_mm")`.
+        volume: In HU, which are mapped as by `Volume.attenuation`, or in 1/mm. Its values are read anew in
+            every call. Contiguous int16 or FP32 is read as it is; anything else is first copied.
         views: One view, or a sequence of views of one shape.
         pose: The 4x4 matrix from the volume's frame to the world, or (V, 4, 4). The default is the identity.
         integration: "joseph", "cell_gauss" or "midpoint".
@@ -41,6 +56,7 @@ def render(
         numerics: "fast" or "exact".
         device: The default is CUDA when present, else the CPU.
         backend: The default is the fastest on the device.
+        callback: Called as `callback(views_done, views)` after each batch of about two million rays.
     """
     listed = as_views("views", views)
     poses = poses_for_views(pose, len(listed))
@@ -49,15 +65,18 @@ def render(
         samples_per_ray, active_pose=False, integration=integration, numerics=numerics, signed=True
     )
     units = working_units(volume)
-    mu = Volume(volume.values, volume.grid, units).attenuation()
-    workspace = prepare_projection(volume.grid, listed, spec, device=device, backend=backend)
-    out = wp.empty(workspace.rays, dtype=wp.float32, device=workspace.device)
-    project_optical_depth(
-        to_device(mu, workspace.device),
-        to_device(pack_pose(poses), workspace.device),
-        workspace=workspace,
-        out_L=out,
-    )
-    depths = out.numpy().reshape(len(listed), *listed[0].shape)
+    values = as_stored(volume.values)
+    if units == "hu":
+        mapping = make_voxel_map(1000, _WATER_PER_MM / 1000, 0)
+    else:
+        mapping = None if values.dtype == np.float32 else make_voxel_map()
+    refuse = partial(_require_finite_attenuation, Volume(values, volume.grid, units))
+    projector = VolumeProjector(values, refuse)
+    device = resolve_device(device, backend=backend)
+    depths = np.empty((len(listed), *listed[0].shape), np.float32)
+    for batch in split_into_batches(volume.grid, listed, poses, spec, device, backend, callback):
+        out = wp.empty(batch.workspace.rays, dtype=wp.float32, device=device)
+        projector.project(batch, mapping, out)
+        depths[batch.views] = out.numpy().reshape(-1, *listed[0].shape)
     warn_of_misses(volume.grid, listed, poses, ~depths.any(axis=(1, 2)))
     return depths[0] if isinstance(views, View) else depths

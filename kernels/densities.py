@@ -1,4 +1,4 @@
-"""CT numbers to the density of one basis material. Volumes are NumPy arrays, so this runs on the CPU."""
+"""Stored voxels, such as CT numbers, to attenuation or to the density of one material."""
 
 from functools import cache
 
@@ -9,34 +9,64 @@ from dpt.kernels.simd import simd_options
 VOXELS_PER_JOB = 1 << 19
 
 
-@cache
-def simd_density_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native(
-        f"return dpt::density_jobs(ticket, hu, all_bone, fade, of_water, of_rest, out, {VOXELS_PER_JOB});"
-    )
-    def density_jobs(
-        ticket: wp.array[wp.int64],
-        hu: wp.array[dtype],
-        all_bone: float,
-        fade: float,
-        of_water: float,
-        of_rest: float,
-        out: wp.array[wp.float32],
-    ) -> bool: ...
+@wp.struct
+class VoxelMap:
+    """A piecewise linear function of a stored value v.
 
-    @wp.kernel(module="unique", module_options=simd_options("exponential.h", "densities.h"))
-    def simd_basis_density(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        hu: wp.array[dtype],
-        all_bone: float,
-        fade: float,
-        of_water: float,
-        of_rest: float,
-        out_density: wp.array[wp.float32],
+    ramp = max((v + offset) * scale, least)
+    tent = max(min(ramp, tent_fall * (tent_end - ramp)), 0)
+    result = of_tent * tent + of_rest * (ramp - tent)
+    """
+
+    offset: float
+    scale: float
+    least: float
+    tent_end: float
+    tent_fall: float
+    of_tent: float
+    of_rest: float
+
+
+@cache
+def convert_kernel(dtype: type) -> wp.Kernel:
+    @wp.kernel(module="unique", enable_backward=False)
+    def convert_voxels(
+        first: int,
+        stored: wp.array[dtype],
+        mapping: VoxelMap,
+        out_values: wp.array[wp.float32],
         out_status: wp.array[wp.int32],
     ) -> None:
-        if not density_jobs(ticket, hu, all_bone, fade, of_water, of_rest, out_density):
+        voxel = first + wp.tid()
+        value = wp.float32(stored[voxel])
+        if not wp.isfinite(value):
+            out_status[0] = 1
+        ramp = wp.max((value + mapping.offset) * mapping.scale, mapping.least)
+        tent = wp.max(wp.min(ramp, mapping.tent_fall * (mapping.tent_end - ramp)), 0.0)
+        out_values[voxel] = mapping.of_tent * tent + mapping.of_rest * (ramp - tent)
+
+    return convert_voxels
+
+
+@cache
+def simd_convert_kernel(dtype: type) -> wp.Kernel:
+    @wp.func_native("return dpt::convert_jobs(ticket, stored, dpt::VoxelMap(mapping), out);")
+    def convert_jobs(
+        ticket: wp.array[wp.int64], stored: wp.array[dtype], mapping: VoxelMap, out: wp.array[wp.float32]
+    ) -> bool: ...
+
+    options = simd_options("exponential.h", "voxel_map.h", "densities.h", VOXELS_PER_JOB=VOXELS_PER_JOB)
+
+    @wp.kernel(module="unique", module_options=options)
+    def simd_convert_voxels(
+        worker: int,
+        ticket: wp.array[wp.int64],
+        stored: wp.array[dtype],
+        mapping: VoxelMap,
+        out_values: wp.array[wp.float32],
+        out_status: wp.array[wp.int32],
+    ) -> None:
+        if not convert_jobs(ticket, stored, mapping, out_values):
             out_status[0] = 1
 
-    return simd_basis_density
+    return simd_convert_voxels

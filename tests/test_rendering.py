@@ -1,12 +1,18 @@
 """The rendering job, on inputs that trip other renderers."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.ndimage import center_of_mass
+from support.devices import targets
 
 import dpt
+from dpt.backends import Formula
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, carm_view, se3_exp
+from dpt.projection import _batches
 from dpt.volumes import GridSpec
 
 GRID = GridSpec((21, 31, 41), (1.0, 1.5, 2.0), (-20, -22.5, -20))
@@ -122,8 +128,84 @@ def test_air_is_not_mistaken_for_a_miss():
         ({"pose": se3_exp((1, 2, 3, 0, 0, 0)).T}, "transposed"),
         ({"pose": np.array([np.eye(4)] * 3)}, "pose has shape"),
         ({"views": "ap"}, "DetectorGeometry"),
+        ({"callback": 3}, "a function is needed"),
     ],
 )
 def test_bad_input_is_named(arguments, match):
     with pytest.raises(ContractError, match=match):
         dpt.render(**{"volume": block(), "views": carm_view(shape=(4, 4))} | arguments)
+
+
+def noisy_ct(dtype, shape=(19, 35, 43)):
+    hu = np.random.default_rng(0).uniform(-1300, 2000, shape).astype(dtype)
+    return dpt.Volume(hu, GridSpec(shape, (1, 1.2, 2), (-21.1, -20.3, -18.2)), "hu")
+
+
+def around(shape=(9, 14), pitch=4.0):
+    angles = [(3, 2), (44, -9), (93, 5), (200, 80), (315, 36)]
+    return [carm_view(*pair, shape=shape, spacing_mm=(pitch, pitch)) for pair in angles]
+
+
+@pytest.mark.parametrize(("backend", "device"), targets(Formula.PROJECTION))
+@pytest.mark.parametrize("dtype", [np.int16, np.float32, ">f8"])
+def test_hu_give_the_image_of_their_attenuation(backend, device, dtype):
+    ct, options = noisy_ct(dtype), {"backend": backend, "device": device}
+    converted = dpt.Volume(ct.attenuation(), ct.grid, "per_mm")
+    views = around((5, 6), 9.0)
+    np.testing.assert_array_equal(dpt.render(ct, views, **options), dpt.render(converted, views, **options))
+
+
+@pytest.mark.parametrize("integration", ["joseph", "midpoint"])
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+@pytest.mark.parametrize("units", ["hu", "per_mm"])
+@pytest.mark.parametrize(("shape", "pixels"), [((19, 35, 43), 50), ((40, 3, 5), 50), ((90, 80, 70), 3)])
+def test_stored_values_are_read_alike_by_dense_and_sparse_rays(shape, pixels, units, dtype, integration):
+    ct = noisy_ct(dtype, shape)
+    stored, views = dpt.Volume(ct.values, ct.grid, units), around((pixels, pixels), 70 / pixels)
+    converted = dpt.Volume(stored.attenuation(), ct.grid, "per_mm")
+    images = [dpt.render(volume, views, integration=integration) for volume in (stored, converted)]
+    np.testing.assert_array_equal(*images)
+
+
+@pytest.mark.parametrize(("backend", "device"), targets(Formula.PROJECTION))
+def test_a_volume_changed_in_place_is_read_and_checked_anew(backend, device):
+    ct, ray = noisy_ct(np.float32), carm_view(shape=(1, 1))
+    render = partial(dpt.render, ct, ray, backend=backend, device=device)
+    render()
+    ct.values[:] = 0
+    water = pytest.approx(0.01929 * 35 * 1.2, rel=1e-5)
+    assert render().item() == water
+    # The ray passes far from this voxel.
+    for value in (np.nan, np.inf):
+        ct.values[0, 0, 2] = value
+        with pytest.raises(ContractError, match=rf"mu\[2\] is {value}; finite values are needed"):
+            render()
+    ct.values[0, 0, 2] = -np.inf
+    assert render().item() == water
+
+
+def test_batches_change_nothing_and_are_reported(monkeypatch):
+    ct, views = noisy_ct(np.int16), around()
+    poses = [se3_exp((shift, 0, 0, 0, 0, 0)) for shift in (0, 3, 900, 5, 900)]
+    calls, stacks = [], []
+    for rays in (_batches.RAYS_PER_BATCH, 2 * views[0].pixels):
+        monkeypatch.setattr(_batches, "RAYS_PER_BATCH", rays)
+        with pytest.warns(UserWarning, match="all rays of view 2 miss") as caught:
+            stacks.append(dpt.render(ct, views, poses, callback=lambda *call: calls.append(call)))
+        assert len(caught) == 1
+    np.testing.assert_array_equal(*stacks)
+    assert calls == [(5, 5), (2, 5), (4, 5), (5, 5)]
+
+
+def test_a_repeated_call_prepares_nothing(monkeypatch):
+    first = dpt.render(noisy_ct(np.int16), around())
+    monkeypatch.setattr(_batches, "prepare_projection", lambda *_, **__: pytest.fail("prepared again"))
+    np.testing.assert_array_equal(dpt.render(noisy_ct(np.int16), around()), first)
+
+
+def test_threads_that_render_the_same_views_do_not_disturb_each_other():
+    ct, views = noisy_ct(np.float32), around((60, 60), 1.0)
+    poses = [se3_exp((shift, 0, 0, 0, 0, 0)) for shift in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(partial(dpt.render, ct, views), poses))
+    np.testing.assert_array_equal(together, [dpt.render(ct, views, pose) for pose in poses])

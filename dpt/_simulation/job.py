@@ -1,44 +1,53 @@
 """From a CT volume and a spectrum to images."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import finite_number, whole_number
-from dpt._runtime.buffers import to_device
-from dpt._runtime.devices import DeviceLike
-from dpt._simulation.detector import record
+from dpt._arguments import Floats, finite_number, whole_number
+from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._runtime.reuse import borrow
+from dpt._simulation.detector import make_noise_key, record
 from dpt._spectrum import Spectrum, detector_response
 from dpt.backends import Backend
 from dpt.contracts import ContractError
-from dpt.geometry import View, pack_pose
+from dpt.geometry import View
 from dpt.geometry._placement import poses_for_views, warn_of_misses
 from dpt.geometry._views import as_views
-from dpt.projection import ProjectionSpec, ProjectionWorkspace, prepare_projection, project_optical_depth
-from dpt.spectral import SpectralSpec, prepare_spectral
+from dpt.kernels.densities import VoxelMap
+from dpt.projection import ProjectionSpec
+from dpt.projection._batches import Batch, Callback, VolumeProjector, split_into_batches
+from dpt.spectral import Material, SpectralSpec, SpectralWorkspace, prepare_spectral
 from dpt.spectral._densities import Decomposition, LabelMaterials
 from dpt.volumes import Volume
 
 
-def _project_materials(parts: Decomposition, pose: wp.array, projector: ProjectionWorkspace) -> wp.array:
-    """Return every material's paths. One buffer holds each density in turn."""
-    rays = projector.rays
-    paths = wp.empty(len(parts.materials) * rays, dtype=wp.float32, device=projector.device)
-    density = np.empty(projector.grid.voxels, np.float32)
-    for index in range(len(parts.materials)):
-        parts.write(index, density)
-        # The densities were checked as they were made, and a second pass would cost as much as the rays.
-        project_optical_depth(
-            to_device(density, projector.device),
-            pose,
-            workspace=projector,
-            out_L=paths[index * rays : (index + 1) * rays],
-            validate=False,
-        )
-        projector.check_status()
+def _project_materials(densities: Sequence[tuple[VolumeProjector, VoxelMap]], batch: Batch) -> wp.array:
+    """Return the batch's paths in mm g/cm^3, material after material."""
+    rays = batch.workspace.rays
+    paths = wp.empty(len(densities) * rays, dtype=wp.float32, device=batch.workspace.device)
+    for index, (projector, mapping) in enumerate(densities):
+        projector.project(batch, mapping, paths[index * rays : (index + 1) * rays])
+    batch.workspace.check_status()
     return paths
+
+
+def _borrow_counter(
+    batch: Batch, energies_kev: Floats, materials: tuple[Material, ...], backend: Backend | str | None
+) -> AbstractContextManager[SpectralWorkspace]:
+    """Lend the workspace of a counting detector, which holds the attenuation table."""
+    rays, device, numerics = batch.workspace.rays, batch.workspace.device, batch.workspace.spec.numerics
+
+    def prepare() -> SpectralWorkspace:
+        spec = SpectralSpec(energies_kev, materials, detector="counting", numerics=numerics)
+        return prepare_spectral(rays, spec, device=device, backend=backend)
+
+    return borrow((energies_kev.tobytes(), materials, rays, numerics, str(backend)), device, prepare)
 
 
 def simulate(
@@ -57,11 +66,12 @@ def simulate(
     numerics: str = "fast",
     device: DeviceLike = None,
     backend: Backend | str | None = None,
+    callback: Callback | None = None,
 ) -> NDArray[np.float32]:
     """Return what a detector records of a CT volume in a beam of many energies. Needs the extra `spectral`.
 
     The volume is split as by `dpt.spectral.basis_densities`. Every pixel gets the same open beam and
-    absorbs all that reaches it. Scatter is not modelled. The last five options are those of `dpt.render`.
+    absorbs all that reaches it. Scatter is not modelled. The last six options are those of `dpt.render`.
 
     Args:
         volume: In HU.
@@ -69,7 +79,7 @@ def simulate(
         spectrum: The photons per pixel in the open beam, from 0.5 to 800 keV.
         pose: The 4x4 matrix from the volume's frame to the world, or (V, 4, 4). The default is the identity.
         detector: "integrating" sums the photons' energies in keV; "counting" counts them.
-        seed: Draws quantum noise, the same for any number of threads. None gives the expected signal.
+        seed: Draws quantum noise, whatever the number of threads. None gives the expected signal.
         blur_mm: The standard deviation of a Gaussian blur on the detector. It smooths the noise of an
             integrating detector, and leaves that of a counting one independent from pixel to pixel.
         labels: A label map on any grid in the volume's frame.
@@ -89,16 +99,22 @@ def simulate(
         raise ContractError(f"blur_mm is {blur_mm:g}; 0 or more is needed")
     rule = ProjectionSpec(samples_per_ray, active_pose=False, integration=integration, numerics=numerics)
     parts = Decomposition(volume, labels, materials)
+    densities = []
+    for source in parts.sources:
+        projector = VolumeProjector(source.values, parts.require_finite)
+        densities += [(projector, mapping) for mapping in source.mappings]
     present = spectrum.photons > 0
-    spec = SpectralSpec(
-        spectrum.energies_kev[present], parts.materials, detector="counting", numerics=numerics
-    )
-    projector = prepare_projection(volume.grid, listed, rule, device=device, backend=backend)
-    counter = prepare_spectral(projector.rays, spec, device=projector.device, backend=backend)
-    paths = _project_materials(parts, to_device(pack_pose(poses), projector.device), projector)
-    empty = ~paths.numpy().reshape(len(parts.materials), len(listed), -1).any(axis=(0, 2))
-    warn_of_misses(volume.grid, listed, poses, empty)
-    images = record(
-        paths, spectrum.photons[present], listed, counter, detector=detector, seed=seed, blur_mm=blur_mm
-    )
+    energies, photons = spectrum.energies_kev[present], spectrum.photons[present]
+    device = resolve_device(device, backend=backend)
+    images = np.empty((len(listed), *listed[0].shape), np.float32)
+    blank = np.empty(len(listed), bool)
+    for batch in split_into_batches(volume.grid, listed, poses, rule, device, backend, callback):
+        with _borrow_counter(batch, energies, parts.materials, backend) as counter:
+            paths = _project_materials(densities, batch)
+            blank[batch.views] = ~paths.numpy().reshape(len(densities), -1, listed[0].pixels).any(axis=(0, 2))
+            key = None if seed is None else make_noise_key(seed, batch.views.start * listed[0].pixels)
+            images[batch.views] = record(
+                paths, photons, listed[batch.views], counter, detector=detector, key=key, blur_mm=blur_mm
+            )
+    warn_of_misses(volume.grid, listed, poses, blank)
     return images[0] if isinstance(views, View) else images

@@ -1,19 +1,23 @@
 """CT numbers and labels to densities of materials."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import ceil_div, whole_number
+from dpt._arguments import whole_number
 from dpt._runtime.buffers import to_device
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.launcher import Launcher
+from dpt._runtime.voxels import StoredVolume, as_stored, make_voxel_map
+from dpt.backends import Backend
 from dpt.contracts import ContractError
-from dpt.kernels.densities import VOXELS_PER_JOB, simd_density_kernel
+from dpt.kernels.densities import VoxelMap
 from dpt.spectral._materials import Material, basis_materials
 from dpt.volumes import Volume, working_units
 
@@ -25,20 +29,33 @@ _CT_KEV = 70.0
 _SOFT_TISSUE_HU = 100.0
 
 
+class DensitySource(NamedTuple):
+    """Stored voxels, and the function of them that gives each of some materials' density in g/cm^3."""
+
+    values: NDArray
+    mappings: tuple[VoxelMap, ...]
+
+
 @cache
-def _basis_coefficients() -> tuple[tuple[float, ...], ...]:
-    """Return the density kernel's numbers for water, and for bone."""
+def _basis_mappings() -> tuple[VoxelMap, VoxelMap]:
+    """Return the densities of water and of bone as functions of HU."""
     water, bone = basis_materials()
     bone_per_water = float(bone.mass_attenuation(_CT_KEV) / water.mass_attenuation(_CT_KEV))
     all_water, all_bone = 1 + _SOFT_TISSUE_HU / 1000, bone.density_g_cm3 * bone_per_water
-    fade = all_water / (all_bone - all_water)
-    return (all_bone, fade, 1.0, 0.0), (all_bone, fade, 0.0, 1 / bone_per_water)
+    tent = {"tent_end": all_bone, "tent_fall": all_water / (all_bone - all_water)}
+    return (
+        make_voxel_map(1000, 1e-3, 0, **tent, of_tent=1, of_rest=0),
+        make_voxel_map(1000, 1e-3, 0, **tent, of_tent=0, of_rest=1 / bone_per_water),
+    )
 
 
-def _labelled_voxels(
-    volume: Volume, labels: Volume | None, materials: LabelMaterials | None
-) -> dict[Material, NDArray[np.intp]]:
-    """Return the flat indices of the voxels that each of the caller's materials fills."""
+def _select_number(number: int, density: float) -> VoxelMap:
+    """Return the function that is `density` at `number`, and zero at every other whole number."""
+    return make_voxel_map(1 - number, 1, 0, tent_end=2, tent_fall=1, of_tent=density, of_rest=0)
+
+
+def _group_labels(labels: Volume | None, materials: LabelMaterials | None) -> dict[Material, list[int]]:
+    """Return the labels that each of the caller's materials fills."""
     if labels is None and materials is None:
         return {}
     if labels is None or not isinstance(materials, Mapping):
@@ -47,18 +64,28 @@ def _labelled_voxels(
     for label, material in materials.items():
         number = whole_number("a label in materials", label, least=-(2**62), most=2**62)
         ids[material if isinstance(material, Material) else Material(material)].append(number)
+    return ids
+
+
+def _number_voxels(volume: Volume, labels: Volume, groups: list[list[int]]) -> NDArray:
+    """Return each voxel's group of labels, counted from 1, or 0 if it is in none."""
     everywhere = Volume(np.broadcast_to(True, volume.grid.shape), volume.grid, "per_mm")
-    voxels = {}
-    for material, numbers in ids.items():
+    numbers = np.zeros(volume.grid.shape, np.promote_types(np.int16, np.min_scalar_type(-len(groups) - 1)))
+    for number, ids in enumerate(groups, 1):
         try:
-            voxels[material] = np.flatnonzero(everywhere.select(labels, numbers).values)
+            numbers[everywhere.select(labels, ids).values.astype(bool, copy=False)] = number
         except ContractError as error:
             raise ContractError(str(error).replace("keep is", "materials names the labels")) from None
-    return voxels
+    return numbers
 
 
 class Decomposition:
-    """A CT volume as materials, whose densities are made one at a time so that one buffer can serve all."""
+    """A CT volume as materials, whose densities are functions of stored voxels and so need no memory.
+
+    Attributes:
+        materials: Water, bone, and then the labelled materials.
+        sources: Their mappings, taken in order, give the materials' densities.
+    """
 
     def __init__(self, volume: Volume, labels: Volume | None, materials: LabelMaterials | None) -> None:
         if working_units(volume) != "hu":
@@ -66,30 +93,25 @@ class Decomposition:
                 "the volume is in 1/mm at an energy that it does not state; HU are needed to tell its "
                 "materials: 1000 * (values / water_per_mm - 1), with units 'hu'"
             )
-        self._labelled = _labelled_voxels(volume, labels, materials)
-        self.materials = (*basis_materials(), *self._labelled)
-        self._run = Launcher(resolve_device("cpu"))
         self._values = volume.values
-        stored = np.int16 if volume.values.dtype == np.int16 else np.float32
-        with np.errstate(over="ignore"):
-            self._hu = to_device(np.require(volume.values, stored, ("C", "A")), self._run.device)
+        groups = _group_labels(labels, materials)
+        self.materials = (*basis_materials(), *groups)
+        self.sources = [DensitySource(volume.values, _basis_mappings())]
+        if labels is not None and groups:
+            numbers = _number_voxels(volume, labels, list(groups.values()))
+            self.require_finite()
+            unlabelled = np.where(numbers == 0, as_stored(volume.values), np.int16(-1000))
+            selections = tuple(_select_number(n, one.density_g_cm3) for n, one in enumerate(groups, 1))
+            self.sources = [DensitySource(unlabelled, _basis_mappings()), DensitySource(numbers, selections)]
 
-    def write(self, index: int, out: NDArray[np.float32]) -> None:
-        """Write the density of `materials[index]` in g/cm^3 to a flat, contiguous array."""
-        basis = _basis_coefficients()
-        if index >= len(basis):
-            out.fill(0)
-            out[self._labelled[self.materials[index]]] = self.materials[index].density_g_cm3
-            return
-        status = wp.zeros(1, dtype=wp.int32, device="cpu")
-        arguments = (self._hu, *basis[index], to_device(out, self._run.device), status)
-        self._run.workers(simd_density_kernel(self._hu.dtype), ceil_div(out.size, VOXELS_PER_JOB), *arguments)
-        if status.numpy()[0]:
-            voxel = np.unravel_index(np.argmin(np.isfinite(self._hu.numpy())), self._values.shape)
+    def require_finite(self) -> None:
+        """Name the first CT number that is not finite in FP32."""
+        finite = np.isfinite(as_stored(self._values))
+        if not finite.all():
+            voxel = np.unravel_index(np.argmin(finite), finite.shape)
             where = ", ".join(map(str, voxel))
-            raise ContractError(f"volume.values[{where}] is {self._values[voxel]:g}; finite HU are needed")
-        for voxels in self._labelled.values():
-            out[voxels] = 0
+            message = f"volume.values[{where}] is {self._values[voxel]:g}; finite HU are needed"
+            raise ContractError(message) from None
 
 
 def basis_densities(
@@ -111,6 +133,10 @@ def basis_densities(
     """
     parts = Decomposition(volume, labels, materials)
     densities = np.empty((len(parts.materials), volume.grid.voxels), np.float32)
-    for index, density in enumerate(densities):
-        parts.write(index, density)
+    run, rows = Launcher(resolve_device("cpu")), iter(densities)
+    for source in parts.sources:
+        stored = StoredVolume(source.values, run.device, Backend.SIMD)
+        for mapping in source.mappings:
+            if not stored.convert(mapping, to_device(next(rows), run.device), run):
+                parts.require_finite()
     return parts.materials, densities.reshape(-1, *volume.grid.shape)

@@ -121,3 +121,28 @@ def test_opaque_metal_gives_zero_and_a_miss_the_open_beam():
 def test_a_bad_argument_gets_one_line(change, message):
     with pytest.raises(ContractError, match=rf"^.*{message}.*$"):
         dpt.simulate(**{"volume": slab(1), "views": PENCIL, "spectrum": LINE, **change})
+
+
+@pytest.mark.parametrize("detector", ["integrating", "counting"])
+def test_noise_does_not_depend_on_the_batches(monkeypatch, detector):
+    views = [ParallelGeometry((0, 0, 1), (-3, -3, 0), (1, 0, 0), (0, 1, 0), (1, 1), (6, 7))] * 5
+    spectrum, options = dpt.Spectrum([40, 70], [90, 70]), {"detector": detector, "seed": 3, "blur_mm": 0.7}
+    whole, calls = dpt.simulate(slab(10), views, spectrum, **options), []
+    monkeypatch.setattr("dpt.projection._batches.RAYS_PER_BATCH", 90)
+    batched = dpt.simulate(slab(10), views, spectrum, callback=lambda *call: calls.append(call), **options)
+    np.testing.assert_array_equal(batched, whole)
+    assert len({image.tobytes() for image in batched}) == 5
+    assert calls == [(2, 5), (4, 5), (5, 5)]
+
+
+def test_a_repeated_call_keeps_the_tables_but_follows_the_volume_and_the_photons(monkeypatch):
+    volume = slab(10, np.float32(0))
+    assert dpt.simulate(volume, PENCIL, LINE) < 60_000
+    monkeypatch.setattr("dpt._simulation.job.SpectralSpec", lambda *_, **__: pytest.fail("prepared again"))
+    volume.values[:] = -1000
+    assert dpt.simulate(volume, PENCIL, dpt.Spectrum([70], [5])) == 350
+
+
+def test_nan_under_a_label_is_still_refused():
+    with pytest.raises(ContractError, match=r"values\[0, 0, 0\] is nan"):
+        dpt.simulate(slab(1, np.nan), PENCIL, LINE, labels=slab(1, 1), materials={1: "Al"})

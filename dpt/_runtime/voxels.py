@@ -1,0 +1,89 @@
+"""Volumes as they are stored, and their conversion to FP32 fields on each back end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+import warp as wp
+from numpy.typing import NDArray
+
+from dpt._arguments import ceil_div
+from dpt._runtime.buffers import to_device
+from dpt._runtime.launcher import Launcher
+from dpt.backends import Backend
+from dpt.kernels.densities import VOXELS_PER_JOB, VoxelMap, convert_kernel, simd_convert_kernel
+
+
+@lru_cache(maxsize=64)
+def make_voxel_map(
+    offset: float = 0.0,
+    scale: float = 1.0,
+    least: float = -math.inf,
+    *,
+    tent_end: float = 0.0,
+    tent_fall: float = 0.0,
+    of_tent: float = 0.0,
+    of_rest: float = 1.0,
+) -> VoxelMap:
+    """Return a `VoxelMap`, which must not be changed. The default is the identity."""
+    mapping = VoxelMap()
+    mapping.offset, mapping.scale, mapping.least = offset, scale, least
+    mapping.tent_end, mapping.tent_fall = tent_end, tent_fall
+    mapping.of_tent, mapping.of_rest = of_tent, of_rest
+    return mapping
+
+
+def as_stored(values: NDArray) -> NDArray:
+    """Return contiguous int16 or FP32, the two types that kernels read. It copies only if it must."""
+    dtype = np.int16 if np.can_cast(values.dtype, np.int16) else np.float32
+    # A value beyond FP32 becomes infinite, and the check of the values then names it.
+    with np.errstate(over="ignore"):
+        return np.require(values, dtype, ("C", "A"))
+
+
+def _convert_in_threads(run: Launcher, stored: wp.array, *arguments: object) -> None:
+    run.each(convert_kernel(stored.dtype), stored.size, stored, *arguments)
+
+
+def _convert_in_vectors(run: Launcher, stored: wp.array, *arguments: object) -> None:
+    run.workers(simd_convert_kernel(stored.dtype), ceil_div(stored.size, VOXELS_PER_JOB), stored, *arguments)
+
+
+def _convert_in_numpy(
+    run: Launcher, stored: wp.array, mapping: VoxelMap, out: wp.array, status: wp.array
+) -> None:
+    values = stored.numpy().astype(np.float32, copy=False)
+    status.fill_(int(not np.isfinite(values).all()))
+    with np.errstate(all="ignore"):
+        ramp = np.maximum((values + mapping.offset) * mapping.scale, mapping.least)
+        tent = np.maximum(np.minimum(ramp, mapping.tent_fall * (mapping.tent_end - ramp)), 0)
+        out.numpy()[:] = mapping.of_tent * tent + mapping.of_rest * (ramp - tent)
+
+
+_CONVERTERS: dict[Backend, Callable[..., None]] = {
+    Backend.REFERENCE: _convert_in_numpy,
+    Backend.CUDA: _convert_in_threads,
+    Backend.PORTABLE: _convert_in_threads,
+    Backend.SIMD: _convert_in_vectors,
+}
+
+
+class StoredVolume:
+    """A volume on a device, as it is stored. On the CPU it shares the caller's memory, so it lasts one job.
+
+    Attributes:
+        array: Flat int16 or FP32.
+    """
+
+    def __init__(self, values: NDArray, device: wp.Device, backend: Backend) -> None:
+        self.array = to_device(as_stored(values), device)
+        self._convert = _CONVERTERS[backend]
+
+    def convert(self, mapping: VoxelMap, out: wp.array, run: Launcher) -> bool:
+        """Write the mapped values to flat FP32. Returns whether all the stored ones are finite."""
+        status = wp.zeros(1, dtype=wp.int32, device=run.device)
+        self._convert(run, self.array, mapping, out, status)
+        return self.array.dtype is wp.int16 or not status.numpy()[0]

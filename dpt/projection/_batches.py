@@ -1,0 +1,108 @@
+"""What `render` and `simulate` share: projecting volumes as they are stored, in batches of views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import warp as wp
+from numpy.typing import NDArray
+
+from dpt._arguments import Floats
+from dpt._runtime.buffers import to_device
+from dpt._runtime.reuse import borrow
+from dpt._runtime.voxels import StoredVolume
+from dpt.backends import Backend
+from dpt.contracts import ContractError
+from dpt.geometry import View, pack_pose
+from dpt.kernels.densities import VoxelMap
+from dpt.projection._operators import project_optical_depth
+from dpt.projection._spec import ProjectionSpec
+from dpt.projection._workspace import ProjectionWorkspace, prepare_projection
+from dpt.volumes import GridSpec
+
+# This bounds the working memory, and is enough to keep a GPU busy.
+RAYS_PER_BATCH = 2**21
+
+Callback = Callable[[int, int], object]
+
+
+class Batch(NamedTuple):
+    """Some consecutive views, with their workspace and their packed poses."""
+
+    views: slice
+    workspace: ProjectionWorkspace
+    pose: wp.array
+
+
+def split_into_batches(
+    grid: GridSpec,
+    views: Sequence[View],
+    poses: Floats,
+    spec: ProjectionSpec,
+    device: wp.Device,
+    backend: Backend | str | None,
+    callback: Callback | None,
+) -> Iterator[Batch]:
+    """Yield each batch, and report it to `callback` once it is done. `poses` is (1 or V, 4, 4)."""
+    if callback is not None and not callable(callback):
+        raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
+    size = max(RAYS_PER_BATCH // views[0].pixels, 1)
+    for first in range(0, len(views), size):
+        part = slice(first, min(first + size, len(views)))
+        chosen = tuple(views[part])
+        pose = to_device(pack_pose(poses[part] if len(poses) > 1 else poses), device)
+        prepare = partial(prepare_projection, grid, chosen, spec, device=device, backend=backend)
+        with borrow((grid, chosen, spec, str(backend)), device, prepare) as workspace:
+            yield Batch(part, workspace, pose)
+            workspace.check_status()
+        if callback is not None:
+            callback(part.stop, len(views))
+
+
+class VolumeProjector:
+    """Projects functions of one array of voxels, for the length of one job.
+
+    Args:
+        values: (nz, ny, nx), of any real type.
+        refuse: Called if a value is not finite in FP32, to raise the job's own error.
+    """
+
+    def __init__(self, values: NDArray, refuse: Callable[[], None]) -> None:
+        self._values, self._refuse = values, refuse
+        self._stored: StoredVolume | None = None
+        self._checked = False
+        self._field: wp.array | None = None
+        self._field_mapping: VoxelMap | None = None
+
+    def project(self, batch: Batch, mapping: VoxelMap | None, out: wp.array) -> None:
+        """Write the projection of the mapped values. Without a mapping, the values must be FP32."""
+        workspace = batch.workspace
+        if self._stored is None:
+            self._stored = StoredVolume(self._values, workspace.device, workspace.backend)
+        if mapping is None:
+            self._check(self._stored.array, workspace)
+            field = self._stored.array
+        else:
+            field = self._convert(self._stored, mapping, workspace)
+        project_optical_depth(field, batch.pose, workspace=workspace, out_L=out, validate=False)
+
+    def _check(self, array: wp.array, workspace: ProjectionWorkspace) -> None:
+        if self._checked or array.dtype is wp.int16:
+            return
+        self._checked = True
+        try:
+            workspace._require_values("mu", array)
+        except ContractError:
+            self._refuse()
+
+    def _convert(self, stored: StoredVolume, mapping: VoxelMap, workspace: ProjectionWorkspace) -> wp.array:
+        """One buffer holds the field of each mapping in turn."""
+        if self._field is None:
+            self._field = wp.empty(stored.array.size, dtype=wp.float32, device=workspace.device)
+        if mapping is not self._field_mapping:
+            if not stored.convert(mapping, self._field, workspace._run):
+                self._refuse()
+            self._field_mapping = mapping
+        return self._field

@@ -1,0 +1,29 @@
+// The function from stored voxels to the field. `VoxelMap` in kernels/densities.py defines it.
+
+namespace dpt {
+
+struct VoxelMap {
+    float offset, scale, least, tent_end, tent_fall, of_tent, of_rest;
+
+    VoxelMap() = default;
+    template <class WarpMap>
+    explicit VoxelMap(const WarpMap& m)
+        : offset(m.offset),
+          scale(m.scale),
+          least(m.least),
+          tent_end(m.tent_end),
+          tent_fall(m.tent_fall),
+          of_tent(m.of_tent),
+          of_rest(m.of_rest) {}
+
+    bool is_ramp() const { return tent_fall == 0 && of_rest == 1; }
+
+    template <class V> DPT_INLINE V ramp(V stored) const { return greater((stored + offset) * scale, V(least)); }
+
+    template <class V> DPT_INLINE V operator()(V stored) const {
+        const V rising = ramp(stored), tent = greater(lesser(rising, tent_fall * (tent_end - rising)), V(0));
+        return of_tent * tent + of_rest * (rising - tent);
+    }
+};
+
+}  // namespace dpt
