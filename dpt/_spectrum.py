@@ -1,5 +1,7 @@
 """X-ray spectra as plain data, and their making from a tube's settings."""
 
+from __future__ import annotations
+
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -103,7 +105,7 @@ class Spectrum:
         anode: str = "W",
         anode_angle_deg: float = 12.0,
         bin_kev: float = 1.0,
-    ) -> "Spectrum":
+    ) -> Spectrum:
         """Return a tube's spectrum on its central axis, as SpekPy models it. Needs the extra `spectral`.
 
         Args:

@@ -25,6 +25,9 @@ _LOW_X = 0o111111111
 _HIGH_X = _LOW_X << 2
 _LOW_Y = 0o007007007
 _HIGH_Y = _LOW_Y << 6
+_LOW_Z = 0o777
+_HIGH_Z = _LOW_Z << 18
+_SIMD_CONSTANTS = dict(FACES=FACES, LOW_X=_LOW_X, LOW_Y=_LOW_Y, LOW_Z=_LOW_Z, DESCENT_JOB=DESCENT_JOB)
 
 
 @wp.func
@@ -39,7 +42,7 @@ def _spread_y(mask: int) -> int:
 
 @wp.func
 def _spread_z(mask: int) -> int:
-    return mask | ((mask & 0o777777) << 9) | (mask >> 9)
+    return mask | ((mask & ~_HIGH_Z) << 9) | (mask >> 9)
 
 
 @wp.func
@@ -150,7 +153,7 @@ def descent_kernel(dtype: type) -> wp.Kernel:
 def simd_descent_kernel(dtype: type) -> wp.Kernel:
     @wp.func_native(
         "dpt::descend_jobs(ticket, values.data, size[0], size[1], size[2], sign, adjacent,"
-        f" downhill.data, apart.data, links.data, {DESCENT_JOB});"
+        " downhill.data, apart.data, links.data);"
     )
     def descend_jobs(
         ticket: wp.array[wp.int64],
@@ -163,7 +166,7 @@ def simd_descent_kernel(dtype: type) -> wp.Kernel:
         links: wp.array[wp.int64],
     ) -> None: ...
 
-    @wp.kernel(module="unique", module_options=simd_options("h0_keys.h", "h0_descent.h"))
+    @wp.kernel(module="unique", module_options=simd_options("h0_keys.h", "h0_descent.h", **_SIMD_CONSTANTS))
     def simd_descend(
         worker: int,
         ticket: wp.array[wp.int64],

@@ -11,9 +11,10 @@ from dpt.kernels.h0_keys import total_key
 from dpt.kernels.simd import simd_options
 
 # The simd kernel packs (i, j) into 32 bits, and pads its rows of scratch to whole groups of vectors.
-SIMD_MOST_POINTS = 65535
+SIMD_MAX_POINTS = 65535
 SIMD_PADDING = 64
 SIMD_ROWS = 8
+_HEADERS = ("h0_keys.h", "h0_symmetry.h", "h0_prim.h")
 
 _LAST = wp.constant(wp.int64(0x7FFFFFFFFFFFFFFF))
 _IN_TREE = -1
@@ -115,7 +116,10 @@ def simd_prim_kernel(dtype: type) -> wp.Kernel:
         measures: wp.array3d[dtype],
     ) -> bool: ...
 
-    @wp.kernel(module="unique", module_options=simd_options("h0_keys.h", "h0_symmetry.h", "h0_prim.h"))
+    @wp.kernel(
+        module="unique",
+        module_options=simd_options(*_HEADERS, SIMD_ROWS=SIMD_ROWS, SIMD_PADDING=SIMD_PADDING),
+    )
     def simd_prim(
         worker: int,
         ticket: wp.array[wp.int64],

@@ -4,29 +4,38 @@ dpt/_reference/registration.py defines the formula. A pixel has eight channels: 
 depth and six derivatives. Everything about a patch follows from the covariance of the channels' edges.
 """
 
+from typing import Literal
+
 import warp as wp
 
+from dpt.kernels import patch_constants
+from dpt.kernels.patch_constants import (
+    BLOCK,
+    CORRELATION,
+    CURVATURE_START,
+    GRADIENT_START,
+    MIN_STIFFNESS,
+    SCORE,
+    SUPPORT,
+)
 from dpt.kernels.simd import simd_options
 
 wp.set_module_options({"enable_backward": False})
 
-# Patches along the side of a block, and the widest cell. A patch is 2x2 cells.
-BLOCK, MOST_CELL = 8, 4
-# A block's numbers: score, correlation, support, the gradient (6) and the curvature (6x6).
-SUMS = 45
-# A patch that does not match yet still resists a step, as if its correlation were this share of the most.
-LEAST_STIFFNESS = 0.3
+_CONSTANTS = {name: value for name, value in vars(patch_constants).items() if isinstance(value, int | float)}
 
+Images = wp.array[wp.float32, Literal[3]]
 Channels = wp.types.vector(8, wp.float32)
 Products = wp.types.matrix((8, 8), wp.float32)
 
 
 @wp.func
 def channels(
-    depths: wp.array[wp.float32], jacobian: wp.array[wp.float64], targets: wp.array[wp.float32], pixel: int
+    depths: Images, jacobian: wp.array[wp.float64], targets: wp.array[wp.float32], pixel: int
 ) -> Channels:
     values = Channels()
-    values[0] = depths[pixel]
+    line = pixel // depths.shape[2]
+    values[0] = depths[line // depths.shape[1], line % depths.shape[1], pixel % depths.shape[2]]
     values[1] = targets[pixel]
     for axis in range(6):
         values[2 + axis] = wp.float32(jacobian[6 * pixel + axis])
@@ -36,19 +45,19 @@ def channels(
 @wp.kernel(module="unique", enable_backward=False)
 def patch_terms(
     first: int,
-    depths: wp.array[wp.float32],
+    depths: Images,
     jacobian: wp.array[wp.float64],
     targets: wp.array[wp.float32],
     weights: wp.array[wp.float32],
-    shape: wp.vec2i,
     floors: wp.vec2,
     cell: int,
     sharpness: float,
     out_terms: wp.array3d[wp.float64],
 ) -> None:
-    """A thread a patch. `out_terms` is (blocks, SUMS, BLOCK * BLOCK)."""
+    """One thread per patch. `out_terms` is (blocks, SUMS, BLOCK * BLOCK)."""
     block = (first + wp.tid()) // (BLOCK * BLOCK)
     slot = (first + wp.tid()) % (BLOCK * BLOCK)
+    shape = wp.vec2i(depths.shape[1], depths.shape[2])
     columns = shape[1]
     patches = wp.vec2i((shape[0] - 1) // cell - 1, (columns - 1) // cell - 1)
     blocks = wp.vec2i((patches[0] - 1) // BLOCK + 1, (patches[1] - 1) // BLOCK + 1)
@@ -88,58 +97,53 @@ def patch_terms(
     slack = 1.0 / (1.0 - sharpness * correlation)
     # The slope of the score: a patch that matches pulls harder than one that an instrument crosses.
     pull = share * slack * slack
-    stiffness = pull * per_moving * wp.max(correlation, LEAST_STIFFNESS * most)
-    out_terms[block, 0, slot] = wp.float64(share * correlation * slack)
-    out_terms[block, 1, slot] = wp.float64(share * correlation)
-    out_terms[block, 2, slot] = wp.float64(share * most)
+    stiffness = pull * per_moving * wp.max(correlation, MIN_STIFFNESS * most)
+    out_terms[block, SCORE, slot] = wp.float64(share * correlation * slack)
+    out_terms[block, CORRELATION, slot] = wp.float64(share * correlation)
+    out_terms[block, SUPPORT, slot] = wp.float64(share * most)
     for i in range(6):
         along = covariance[0, 2 + i] * per_moving
         slope = scale * (covariance[1, 2 + i] - covariance[0, 1] * along)
-        out_terms[block, 3 + i, slot] = wp.float64(pull * slope)
+        out_terms[block, GRADIENT_START + i, slot] = wp.float64(pull * slope)
         for j in range(6):
             bend = covariance[2 + i, 2 + j] - along * covariance[0, 2 + j]
-            out_terms[block, 9 + 6 * i + j, slot] = wp.float64(stiffness * bend)
+            out_terms[block, CURVATURE_START + 6 * i + j, slot] = wp.float64(stiffness * bend)
     # endregion book:registration-patch
 
 
 @wp.func_native(
     """
-    const int count = depths.shape[0] / (shape[0] * shape[1]);
-    return dpt::patches::sum_blocks(
+    dpt::patches::sum_blocks(
         ticket,
         {depths.data, jacobian.data, targets.data, weights.data, floors.c,
-         count, shape[0], shape[1], cell, sharpness},
+         depths.shape[0], depths.shape[1], depths.shape[2], cell, sharpness},
         sums.data);
     """
 )
 def _sum_blocks(
     ticket: wp.array[wp.int64],
-    depths: wp.array[wp.float32],
+    depths: Images,
     jacobian: wp.array[wp.float64],
     targets: wp.array[wp.float32],
     weights: wp.array[wp.float32],
-    shape: wp.vec2i,
     floors: wp.vec2,
     cell: int,
     sharpness: float,
     sums: wp.array[wp.float64],
-) -> bool: ...
+) -> None: ...
 
 
-@wp.kernel(module="unique", module_options=simd_options("patches.h"))
+@wp.kernel(module="unique", module_options=simd_options("patches.h", **_CONSTANTS))
 def simd_patch_sums(
     worker: int,
     ticket: wp.array[wp.int64],
-    depths: wp.array[wp.float32],
+    depths: Images,
     jacobian: wp.array[wp.float64],
     targets: wp.array[wp.float32],
     weights: wp.array[wp.float32],
-    shape: wp.vec2i,
     floors: wp.vec2,
     cell: int,
     sharpness: float,
     out_sums: wp.array[wp.float64],
-    out_status: wp.array[wp.int32],
 ) -> None:
-    if not _sum_blocks(ticket, depths, jacobian, targets, weights, shape, floors, cell, sharpness, out_sums):
-        out_status[0] = 1
+    _sum_blocks(ticket, depths, jacobian, targets, weights, floors, cell, sharpness, out_sums)

@@ -14,7 +14,9 @@ from dpt.kernels.simd import simd_options
 PIXELS_PER_JOB = 2048
 # The size of the arrays on the stack in spectral.h.
 SIMD_MATERIALS = 16
-_HEADERS = ("exponential.h", "spectral.h")
+_SIMD_OPTIONS = simd_options(
+    "exponential.h", "spectral.h", SIMD_MATERIALS=SIMD_MATERIALS, PIXELS_PER_JOB=PIXELS_PER_JOB
+)
 
 
 @cache
@@ -34,7 +36,7 @@ def transmitted_function(dtype: type, real: type) -> wp.Function:
 
 @cache
 def detect_kernel(dtype: type, real: type) -> wp.Kernel:
-    """A thread an output: a pixel's signal or, when `seeds` is not empty, the cotangent of one path."""
+    """One thread per output: a pixel's signal or, when `seeds` is not empty, the cotangent of one path."""
     transmitted = transmitted_function(dtype, real)
 
     @wp.kernel(module="unique", enable_backward=False)
@@ -45,9 +47,9 @@ def detect_kernel(dtype: type, real: type) -> wp.Kernel:
         table: wp.array[real, Literal[2]],
         response: wp.array[real],
         seeds: wp.array[dtype],
-        accumulate: bool,
         out_values: wp.array[dtype],
         out_status: wp.array[wp.int32],
+        accumulate: bool,
     ) -> None:
         index = first + wp.tid()
         pixels = paths.shape[0] // table.shape[1]
@@ -100,8 +102,7 @@ def photon_stripe_kernel(dtype: type, real: type) -> wp.Kernel:
 @cache
 def simd_detect_kernel(dtype: type, real: type) -> wp.Kernel:
     @wp.func_native(
-        "return dpt::detect_jobs("
-        f"ticket, paths, photons, table, response, seeds, accumulate, out, {PIXELS_PER_JOB});"
+        "return dpt::detect_jobs(ticket, paths, photons, table, response, seeds, accumulate, out);"
     )
     def detect_jobs(
         ticket: wp.array[wp.int64],
@@ -114,7 +115,7 @@ def simd_detect_kernel(dtype: type, real: type) -> wp.Kernel:
         out: wp.array[dtype],
     ) -> bool: ...
 
-    @wp.kernel(module="unique", module_options=simd_options(*_HEADERS))
+    @wp.kernel(module="unique", module_options=_SIMD_OPTIONS)
     def simd_detect_spectrum(
         worker: int,
         ticket: wp.array[wp.int64],
@@ -123,9 +124,9 @@ def simd_detect_kernel(dtype: type, real: type) -> wp.Kernel:
         table: wp.array[real, Literal[2]],
         response: wp.array[real],
         seeds: wp.array[dtype],
-        accumulate: bool,
         out_values: wp.array[dtype],
         out_status: wp.array[wp.int32],
+        accumulate: bool,
     ) -> None:
         if not detect_jobs(ticket, paths, photons, table, response, seeds, accumulate, out_values):
             out_status[0] = 1
@@ -146,7 +147,7 @@ def simd_photon_stripe_kernel(dtype: type, real: type) -> wp.Kernel:
         out: wp.array[wp.float64],
     ) -> None: ...
 
-    @wp.kernel(module="unique", module_options=simd_options(*_HEADERS))
+    @wp.kernel(module="unique", module_options=_SIMD_OPTIONS)
     def simd_sum_photon_stripes(
         worker: int,
         ticket: wp.array[wp.int64],

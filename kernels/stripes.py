@@ -14,9 +14,9 @@ def stripe_total_kernel(dtype: type) -> wp.Kernel:
         first: int,
         partials: wp.array[wp.float64],
         stripes: int,
-        accumulate: bool,
         out_totals: wp.array[dtype],
         out_status: wp.array[wp.int32],
+        accumulate: bool,
     ) -> None:
         index = first + wp.tid()
         total = wp.float64(0.0)

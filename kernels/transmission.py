@@ -8,7 +8,9 @@ from dpt.kernels.simd import simd_options
 
 RAYS_PER_JOB = 1 << 15
 STRIPES_PER_JOB = 1 << 10
-_HEADERS = ("exponential.h", "transmission.h")
+_SIMD_OPTIONS = simd_options(
+    "exponential.h", "transmission.h", RAYS_PER_JOB=RAYS_PER_JOB, STRIPES_PER_JOB=STRIPES_PER_JOB
+)
 
 
 @cache
@@ -22,9 +24,9 @@ def transmit_kernel(dtype: type) -> wp.Kernel:
         beam: wp.array[dtype],
         scale: wp.float64,
         seeds: wp.array[dtype],
-        accumulate: bool,
         out_values: wp.array[dtype],
         out_status: wp.array[wp.int32],
+        accumulate: bool,
     ) -> None:
         ray = first + wp.tid()
         # Applied twice, this keeps a bright beam's signal where exp(-L) alone would underflow.
@@ -67,9 +69,7 @@ def beam_stripe_kernel(dtype: type) -> wp.Kernel:
 
 @cache
 def simd_transmit_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native(
-        f"return dpt::transmit_jobs(ticket, depths, beam, scale, seeds, accumulate, out, {RAYS_PER_JOB});"
-    )
+    @wp.func_native("return dpt::transmit_jobs(ticket, depths, beam, scale, seeds, accumulate, out);")
     def transmit_jobs(
         ticket: wp.array[wp.int64],
         depths: wp.array[dtype],
@@ -80,7 +80,7 @@ def simd_transmit_kernel(dtype: type) -> wp.Kernel:
         out: wp.array[dtype],
     ) -> bool: ...
 
-    @wp.kernel(module="unique", module_options=simd_options(*_HEADERS))
+    @wp.kernel(module="unique", module_options=_SIMD_OPTIONS)
     def simd_transmit_rays(
         worker: int,
         ticket: wp.array[wp.int64],
@@ -88,9 +88,9 @@ def simd_transmit_kernel(dtype: type) -> wp.Kernel:
         beam: wp.array[dtype],
         scale: wp.float64,
         seeds: wp.array[dtype],
-        accumulate: bool,
         out_values: wp.array[dtype],
         out_status: wp.array[wp.int32],
+        accumulate: bool,
     ) -> None:
         if not transmit_jobs(ticket, depths, beam, scale, seeds, accumulate, out_values):
             out_status[0] = 1
@@ -100,7 +100,7 @@ def simd_transmit_kernel(dtype: type) -> wp.Kernel:
 
 @cache
 def simd_beam_stripe_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native(f"dpt::beam_stripe_jobs(ticket, depths, seeds, stripes, out, {STRIPES_PER_JOB});")
+    @wp.func_native("dpt::beam_stripe_jobs(ticket, depths, seeds, stripes, out);")
     def beam_stripe_jobs(
         ticket: wp.array[wp.int64],
         depths: wp.array[dtype],
@@ -109,7 +109,7 @@ def simd_beam_stripe_kernel(dtype: type) -> wp.Kernel:
         out: wp.array[wp.float64],
     ) -> None: ...
 
-    @wp.kernel(module="unique", module_options=simd_options(*_HEADERS))
+    @wp.kernel(module="unique", module_options=_SIMD_OPTIONS)
     def simd_sum_beam_stripes(
         worker: int,
         ticket: wp.array[wp.int64],

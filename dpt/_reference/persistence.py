@@ -56,7 +56,7 @@ def grid_pairs(values: NDArray, *, superlevel: bool, full: bool, threshold: floa
     positions = list(indices)
     parent: dict[int, int] = {}
 
-    def founder(voxel: int) -> int:
+    def find_root(voxel: int) -> int:
         while parent[voxel] != voxel:
             parent[voxel] = parent[parent[voxel]]
             voxel = parent[voxel]
@@ -66,7 +66,7 @@ def grid_pairs(values: NDArray, *, superlevel: bool, full: bool, threshold: floa
     for voxel in order:
         parent[voxel] = voxel
         around = (tuple(p + d for p, d in zip(positions[voxel], step, strict=True)) for step in steps)
-        meeting = {voxel} | {founder(indices[place]) for place in around if indices.get(place) in parent}
+        meeting = {voxel} | {find_root(indices[place]) for place in around if indices.get(place) in parent}
         oldest, *ending = sorted(meeting, key=age.__getitem__)
         for birth in ending:
             parent[birth] = oldest

@@ -8,10 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats
-
-# The same as in kernels/patches.py, which gives their meaning.
-BLOCK, SUMS, LEAST_STIFFNESS = 8, 45, 0.3
+from dpt._arguments import Floats, ceil_div
+from dpt.kernels.patch_constants import BLOCK, MIN_STIFFNESS, SUMS
 
 
 def edges(image: NDArray) -> NDArray:
@@ -26,11 +24,11 @@ def edge_weights(weights: NDArray) -> NDArray:
     )
 
 
-def shift_scores(depths: Floats, field: Floats, floor: float) -> Floats:
-    """Return the sum of the image's unit edges times `field`, for each place where they fit inside it."""
+def shift_scores(depths: Floats, measured: Floats, floor: float) -> Floats:
+    """Return the sum of the image's unit edges times `measured`, for each place where they fit inside it."""
     own = edges(depths)
     own = own / np.sqrt(np.square(own).sum(axis=0) + floor)
-    return np.einsum("yxkrc,krc->yx", sliding_window_view(field, own.shape)[0], own)
+    return np.einsum("yxkrc,krc->yx", sliding_window_view(measured, own.shape)[0], own)
 
 
 def _patch_terms(values: Floats, weights: Floats, floors: tuple[float, float], sharpness: float) -> Floats:
@@ -50,7 +48,7 @@ def _patch_terms(values: Floats, weights: Floats, floors: tuple[float, float], s
     score = correlation / (1 - sharpness * correlation)
     pull = 1 / (1 - sharpness * correlation) ** 2
     gradient = pull * fixed @ across
-    curvature = pull * max(correlation, LEAST_STIFFNESS * most) * slopes.T @ across
+    curvature = pull * max(correlation, MIN_STIFFNESS * most) * slopes.T @ across
     return weights.mean() * np.r_[score, correlation, most, gradient, curvature.ravel()]
 
 
@@ -65,13 +63,13 @@ def patch_sums(
 ) -> Floats:
     """Return (blocks down, blocks across, SUMS) for one image.
 
-    A patch is a square of `2 * cell` edges a side, and one starts at every multiple of `cell`. With r the
+    A patch is a square of `2 * cell` edges per side, and one starts at every multiple of `cell`. With r the
     correlation of its rendered and measured edges, it scores r / (1 - sharpness r). The sums are of the
     score, r, the most that r could be, the score's gradient, and the Gauss-Newton curvature of its negative.
     """
     values, counts = edges(np.dstack([depths, target, jacobian])), edge_weights(weights)
     patches = np.array(counts.shape) // cell - 1
-    sums = np.zeros((*-(-patches // BLOCK), SUMS))
+    sums = np.zeros((*(ceil_div(count, BLOCK) for count in patches), SUMS))
     for y, x in np.ndindex(*patches):
         rows, columns = slice(y * cell, (y + 2) * cell), slice(x * cell, (x + 2) * cell)
         sums[y // BLOCK, x // BLOCK] += _patch_terms(

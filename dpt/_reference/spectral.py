@@ -1,4 +1,4 @@
-"""The signal of a spectrum behind several materials, an energy at a time.
+"""The signal of a spectrum behind several materials, one energy at a time.
 
 `paths` is (M, pixels), `table` is (E, M) attenuation per unit of path, and `response` is (E,).
 """

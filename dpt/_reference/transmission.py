@@ -1,18 +1,18 @@
-"""The Beer-Lambert law for one energy. `beam` repeats along the rays: one number, or one a pixel."""
+"""The Beer-Lambert law for one energy. `beam` repeats along the rays: one number, or one per pixel."""
 
 import numpy as np
 
 from dpt._arguments import Floats
 
 
-def _attenuated(values: Floats, depths: Floats) -> Floats:
+def _attenuate(values: Floats, depths: Floats) -> Floats:
     """Return `values * exp(-depths)`, in two steps because the exponential alone may underflow."""
     half = np.exp(-depths / 2)
     return values * half * half
 
 
 def signal(depths: Floats, beam: Floats) -> Floats:
-    return _attenuated(np.resize(beam, depths.size), depths)
+    return _attenuate(np.resize(beam, depths.size), depths)
 
 
 def depth_vjp(depths: Floats, beam: Floats, seeds: Floats) -> Floats:
@@ -21,4 +21,4 @@ def depth_vjp(depths: Floats, beam: Floats, seeds: Floats) -> Floats:
 
 
 def beam_vjp(depths: Floats, seeds: Floats, beam_size: int) -> Floats:
-    return _attenuated(seeds, depths).reshape(-1, beam_size).sum(axis=0)
+    return _attenuate(seeds, depths).reshape(-1, beam_size).sum(axis=0)

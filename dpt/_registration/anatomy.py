@@ -7,8 +7,8 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats
-from dpt._registration.operators import Field
+from dpt._arguments import Floats, ceil_div
+from dpt._registration.operators import DeviceVolume
 from dpt._runtime.buffers import to_device
 from dpt._runtime.threads import get_num_threads, run_on_threads
 from dpt.backends import Backend
@@ -43,11 +43,11 @@ def _background(volume: Volume, low: float, high: float) -> float:
         working_units(volume)
         # In an X-ray such a bone lies in soft tissue, so only what it has beyond water casts a shadow.
         return 0.0 if _holds_only_bone(volume.values) else -1000.0
-    usual = float(np.percentile(volume.values[::2, ::3, ::3].astype(np.float64), 1))
-    return usual if usual < high else low if low < high else 0.0
+    percentile = float(np.percentile(volume.values[::2, ::3, ::3].astype(np.float64), 1))
+    return next((value for value in (percentile, low) if value < high), 0.0)
 
 
-def _halved(values: Voxels, axes: list[int]) -> Voxels:
+def _halve(values: Voxels, axes: list[int]) -> Voxels:
     """Average pairs along each of the grid's `axes`. An odd last voxel is paired with air."""
     for axis in sorted(axes, reverse=True):
         before, pairs = (slice(None),) * (2 - axis), values.shape[2 - axis] // 2
@@ -92,8 +92,8 @@ class Anatomy:
         extent = np.multiply(self.grid.shape[::-1], self.grid.spacing_mm)
         halvings = self._halvings(float(np.prod(extent)) ** (1 / 3) / _POINT_GRID)
         coarse, affine = self._level(halvings), self._grid(halvings).affine
-        self._usual = float(np.average(coarse, weights=coarse))
-        filled = coarse > 0.02 * self._usual
+        self._typical = float(np.average(coarse, weights=coarse))
+        filled = coarse > 0.02 * self._typical
         centres = np.einsum("nk,ik->ni", np.argwhere(filled)[:, ::-1], affine[:3, :3]) + affine[:3, 3]
         mass = np.cumsum(coarse[filled], dtype=np.float64)
         # Spreading the points within their voxels gives even a single voxel a size.
@@ -105,29 +105,29 @@ class Anatomy:
         corners = np.array(list(product((-1, 1), repeat=3))) @ affine[:3, :3].T
         self.hull: Floats = (outermost[:, None] + corners).reshape(-1, 3)
 
-    def field(self, voxel_mm: float, centre_mm: Floats) -> Field:
+    def volume_at(self, voxel_mm: float, centre_mm: Floats) -> DeviceVolume:
         """Return the level whose voxels are nearest `voxel_mm`, in a frame whose origin is `centre_mm`."""
         halvings = self._halvings(voxel_mm)
         if halvings not in self._on_device:
             self._on_device[halvings] = to_device(self._level(halvings), self._device)
         grid = self._grid(halvings)
         moved = GridSpec(grid.shape, grid.spacing_mm, grid.origin_mm - centre_mm, grid.orientation)
-        return Field(moved, self._on_device[halvings], self._backend)
+        return DeviceVolume(moved, self._on_device[halvings], self._backend)
 
-    def cut_faces(self, centre_mm: Floats) -> list[Field]:
+    def cut_faces(self, centre_mm: Floats) -> list[DeviceVolume]:
         """Return the outer half voxel of each face at which the grid cuts through the anatomy."""
         faces = []
         for axis, high in product(range(3), (False, True)):
             sheet = self._attenuation(
                 self._values[(slice(None),) * (2 - axis) + (np.s_[-1:] if high else np.s_[:1],)]
             )
-            if sheet.mean() > 0.01 * self._usual:
+            if sheet.mean() > 0.01 * self._typical:
                 spacing, index = np.array(self.grid.spacing_mm), np.zeros(3)
                 spacing[axis] /= 2
                 index[axis] = self.grid.shape[2 - axis] - 0.75 if high else -0.25
                 origin = self.grid.affine[:3] @ [*index, 1] - centre_mm
                 grid = GridSpec(sheet.shape, spacing, origin, self.grid.orientation)
-                faces.append(Field(grid, to_device(sheet, self._device), self._backend))
+                faces.append(DeviceVolume(grid, to_device(sheet, self._device), self._backend))
         return faces
 
     def _trim(self, volume: Volume) -> None:
@@ -170,7 +170,7 @@ class Anatomy:
 
     def _grid(self, halvings: Halvings) -> GridSpec:
         factors = 2 ** np.array(halvings)
-        shape = tuple((-(-np.array(self.grid.shape) // factors[::-1])).tolist())
+        shape = tuple(map(ceil_div, self.grid.shape, factors[::-1].tolist()))
         origin = self.grid.affine[:3] @ [*(factors - 1) / 2, 1]
         return GridSpec(shape, factors * self.grid.spacing_mm, origin, self.grid.orientation)
 
@@ -186,7 +186,7 @@ class Anatomy:
         level = np.empty(self._grid(halvings).shape, np.float32)
 
         def fill(planes: slice) -> None:
-            slab = _halved(source[planes] if any(finer) else self._attenuation(source[planes]), axes)
+            slab = _halve(source[planes] if any(finer) else self._attenuation(source[planes]), axes)
             first = planes.start // 2 if 2 in axes else planes.start
             level[first : first + len(slab)] = slab
 

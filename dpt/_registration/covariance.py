@@ -3,9 +3,9 @@
 import numpy as np
 
 from dpt._arguments import Floats
-from dpt._registration.operators import CURVATURE, GRADIENT
 from dpt._registration.problem import Problem, step_metric
 from dpt._registration.solver import Fits
+from dpt.kernels.patch_constants import CURVATURE, GRADIENT
 
 # What the model leaves out (hardening, scatter, interpolation) pulls distant blocks the same way, which
 # their scatter cannot show. On simulated X-rays of several anatomies the errors are this much wider.

@@ -1,24 +1,26 @@
 """The registration jobs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats, finite_array, finite_number
+from dpt._registration import stages
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.covariance import covariance, uncertainty_mm
 from dpt._registration.problem import Problem
 from dpt._registration.result import Registration
-from dpt._registration.shots import as_shots
-from dpt._registration.stages import THOROUGH, Outcome, candidates, found, refined, shortlisted, tracked
-from dpt._registration.verdict import doubt, mirror_doubt
+from dpt._registration.targets import Target, as_targets
+from dpt._registration.verdict import judge
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.geometry._se3 import cross_matrix, rigid_matrices
+from dpt.geometry._se3 import rigid_matrices
 from dpt.geometry._views import views_of_any_shape
 from dpt.volumes import Volume
 
@@ -28,49 +30,68 @@ Images = ArrayLike | Sequence[ArrayLike]
 _STILL_ON_TRACK = 0.9
 
 
-def _result(
-    problem: Problem,
-    outcome: Outcome,
-    *,
-    searched: bool,
-    on_track: bool = False,
-    also: Callable[[], str | None] = lambda: None,
-) -> Registration:
-    """Judge an outcome.
-
-    `on_track` says that it follows on from a trusted frame. `also` is a costly check, made only if all
-    others pass.
-    """
-    centred = covariance(problem, outcome.finest)
-    spread_mm = uncertainty_mm(problem, centred)
-    reason = doubt(problem, outcome, spread_mm, vouched=searched or on_track) or also()
-    to_own_frame = np.eye(6)
-    to_own_frame[:3, 3:] = cross_matrix(problem.centre)
-    own = to_own_frame @ centred @ to_own_frame.T
-    alone = ", and no other pose in the search comes close" if searched else ""
-    return Registration(
-        pose=problem.centred(outcome.finest.poses[0], -1),
-        covariance=(own + own.T) / 2,
-        trusted=reason is None,
-        reason=reason or f"every image matches (similarity {outcome.similarity.min():.2f} or more){alone}",
-        similarity=tuple(outcome.similarity.tolist()),
-        uncertainty_mm=spread_mm,
-    )
-
-
-def _searched(problem: Problem, degrees: float, report: Callable[[str], object]) -> Registration:
-    """Search, and if that leaves a doubt, search thoroughly."""
+def _register_by_search(problem: Problem, degrees: float, report: Callable[[str], object]) -> Registration:
+    """Search, refine and judge. A doubt leads to one denser search, and trust to a check for mirroring."""
     report("searching")
-    shortlist = found(problem, degrees)
+    ranked = stages.search(problem, degrees)
     report("refining")
-    outcome = refined(problem, shortlist)
-    if not _result(problem, outcome, searched=True).trusted:
+    refinement = stages.refine(problem, ranked)
+    result = judge(problem, refinement, searched=True)
+    if not result.trusted:
         report("searching further")
-        poses = np.concatenate([outcome.middle.poses, candidates(problem, degrees, THOROUGH)])
+        poses = [refinement.middle.poses, stages.find_candidates(problem, degrees, stages.DENSE)]
         report("refining")
-        outcome = refined(problem, shortlisted(problem, poses))
+        refinement = stages.refine(problem, stages.rank(problem, np.concatenate(poses)))
+        result = judge(problem, refinement, searched=True)
     report("checking")
-    return _result(problem, outcome, searched=True, also=lambda: mirror_doubt(problem, outcome, degrees))
+    if result.trusted and (index := stages.find_mirrored_image(problem, refinement, degrees)) is not None:
+        reason = (
+            f"image {index} matches better when mirrored left to right; it may be flipped, or the start "
+            "may face the wrong way (AP for PA)"
+        )
+        return replace(result, trusted=False, reason=reason)
+    return result
+
+
+@dataclass
+class Tracker:
+    """Registers one body in frame after frame.
+
+    Attributes:
+        pose: The last trusted pose, or the initial one.
+        min_similarity: What each view must reach for a frame to need no search. None until one is trusted.
+    """
+
+    anatomy: Anatomy
+    pose: Floats
+    search_deg: float
+    search_mm: float | None
+    report: Callable[[str], object]
+    min_similarity: Floats | None = None
+
+    def register(self, targets: Sequence[Target]) -> Registration:
+        problem = Problem(self.anatomy, targets, self.pose, self.search_mm)
+        result = self._register_locally(problem)
+        if result is None:
+            result = _register_by_search(problem, self.search_deg, self.report)
+            if result.trusted:
+                self.min_similarity = _STILL_ON_TRACK * np.array(result.similarity)
+        if result.trusted:
+            self.pose = result.pose.copy()
+        return result
+
+    def _register_locally(self, problem: Problem) -> Registration | None:
+        """Optimise from the last pose alone. Return None if a search is allowed and is needed."""
+        may_search = self.search_deg > 0 or self.search_mm != 0
+        if may_search and self.min_similarity is None:
+            return None
+        self.report("refining")
+        refinement = stages.refine(problem, stages.rank(problem, stages.follow_start(problem)))
+        tracked = self.min_similarity is not None and bool(
+            (refinement.similarity >= self.min_similarity).all()
+        )
+        result = judge(problem, refinement, searched=False, tracked=tracked)
+        return result if not may_search or (tracked and result.trusted) else None
 
 
 def _initial_pose(initial: ArrayLike | None) -> Floats:
@@ -97,7 +118,7 @@ def register_sequence(
 ) -> Iterator[Registration]:
     """Register one frame after another, each from the last trusted pose, and yield the results.
 
-    A frame is searched for only if climbing from that pose loses the match. `frames` holds the `images` of
+    A frame is searched for only if optimising from that pose loses the match. `frames` holds the `images` of
     `register` for each moment, and is read as results are asked for. The other arguments are as there.
     """
     listed, start = views_of_any_shape("views", views), _initial_pose(initial)
@@ -110,26 +131,8 @@ def register_sequence(
     if callback is not None and not callable(callback):
         raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
     anatomy = Anatomy(volume, resolve_device(device, backend=backend), backend)
-    report = callback or (lambda stage: None)
-
-    def results(pose: Floats) -> Iterator[Registration]:
-        to_keep: Floats | None = None
-        for images in frames:
-            problem = Problem(anatomy, as_shots(images, masks, listed), pose, search_mm)
-            result, searches = None, search_deg > 0 or search_mm != 0
-            if to_keep is not None or not searches:
-                report("refining")
-                outcome = refined(problem, shortlisted(problem, tracked(problem)))
-                on_track = to_keep is not None and bool((outcome.similarity >= to_keep).all())
-                result = _result(problem, outcome, searched=False, on_track=on_track)
-                result = result if not searches or (on_track and result.trusted) else None
-            if result is None:
-                result = _searched(problem, search_deg, report)
-                to_keep = _STILL_ON_TRACK * np.array(result.similarity) if result.trusted else to_keep
-            pose = result.pose.copy() if result.trusted else pose
-            yield result
-
-    return results(start)
+    tracker = Tracker(anatomy, start, search_deg, search_mm, callback or (lambda stage: None))
+    return (tracker.register(as_targets(images, masks, listed)) for images in frames)
 
 
 def register(
@@ -156,7 +159,7 @@ def register(
         masks: Like `images`, and True for the pixels to use. Instruments and collimators rarely need one.
         search_deg: How far `initial` may be off about each axis. 180 searches all rotations.
         search_mm: How far it may be off along each axis. The default is 50, but between a sixth of the width
-            of the anatomy in view and all of it. With both at 0 the pose only climbs from `initial`.
+            of the anatomy in view and all of it. With both at 0 there is no search, only refinement.
         callback: Called with the name of each stage as it begins.
         device: The default is CUDA when present, else the CPU.
         backend: The default is the fastest on the device.

@@ -1,5 +1,7 @@
 """The result of a registration, and its file."""
 
+from __future__ import annotations
+
 import reprlib
 from dataclasses import dataclass, field, fields
 
@@ -52,7 +54,7 @@ class Registration:
             draft.write_text(text, encoding="ascii", newline="\n")
 
     @classmethod
-    def load(cls, path: PathLike) -> "Registration":
+    def load(cls, path: PathLike) -> Registration:
         """Read a .json file that `save` or the command `dpt register` wrote."""
         text = read_text(path)
         with reading(path, "a registration"):

@@ -1,4 +1,4 @@
-"""The search for starting poses: a lattice of rotations, each rendered once a view and tried at every shift.
+"""The search for starting poses: a lattice of rotations, rendered once per view and tried at every shift.
 
 Moving the anatomy across the beam only shifts its image, near enough, so translations need no rendering.
 """
@@ -14,26 +14,27 @@ from dpt._arguments import Floats
 from dpt._reference.registration import edge_weights, edges
 from dpt._registration.operators import Projection, ShiftScores
 from dpt._registration.problem import Level, Problem
-from dpt._registration.shots import Shot, pitch_at, typical_edge
+from dpt._registration.targets import Target, pitch_at, typical_edge
 from dpt.geometry import DetectorGeometry, View
 
 Scores = NDArray[np.float32]
 
-# Errors on three axes add up, and turning about another point than the anatomy's centre moves it too.
-_CORNER = 1.65
+# The search reaches this much further than the range stated for each axis. Errors on three axes add up, and
+# turning about another point than the anatomy's centre moves it too.
+_RANGE_FACTOR = 1.65
 # An edge has half its unit length squared when its square is this share of the typical one.
 _FLOOR = 0.3
 # The best shifts of a rotation in one view, that are followed along their rays through the other views.
 _PEAKS = 3
 _LEADING_VIEWS = 3
-# In pixels: starts that are closer would climb to the same pose.
+# In pixels: starts that are closer would converge to the same pose.
 _GAP = 2.5
 # Bounds the memory of a wide search.
 _SCORES_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
-class Effort:
+class SearchSettings:
     """How thorough a search is.
 
     Attributes:
@@ -49,11 +50,11 @@ class Effort:
     detail: float = 0.0
 
 
-def rotations(metric: Floats, degrees: float, step_deg: float) -> Floats:
+def rotation_lattice(metric: Floats, degrees: float, step_deg: float) -> Floats:
     """Return (K, 3, 3): a body-centred lattice of rotation vectors, denser about the axes that move most."""
-    radius = min(np.radians(degrees) * _CORNER, np.pi)
+    radius = min(np.radians(degrees) * _RANGE_FACTOR, np.pi)
     # The step follows the range a little, so that the count stays within reason.
-    step = np.radians(step_deg) * max(radius / np.radians(30 * _CORNER), 0.1) ** (1 / 3)
+    step = np.radians(step_deg) * max(radius / np.radians(30 * _RANGE_FACTOR), 0.1) ** (1 / 3)
     squared_levers, axes = np.linalg.eigh(metric[3:, 3:])
     levers = squared_levers**0.25
     steps = step * np.clip(np.prod(levers) ** (1 / 3) / levers, 0.5, 2)
@@ -66,31 +67,31 @@ def rotations(metric: Floats, degrees: float, step_deg: float) -> Floats:
 class _ShiftedView:
     """Scores poses at every shift in one view. The middle of a map is no shift."""
 
-    def __init__(self, problem: Problem, level: Level, shot: Shot, poses: Floats, detail: float) -> None:
-        self.view, self._field, shape = shot.view, level.field, np.array(shot.view.shape)
-        self.centre = shot.view.project(problem.start[:3, 3])
-        wanted = _CORNER * problem.search_mm / pitch_at(shot.view, problem.start[:3, 3])
+    def __init__(self, problem: Problem, level: Level, target: Target, poses: Floats, detail: float) -> None:
+        self.view, self._volume, shape = target.view, level.volume, np.array(target.view.shape)
+        self.centre = target.view.project(problem.start[:3, 3])
+        wanted = _RANGE_FACTOR * problem.search_mm / pitch_at(target.view, problem.start[:3, 3])
         # Beyond this the anatomy's centre would be far outside the image.
         useful = shape + np.abs(np.nan_to_num(self.centre) - shape / 2)
         self.reach = np.ceil(np.minimum(wanted, useful)).astype(int)
-        low, high = problem.shadows(shot.view, poses[:: 1 + len(poses) // 64])
+        low, high = problem.shadow_bounds(target.view, poses[:: 1 + len(poses) // 64])
         first = np.clip(np.floor(low.min(axis=0)), -self.reach, shape + self.reach).astype(int)
         last = np.clip(np.ceil(high.max(axis=0)) + 1, first + 2, shape + self.reach + 2).astype(int)
-        self._window = shot.window(first, last - first).view
-        self.numbers = self._window.pixels + int(np.prod(2 * self.reach + 1))
+        self._window = target.crop(first, last - first).view
+        self.values_per_pose = self._window.pixels + int(np.prod(2 * self.reach + 1))
 
-        around = shot.window(first - self.reach, last - first + 2 * self.reach)
+        around = target.crop(first - self.reach, last - first + 2 * self.reach)
         self._edges = edges(around.image)
         if detail:
             self._edges -= gaussian_filter(self._edges, (0, detail, detail))
         squares = np.square(self._edges).sum(axis=0) + _FLOOR * typical_edge(around.image, around.weights)
         self._edges *= edge_weights(around.weights) / np.sqrt(squares)
         self._floor = _FLOOR * typical_edge(
-            Projection(level.field, [self._window]).depths(problem.start[None])[0]
+            Projection(level.volume, [self._window]).render(problem.start[None])[0]
         )
 
-    def maps(self, poses: Floats) -> Scores:
-        return ShiftScores(self._field, [self._window] * len(poses))(poses, self._edges, self._floor)
+    def score(self, poses: Floats) -> Scores:
+        return ShiftScores(self._volume, [self._window] * len(poses))(poses, self._edges, self._floor)
 
     def look_up(self, maps: Scores, points: Floats) -> Scores:
         """Return the score of moving each pose's centre to its world points, (K, peaks, depths, 3)."""
@@ -100,7 +101,7 @@ class _ShiftedView:
         return np.where((at[..., 0] == inside[..., 0]) & (at[..., 1] == inside[..., 1]), scores, 0)
 
 
-def _peaks(maps: Scores) -> tuple[NDArray[np.int_], Scores]:
+def _find_peaks(maps: Scores) -> tuple[NDArray[np.int_], Scores]:
     """Return the (row, column) and the height of each map's highest points that are not neighbours."""
     left, each = maps.copy(), np.arange(len(maps))
     places, heights = [], []
@@ -127,25 +128,25 @@ def _along_rays(view: View, pixels: Floats, centre: Floats, depths: Floats) -> F
     return nearest[..., None, :] + depths[:, None] * rays[..., None, :]
 
 
-def search(problem: Problem, level: Level, degrees: float, effort: Effort) -> Floats:
+def search_lattice(problem: Problem, level: Level, degrees: float, settings: SearchSettings) -> Floats:
     """Return distinct poses that match the images well, best first."""
-    turns, centre = rotations(problem.metric, degrees, effort.step_deg), problem.start[:3, 3]
+    turns, centre = rotation_lattice(problem.metric, degrees, settings.step_deg), problem.start[:3, 3]
     poses = np.tile(problem.start, (len(turns), 1, 1))
     poses[:, :3, :3] = problem.start[:3, :3] @ turns
-    views = [_ShiftedView(problem, level, shot, poses, effort.detail) for shot in level.shots]
+    views = [_ShiftedView(problem, level, target, poses, settings.detail) for target in level.targets]
     # Steps of 0, 1, -1, 2... pixels, so that the nearest wins a tie. One view cannot tell depths apart here.
     count = 2 * max(int(view.reach.max()) for view in views) + 1 if len(views) > 1 else 1
     depths = (np.arange(count) + 1) // 2 * (-1.0) ** np.arange(count) * level.pixel_mm
 
-    found, totals = [problem.start[None]], [np.array([np.inf])]
-    at_once = max(1, _SCORES_AT_ONCE // sum(view.numbers for view in views))
+    candidates, totals = [problem.start[None]], [np.array([np.inf])]
+    at_once = max(1, _SCORES_AT_ONCE // sum(view.values_per_pose for view in views))
     for first in range(0, len(poses), at_once):
         batch = poses[first : first + at_once]
-        maps = [view.maps(batch) for view in views]
+        maps = [view.score(batch) for view in views]
         for leader, own in list(zip(views, maps, strict=True))[:_LEADING_VIEWS]:
             if np.isnan(leader.centre).any():
                 continue
-            places, heights = _peaks(own)
+            places, heights = _find_peaks(own)
             points = _along_rays(leader.view, leader.centre + places - leader.reach, centre, depths)
             total = np.repeat(heights[..., None], count, axis=2)
             for view, others in zip(views, maps, strict=True):
@@ -155,7 +156,9 @@ def search(problem: Problem, level: Level, degrees: float, effort: Effort) -> Fl
             moved[:, :3, 3] = points.reshape(-1, count, 3)[
                 np.arange(len(moved)), total.argmax(axis=2).ravel()
             ]
-            found.append(moved)
+            candidates.append(moved)
             totals.append(total.max(axis=2).ravel())
-    best = np.concatenate(found)[np.argsort(-np.concatenate(totals), kind="stable")[: 20 * effort.starts]]
-    return best[problem.distinct(best, _GAP * level.pixel_mm, effort.starts)]
+    best = np.concatenate(candidates)[
+        np.argsort(-np.concatenate(totals), kind="stable")[: 20 * settings.starts]
+    ]
+    return best[problem.pick_distinct(best, _GAP * level.pixel_mm, settings.starts)]

@@ -1,5 +1,7 @@
 """H0 persistence of distance matrices: the edges of their minimum spanning trees."""
 
+from __future__ import annotations
+
 import functools
 import threading
 from collections.abc import Sequence
@@ -8,29 +10,22 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import MAX_ELEMENTS, ceil_div, flag, one_of, whole_number
-from dpt._reference.persistence import spanning_tree
+from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
 from dpt._runtime.buffers import STORAGE, Buffer
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.threads import get_num_threads
 from dpt._runtime.workspace import Workspace, require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.kernels.h0_prim import (
-    SIMD_MOST_POINTS,
-    SIMD_PADDING,
-    SIMD_ROWS,
-    prim_kernel,
-    simd_prim_kernel,
-    sort_edges,
-)
-from dpt.kernels.h0_symmetry import symmetry_kernel
 from dpt.persistence._arrays import real_array
-from dpt.persistence._symmetry import require_symmetric, suspects
+from dpt.persistence._dense_engines import Engine, ReferenceEngine, SimdEngine, ThreadEngine
 
-# Matrix entries that make it worth waking another thread.
-_THREAD_GRAIN = 1 << 17
+_ENGINES: dict[Backend, type[Engine]] = {
+    Backend.REFERENCE: ReferenceEngine,
+    Backend.CUDA: ThreadEngine,
+    Backend.PORTABLE: ThreadEngine,
+    Backend.SIMD: SimdEngine,
+}
 
 
 class H0Workspace(Workspace):
@@ -54,76 +49,9 @@ class H0Workspace(Workspace):
         choice: Choice,
     ) -> None:
         super().__init__(device, stream, choice)
-        self.batch = batch
-        self.points = points
-        self.dtype = dtype = STORAGE[precision]
-        self._precision = precision
-        self._edges = batch * max(points - 1, 0)
-        if not self._edges or self.backend is Backend.REFERENCE:
-            return
-        if self.backend is Backend.SIMD:
-            padded = ceil_div(points, SIMD_PADDING) * SIMD_PADDING
-            self._state = self._scratch((batch, SIMD_ROWS, padded), dtype)
-            self._measures = self._scratch((batch, 1, 2), dtype)
-            self._unchecked = self._scratch((batch, points - 1, 2), wp.int32)
-            self._run.load(simd_prim_kernel(dtype))
-            return
-        self._keys = self._scratch((batch, points), wp.int64)
-        self._nearest = self._scratch((batch, points), wp.int32)
-        self._tree = self._scratch((batch, points - 1), wp.vec2l)
-        self._measures = self._scratch((batch * points, 2), dtype)
-        self._grain = 1 + _THREAD_GRAIN // points
-        # Few sizes, because each is compiled apart. Lanes stride, so any size is right for any N.
-        self._lanes = 64 if points <= 128 else 256
-        self._run.load(prim_kernel(dtype), self._lanes)
-        self._run.load(sort_edges)
-
-    def _rows(self, distances: wp.array) -> wp.array:
-        """View the batch as (B * N, N), since Warp's 32-bit strides cannot span a large matrix."""
-        return distances.reshape((self.batch * self.points, self.points))
-
-    def _require_symmetric(self, name: str, distances: wp.array, rounding: str) -> None:
-        """Judge the measures that a kernel has just taken. The reference looks at every matrix."""
-        with self._run.scope():
-            items: Sequence[int] = range(self.batch)
-            if self.backend is not Backend.REFERENCE:
-                items = suspects(self._measures.numpy().reshape(self.batch, -1, 2), rounding)
-            for item in items:
-                matrix = self._rows(distances)[item * self.points : (item + 1) * self.points]
-                require_symmetric(name, item, matrix.numpy(), rounding)
-
-    def _span_checked(self, name: str, distances: wp.array, out_edges: wp.array, rounding: str) -> None:
-        if self.backend is Backend.SIMD:
-            # One pass over memory both measures and spans, so the edges wait in scratch for the verdict.
-            self._span_simd(distances, self._unchecked, self._measures, self._immediate)
-            self._require_symmetric(name, distances, rounding)
-            wp.copy(out_edges, self._unchecked)
-            return
-        if self.backend is not Backend.REFERENCE:
-            kernel, rows = symmetry_kernel(self.dtype), self._rows(distances)
-            self._run.each(kernel, rows.shape[0], rows, self.points, self._measures, grain=self._grain)
-        self._require_symmetric(name, distances, rounding)
-        self._span(distances, out_edges, self._immediate)
-
-    def _span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None:
-        if self.backend is Backend.SIMD:
-            self._span_simd(distances, out_edges, None, status)
-        elif self.backend is Backend.REFERENCE:
-            matrices = distances.numpy()
-            out_edges.numpy()[:] = [spanning_tree(matrix) for matrix in matrices]
-            status.numpy()[0] |= np.isnan(matrices[:, ~np.eye(self.points, dtype=bool)]).any()
-        else:
-            state = (self.points, self._keys, self._nearest, self._tree, status)
-            self._run.blocks(prim_kernel(self.dtype), self.batch, self._lanes, self._rows(distances), *state)
-            self._run.each(sort_edges, self._edges, self._tree, self.points - 1, out_edges, grain=self._grain)
-
-    def _span_simd(
-        self, distances: wp.array, out_edges: wp.array, measures: wp.array | None, status: wp.array
-    ) -> None:
-        threads = min(get_num_threads(), max(self.batch * self.points**2 // _THREAD_GRAIN, 1))
-        together = 2 if self.batch >= 2 * threads else 1
-        arguments = (distances, together, self._state, out_edges, measures, status)
-        self._run.workers(simd_prim_kernel(self.dtype), min(self.batch // together, threads), *arguments)
+        self.batch, self.points, self.dtype, self._precision = batch, points, STORAGE[precision], precision
+        if batch and points > 1:
+            self._engine = _ENGINES[choice.backend](batch, points, self.dtype, self._run, self._scratch)
 
 
 def prepare_h0(
@@ -152,8 +80,8 @@ def prepare_h0(
     resolved = resolve_device(device, stream, backend)
 
     def limits(offer: Backend) -> str | None:
-        too_many = offer is Backend.SIMD and points > SIMD_MOST_POINTS
-        return f"it takes at most {SIMD_MOST_POINTS:,} points" if too_many else None
+        most = _ENGINES[offer].MAX_POINTS
+        return f"it takes at most {most:,} points" if points > most else None
 
     choice = choose([Formula.H0_EDGES], storage, on_cuda=resolved.is_cuda, forced=backend, limits=limits)
     return H0Workspace(batch, points, storage, resolved, stream, choice)
@@ -198,23 +126,20 @@ def find_edges(
     batch, points = workspace.batch, workspace.points
     unsigned = getattr(out_edges, "dtype", None) is wp.uint32
     workspace._refuse_tape("h0_edges")
-    workspace._check_call(
-        stream,
-        [Buffer(name, distances, workspace.dtype, [(batch, points, points)])],
-        [
-            Buffer(
-                "out_edges", out_edges, wp.uint32 if unsigned else wp.int32, [(batch, max(points - 1, 0), 2)]
-            )
-        ],
+    output = Buffer(
+        "out_edges", out_edges, wp.uint32 if unsigned else wp.int32, [(batch, max(points - 1, 0), 2)]
     )
-    flag("validate", validate)
-    if not workspace._edges:
+    workspace._check_call(
+        stream, [Buffer(name, distances, workspace.dtype, [(batch, points, points)])], [output]
+    )
+    status = workspace._status(flag("validate", validate))
+    if not out_edges.size:
         return
     edges = out_edges.view(wp.int32) if unsigned else out_edges
     if validate:
-        workspace._span_checked(name, distances, edges, rounding)
+        workspace._engine.check_and_span(name, distances, rounding, edges, status)
     else:
-        workspace._span(distances, edges, workspace._collected)
+        workspace._engine.span(distances, edges, status)
 
 
 def batch_and_points(name: str, shape: Sequence[int]) -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """H0 persistence of 2D and 3D grids."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,37 +10,22 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import ceil_div, checked_shape, finite_number, flag, one_of
-from dpt._reference.persistence import grid_pairs
+from dpt._arguments import ceil_div, checked_shape, flag, one_of
 from dpt._runtime.buffers import STORAGE, Buffer, flat, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.launcher import CUDA_LANES
 from dpt._runtime.workspace import Workspace, require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.kernels.h0_bars import RUN, counts_to_offsets, listing_kernel
-from dpt.kernels.h0_grid import DESCENT_JOB, FACES, FULL, descent_kernel, merge_kernel, simd_descent_kernel
 from dpt.persistence._arrays import real_array
+from dpt.persistence._grid_engines import Engine, Filtration, ReferenceEngine, SimdEngine, ThreadEngine
 
-
-@dataclass(frozen=True)
-class Filtration:
-    """The checked options of a grid's persistence."""
-
-    superlevel: bool
-    full: bool
-    threshold: float
-
-    @classmethod
-    def of(cls, filtration: str, connectivity: str, threshold: float) -> "Filtration":
-        if finite_number("threshold", threshold) < 0:
-            raise ContractError(f"threshold is {threshold}; a number that is not negative is needed")
-        return cls(
-            one_of("filtration", filtration, ("sublevel", "superlevel")) == "superlevel",
-            one_of("connectivity", connectivity, ("face", "full")) == "full",
-            float(threshold),
-        )
+_ENGINES: dict[Backend, type[Engine]] = {
+    Backend.REFERENCE: ReferenceEngine,
+    Backend.CUDA: ThreadEngine,
+    Backend.PORTABLE: ThreadEngine,
+    Backend.SIMD: SimdEngine,
+}
 
 
 def grid_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
@@ -49,7 +36,7 @@ def grid_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class GridH0Workspace(Workspace):
-    """The scratch for `grid_h0_pairs`, 16 bytes a voxel. Made by `prepare_grid_h0`.
+    """The scratch for `grid_h0_pairs`, 16 bytes per voxel. Made by `prepare_grid_h0`.
 
     Attributes:
         shape: The grid's shape.
@@ -69,22 +56,13 @@ class GridH0Workspace(Workspace):
         choice: Choice,
     ) -> None:
         super().__init__(device, stream, choice)
-        self.shape = shape
-        self.dtype = dtype
-        self._filtration = filtration
+        self.shape, self.dtype, self._filtration = shape, dtype, filtration
         self._voxels = math.prod(shape)
         # Bars are born at minima, and no two minima are adjacent.
-        self.max_bars = math.prod((n + 1) // 2 for n in shape) if filtration.full else (self._voxels + 1) // 2
-        if self.backend is Backend.REFERENCE:
-            return
-        self._downhill = self._scratch(self._voxels, wp.int32)
-        self._apart = self._scratch(self._voxels, wp.int32)
-        self._links = self._scratch(self._voxels, wp.int64)
-        self._offsets = self._scratch(ceil_div(self._voxels, RUN), wp.int32)
-        self._descent = (simd_descent_kernel if self.backend is Backend.SIMD else descent_kernel)(dtype)
-        for kernel in (self._descent, merge_kernel(dtype), listing_kernel(dtype)):
-            self._run.load(kernel)
-        self._run.load(counts_to_offsets, CUDA_LANES)
+        self.max_bars = (
+            math.prod(ceil_div(n, 2) for n in shape) if filtration.full else ceil_div(self._voxels, 2)
+        )
+        self._engine = _ENGINES[choice.backend](shape, dtype, self._run, self._scratch)
 
     def _refuse_nan(self, values: wp.array) -> None:
         # The scan also stops at infinities, which are allowed.
@@ -95,30 +73,6 @@ class GridH0Workspace(Workspace):
             if missing.any():
                 place = ", ".join(str(i) for i in np.unravel_index(missing.argmax(), self.shape))
                 raise ContractError(f"values[{place}] is NaN; numbers or infinities are needed")
-
-    def _pair(self, values: wp.array, out_pairs: wp.array, out_count: wp.array, status: wp.array) -> None:
-        rule, run = self._filtration, self._run
-        if self.backend is Backend.REFERENCE:
-            grid = values.numpy().reshape(self.shape)
-            pairs = grid_pairs(grid, superlevel=rule.superlevel, full=rule.full, threshold=rule.threshold)
-            out_pairs.numpy()[: len(pairs)] = pairs
-            out_count.numpy()[0] = len(pairs)
-            status.numpy()[0] |= np.isnan(grid).any()
-            return
-        size = wp.vec3i(*(*self.shape[::-1], 1)[:3])
-        grid_and_rule = (values, size, -1 if rule.superlevel else 1, FULL if rule.full else FACES)
-        arguments = (*grid_and_rule, self._downhill, self._apart, self._links)
-        if self.backend is Backend.SIMD:
-            run.workers(self._descent, ceil_div(self._voxels, DESCENT_JOB), *arguments)
-        else:
-            run.each(self._descent, self._voxels, *arguments)
-        run.each(merge_kernel(self.dtype), self._voxels, *arguments)
-
-        listing, runs = listing_kernel(self.dtype), self._offsets.size
-        tree = (values, self._downhill, self._links, rule.threshold)
-        run.each(listing, runs, *tree, True, self._offsets, out_pairs, status, grain=1024)
-        run.blocks(counts_to_offsets, 1, CUDA_LANES, self._offsets, out_count)
-        run.each(listing, runs, *tree, False, self._offsets, out_pairs, status, grain=1024)
 
 
 def prepare_grid_h0(
@@ -146,7 +100,7 @@ def prepare_grid_h0(
         backend: Forces a back end. None takes the first that accepts.
     """
     sizes = grid_shape("shape", shape)
-    rule = Filtration.of(filtration, connectivity, threshold)
+    rule = Filtration.parse(filtration, connectivity, threshold)
     storage = one_of("precision", precision, Precision)
     resolved = resolve_device(device, stream, backend)
     choice = choose([Formula.GRID_H0_PAIRS], storage, on_cuda=resolved.is_cuda, forced=backend)
@@ -186,7 +140,9 @@ def grid_h0_pairs(
     )
     if flag("validate", validate):
         workspace._refuse_nan(values)
-    workspace._pair(flat(values), out_pairs, out_count, workspace._status(validate))
+    workspace._engine.pair(
+        flat(values), workspace._filtration, out_pairs, out_count, workspace._status(validate)
+    )
 
 
 @dataclass(frozen=True, eq=False)

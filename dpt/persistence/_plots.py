@@ -1,5 +1,7 @@
 """Barcodes and persistence diagrams."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -36,7 +38,7 @@ def _limits(bars: Floats) -> tuple[float, float]:
     return low - margin, high + margin
 
 
-def _axes(ax: "Axes | None") -> "Axes":
+def _axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
     from matplotlib import pyplot
@@ -44,7 +46,7 @@ def _axes(ax: "Axes | None") -> "Axes":
     return pyplot.subplots(layout="constrained")[1]
 
 
-def plot_barcode(births: ArrayLike, deaths: ArrayLike, *, most: int = 50, ax: "Axes | None" = None) -> "Axes":
+def plot_barcode(births: ArrayLike, deaths: ArrayLike, *, most: int = 50, ax: Axes | None = None) -> Axes:
     """Draw the `most` longest bars, longest at the top. An arrowhead marks an infinite end.
 
     Args:
@@ -65,7 +67,7 @@ def plot_barcode(births: ArrayLike, deaths: ArrayLike, *, most: int = 50, ax: "A
     return ax
 
 
-def plot_diagram(births: ArrayLike, deaths: ArrayLike, *, ax: "Axes | None" = None) -> "Axes":
+def plot_diagram(births: ArrayLike, deaths: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """Draw each bar as the point (birth, death). Infinite deaths lie on a dashed line.
 
     Args:

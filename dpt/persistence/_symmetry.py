@@ -16,7 +16,7 @@ from dpt.contracts import ContractError
 TOLERANCE = {"float64": 1e-10, "float32": 1e-4, "float16": 2.0**-8, "bfloat16": 2.0**-5}
 
 
-def suspects(measures: NDArray, rounding: str) -> list[int]:
+def find_suspects(measures: NDArray, rounding: str) -> list[int]:
     """Return the items that the kernels' measures, (B, rows or 1, 2), do not clear."""
     worst, largest = measures.max(axis=1).T
     return np.flatnonzero(worst > math.sqrt(TOLERANCE[rounding]) * largest).tolist()

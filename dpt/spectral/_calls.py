@@ -4,6 +4,7 @@ import warp as wp
 
 from dpt._arguments import flag
 from dpt._runtime.buffers import Buffer
+from dpt._runtime.outputs import Output
 from dpt._runtime.workspace import require_workspace
 from dpt.contracts import ContractError
 from dpt.spectral._workspace import SpectralWorkspace
@@ -11,7 +12,7 @@ from dpt.spectral._workspace import SpectralWorkspace
 
 def _inputs(paths: wp.array, photons: wp.array, workspace: SpectralWorkspace) -> list[Buffer]:
     require_workspace(workspace, SpectralWorkspace)
-    energies, materials = workspace._table.shape
+    energies, materials = len(workspace.spec.energies_kev), len(workspace.spec.mass_attenuation)
     return [
         Buffer("paths", paths, workspace.dtype, [(materials * workspace.pixels,)]),
         Buffer("photons", photons, workspace.dtype, [(energies,)]),
@@ -41,9 +42,9 @@ def _backward(
         workspace._require_values(seeds.name, seeds.array)
     status = workspace._status(validate)
     if out_paths is not None:
-        workspace._detect(paths, photons, seeds.array, out_paths, status, accumulate)
+        workspace._engine.detect(paths, photons, seeds.array, Output(out_paths, status, accumulate))
     if out_photons is not None:
-        workspace._photon_gradient(paths, seeds.array, out_photons, status, accumulate)
+        workspace._engine.photon_vjp(paths, seeds.array, Output(out_photons, status, accumulate))
     workspace._finish(validate)
 
 
@@ -80,7 +81,7 @@ def expected_signal(
     workspace._check_tape(tape, active, output)
     if flag("validate", validate):
         _require_values(inputs, workspace)
-    workspace._detect(paths, photons, None, out_signal, workspace._status(validate))
+    workspace._engine.detect(paths, photons, None, Output(out_signal, workspace._status(validate)))
     workspace._finish(validate)
 
     def vjp() -> None:

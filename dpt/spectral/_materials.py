@@ -1,5 +1,7 @@
 """Materials by name, formula or mass fractions, with attenuation from xraydb's tables."""
 
+from __future__ import annotations
+
 import reprlib
 from collections import defaultdict
 from collections.abc import Mapping

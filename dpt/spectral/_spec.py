@@ -1,5 +1,7 @@
 """What a spectral workspace computes."""
 
+from __future__ import annotations
+
 import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field

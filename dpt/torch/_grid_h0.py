@@ -6,14 +6,15 @@ import warp as wp
 from dpt._arguments import finite_number, flag, whole_number
 from dpt.contracts import ContractError
 from dpt.persistence import GridH0Workspace, grid_h0_pairs, prepare_grid_h0
-from dpt.persistence._grid import Filtration, grid_shape
+from dpt.persistence._grid import grid_shape
+from dpt.persistence._grid_engines import Filtration
 from dpt.torch._bridge import WorkspaceCache, require_tensor, shared
 
 # Few are kept, because each is four times the size of its volume.
 _workspaces: WorkspaceCache[GridH0Workspace] = WorkspaceCache(capacity=3)
 
 
-def _pairs(
+def _find_pairs(
     values: torch.Tensor, filtration: str, connectivity: str, threshold: float, validate: bool
 ) -> torch.Tensor:
     """Return the (birth, death) indices in order of birth."""
@@ -31,7 +32,7 @@ def _pairs(
             stream=stream,
         )
 
-    key = (shape, precision, Filtration.of(filtration, connectivity, threshold))
+    key = (shape, precision, Filtration.parse(filtration, connectivity, threshold))
     workspace = _workspaces.get(key, values.device, prepare)
     grid = values.detach().to(getattr(torch, precision)).contiguous().view(-1)
     pairs = torch.empty((workspace.max_bars, 2), dtype=torch.int32, device=values.device)
@@ -60,7 +61,7 @@ def grid_h0_persistence(
         the value inf, or -inf for superlevel sets.
     """
     require_tensor("values", values)
-    pairs = _pairs(values, filtration, connectivity, threshold, validate)
+    pairs = _find_pairs(values, filtration, connectivity, threshold, validate)
     levels = values.reshape(-1)
     births, deaths = levels.detach()[pairs].double().unbind(1)
     endless = pairs[:, 1] < 0
@@ -101,7 +102,7 @@ class GridH0Loss(torch.nn.Module):
         validate: bool = True,
     ) -> None:
         super().__init__()
-        Filtration.of(filtration, connectivity, 0.0)
+        Filtration.parse(filtration, connectivity, 0.0)
         if finite_number("contrast", contrast) < 0:
             raise ContractError(f"contrast is {contrast}; a number that is not negative is needed")
         self.components = whole_number("components", components)
@@ -117,16 +118,16 @@ class GridH0Loss(torch.nn.Module):
         """Return the loss of `values`: (ny, nx) or (nz, ny, nx), after any batch axes."""
         require_tensor("values", values)
         if self.spatial_dims is None:
-            return self._of_grid(values)
+            return self._grid_loss(values)
         if values.ndim < self.spatial_dims or not values.numel():
             raise ContractError(
                 f"values has shape {tuple(values.shape)}; at least one {self.spatial_dims}D grid is needed"
             )
         grids = values.reshape(-1, *values.shape[-self.spatial_dims :])
-        return torch.stack([self._of_grid(grid) for grid in grids]).mean()
+        return torch.stack([self._grid_loss(grid) for grid in grids]).mean()
 
-    def _of_grid(self, values: torch.Tensor) -> torch.Tensor:
-        pairs = _pairs(values, self.filtration, self.connectivity, 0.0, self.validate)
+    def _grid_loss(self, values: torch.Tensor) -> torch.Tensor:
+        pairs = _find_pairs(values, self.filtration, self.connectivity, 0.0, self.validate)
         # The endless bar is always one of those wanted, and is long enough.
         ends = values.reshape(-1).gather(0, pairs[pairs[:, 1] >= 0].view(-1)).view(-1, 2)
         births, deaths = ends.to(torch.promote_types(values.dtype, torch.float32)).unbind(1)

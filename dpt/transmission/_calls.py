@@ -7,6 +7,7 @@ import warp as wp
 
 from dpt._arguments import flag
 from dpt._runtime.buffers import Buffer
+from dpt._runtime.outputs import Output
 from dpt._runtime.workspace import require_workspace
 from dpt.contracts import ContractError
 from dpt.transmission._workspace import TransmissionWorkspace
@@ -50,9 +51,9 @@ def _backward(
         workspace._require_values(seeds.name, seeds.array)
     status = workspace._status(validate)
     if out_L is not None:
-        workspace._attenuate(L, open_beam, seeds.array, out_L, status, accumulate)
+        workspace._attenuate(L, open_beam, seeds.array, Output(out_L, status, accumulate))
     if out_open_beam is not None:
-        workspace._beam_gradient(L, seeds.array, out_open_beam, status, accumulate)
+        workspace._engine.beam_vjp(L, seeds.array, Output(out_open_beam, status, accumulate))
     workspace._finish(validate)
 
 
@@ -87,7 +88,7 @@ def transmit(
     workspace._check_tape(tape, active, output)
     if flag("validate", validate):
         _require_values(L, open_beam, workspace)
-    workspace._attenuate(L, open_beam, None, out_signal, workspace._status(validate))
+    workspace._attenuate(L, open_beam, None, Output(out_signal, workspace._status(validate)))
     workspace._finish(validate)
 
     def vjp() -> None:

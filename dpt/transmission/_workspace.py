@@ -1,24 +1,26 @@
-"""What a transmission call needs ahead of time, and how each back end runs it."""
+"""What a transmission call needs ahead of time."""
 
 from dataclasses import dataclass
 from numbers import Real
 
 import warp as wp
 
-from dpt._arguments import MAX_ELEMENTS, ceil_div, flag, one_of, whole_number
-from dpt._reference import transmission as reference
+from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.host_results import as_floats, store_result
+from dpt._runtime.outputs import Output
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.kernels import transmission as kernels
-from dpt.kernels.stripes import stripe_total_kernel
+from dpt.transmission._engines import Engine, ReferenceEngine, SimdEngine, ThreadEngine
 
-# The gradient of a uniform beam is summed in this many interleaved stripes, whatever the thread count.
-_STRIPES = 4096
+_ENGINES: dict[Backend, type[Engine]] = {
+    Backend.REFERENCE: ReferenceEngine,
+    Backend.CUDA: ThreadEngine,
+    Backend.PORTABLE: ThreadEngine,
+    Backend.SIMD: SimdEngine,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,70 +67,21 @@ class TransmissionWorkspace(Workspace):
         choice: Choice,
     ) -> None:
         super().__init__(device, stream, choice)
-        self.pixels = pixels
-        self.views = views
-        self.spec = spec
+        self.pixels, self.views, self.spec = pixels, views, spec
         self.dtype = STORAGE[spec.precision]
         # A beam given as a number scales this one.
         self._unit_beam = self._scratch(1, self.dtype)
         with self._run.scope():
             self._unit_beam.fill_(1)
-        if spec.active_beam:
-            self._partials = self._scratch(max(pixels, _STRIPES), wp.float64)
-        if self.backend is Backend.REFERENCE:
-            return
-        simd = self.backend is Backend.SIMD
-        self._ray_kernel = (kernels.simd_transmit_kernel if simd else kernels.transmit_kernel)(self.dtype)
-        self._run.load(self._ray_kernel)
-        if spec.active_beam:
-            factory = kernels.simd_beam_stripe_kernel if simd else kernels.beam_stripe_kernel
-            self._stripe_kernel = factory(self.dtype)
-            self._run.load(self._stripe_kernel)
-            self._run.load(stripe_total_kernel(self.dtype))
+        self._engine = _ENGINES[choice.backend](
+            pixels, self.dtype, spec.active_beam, self._run, self._scratch
+        )
 
     def _attenuate(
-        self,
-        depths: wp.array,
-        open_beam: wp.array | float,
-        seeds: wp.array | None,
-        out: wp.array,
-        status: wp.array,
-        accumulate: bool = False,
+        self, L: wp.array, open_beam: wp.array | float, seeds: wp.array | None, out: Output
     ) -> None:
-        """Write the signal or, given `seeds`, the cotangent of the depths."""
         beam = open_beam if isinstance(open_beam, wp.array) else self._unit_beam
-        scale = float(open_beam) if isinstance(open_beam, Real) else 1.0
-        arguments = (depths, beam, scale, seeds, accumulate, out, status)
-        if self.backend is Backend.REFERENCE:
-            values = as_floats(depths), scale * as_floats(beam)
-            if seeds is None:
-                store_result(lambda: reference.signal(*values), out, status, accumulate)
-            else:
-                store_result(lambda: reference.depth_vjp(*values, as_floats(seeds)), out, status, accumulate)
-        elif self.backend is Backend.SIMD:
-            self._run.workers(self._ray_kernel, ceil_div(depths.size, kernels.RAYS_PER_JOB), *arguments)
-        else:
-            self._run.each(self._ray_kernel, depths.size, *arguments)
-
-    def _beam_gradient(
-        self, depths: wp.array, seeds: wp.array, out: wp.array, status: wp.array, accumulate: bool
-    ) -> None:
-        if self.backend is Backend.REFERENCE:
-            store_result(
-                lambda: reference.beam_vjp(as_floats(depths), as_floats(seeds), out.size),
-                out,
-                status,
-                accumulate,
-            )
-            return
-        stripes = min(_STRIPES, depths.size) if out.size == 1 else out.size
-        arguments = (depths, seeds, stripes, self._partials)
-        if self.backend is Backend.SIMD:
-            self._run.workers(self._stripe_kernel, ceil_div(stripes, kernels.STRIPES_PER_JOB), *arguments)
-        else:
-            self._run.each(self._stripe_kernel, stripes, *arguments, grain=kernels.STRIPES_PER_JOB)
-        total = stripe_total_kernel(self.dtype)
-        self._run.each(total, out.size, self._partials, stripes // out.size, accumulate, out, status)
+        self._engine.attenuate(L, beam, float(open_beam) if isinstance(open_beam, Real) else 1.0, seeds, out)
 
 
 def prepare_transmission(

@@ -2,9 +2,6 @@
 
 namespace dpt {
 
-constexpr int LOW_X = 0111111111, LOW_Y = 0007007007, LOW_Z = 0777;
-constexpr int FACES = 1 << 4 | 1 << 10 | 1 << 12 | 1 << 14 | 1 << 16 | 1 << 22;
-
 template <class V> DPT_INLINE V spread_x(V m) { return m | (m & ~(LOW_X << 2)) << 1 | (m & ~LOW_X) >> 1; }
 template <class V> DPT_INLINE V spread_y(V m) { return m | (m & ~(LOW_Y << 6)) << 3 | (m & ~LOW_Y) >> 3; }
 template <class V> DPT_INLINE V spread_z(V m) { return m | (m & ~(LOW_Z << 18)) << 9 | m >> 9; }
@@ -94,10 +91,10 @@ template <class T, bool FULL> struct Descent {
 
 template <class T>
 void descend_jobs(const wp::array_t<wp::int64>& ticket, const T* values, i64 nx, i64 ny, i64 nz, int sign, int adjacent,
-                  int* downhill, int* apart, wp::int64* links, i64 job_size) {
+                  int* downhill, int* apart, wp::int64* links) {
     const Key<T> flip = sign < 0 ? -1 : 0;
-    for (i64 first; (first = take_job(ticket) * job_size) < nx * ny * nz;) {
-        const i64 end = lesser(first + job_size, nx * ny * nz);
+    for (i64 first; (first = take_job(ticket) * DESCENT_JOB) < nx * ny * nz;) {
+        const i64 end = lesser(first + DESCENT_JOB, nx * ny * nz);
         if (adjacent == FACES) Descent<T, false>{values, nx, ny, nz, flip, downhill, apart, links}.run(first, end);
         else Descent<T, true>{values, nx, ny, nz, flip, downhill, apart, links}.run(first, end);
     }

@@ -53,9 +53,10 @@ template <class T> struct Prim {
     Pair *tree, *spare;
     K largest_magnitude;
 
-    // `scratch` is 8 rows of `pitch` values, which leaves room to align it.
+    // `scratch` is SIMD_ROWS rows of at least `padded` values, which leaves room to align it.
     Prim(const T* matrix, const T* buffer_end, int points, T* scratch)
         : matrix(matrix), buffer_end(buffer_end), points(points), padded((points + GROUP - 1) / GROUP * GROUP) {
+        static_assert(SIMD_ROWS >= 8 && SIMD_PADDING % GROUP == 0);
         keys = reinterpret_cast<Key<T>*>((reinterpret_cast<u64>(scratch) + 63) & ~u64(63));
         nearest = keys + padded;
         last_row = reinterpret_cast<T*>(keys + 2 * padded);

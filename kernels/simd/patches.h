@@ -1,4 +1,4 @@
-// The normal equations of patch correlation. The maths and the constants are those of kernels/patches.py.
+// The normal equations of patch correlation. The maths is that of kernels/patches.py, which passes in the constants.
 //
 // A pixel is one vector of eight channels: rendered depth, measured depth and six pose derivatives. Patches
 // overlap by half, so products are summed once in cells, and each patch adds up four cells.
@@ -10,9 +10,7 @@ namespace dpt::patches {
 using Channels = Vec<float, 8>;
 
 constexpr int MOVING = 0, FIXED = 1, POSE = 2;
-constexpr int BLOCK = 8, MOST_CELL = 4, SUMS = 45;
-constexpr float LEAST_STIFFNESS = 0.3f;
-constexpr int SPAN = (BLOCK + 1) * MOST_CELL + 1;
+constexpr int SPAN = (BLOCK + 1) * MAX_CELL + 1;
 
 struct Images {
     const float* depths;
@@ -96,19 +94,18 @@ struct Block {
         totals.support += share * most;
         const Channels along = covariance[MOVING] * per_moving;
         totals.gradient += pull * scale * (covariance[FIXED] - covariance[MOVING][FIXED] * along);
-        const float stiffness = pull * per_moving * greater(correlation, LEAST_STIFFNESS * most);
+        const float stiffness = pull * per_moving * greater(correlation, float(MIN_STIFFNESS) * most);
 #pragma unroll
         for (int k = 0; k < 6; ++k)
             totals.curvature[k] += stiffness * (covariance[POSE + k] - along * covariance[MOVING][POSE + k]);
     }
 };
 
-// Writes SUMS numbers for each block of BLOCK x BLOCK patches. Returns whether all are finite.
-inline bool sum_blocks(const wp::array_t<wp::int64>& ticket, const Images in, double* out) {
+// Writes SUMS numbers for each block of BLOCK x BLOCK patches.
+inline void sum_blocks(const wp::array_t<wp::int64>& ticket, const Images in, double* out) {
     const int patch_rows = (in.rows - 1) / in.cell - 1, patch_columns = (in.columns - 1) / in.cell - 1;
     const int down = (patch_rows - 1) / BLOCK + 1, across = (patch_columns - 1) / BLOCK + 1;
     Block block;
-    bool finite = true;
     for (i64 job; (job = take_job(ticket)) < i64(in.count) * down * across;) {
         const i64 image = job / (down * across);
         const int top = int(job / across % down) * BLOCK, left = int(job % across) * BLOCK;
@@ -122,14 +119,12 @@ inline bool sum_blocks(const wp::array_t<wp::int64>& ticket, const Images in, do
                 for (int x = 0; x < columns; ++x) block.add_patch(in, y, x, totals);
         }
         double* sums = out + SUMS * job;
-        sums[0] = totals.score, sums[1] = totals.correlation, sums[2] = totals.support;
+        sums[SCORE] = totals.score, sums[CORRELATION] = totals.correlation, sums[SUPPORT] = totals.support;
         for (int i = 0; i < 6; ++i) {
-            sums[3 + i] = totals.gradient[POSE + i];
-            for (int j = 0; j < 6; ++j) sums[9 + 6 * i + j] = totals.curvature[i][POSE + j];
+            sums[GRADIENT_START + i] = totals.gradient[POSE + i];
+            for (int j = 0; j < 6; ++j) sums[CURVATURE_START + 6 * i + j] = totals.curvature[i][POSE + j];
         }
-        for (int k = 0; k < SUMS; ++k) finite &= __builtin_isfinite(sums[k]);
     }
-    return finite;
 }
 
 }  // namespace dpt::patches

@@ -3,15 +3,13 @@
 
 namespace dpt {
 
-constexpr int MOST_MATERIALS = 16;
-
 // Four registers of pixels, so that four exponentials hide one another's latency.
 template <class C> constexpr int PACKET = 4 * LANES<C>;
 template <class C> using Packet = Vec<C, PACKET<C>>;
 
 // Each material's path for a packet of pixels, scaled so that transmission is a power of two.
 template <class C> struct PacketPaths {
-    Packet<C> scaled[MOST_MATERIALS];
+    Packet<C> scaled[SIMD_MATERIALS];
 
     template <class T> DPT_INLINE void read(const T* paths, int materials, i64 pixels, i64 first, i64 count) {
         for (int m = 0; m < materials; ++m)
@@ -30,13 +28,13 @@ template <class C> struct PacketPaths {
 template <class T, class C>
 bool detect_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& paths, const wp::array_t<T>& photons,
                  const wp::array_t<C>& table, const wp::array_t<C>& response, const wp::array_t<T>& seeds,
-                 bool accumulate, const wp::array_t<T>& out, i64 job_size) {
+                 bool accumulate, const wp::array_t<T>& out) {
     const int energies = table.shape[0], materials = table.shape[1];
     const i64 pixels = paths.shape[0] / materials;
     PacketPaths<C> packet;
     bool finite = true;
-    for (i64 start; (start = take_job(ticket) * job_size) < pixels;)
-        for (i64 first = start, end = lesser(start + job_size, pixels); first < end; first += PACKET<C>) {
+    for (i64 start; (start = take_job(ticket) * PIXELS_PER_JOB) < pixels;)
+        for (i64 first = start, end = lesser(start + PIXELS_PER_JOB, pixels); first < end; first += PACKET<C>) {
             const i64 count = end - first;
             packet.read(paths.data, materials, pixels, first, count);
             if (!seeds.data) {
@@ -47,7 +45,7 @@ bool detect_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& pat
                 finite &= store_up_to(out.data + first, count, signal);
                 continue;
             }
-            Packet<C> slopes[MOST_MATERIALS];
+            Packet<C> slopes[SIMD_MATERIALS];
             for (int m = 0; m < materials; ++m) slopes[m] = 0;
             for (int e = 0; e < energies; ++e) {
                 const C* attenuation = table.data + e * materials;

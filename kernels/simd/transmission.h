@@ -12,16 +12,15 @@ template <class T> DPT_INLINE Vec<double> half_transmitted(const T* depths, i64 
 // Writes the signal or, when `seeds` are given, the cotangent of the depths. Returns false on overflow.
 template <class T>
 bool transmit_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& depths, const wp::array_t<T>& beam,
-                   double scale, const wp::array_t<T>& seeds, bool accumulate, const wp::array_t<T>& out,
-                   i64 job_size) {
+                   double scale, const wp::array_t<T>& seeds, bool accumulate, const wp::array_t<T>& out) {
     const i64 total = depths.shape[0];
     const bool uniform = beam.shape[0] == 1;
     const i64 period = uniform ? total : beam.shape[0];
-    const i64 jobs_per_period = (period + job_size - 1) / job_size;
+    const i64 jobs_per_period = (period + RAYS_PER_JOB - 1) / RAYS_PER_JOB;
     bool finite = true;
     for (i64 job; (job = take_job(ticket)) < jobs_per_period * (total / period);) {
-        const i64 start = job / jobs_per_period * period, first = job % jobs_per_period * job_size;
-        const i64 end = lesser(first + job_size, period);
+        const i64 start = job / jobs_per_period * period, first = job % jobs_per_period * RAYS_PER_JOB;
+        const i64 end = lesser(first + RAYS_PER_JOB, period);
         for (i64 pixel = first; pixel < end; pixel += WIDE) {
             const i64 ray = start + pixel, count = end - pixel;
             const Vec<double> half = half_transmitted(depths.data + ray, count);
@@ -37,11 +36,11 @@ bool transmit_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& d
 // out[stripe] is the sum of seed * exp(-L) over the rays stripe, stripe + stripes, ...
 template <class T>
 void beam_stripe_jobs(const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& depths, const wp::array_t<T>& seeds,
-                      i64 stripes, const wp::array_t<double>& out, i64 job_size) {
+                      i64 stripes, const wp::array_t<double>& out) {
     const i64 total = depths.shape[0];
-    for (i64 first; (first = take_job(ticket) * job_size) < stripes;)
+    for (i64 first; (first = take_job(ticket) * STRIPES_PER_JOB) < stripes;)
         for (i64 start = 0; start < total; start += stripes) {
-            const i64 end = lesser(lesser(first + job_size, stripes), total - start);
+            const i64 end = lesser(lesser(first + STRIPES_PER_JOB, stripes), total - start);
             for (i64 stripe = first; stripe < end; stripe += WIDE) {
                 const i64 ray = start + stripe, count = end - stripe;
                 const Vec<double> half = half_transmitted(depths.data + ray, count);

@@ -8,7 +8,7 @@ from support.registration import chest, error_mm, moved, two_views, xray
 
 import dpt
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.shots import Shot
+from dpt._registration.targets import Target
 from dpt.geometry import ParallelGeometry, carm_view, se3_log
 from dpt.io import load_radiograph
 from dpt.volumes import GridSpec, Volume
@@ -159,14 +159,14 @@ def test_binning_moves_neither_a_volume_nor_an_image():
     values = np.zeros((21, 30, 37), np.float32)
     values[5:13, 9:17, 11:27] = 1
     grid = GridSpec(values.shape, (1, 1, 2), (100, -50, 7), (0, 1, 0, 1, 0, 0, 0, 0.3, 1))
-    field = Anatomy(Volume(values, grid, "per_mm"), wp.get_device("cpu")).field(4, np.zeros(3))
+    field = Anatomy(Volume(values, grid, "per_mm"), wp.get_device("cpu")).volume_at(4, np.zeros(3))
     middle = np.average(np.indices(field.grid.shape)[::-1].reshape(3, -1), axis=1, weights=field.mu.numpy())
     assert field.grid.spacing_mm == (4, 4, 4)
     np.testing.assert_allclose(field.grid.affine @ [*middle, 1], grid.affine @ [18.5, 12.5, 8.5, 1])
 
     view = carm_view(shape=(75, 98))
     height = np.float32(view.pixel_centre(*np.indices(view.shape)) @ (1, 0, 2))
-    binned = Shot(height, np.ones_like(height), view).binned(np.array([1, 0.75]), 3, 1.0)
+    binned = Target(height, np.ones_like(height), view).downsample(np.array([1, 0.75]), 3, 1.0)
     expected = binned.view.pixel_centre(*np.indices(binned.view.shape)) @ (1, 0, 2)
     np.testing.assert_allclose(binned.image[2:-2, 2:-2], expected[2:-2, 2:-2], atol=1e-3)
 

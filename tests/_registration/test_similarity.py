@@ -8,10 +8,12 @@ from support.cubins import compiled_resources
 from support.devices import targets
 
 from dpt._reference import registration as reference
-from dpt._registration.operators import GRADIENT, Field, NormalEquations, Patches, Projection, ShiftScores
+from dpt._registration.engines import PatchSettings
+from dpt._registration.operators import DeviceVolume, NormalEquations, Projection, ShiftScores
 from dpt.backends import Formula, coverage
 from dpt.geometry import carm_view, se3_exp
 from dpt.kernels import patches, shifts
+from dpt.kernels.patch_constants import GRADIENT
 from dpt.volumes import GridSpec
 
 GRID = GridSpec((7, 8, 9), (5, 4, 6), (-20, -14, -18))
@@ -19,19 +21,19 @@ POSES = np.array([se3_exp([1, -2, 3, 0.1, 0.2, -0.1]), se3_exp([-3, 1, 0, -0.2, 
 VIEWS = [carm_view(angle, 10, shape=(13, 22), spacing_mm=(3.5, 5)) for angle in (15, 70)]
 
 
-def field(backend="reference", device="cpu"):
+def volume(backend="reference", device="cpu"):
     values = np.random.default_rng(0).random(GRID.voxels, np.float32)
-    return Field(GRID, wp.array(values, device=device), backend)
+    return DeviceVolume(GRID, wp.array(values, device=device), backend)
 
 
 def normal_equations(backend, device, cell):
     rng = np.random.default_rng(1)
-    images = Projection(field("simd"), VIEWS).depths(POSES[::-1]) + rng.normal(size=(2, 13, 22))
+    images = Projection(volume("simd"), VIEWS).render(POSES[::-1]) + rng.normal(size=(2, 13, 22))
     weights = rng.random(images.shape)
     weights[0, :6, :9] = 0
-    return NormalEquations(field(backend, device), VIEWS, images, weights, Patches((0.3, 0.2), cell, 0.6))(
-        POSES
-    )
+    return NormalEquations(
+        volume(backend, device), VIEWS, images, weights, PatchSettings((0.3, 0.2), cell, 0.6)
+    )(POSES)
 
 
 @pytest.mark.parametrize("cell", [2, 4])
@@ -46,8 +48,8 @@ def test_normal_equations_agree_with_the_reference(backend, device, cell):
 @pytest.mark.parametrize(("backend", "device"), targets(Formula.PROJECTION_SHIFT_SCORES, reference=False))
 def test_shift_scores_agree_with_the_reference(backend, device):
     measured = np.random.default_rng(2).normal(size=(2, 12 + 6, 21 + 18)).astype(np.float32)
-    expected = ShiftScores(field(), VIEWS)(POSES, measured, 0.5)
-    found = ShiftScores(field(backend, device), VIEWS)(POSES, measured, 0.5)
+    expected = ShiftScores(volume(), VIEWS)(POSES, measured, 0.5)
+    found = ShiftScores(volume(backend, device), VIEWS)(POSES, measured, 0.5)
     assert found.shape == (2, 7, 19)
     tolerance = coverage(backend, Formula.PROJECTION_SHIFT_SCORES).tolerance["fast"]
     np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())

@@ -101,7 +101,7 @@ def filled(value):
         ({"images": np.ones((64, 64))}, "1 images but there are 2 views"),
         ({"images": np.ones((2, 64, 63))}, r"its view needs \(64, 64\)"),
         ({"images": np.ones((2, 64, 64), complex)}, "real numbers"),
-        ({"images": None}, "one 2D array a view"),
+        ({"images": None}, "one 2D array per view"),
         ({"images": np.eye(8), "views": carm_view(shape=(8, 8))}, "at least 12 pixels"),
         ({"views": []}, "views is empty"),
         ({"masks": np.zeros((2, 64, 64), bool)}, "leaves no pixel"),

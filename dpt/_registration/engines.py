@@ -1,0 +1,107 @@
+"""How each back end compares rendered images with measured ones. Rendered depths are (V, rows, columns)."""
+
+from abc import ABC, abstractmethod
+from dataclasses import astuple, dataclass
+
+import numpy as np
+import warp as wp
+from numpy.typing import NDArray
+
+from dpt._arguments import Floats
+from dpt._reference import registration as reference
+from dpt._runtime.host_results import as_floats
+from dpt._runtime.launcher import Launcher
+from dpt.backends import Backend
+from dpt.kernels import patches, shifts
+from dpt.kernels.patch_constants import BLOCK, SUMS
+from dpt.kernels.stripes import stripe_total_kernel
+
+
+@dataclass(frozen=True)
+class PatchSettings:
+    """The settings of the similarity, as `dpt._reference.registration.patch_sums` takes them."""
+
+    floors: tuple[float, float]
+    cell: int
+    sharpness: float
+
+
+class Engine(ABC):
+    def __init__(self, device: wp.Device) -> None:
+        self._run = Launcher(device)
+
+    @abstractmethod
+    def score_shifts(self, depths: wp.array, measured_edges: NDArray, floor: float) -> NDArray[np.float32]:
+        """Return (V, shifts down, shifts across)."""
+
+    @abstractmethod
+    def sum_patches(self, images: list[wp.array], settings: PatchSettings, out_sums: wp.array) -> None:
+        """`images` holds the depths, and then their Jacobian, the targets and the weights, all three flat."""
+
+
+class ReferenceEngine(Engine):
+    def score_shifts(self, depths: wp.array, measured_edges: NDArray, floor: float) -> NDArray[np.float32]:
+        edges = measured_edges.astype(np.float64)
+        return np.array([reference.shift_scores(one, edges, floor) for one in as_floats(depths)], np.float32)
+
+    def sum_patches(self, images: list[wp.array], settings: PatchSettings, out_sums: wp.array) -> None:
+        stacks = (as_floats(image).reshape(*images[0].shape, -1) for image in images)
+        sums: list[Floats] = [
+            reference.patch_sums(depths, jacobian, target, weights[..., 0], *astuple(settings))
+            for depths, jacobian, target, weights in zip(*stacks, strict=True)
+        ]
+        out_sums.numpy()[:] = np.ravel(sums)
+
+
+class KernelEngine(Engine):
+    """What the kernel back ends share: shifts are padded to whole groups, which are scored together."""
+
+    _SHIFT_GROUP: tuple[int, int]
+
+    def score_shifts(self, depths: wp.array, measured_edges: NDArray, floor: float) -> NDArray[np.float32]:
+        size = np.subtract(measured_edges.shape[1:], depths.shape[1:]) + 2
+        spare = -size % self._SHIFT_GROUP
+        padded = np.pad(measured_edges, [(0, 0), (0, spare[0]), (0, spare[1])])
+        scores = wp.empty((len(depths), *(size + spare).tolist()), dtype=wp.float32, device=depths.device)
+        self._correlate(depths, wp.array(padded, dtype=wp.float32, device=depths.device), floor, scores)
+        return scores.numpy()[:, : size[0], : size[1]]
+
+    @abstractmethod
+    def _correlate(self, depths: wp.array, edges: wp.array, floor: float, out_scores: wp.array) -> None: ...
+
+
+class ThreadEngine(KernelEngine):
+    """One thread per shift or patch: the cuda and portable back ends."""
+
+    _SHIFT_GROUP = (1, 1)
+
+    def _correlate(self, depths: wp.array, edges: wp.array, floor: float, out_scores: wp.array) -> None:
+        self._run.each(shifts.shift_scores, out_scores.size, depths, edges, floor, out_scores, grain=256)
+
+    def sum_patches(self, images: list[wp.array], settings: PatchSettings, out_sums: wp.array) -> None:
+        blocks, slots, device = out_sums.size // SUMS, BLOCK**2, out_sums.device
+        terms = wp.empty((blocks, SUMS, slots), dtype=wp.float64, device=device)
+        numbers = (wp.vec2(*settings.floors), settings.cell, settings.sharpness)
+        self._run.each(patches.patch_terms, blocks * slots, *images, *numbers, terms, grain=256)
+        status = wp.empty(1, dtype=wp.int32, device=device)
+        total = stripe_total_kernel(wp.float64)
+        self._run.each(total, out_sums.size, terms.flatten(), slots, out_sums, status, False)
+
+
+class SimdEngine(KernelEngine):
+    _SHIFT_GROUP = (shifts.SHIFT_ROWS, shifts.SHIFT_COLUMNS)
+
+    def _correlate(self, depths: wp.array, edges: wp.array, floor: float, out_scores: wp.array) -> None:
+        self._run.workers(shifts.simd_shift_scores, len(depths), depths, edges, floor, out_scores)
+
+    def sum_patches(self, images: list[wp.array], settings: PatchSettings, out_sums: wp.array) -> None:
+        numbers = (wp.vec2(*settings.floors), settings.cell, settings.sharpness)
+        self._run.workers(patches.simd_patch_sums, out_sums.size // SUMS, *images, *numbers, out_sums)
+
+
+ENGINES: dict[Backend, type[Engine]] = {
+    Backend.REFERENCE: ReferenceEngine,
+    Backend.CUDA: ThreadEngine,
+    Backend.PORTABLE: ThreadEngine,
+    Backend.SIMD: SimdEngine,
+}

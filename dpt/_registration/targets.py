@@ -1,0 +1,152 @@
+"""The targets of a registration: measured images with their views, checked, downsampled and cropped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
+
+from dpt._arguments import Floats
+from dpt._reference.registration import edge_weights, edges
+from dpt.contracts import ContractError
+from dpt.geometry import DetectorGeometry, View
+from dpt.geometry._steps import steps_of, view_from_steps
+
+Image = NDArray[np.float32]
+Pair = NDArray[np.int_]
+
+MIN_SIDE = 12
+# In binned pixels: enough to keep fine detail from aliasing.
+_MIN_BLUR = 0.4
+
+
+def typical_edge(image: Image, weights: Image | None = None) -> float:
+    """Return the median square of the edges that are not flat, or 1 if all are."""
+    squares = np.square(edges(image)).sum(axis=0)
+    squares = squares if weights is None else squares[edge_weights(weights) > 0]
+    squares = squares[squares > max(1e-10 * squares.max(initial=0), 1e-12)]
+    return float(np.median(squares[:: 1 + squares.size // 8192])) if squares.size else 1.0
+
+
+def crop_view(view: View, corner: ArrayLike, shape: ArrayLike, factors: ArrayLike = (1, 1)) -> View:
+    """Return the view whose pixels start at (row, column) `corner` and are `factors` pixels apart."""
+    beam, _, column_step, row_step = steps_of(view)
+    down, across = np.asarray(factors)
+    return view_from_steps(
+        beam,
+        view.pixel_centre(*np.asarray(corner)),
+        across * column_step,
+        down * row_step,
+        tuple(np.asarray(shape).tolist()),
+        parallel=not isinstance(view, DetectorGeometry),
+    )
+
+
+def pitch_at(view: View, point_mm: Floats) -> Floats:
+    """Return the mm between the rays of neighbouring (rows, columns) as they pass a world point."""
+    pitch = np.array(view.spacing_mm[::-1])
+    if not isinstance(view, DetectorGeometry):
+        return pitch
+    normal = np.cross(view.u, view.v)
+    depth = (point_mm - view.source_mm) @ normal / (np.subtract(view.origin_mm, view.source_mm) @ normal)
+    return pitch * np.clip(depth, 1e-3, 1)
+
+
+def _binning(size: int, factor: int, sigma: float) -> sparse.csr_array:
+    """Return the matrix of Gaussian weights about the middle of each run of `factor` pixels."""
+    spare = int(np.ceil(max(2.5 * sigma - factor / 2, 0))) + 1
+    offsets = np.arange(-spare, factor + spare)
+    taps = np.exp(-0.5 * ((offsets - (factor - 1) / 2) / sigma) ** 2)
+    bins = np.arange(size // factor)
+    columns = np.clip(bins[:, None] * factor + offsets, 0, size - 1)
+    values = np.tile(np.float32(taps / taps.sum()), len(bins))
+    return sparse.csr_array((values, (np.repeat(bins, len(taps)), columns.ravel())), (len(bins), size))
+
+
+@dataclass(frozen=True)
+class Target:
+    """A measured image, how much each pixel counts (from 0 to 1), and the view that made it."""
+
+    image: Image
+    weights: Image
+    view: View
+
+    def downsample(self, pitch_mm: Floats, pixel_mm: float, blur: float) -> "Target":
+        """Return the target with pixels near `pixel_mm`, blurred as a volume with the variance `blur` is."""
+        most = np.array(self.view.shape) // MIN_SIDE
+        factors = np.clip(np.rint(pixel_mm / pitch_mm), 1, most).astype(int)
+        sigmas = np.maximum(np.sqrt(blur) / pitch_mm, _MIN_BLUR * factors)
+        down, across = (_binning(*each) for each in zip(self.view.shape, factors, sigmas, strict=True))
+        if self.weights.min() == 1:
+            image = down @ self.image @ across.T
+            weights = np.ones_like(image)
+        else:
+            covered = down @ self.weights @ across.T
+            image = down @ (self.image * self.weights) @ across.T / np.maximum(covered, 1e-6)
+            # A mean over only one side of a pixel stands for another place than its middle.
+            weights = np.clip(2 * covered - 1, 0, 1) ** 2
+        return Target(image, weights, crop_view(self.view, (factors - 1) / 2, image.shape, factors))
+
+    def crop(self, corner: Pair, shape: Pair) -> "Target":
+        """Return a rectangle of pixels. Those beyond the image have no weight."""
+        rows, columns = (first + np.arange(size) for first, size in zip(corner, shape, strict=True))
+        nearest = np.ix_(rows.clip(0, self.view.shape[0] - 1), columns.clip(0, self.view.shape[1] - 1))
+        inside = (rows[:, None] == nearest[0]) & (columns == nearest[1])
+        return Target(
+            self.image[nearest], self.weights[nearest] * inside, crop_view(self.view, corner, shape)
+        )
+
+
+def _split_by_view(name: str, given: object, views: Sequence[View]) -> list[NDArray]:
+    """Split one image, a stack or a sequence into real arrays of the views' shapes."""
+    try:
+        listed = list(given)  # type: ignore[call-overload]
+        arrays = [np.asarray(given)] if np.ndim(listed[0]) == 1 else [np.asarray(one) for one in listed]
+    except (TypeError, ValueError, IndexError):
+        raise ContractError(f"{name} is a {type(given).__name__}; one 2D array per view is needed") from None
+    if len(arrays) != len(views):
+        raise ContractError(
+            f"{name} has {len(arrays)} images but there are {len(views)} views; one per view is needed"
+        )
+    for index, (array, view) in enumerate(zip(arrays, views, strict=True)):
+        if array.dtype.kind not in "biuf":
+            raise ContractError(f"{name}[{index}] has type {array.dtype}; real numbers are needed")
+        if array.shape != view.shape:
+            raise ContractError(f"{name}[{index}] has shape {array.shape}; its view needs {view.shape}")
+    return arrays
+
+
+def as_targets(images: object, masks: object, views: Sequence[View]) -> list[Target]:
+    """Check a job's images and masks, and scale each image to the range 0 to 1."""
+    arrays = _split_by_view("images", images, views)
+    kept = (
+        [np.ones(view.shape, bool) for view in views]
+        if masks is None
+        else _split_by_view("masks", masks, views)
+    )
+    targets = []
+    for index, (image, mask, view) in enumerate(zip(arrays, kept, views, strict=True)):
+        if min(view.shape) < MIN_SIDE:
+            raise ContractError(
+                f"images[{index}] has shape {view.shape}; at least {MIN_SIDE} pixels per side are needed"
+            )
+        if mask.dtype != bool and not np.isin(mask, (0, 1)).all():
+            raise ContractError(
+                f"masks[{index}] holds other values than 0 and 1; True marks the pixels to use"
+            )
+        used = mask.astype(bool)
+        if not used.any():
+            raise ContractError(f"masks[{index}] leaves no pixel; True marks the pixels to use")
+        values = image if used.all() else image[used]
+        low, high = float(values.min()), float(values.max())
+        if not np.isfinite(high - low):
+            raise ContractError(
+                f"images[{index}] holds NaN or infinity; finite values are needed, or a mask over the others"
+            )
+        if low == high:
+            raise ContractError(f"images[{index}] is {low:g} throughout; an image with contrast is needed")
+        scaled = np.subtract(image, low, dtype=np.result_type(image, np.float32)) / (high - low)
+        scaled[~used] = 0
+        targets.append(Target(np.ascontiguousarray(scaled, np.float32), used.astype(np.float32), view))
+    return targets

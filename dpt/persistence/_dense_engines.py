@@ -1,0 +1,120 @@
+"""How each back end finds minimum spanning trees. Distances are (B, N, N), with at least one edge."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import warp as wp
+
+from dpt._arguments import MAX_ELEMENTS, ceil_div
+from dpt._reference.persistence import spanning_tree
+from dpt._runtime.launcher import Launcher
+from dpt._runtime.threads import get_num_threads
+from dpt.kernels import h0_prim as kernels
+from dpt.kernels.h0_symmetry import symmetry_kernel
+from dpt.persistence._symmetry import find_suspects, require_symmetric
+
+# Matrix entries that make it worth waking another thread.
+_THREAD_GRAIN = 1 << 17
+
+
+class Engine(ABC):
+    MAX_POINTS = MAX_ELEMENTS
+
+    def __init__(self, batch: int, points: int, dtype: type, run: Launcher, allocate: Callable) -> None:
+        self._batch, self._points, self._dtype, self._run = batch, points, dtype, run
+        self._prepare(allocate)
+
+    @abstractmethod
+    def _prepare(self, allocate: Callable) -> None: ...
+
+    @abstractmethod
+    def span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None: ...
+
+    def check_and_span(
+        self, name: str, distances: wp.array, rounding: str, out_edges: wp.array, status: wp.array
+    ) -> None:
+        """Refuse NaN, and asymmetry beyond the rounding of the type `rounding`, before writing."""
+        self._require_symmetric(name, distances, rounding, self._find_suspects(distances, rounding))
+        self.span(distances, out_edges, status)
+
+    def _find_suspects(self, distances: wp.array, rounding: str) -> Iterable[int]:
+        """Return the matrices that NumPy must look at."""
+        return range(self._batch)
+
+    def _require_symmetric(self, name: str, distances: wp.array, rounding: str, items: Iterable[int]) -> None:
+        for item in items:
+            with self._run.scope():
+                matrix = self._rows(distances)[item * self._points : (item + 1) * self._points].numpy()
+            require_symmetric(name, item, matrix, rounding)
+
+    def _rows(self, distances: wp.array) -> wp.array:
+        """View the batch as (B * N, N), since Warp's 32-bit strides cannot span a large matrix."""
+        return distances.reshape((self._batch * self._points, self._points))
+
+
+class ReferenceEngine(Engine):
+    def _prepare(self, allocate: Callable) -> None:
+        """NumPy needs no scratch."""
+
+    def span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None:
+        matrices = distances.numpy()
+        out_edges.numpy()[:] = [spanning_tree(matrix) for matrix in matrices]
+        status.numpy()[0] |= np.isnan(matrices[:, ~np.eye(self._points, dtype=bool)]).any()
+
+
+class ThreadEngine(Engine):
+    """One block per matrix: the cuda and portable back ends."""
+
+    def _prepare(self, allocate: Callable) -> None:
+        batch, points = self._batch, self._points
+        self._state = (allocate((batch, points), wp.int64), allocate((batch, points), wp.int32))
+        self._tree = allocate((batch, points - 1), wp.vec2l)
+        self._measures = allocate((batch * points, 2), self._dtype)
+        self._grain = 1 + _THREAD_GRAIN // points
+        # Few sizes, because each is compiled apart. Lanes stride, so any size is right for any N.
+        self._lanes = 64 if points <= 128 else 256
+        self._run.load(kernels.prim_kernel(self._dtype), self._lanes)
+        self._run.load(kernels.sort_edges)
+
+    def span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None:
+        arguments = (self._rows(distances), self._points, *self._state, self._tree, status)
+        self._run.blocks(kernels.prim_kernel(self._dtype), self._batch, self._lanes, *arguments)
+        self._run.each(
+            kernels.sort_edges, self._tree.size, self._tree, self._points - 1, out_edges, grain=self._grain
+        )
+
+    def _find_suspects(self, distances: wp.array, rounding: str) -> Iterable[int]:
+        kernel, rows = symmetry_kernel(self._dtype), self._rows(distances)
+        self._run.each(kernel, rows.shape[0], rows, self._points, self._measures, grain=self._grain)
+        with self._run.scope():
+            return find_suspects(self._measures.numpy().reshape(self._batch, -1, 2), rounding)
+
+
+class SimdEngine(Engine):
+    MAX_POINTS = kernels.SIMD_MAX_POINTS
+
+    def _prepare(self, allocate: Callable) -> None:
+        padded = ceil_div(self._points, kernels.SIMD_PADDING) * kernels.SIMD_PADDING
+        self._state = allocate((self._batch, kernels.SIMD_ROWS, padded), self._dtype)
+        self._measures = allocate((self._batch, 1, 2), self._dtype)
+        self._unchecked = allocate((self._batch, self._points - 1, 2), wp.int32)
+        self._run.load(kernels.simd_prim_kernel(self._dtype))
+
+    def span(
+        self, distances: wp.array, out_edges: wp.array, status: wp.array, measures: wp.array | None = None
+    ) -> None:
+        threads = min(get_num_threads(), max(self._batch * self._points**2 // _THREAD_GRAIN, 1))
+        together = 2 if self._batch >= 2 * threads else 1
+        arguments = (distances, together, self._state, out_edges, measures, status)
+        self._run.workers(
+            kernels.simd_prim_kernel(self._dtype), min(self._batch // together, threads), *arguments
+        )
+
+    def check_and_span(
+        self, name: str, distances: wp.array, rounding: str, out_edges: wp.array, status: wp.array
+    ) -> None:
+        # One pass over memory both measures and spans, so the edges wait in scratch until the check passes.
+        self.span(distances, self._unchecked, status, self._measures)
+        self._require_symmetric(name, distances, rounding, find_suspects(self._measures.numpy(), rounding))
+        wp.copy(out_edges, self._unchecked)

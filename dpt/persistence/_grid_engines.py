@@ -1,0 +1,100 @@
+"""How each back end pairs the births and deaths of a grid. Values are flat and have been checked."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import warp as wp
+
+from dpt._arguments import ceil_div, finite_number, one_of
+from dpt._reference.persistence import grid_pairs
+from dpt._runtime.launcher import CUDA_LANES, Launcher
+from dpt.contracts import ContractError
+from dpt.kernels.h0_bars import RUN, counts_to_offsets, listing_kernel
+from dpt.kernels.h0_grid import DESCENT_JOB, FACES, FULL, descent_kernel, merge_kernel, simd_descent_kernel
+
+
+@dataclass(frozen=True)
+class Filtration:
+    """The checked options of a grid's persistence."""
+
+    superlevel: bool
+    full: bool
+    threshold: float
+
+    @classmethod
+    def parse(cls, filtration: str, connectivity: str, threshold: float) -> "Filtration":
+        if finite_number("threshold", threshold) < 0:
+            raise ContractError(f"threshold is {threshold}; a number that is not negative is needed")
+        return cls(
+            one_of("filtration", filtration, ("sublevel", "superlevel")) == "superlevel",
+            one_of("connectivity", connectivity, ("face", "full")) == "full",
+            float(threshold),
+        )
+
+
+class Engine(ABC):
+    def __init__(self, shape: tuple[int, ...], dtype: type, run: Launcher, allocate: Callable) -> None:
+        self._shape, self._dtype, self._run = shape, dtype, run
+
+    @abstractmethod
+    def pair(
+        self, values: wp.array, rule: Filtration, pairs: wp.array, count: wp.array, status: wp.array
+    ) -> None:
+        """Write the first rows of `pairs`, and their `count`."""
+
+
+class ReferenceEngine(Engine):
+    def pair(
+        self, values: wp.array, rule: Filtration, pairs: wp.array, count: wp.array, status: wp.array
+    ) -> None:
+        bars = grid_pairs(values.numpy().reshape(self._shape), **asdict(rule))
+        pairs.numpy()[: len(bars)] = bars
+        count.numpy()[0] = len(bars)
+        status.numpy()[0] |= np.isnan(values.numpy()).any()
+
+
+class ThreadEngine(Engine):
+    """One thread per voxel: the cuda and portable back ends."""
+
+    _descent_kernel = staticmethod(descent_kernel)
+
+    def __init__(self, shape: tuple[int, ...], dtype: type, run: Launcher, allocate: Callable) -> None:
+        super().__init__(shape, dtype, run, allocate)
+        voxels = math.prod(shape)
+        self._downhill, self._apart, self._links = (
+            allocate(voxels, t) for t in (wp.int32, wp.int32, wp.int64)
+        )
+        self._offsets = allocate(ceil_div(voxels, RUN), wp.int32)
+        for factory in (self._descent_kernel, merge_kernel, listing_kernel):
+            run.load(factory(dtype))
+        run.load(counts_to_offsets, CUDA_LANES)
+
+    def pair(
+        self, values: wp.array, rule: Filtration, pairs: wp.array, count: wp.array, status: wp.array
+    ) -> None:
+        run, size = self._run, wp.vec3i(*(*self._shape[::-1], 1)[:3])
+        grid_and_rule = (values, size, -1 if rule.superlevel else 1, FULL if rule.full else FACES)
+        arguments = (*grid_and_rule, self._downhill, self._apart, self._links)
+        self._descend(values.size, *arguments)
+        run.each(merge_kernel(self._dtype), values.size, *arguments)
+
+        listing, runs = listing_kernel(self._dtype), self._offsets.size
+        tree = (values, self._downhill, self._links, rule.threshold)
+        run.each(listing, runs, *tree, True, self._offsets, pairs, status, grain=1024)
+        run.blocks(counts_to_offsets, 1, CUDA_LANES, self._offsets, count)
+        run.each(listing, runs, *tree, False, self._offsets, pairs, status, grain=1024)
+
+    def _descend(self, voxels: int, *arguments: object) -> None:
+        self._run.each(self._descent_kernel(self._dtype), voxels, *arguments)
+
+
+class SimdEngine(ThreadEngine):
+    """The same steps, with the first in vectors."""
+
+    _descent_kernel = staticmethod(simd_descent_kernel)
+
+    def _descend(self, voxels: int, *arguments: object) -> None:
+        self._run.workers(self._descent_kernel(self._dtype), ceil_div(voxels, DESCENT_JOB), *arguments)
