@@ -61,4 +61,23 @@ def flat(array: wp.array) -> wp.array:
 def to_device(values: NDArray, device: wp.Device) -> wp.array:
     """Return a flat Warp array of a NumPy array's values. On the CPU it may share their memory."""
     host = np.ascontiguousarray(values).reshape(math.prod(values.shape))
-    return wp.array(host, dtype=wp.dtype_from_numpy(host.dtype), device=device, copy=not device.is_cpu)
+    shared = wp.array(host, dtype=wp.dtype_from_numpy(host.dtype), device="cpu", copy=False)
+    if device.is_cpu:
+        return shared
+    array = allocate(host.size, shared.dtype, device)
+    wp.copy(array, shared)
+    return array
+
+
+def allocate(
+    shape: int | tuple[int, ...], dtype: type, device: wp.Device, *, zeroed: bool = False
+) -> wp.array:
+    """Return a new array, or raise `MemoryError` where Warp would raise `RuntimeError`."""
+    try:
+        return (wp.zeros if zeroed else wp.empty)(shape, dtype=dtype, device=device)
+    except RuntimeError as error:
+        if "Failed to allocate" not in str(error) or "graph capture" in str(error):
+            raise
+        size = np.prod(shape, dtype=float) * wp.types.type_size_in_bytes(dtype)
+        remedy = "use a smaller problem" if device.is_cpu else "use a smaller problem, or the CPU"
+        raise MemoryError(f"{device} has no room for {size / 2**20:,.1f} MiB more; {remedy}") from error

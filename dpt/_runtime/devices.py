@@ -1,64 +1,22 @@
-"""Starting Warp, resolving devices and streams, and loading kernels, all without chatter."""
+"""Choosing a device, and saying why CUDA cannot be used where it cannot."""
 
-import logging
-import os
-import sys
-import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import warnings
+from functools import cache
 
+import psutil
 import warp as wp
 from warp._src import context
 
+from dpt._runtime.quotas import memory_left_in_quota
+from dpt._runtime.startup import forked_after_start, hide_native_messages
+from dpt._runtime.startup import start_warp as start_warp
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 
 DeviceLike = wp.Device | str | None
 
-_log = logging.getLogger("dpt")
-_lock = threading.RLock()
-_NO_DRIVER = b"Could not find or load the NVIDIA CUDA driver"
-_said_compiling = False
-
-
-@contextmanager
-def _warnings_only() -> Iterator[None]:
-    """Hold back Warp's banner and load times, unless the user has turned on its debugging."""
-    level = wp.config.log_level
-    if level == wp.LOG_INFO:
-        wp.config.log_level = wp.LOG_WARNING
-    try:
-        yield
-    finally:
-        wp.config.log_level = level
-
-
-@contextmanager
-def _without_driver_warning() -> Iterator[None]:
-    """Drop the one line that Warp's C++ writes to stderr on a machine without a GPU."""
-    if sys.__stderr__ is None:
-        yield
-        return
-    sys.__stderr__.flush()
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as captured:
-        os.dup2(captured.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
-            captured.seek(0)
-            os.write(2, b"".join(line for line in captured if _NO_DRIVER not in line))
-
-
-def start_warp() -> None:
-    with _lock:
-        if context.runtime is None:
-            with _warnings_only(), _without_driver_warning():
-                wp.init()
+# The first release of NVIDIA's driver for each major version of CUDA that Warp is built with.
+_FIRST_DRIVERS = {12: "R525", 13: "R580"}
 
 
 def active_tape() -> wp.Tape | None:
@@ -69,19 +27,20 @@ def active_tape() -> wp.Tape | None:
 def resolve_device(
     device: DeviceLike = None, stream: wp.Stream | None = None, backend: Backend | str | None = None
 ) -> wp.Device:
-    """Return the device named; else the stream's; else the CPU for a CPU back end; else CUDA if present."""
+    """Return the device named; else the stream's; else the CPU for a CPU back end; else CUDA if it works."""
     start_warp()
     if stream is not None and not isinstance(stream, wp.Stream):
         raise ContractError(f"stream is a {type(stream).__name__}; a wp.Stream or None is needed")
     if device is None:
-        if stream is not None:
-            return stream.device
-        device = "cuda" if wp.is_cuda_available() and backend in (None, Backend.CUDA) else "cpu"
+        device = stream.device if stream is not None else _default_device(backend)
     try:
         resolved = wp.get_device(device)
     except (ValueError, RuntimeError, TypeError):
         present = ", ".join(str(known) for known in wp.get_devices())
-        raise ContractError(f"device is {device!r}; this machine has {present}") from None
+        cause = _driver_obstacle() if str(device).startswith("cuda") else None
+        raise ContractError(f"device is {device!r}; {cause or f'this machine has {present}'}") from None
+    if resolved.is_cuda and (cause := _card_obstacle(resolved)):
+        raise ContractError(f"{resolved} cannot be used: {cause}")
     if stream is not None and stream.device != resolved:
         raise ContractError(f"stream is on {stream.device}; a stream on {resolved} is needed")
     return resolved
@@ -89,18 +48,54 @@ def resolve_device(
 
 def free_memory(device: wp.Device) -> int:
     """Return the bytes that can still be allocated on a device."""
-    if device.is_cuda:
-        # Warp's pool keeps freed memory, and counts it as used, until the host waits for the device.
-        wp.synchronize_device(device)
+    if device.is_cpu:
+        return int(min(psutil.virtual_memory().available, memory_left_in_quota()))
+    # Warp's pool keeps freed memory, and counts it as used, until the host waits for the device.
+    wp.synchronize_device(device)
     return device.free_memory
 
 
-def load_kernel(kernel: wp.Kernel, device: wp.Device, lanes: int) -> None:
-    """Compile or load a kernel now, so that a launch does neither. The first compilation is logged."""
-    global _said_compiling
-    with _lock, _warnings_only():
-        cached = Path(wp.config.kernel_cache_dir or "") / kernel.module.get_module_identifier(lanes)
-        if not _said_compiling and not cached.exists():
-            _said_compiling = True
-            _log.info("Compiling kernels for this machine. Later runs take them from a cache.")
-        kernel.module.load(device, lanes)
+def _default_device(backend: Backend | str | None) -> str:
+    if backend not in (None, Backend.CUDA):
+        return "cpu"
+    if not wp.is_cuda_available():
+        cause = _driver_obstacle()
+    else:
+        # Asking for the current card starts CUDA, which a forked child cannot do.
+        cause = _card_obstacle(wp.get_device("cuda:0" if forked_after_start() else "cuda"))
+        if cause is None:
+            return "cuda"
+    if cause is not None:
+        if backend is not None:
+            raise ContractError(f"the cuda back end cannot be used: {cause}")
+        # The filters show a warning from one place once, and this is the place for every job.
+        warnings.warn(f"running on the CPU, because {cause}", stacklevel=1)
+    return "cpu"
+
+
+def _card_obstacle(card: wp.Device) -> str | None:
+    if forked_after_start():
+        return "CUDA does not work in a forked process; start workers with the 'spawn' method to use it"
+    oldest = min(wp.get_cuda_supported_archs())
+    if card.arch < oldest:
+        return (
+            f"the {card.name} has compute capability {card.arch / 10}, and Warp needs {oldest / 10} or later"
+        )
+    return None
+
+
+@cache
+def _driver_obstacle() -> str | None:
+    """Return what is wrong with an NVIDIA driver that is installed, but too old for Warp."""
+    runtime = context.runtime
+    if not runtime.is_cuda_enabled:
+        return None
+    with hide_native_messages():
+        installed = runtime.core.wp_cuda_driver_version() // 1000
+    needed = runtime.min_driver_version[0]
+    if not 0 < installed < needed:
+        return None
+    return (
+        f"the NVIDIA driver supports CUDA {installed}, and Warp needs CUDA {needed}; "
+        f"install driver {_FIRST_DRIVERS.get(needed, 'for it')} or later"
+    )

@@ -46,8 +46,7 @@ class Workspace:
 
     def clear_status(self) -> None:
         """Forget the faults of unchecked calls. Does not synchronise."""
-        with self._run.scope():
-            self._collected.zero_()
+        self._run.zero(self._collected)
 
     def check_status(self) -> None:
         """Wait for the device, then raise `NumericalError` for the faults collected, and forget them."""
@@ -65,10 +64,13 @@ class Workspace:
         self._recording = None
 
     def _scratch(self, shape: int | tuple[int, ...], dtype: type) -> wp.array:
-        with self._run.scope():
-            array = wp.zeros(shape, dtype=dtype, device=self.device)
+        array = self._run.zeros(shape, dtype)
         self.scratch_bytes += byte_size(array)
         return array
+
+    def _move_to(self, stream: wp.Stream) -> None:
+        """Run later calls on another stream of the device. The caller orders the two streams."""
+        self.stream = self._run.stream = stream
 
     def _check_call(
         self, stream: wp.Stream | None, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
@@ -98,10 +100,9 @@ class Workspace:
             self._raise_faults(self._immediate)
 
     def _take(self, status: wp.array) -> list[int]:
-        with self._run.scope():
-            slots = np.flatnonzero(status.numpy()).tolist()
-            if slots:
-                status.zero_()
+        slots = [slot for slot, value in enumerate(self._run.download(status).tolist()) if value]
+        if slots:
+            self._run.zero(status)
         return slots
 
     def _raise_faults(self, status: wp.array) -> None:
@@ -127,8 +128,7 @@ class Workspace:
         least = -math.inf if signed else 0.0
         self._scan(array, self._immediate, 0, least)
         if self._take(self._immediate):
-            with self._run.scope():
-                values = array.numpy().ravel()
+            values = self._run.download(array).ravel()
             index = int(np.argmax(~np.isfinite(values) | (values < least)))
             needed = "finite values" if signed else "finite values that are not negative"
             raise ContractError(f"{name}[{index}] is {values[index]:g}; {needed} are needed")
@@ -176,8 +176,7 @@ class Workspace:
             try:
                 vjp()
                 if not output.retain_grad:
-                    with self._run.scope():
-                        output.grad.zero_()
+                    self._run.zero(output.grad)
             finally:
                 if self._recording is not None and self._recording[1] is step:
                     self._recording = None

@@ -148,8 +148,7 @@ class KernelEngine(Engine):
         single = spec.numerics == "fast" and max(*grid.shape, samples) <= _FP32_REACH
         self._variant = (spec.integration, wp.float32 if single else wp.float64)
         views = allocate((len(self._views), 20), wp.float64)
-        with self._run.scope():
-            views.assign(np.array([_view_numbers(view) for view in self._views]))
+        self._run.upload(views, [_view_numbers(view) for view in self._views])
         self._scene = Scene()
         self._scene.views = cast("wp.array2d[wp.float64]", views)
         self._scene.to_index = wp.mat33d(*np.linalg.inv(grid.affine[:3, :3]).ravel())

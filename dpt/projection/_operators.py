@@ -174,8 +174,7 @@ def _vjp(
         workspace._engine.pose_vjp(mu, flat(pose), seeds, flat(out_pose), accumulate, status)
     if out_mu is not None:
         if not accumulate:
-            with workspace._run.scope():
-                out_mu.zero_()
+            workspace._run.zero(out_mu)
         workspace._engine.add_volume_vjp(flat(pose), seeds, out_mu, status)
         # Overflow can happen in any add, so only the finished sums show it.
         workspace._scan(out_mu, status, VOLUME_FAULT)

@@ -81,8 +81,7 @@ class ProjectionWorkspace(Workspace):
         return [self._per_voxel("mu", mu), Buffer("pose", pose, wp.float64, shapes)]
 
     def _require_scene_values(self, mu: wp.array, pose: wp.array) -> None:
-        with self._run.scope():
-            poses = finite_array("pose", pose.numpy()).reshape(-1, 12)
+        poses = finite_array("pose", self._run.download(pose)).reshape(-1, 12)
         check_rotations("pose", poses[:, :9])
         self._require_values("mu", mu, signed=self.spec.signed)
 
