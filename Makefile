@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 DEVICE ?= cpu
 BENCHMARKS ?= projection persistence spectral reconstruction topological_prior registration
 
-.PHONY: demo test test-cuda lint book bench check-package
+.PHONY: demo test test-cuda lint book bench check-package check-lowest
 
 demo: $(VENV)/.run
 	$(BIN)/dpt demo -o out
@@ -30,6 +30,9 @@ bench: $(VENV)/.bench
 
 check-package: $(VENV)/.package
 	$(BIN)/python .ci/check_package.py
+
+check-lowest:
+	$(PYTHON) .ci/check_lowest.py $(VENV)/lowest
 
 $(VENV)/.run: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
