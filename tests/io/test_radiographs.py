@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from imagecodecs import jpeg8_encode
 from PIL import Image
-from pydicom import Dataset
 from pydicom.encaps import encapsulate
-from support.views import as_text, assert_same_rays, random_view, seeds, write_radiograph
+from support.views import as_text, assert_same_rays, item, random_view, seeds, write_radiograph
 
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, view_to_matrix
@@ -42,12 +41,6 @@ def load(tmp_path):
         return load_radiograph(write_radiograph(tmp_path / "IM0001", values, photometric, **tags), **options)
 
     return write_and_load
-
-
-def item(**tags):
-    dataset = Dataset()
-    dataset.update(tags)
-    return dataset
 
 
 @pytest.mark.parametrize("photometric", ["MONOCHROME1", "MONOCHROME2"])

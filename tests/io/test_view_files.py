@@ -1,5 +1,6 @@
 import json
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -271,3 +272,16 @@ def test_text_as_people_save_it_gives_the_same_views(load, name, saved):
 def test_numbers_as_people_spell_them_give_the_same_views(load, spelled):
     text, options = TEXTS["matrices.txt"]
     assert load(spelled(text), **options) == load(text, **options)
+
+
+@pytest.mark.parametrize("count", [1, 12])
+def test_a_detector_at_the_rotation_axis_is_reported(load, count):
+    sine, cosine = np.sin(np.arange(count) / 2), np.cos(np.arange(count) / 2)
+    zero = 0 * sine
+    source, u = [500 * sine, -500 * cosine, zero], [cosine, sine, zero]
+    vectors = np.column_stack([*source, zero, zero, zero, *u, zero, zero, zero + 1])
+    with pytest.warns(UserWarning, match="rays end at the detector"):
+        load(as_text(vectors), shape=(5, 8), layout="cone_vec")
+    vectors[:, 3:6] = -0.2 * vectors[:, :3]
+    with warnings.catch_warnings(action="error"):
+        load(as_text(vectors), shape=(5, 8), layout="cone_vec")

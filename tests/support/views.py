@@ -40,6 +40,12 @@ def as_text(table, separator=" "):
     return "".join(separator.join(map(repr, row)) + "\n" for row in np.asarray(table).tolist())
 
 
+def item(**tags):
+    dataset = Dataset()
+    dataset.update(tags)
+    return dataset
+
+
 def write_radiograph(path, values, photometric="MONOCHROME2", bits=12, **tags):
     dataset = Dataset()
     dataset.SOPClassUID, dataset.Modality = XRayAngiographicImageStorage, "XA"

@@ -13,7 +13,7 @@ from defusedxml import DefusedXmlException, ElementTree
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, ParallelGeometry, View
-from dpt.geometry._steps import all_parallel, middle_of
+from dpt.geometry._steps import all_parallel
 from dpt.io._common.geometry_options import GeometryOptions, check_options
 from dpt.io._common.number_tables import number
 from dpt.io._common.shapes import check_view_count
@@ -154,7 +154,7 @@ def _parameters_from_view(view: View) -> dict[str, float]:
     gantry = np.degrees(np.arctan2(axes[0, 2], axes[2, 2]))
     rest = _rotation(1, gantry).T @ axes
     angles = (gantry, *np.degrees(np.arctan2(-rest[(1, 0), (2, 1)], rest[(2, 0), (2, 0)])))
-    middle = middle_of(view) @ axes
+    middle = view.centre_mm @ axes
     if isinstance(view, DetectorGeometry):
         source = view.source_mm @ axes
         distance = source[2] - middle[2]

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dpt._arguments import ceil_div
 from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
-from dpt.geometry import View
+from dpt.geometry import DetectorGeometry, View, view_to_matrix
+from dpt.geometry._matrices import common_target
+from dpt.geometry._steps import facing
 from dpt.geometry._views import views_of_any_shape
 from dpt.io._common.geometry_options import GeometryOptions, check_options
 from dpt.io._common.npy_files import read_npy
@@ -52,6 +55,29 @@ def read_views(path: PathLike, options: GeometryOptions) -> tuple[tuple[View, ..
     return views, notices
 
 
+@np.errstate(all="ignore")
+def describe_virtual_detector(views: Sequence[View]) -> list[str]:
+    """Return a notice if the detector lies at the rotation axis, where ASTRA's users often put it."""
+    cones = [view for view in views[:: ceil_div(len(views), 16)] if isinstance(view, DetectorGeometry)]
+    try:
+        axis = common_target(np.array([view_to_matrix(view) for view in cones]))
+        normals = [facing(view) for view in cones]
+    except (ContractError, np.linalg.LinAlgError):
+        return []
+    # Views whose central rays do not cross are judged by the origin, about which such tools build a scan.
+    point = np.zeros(3) if axis is None else axis
+    if not cones or not all(
+        abs(normal @ (view.origin_mm - point)) < 0.01 * normal @ np.subtract(view.origin_mm, view.source_mm)
+        for view, normal in zip(cones, normals, strict=True)
+    ):
+        return []
+    return [
+        "the detector passes through the middle of the scene; rays end at the detector, so render, simulate "
+        "and register miss what lies behind it; move it back, with its pitch scaled alike (reconstruct does "
+        "so itself)"
+    ]
+
+
 def load_views(
     path: PathLike,
     *,
@@ -85,7 +111,7 @@ def load_views(
         layout=layout,
     )
     views, notices = read_views(path, options)
-    warn_of(path, notices)
+    warn_of(path, notices + describe_virtual_detector(views))
     return views
 
 

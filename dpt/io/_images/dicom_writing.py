@@ -15,10 +15,12 @@ from pydicom.valuerep import format_number_as_ds
 from dpt._version import __version__
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View
-from dpt.geometry._steps import facing, middle_of
+from dpt.geometry._steps import facing
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
 from dpt.io._common.geometry_options import GeometryOptions
-from dpt.io._geometry.dicom_views import LETTERS, tagged_views
+from dpt.io._geometry.dicom_views import read_dicom_views
+from dpt.io._geometry.frame_tags import FrameTags
+from dpt.io._geometry.patient_directions import spell_direction
 
 # Tags that an angiographic image must have, if only empty.
 _EMPTY_TAGS = (
@@ -28,11 +30,6 @@ _EMPTY_TAGS = (
 )
 
 
-def _spell_direction(direction: Sequence[float]) -> str:
-    order = np.argsort(-np.abs(direction), kind="stable")
-    return "".join(LETTERS[axis][int(direction[axis] > 0)] for axis in order if abs(direction[axis]) > 0.05)
-
-
 def _format_decimals(*numbers: float) -> list[str]:
     return [format_number_as_ds(round(float(number), 9) + 0.0) for number in numbers]
 
@@ -40,7 +37,7 @@ def _format_decimals(*numbers: float) -> list[str]:
 def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
     """Set the standard tags for other programs. Angles are set only if they give the views back."""
     first = views[0]
-    dataset.PatientOrientation = [_spell_direction(first.u), _spell_direction(first.v)]
+    dataset.PatientOrientation = [spell_direction(first.u), spell_direction(first.v)]
     if not all(np.allclose(view.spacing_mm, first.spacing_mm) for view in views):
         return
     dataset.ImagerPixelSpacing = _format_decimals(*first.spacing_mm[::-1])
@@ -52,7 +49,7 @@ def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
         return
     if len(cones) < len(views):
         return
-    far = beams[0] @ (middle_of(first) - sources[0])
+    far = beams[0] @ (first.centre_mm - sources[0])
     dataset.DistanceSourceToDetector = _format_decimals(far)
     # The isocentre is where the beams cross. One beam does not fix it: the point nearest the origin serves.
     turned = beams - beams.mean(axis=0)
@@ -72,10 +69,10 @@ def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
         if np.abs(turned).max() > 1e-6:
             tags.PositionerMotion = "DYNAMIC"
             setattr(tags, f"{name}Increment", _format_decimals(*(angles - angles[0])))
-    trial = Dataset({**dict(dataset.items()), **dict(tags.items())})
+    trial = [FrameTags([tags, dataset])] * len(views)
     isocentre = GeometryOptions(isocentre_mm=tuple(sources[0] + near * beams[0]))
     try:
-        again = tagged_views(trial, (len(views), *first.shape), first.spacing_mm, isocentre)[0]
+        again = read_dicom_views(trial, first.shape, isocentre)[0]
     except ContractError:
         return
     corners = ((0, 0, first.shape[0]), (0, first.shape[1], 0))

@@ -25,10 +25,11 @@ class Frames:
         views: One per frame, if the file gives them.
         views_are_whole: Whether they were stored as they are, so that the caller's options change nothing.
         missing: The keywords that would complete the file's geometry.
-        view_notices: Notices that lapse when the views come from elsewhere.
+        view_notices: Notices that lapse when the views come from elsewhere. Without views, why not.
         spacing_mm: (column pitch, row pitch), if stated.
         detector_origin_mm: The origin of an ITK image, which RTK's geometry refers to.
         number: DICOM's InstanceNumber, which orders the files of a series.
+        mask: Shaped like `values`, and False where the file says that a pixel is no measurement.
     """
 
     values: NDArray
@@ -41,6 +42,7 @@ class Frames:
     detector_origin_mm: tuple[float, ...] | None = None
     number: int | None = None
     notices: list[str] = field(default_factory=list)
+    mask: NDArray[np.bool_] | None = None
 
 
 def as_stack(values: NDArray) -> NDArray:

@@ -1,43 +1,48 @@
-"""The pixels of DICOM radiographs, and what they say about the beam."""
+"""Reading a DICOM radiograph: its values, its mask and its views."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset
-from pydicom.pixels import apply_modality_lut
 
 from dpt.contracts import ContractError
-from dpt.io._common.dicom_files import frame_tag, frames_shape, open_dicom, without_pydicom_warnings
-from dpt.io._common.dicom_pixels import check_has_pixels, stored_pixels
+from dpt.io._common.dicom_files import frames_shape, ignore_pydicom_warnings, open_dicom, storage_class
+from dpt.io._common.dicom_pixels import check_has_pixels, decode_pixels
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
 from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.shapes import check_view_count
-from dpt.io._geometry.dicom_views import tagged_pitch, tagged_views
+from dpt.io._geometry.dicom_views import read_dicom_views, read_pitch
+from dpt.io._geometry.frame_tags import FrameTags, read_frame_tags
+from dpt.io._images.dicom_masks import read_mask
+from dpt.io._images.dicom_values import describe_processing, grows_with_beam, interpret_values, rescale
 from dpt.io._images.frames import Frames, restore_saved_frames, to_grey
 
-_SLICES = ("CT", "MR", "PT", "US", "SEG")
-# These are shown as the beam is, bone dark. The rest are shown as film is, bone bright.
-_FLUOROSCOPY = ("XA", "RF")
+_NOT_PROJECTIONS = ("CT", "MR", "PT", "US", "SEG", "RTDOSE")
 
 
-def _stored_values(dataset: Dataset, notices: list[str]) -> NDArray:
-    check_has_pixels(dataset)
-    modality = str(dataset.get("Modality", ""))
-    if modality in _SLICES:
-        raise ContractError(f"its Modality is {modality}; a radiograph (DX, CR, XA, RF) is needed")
-    shape = frames_shape(dataset)
-    check_view_count(shape[0])
-    if dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
+def _check_is_radiograph(dataset: Dataset) -> None:
+    tags, kind = FrameTags([dataset]), storage_class(dataset)
+    if (modality := tags.word("Modality")) in _NOT_PROJECTIONS:
+        raise ContractError(f"its Modality is {modality}; a radiograph (DX, CR, XA, RF, RTIMAGE) is needed")
+    if kind.startswith(("X-Ray 3D", "Breast Tomosynthesis")):
+        raise ContractError(f"it holds reconstructed slices ({kind}); a radiograph is needed")
+    if modality == "RTIMAGE" and (content := {"FLUENCE", "BLANK"}.intersection(tags.words("ImageType"))):
+        raise ContractError(f"its ImageType is {content.pop()}; an image of the patient is needed")
+    if tags.word("PhotometricInterpretation") == "PALETTE COLOR":
         raise ContractError("it is in palette colour; a grey image is needed")
+
+
+def _decode(dataset: Dataset, notices: list[str]) -> NDArray:
     if dataset.get("SamplesPerPixel", 1) == 3:
-        return to_grey(dataset.pixel_array, notices).reshape(shape)
-    return stored_pixels(dataset)
+        return to_grey(dataset.pixel_array, notices).reshape(frames_shape(dataset))
+    return decode_pixels(dataset)
 
 
-def _own_record(dataset: Dataset) -> str | None:
+def _find_saved_record(dataset: Dataset) -> str | None:
     try:
         value = dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR)[0x01].value
     except KeyError:
@@ -46,61 +51,52 @@ def _own_record(dataset: Dataset) -> str | None:
     return value.decode("ascii").rstrip("\0 ") if isinstance(value, bytes) else str(value)
 
 
-def _meaning(dataset: Dataset, notices: list[str]) -> tuple[bool, bool]:
-    """Return whether the stored values are linear in the beam, and whether they grow with it."""
-    relationship = str(frame_tag(dataset, 0, "PixelIntensityRelationship") or "")
-    sign = frame_tag(dataset, 0, "PixelIntensityRelationshipSign")
-    if sign:
-        return relationship == "LIN", sign > 0
-    bone_dark = dataset.get("Modality") in _FLUOROSCOPY
-    usually_grows = bone_dark == (dataset.get("PhotometricInterpretation") != "MONOCHROME1")
-    lacking = "the file has no PixelIntensityRelationshipSign"
-    if relationship in ("LIN", "LOG"):
-        if not usually_grows:
-            notices.append(
-                f"{lacking}; its values are taken to grow with the beam, although bone would then be "
-                f"{'bright' if bone_dark else 'dark'} on display; if they do not, give `pixels`"
-            )
-        return relationship == "LIN", True
-    notices.append(
-        f"{lacking}; bone is taken to be {'dark' if bone_dark else 'bright'} on display, as is usual for its "
-        "modality"
-    )
-    return False, usually_grows
-
-
-def _frames(dataset: Dataset, as_stored: bool) -> Frames:
+def _read_values(dataset: Dataset, tags: Sequence[FrameTags], as_stored: bool) -> Frames:
     notices: list[str] = []
-    values = _stored_values(dataset, notices)
-    if record := _own_record(dataset):
-        # Another program may have stored the same picture the other way up, and kept the private tag.
-        inverted = dataset.get("PhotometricInterpretation") == "MONOCHROME1" and _meaning(dataset, [])[1]
-        return restore_saved_frames(np.invert(values) if inverted else values, record)
-    if as_stored:
-        return Frames(apply_modality_lut(values, dataset), notices=notices)
-    linear, grows = _meaning(dataset, notices)
-    if dataset.get("ModalityLUTSequence") and frame_tag(dataset, 0, "PixelIntensityRelationship") == "LOG":
-        # The table of a logarithmic image leads back to values proportional to the beam.
-        return Frames(apply_modality_lut(values, dataset), "counts", notices=notices)
-    if not linear:
-        return Frames(values, "log_counts" if grows else "scaled_depth", notices=notices)
-    if not grows:
-        bits = int(dataset.BitsStored) - int(dataset.PixelRepresentation)
-        return Frames((2**bits - 1) - values.astype(np.int64), "counts", notices=notices)
-    return Frames(apply_modality_lut(values, dataset), "counts", notices=notices)
+    stored = _decode(dataset, notices)
+    if record := _find_saved_record(dataset):
+        # Another program may have stored the same picture inverted, and kept the private tag.
+        inverted = dataset.get("PhotometricInterpretation") == "MONOCHROME1" and grows_with_beam(tags[0], [])
+        return restore_saved_frames(np.invert(stored) if inverted else stored, record)
+    values, pixels = (
+        (rescale(stored, dataset, tags), None)
+        if as_stored
+        else interpret_values(stored, dataset, tags, notices)
+    )
+    notices += describe_processing(tags[0])
+    return Frames(values, pixels, mask=read_mask(tags, stored, notices), notices=notices)
 
 
-def read_dicom(path: Path, options: GeometryOptions, as_stored: bool, placed: bool) -> Frames:
-    with without_pydicom_warnings():
-        dataset = open_dicom(path, pixels=True)
+def read_dicom(
+    path: Path, options: GeometryOptions, as_stored: bool, with_views: bool, *, header_only: bool = False
+) -> Frames:
+    """Read a file. With `as_stored`, the values are only rescaled, and the caller says what they measure.
+
+    With `header_only`, the values are FP32 zeros that take no memory, and nothing is said about them.
+    """
+    with ignore_pydicom_warnings():
+        dataset = open_dicom(path, pixels=not header_only)
         if dataset is None:
             raise ContractError("it is truncated, or is not DICOM")
-        frames = _frames(dataset, as_stored)
+        if not header_only:
+            check_has_pixels(dataset)
+        _check_is_radiograph(dataset)
+        shape = frames_shape(dataset)
+        check_view_count(shape[0])
+        tags = read_frame_tags(dataset, shape[0])
+        if header_only:
+            blank, record = np.broadcast_to(np.float32(0), shape), _find_saved_record(dataset)
+            frames = restore_saved_frames(blank, record) if record else Frames(blank)
+        else:
+            frames = _read_values(dataset, tags, as_stored)
         frames.number = number if isinstance(number := dataset.get("InstanceNumber"), int) else None
         if frames.views is None:
-            frames.spacing_mm = tagged_pitch(dataset, frames.notices)
-        if frames.views is None and placed:
-            frames.views, frames.missing, frames.view_notices = tagged_views(
-                dataset, frames.values.shape, frames.spacing_mm, options
-            )
+            # A pitch that changes between frames cannot complete a geometry file.
+            notices: list[str] = []
+            pitches = {read_pitch(each, notices) for each in tags}
+            frames.spacing_mm = pitches.pop() if len(pitches) == 1 else None
+            if options.spacing_mm is None:
+                frames.notices += dict.fromkeys(notices)
+            if with_views:
+                frames.views, frames.missing, frames.view_notices = read_dicom_views(tags, shape[1:], options)
     return frames

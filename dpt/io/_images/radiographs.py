@@ -22,8 +22,8 @@ from dpt.io._common.geometry_options import (
     missing_for_view,
     quote_names,
 )
-from dpt.io._common.reading import PathLike, existing_path, reading
-from dpt.io._geometry.view_files import read_views
+from dpt.io._common.reading import PathLike, existing_path, reading, warn_of
+from dpt.io._geometry.view_files import describe_virtual_detector, read_views
 from dpt.io._images.depths import PIXELS, to_depths
 from dpt.io._images.frame_files import read_frames
 from dpt.io._images.frames import Frames
@@ -40,12 +40,15 @@ class Radiograph:
         views: One per frame, or None if something is missing. The last notice then names it.
         notices: What the reader assumed or had to do, in sentences.
         missing: The arguments of `load_radiograph` that would complete the view, if there is none.
+        mask: Shaped like `depths`, and False where the file marks a shutter, a collimator or padding; None
+            if it marks none. Pass it to `dpt.register` as `masks`.
     """
 
     depths: NDArray[np.float32] = field(repr=False)
     views: tuple[View, ...] | None = field(repr=False)
     notices: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
+    mask: NDArray[np.bool_] | None = field(default=None, repr=False)
 
 
 def read_reference(name: str, given: ReferenceImages) -> NDArray | None:
@@ -81,7 +84,15 @@ def resolve_views(
 
 def describe_missing(frames: Frames) -> str:
     tags = f"{quote_names(*frames.missing)}, or " if frames.missing else ""
-    return f"the view is not known; give {tags}a file as `geometry`"
+    reason = "".join(f": {notice}" for notice in frames.view_notices)
+    return f"the view is not known{reason}; give {tags}a file as `geometry`"
+
+
+def _limit_masked_values(values: NDArray, mask: NDArray[np.bool_]) -> NDArray:
+    """Keep masked values within the range of the others, lest they set the open beam or the scale."""
+    measured = values[mask]
+    highest = np.percentile(measured, 99.9, method="higher")
+    return np.where(mask, values, np.clip(values, measured.min(), highest))
 
 
 def _add_carm_views(frames: Frames, options: GeometryOptions) -> None:
@@ -138,12 +149,18 @@ def read_radiographs(
         if geometry is not None and views is not None:
             if len(views) != total and (len(views), len(files)) != (1, 1):
                 raise ContractError(f"{geometry}: it has {len(views)} views, but there are {total} frames")
+            notices = notices + describe_virtual_detector(views)
             views = views * count if len(views) == 1 else views[first : first + count]
+        if frames.mask is not None and pixels != "depth":
+            frames.values = _limit_masked_values(frames.values, frames.mask)
         with reading(path):
             depths = to_depths(frames.values, pixels or frames.pixels, *fields, frames.notices).depths
         if views is None:
             notices = [describe_missing(frames)]
-        images.append(Radiograph(depths, views, (*frames.notices, *notices), () if views else frames.missing))
+        notices = frames.notices + notices
+        # Assumptions are routine for images, and are only listed. What a file says in vain is not routine.
+        warn_of(path, [notice for notice in notices if "not applied" in notice])
+        images.append(Radiograph(depths, views, tuple(notices), () if views else frames.missing, frames.mask))
         first += count
     return images
 
@@ -168,7 +185,8 @@ def load_radiograph(
     """Read a DICOM (DX, CR, XA, RF, RT Image), TIFF, PNG, JPEG, MetaImage, NRRD or .npy image as depths.
 
     A keyword takes the place of the tag that says the same. An image without tags gets a view from
-    `angles_deg`, `spacing_mm` and both distances.
+    `angles_deg`, `spacing_mm` and both distances. Whatever the file says and dpt does not apply is given
+    as a warning, and is among the result's `notices` with all that was assumed.
 
     Args:
         path: The image.
@@ -183,7 +201,8 @@ def load_radiograph(
         source_to_isocentre_mm: As for `carm_view`.
         angles_deg: (primary, secondary), as for `carm_view`.
         isocentre_mm: A world point that the beam is aimed at, such as the volume's centre. It places views
-            that come from angles (by default at the origin), and settles which way a matrix looks.
+            that come from angles (by default at the origin), and settles which way a matrix looks. An RT
+            Image's own isocentre stands unless `angles_deg` is given too.
         detector_origin_mm: As for `load_views`.
         layout: As for `load_views`.
         in_front_mm: As for `load_views`. By default `isocentre_mm`.

@@ -1,0 +1,34 @@
+"""DICOM's letters for directions in the patient (PS3.3 C.7.6.1.1.1), as vectors in LPS."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dpt._arguments import Floats
+from dpt.io._geometry.frame_tags import FrameTags
+
+AXES = dict(zip("LPHRAF", np.vstack([np.eye(3), -np.eye(3)]), strict=True))
+# A quadruped's directions along the trunk. Those of its limbs and head have no fixed axis.
+_QUADRUPED = {"LE": "L", "RT": "R", "CR": "H", "CD": "F", "D": "P", "V": "A"}
+
+
+def spell_direction(direction: ArrayLike) -> str:
+    """Return the letters for a unit vector, the main one first."""
+    parts = {letter: axis @ direction for letter, axis in AXES.items()}
+    return "".join(letter for letter in sorted(parts, key=lambda key: -parts[key]) if parts[letter] > 0.05)
+
+
+def read_orientation(tags: FrameTags) -> Floats | None:
+    """Return rough unit vectors along the rows and down the columns, (2, 3), or None if they are unknown."""
+    words = tags.words("PatientOrientation")
+    if tags.word("AnatomicalOrientationType") == "QUADRUPED":
+        words = [re.sub("LE|RT|CR|CD|.", lambda term: _QUADRUPED.get(term[0], "?"), word) for word in words]
+    if len(words) != 2 or not all(re.fullmatch("[LPHRAF]+", word) for word in words):
+        return None
+    directions = np.array(
+        [sum(AXES[letter] / 2**place for place, letter in enumerate(word)) for word in words]
+    )
+    return directions / np.linalg.norm(directions, axis=1, keepdims=True)
