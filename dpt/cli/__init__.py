@@ -13,8 +13,9 @@ import threading
 import warnings
 from collections.abc import Sequence
 
-from dpt._version import __version__
+from dpt import __version__
 from dpt.cli import _backends, _demo, _info, _reconstruct, _register, _render
+from dpt.cli._messages import with_flags
 from dpt.cli._parsers import Parser
 from dpt.contracts import ContractError, NumericalError
 
@@ -50,17 +51,17 @@ def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     log, handler = logging.getLogger("dpt"), logging.StreamHandler()
-    level, hook = log.level, sys.unraisablehook
+    level, hook, arguments = log.level, sys.unraisablehook, argparse.Namespace()
     try:
         sys.unraisablehook = _repeat_lost_interrupt
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         arguments = _parser().parse_args(argv)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("notice", message)
+            warnings.showwarning = lambda message, *_, **__: _say("notice", with_flags(message, arguments))
             return arguments.run(arguments) or 0
     except (ContractError, NumericalError, OSError, ImportError) as error:
-        _say("error", error)
+        _say("error", with_flags(error, arguments))
     except MemoryError as error:
         _say("error", f"out of memory. {error}")
     except KeyboardInterrupt:

@@ -12,8 +12,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    from dpt import get_num_threads
     from dpt._runtime.devices import resolve_device
-    from dpt._runtime.threads import get_num_threads
     from dpt.backends import Backend, Coverage, Formula, coverage
     from dpt.backends._table import choose
 

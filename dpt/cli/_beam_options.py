@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
-    from dpt._spectrum import Spectrum
+    from dpt import Spectrum
 
 
 def _filter(text: str) -> tuple[str, float]:
@@ -27,7 +27,7 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
     )
     source = group.add_mutually_exclusive_group()
     source.add_argument("--kvp", type=float, metavar="KV", help="the peak voltage of a tungsten tube")
-    source.add_argument("--spectrum", metavar="FILE", help="two columns: keV, and photons a pixel")
+    source.add_argument("--spectrum", metavar="FILE", help="two columns: keV, and photons per pixel")
     group.add_argument(
         "--filter",
         type=_filter,
@@ -36,7 +36,10 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
         help="all that the tube's beam passes through; repeat it for several (default: Al:2.5)",
     )
     group.add_argument(
-        "--photons", type=float, metavar="N", help="a pixel in the open beam (default: 100000, or the file's)"
+        "--photons",
+        type=float,
+        metavar="N",
+        help="per pixel in the open beam (default: 100000, or the file's)",
     )
     group.add_argument("--seed", type=int, metavar="N", help="adds quantum noise, the same for the same seed")
     group.add_argument("--detector", choices=("integrating", "counting"), help="default: integrating")
@@ -50,7 +53,7 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
 
 def spectrum_from(arguments: argparse.Namespace) -> "Spectrum | None":
     """Return the spectrum that the flags describe, or None for a single energy."""
-    from dpt._spectrum import Spectrum
+    from dpt import Spectrum
     from dpt.io import load_spectrum
 
     if arguments.kvp is not None:

@@ -26,10 +26,14 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    import numpy as np
+    from PIL import Image
+
     import dpt
-    from dpt.cli._pictures import radiograph_pictures, save_picture, side_by_side
-    from dpt.geometry._framing import framing_views
+    from dpt._whole_files import whole_files
+    from dpt.geometry import framing_views
     from dpt.io import load_demo_ct
+    from dpt.plot import tone_map
 
     folder = Path(arguments.output)
     if folder.exists() and not folder.is_dir():
@@ -41,11 +45,10 @@ def _run(arguments: argparse.Namespace) -> None:
         for name, (angle, mirror) in NAMED_VIEWS.items()
         if name != "pa"
     }
-    pictures = dict(
-        zip(views, map(radiograph_pictures, dpt.render(volume, list(views.values()))), strict=True)
-    )
-    pictures["chest"] = side_by_side(list(pictures.values()))
-    for name, picture in pictures.items():
-        save_picture(picture, folder / f"{name}.png")
+    ap, lateral = map(tone_map, dpt.render(volume, list(views.values())))
+    pictures = {"ap": ap, "lateral": lateral, "chest": np.hstack([ap, np.pad(lateral, ((0, 0), (8, 0)))])}
+    with whole_files([folder / f"{name}.png" for name in pictures]) as drafts:
+        for picture, draft in zip(pictures.values(), drafts, strict=True):
+            Image.fromarray(picture).save(draft)
     print(f"Wrote {', '.join(f'{name}.png' for name in pictures)} in {folder}.\n{_CREDIT}")
     print("For a CT of your own: dpt render CT -o image.png")

@@ -1,25 +1,21 @@
 """What `dpt info` says of each kind of thing, as labelled lines."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats
+from dpt import Spectrum
 from dpt.geometry import DetectorGeometry, View, se3_log
 from dpt.geometry._placement import why_all_rays_miss
-from dpt.geometry._steps import middle_of
-from dpt.io._volumes.volume_headers import UNIT_NAMES, is_sheared
 from dpt.volumes import GridSpec, Volume, looks_like_hu
-
-if TYPE_CHECKING:
-    from dpt._spectrum import Spectrum
 
 Lines = list[tuple[str, str]]
 
 _TOWARDS = (("right", "left"), ("anterior", "posterior"), ("inferior", "superior"))
 _MOST_VIEWS_CHECKED = 16
+# Less is only the rounding in a header.
+_LEAST_SHEAR_DEG = 0.006
 
 
 def _number(value: float) -> str:
@@ -44,15 +40,15 @@ def _orientation(grid: GridSpec) -> str:
     nearest = np.abs(axes).argmax(axis=0)
     words = [_TOWARDS[world][int(axes[world, index] > 0)] for index, world in enumerate(nearest)]
     text = f"{''.join(word[0].upper() for word in words)} (x, y and z grow towards {', '.join(words)})"
-    if is_sheared(grid.affine):
-        shear = np.degrees(np.arcsin(np.abs(axes.T @ axes - np.eye(3)).max()))
+    shear = np.degrees(np.arcsin(np.abs(axes.T @ axes - np.eye(3)).max()))
+    if shear > _LEAST_SHEAR_DEG:
         return f"{text}, sheared by {shear:.3g} degrees"
     oblique = np.degrees(np.arccos(min(np.abs(axes).max(axis=0).min(), 1)))
     return f"{text}, oblique by {oblique:.3g} degrees" if oblique > 0.05 else text
 
 
 def describe_volume(volume: Volume, *, sized: bool = True) -> Lines:
-    """`sized` is False when the voxel size is a stand-in."""
+    """`sized` is False when the voxel size is a placeholder."""
     grid, values = volume.grid, volume.values
     lines = [("size", f"{' x '.join(map(str, grid.shape[::-1]))} voxels along x, y, z")]
     if sized:
@@ -67,24 +63,24 @@ def describe_volume(volume: Volume, *, sized: bool = True) -> Lines:
     finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
     return [
         *lines,
-        ("units", UNIT_NAMES.get(volume.units, f"unknown{guess}")),
+        ("units", {"hu": "HU", "per_mm": "1/mm"}.get(volume.units, f"unknown{guess}")),
         ("range", f"{_span(finite) if finite.size else 'no finite value'} ({values.dtype})"),
     ]
 
 
-def _beam(view: View) -> Floats:
+def _beam(view: View) -> NDArray:
     if isinstance(view, DetectorGeometry):
         normal = np.cross(view.u, view.v)
-        return normal / np.linalg.norm(normal) * np.copysign(1, normal @ (middle_of(view) - view.source_mm))
+        return normal / np.linalg.norm(normal) * np.copysign(1, normal @ (view.centre_mm - view.source_mm))
     return np.array(view.direction)
 
 
 def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
-    """`sized` is False when the detector's size and pitch are stand-ins."""
+    """`sized` is False when the detector's size and pitch are placeholders."""
     cones = [view for view in views if isinstance(view, DetectorGeometry)]
     beam = "cone" if len(cones) == len(views) else "cone and parallel" if cones else "parallel"
     lines = [("views", f"{len(views)}, {beam} beam")]
-    first, of_first = views[0], " in the first view" * (len(views) > 1)
+    first, of_first = views[0], " in the first view" if len(views) > 1 else ""
     if len(views) > 1:
         beams = np.array([_beam(view) for view in views])
         turns = np.arctan2(
@@ -101,7 +97,7 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
     lines += [
         (
             "detector",
-            f"{rows} rows x {columns} columns, centred at {_point(middle_of(first))} mm",
+            f"{rows} rows x {columns} columns, centred at {_point(first.centre_mm)} mm",
         ),
         ("pixel size", f"{_by(first.spacing_mm)} mm (columns, rows)"),
         (
@@ -110,7 +106,7 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
         ),
     ]
     if cones:
-        distances = [float((middle_of(view) - view.source_mm) @ _beam(view)) for view in cones]
+        distances = [float((view.centre_mm - view.source_mm) @ _beam(view)) for view in cones]
         lines.append(("distance", f"{_span(distances)} mm from the source to the detector's plane"))
     return lines
 
@@ -118,29 +114,30 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
 def describe_images(depths: NDArray, noun: str) -> Lines:
     count, rows, columns = depths.shape
     return [
-        ("size", f"{count} {noun}{'s' * (count != 1)} of {rows} rows x {columns} columns"),
+        ("size", f"{count} {noun}{'' if count == 1 else 's'} of {rows} rows x {columns} columns"),
         ("range", f"{_span(depths)} (optical depth)"),
     ]
 
 
-def describe_poses(poses: Floats) -> Lines:
+def describe_poses(poses: NDArray) -> Lines:
     stack = poses.reshape(-1, 4, 4)
     rotation = se3_log(stack[0])[3:]
     angle = float(np.linalg.norm(rotation))
     about = f" about {_point(np.round(rotation / angle, 4))}" if angle > 1e-12 else ""
+    several = [("poses", f"{len(stack)}; the first follows")] if len(stack) > 1 else []
     return [
-        *[("poses", f"{len(stack)}; the first follows")] * (len(stack) > 1),
+        *several,
         ("rotation", f"{_number(np.degrees(angle))} degrees{about}"),
         ("translation", f"{_point(stack[0, :3, 3])} mm"),
     ]
 
 
-def describe_spectrum(spectrum: "Spectrum") -> Lines:
+def describe_spectrum(spectrum: Spectrum) -> Lines:
     energies = spectrum.energies_kev
     return [
         ("energies", f"{energies.size}, {_span(energies)} keV"),
         ("mean energy", f"{np.average(energies, weights=spectrum.photons):.4g} keV"),
-        ("photons", f"{_number(spectrum.photons.sum())} a pixel"),
+        ("photons", f"{_number(spectrum.photons.sum())} per pixel"),
     ]
 
 
@@ -149,7 +146,7 @@ def describe_structures(structures: dict[str, tuple[int, ...]]) -> Lines:
     return [("ids", f"{len(ids)}, {_span(ids)}"), ("names", ", ".join(structures))]
 
 
-def describe_sight(grid: GridSpec, views: Sequence[View], poses: Floats) -> Lines:
+def describe_sight(grid: GridSpec, views: Sequence[View], poses: NDArray) -> Lines:
     """Say whether the views see the volume, judging by a few spread along them."""
     checked = np.unique(np.linspace(0, len(views) - 1, _MOST_VIEWS_CHECKED).round().astype(int))
     whole = True
@@ -159,5 +156,5 @@ def describe_sight(grid: GridSpec, views: Sequence[View], poses: Floats) -> Line
             return [("in view", f"no; all rays of view {index} miss the volume: {reason}")]
         places = view.project(grid.corners_mm @ pose[:3, :3].T + pose[:3, 3])
         whole &= bool((places >= -0.5).all() and (places <= np.subtract(view.shape, 0.5)).all())
-    sample = f", in the {len(checked)} views checked" * (len(checked) < len(views))
+    sample = f", in the {len(checked)} views checked" if len(checked) < len(views) else ""
     return [("in view", f"{'the whole volume' if whole else 'part of the volume'}{sample}")]

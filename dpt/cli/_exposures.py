@@ -2,24 +2,21 @@
 
 import argparse
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import dpt
-from dpt._arguments import Floats
-from dpt._spectrum import Spectrum
+from dpt import Spectrum
+from dpt.cli._messages import collect_warnings
 from dpt.cli._progress import progress_bar
 from dpt.contracts import ContractError
-from dpt.geometry import View
-from dpt.geometry._placement import MissWarning, why_all_rays_miss
-from dpt.geometry._views import as_views
+from dpt.geometry import MissWarning, View
+from dpt.geometry._placement import why_all_rays_miss
 from dpt.volumes import GridSpec, Volume, looks_like_hu
 
-# Each batch prepares the volume anew, so it must hold enough rays to be worth that.
-_RAYS_A_BATCH = 2**21
 # Finding out why a view misses is slow, so only so many are asked.
 _VIEWS_ASKED = 8
 # Attenuation is seldom higher, and a CT in HU is seldom so even.
@@ -27,7 +24,7 @@ _MOST_PER_MM = 5.0
 _HALF_AIR_HU = -500
 
 
-def _relative(values: NDArray, low: float, high: float) -> NDArray[np.float32]:
+def _scale_above_air(values: NDArray, low: float, high: float) -> NDArray[np.float32]:
     # Scanners often store air as a noisy level well above zero.
     air = float(np.percentile(values[::2, ::2, ::2].astype(np.float32), 10))
     air = air if air < high else low if low < high else 0.0
@@ -61,14 +58,18 @@ def with_units(volume: Volume, path: str, *, any_will_do: bool, spectral: bool =
         reading, units = "they are read as attenuation in 1/mm", "per_mm"
     # Unsigned numbers cannot hold the HU of air, or of fat.
     elif (any_will_do and _HALF_AIR_HU < low < high) or (values.dtype.kind in "bu" and high > 0):
-        reading, units, values = "the image shows relative depths", "per_mm", _relative(values, low, high)
+        reading, units, values = (
+            "the image shows relative depths",
+            "per_mm",
+            _scale_above_air(values, low, high),
+        )
     else:
         reading, units = "they are read as HU, in which 0 is water", "hu"
     warnings.warn(f"{doubt}; {reading} (see --units)", stacklevel=1)
     return Volume(values, volume.grid, units)
 
 
-def _explain_misses(grid: GridSpec, views: Sequence[View], poses: Floats, *, may_be_blank: bool) -> None:
+def _explain_misses(grid: GridSpec, views: Sequence[View], poses: NDArray, *, may_be_blank: bool) -> None:
     """Refuse a geometry that gives nothing but blanks. In a helix, some blank views are to be expected."""
     spread = np.unique(np.linspace(0, len(views) - 1, _VIEWS_ASKED).round().astype(int))
     reasons = {index: why_all_rays_miss(grid, views[index], poses[index]) for index in spread}
@@ -78,55 +79,28 @@ def _explain_misses(grid: GridSpec, views: Sequence[View], poses: Floats, *, may
     warnings.warn(f"some views miss the volume{example}", stacklevel=1)
 
 
-def _in_batches(views: Sequence[View], make: Callable[[slice], NDArray]) -> NDArray[np.float32]:
-    images = np.empty((len(views), *views[0].shape), np.float32)
-    batch = max(_RAYS_A_BATCH // views[0].pixels, 1)
-    with progress_bar("rendering", len(views), unit="view") as report:
-        for first in range(0, len(views), batch):
-            images[first : first + batch] = make(slice(first, first + batch))
-            report(min(first + batch, len(views)))
-    return images
-
-
-def _batch_seed(seed: int | None, first_view: int) -> int | None:
-    """Batches must not repeat one another's noise. The first keeps the seed, to agree with `dpt.simulate`."""
-    if seed is None or first_view == 0:
-        return seed
-    return int(np.random.SeedSequence([seed, first_view]).generate_state(1, np.uint64)[0])
-
-
 def expose(
     arguments: argparse.Namespace,
     volume: Volume,
     views: Sequence[View],
-    poses: Floats,
+    poses: NDArray,
     spectrum: Spectrum | None,
 ) -> NDArray[np.float32]:
     """Return (V, rows, columns) of optical depth, or of the detector's signal for --signal."""
-    as_views("the geometry", views)
     options: dict[str, Any] = {
         name: getattr(arguments, name) for name in ("integration", "numerics", "device", "backend")
     }
     if arguments.samples is not None:
         options["samples_per_ray"] = arguments.samples
     detector = arguments.detector or "integrating"
-    if spectrum is None:
-        volume = Volume(volume.attenuation(), volume.grid, "per_mm")
-
-    def make(part: slice) -> NDArray:
+    with collect_warnings() as caught, progress_bar("rendering", len(views), unit="view") as report:
+        options |= {"pose": poses, "callback": report}
         if spectrum is None:
-            return dpt.render(volume, views[part], poses[part], **options)
-        seed = _batch_seed(arguments.seed, part.start)
-        return dpt.simulate(
-            volume, views[part], spectrum, pose=poses[part], detector=detector, seed=seed, **options
-        )
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        images = _in_batches(views, make)
-    # The jobs warn once a batch, and count views from the batch's start.
-    others = [str(warning.message) for warning in caught if warning.category is not MissWarning]
-    for message in dict.fromkeys(others):
+            images = dpt.render(volume, views, **options)
+        else:
+            images = dpt.simulate(volume, views, spectrum, detector=detector, seed=arguments.seed, **options)
+    others = [warning.message for warning in caught if warning.category is not MissWarning]
+    for message in others:
         warnings.warn(message, stacklevel=1)
     if len(others) < len(caught):
         even = bool(np.ptp(images) <= 1e-6 * images.max())
@@ -137,6 +111,5 @@ def expose(
         return images
     open_beam = spectrum.open_beam(detector)
     # A pixel that no photon reached counts as half of one; without noise, as the least that FP32 holds.
-    half_a_photon = 0.5 * open_beam / spectrum.photons.sum()
-    images[images <= 0] = np.finfo(np.float32).tiny if arguments.seed is None else half_a_photon
-    return np.subtract(np.float32(np.log(open_beam)), np.log(images, out=images), out=images)
+    floor = np.finfo(np.float32).tiny if arguments.seed is None else 0.5 * open_beam / spectrum.photons.sum()
+    return dpt.counts_to_depths(images, open_beam, floor=float(floor), out=images)

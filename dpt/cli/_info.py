@@ -1,6 +1,7 @@
 """`dpt info`: what dpt reads from a file."""
 
 import argparse
+from pathlib import Path
 
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._scene_options import add_scene_options
@@ -39,24 +40,22 @@ def add_parser(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     import textwrap
 
-    from dpt.cli._file_kinds import likely_kinds
-    from dpt.cli._image_files import check_output
+    from dpt import plot
+    from dpt.cli._outputs import check_output, new_figure, save_figure
     from dpt.cli._reports import report_on
-    from dpt.io._common.reading import existing_path
 
-    path = existing_path(arguments.file)
+    path = Path(arguments.file)
     if arguments.output:
-        check_output(arguments.output, [arguments.file], (".png", ".svg", ".pdf"))
-    report = report_on(arguments, [arguments.kind] if arguments.kind else likely_kinds(path, arguments))
+        check_output(arguments.output, (".png", ".svg", ".pdf"))
+    report = report_on(arguments)
     if arguments.output:
-        from dpt.cli._pictures import save_figure
-        from dpt.cli._scene_drawing import draw_scene
-
         if not report.views:
             raise ContractError(
                 f"{path}: there is no geometry to draw{''.join(f'; {n}' for n in report.notices[-1:])}"
             )
-        save_figure(draw_scene(report.views, report.grid, report.pose), arguments.output)
+        figure = new_figure(10, 9)
+        plot.scene(report.views, report.grid, report.pose, ax=figure.subplots(2, 2))
+        save_figure(figure, arguments.output)
         report.lines.append(("drawing", arguments.output))
     elif report.views and report.grid:
         report.lines.append(("drawing", "add -o scene.png to draw the source, the detector and the volume"))

@@ -1,22 +1,25 @@
 """`dpt reconstruct`: from a scan to a volume, and a picture of three slices."""
 
+from __future__ import annotations
+
 import argparse
 import os
+import re
 import time
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dpt.cli._outputs import new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._view_options import add_scan_options, scan_from
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
-    from dpt._reconstruction.job import Progress
+    from dpt import Progress
     from dpt.geometry import View
     from dpt.io import Scan
-    from dpt.volumes import Volume
 
 _PASSED_ON = ("method", "filter", "iterations", "subsets", "regularisation", "device")
 
@@ -78,18 +81,16 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    import dpt
-    from dpt._reconstruction.field_of_view import grid_for
+    import dpt.plot
     from dpt._whole_files import check_writable
     from dpt.cli._progress import progress_bar
     from dpt.io import save_volume
-    from dpt.io._common.reading import suffix
     from dpt.io._volumes.volume_files import check_volume_output
 
     # Under torchrun every process runs this, and the first one speaks and writes.
     leads = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
     output: Path = arguments.output
-    picture = output.with_name(f"{output.name[: -len(suffix(output))]}.png")
+    picture = output.with_name(re.sub(r"(?i)(\.nii\.gz|\.\w+)?$", ".png", output.name, count=1))
     if leads:
         check_volume_output(output)
         check_writable(picture)
@@ -101,15 +102,17 @@ def _run(arguments: argparse.Namespace) -> None:
     scan = scan_from(arguments, arguments.scan)
     for notice in scan.notices if leads else ():
         warnings.warn(f"{arguments.scan}: {notice}", stacklevel=1)
-    views = _found_views(scan, leads) if arguments.find_axis else scan.views
-    grid = grid_for(views, voxel_mm=arguments.voxel_size, sizes=arguments.size, centre_mm=arguments.centre)
+    views = _find_axis(scan, leads) if arguments.find_axis else scan.views
+    grid = dpt.grid_for(
+        views, voxel_mm=arguments.voxel_size, sizes=arguments.size, centre_mm=arguments.centre
+    )
     counts, open_beam = (scan.counts, scan.open_beam) if arguments.method == "poisson" else (None, None)
 
     start = time.perf_counter()
     unit = "view" if arguments.method == "fdk" else "iteration"
     with progress_bar(arguments.method, unit=unit) if leads else nullcontext() as report:
 
-        def show(progress: "Progress") -> None:
+        def show(progress: Progress) -> None:
             if report is not None:
                 report(progress.done, progress.total)
 
@@ -128,7 +131,9 @@ def _run(arguments: argparse.Namespace) -> None:
         return
     seconds = time.perf_counter() - start
     save_volume(volume, output)
-    _save_slices(volume, picture)
+    figure = new_figure(15, 4.8)
+    dpt.plot.slices(volume, ax=figure.subplots(1, 3))
+    save_figure(figure, picture)
     if checkpoint is not None and arguments.checkpoint is None:
         checkpoint.unlink(missing_ok=True)
     size, spacing = (
@@ -145,7 +150,7 @@ def _refuse_clashes(scan: Path, *written: Path | None) -> None:
             raise ContractError(f"{path} is both {taken[path.resolve()]} and {role}; name another file")
 
 
-def _found_views(scan: "Scan", speaks: bool) -> "tuple[View, ...]":
+def _find_axis(scan: Scan, speaks: bool) -> tuple[View, ...]:
     import dpt
 
     axis = dpt.find_axis(scan.depths, scan.views)
@@ -154,32 +159,3 @@ def _found_views(scan: "Scan", speaks: bool) -> "tuple[View, ...]":
             f"The rotation axis is at column {axis.column:.2f}, {axis.shift_pixels:+.2f} from the geometry's"
         )
     return axis.views
-
-
-def _save_slices(volume: "Volume", path: Path) -> None:
-    """Draw the three middle slices to scale, in one window."""
-    import numpy as np
-    from matplotlib.figure import Figure
-
-    from dpt.cli._pictures import save_figure
-
-    grid = volume.grid
-    slices = [volume.values.take(size // 2, axis) for axis, size in enumerate(grid.shape)]
-    low, high = np.percentile(np.concatenate([plane.ravel() for plane in slices]), (0.5, 99.8))
-    first = np.linalg.solve(np.reshape(grid.orientation, (3, 3)), grid.origin_mm)
-    spans = [
-        (o - h / 2, o + h * (n - 0.5))
-        for o, h, n in zip(first, grid.spacing_mm, grid.shape[::-1], strict=True)
-    ]
-    figure = Figure(figsize=(15, 4.8), layout="constrained")
-    panels = figure.subplots(1, 3)
-    for panel, plane, (across, up) in zip(panels, slices, ((0, 1), (0, 2), (1, 2)), strict=True):
-        # A slice of a few rows would be a hairline at true scale.
-        aspect = "equal" if min(plane.shape) > 8 else "auto"
-        extent = (*spans[across], *spans[up])
-        image = panel.imshow(
-            plane, cmap="gray", vmin=low, vmax=high, origin="lower", extent=extent, aspect=aspect
-        )
-        panel.set(xlabel=f"{'xyz'[across]} (mm)", ylabel=f"{'xyz'[up]} (mm)")
-    figure.colorbar(image, ax=panels, label="attenuation (1/mm)")
-    save_figure(figure, path)

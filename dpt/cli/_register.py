@@ -1,12 +1,18 @@
 """`dpt register`: the pose of a CT in X-ray images."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import time
-from contextlib import ExitStack
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dpt._whole_files import check_writable, frame_paths, whole_files
+from dpt.cli._messages import collect_warnings
+from dpt.cli._outputs import new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._view_options import add_radiograph_options, radiographs_from
 from dpt.cli._volume_options import add_volume_options, volume_from
@@ -16,11 +22,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from numpy.typing import NDArray
 
-    from dpt import Registration
+    from dpt import Registration, Volume
     from dpt.geometry import View
     from dpt.io import Radiograph
 
 _PICTURED_VIEWS = 4
+_FILES = ("pose.json", "pose.tfm", "overlay.png")
 
 
 def add_parser(commands: Commands) -> None:
@@ -78,8 +85,8 @@ def add_parser(commands: Commands) -> None:
     add_radiograph_options(parser)
 
 
-def _frames(radiographs: "list[Radiograph]") -> "tuple[list[View], list[tuple[NDArray, ...]]]":
-    """Return the distinct views, and for each moment one image a view."""
+def _group_frames(radiographs: list[Radiograph]) -> tuple[list[View], list[tuple[NDArray, ...]]]:
+    """Return the distinct views, and for each moment one image per view."""
     by_view: dict[View, list[NDArray]] = {}
     for radiograph in radiographs:
         for view, depths in zip(radiograph.views or (), radiograph.depths, strict=True):
@@ -90,57 +97,52 @@ def _frames(radiographs: "list[Radiograph]") -> "tuple[list[View], list[tuple[ND
     return list(by_view), list(zip(*by_view.values(), strict=True))
 
 
-def _masks(paths: list[str] | None, views: int) -> "list[NDArray] | None":
-    from dpt.io._images.radiographs import field_images
+def _load_masks(paths: list[str] | None, views: int) -> list[NDArray] | None:
+    from dpt.io import load_radiograph
 
     if not paths:
         return None
-    masks = [
-        frame != 0 for path in paths if (frames := field_images("mask", path)) is not None for frame in frames
-    ]
+    # A mask needs no view, and a notice that it has none would mislead.
+    with collect_warnings():
+        masks = [frame != 0 for path in paths for frame in load_radiograph(path, pixels="depth").depths]
     if len(masks) not in (1, views):
         raise ContractError(f"--mask gives {len(masks)} images for {views} views; give one, or one each")
     return masks * (views // len(masks))
 
 
-def _outputs(arguments: argparse.Namespace, frames: int) -> list[list[Path]]:
+def _check_outputs(folder: Path, frames: int) -> list[tuple[Path, ...]]:
     """Return each frame's three files, having refused any that cannot be written or is an input."""
-    folder: Path = arguments.output
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ContractError(f"cannot write in {folder}: {existing} is not a folder that can be written to")
-    digits = max(3, len(str(frames - 1)))
-    numbers = [f"_{index:0{digits}}" for index in range(frames)] if frames > 1 else [""]
-    names = [[f"pose{number}.json", f"pose{number}.tfm", f"overlay{number}.png"] for number in numbers]
+    outputs = list(zip(*(frame_paths(folder / name, frames) for name in _FILES), strict=True))
     if folder.is_dir():
-        from dpt.cli._image_files import check_output
-
-        inputs = [arguments.initial, *arguments.images, *(arguments.geometry or ()), *(arguments.mask or ())]
-        for name in (name for frame in names for name in frame):
-            check_output(str(folder / name), inputs, (".json", ".tfm", ".png"))
-    return [[folder / name for name in frame] for frame in names]
+        for path in chain(*outputs):
+            check_writable(path)
+    return outputs
 
 
-def _write(result: "Registration", figure: "Figure", paths: list[Path]) -> None:
-    from dpt._whole_files import whole_file
-    from dpt.cli._pictures import save_figure
+def _draw(
+    volume: Volume, images: Sequence[NDArray], views: list[View], poses: list[NDArray], device: str | None
+) -> Figure:
+    """Return a row for each view, with the volume's edges before and after."""
+    from dpt import plot
+
+    figure = new_figure(10.4, 5.2 * len(views) + 0.6)
+    for index, row in enumerate(figure.subplots(len(views), 2, squeeze=False)):
+        plot.overlay(volume, images[index], views[index], poses, ax=row, device=device)
+        for panel, moment in zip(row, ("before", "after"), strict=True):
+            panel.set_title(f"view {index}, {moment}")
+    return figure
+
+
+def _write(result: Registration, figure: Figure, paths: Sequence[Path]) -> None:
     from dpt.io import save_pose
-    from dpt.io._common.own_json import record_text
 
-    text = record_text(
-        "pose",
-        matrix=result.pose.tolist(),
-        trusted=result.trusted,
-        reason=result.reason,
-        similarity=result.similarity,
-        uncertainty_mm=result.uncertainty_mm,
-        covariance=result.covariance.tolist(),
-    )
     paths[0].parent.mkdir(parents=True, exist_ok=True)
     # No file takes its place until all are drafted, so the three always show one pose.
-    with ExitStack() as drafts:
-        record, transform, picture = (drafts.enter_context(whole_file(path)) for path in paths)
-        record.write_text(text, encoding="ascii", newline="\n")
+    with whole_files(paths) as (record, transform, picture):
+        result.save(record)
         save_pose(result.pose, transform)
         save_figure(figure, picture)
 
@@ -151,10 +153,9 @@ def _run(arguments: argparse.Namespace) -> None:
 
     import dpt
     from dpt.cli._exposures import with_units
-    from dpt.cli._overlays import overlay_figure
     from dpt.io import load_pose
 
-    _outputs(arguments, 1)
+    _check_outputs(arguments.output, 1)
     start = load_pose(arguments.initial) if arguments.initial else np.eye(4)
     if start.size != 16:
         raise ContractError(f"{arguments.initial} holds {len(start)} poses; one is needed")
@@ -164,8 +165,9 @@ def _run(arguments: argparse.Namespace) -> None:
     # Units that were found to be HU have had their notice, and need no second one.
     volume = shown if shown.units == "hu" else volume
     centre_mm = start[:3] @ [*volume.grid.centre_mm, 1]
-    views, frames = _frames(radiographs_from(arguments, arguments.images, centre_mm=centre_mm))
-    outputs = _outputs(arguments, len(frames))
+    views, frames = _group_frames(radiographs_from(arguments, arguments.images, centre_mm=centre_mm))
+    masks = _load_masks(arguments.mask, len(views))
+    outputs = _check_outputs(arguments.output, len(frames))
 
     with tqdm(total=len(frames), unit="frame", disable=None, leave=False) as bar:
         began = time.perf_counter()
@@ -174,23 +176,24 @@ def _run(arguments: argparse.Namespace) -> None:
             frames,
             views,
             initial=start,
-            masks=_masks(arguments.mask, len(views)),
+            masks=masks,
             callback=bar.set_description,
             **{name: getattr(arguments, name) for name in ("search_deg", "search_mm", "device", "backend")},
         )
         for index, result in enumerate(results):
             seconds, verdict = time.perf_counter() - began, "Trusted" if result.trusted else "NOT TRUSTED"
             bar.set_description("drawing")
-            poses, title = {"before": start, "after": result.pose}, f"{verdict}: {result.reason}."
-            figure = overlay_figure(
-                shown, frames[index], views[:_PICTURED_VIEWS], poses, title, arguments.device
+            title = f"{verdict}: {result.reason}."
+            figure = _draw(
+                shown, frames[index], views[:_PICTURED_VIEWS], [start, result.pose], arguments.device
             )
+            figure.suptitle(title, wrap=True)
             _write(result, figure, outputs[index])
             spread = f" Uncertainty {result.uncertainty_mm:.2g} mm." if result.trusted else ""
-            bar.write(f"{f'Frame {index}. ' * (len(frames) > 1)}{title}{spread} ({seconds:.1f} s)")
+            number = f"Frame {index}. " if len(frames) > 1 else ""
+            bar.write(f"{number}{title}{spread} ({seconds:.1f} s)")
             bar.update()
             start, began = result.pose if result.trusted else start, time.perf_counter()
     names = ", ".join(path.name for path in outputs[0])
-    print(
-        f"Wrote {names}{f' and so on, for {len(frames)} frames,' * (len(frames) > 1)} in {arguments.output}."
-    )
+    more = f" and so on, for {len(frames)} frames," if len(frames) > 1 else ""
+    print(f"Wrote {names}{more} in {arguments.output}.")

@@ -1,12 +1,28 @@
 """`dpt render`: radiographs of a volume."""
 
-import argparse
+from __future__ import annotations
 
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dpt._whole_files import whole_file
 from dpt.cli._beam_options import add_beam_options, spectrum_from
+from dpt.cli._messages import defer_warnings
+from dpt.cli._outputs import check_output
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._scene_options import add_scene_options, scene_from
 from dpt.cli._volume_options import add_volume_options, volume_from
 from dpt.contracts import ContractError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from dpt.geometry import View
+
+_PICTURES = (".png", ".gif")
+_ARRAYS = (".tif", ".tiff", ".npy")
 
 
 def add_parser(commands: Commands) -> None:
@@ -48,32 +64,56 @@ def add_parser(commands: Commands) -> None:
     group.add_argument("--backend", help="one that `dpt backends` lists (default: the fastest)")
 
 
+def _save_images(images: NDArray, views: Sequence[View] | None, path: Path) -> str:
+    """Write (V, rows, columns), and return the names written. Without views they are not marked as depths."""
+    import numpy as np
+
+    import dpt.io
+    import dpt.plot
+
+    squeezed = images if len(images) > 1 else images[0]
+    if path.suffix.lower() in _PICTURES:
+        paths = dpt.plot.save_pictures(images, views, path)
+        return f"{paths[0]} to {paths[-1].name}" if len(paths) > 1 else str(path)
+    if path.suffix.lower() == ".npy":
+        with whole_file(path) as draft, draft.open("wb") as file:
+            np.save(file, squeezed)
+    elif views is None:
+        import tifffile
+
+        with whole_file(path) as draft:
+            tifffile.imwrite(draft, squeezed, photometric="minisblack")
+    else:
+        dpt.io.save_radiograph(images, views, path)
+    return str(path)
+
+
 def _run(arguments: argparse.Namespace) -> None:
     from dpt.cli._exposures import expose, finite_range, with_units
-    from dpt.cli._image_files import ARRAYS, DEPTHS, PICTURES, check_output, save_images
     from dpt.io import save_views
-    from dpt.io._common.reading import suffix, warn_of
 
-    inputs = [getattr(arguments, name) for name in ("volume", "labels", "geometry", "pose")]
-    output = check_output(arguments.output, inputs, ARRAYS if arguments.signal else PICTURES + DEPTHS)
+    output = check_output(arguments.output, _ARRAYS if arguments.signal else (*_PICTURES, *_ARRAYS, ".dcm"))
     if arguments.save_geometry:
-        check_output(arguments.save_geometry, inputs, (".json", ".xml"))
+        check_output(arguments.save_geometry, (".json", ".xml"))
     if arguments.samples is not None and arguments.integration != "midpoint":
         raise ContractError("--samples has a meaning only with --integration midpoint")
     spectrum = spectrum_from(arguments)
-    volume = volume_from(arguments, arguments.volume, quiet=True)
-    if volume.values.dtype.kind == "f" and volume.notices:
-        # The reader's notice of NaN would only repeat the refusal.
-        finite_range(volume, arguments.volume)
-    warn_of(arguments.volume, volume.notices)
+    with defer_warnings():
+        volume = volume_from(arguments, arguments.volume)
+        if volume.values.dtype.kind == "f" and volume.notices:
+            # The reader's notice of NaN would only repeat the refusal.
+            finite_range(volume, arguments.volume)
     views, poses = scene_from(arguments, volume.grid)
     volume = with_units(
-        volume, arguments.volume, any_will_do=suffix(output) in PICTURES, spectral=spectrum is not None
+        volume,
+        arguments.volume,
+        any_will_do=output.suffix.lower() in _PICTURES,
+        spectral=spectrum is not None,
     )
     images = expose(arguments, volume, views, poses, spectrum)
     # First, because RTK's format refuses some views.
     if arguments.save_geometry:
         save_views(views, arguments.save_geometry)
-    written = save_images(images, None if arguments.signal else views, output)
-    (rows, columns), count = views[0].shape, f"{len(views)} views of " * (len(views) > 1)
+    written = _save_images(images, None if arguments.signal else views, output)
+    (rows, columns), count = views[0].shape, f"{len(views)} views of " if len(views) > 1 else ""
     print(f"Wrote {written}: {count}{rows} rows x {columns} columns.")

@@ -1,20 +1,20 @@
 """Reading a file of any kind for `dpt info`, and gathering what there is to say."""
 
 import argparse
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from numpy.typing import NDArray
+
 import dpt.io
-from dpt._arguments import Floats
 from dpt.cli import _descriptions as describe
+from dpt.cli._messages import RENAMED, RENAMED_FOR_VOLUMES, collect_warnings, with_flags
 from dpt.cli._scene_options import scene_from
-from dpt.cli._view_options import radiograph_from, scan_from, views_from
+from dpt.cli._view_options import load_images, scan_from, views_from
 from dpt.cli._volume_options import volume_from
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.io._volumes.volume_files import volume_format
 from dpt.volumes import GridSpec
 
 
@@ -27,13 +27,14 @@ class Report:
     notices: list[str] = field(default_factory=list)
     views: Sequence[View] | None = None
     grid: GridSpec | None = None
-    pose: Floats | None = None
+    pose: NDArray | None = None
 
 
 def _volume(arguments: argparse.Namespace, sized: bool) -> Report:
-    volume = volume_from(arguments, arguments.file, quiet=True)
-    title = f"a volume ({volume_format(Path(arguments.file))})"
-    report = Report(title, describe.describe_volume(volume, sized=sized), list(volume.notices))
+    volume = volume_from(arguments, arguments.file)
+    title = f"a volume ({dpt.io.identify(arguments.file).format})"
+    report = Report(title, describe.describe_volume(volume, sized=sized))
+    report.notices += (with_flags(notice, arguments, RENAMED_FOR_VOLUMES) for notice in volume.notices)
     flags = ("geometry", "view", "angles", "orbit", "pose", "output", "detector_size", "pixel_size")
     if sized and any(
         getattr(arguments, name) is not None for name in (*flags, "source_to_detector", "source_to_isocentre")
@@ -52,7 +53,7 @@ def _with_views(report: Report, views: Sequence[View] | None, sized: bool) -> Re
 
 
 def _radiograph(arguments: argparse.Namespace, sized: bool) -> Report:
-    image = radiograph_from(arguments, arguments.file, arguments.geometry)
+    (image,) = load_images(arguments, [arguments.file], arguments.geometry)
     report = Report("a radiograph", describe.describe_images(image.depths, "frame"), list(image.notices))
     return _with_views(report, image.views, sized)
 
@@ -82,7 +83,7 @@ _READERS: dict[str, Callable[[argparse.Namespace, bool], Report]] = {
 }
 # A file that lacks these can still be described in part. Where a distance or a pitch will do, the distance is
 # taken, since it suits pixels of any shape.
-_STAND_INS = {
+_PLACEHOLDERS = {
     "spacing": [1.0],
     "detector_size": [2, 2],
     "source_to_detector": 1000.0,
@@ -91,43 +92,53 @@ _STAND_INS = {
 }
 
 
-def _read(kind: str, arguments: argparse.Namespace, sized: bool) -> Report:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        report = _READERS[kind](arguments, sized)
-    if sized:
-        report.notices += (_unnamed(warning.message, arguments) for warning in caught)
-    return report
-
-
-def _unnamed(message: object, arguments: argparse.Namespace) -> str:
-    return str(message).removeprefix(f"{arguments.file}: ").removeprefix(f"{Path(arguments.file)}: ")
+def _tidy(message: object, arguments: argparse.Namespace) -> str:
+    """Return a notice in terms of flags, without the file's name."""
+    text = with_flags(message, arguments)
+    return text.removeprefix(f"{arguments.file}: ").removeprefix(f"{Path(arguments.file)}: ")
 
 
 def _read_in_part(kind: str, arguments: argparse.Namespace) -> Report:
-    """Read a file, with stand-ins for the facts that its refusals ask for. The refusals become notices."""
-    refusals: list[ContractError] = []
+    """Read a file, with placeholders for the arguments that it lacks. Requests for them become notices."""
+    requests: list[dpt.io.MissingArgumentError] = []
     while True:
         try:
-            report = _read(kind, arguments, not refusals)
+            with collect_warnings() as caught:
+                report = _READERS[kind](arguments, not requests)
+        except dpt.io.MissingArgumentError as request:
+            # A request for two arguments is followed by one that asks for the second again.
+            if not any(set(request.missing) <= set(earlier.missing) for earlier in requests):
+                requests.append(request)
+            renamed = RENAMED | RENAMED_FOR_VOLUMES if kind == "volume" and not arguments.spacing else RENAMED
+            asked = {renamed.get(keyword) for keyword in request.missing}
+            unset = [name for name in _PLACEHOLDERS if name in asked and getattr(arguments, name) is None]
+            if not unset or arguments.output or (kind == "volume" and arguments.geometry):
+                raise requests[0] from None
+            arguments = argparse.Namespace(**vars(arguments) | {unset[0]: _PLACEHOLDERS[unset[0]]})
         except ContractError as refusal:
-            refusals.append(refusal)
-            unset = (name for name in _STAND_INS if getattr(arguments, name) is None)
-            asked = next((name for name in unset if f"--{name.replace('_', '-')}" in str(refusal)), None)
-            if asked is None or arguments.output:
-                raise refusals[0] from None
-            arguments = argparse.Namespace(**vars(arguments) | {asked: _STAND_INS[asked]})
+            raise (requests[0] if requests else refusal) from None
         else:
-            # A refusal that asks for two facts is followed by one that asks for the second again.
-            last_flags = {str(refusal).rpartition("--")[2]: refusal for refusal in reversed(refusals)}
-            report.notices += (_unnamed(refusal, arguments) for refusal in reversed(last_flags.values()))
+            notices = [*report.notices, *(requests or (warning.message for warning in caught))]
+            report.notices = list(dict.fromkeys(_tidy(notice, arguments) for notice in notices))
             return report
 
 
-def report_on(arguments: argparse.Namespace, kinds: Sequence[str]) -> Report:
-    """Read the file as the first of `kinds` that it is. If it is none, the first one's refusal stands."""
+def _likely_kinds(arguments: argparse.Namespace) -> Sequence[str]:
+    """Return what the file may hold, the likeliest first. Bare images are what the flags speak of."""
+    file_type = dpt.io.identify(arguments.file)
+    kinds = file_type.kinds
+    if file_type.format in ("TIFF", "TIFF slices", "NumPy") and kinds[0] in ("volume", "scan"):
+        if arguments.spacing:
+            return sorted(kinds, key=lambda kind: kind != "volume")
+        if arguments.geometry or arguments.pixels or arguments.flat is not None:
+            return sorted(kinds, key=lambda kind: kind == "volume")
+    return kinds
+
+
+def report_on(arguments: argparse.Namespace) -> Report:
+    """Read the file as the first of its likely kinds that it is. If it is none, the first refusal stands."""
     refusals = []
-    for kind in kinds:
+    for kind in [arguments.kind] if arguments.kind else _likely_kinds(arguments):
         try:
             return _read_in_part(kind, arguments)
         except ContractError as refusal:

@@ -1,5 +1,7 @@
 """The flags that place a volume and the views of it, for `dpt render` and `dpt info`."""
 
+from __future__ import annotations
+
 import argparse
 from typing import TYPE_CHECKING
 
@@ -7,12 +9,14 @@ from dpt.cli._view_options import add_geometry_options, views_from
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
-    from dpt._arguments import Floats
+    from numpy.typing import NDArray
+
     from dpt.geometry import View
     from dpt.volumes import GridSpec
 
 # The detector's primary angle, and whether the picture is mirrored to put the patient's left on the right.
 NAMED_VIEWS = {"ap": (180.0, True), "pa": (0.0, False), "lateral": (90.0, False)}
+_MOST_VIEWS = 200_000
 
 
 def add_scene_options(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +44,8 @@ def _refuse(arguments: argparse.Namespace, flags: tuple[str, ...], reason: str) 
             raise ContractError(f"{flag} {reason}")
 
 
-def _framed(arguments: argparse.Namespace, grid: "GridSpec") -> "tuple[View, ...]":
-    from dpt._arguments import whole_number
-    from dpt.geometry._framing import framing_views
-    from dpt.io._common.facts import stated
-    from dpt.io._common.shapes import MOST_VIEWS
+def _frame_volume(arguments: argparse.Namespace, grid: GridSpec) -> tuple[View, ...]:
+    from dpt.geometry import framing_views
 
     _refuse(arguments, ("--detector-origin", "--layout", "--in-front"), "has a meaning only with --geometry")
     if arguments.angles:
@@ -53,21 +54,22 @@ def _framed(arguments: argparse.Namespace, grid: "GridSpec") -> "tuple[View, ...
         (arguments.angles[0], False) if arguments.angles else NAMED_VIEWS[arguments.view or "ap"]
     )
     secondary = arguments.angles[1] if arguments.angles else 0.0
-    count = 1 if arguments.orbit is None else whole_number("--orbit", arguments.orbit, most=MOST_VIEWS)
-    facts = stated(shape=arguments.detector_size, spacing_mm=arguments.pixel_size)
+    count = 1 if arguments.orbit is None else arguments.orbit
+    if not 1 <= count <= _MOST_VIEWS:
+        raise ContractError(f"--orbit is {count}; a whole number from 1 to {_MOST_VIEWS:,} is needed")
     return framing_views(
         grid,
         [(primary + 360 * index / count, secondary) for index in range(count)],
         mirror=mirror,
         source_to_isocentre_mm=arguments.source_to_isocentre,
         source_to_detector_mm=arguments.source_to_detector,
-        shape=facts.shape,
-        spacing_mm=facts.spacing_mm,
+        shape=arguments.detector_size,
+        spacing_mm=arguments.pixel_size,
         longest_side=1024 if count == 1 else 512,
     )
 
 
-def scene_from(arguments: argparse.Namespace, grid: "GridSpec") -> "tuple[tuple[View, ...], Floats]":
+def scene_from(arguments: argparse.Namespace, grid: GridSpec) -> tuple[tuple[View, ...], NDArray]:
     """Return V views, and the volume's pose in each, (V, 4, 4).
 
     Views from angles are aimed at where the volume is before --pose moves it, so that the move shows.
@@ -81,11 +83,11 @@ def scene_from(arguments: argparse.Namespace, grid: "GridSpec") -> "tuple[tuple[
         _refuse(arguments, ("--view", "--orbit"), "cannot be used with --geometry, which places the views")
         views = views_from(arguments, centre_mm=(poses[0] @ (*grid.centre_mm, 1))[:3])
     else:
-        views = _framed(arguments, grid)
+        views = _frame_volume(arguments, grid)
     if len(views) == 1:
         views *= len(poses)
     if len(poses) not in (1, len(views)):
         raise ContractError(
-            f"{arguments.pose} has {len(poses)} poses; 1 or {len(views)}, one a view, are needed"
+            f"{arguments.pose} has {len(poses)} poses; 1 or {len(views)}, one per view, are needed"
         )
     return views, np.broadcast_to(poses, (len(views), 4, 4))

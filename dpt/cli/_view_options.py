@@ -1,8 +1,11 @@
-"""The flags by which commands take a geometry file, and the facts that geometry and image files lack."""
+"""The flags by which commands take a geometry file, and what geometry and image files lack."""
+
+from __future__ import annotations
 
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from dpt.cli._messages import RENAMED, defer_warnings, flag_of, with_flags
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
@@ -19,14 +22,14 @@ def _number_or_path(text: str) -> float | str:
         return text
 
 
-def _add_facts(parser: argparse.ArgumentParser, *, several: bool = False) -> "argparse._ArgumentGroup":
+def _add_shared(parser: argparse.ArgumentParser, *, several: bool = False) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("geometry")
     group.add_argument(
         "--geometry",
         metavar="FILE",
         action="append" if several else "store",
         help="views as dpt's .json, RTK .xml, Nikon .xtekct, a K R t calibration, matrices or ASTRA vectors"
-        + "; repeat it to give one for each image" * several,
+        + ("; repeat it to give one for each image" if several else ""),
     )
     group.add_argument(
         "--pixel-size",
@@ -69,7 +72,7 @@ def add_image_options(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, type=_number_or_path, metavar="FILE|N", help=f"the counts with {beam}")
 
 
-def _add_angles(group: "argparse._ArgumentGroup") -> None:
+def _add_angles(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--angles",
         type=float,
@@ -85,105 +88,82 @@ def add_geometry_options(parser: argparse.ArgumentParser) -> None:
     They are --geometry, --detector-size, --pixel-size, --source-to-detector, --source-to-isocentre, --angles,
     --detector-origin, --layout and --in-front. All default to None.
     """
-    group = _add_facts(parser)
+    group = _add_shared(parser)
     group.add_argument("--detector-size", type=int, nargs=2, metavar=("ROWS", "COLUMNS"), help="in pixels")
     _add_angles(group)
 
 
 def add_radiograph_options(parser: argparse.ArgumentParser) -> None:
     """Add the flags for `radiographs_from`. Here --geometry may be repeated."""
-    _add_angles(_add_facts(parser, several=True))
+    _add_angles(_add_shared(parser, several=True))
     add_image_options(parser)
 
 
 def add_scan_options(parser: argparse.ArgumentParser) -> None:
     """Add the flags for `scan_from`."""
-    _add_facts(parser)
+    _add_shared(parser)
     add_image_options(parser)
 
 
-def _keywords(arguments: argparse.Namespace, *flags: str) -> dict[str, Any]:
-    """Return the readers' keywords for the flags that all readers take, and for `flags`."""
-    from dpt.io._common.facts import FLAGS
-
-    wanted = ("--pixel-size", "--source-to-detector", "--detector-origin", "--layout", *flags)
-    return {
-        keyword: getattr(arguments, flag[2:].replace("-", "_"), None)
-        for keyword, flag in FLAGS.items()
-        if flag in wanted
-    }
+def _keywords(arguments: argparse.Namespace, *extra: str) -> dict[str, Any]:
+    """Return the flags' values for the keywords that all readers take, and for `extra`."""
+    shared = ("spacing_mm", "source_to_detector_mm", "detector_origin_mm", "in_front_mm", "layout")
+    return {keyword: getattr(arguments, RENAMED.get(keyword, keyword)) for keyword in (*shared, *extra)}
 
 
 def views_from(
-    arguments: argparse.Namespace, path: str | None = None, *, centre_mm: "ArrayLike | None" = None
-) -> "tuple[View, ...]":
+    arguments: argparse.Namespace, path: str | None = None, *, centre_mm: ArrayLike | None = None
+) -> tuple[View, ...]:
     """Return the views in `path`, by default --geometry. `centre_mm` is the centre of the volume, if any."""
     from dpt.io import load_views
 
-    keywords = _keywords(arguments, "--detector-size", "--in-front")
-    keywords["in_front_mm"] = keywords["in_front_mm"] or centre_mm
     path = path or arguments.geometry
-    for flag in ("angles", "source_to_isocentre"):
-        if getattr(arguments, flag, None) is not None:
-            raise ContractError(
-                f"--{flag.replace('_', '-')} cannot be used with {path}, which places the views"
-            )
+    for name in ("angles", "source_to_isocentre"):
+        if getattr(arguments, name) is not None:
+            raise ContractError(f"{flag_of(name)} cannot be used with {path}, which places the views")
+    keywords = _keywords(arguments, "shape")
+    keywords["in_front_mm"] = arguments.in_front or centre_mm
     return load_views(path, **keywords)
 
 
-def _images(
-    arguments: argparse.Namespace, paths: list[str], geometry: str | None, centre_mm: "ArrayLike | None"
-) -> "list[Radiograph]":
-    from dpt.io._common.facts import stated
-    from dpt.io._images.radiographs import read_radiographs
+def load_images(
+    arguments: argparse.Namespace, paths: list[str], geometry: str | None, centre_mm: ArrayLike | None = None
+) -> list[Radiograph]:
+    """Return images, which may lack views."""
+    from dpt.io import load_radiographs
 
-    keywords = _keywords(arguments, "--source-to-isocentre", "--angles")
-    facts = stated(isocentre_mm=centre_mm, in_front_mm=arguments.in_front or centre_mm, **keywords)
-    values = (getattr(arguments, name, None) for name in ("pixels", "flat", "dark"))
-    return read_radiographs(paths, geometry, facts, *values)
-
-
-def radiograph_from(
-    arguments: argparse.Namespace,
-    path: str,
-    geometry: str | None = None,
-    *,
-    centre_mm: "ArrayLike | None" = None,
-) -> "Radiograph":
-    """Return one image, which may lack views. Its notices are not shown."""
-    return _images(arguments, [path], geometry, centre_mm)[0]
+    keywords = _keywords(arguments, "source_to_isocentre_mm", "angles_deg", "pixels", "flat", "dark")
+    return load_radiographs(paths, geometry=geometry, isocentre_mm=centre_mm, **keywords)
 
 
 def radiographs_from(
-    arguments: argparse.Namespace, paths: list[str], *, centre_mm: "ArrayLike | None" = None
-) -> "list[Radiograph]":
-    """Return images that all have views, and show their notices.
+    arguments: argparse.Namespace, paths: list[str], *, centre_mm: ArrayLike | None = None
+) -> list[Radiograph]:
+    """Return images that all have views.
 
     --geometry names one file for each image, or one file whose views belong to the frames of all in turn.
     """
-    from dpt.io._common.reading import warn_of
-
     files = arguments.geometry or [None] * len(paths)
-    if len(files) == 1 < len(paths):
-        images = _images(arguments, paths, files[0], centre_mm)
-    elif len(files) == len(paths):
-        pairs = zip(paths, files, strict=True)
-        images = [radiograph_from(arguments, path, file, centre_mm=centre_mm) for path, file in pairs]
-    else:
+    if len(files) not in (1, len(paths)):
         raise ContractError(
             f"there are {len(paths)} images but {len(files)} --geometry files; give one, or one each"
         )
-    for path, image in zip(paths, images, strict=True):
-        if image.views is None:
-            raise ContractError(f"{path}: {image.notices[-1]}")
-    for path, image in zip(paths, images, strict=True):
-        warn_of(path, image.notices)
+    groups = [paths] if len(files) == 1 else [[path] for path in paths]
+    with defer_warnings():
+        images = [
+            image
+            for group, file in zip(groups, files, strict=True)
+            for image in load_images(arguments, group, file, centre_mm)
+        ]
+        for path, image in zip(paths, images, strict=True):
+            if image.views is None:
+                raise ContractError(f"{path}: {with_flags(image.notices[-1], arguments)}")
     return images
 
 
-def scan_from(arguments: argparse.Namespace, path: str) -> "Scan":
-    """Return a scan. Its notices are not shown."""
+def scan_from(arguments: argparse.Namespace, path: str) -> Scan:
+    """Load a scan as the flags say."""
     from dpt.io import load_scan
 
-    flags = ("--geometry", "--source-to-isocentre", "--in-front", "--pixels", "--flat", "--dark")
-    return load_scan(path, **_keywords(arguments, *flags))
+    keywords = _keywords(arguments, "geometry", "source_to_isocentre_mm", "pixels", "flat", "dark")
+    return load_scan(path, **keywords)

@@ -5,8 +5,7 @@ from PIL import Image
 from support.command_line import fail, succeed
 from support.volume_files import write_series
 
-from dpt.cli._scene_drawing import draw_scene
-from dpt.geometry import carm_view, circular_views, se3_exp, view_to_matrix
+from dpt.geometry import circular_views, se3_exp, view_to_matrix
 from dpt.io import save_pose, save_radiograph, save_views, save_volume
 from dpt.volumes import GridSpec, Volume
 
@@ -138,20 +137,6 @@ def test_a_ct_with_a_geometry_is_drawn_and_a_miss_explained(capsys):
     facts = _facts(capsys, "ct.nii", "--geometry", "views.json", "-o", "scene.png")
     assert "off to one side" in facts["in view"]
     assert np.asarray(Image.open("scene.png")).std() > 10
-
-
-def test_the_drawing_puts_each_thing_in_its_place():
-    pose = se3_exp([100, 0, 0, 0, 0, 0])
-    figure = draw_scene([carm_view(shape=(10, 20), spacing_mm=(1, 2))], GRID, pose)
-    lines = {line.get_label(): line.get_xydata() for line in figure.axes[0].lines}
-    assert lines["source"].tolist() == [[0, 850]]
-    assert np.unique(lines["detector"], axis=0).tolist() == [[-10, -170], [10, -170]]
-    assert np.nanmin(lines["volume"], axis=0).tolist() == [104.5, 11]
-
-
-def test_a_parallel_beam_is_drawn_without_a_source():
-    figure = draw_scene(circular_views([0, 90], shape=(4, 4), spacing_mm=(1, 1), parallel=True))
-    assert {"edge rays", "source"} & {line.get_label() for line in figure.axes[0].lines} == {"edge rays"}
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from support.command_line import fail, succeed
 from support.volume_files import oblique_volume, write_series
 
 import dpt
-from dpt.cli import _exposures
 from dpt.geometry import carm_view, se3_exp
 from dpt.io import load_radiograph, load_views, save_pose, save_views, save_volume
+from dpt.projection import _batches
 from dpt.volumes import GridSpec, Volume
 
 SMALL = ("--detector-size", 48, 64)
@@ -121,7 +121,7 @@ def test_a_geometry_and_poses_from_files_give_what_render_gives(capsys):
 
 def test_an_orbit_does_not_depend_on_its_batches_and_shows_progress(capsys, monkeypatch):
     whole = _depths(capsys, "--orbit", 5, *SMALL)
-    monkeypatch.setattr(_exposures, "_RAYS_A_BATCH", 2 * 48 * 64)
+    monkeypatch.setattr(_batches, "RAYS_PER_BATCH", 2 * 48 * 64)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     _, err = succeed(capsys, "render", "ct.nii", "-o", "a.npy", "--orbit", 5, *SMALL)
     assert "0/5" in err
@@ -319,6 +319,6 @@ def test_noise_differs_between_batches_and_zero_counts_stay_finite(capsys, tmp_p
     pytest.importorskip("xraydb")
     (tmp_path / "beam.txt").write_text("60 0.5\n")
     save_pose([np.eye(4)] * 2, "poses.json")
-    monkeypatch.setattr(_exposures, "_RAYS_A_BATCH", 1)
+    monkeypatch.setattr(_batches, "RAYS_PER_BATCH", 1)
     first, second = _depths(capsys, "--spectrum", "beam.txt", "--seed", 0, "--pose", "poses.json", *SMALL)
     assert np.isfinite(first).all() and abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.1

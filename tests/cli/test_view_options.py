@@ -3,11 +3,11 @@ import pytest
 from support.views import RTK, as_text, assert_same_rays, write_radiograph
 
 from dpt.cli import _view_options as options
+from dpt.cli._messages import RENAMED
 from dpt.cli._parsers import Parser
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, view_to_matrix
 from dpt.io import save_views
-from dpt.io._common.facts import FLAGS
 
 VIEWS = tuple(carm_view(angle, shape=(5, 8), spacing_mm=(0.5, 0.75)) for angle in (0, 90))
 
@@ -30,8 +30,8 @@ def folder(tmp_path, monkeypatch):
 
 def test_every_flag_that_a_message_names_exists():
     adders = (options.add_geometry_options, options.add_radiograph_options, options.add_scan_options)
-    known = {f"--{name.replace('_', '-')}" for add in adders for name in vars(parsed(add))}
-    assert known == set(FLAGS.values())
+    known = {name for add in adders for name in vars(parsed(add))}
+    assert known == {*RENAMED.values(), "geometry", "layout", "pixels", "flat", "dark"}
 
 
 def test_flags_complete_an_rtk_file(folder):
