@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import (
     Floats,
-    checked_shape,
     finite_array,
     finite_tuple,
     one_of,
@@ -38,7 +37,7 @@ class GridSpec:
     Voxel (ix, iy, iz) has its centre at `origin_mm + G diag(spacing_mm) (ix, iy, iz)`.
 
     Args:
-        shape: (nz, ny, nx); x runs fastest in memory. At most 2^31 - 1 voxels.
+        shape: (nz, ny, nx); x runs fastest in memory. One kernel call takes at most 2^31 - 1 voxels.
         spacing_mm: (hx, hy, hz).
         origin_mm: The centre of the first voxel.
         orientation: G, as nine row-major numbers or 3x3. Its columns are the grid's unit axes.
@@ -60,7 +59,11 @@ class GridSpec:
         axes = finite_array("orientation", orientation, (9,), (3, 3)).reshape(3, 3)
         if np.linalg.matrix_rank(axes, rtol=1e-9) < 3:
             raise ContractError(f"orientation is {axes.tolist()}; an invertible matrix is needed")
-        object.__setattr__(self, "shape", checked_shape("shape", shape, ("nz", "ny", "nx"), "voxels"))
+        sizes = tuple(shape) if isinstance(shape, Iterable) else ()
+        if len(sizes) != 3:
+            raise ContractError(f"shape is {shape!r}; (nz, ny, nx) is needed")
+        named = zip(("nz", "ny", "nx"), sizes, strict=True)
+        object.__setattr__(self, "shape", tuple(whole_number(f"{axis} in shape", n) for axis, n in named))
         object.__setattr__(self, "spacing_mm", positive_tuple("spacing_mm", spacing_mm, 3))
         object.__setattr__(self, "origin_mm", finite_tuple("origin_mm", origin_mm, 3))
         object.__setattr__(self, "orientation", tuple(axes.ravel().tolist()))

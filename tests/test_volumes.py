@@ -10,6 +10,8 @@ from support.volume_files import oblique_volume
 import dpt
 from dpt.contracts import ContractError
 from dpt.io import load_demo_ct, load_structures
+from dpt.geometry import carm_view
+from dpt.projection import ProjectionSpec, prepare_projection
 from dpt.volumes import GridSpec, Volume
 
 
@@ -39,7 +41,7 @@ def test_a_grid_is_a_frozen_value():
         {"shape": (2, 3)},
         {"shape": (2, 0, 4)},
         {"shape": (2, 3.5, 4)},
-        {"shape": (2048, 1024, 1024)},
+        {"shape": (2, 2**31, 4)},
         {"spacing_mm": (1, 0, 1)},
         {"spacing_mm": (1, np.inf, 1)},
         {"origin_mm": (0, np.nan, 0)},
@@ -169,3 +171,10 @@ def test_binning_keeps_a_ramp_in_its_place(factors, shape):
 def test_a_block_must_fit_in_the_grid(factors):
     with pytest.raises(ContractError, match="factor"):
         GridSpec((4, 8, 8), (1, 1, 1)).bin(factors)
+
+
+def test_the_limit_on_voxels_binds_a_kernel_call_and_not_a_grid():
+    grid = GridSpec((2048, 1024, 1024), (1, 1, 1))
+    assert grid.voxels == 2**31
+    with pytest.raises(ContractError, match="the limit is 2,147,483,647"):
+        prepare_projection(grid, carm_view(), ProjectionSpec(1))

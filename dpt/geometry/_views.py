@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import (
-    MAX_ELEMENTS,
     Floats,
     checked_shape,
     finite_array,
@@ -164,7 +163,7 @@ View = DetectorGeometry | ParallelGeometry
 
 
 def views_of_any_shape(name: str, views: View | Iterable[View]) -> list[View]:
-    """Check views that never share a launch, so their shapes and their total of rays are free."""
+    """Check views that never share a launch, so their shapes may differ."""
     listed = list(views) if isinstance(views, Iterable) else [views]
     if not listed:
         raise ContractError(f"{name} is empty; at least one view is needed")
@@ -177,7 +176,7 @@ def views_of_any_shape(name: str, views: View | Iterable[View]) -> list[View]:
 
 
 def as_views(name: str, views: View | Iterable[View]) -> tuple[View, ...]:
-    """Return one view or several as a tuple, with no more rays than kernels can index."""
+    """Return one view or several of one shape as a tuple."""
     listed = views_of_any_shape(name, views)
     for index, view in enumerate(listed):
         if view.shape != listed[0].shape:
@@ -185,9 +184,6 @@ def as_views(name: str, views: View | Iterable[View]) -> tuple[View, ...]:
                 f"{name}[{index}] has shape {view.shape} but {name}[0] has {listed[0].shape}; "
                 "views of one shape are needed"
             )
-    rays = sum(view.pixels for view in listed)
-    if rays > MAX_ELEMENTS:
-        raise ContractError(f"{name} has {rays:,} rays; the limit is {MAX_ELEMENTS:,}")
     return tuple(listed)
 
 
