@@ -5,11 +5,9 @@ import os
 import shutil
 import signal
 import threading
-import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
@@ -27,12 +25,12 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasa
 _FRAME_DIGITS = range(3, 8)
 
 
-@dataclass(eq=False)
 class _Inputs:
     """What one run has read. Files are keyed by device and inode, which all their names and links share."""
 
-    files: dict[tuple[int, int], Path] = field(default_factory=dict)
-    folders: set[Path] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.files: dict[tuple[int, int], Path] = {}
+        self.folders: set[Path] = set()
 
     def include(self, target: Path) -> bool:
         """Whether an existing file was read, or is one of a series in a folder that was."""
@@ -90,6 +88,14 @@ def _is_input(path: Path) -> bool:
     return path.exists() and any(inputs.include(path) for inputs in list(_runs))
 
 
+def check_replaceable_folder(path: PathLike) -> None:
+    """Refuse to replace a folder that holds an input, or that is one."""
+    real = Path(path).resolve()
+    for inputs in list(_runs):
+        if any(known.is_relative_to(real) for known in [*inputs.files.values(), *inputs.folders]):
+            raise ContractError(f"cannot write {path}, which holds an input; choose another output name")
+
+
 def check_writable(path: PathLike) -> Path:
     """Refuse an output path now, rather than after the work that fills it."""
     target = Path(path)
@@ -124,7 +130,7 @@ def _remove_drafts_and_stop(number: int, _: object) -> None:
 @contextmanager
 def _draft_folders_in(parents: set[Path]) -> Iterator[dict[Path, Path]]:
     """Yield a private folder in each parent. They are removed even if a signal ends the process."""
-    folders = {parent: parent / f".dpt-draft-{uuid.uuid4().hex}" for parent in parents}
+    folders = {parent: parent / f".dpt-draft-{os.urandom(8).hex()}" for parent in parents}
     # Only the main thread may set handlers, and a program's own are left alone.
     in_main = threading.current_thread() is threading.main_thread()
     unhandled = [number for number in _STOP_SIGNALS if in_main and signal.getsignal(number) == signal.SIG_DFL]
@@ -152,6 +158,21 @@ def _check_room(draft: Path) -> None:
         os.fsync(file.fileno())
 
 
+def replace_file(draft: Path, path: Path) -> None:
+    """Put a finished draft in the place of `path`, or of the file that it links to, with that file's mode.
+
+    The draft must be on the same disk, and `path` must have passed `check_writable`.
+    """
+    real = path.resolve()
+    if real.exists():
+        with suppress(OSError, AttributeError):
+            os.chown(draft, real.stat().st_uid, real.stat().st_gid)
+        # Some file systems, such as FAT, keep no permissions.
+        with suppress(OSError):
+            shutil.copymode(real, draft)
+    draft.replace(real)
+
+
 @contextmanager
 def whole_files(paths: Sequence[PathLike]) -> Iterator[list[Path]]:
     """Yield a draft path of the same file name for each of `paths`, which it replaces if the block succeeds.
@@ -173,18 +194,12 @@ def whole_files(paths: Sequence[PathLike]) -> Iterator[list[Path]]:
                 for draft in filter(Path.exists, drafts):
                     _check_room(draft)
                 raise
-            for draft, real in zip(drafts, reals, strict=True):
+            for draft in drafts:
                 # This raises if the block wrote nothing.
                 draft.stat()
                 _check_room(draft)
-                if real.exists():
-                    with suppress(OSError, AttributeError):
-                        os.chown(draft, real.stat().st_uid, real.stat().st_gid)
-                    # Some file systems, such as FAT, keep no permissions.
-                    with suppress(OSError):
-                        shutil.copymode(real, draft)
             for draft, real in zip(drafts, reals, strict=True):
-                draft.replace(real)
+                replace_file(draft, real)
     except OSError as error:
         cause = _REMEDIES.get(error.errno or 0) or error.strerror or error
         others = " and the files that go with it" if len(targets) > 1 else ""

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import Floats
+from dpt._arguments import Floats, ceil_div
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import rigid_matrices
 from dpt.geometry._views import DetectorGeometry, View
-from dpt.volumes import GridSpec
+from dpt.volumes import GridSpec, Volume
+
+# These keep the search for a cut cheap: it looks at a few views and voxels, and only for a deep cut.
+_CUT_VIEWS, _CUT_SAMPLES, _DEEP_CUT, _LEAST_CUT_SHARE = 4, 16, 0.75, 0.05
 
 
 class MissWarning(UserWarning):
@@ -82,6 +85,40 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
         f"the volume is off to one side, at row {row:.0f} and column {column:.0f} of a "
         f"{view.shape[0]}x{view.shape[1]} detector; {where}"
     )
+
+
+def _share_behind_detector(volume: Volume, view: View, pose: Floats) -> float:
+    """Return the share of the matter in view that no ray reaches, because rays end at the detector."""
+    if not isinstance(view, DetectorGeometry):
+        return 0.0
+    normal = np.cross(view.u, view.v)
+    normal *= np.sign(normal @ np.subtract(view.origin_mm, view.source_mm))
+    to_world, sizes = pose @ volume.grid.affine, np.array(volume.grid.shape[::-1])
+    middle = to_world[:3] @ [*(sizes - 1) / 2, 1]
+    if abs((middle - view.origin_mm) @ normal) >= _DEEP_CUT * np.abs(normal @ to_world[:3, :3]) @ sizes / 2:
+        return 0.0
+    shares = (np.indices((_CUT_SAMPLES,) * 3).reshape(3, -1).T + 0.5) / _CUT_SAMPLES
+    indices = (shares * sizes).astype(int)
+    values = volume.values[tuple(indices.T[::-1])].astype(np.float64)
+    air = -1000 if volume.units == "hu" else 0 if volume.units == "per_mm" else max(values.min(), -1000)
+    points = indices @ to_world[:3, :3].T + to_world[:3, 3]
+    places = view.project(points) + 0.5
+    matter = np.maximum(values - air, 0) * ((places >= 0) & (places <= view.shape)).all(axis=1)
+    return float(matter[(points - view.origin_mm) @ normal > 0].sum() / (matter.sum() or 1))
+
+
+def warn_of_cut(volume: Volume, views: Sequence[View], poses: Floats) -> None:
+    """Warn a job's caller of a detector inside the object, as other tools' virtual detectors are."""
+    for index in range(0, len(views), ceil_div(len(views), _CUT_VIEWS)):
+        share = _share_behind_detector(volume, views[index], poses[index % len(poses)])
+        if share > _LEAST_CUT_SHARE:
+            which = f" of view {index}" if len(views) > 1 else ""
+            warnings.warn(
+                f"the detector{which} cuts the object, and the {share:.0%} of it behind is not in the image; "
+                "if it is a virtual detector, move it away from the source and scale its pixels to match",
+                stacklevel=3,
+            )
+            return
 
 
 def warn_of_misses(grid: GridSpec, views: Sequence[View], poses: Floats, blank: NDArray[np.bool_]) -> None:

@@ -1,6 +1,6 @@
 """What every reader shares: one-line refusals, name order, suffixes and text as people save it."""
 
-import codecs
+import json
 import os
 import re
 import warnings
@@ -14,14 +14,6 @@ from dpt.contracts import ContractError
 PathLike = str | os.PathLike[str]
 
 _LONGEST_CAUSE = 300
-_MARKS = (
-    # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 def existing_path(path: PathLike) -> Path:
@@ -30,17 +22,17 @@ def existing_path(path: PathLike) -> Path:
         raise ContractError(f"path is a {type(path).__name__}; a file name is needed")
     if path == "":
         raise ContractError("path is empty; a file name is needed")
-    found = Path(path)
-    record_input(found)
-    if found.is_dir():
-        return found
-    if not found.exists():
-        raise ContractError(f"{found}: no such file or folder")
-    if not found.is_file():
-        raise ContractError(f"{found}: not an ordinary file")
-    if found.stat().st_size == 0:
-        raise ContractError(f"{found}: the file is empty")
-    return found
+    source = Path(path)
+    record_input(source)
+    if source.is_dir():
+        return source
+    if not source.exists():
+        raise ContractError(f"{source}: no such file or folder")
+    if not source.is_file():
+        raise ContractError(f"{source}: not an ordinary file")
+    if source.stat().st_size == 0:
+        raise ContractError(f"{source}: the file is empty")
+    return source
 
 
 def one_line(text: object) -> str:
@@ -111,13 +103,10 @@ def files_in(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]:
 
 def decode_text(content: bytes) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a mark, or Windows-1252. Lines end in LF."""
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None)
-    if encoding is None and len(content) >= 2 and (content[0] == 0) != (content[1] == 0):
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
     try:
-        text = content.decode(encoding or "utf-8")
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
-        text = content.decode(encoding or "cp1252", errors="replace")
+        text = content.decode("cp1252", errors="replace")
     # DOS programs end a file with Ctrl-Z.
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
@@ -130,11 +119,11 @@ def start_of_text(path: Path) -> str:
 
 def read_text(path: PathLike, *, most_bytes: int = 64 * 2**20) -> str:
     """Return a text file's contents by `decode_text`, refusing one that is too long or binary."""
-    found = existing_path(path)
-    with reading(found, "text"):
-        if found.stat().st_size > most_bytes:
-            raise ContractError(f"it has {found.stat().st_size:,} bytes; the limit is {most_bytes:,}")
-        text = decode_text(found.read_bytes())
+    source = existing_path(path)
+    with reading(source, "text"):
+        if source.stat().st_size > most_bytes:
+            raise ContractError(f"it has {source.stat().st_size:,} bytes; the limit is {most_bytes:,}")
+        text = decode_text(source.read_bytes())
         if "\0" in text:
             raise ContractError("it holds binary data; a text file is needed")
         return text
