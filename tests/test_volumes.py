@@ -9,8 +9,8 @@ from support.volume_files import oblique_volume
 
 import dpt
 from dpt.contracts import ContractError
-from dpt.io import load_demo_ct, load_structures
 from dpt.geometry import carm_view
+from dpt.io import load_demo_ct, load_structures
 from dpt.projection import ProjectionSpec, prepare_projection
 from dpt.volumes import GridSpec, Volume
 
