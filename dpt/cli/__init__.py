@@ -15,9 +15,9 @@ from collections.abc import Sequence
 
 from dpt import __version__
 from dpt.cli import _backends, _demo, _info, _reconstruct, _register, _render
-from dpt.cli._messages import with_flags
+from dpt.cli._messages import describe_failure, with_flags
+from dpt.cli._outputs import protect_command_inputs
 from dpt.cli._parsers import Parser
-from dpt.contracts import ContractError, NumericalError
 
 __all__ = ["main"]
 
@@ -57,13 +57,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         arguments = _parser().parse_args(argv)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), protect_command_inputs(arguments):
             warnings.showwarning = lambda message, *_, **__: _say("notice", with_flags(message, arguments))
             return arguments.run(arguments) or 0
-    except (ContractError, NumericalError, OSError, ImportError) as error:
-        _say("error", with_flags(error, arguments))
-    except MemoryError as error:
-        _say("error", f"out of memory. {error}")
+    except Exception as error:
+        if (failure := describe_failure(error, arguments)) is None:
+            raise
+        _say("error", failure)
     except KeyboardInterrupt:
         print("dpt: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from dpt.cli._parsers import Commands, add_command
-from dpt.cli._scene_options import NAMED_VIEWS
+from dpt.cli._view_options import NAMED_VIEWS
 from dpt.contracts import ContractError
 
 _SHAPE = (512, 544)

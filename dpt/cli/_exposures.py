@@ -17,6 +17,8 @@ from dpt.geometry import MissWarning, View
 from dpt.geometry._placement import why_all_rays_miss
 from dpt.volumes import GridSpec, Volume, looks_like_hu
 
+# The readers take no larger stack.
+_MOST_PIXELS = 2**31 - 1
 # Finding out why a view misses is slow, so only so many are asked.
 _VIEWS_ASKED = 8
 # Attenuation is seldom higher, and a CT in HU is seldom so even.
@@ -87,6 +89,10 @@ def expose(
     spectrum: Spectrum | None,
 ) -> NDArray[np.float32]:
     """Return (V, rows, columns) of optical depth, or of the detector's signal for --signal."""
+    if (pixels := sum(view.pixels for view in views)) > _MOST_PIXELS:
+        raise ContractError(
+            f"the images have {pixels:,} pixels; the limit is {_MOST_PIXELS:,}, so split the views"
+        )
     options: dict[str, Any] = {
         name: getattr(arguments, name) for name in ("integration", "numerics", "device", "backend")
     }

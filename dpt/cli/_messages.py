@@ -1,22 +1,36 @@
 """The library's errors and warnings, in the command line's words."""
 
 import argparse
+import errno
+import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+
+from dpt.contracts import ContractError, NumericalError
 
 # The library's keywords whose flags have another name, as argparse stores it.
 RENAMED = {
     "angles_deg": "angles",
     "detector_origin_mm": "detector_origin",
     "in_front_mm": "in_front",
+    "mirror": "view",
     "shape": "detector_size",
     "source_to_detector_mm": "source_to_detector",
     "source_to_isocentre_mm": "source_to_isocentre",
     "spacing_mm": "pixel_size",
 }
 RENAMED_FOR_VOLUMES = {"spacing_mm": "spacing"}
+
+_LESS_MEMORY = "Free some memory, or ask for less: fewer views, pixels or voxels"
+_REMEDIES = {
+    errno.ENOSPC: "free some space, or use another disk",
+    errno.EDQUOT: "free some space, or use another disk",
+    errno.EACCES: "change its permissions, or choose another place",
+    errno.EROFS: "choose a place that can be written to",
+    errno.ENOMEM: _LESS_MEMORY.lower(),
+}
 
 
 def flag_of(name: str) -> str:
@@ -33,6 +47,24 @@ def with_flags(message: object, arguments: argparse.Namespace, renamed: Mapping[
     # Keywords come in backticks. One that the error lists as missing needs none, unless it is a plain word.
     missing = [rf"\b{keyword}\b" for keyword in getattr(message, "missing", ()) if "_" in keyword]
     return re.sub("|".join([r"`\w+`", *missing]), translate, str(message))
+
+
+def describe_failure(error: Exception, arguments: argparse.Namespace) -> str | None:
+    """Return the cause and the remedy, or None for a fault in dpt itself, which deserves its traceback."""
+    if isinstance(error, MemoryError):
+        cause = str(error).rstrip(".")
+        return f"out of memory{f' ({cause})' if cause else ''}. {_LESS_MEMORY}"
+    if isinstance(error, OSError) and error.strerror:
+        # dpt's own messages have their remedy already; the system's are the bare name of the fault.
+        remedy = _REMEDIES.get(error.errno or 0) if error.strerror == os.strerror(error.errno or 0) else None
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        return f"{cause}; {remedy}" if remedy else cause
+    # Python has no class for this failure.
+    if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+        return "no thread could be started; raise the limit on processes or memory, or set DPT_NUM_THREADS=1"
+    if isinstance(error, ContractError | NumericalError | OSError | ImportError):
+        return with_flags(error, arguments)
+    return None
 
 
 @contextmanager

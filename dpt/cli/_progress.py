@@ -11,6 +11,8 @@ def progress_bar(
     """Yield `report(done, total=None)`, which takes the count so far, and the total if it changed."""
     from tqdm import tqdm
 
+    # Its monitor only speeds up slow redraws, and would fail where no thread can be started.
+    tqdm.monitor_interval = 0
     with tqdm(desc=label, total=total, unit=unit, disable=True if total == 1 else None, leave=False) as bar:
 
         def report(done: int, total: int | None = None) -> None:

@@ -91,15 +91,21 @@ def _run(arguments: argparse.Namespace) -> None:
     leads = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
     output: Path = arguments.output
     picture = output.with_name(re.sub(r"(?i)(\.nii\.gz|\.\w+)?$", ".png", output.name, count=1))
-    if leads:
-        check_volume_output(output)
-        check_writable(picture)
-        _refuse_clashes(Path(arguments.scan), output, picture, arguments.checkpoint)
     checkpoint = arguments.checkpoint
     if checkpoint is None and arguments.method != "fdk":
         checkpoint = output.with_name(f"{output.name}.checkpoint.npz")
 
+    def check_outputs() -> None:
+        if leads:
+            check_volume_output(output)
+            _refuse_clashes(Path(arguments.scan), output, picture, checkpoint)
+            for path in filter(None, (picture, checkpoint)):
+                check_writable(path)
+
+    check_outputs()
     scan = scan_from(arguments, arguments.scan)
+    # Only now are the files known that the scan's folder or header led to.
+    check_outputs()
     for notice in scan.notices if leads else ():
         warnings.warn(f"{arguments.scan}: {notice}", stacklevel=1)
     views = _find_axis(scan, leads) if arguments.find_axis else scan.views

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpt._whole_files import check_writable, frame_paths, whole_files
+from dpt._whole_files import check_writable, frame_paths, remove_stale_frames, whole_files
 from dpt.cli._messages import collect_warnings
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
@@ -38,6 +38,8 @@ def add_parser(commands: Commands) -> None:
         _run,
         "dpt register ct.nii.gz ap.dcm lateral.dcm -o out",
         "dpt register ct.nii.gz a.tif b.tif --geometry views.json --initial start.tfm -o out",
+        "dpt register ct.nii.gz side.png --view lateral --pixel-size 0.3 --source-to-detector 1200 \\\n"
+        "    --source-to-isocentre 800 -o out",
         "dpt register ct.nii.gz cine.dcm --labels labels.nii.gz --keep 75 --search-mm 20 -o out",
     )
     parser.add_argument(
@@ -147,12 +149,19 @@ def _write(result: Registration, figure: Figure, paths: Sequence[Path]) -> None:
         save_figure(figure, picture)
 
 
+def _is_own_result(path: Path) -> bool:
+    """Whether a numbered file belongs to a frame that this command wrote."""
+    record = path.with_name(f"pose_{path.stem.rpartition('_')[2]}.json")
+    return record.is_file() and all(mark in record.read_bytes() for mark in (b'"dpt-pose"', b'"trusted"'))
+
+
 def _run(arguments: argparse.Namespace) -> None:
     import numpy as np
     from tqdm import tqdm
 
     import dpt
     from dpt.cli._exposures import with_units
+    from dpt.geometry._placement import warn_of_cut
     from dpt.io import load_pose
 
     _check_outputs(arguments.output, 1)
@@ -168,7 +177,9 @@ def _run(arguments: argparse.Namespace) -> None:
     views, frames = _group_frames(radiographs_from(arguments, arguments.images, centre_mm=centre_mm))
     masks = _load_masks(arguments.mask, len(views))
     outputs = _check_outputs(arguments.output, len(frames))
+    warn_of_cut(shown, views, start[None])
 
+    tqdm.monitor_interval = 0
     with tqdm(total=len(frames), unit="frame", disable=None, leave=False) as bar:
         began = time.perf_counter()
         results = dpt.register_sequence(
@@ -194,6 +205,9 @@ def _run(arguments: argparse.Namespace) -> None:
             bar.write(f"{number}{title}{spread} ({seconds:.1f} s)")
             bar.update()
             start, began = result.pose if result.trusted else start, time.perf_counter()
+    # The records go last, since they show whose the other files are.
+    for name in reversed(_FILES):
+        remove_stale_frames(arguments.output / name, len(frames), _is_own_result)
     names = ", ".join(path.name for path in outputs[0])
     more = f" and so on, for {len(frames)} frames," if len(frames) > 1 else ""
     print(f"Wrote {names}{more} in {arguments.output}.")

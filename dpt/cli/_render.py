@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpt._whole_files import whole_file
+from dpt._whole_files import check_writable, frame_paths, whole_file
 from dpt.cli._beam_options import add_beam_options, spectrum_from
 from dpt.cli._messages import defer_warnings
 from dpt.cli._outputs import check_output
@@ -103,7 +103,12 @@ def _run(arguments: argparse.Namespace) -> None:
         if volume.values.dtype.kind == "f" and volume.notices:
             # The reader's notice of NaN would only repeat the refusal.
             finite_range(volume, arguments.volume)
-    views, poses = scene_from(arguments, volume.grid)
+        views, poses = scene_from(arguments, volume.grid)
+        # Only now are the frames' names known, and the files that a folder or a header led to.
+        for path in frame_paths(output, len(views) if output.suffix.lower() == ".png" else 1):
+            check_writable(path)
+        if arguments.save_geometry:
+            check_writable(arguments.save_geometry)
     volume = with_units(
         volume,
         arguments.volume,

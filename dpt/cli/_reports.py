@@ -53,7 +53,7 @@ def _with_views(report: Report, views: Sequence[View] | None, sized: bool) -> Re
 
 
 def _radiograph(arguments: argparse.Namespace, sized: bool) -> Report:
-    (image,) = load_images(arguments, [arguments.file], arguments.geometry)
+    (image,) = load_images(arguments, [arguments.file], arguments.geometry, arguments.view)
     report = Report("a radiograph", describe.describe_images(image.depths, "frame"), list(image.notices))
     return _with_views(report, image.views, sized)
 
@@ -112,7 +112,7 @@ def _read_in_part(kind: str, arguments: argparse.Namespace) -> Report:
             renamed = RENAMED | RENAMED_FOR_VOLUMES if kind == "volume" and not arguments.spacing else RENAMED
             asked = {renamed.get(keyword) for keyword in request.missing}
             unset = [name for name in _PLACEHOLDERS if name in asked and getattr(arguments, name) is None]
-            if not unset or arguments.output or (kind == "volume" and arguments.geometry):
+            if not unset or arguments.output or (kind == "volume" and arguments.geometry, arguments.view):
                 raise requests[0] from None
             arguments = argparse.Namespace(**vars(arguments) | {unset[0]: _PLACEHOLDERS[unset[0]]})
         except ContractError as refusal:

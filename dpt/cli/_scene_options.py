@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from dpt.cli._view_options import add_geometry_options, views_from
+from dpt.cli._view_options import NAMED_VIEWS, add_geometry_options, views_from
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from dpt.geometry import View
     from dpt.volumes import GridSpec
 
-# The detector's primary angle, and whether the picture is mirrored to put the patient's left on the right.
-NAMED_VIEWS = {"ap": (180.0, True), "pa": (0.0, False), "lateral": (90.0, False)}
 _MOST_VIEWS = 200_000
 
 

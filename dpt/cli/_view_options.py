@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 from dpt.cli._messages import RENAMED, defer_warnings, flag_of, with_flags
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
 
     from dpt.geometry import View
     from dpt.io import Radiograph, Scan
+
+# The detector's primary angle, and whether the picture is mirrored to put the patient's left on the right.
+NAMED_VIEWS = {"ap": (180.0, True), "pa": (0.0, False), "lateral": (90.0, False)}
 
 
 def _number_or_path(text: str) -> float | str:
@@ -94,8 +98,16 @@ def add_geometry_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_radiograph_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags for `radiographs_from`. Here --geometry may be repeated."""
-    _add_angles(_add_shared(parser, several=True))
+    """Add the flags for `radiographs_from`. Here --geometry and --view may be repeated."""
+    group = _add_shared(parser, several=True)
+    _add_angles(group)
+    group.add_argument(
+        "--view",
+        type=str.lower,
+        choices=tuple(NAMED_VIEWS),
+        action="append",
+        help="in place of --angles, as `dpt render` shows it; repeat it to give one for each image",
+    )
     add_image_options(parser)
 
 
@@ -127,12 +139,21 @@ def views_from(
 
 
 def load_images(
-    arguments: argparse.Namespace, paths: list[str], geometry: str | None, centre_mm: ArrayLike | None = None
+    arguments: argparse.Namespace,
+    paths: list[str],
+    geometry: str | None,
+    view: str | None,
+    centre_mm: ArrayLike | None = None,
 ) -> list[Radiograph]:
     """Return images, which may lack views."""
     from dpt.io import load_radiographs
 
     keywords = _keywords(arguments, "source_to_isocentre_mm", "angles_deg", "pixels", "flat", "dark")
+    if view:
+        if geometry or arguments.angles:
+            raise ContractError(f"--view cannot be used with {'--geometry' if geometry else '--angles'}")
+        primary, mirror = NAMED_VIEWS[view]
+        keywords |= {"angles_deg": (primary, 0.0), "mirror": mirror}
     return load_radiographs(paths, geometry=geometry, isocentre_mm=centre_mm, **keywords)
 
 
@@ -143,17 +164,18 @@ def radiographs_from(
 
     --geometry names one file for each image, or one file whose views belong to the frames of all in turn.
     """
-    files = arguments.geometry or [None] * len(paths)
-    if len(files) not in (1, len(paths)):
-        raise ContractError(
-            f"there are {len(paths)} images but {len(files)} --geometry files; give one, or one each"
-        )
-    groups = [paths] if len(files) == 1 else [[path] for path in paths]
+    files, views = arguments.geometry or [None], arguments.view or [None]
+    for given, what in ((files, "--geometry files"), (views, "names for --view")):
+        if len(given) not in (1, len(paths)):
+            raise ContractError(
+                f"there are {len(paths)} images but {len(given)} {what}; give one, or one each"
+            )
+    groups = [paths] if len(files) == len(views) == 1 else [[path] for path in paths]
     with defer_warnings():
         images = [
             image
-            for group, file in zip(groups, files, strict=True)
-            for image in load_images(arguments, group, file, centre_mm)
+            for group, file, view in zip(groups, cycle(files), cycle(views))
+            for image in load_images(arguments, group, file, view, centre_mm)
         ]
         for path, image in zip(paths, images, strict=True):
             if image.views is None:

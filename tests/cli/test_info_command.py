@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
+import SimpleITK as sitk
 import tifffile
 from PIL import Image
 from support.command_line import fail, succeed
 from support.volume_files import write_series
 
 from dpt.geometry import circular_views, se3_exp, view_to_matrix
-from dpt.io import save_pose, save_radiograph, save_views, save_volume
+from dpt.io import FileType, identify, save_pose, save_radiograph, save_views, save_volume
 from dpt.volumes import GridSpec, Volume
 
 GRID = GridSpec((4, 5, 6), (1, 2, 3), (10, 20, 30), np.diag([-1, -1, 1]))
@@ -106,6 +107,29 @@ def test_a_pose(capsys, name):
     {"a.txt": np.savetxt, "a.npy": np.save}.get(name, lambda path, pose: save_pose(pose, path))(name, pose)
     facts = _facts(capsys, name)
     assert (facts["rotation"], facts["translation"]) == ("30 degrees about (0, 0, 1)", "(0, 0, 5) mm")
+
+
+@pytest.mark.parametrize("name", ["a.mha", "a.mhd", "a.nrrd", "a.nhdr"])
+def test_a_2d_metaimage_or_nrrd_is_a_radiograph(capsys, name):
+    sitk.WriteImage(sitk.GetImageFromArray(np.linspace(0, 2, 48, dtype="f4").reshape(6, 8)), name)
+    assert identify(name).kinds == ("radiograph",)
+    assert _facts(capsys, name)["size"] == "1 frame of 6 rows x 8 columns"
+    sitk.WriteImage(sitk.GetImageFromArray(np.ones((2, 6, 8), "f4")), name)
+    assert _facts(capsys, name)["kind"].startswith("a volume")
+
+
+def test_an_itk_transform_in_hdf5_is_a_pose(capsys):
+    sitk.WriteTransform(sitk.TranslationTransform(3, (0, 0, -5)), "a.h5")
+    assert identify("a.h5") == FileType("HDF5", ("pose",))
+    assert _facts(capsys, "a.h5")["translation"] == "(0, 0, 5) mm"
+
+
+@pytest.mark.parametrize(("name", "words"), [("a.mnc", "MINC"), ("a.zip", "archive"), ("a.xyz", "format")])
+def test_a_format_that_is_not_read_is_named_as_such(capsys, tmp_path, name, words):
+    (tmp_path / name).write_bytes(np.random.default_rng(0).bytes(600))
+    for command in (("info", name), ("render", name, "-o", "a.png")):
+        line = fail(capsys, *command)
+        assert words in line and "not DICOM" not in line
 
 
 def test_text_tables_are_told_apart(capsys, tmp_path):

@@ -1,3 +1,5 @@
+import errno
+import os
 import signal
 import subprocess
 import sys
@@ -55,6 +57,36 @@ def test_the_demo_shows_a_chest_the_right_way_round(capsys, tmp_path):
 def test_the_demo_refuses_a_file_as_its_folder(capsys, tmp_path):
     (tmp_path / "out").write_text("mine")
     assert "a folder is needed" in fail(capsys, "demo", "-o", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (MemoryError(), "error: out of memory. Free some memory"),
+        (MemoryError("cuda:0 has no room for 2 GB"), "(cuda:0 has no room for 2 GB). Free some"),
+        (RuntimeError("can't start new thread"), "DPT_NUM_THREADS=1"),
+        (OSError(errno.EROFS, os.strerror(errno.EROFS), "/home/a"), "/home/a: Read-only file system; choose"),
+        (OSError(errno.EACCES, "the cache is read-only; set it"), "error: the cache is read-only; set it"),
+    ],
+)
+def test_a_shortage_is_one_line_with_its_remedy(capsys, monkeypatch, error, words):
+    def run(arguments):
+        raise error
+
+    monkeypatch.setattr(cli._demo, "_run", run)
+    assert words in fail(capsys, "demo")
+
+
+def test_a_full_disk_is_one_line_and_leaves_nothing(capsys, monkeypatch, tmp_path):
+    def sync(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", sync)
+    line = fail(capsys, "demo", "-o", tmp_path)
+    assert (
+        f"error: cannot write {tmp_path / 'ap.png'}" in line and "the disk is full; free some space" in line
+    )
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")

@@ -9,6 +9,7 @@ from PIL import Image
 from support.command_line import fail, succeed
 from support.registration import chest, error_mm, moved, two_views, xray
 
+from dpt import Registration
 from dpt.io import load_pose, save_pose, save_views, save_volume
 
 VIEWS = two_views(chest(), 80)
@@ -50,6 +51,30 @@ def test_frames_that_share_views_are_a_sequence(capsys, words):
     assert "Frame 1. Trusted" in out
     for index, truth in enumerate(TRUTHS):
         assert error_mm(chest(), load_pose(f"out/pose_00{index}.tfm"), truth) < 0.5
+
+
+def test_a_shorter_sequence_leaves_no_stale_frames(capsys, words, tmp_path):
+    (tmp_path / "out").mkdir()
+    stale = Registration(np.eye(4), np.eye(6), True, "it fits", (1.0,), 0.1)
+    for index in range(3):
+        stale.save(f"out/pose_00{index}.json")
+        save_pose(stale.pose, f"out/pose_00{index}.tfm")
+        (tmp_path / f"out/overlay_00{index}.png").touch()
+    near = ("--search-deg", 0, "--search-mm", 0)
+    succeed(capsys, "register", "ct.nrrd", "a_cine.npy", "b_cine.npy", *near, *words)
+    assert sorted(path.stem[-3:] for path in (tmp_path / "out").iterdir()) == ["000"] * 3 + ["001"] * 3
+
+
+def test_plain_pictures_are_registered_by_the_names_of_their_views(capsys, words):
+    placing = ("--pixel-size", 6, "--source-to-isocentre", 800, "--source-to-detector", 1200, "--units", "hu")
+    save_pose(TRUTHS[0], "truth.json")
+    for view in ("ap", "lateral"):
+        flags = ("--view", view, "--pose", "truth.json", "--detector-size", 80, 80)
+        succeed(capsys, "render", "ct.nrrd", "-o", "bare.npy", *flags, *placing)
+        Image.fromarray(np.uint16(60000 * np.exp(-np.load("bare.npy")))).save(f"{view}.png")
+    images = ("ap.png", "lateral.png", "--view", "ap", "--view", "lateral")
+    succeed(capsys, "register", "ct.nrrd", *images, *placing, "-o", "out")
+    assert error_mm(chest(), load_pose("out/pose.json"), TRUTHS[0]) < 0.5
 
 
 def test_swapped_images_are_written_as_not_trusted(capsys, words, tmp_path):

@@ -1,5 +1,6 @@
 import sys
 
+import nrrd
 import numpy as np
 import pytest
 import tifffile
@@ -153,6 +154,30 @@ def test_structures_are_kept_by_id_name_pattern_or_group(capsys, tmp_path, keep)
         capsys, "--labels", "labels.nrrd", "--names", "names.csv", "--keep", *keep, *SMALL, ct="wet.nii"
     )
     np.testing.assert_array_equal(kept, _depths(capsys, *SMALL))
+
+
+def test_overlapping_segments_from_slicer_are_kept_by_their_own_names(capsys):
+    bead = dpt.load_volume("ct.nii").values > 0
+    save_volume(Volume(np.where(bead, 1000, 0).astype("i2"), GRID, "hu"), "wet.nii")
+    header = {
+        "space": "left-posterior-superior",
+        "space directions": np.vstack([np.full(3, np.nan), GRID.affine[:3, :3].T]),
+        "space origin": GRID.origin_mm,
+        "kinds": ["list", "domain", "domain", "domain"],
+    }
+    for layer, name in enumerate(("body", "ribs")):
+        fields = {"ID": name, "Name": name, "LabelValue": 1, "Layer": layer}
+        header |= {f"Segment{layer}_{key}": str(value) for key, value in fields.items()}
+    nrrd.write("a.seg.nrrd", np.stack([np.ones_like(bead.T), bead.T]).astype("u1"), header)
+    kept = _depths(capsys, "--labels", "a.seg.nrrd", "--keep", "ribs", *SMALL, ct="wet.nii")
+    np.testing.assert_array_equal(kept, _depths(capsys, *SMALL))
+
+
+@pytest.mark.parametrize("name", ["Segmentation", "SegmentationOverlapping"])
+def test_the_ribs_of_a_real_segmentation_are_rendered(capsys, data, name):
+    ct, labels = data / "formats/CTChest4.nrrd", data / f"formats/{name}.seg.nrrd"
+    ribs = _depths(capsys, "--labels", labels, "--keep", "ribs", *SMALL, ct=ct)
+    assert 0.01 < ribs.sum() / _depths(capsys, *SMALL, ct=ct).sum() < 0.2
 
 
 def test_an_unknown_structure_is_refused_with_near_names(capsys, tmp_path):

@@ -80,6 +80,19 @@ def test_an_image_without_a_view_asks_for_flags_which_then_place_it():
         assert_same_rays(options.radiographs_from(arguments, ["a.dcm"])[0].views, VIEWS[1:])
 
 
+def test_named_views_place_plain_images_as_render_does():
+    words = (
+        "--view lateral --view AP --pixel-size 0.5 0.75 --source-to-isocentre 850 --source-to-detector 1020"
+    )
+    images = options.radiographs_from(
+        parsed(options.add_radiograph_options, f"{words} --flat 400"), ["0.npy", "1.npy"]
+    )
+    ap = carm_view(180, shape=(5, 8), spacing_mm=(0.5, 0.75), mirror=True)
+    assert_same_rays([image.views[0] for image in images], [VIEWS[1], ap])
+    with pytest.raises(ContractError, match="--view cannot be used with --angles"):
+        options.radiographs_from(parsed(options.add_radiograph_options, "--view ap --angles 0 0"), ["0.npy"])
+
+
 def test_a_scan_takes_its_flat_field_from_a_file():
     scan = options.scan_from(parsed(options.add_scan_options, "--geometry 0.json --flat 1.npy"), "0.npy")
     assert scan.views == VIEWS[:1] and scan.depths.mean() == pytest.approx(np.log(2))

@@ -1,0 +1,166 @@
+"""The guard on inputs, and how an output takes the place of an older one."""
+
+import os
+import signal
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dpt
+from dpt import plot
+from dpt._whole_files import check_replaceable_folder, whole_file
+from dpt.contracts import ContractError
+from dpt.geometry import carm_view
+from dpt.io import load_pose, load_views, protect_inputs, save_pose, save_radiograph, save_views, save_volume
+from dpt.volumes import GridSpec, Volume
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX links, modes and signals")
+VOLUME = Volume(np.ones((3, 4, 5), "f4"), GridSpec((3, 4, 5), (1, 1, 1)), "per_mm")
+VIEW = carm_view(shape=(4, 5))
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def names():
+    return sorted(path.name for path in Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "load", "save"),
+    [
+        ("a.nrrd", dpt.load_volume, lambda path: save_volume(VOLUME, path)),
+        ("a.json", load_pose, lambda path: save_pose(np.eye(4), path)),
+        ("a.json", load_views, lambda path: save_views(VIEW, path)),
+        ("a.tif", dpt.io.load_radiograph, lambda path: save_radiograph(VOLUME.values[0], VIEW, path)),
+        ("a.png", dpt.io.load_radiograph, lambda path: plot.save_pictures(VOLUME.values[0], VIEW, path)),
+    ],
+)
+def test_a_file_read_in_a_run_is_not_written_until_the_run_ends(name, load, save):
+    with protect_inputs():
+        save(name)
+        save(name)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(load, name).result()
+        with pytest.raises(ContractError, match="also an input"):
+            save(name)
+    load(name)
+    save(name)
+
+
+@pytest.mark.parametrize("alias", ["soft.json", "hard.json", "folder/../a.json", "here/a.json"])
+def test_an_input_is_known_by_every_name(alias):
+    save_pose(np.eye(4), "a.json")
+    Path("soft.json").symlink_to("a.json")
+    Path("hard.json").hardlink_to("a.json")
+    Path("here").symlink_to(".")
+    Path("folder").mkdir()
+    for read, written in ((alias, "a.json"), ("a.json", alias)):
+        with protect_inputs(read), pytest.raises(ContractError, match="also an input"):
+            save_pose(np.eye(4), written)
+
+
+def test_a_folder_that_holds_an_input_is_not_replaced():
+    Path("out").mkdir()
+    save_pose(np.eye(4), "out/a.json")
+    with protect_inputs("out/a.json"), pytest.raises(ContractError, match="holds an input"):
+        check_replaceable_folder("out")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_replaced_file_keeps_its_mode(mode):
+    Path("a.nii").touch()
+    Path("a.nii").chmod(mode)
+    save_volume(VOLUME, "a.nii")
+    assert stat.S_IMODE(Path("a.nii").stat().st_mode) == mode
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_link_is_written_through(exists):
+    Path("store").mkdir()
+    if exists:
+        Path("store/blob").write_text("old")
+    Path("a.nrrd").symlink_to("store/blob")
+    save_volume(VOLUME, "a.nrrd")
+    assert Path("a.nrrd").is_symlink() and Path("store/blob").read_bytes().startswith(b"NRRD")
+    assert [path.name for path in Path("store").iterdir()] == ["blob"]
+
+
+def test_a_pipe_or_a_loop_of_links_is_not_replaced():
+    os.mkfifo("pipe.json")
+    Path("loop.json").symlink_to("loop.json")
+    for name in ("pipe.json", "loop.json"):
+        with pytest.raises(ContractError, match="not an ordinary file"):
+            save_pose(np.eye(4), name)
+
+
+def test_a_shorter_series_removes_its_stale_frames_and_nothing_else():
+    plot.save_pictures(np.ones((5, 4, 5)), None, "a.png")
+    plot.save_pictures(np.ones((4, 5)), None, "a_120.png")
+    Image.new("L", (2, 2)).save("a_005.png")
+    with pytest.warns(UserWarning, match=r"a_005\.png .* kept"):
+        plot.save_pictures(np.ones((2, 4, 5)), None, "a.png")
+    assert names() == ["a_000.png", "a_001.png", "a_005.png", "a_120.png"]
+
+
+def test_a_stale_frame_that_was_read_is_kept():
+    plot.save_pictures(np.ones((3, 4, 5)), None, "a.png")
+    with protect_inputs("a_002.png"), pytest.warns(UserWarning, match="kept"):
+        plot.save_pictures(np.ones((2, 4, 5)), None, "a.png")
+    assert "a_002.png" in names()
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_while_writing_leaves_the_old_file_and_no_draft(name):
+    Path("a.txt").write_text("old")
+    script = f"""
+import signal
+from dpt._whole_files import whole_file
+signal.signal(signal.{name}, signal.SIG_DFL)
+with whole_file("a.txt") as draft:
+    draft.write_text("new")
+    signal.raise_signal(signal.{name})
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -getattr(signal, name)
+    assert names() == ["a.txt"] and Path("a.txt").read_text() == "old"
+
+
+def test_signal_handlers_are_as_they_were_after_a_write():
+    before = signal.getsignal(signal.SIGTERM)
+    with whole_file("a.txt") as draft:
+        draft.touch()
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.nrrd", "a.mha", "a.tif", "a.npy"])
+@pytest.mark.parametrize("side", [8, 40])
+def test_a_write_that_runs_out_of_room_says_so_and_keeps_the_old_file(name, side):
+    import resource
+
+    values = np.random.default_rng(0).random((side,) * 3, "f4")
+    Path(name).write_text("old")
+
+    def save():
+        if name.endswith(".npy"):
+            with whole_file(name) as draft:
+                np.save(draft, values)
+        else:
+            save_volume(Volume(values, GridSpec(values.shape, (1, 1, 1)), "per_mm"), name)
+
+    # A limit on a file's size cuts a write short just as a full disk does.
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"cannot write {name}: it is larger than the disk.*another disk"):
+            save()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert names() == [name] and Path(name).read_text() == "old"
