@@ -6,6 +6,7 @@ rest of dpt only inside `run`, so that `dpt --help` is quick.
 
 import _thread
 import argparse
+import functools
 import logging
 import signal
 import sys
@@ -58,7 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.setLevel(logging.INFO)
         arguments = _parser().parse_args(argv)
         with warnings.catch_warnings(), protect_command_inputs(arguments):
-            warnings.showwarning = lambda message, *_, **__: _say("notice", with_flags(message, arguments))
+            # A loader may give a notice both as a warning and on its result, and it is said once.
+            say_once = functools.cache(functools.partial(_say, "notice"))
+            warnings.showwarning = lambda message, *_, **__: say_once(with_flags(message, arguments))
             return arguments.run(arguments) or 0
     except Exception as error:
         if (failure := describe_failure(error, arguments)) is None:

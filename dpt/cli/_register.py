@@ -6,7 +6,7 @@ import argparse
 import os
 import time
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, cycle
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -99,17 +99,27 @@ def _group_frames(radiographs: list[Radiograph]) -> tuple[list[View], list[tuple
     return list(by_view), list(zip(*by_view.values(), strict=True))
 
 
-def _load_masks(paths: list[str] | None, views: int) -> list[NDArray] | None:
+def _make_masks(paths: list[str] | None, radiographs: list[Radiograph], views: list[View]) -> list[NDArray]:
+    """Return the pixels to use in each view: those that --mask keeps and no frame's file rules out."""
+    import numpy as np
+
     from dpt.io import load_radiograph
 
-    if not paths:
-        return None
-    # A mask needs no view, and a notice that it has none would mislead.
+    # A mask's notices about its values and its view would mislead.
     with collect_warnings():
-        masks = [frame != 0 for path in paths for frame in load_radiograph(path, pixels="depth").depths]
-    if len(masks) not in (1, views):
-        raise ContractError(f"--mask gives {len(masks)} images for {views} views; give one, or one each")
-    return masks * (views // len(masks))
+        given = [frame != 0 for path in paths or () for frame in load_radiograph(path, pixels="depth").depths]
+    if len(given) not in (0, 1, len(views)):
+        raise ContractError(f"--mask gives {len(given)} images for {len(views)} views; give one, or one each")
+    masks = {view: np.ones(view.shape, bool) for view in views}
+    for view, mask in zip(views, cycle(given)):
+        if mask.shape != view.shape:
+            raise ContractError(f"--mask has shape {mask.shape}, but its image has {view.shape}")
+        masks[view] &= mask
+    for radiograph in radiographs:
+        if radiograph.mask is not None:
+            for view, mask in zip(radiograph.views or (), radiograph.mask, strict=True):
+                masks[view] &= mask
+    return list(masks.values())
 
 
 def _check_outputs(folder: Path, frames: int) -> list[tuple[Path, ...]]:
@@ -174,8 +184,9 @@ def _run(arguments: argparse.Namespace) -> None:
     # Units that were found to be HU have had their notice, and need no second one.
     volume = shown if shown.units == "hu" else volume
     centre_mm = start[:3] @ [*volume.grid.centre_mm, 1]
-    views, frames = _group_frames(radiographs_from(arguments, arguments.images, centre_mm=centre_mm))
-    masks = _load_masks(arguments.mask, len(views))
+    radiographs = radiographs_from(arguments, arguments.images, centre_mm=centre_mm)
+    views, frames = _group_frames(radiographs)
+    masks = _make_masks(arguments.mask, radiographs, views)
     outputs = _check_outputs(arguments.output, len(frames))
     warn_of_cut(shown, views, start[None])
 

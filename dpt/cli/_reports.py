@@ -112,7 +112,7 @@ def _read_in_part(kind: str, arguments: argparse.Namespace) -> Report:
             renamed = RENAMED | RENAMED_FOR_VOLUMES if kind == "volume" and not arguments.spacing else RENAMED
             asked = {renamed.get(keyword) for keyword in request.missing}
             unset = [name for name in _PLACEHOLDERS if name in asked and getattr(arguments, name) is None]
-            if not unset or arguments.output or (kind == "volume" and arguments.geometry, arguments.view):
+            if not unset or arguments.output or (kind == "volume" and arguments.geometry):
                 raise requests[0] from None
             arguments = argparse.Namespace(**vars(arguments) | {unset[0]: _PLACEHOLDERS[unset[0]]})
         except ContractError as refusal:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
@@ -180,6 +181,8 @@ def radiographs_from(
         for path, image in zip(paths, images, strict=True):
             if image.views is None:
                 raise ContractError(f"{path}: {with_flags(image.notices[-1], arguments)}")
+            for notice in image.notices:
+                warnings.warn(f"{path}: {notice}", stacklevel=1)
     return images
 
 

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, ceil_div
 from dpt.contracts import ContractError
@@ -121,7 +121,7 @@ def warn_of_cut(volume: Volume, views: Sequence[View], poses: Floats) -> None:
             return
 
 
-def warn_of_misses(grid: GridSpec, views: Sequence[View], poses: Floats, blank: NDArray[np.bool_]) -> None:
+def warn_of_misses(grid: GridSpec, views: Sequence[View], poses: Floats, blank: ArrayLike) -> None:
     """Warn a job's caller of the first of the `blank` views whose rays all miss. Air alone is no miss."""
     for index in np.flatnonzero(blank).tolist():
         if reason := why_all_rays_miss(grid, views[index], poses[index % len(poses)]):

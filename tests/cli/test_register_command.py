@@ -10,7 +10,8 @@ from support.command_line import fail, succeed
 from support.registration import chest, error_mm, moved, two_views, xray
 
 from dpt import Registration
-from dpt.io import load_pose, save_pose, save_views, save_volume
+from dpt.cli._register import _make_masks
+from dpt.io import Radiograph, load_pose, save_pose, save_views, save_volume
 
 VIEWS = two_views(chest(), 80)
 TRUTHS = [moved(chest(), (10, -8, turn), (20, -15, 10)) for turn in (12, 15)]
@@ -55,7 +56,9 @@ def test_frames_that_share_views_are_a_sequence(capsys, words):
 
 def test_a_shorter_sequence_leaves_no_stale_frames(capsys, words, tmp_path):
     (tmp_path / "out").mkdir()
-    stale = Registration(np.eye(4), np.eye(6), True, "it fits", (1.0,), 0.1)
+    stale = Registration(
+        pose=np.eye(4), covariance=np.eye(6), trusted=True, reason="", similarity=(1.0,), uncertainty_mm=0.1
+    )
     for index in range(3):
         stale.save(f"out/pose_00{index}.json")
         save_pose(stale.pose, f"out/pose_00{index}.tfm")
@@ -75,6 +78,14 @@ def test_plain_pictures_are_registered_by_the_names_of_their_views(capsys, words
     images = ("ap.png", "lateral.png", "--view", "ap", "--view", "lateral")
     succeed(capsys, "register", "ct.nrrd", *images, *placing, "-o", "out")
     assert error_mm(chest(), load_pose("out/pose.json"), TRUTHS[0]) < 0.5
+
+
+def test_a_files_own_mask_is_joined_to_the_one_given(words):
+    rows, columns = np.indices((80, 80))
+    np.save("mask.npy", np.uint8(rows < 70))
+    image = Radiograph(np.ones((1, 80, 80), "f4"), (VIEWS[1],), mask=(columns > 9)[None])
+    first, second = _make_masks(["mask.npy"], [image], list(VIEWS))
+    assert (first == (rows < 70)).all() and (second == (rows < 70) & (columns > 9)).all()
 
 
 def test_swapped_images_are_written_as_not_trusted(capsys, words, tmp_path):

@@ -41,14 +41,15 @@ def one_line(text: object) -> str:
 
 
 @contextmanager
-def reading(path: PathLike, kind: str = "") -> Iterator[None]:
+def reading(path: PathLike, kind: str = "", *, is_input: bool = True) -> Iterator[None]:
     """Turn any failure in the block into a one-line `ContractError` that begins with the file's name.
 
     Format libraries raise almost every type of exception on a damaged file, so all are caught, and kept as
     the cause. A `ContractError` keeps its words, and gains the name unless it has it. Blocks may nest.
-    The file is recorded as an input, which no output may replace.
+    The file is recorded as an input, which no output may replace, unless `is_input` is False.
     """
-    record_input(path)
+    if is_input:
+        record_input(path)
     try:
         yield
     except (MemoryError, ImportError):
