@@ -1,19 +1,44 @@
-"""Sharing tensors and streams with Warp, and keeping workspaces between calls."""
+"""Sharing tensors and streams with Warp, keeping workspaces between calls, and following torch's modes."""
 
+import logging
 import threading
+import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from functools import cache, lru_cache
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 import warp as wp
 from torch.autograd import forward_ad
 
-from dpt._runtime.devices import start_warp
+from dpt._runtime.devices import resolve_device
 from dpt._runtime.workspace import Workspace
+from dpt.backends import Formula, coverage
 from dpt.contracts import ContractError
 
-_Workspace = TypeVar("_Workspace", bound=Workspace)
+_log = logging.getLogger("dpt")
+
+
+class _Devices:
+    """All that dpt asks torch about devices. The tests replace it to lend CPU tensors to an emulated card."""
+
+    def name(self, device: torch.device) -> str:
+        return str(device) if device.type == "cuda" else "cpu"
+
+    def current_stream(self, device: torch.device) -> int | None:
+        """Return the handle of the current CUDA stream, or None on the CPU."""
+        return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else None
+
+    def is_capturing(self, device: torch.device) -> bool:
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def address(self, tensor: torch.Tensor) -> int:
+        return tensor.data_ptr()
+
+
+devices = _Devices()
 
 
 def require_tensor(name: str, value: object) -> None:
@@ -21,8 +46,37 @@ def require_tensor(name: str, value: object) -> None:
         raise ContractError(f"{name} is a {type(value).__name__}; a torch.Tensor is needed")
     if not value.is_floating_point():
         raise ContractError(f"{name} has dtype {value.dtype}; a floating-point tensor is needed")
-    if value.device.type not in ("cpu", "cuda"):
+    if not (value.is_cpu or value.is_cuda):
         raise ContractError(f"{name} is on {value.device}; the CPU or a CUDA device is needed")
+
+
+def _wrap(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> wp.array:
+    # `resolve_device` comes first because it starts Warp, and names what a card or driver lacks.
+    resolved = resolve_device(device)
+    return wp.array(ptr=address, shape=shape, dtype=wp.dtype_from_torch(dtype), device=resolved)
+
+
+# torch's allocators hand out the same few addresses step after step. An entry holds no values, so it is
+# right for whichever tensor lives there now.
+_wrap_cached = lru_cache(maxsize=256)(_wrap)
+
+
+def borrow(tensor: torch.Tensor) -> wp.array:
+    """Return a flat Warp array over a contiguous tensor, which the caller keeps alive until the launch."""
+    return _wrap_cached(devices.address(tensor), (tensor.numel(),), tensor.dtype, devices.name(tensor.device))
+
+
+def shared(tensor: torch.Tensor) -> wp.array:
+    """Return a Warp array that keeps alive a tensor's memory, or a copy of it if it is not contiguous."""
+    tensor = tensor.contiguous()
+    array = _wrap(devices.address(tensor), tuple(tensor.shape), tensor.dtype, devices.name(tensor.device))
+    array._ref = tensor  # type: ignore[assignment]
+    return array
+
+
+def shared_flat(tensor: torch.Tensor) -> wp.array:
+    """Return `shared(tensor)` with one dimension."""
+    return shared(tensor.detach().reshape(-1))
 
 
 class _TangentDetector(torch.autograd.Function):
@@ -50,16 +104,66 @@ def refuse_forward_mode(function: str, *tensors: torch.Tensor) -> None:
         _TangentDetector.apply(message, *tensors)
 
 
-def shared(tensor: torch.Tensor) -> wp.array:
-    """Return a Warp array over the memory of a contiguous tensor."""
-    start_warp()
-    return wp.from_torch(tensor.detach(), requires_grad=False)
+@cache
+def _log_unchecked_capture() -> None:
+    _log.warning("A CUDA graph replays dpt's kernels without their checks. validate=False hides this notice.")
 
 
-def shared_flat(tensor: torch.Tensor) -> wp.array:
-    """Return a flat Warp array over a tensor's memory, or over a copy if it is not contiguous."""
-    # A tensor of one element counts as contiguous whatever its stride, which Warp would refuse.
-    return shared(tensor.contiguous().as_strided((tensor.numel(),), (1,)))
+def can_check(validate: bool, tensor: torch.Tensor) -> bool:
+    """Return `validate`, or False while a CUDA graph is captured: a check would wait, which breaks that."""
+    if validate and devices.is_capturing(tensor.device):
+        _log_unchecked_capture()
+        return False
+    return validate
+
+
+def refuse_capture(function: str, tensor: torch.Tensor) -> None:
+    """Raise while a CUDA graph is captured, for a function that must read a size back from the device."""
+    if devices.is_capturing(tensor.device):
+        raise ContractError(
+            f"{function} cannot be captured in a CUDA graph, since the size of its result depends on the "
+            "values; call it outside the graph"
+        )
+
+
+def require_determinism(what: str, workspace: Workspace, formula: Formula) -> None:
+    """Follow `torch.use_deterministic_algorithms` for a formula whose bits may differ from run to run."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return
+    cell = coverage(workspace.backend, formula)
+    if cell.reproducible:
+        return
+    message = (
+        f"{what} does not have a deterministic implementation on the {workspace.backend} back end "
+        f"({cell.note}), but torch.use_deterministic_algorithms(True) is set"
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise RuntimeError(f"{message}; use CPU tensors, or pass warn_only=True")
+    warnings.warn(message, stacklevel=2)
+
+
+@cache
+def _wrap_stream(device: str, handle: int) -> wp.Stream:
+    """Return the one wrapper of a handle. Warp forgets a stream as soon as any wrapper of it is dropped."""
+    return wp.Stream(resolve_device(device), cuda_stream=handle)
+
+
+class _OnStream(Protocol):
+    def _move_to(self, stream: wp.Stream) -> None: ...
+
+
+_Workspace = TypeVar("_Workspace", bound=_OnStream)
+# What is computed, the device's name, and the stream's handle.
+_Key = tuple[Hashable, str, int | None]
+# A graph holds the addresses of its workspaces, and torch does not say when a graph is deleted.
+_kept_for_graphs: list[_OnStream] = []
+
+
+def _wait_for(*streams: tuple[str, int | None]) -> None:
+    """Call this before dropping workspaces, because Warp frees memory without waiting for torch's streams."""
+    for device, handle in streams:
+        if handle is not None:
+            wp.synchronize_stream(_wrap_stream(device, handle))
 
 
 class WorkspaceCache(threading.local, Generic[_Workspace]):
@@ -67,7 +171,12 @@ class WorkspaceCache(threading.local, Generic[_Workspace]):
 
     def __init__(self, capacity: int = 8) -> None:
         self._capacity = capacity
-        self._entries: OrderedDict[Hashable, _Workspace] = OrderedDict()
+        self._entries: OrderedDict[_Key, _Workspace] = OrderedDict()
+        self._captured: dict[_Key, _Workspace] = {}
+        streams: set[tuple[str, int | None]] = set()
+        self._streams = streams
+        # The entries are dropped when the thread ends.
+        weakref.finalize(self._entries, lambda: _wait_for(*streams)).atexit = False
 
     def get(
         self,
@@ -76,16 +185,39 @@ class WorkspaceCache(threading.local, Generic[_Workspace]):
         prepare: Callable[[wp.Device, wp.Stream | None], _Workspace],
     ) -> _Workspace:
         """Return the workspace for `key` on torch's current stream, preparing it if it is new."""
-        current = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        full_key = (key, device, current.cuda_stream if current is not None else None)
-        if full_key not in self._entries:
-            start_warp()
-            stream = wp.stream_from_torch(current) if current is not None else None
-            self._entries[full_key] = prepare(wp.device_from_torch(device), stream)
-            if len(self._entries) > self._capacity:
-                oldest = self._entries.popitem(last=False)[1]
-                # Warp frees memory without waiting for torch's non-blocking streams.
-                if oldest.stream is not None:
-                    wp.synchronize_stream(oldest.stream)
-        self._entries.move_to_end(full_key)
-        return self._entries[full_key]
+        name, handle = devices.name(device), devices.current_stream(device)
+        if handle is not None and devices.is_capturing(device):
+            return self._take_for_graph(key, name, handle)
+        full_key = (key, name, handle)
+        if full_key in self._entries:
+            self._entries.move_to_end(full_key)
+            return self._entries[full_key]
+        workspace = prepare(resolve_device(name), None if handle is None else _wrap_stream(name, handle))
+        self._entries[full_key] = workspace
+        # The next graph takes this one, so graphs that were each warmed up can be replayed side by side.
+        self._captured = {known: kept for known, kept in self._captured.items() if known[:2] != (key, name)}
+        if len(self._entries) > self._capacity:
+            oldest = next(iter(self._entries))
+            _wait_for(oldest[1:])
+            del self._entries[oldest]
+        self._streams.clear()
+        self._streams.update(known[1:] for known in self._entries)
+        return workspace
+
+    def _take_for_graph(self, key: Hashable, name: str, handle: int) -> _Workspace:
+        """Give a warmed-up workspace to the graph for good. Preparing one would be captured, not run."""
+        full_key = (key, name, handle)
+        if full_key not in self._captured:
+            warm = [known for known in self._entries if known[:2] == (key, name)]
+            if not warm:
+                raise ContractError(
+                    "dpt has no workspace for this call, and cannot prepare one while a CUDA graph is "
+                    "captured; run the same step once before the capture, in the same thread and with its "
+                    f"backward pass (the last {self._capacity} workspaces are kept)"
+                )
+            # torch waits for the whole device before a capture, so the warm-up's work is done.
+            workspace = self._entries.pop(full_key if full_key in warm else warm[-1])
+            workspace._move_to(_wrap_stream(name, handle))
+            _kept_for_graphs.append(workspace)
+            self._captured[full_key] = workspace
+        return self._captured[full_key]
