@@ -216,6 +216,14 @@ def test_each_enhanced_frame_has_its_own_orientation_and_pitch(load):
     views = load(enhanced(first, second), frames=2).views
     assert_lands(views[0], LEFT + HEAD, -4, 10)
     assert_lands(views[1], LEFT + HEAD, -8, -20)
+    behind = first | {"PositionerPosition": {"PositionerPrimaryAngle": 180, "PositionerSecondaryAngle": 0}}
+    assert_lands(load(enhanced(first, behind), frames=2).views[1], LEFT + HEAD, -4, 10)
+
+
+def test_the_detector_turns_with_the_arm_when_frames_share_an_orientation(load):
+    tags = XA | {"PatientOrientation": ["R", "F"], "PositionerPrimaryAngleIncrement": 90}
+    views = load(tags, frames=3).views
+    np.testing.assert_allclose([view.u for view in views], [(-1, 0, 0), (0, -1, 0), (1, 0, 0)], atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -309,6 +317,7 @@ def test_a_pixel_spacing_that_no_magnification_explains_is_named(load, patient, 
         (XA | {"DetectorPrimaryAngle": 12}, "DetectorPrimaryAngle, 12"),
         (XA | {"ViewPosition": "AP"}, "ViewPosition, AP"),
         (XA | {"TableLongitudinalIncrement": [0, 20]}, "table moves"),
+        (XA | {"TableXPositionToIsocenter": 40.0}, "table position"),
         (XA | {"IntensifierSize": 230}, "distorted"),
         (XA | {"FieldOfViewOrigin": [10, 0]}, "FieldOfViewOrigin"),
         (XA | {"FieldOfViewDimensions": [430, 350]}, "FieldOfViewDimensions"),

@@ -13,9 +13,8 @@ from support.views import as_text, assert_same_rays, item, random_view, seeds, w
 
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, view_to_matrix
-from dpt.io import load_radiograph, save_radiograph, save_views
+from dpt.io import load_radiograph, load_radiographs, save_radiograph, save_views
 from dpt.io._images.radiograph_writing import picture_chunks
-from dpt.io._images.radiographs import load_radiographs
 
 COUNTS = np.linspace(100, 4000, 40).reshape(5, 8).astype(np.uint16)
 DEPTHS = np.log(4000 / COUNTS)

@@ -13,11 +13,15 @@ from dpt.geometry import DetectorGeometry, View, carm_view
 from dpt.io._common.geometry_options import (
     GeometryOptions,
     MissingArgumentError,
-    describe_default_orientation,
     missing_for_view,
 )
+from dpt.io._geometry.field_of_view import (
+    describe_field_size,
+    read_field_offset,
+    read_field_transform,
+    read_image_axes,
+)
 from dpt.io._geometry.frame_tags import FrameTags, describe_changing, describe_nonzero
-from dpt.io._geometry.patient_directions import read_orientation
 
 # The primary angle that puts the detector against each side of the patient.
 _PRIMARY_ANGLES = {"PA": 0.0, "LL": 90.0, "AP": 180.0, "RL": -90.0}
@@ -132,72 +136,13 @@ def _read_distances(
     return None, far
 
 
-def _read_field_transform(tags: FrameTags) -> Floats:
-    """Return the stored image's (right, down) in terms of the physical detector's, as rows."""
-    (angle,) = tags.numbers_or("FieldOfViewRotation", 0)
-    if angle % 90:
-        raise ContractError(f"its FieldOfViewRotation is {angle:g}; 0, 90, 180 or 270 is needed")
-    # A clockwise quarter turn brings the top to the right. The flip comes after the turn.
-    turn = np.linalg.matrix_power([[0.0, -1.0], [1.0, 0.0]], int(angle // 90) % 4)
-    return turn * [[-1], [1]] if tags.word("FieldOfViewHorizontalFlip") == "YES" else turn
-
-
-def _read_image_axes(tags: FrameTags, upright: View, mirror: bool, notices: list[str]) -> Floats:
-    """Return the signed 2x2 permutation from the (u, v) of a C-arm's view to the stored image's."""
-    directions = read_orientation(tags)
-    if directions is None:
-        transform = _read_field_transform(tags)
-        if np.array_equal(transform, np.eye(2)):
-            notices.append(
-                f"the file has no usable PatientOrientation; {describe_default_orientation(mirror)}"
-            )
-        else:
-            notices.append(
-                "the file has no usable PatientOrientation; before its field of view was turned or flipped, "
-                + describe_default_orientation(mirror)
-            )
-        return transform * [-1, 1] if mirror else transform
-    # PatientOrientation describes the stored pixels, so any turn and flip are already in it.
-    overlap = directions @ np.array([upright.u, upright.v]).T
-    straight = np.abs(overlap).trace() >= np.abs(overlap[::-1]).trace()
-    chosen = overlap * (np.eye(2) if straight else np.eye(2)[::-1])
-    fit, letters = np.abs(chosen).max(axis=1).min(), "/".join(tags.words("PatientOrientation"))
-    if fit < 0.1:
-        raise ContractError(
-            f"its PatientOrientation, {letters}, names a direction along the beam; check `angles_deg`"
-        )
-    if fit < 0.6:
-        notices.append(
-            f"its PatientOrientation, {letters}, fits the angles poorly; the image may be mirrored"
-        )
-    if mirror and np.linalg.det(chosen) > 0:
-        notices.append(f"`mirror` had no effect, since the file gives its PatientOrientation, {letters}")
-    return np.sign(chosen)
-
-
-def _read_field_offset(tags: FrameTags, size_mm: Floats, notices: list[str]) -> Floats:
-    """Return the middle of the image from where the central ray lands, in mm to its right and down."""
-    projection, origin = (
-        tags.numbers("PositionOfIsocenterProjection", 2),
-        tags.numbers("FieldOfViewOrigin", 2),
-    )
-    element = tags.pitch("DetectorElementSpacing")
-    if projection is None or origin is None or element is None:
-        if projection is not None or (origin is not None and origin.any()):
-            notices.append(
-                "the place of its field of view on the detector is not applied, since that takes "
-                "FieldOfViewOrigin, PositionOfIsocenterProjection and DetectorElementSpacing; the beam is "
-                "taken to meet the middle of the image"
-            )
-        return np.zeros(2)
-    # Both tags count detector elements, rows first, from the centre of the first and before any turn or flip.
-    transform = _read_field_transform(tags)
-    return transform @ ((origin - projection - 0.5)[::-1] * element + np.abs(transform.T) @ size_mm / 2)
-
-
 def _describe_unapplied(frames: Sequence[FrameTags], size_mm: Floats) -> list[str]:
     first = frames[0]
     notices = describe_nonzero(frames, *_UNAPPLIED) + describe_changing(frames, *_TABLE_POSITIONS)
+    if any(map(first.number, _TABLE_POSITIONS)):
+        notices.append(
+            "its table position is not applied; images between which the table moved do not fit together"
+        )
     steps = (first.numbers(f"Table{axis}Increment") for axis in ("Vertical", "Longitudinal", "Lateral"))
     moves = first.word("TableMotion") == "DYNAMIC" or any(step is not None and step.any() for step in steps)
     if len(frames) > 1 and moves:
@@ -208,23 +153,7 @@ def _describe_unapplied(frames: Sequence[FrameTags], size_mm: Floats) -> list[st
     intensifier = first.word("XRayReceptorType") == "IMG_INTENSIFIER" or first.length("IntensifierSize")
     if properties == "NON_UNIFORM" or (intensifier and not properties):
         notices.append("its pixels may be distorted, as by an image intensifier; a correction is not applied")
-    field = first.numbers(
-        "FieldOfViewDimensionsInFloat"
-        if first.get("FieldOfViewDimensions") is None
-        else "FieldOfViewDimensions",
-        2,
-    )
-    if (
-        field is not None
-        and field.min() > 0
-        and np.abs(np.log(np.sort(field) / np.sort(size_mm))).max() > 0.1
-    ):
-        notices.append(
-            f"its pixels span {size_mm[1]:.0f} x {size_mm[0]:.0f} mm, but its FieldOfViewDimensions, "
-            f"{field[0]:g} x {field[1]:g} mm, is not applied; the image may have been cropped or resized, so "
-            "check `spacing_mm`"
-        )
-    return notices
+    return notices + describe_field_size(first, size_mm)
 
 
 def read_positioner_views(
@@ -236,34 +165,29 @@ def read_positioner_views(
 ) -> list[View]:
     """Return one view per frame, given each frame's (column pitch, row pitch) or None."""
     reasons: list[str] = []
-    angles: Any = (
-        [options.angles_deg] * len(frames) if options.angles_deg else _read_angles(frames, reasons, notices)
-    )
+    count, given = len(frames), options.angles_deg
+    angles: Any = [given] * count if given else _read_angles(frames, reasons, notices)
     distances: list[Any] = [_read_distances(tags, options, reasons, notices) for tags in frames]
     nears, fars = zip(*distances, strict=True)
-    if missing := missing_for_view(
-        *(None if None in each else each for each in (pitches, fars, nears)), angles
-    ):
+    complete = (None if None in values else values for values in (pitches, fars, nears))
+    if missing := missing_for_view(*complete, angles):
         raise MissingArgumentError("; ".join(dict.fromkeys(reasons)), missing)
     views: list[View] = []
     described = None
-    for tags, pitch, (primary, secondary), (near, far) in zip(
-        frames, pitches, angles, distances, strict=True
-    ):
+    for tags, pitch, pair, (near, far) in zip(frames, pitches, angles, distances, strict=True):
         upright = carm_view(
-            primary,
-            secondary,
+            *pair,
             isocentre_mm=options.isocentre_mm or (0, 0, 0),
             source_to_isocentre_mm=near,
             source_to_detector_mm=far,
         )
-        # One orientation for a whole run is that of its first frame, and the detector turns with the arm.
-        orientation = tags.words("PatientOrientation"), _read_field_transform(tags).tolist()
+        # An orientation that frames share is that of the first, and the detector then turns with the arm.
+        orientation = id(tags.get("PatientOrientation")), read_field_transform(tags).tolist()
         if orientation != described:
-            axes, described = _read_image_axes(tags, upright, options.mirror, notices), orientation
+            axes, described = read_image_axes(tags, upright, options.mirror, notices), orientation
         u, v = axes @ (upright.u, upright.v)
         size_mm = np.multiply(shape[::-1], pitch)
-        right, down = _read_field_offset(tags, size_mm, notices) - (size_mm - pitch) / 2
+        right, down = read_field_offset(tags, size_mm, notices) - (size_mm - pitch) / 2
         views.append(
             DetectorGeometry(upright.source_mm, upright.centre_mm + right * u + down * v, u, v, pitch, shape)
         )

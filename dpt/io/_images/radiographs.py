@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from inspect import signature
 from typing import Any
@@ -123,48 +123,6 @@ def _add_carm_views(frames: Frames, options: GeometryOptions) -> None:
         )
 
 
-def read_radiographs(
-    paths: Sequence[PathLike],
-    geometry: PathLike | None,
-    options: GeometryOptions,
-    pixels: str | None,
-    flat: ReferenceImages,
-    dark: ReferenceImages,
-) -> list[Radiograph]:
-    """Read images whose frames take the views of one geometry file in turn. A cine run may share one view."""
-    if pixels is not None:
-        one_of("pixels", pixels, PIXELS)
-    fields = read_reference("flat", flat), read_reference("dark", dark)
-    files = [
-        read_frames(existing_path(path), options, as_stored=pixels is not None, placed=geometry is None)
-        for path in paths
-    ]
-    images, first, total = [], 0, sum(len(frames.values) for frames in files)
-    for path, frames in zip(paths, files, strict=True):
-        count = len(frames.values)
-        if geometry is None and frames.views is None and not frames.missing:
-            with reading(path):
-                _add_carm_views(frames, options)
-        views, notices = resolve_views(frames, geometry, options)
-        if geometry is not None and views is not None:
-            if len(views) != total and (len(views), len(files)) != (1, 1):
-                raise ContractError(f"{geometry}: it has {len(views)} views, but there are {total} frames")
-            notices = notices + describe_virtual_detector(views)
-            views = views * count if len(views) == 1 else views[first : first + count]
-        if frames.mask is not None and pixels != "depth":
-            frames.values = _limit_masked_values(frames.values, frames.mask)
-        with reading(path):
-            depths = to_depths(frames.values, pixels or frames.pixels, *fields, frames.notices).depths
-        if views is None:
-            notices = [describe_missing(frames)]
-        notices = frames.notices + notices
-        # Assumptions are routine for images, and are only listed. What a file says in vain is not routine.
-        warn_of(path, [notice for notice in notices if "not applied" in notice])
-        images.append(Radiograph(depths, views, tuple(notices), () if views else frames.missing, frames.mask))
-        first += count
-    return images
-
-
 def load_radiograph(
     path: PathLike,
     *,
@@ -234,19 +192,50 @@ def load_radiographs(
     pixels: str | None = None,
     flat: ReferenceImages = None,
     dark: ReferenceImages = None,
-    **options: Any,
+    **keywords: Any,
 ) -> list[Radiograph]:
     """Read several images, whose frames take the views of one `geometry` file in turn.
 
-    The keywords are those of `load_radiograph`.
+    The frames of a single file may also share one view. The keywords are those of `load_radiograph`.
     """
     if isinstance(paths, str | os.PathLike):
         raise ContractError("paths is one file name; give a list of them, or call load_radiograph")
-    if unknown := options.keys() - signature(load_radiograph).parameters.keys():
+    if unknown := keywords.keys() - signature(load_radiograph).parameters.keys():
         raise TypeError(f"load_radiographs() got an unexpected keyword argument {min(unknown)!r}")
-    if options.get("in_front_mm") is None:
-        options["in_front_mm"] = options.get("isocentre_mm")
-    return read_radiographs(list(paths), geometry, check_options(**options), pixels, flat, dark)
+    if keywords.get("in_front_mm") is None:
+        keywords["in_front_mm"] = keywords.get("isocentre_mm")
+    paths, options = list(paths), check_options(**keywords)
+    if pixels is not None:
+        one_of("pixels", pixels, PIXELS)
+    fields = read_reference("flat", flat), read_reference("dark", dark)
+    files = [
+        read_frames(existing_path(path), options, as_stored=pixels is not None, placed=geometry is None)
+        for path in paths
+    ]
+    images, first, total = [], 0, sum(len(frames.values) for frames in files)
+    for path, frames in zip(paths, files, strict=True):
+        count = len(frames.values)
+        if geometry is None and frames.views is None and not frames.missing:
+            with reading(path):
+                _add_carm_views(frames, options)
+        views, notices = resolve_views(frames, geometry, options)
+        if geometry is not None and views is not None:
+            if len(views) != total and (len(views), len(files)) != (1, 1):
+                raise ContractError(f"{geometry}: it has {len(views)} views, but there are {total} frames")
+            notices = notices + describe_virtual_detector(views)
+            views = views * count if len(views) == 1 else views[first : first + count]
+        if frames.mask is not None and pixels != "depth":
+            frames.values = _limit_masked_values(frames.values, frames.mask)
+        with reading(path):
+            depths = to_depths(frames.values, pixels or frames.pixels, *fields, frames.notices).depths
+        if views is None:
+            notices = [describe_missing(frames)]
+        notices = frames.notices + notices
+        # Assumptions are routine for images, and are only listed. What a file says in vain is not routine.
+        warn_of(path, [notice for notice in notices if "not applied" in notice])
+        images.append(Radiograph(depths, views, tuple(notices), () if views else frames.missing, frames.mask))
+        first += count
+    return images
 
 
 Field = ReferenceImages
