@@ -23,13 +23,13 @@ RENAMED = {
 }
 RENAMED_FOR_VOLUMES = {"spacing_mm": "spacing"}
 
-_LESS_MEMORY = "Free some memory, or ask for less: fewer views, pixels or voxels"
+_LESS_MEMORY = "free some, raise the limit on it, or ask for fewer views, pixels or voxels"
 _REMEDIES = {
     errno.ENOSPC: "free some space, or use another disk",
     errno.EDQUOT: "free some space, or use another disk",
     errno.EACCES: "change its permissions, or choose another place",
     errno.EROFS: "choose a place that can be written to",
-    errno.ENOMEM: _LESS_MEMORY.lower(),
+    errno.ENOMEM: _LESS_MEMORY,
 }
 
 
@@ -51,17 +51,18 @@ def with_flags(message: object, arguments: argparse.Namespace, renamed: Mapping[
 
 def describe_failure(error: Exception, arguments: argparse.Namespace) -> str | None:
     """Return the cause and the remedy, or None for a fault in dpt itself, which deserves its traceback."""
-    if isinstance(error, MemoryError):
-        cause = str(error).rstrip(".")
-        return f"out of memory{f' ({cause})' if cause else ''}. {_LESS_MEMORY}"
+    # Warp, the system's loader and Python's threads have no class of error for these shortages.
+    words = f"{error} {error.__cause__ or ''}"
+    if isinstance(error, MemoryError) or "Failed to allocate" in words or "failed to map segment" in words:
+        cause, _, remedy = str(error).partition("; ")
+        return f"out of memory{f' ({cause})' if cause else ''}; {remedy or _LESS_MEMORY}"
+    if isinstance(error, RuntimeError) and "can't start new thread" in words:
+        return "no thread can be started; set DPT_NUM_THREADS=1, or raise the process limit"
     if isinstance(error, OSError) and error.strerror:
         # dpt's own messages have their remedy already; the system's are the bare name of the fault.
         remedy = _REMEDIES.get(error.errno or 0) if error.strerror == os.strerror(error.errno or 0) else None
         cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
         return f"{cause}; {remedy}" if remedy else cause
-    # Python has no class for this failure.
-    if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
-        return "no thread could be started; raise the limit on processes or memory, or set DPT_NUM_THREADS=1"
     if isinstance(error, ContractError | NumericalError | OSError | ImportError):
         return with_flags(error, arguments)
     return None

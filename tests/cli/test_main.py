@@ -62,8 +62,10 @@ def test_the_demo_refuses_a_file_as_its_folder(capsys, tmp_path):
 @pytest.mark.parametrize(
     ("error", "words"),
     [
-        (MemoryError(), "error: out of memory. Free some memory"),
-        (MemoryError("cuda:0 has no room for 2 GB"), "(cuda:0 has no room for 2 GB). Free some"),
+        (MemoryError(), "error: out of memory; free some"),
+        (MemoryError("cuda:0 has no room; use the CPU"), "out of memory (cuda:0 has no room); use the CPU"),
+        (RuntimeError("Failed to allocate 8 bytes on device 'cuda:0'"), "out of memory (Failed to allocate"),
+        (ImportError("a.so: failed to map segment from shared object"), "out of memory (a.so"),
         (RuntimeError("can't start new thread"), "DPT_NUM_THREADS=1"),
         (OSError(errno.EROFS, os.strerror(errno.EROFS), "/home/a"), "/home/a: Read-only file system; choose"),
         (OSError(errno.EACCES, "the cache is read-only; set it"), "error: the cache is read-only; set it"),
@@ -75,6 +77,30 @@ def test_a_shortage_is_one_line_with_its_remedy(capsys, monkeypatch, error, word
 
     monkeypatch.setattr(cli._demo, "_run", run)
     assert words in fail(capsys, "demo")
+
+
+def test_a_fault_in_dpt_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(cli._demo, "_run", lambda arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        cli.main(["demo"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's variables")
+def test_a_home_that_cannot_be_written_is_one_line_with_its_remedy(tmp_path):
+    # Nobody can make a folder inside a file, whereas root ignores permissions.
+    (tmp_path / "home").touch()
+    kept = {
+        name: value for name, value in os.environ.items() if name not in ("WARP_CACHE_PATH", "XDG_CACHE_HOME")
+    }
+    done = subprocess.run(
+        [sys.executable, "-m", "dpt", "backends"],
+        env=kept | {"HOME": str(tmp_path / "home")},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "kernel cache" in line and "set WARP_CACHE_PATH" in line
 
 
 def test_a_full_disk_is_one_line_and_leaves_nothing(capsys, monkeypatch, tmp_path):
