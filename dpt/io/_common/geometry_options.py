@@ -41,7 +41,8 @@ class MissingArgumentError(ContractError):
 
 
 def quote_names(*arguments: str, joiner: str = "and") -> str:
-    return f" {joiner} ".join(f"`{argument}`" for argument in arguments)
+    *others, last = (f"`{argument}`" for argument in arguments)
+    return f"{', '.join(others)} {joiner} {last}" if others else last
 
 
 def missing_for_view(*values: object) -> tuple[str, ...]:
