@@ -6,11 +6,11 @@ import argparse
 import os
 import re
 import time
-import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dpt.cli._messages import defer_warnings
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._view_options import add_scan_options, scan_from
@@ -103,11 +103,10 @@ def _run(arguments: argparse.Namespace) -> None:
                 check_writable(path)
 
     check_outputs()
-    scan = scan_from(arguments, arguments.scan)
-    # Only now are the files known that the scan's folder or header led to.
-    check_outputs()
-    for notice in scan.notices if leads else ():
-        warnings.warn(f"{arguments.scan}: {notice}", stacklevel=1)
+    with defer_warnings():
+        scan = scan_from(arguments, arguments.scan)
+        # Only now are the files known that the scan's folder or header led to.
+        check_outputs()
     views = _find_axis(scan, leads) if arguments.find_axis else scan.views
     grid = dpt.grid_for(
         views, voxel_mm=arguments.voxel_size, sizes=arguments.size, centre_mm=arguments.centre

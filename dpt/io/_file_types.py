@@ -62,7 +62,7 @@ def _array_kinds(path: Path) -> list[str]:
         return ["pose", "volume", "radiograph"]
     if shape[-2:] == (3, 4) or shape[1:] == (12,):
         return ["geometry", "volume", "radiograph"]
-    return ["radiograph"] if len(shape) == 2 else ["volume", "radiograph"]
+    return ["radiograph"] if len(shape) == 2 else ["volume", "radiograph", "scan"]
 
 
 def _tiff_kinds(path: Path) -> list[str]:
@@ -73,7 +73,7 @@ def _tiff_kinds(path: Path) -> list[str]:
         if VOLUME_TAG in tags:
             return ["volume"]
         planar = len(tiff.series) == 1 and tiff.series[0].axes in ("YX", "YXS")
-        return ["radiograph"] if planar or RADIOGRAPH_TAG in tags else ["volume", "radiograph"]
+        return ["radiograph"] if planar or RADIOGRAPH_TAG in tags else ["volume", "radiograph", "scan"]
 
 
 def _dicom_kinds(path: Path) -> list[str]:
@@ -94,7 +94,7 @@ def _header_kinds(path: Path) -> list[str]:
     header = start_of_text(path)
     if re.search(r"(?im)^\s*(NDims\s*=|dimension:)\s*2\s*$", header):
         return ["radiograph"]
-    return ["volume", "structures"] if "Segment0_Name" in header else ["volume"]
+    return ["volume", "structures"] if "Segment0_Name" in header else ["volume", "scan"]
 
 
 def _hdf5_kinds(path: Path) -> list[str]:
@@ -124,6 +124,7 @@ _BY_EXTENSION = {
     ".mat": "MATLAB",
     ".npz": "NumPy archive",
     ".tfm": "ITK transform",
+    ".txrm": "Zeiss",
 }
 _KINDS: dict[str, Callable[[Path], list[str]]] = {
     "DICOM": _dicom_kinds,
@@ -138,6 +139,7 @@ _KINDS: dict[str, Callable[[Path], list[str]]] = {
     "picture": lambda _: ["radiograph"],
     "text": _text_kinds,
     "TIFF": _tiff_kinds,
+    "Zeiss": lambda _: ["scan"],
 }
 
 

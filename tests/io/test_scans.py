@@ -10,6 +10,9 @@ from dpt.contracts import ContractError
 from dpt.geometry import carm_view, circular_views, views_to_astra
 from dpt.io import load_scan, save_radiograph, save_views
 
+# Most tests read the notices from the result.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 ANGLES = 30.0 * np.arange(12)
 CONE = {"source_to_isocentre_mm": 200, "source_to_detector_mm": 500}
 VIEWS = circular_views(ANGLES, shape=(5, 8), spacing_mm=(0.5, 0.25), **CONE)
@@ -121,7 +124,7 @@ def test_a_folder_of_dicom_projections_places_itself_and_shares_one_open_beam(tm
     ("spoil", "words"),
     [
         (lambda folder: (folder / "7.tif").unlink(), "11 projections, but .* 12 views"),
-        (lambda folder: (folder / "views.json").unlink(), r"geometry \(--geometry\)"),
+        (lambda folder: (folder / "views.json").unlink(), r"`geometry`"),
         (lambda folder: (folder / "b.xml").write_text(RTK), "several files may be its geometry"),
         (lambda folder: (folder / "7.tif").write_bytes(b"II*\0damaged"), r"7\.tif"),
         (lambda folder: write_folder(folder, [FLAT.T], "7.tif"), r"7\.tif: its size is \(8, 5\)"),

@@ -14,14 +14,14 @@ METAIMAGE = (".mha", ".mhd")
 TIFF = (".tif", ".tiff")
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm")
 DICOM = (".dcm", ".ima", ".dicom")
-HDF5 = (".h5", ".hdf5", ".hdf")
+HDF5 = (".h5", ".hdf5", ".hdf", ".nxs", ".nx", ".nx5")
 IMAGES = (*TIFF, *PICTURES, *METAIMAGE, *NRRD, ".npy", *DICOM)
 
 # Formats that people bring and dpt does not read.
 _UNREAD = {
     extension: name
     for name, extensions in {
-        "a Zeiss Xradia file": ".txrm .txm .xrm",
+        "a Zeiss Xradia volume or single image": ".txm .xrm",
         "a VGStudio file": ".vgi .vgl",
         "a file of bare voxels": ".raw .vol .bin",
         "a MINC volume": ".mnc .mnc.gz",
@@ -85,6 +85,8 @@ def unread_format(path: Path) -> str | None:
 
 
 def refuse_unread_format(path: Path) -> None:
+    if suffix(path) == ".txrm":
+        raise ContractError("it is a Zeiss Xradia scan; read it with dpt.io.load_scan, or reconstruct it")
     if name := unread_format(path):
         remedy = "convert it to TIFF, NRRD or MetaImage"
         if "bare voxels" in name:

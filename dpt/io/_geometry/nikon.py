@@ -1,50 +1,69 @@
 """Nikon's .xtekct settings. The format is not published; directions follow the Core Imaging Library."""
 
+from __future__ import annotations
+
 import re
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from dpt._arguments import positive_number
+from dpt._arguments import Floats, positive_number
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.number_tables import number
+from dpt.io._common.reading import files_in, natural_order, read_text, reading
 from dpt.io._common.shapes import check_view_count
 
-_ALIGNMENT = (
-    "DetectorOffsetX",
-    "DetectorOffsetY",
-    "ObjectOffsetX",
-    "ObjectRoll",
-    "ObjectTilt",
-    "CentreOfRotationTop",
-    "CentreOfRotationBottom",
+_AXIS = ("ObjectOffsetX", "ObjectRoll", "CentreOfRotationTop", "CentreOfRotationBottom")
+_ALIGNMENT = ("DetectorOffsetX", "DetectorOffsetY", "ObjectTilt", *_AXIS)
+# Two files that agree in these describe one scan.
+_ACQUISITION = (
+    *("Projections", "InitialAngle", "AngularStep", "SrcToObject", "SrcToDetector"),
+    *("DetectorPixelsX", "DetectorPixelsY"),
 )
+# Settings whose meaning is not published, with the values at which they do nothing.
+_UNUSED_GEOMETRY = {
+    **dict.fromkeys(("CentreOfRotation", "ObjectOffsetY", "ObjectOffsetXStart", "ObjectOffsetXEnd"), 0),
+    **dict.fromkeys(("VirtualDetectorOffsetX", "VirtualDetectorOffsetY"), 0),
+}
+_HARDENING = {"CoefX0": 0, "CoefX1": 1, "CoefX2": 0, "CoefX3": 0, "CoefX4": 0, "Scale": 1}
+_UNUSED_PROCESSING = {"Scattering": 0, "RegionStartX": 0, "RegionStartY": 0}
+_ANGLE_ROW = re.compile(r"^\s*([0-9]+)[\s:;]+([-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?)", re.MULTILINE)
 
 
 class NikonSettings:
-    """The [XTekCT] section. Names are matched whatever their case."""
+    """The settings, by default those of the [XTekCT] section. Names are matched whatever their case."""
 
     def __init__(self, text: str) -> None:
         # configparser refuses the stray lines that other sections hold.
-        self._values: dict[str, set[str]] = {}
+        self._values: dict[tuple[str, str], set[str]] = {}
         section = ""
         for raw in text.split("\n"):
             line = re.split(r"(?:^|\s)[;#]", raw, maxsplit=1)[0].strip()
             name, equals, value = line.partition("=")
             if line.startswith("["):
                 section = line.strip("[] \t").casefold()
-            elif equals and section == "xtekct":
-                self._values.setdefault(name.strip().casefold(), set()).add(value.strip().strip('"'))
-        if not self._values:
+            elif equals:
+                self._values.setdefault((section, name.strip().casefold()), set()).add(
+                    value.strip().strip('"')
+                )
+        sections = {section for section, _ in self._values}
+        if "xtekhelixct" in sections:
+            raise ContractError(
+                "it describes a helical scan, whose settings dpt does not read; build the views with "
+                "dpt.geometry.helical_views, save them, and give that file as `geometry`"
+            )
+        if "xtekct" not in sections:
             raise ContractError("it has no [XTekCT] section with settings")
 
-    def text(self, name: str) -> str:
-        found = self._values.get(name.casefold(), {""})
-        if len(found) > 1:
+    def text(self, name: str, section: str = "XTekCT") -> str:
+        values = self._values.get((section.casefold(), name.casefold()), {""})
+        if len(values) > 1:
             raise ContractError(f"{name} is set more than once, to different values")
-        return next(iter(found))
+        return next(iter(values))
 
     def number(self, name: str, default: float | None = None) -> float:
         if self.text(name):
@@ -61,34 +80,142 @@ class NikonSettings:
             raise ContractError(f"{name} is {self.text(name)}; a whole number is needed")
         return int(self.number(name))
 
+    def list_changed(self, neutral_values: dict[str, int]) -> list[str]:
+        """Return "Name=value" for each of the settings that differs from its neutral value."""
+        return [
+            f"{name}={self.text(name)}"
+            for name, neutral in neutral_values.items()
+            if self.number(name, neutral) != neutral
+        ]
 
-def nikon_views(settings: NikonSettings) -> tuple[tuple[View, ...], list[str]]:
-    """Return views in the frame of the turning sample, whose z axis is the axis of rotation."""
+    def has_axis(self) -> bool:
+        return any(self.number(name, 0) for name in _AXIS)
+
+    def describes_same_scan(self, other: NikonSettings) -> bool:
+        numbers = [[settings.number(name, 0) for name in _ACQUISITION] for settings in (self, other)]
+        return bool(np.allclose(numbers[0], numbers[1], rtol=1e-5))
+
+
+def read_settings(path: Path) -> NikonSettings:
+    with reading(path, "Nikon's settings"):
+        return NikonSettings(read_text(path))
+
+
+def is_reconstruction_of(path: Path, scan_path: Path) -> bool:
+    """Whether a file is one that Nikon's software saved with a reconstruction: NAME_recon or NAME_01."""
+    with suppress(ContractError):
+        if re.fullmatch(rf"{re.escape(scan_path.stem)}[ _-]+(recon.*|[0-9]+)", path.stem, re.IGNORECASE):
+            return read_settings(path).describes_same_scan(read_settings(scan_path))
+    return False
+
+
+def _find_alignment(path: Path, settings: NikonSettings, notices: list[str]) -> NikonSettings:
+    """Return the settings that place the axis. A scan's own file is written before the axis is measured."""
+    if settings.has_axis():
+        return settings
+    folders = [
+        path.parent,
+        *(folder for folder in path.parent.iterdir() if folder.name.startswith(path.stem)),
+    ]
+    candidates = [file for folder in folders if folder.is_dir() for file in files_in(folder, (".xtekct",))]
+    for file in reversed(natural_order(candidates)):
+        if is_reconstruction_of(file, path) and (later := read_settings(file)).has_axis():
+            notices.append(f"its centre of rotation is 0, so the axis was taken from {file.name}")
+            return later
+    if settings.number("AutomaticCentreOfRotation", 0):
+        notices.append(
+            "its centre of rotation is 0 and was left to be found (AutomaticCentreOfRotation), so edges may "
+            "be doubled; find the axis from the images, with dpt.find_axis or 'dpt reconstruct --find-axis'"
+        )
+    return settings
+
+
+def _read_angle_list(path: Path) -> Floats:
+    """Return the second column of the rows that are numbered 1, 2, 3, after any lines of heading."""
+    with reading(path, "a list of angles"):
+        rows = _ANGLE_ROW.findall(read_text(path))
+        breaks = np.flatnonzero(np.diff([int(index) for index, _ in rows]) != 1)
+        return np.array([float(angle.replace(",", ".")) for _, angle in rows[breaks.max(initial=-1) + 1 :]])
+
+
+def _read_angles(path: Path, settings: NikonSettings, notices: list[str]) -> Floats:
+    """Return even steps, unless the scanner's list of angles shows that they were not."""
+    count, step = settings.count("Projections"), settings.number("AngularStep")
+    check_view_count(count)
+    turned = step * np.arange(count)
+    stems = {path.stem.casefold(), settings.text("Name").casefold(), ""}
+    names = {stem + ending for stem in stems for ending in ("_ctdata.txt", ".ang")}
+    for file in (file for file in files_in(path.parent) if file.name.casefold() in names):
+        listed = _read_angle_list(file) if file.stat().st_size else np.empty(0)
+        if len(listed) not in (count, count + 1):
+            notices.append(f"{file.name} lists {len(listed)} angles for {count} projections; it was not used")
+            continue
+        # The two kinds of list differ in their zero and their sign, so those are taken from the settings.
+        measured = np.unwrap(listed[:count] - listed[0], period=360)
+        if step * np.diff(measured).sum() < 0:
+            measured = -measured
+        if (error := np.abs((measured - turned + 180) % 360 - 180).max()) > min(0.25 * abs(step), 0.05):
+            notices.append(
+                f"the angles in {file.name} were used; they are up to {error:.3g} degrees off even steps"
+            )
+            turned = measured
+        break
+    return settings.number("InitialAngle", 0) + turned
+
+
+def name_unused_processing(settings: NikonSettings) -> list[str]:
+    """Return notices of what Nikon's reconstruction would do to the values, and dpt does not."""
+    notices = []
+    hardening = settings.list_changed(_HARDENING)
+    if table := settings.text("BeamHardeningLUTFile"):
+        hardening.append(f"BeamHardeningLUTFile={table}")
+    if hardening:
+        notices.append(
+            f"Nikon's beam hardening correction ({', '.join(hardening)}) was not applied; the depths are as "
+            "measured"
+        )
+    region = {f"RegionPixels{axis}": settings.count(f"DetectorPixels{axis}") for axis in "XY"}
+    others = settings.list_changed(_UNUSED_PROCESSING | region)
+    for name in ("MedianFilterKernelSize", "ConvolutionKernelSize", "Increment"):
+        if settings.number(name, 1) > 1:
+            others.append(f"{name}={settings.text(name)}")
+    if settings.text("Shuttling", "CTPro").casefold() == "true":
+        others.append("Shuttling=True")
+    if others:
+        notices.append(f"{', '.join(others)} had no effect; every image is used whole, and as it is stored")
+    return notices
+
+
+def read_nikon(path: Path, text: str) -> tuple[tuple[View, ...], list[str]]:
+    """Return views in the frame of the turning sample, whose z axis is the axis of rotation, and notices."""
+    settings, notices = NikonSettings(text), list[str]()
     unit = mm_per(settings.text("Units"), [])
     shape = (settings.count("DetectorPixelsY"), settings.count("DetectorPixelsX"))
     pitch = np.array([settings.positive("DetectorPixelSizeX"), settings.positive("DetectorPixelSizeY")])
     near, far = settings.positive("SrcToObject"), settings.positive("SrcToDetector")
     if far < near:
         raise ContractError(f"SrcToDetector is {far:g}; at least SrcToObject ({near:g}) is needed")
-    count = settings.count("Projections")
-    check_view_count(count)
-    angles = settings.number("InitialAngle", 0) + settings.number("AngularStep") * np.arange(count)
+    angles, aligned = _read_angles(path, settings, notices), _find_alignment(path, settings, notices)
 
     # Older files place the axis by its shadow at the top and the bottom of the detector.
-    top, bottom = settings.number("CentreOfRotationTop", 0), settings.number("CentreOfRotationBottom", 0)
-    axis_shift = settings.number("ObjectOffsetX", (top + bottom) / 2 * near / far)
-    roll = settings.number("ObjectRoll", np.degrees(np.arctan2(bottom - top, shape[0] * pitch[1])))
-    lean = Rotation.from_euler("XY", [-settings.number("ObjectTilt", 0), roll], degrees=True)
+    top, bottom = aligned.number("CentreOfRotationTop", 0), aligned.number("CentreOfRotationBottom", 0)
+    axis_shift = aligned.number("ObjectOffsetX", 0) or (top + bottom) / 2 * near / far
+    roll = aligned.number("ObjectRoll", 0) or np.degrees(np.arctan2(bottom - top, shape[0] * pitch[1]))
+    lean = Rotation.from_euler("XY", [-aligned.number("ObjectTilt", 0), roll], degrees=True)
 
     # In the scanner the beam runs along +y, and the first pixel is at the top, on the +x side.
     source = np.array([axis_shift, -near, 0])
     half_width, half_height = pitch * (shape[1] - 1, shape[0] - 1) / 2
-    across, up = -settings.number("DetectorOffsetX", 0), settings.number("DetectorOffsetY", 0)
+    across, up = -aligned.number("DetectorOffsetX", 0), aligned.number("DetectorOffsetY", 0)
     origin = source + np.array([across + half_width, far, up + half_height])
     vectors = np.array([unit * source, unit * origin, (-1, 0, 0), (0, 0, -1)])
     turns = (lean * Rotation.from_euler("z", 180 - angles[:, None], degrees=True)).as_matrix()
     views = tuple(DetectorGeometry(s, o, u, v, unit * pitch, shape) for s, o, u, v in vectors @ turns)
 
-    used = [name for name in _ALIGNMENT if settings.number(name, 0)]
-    notice = f"Nikon does not publish the signs of {', '.join(used)}; check a slice for doubled edges"
-    return views, [notice] if used else []
+    if used := [name for name in _ALIGNMENT if aligned.number(name, 0)]:
+        notices.append(
+            f"Nikon does not publish the signs of {', '.join(used)}; check a slice for doubled edges"
+        )
+    if unused := aligned.list_changed(_UNUSED_GEOMETRY):
+        notices.append(f"{', '.join(unused)} had no effect on the views; check a slice for doubled edges")
+    return views, notices

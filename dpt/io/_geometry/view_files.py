@@ -33,10 +33,10 @@ def _read(path: Path, options: GeometryOptions) -> tuple[tuple[View, ...], list[
         from dpt.io._geometry.rtk import read_rtk
 
         return read_rtk(text, options)
-    if suffix(path) == ".xtekct" or re.search(r"\[XTekCT\]", text, re.IGNORECASE):
-        from dpt.io._geometry.nikon import NikonSettings, nikon_views
+    if suffix(path) == ".xtekct" or re.search(r"\[XTek(Helix)?CT\]", text, re.IGNORECASE):
+        from dpt.io._geometry.nikon import read_nikon
 
-        views, notices = nikon_views(NikonSettings(text))
+        views, notices = read_nikon(path, text)
         return views, notices + options.unused()
     return views_from_text(text, options)
 

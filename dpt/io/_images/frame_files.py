@@ -1,12 +1,15 @@
 """Reading one image file, whatever its format. Each library is imported when it is needed."""
 
+from __future__ import annotations
+
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dpt.contracts import ContractError
-from dpt.io._common.facts import Facts
 from dpt.io._common.formats import (
     DICOM,
     IMAGES,
@@ -17,62 +20,87 @@ from dpt.io._common.formats import (
     RADIOGRAPH_TAG,
     TIFF,
     is_dicom,
+    refuse_unread_format,
 )
+from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.reading import reading, suffix
 from dpt.io._common.shapes import stack_shape
-from dpt.io._images.frames import Frames, grey, own_frames, real_stack
+from dpt.io._images.frames import Frames, as_stack, restore_saved_frames, to_grey
+
+if TYPE_CHECKING:
+    from tifffile import TiffFile
+
+    from dpt.io._volumes.volume_headers import StoredVolume
+
+PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "PPM")
 
 
-def _tiff(path: Path) -> Frames:
-    import tifffile
+def interpret_tiff_values(tiff: TiffFile, values: NDArray, notices: list[str]) -> NDArray:
+    """Apply a TIFF's palette, polarity and calibration to some of its stored values."""
+    from tifffile import PHOTOMETRIC
 
-    from dpt.io._common.tiff_files import opened_tiff, read_pages
+    from dpt.io._common.tiff_calibration import calibrate_values
 
-    notices: list[str] = []
-    with opened_tiff(path) as tiff:
-        page = tiff.pages.first
-        if tiff.series[0].axes.endswith("YXS") and page.samplesperpixel in (3, 4):
-            stack_shape(tiff.series[0].shape[:-1])
-            values = grey(tiff.asarray(), notices)
-        else:
-            values = read_pages(tiff)
-        if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.colormap is not None:
-            values = grey(page.colormap.T, notices)[values]
-        elif page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and values.dtype.kind == "u":
+    page = tiff.pages.first
+    # ImageJ saves its display's colours and polarity in these tags, and measures the stored values.
+    if not tiff.is_imagej:
+        if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
+            values = to_grey(page.colormap.T, notices)[values]
+        elif page.photometric == PHOTOMETRIC.MINISWHITE and values.dtype.kind == "u":
             values = (2**page.bitspersample - 1) - values
             notices.append("the TIFF stores white as zero, so its values were inverted")
-        if page.tags.valueof("Orientation", 1) != 1:
-            notices.append("the TIFF's orientation tag was not applied; rows and columns are as stored")
-        record = page.tags.valueof(RADIOGRAPH_TAG)
+    elif page.photometric in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.MINISWHITE):
+        notices.append("ImageJ's lookup table was not applied; the values are those that ImageJ measures")
+    return calibrate_values(tiff, values, notices)
+
+
+def describe_tiff(tiff: TiffFile, values: NDArray, notices: list[str]) -> Frames:
+    """Return (frames, rows, columns) `values` with what the tags say about them."""
+    from dpt.io._common.tiff_calibration import read_pixel_size
+
+    tags = tiff.pages.first.tags
+    record = tags.valueof(RADIOGRAPH_TAG)
     if isinstance(record, str) and "dpt-radiograph" in record:
-        return own_frames(real_stack(values), record)
-    return Frames(real_stack(values), notices=notices)
+        return restore_saved_frames(values, record)
+    if tags.valueof("Orientation", 1) != 1:
+        notices.append("the TIFF's orientation tag was not applied; rows and columns are as stored")
+    return Frames(values, spacing_mm=read_pixel_size(tiff, notices), notices=notices)
 
 
-def _picture(path: Path) -> Frames:
+def _read_tiff(path: Path) -> Frames:
+    from dpt.io._common.tiff_files import open_tiff, read_pages
+
+    notices: list[str] = []
+    with open_tiff(path) as tiff:
+        if tiff.series[0].axes.endswith("YXS") and tiff.pages.first.samplesperpixel in (3, 4):
+            stack_shape(tiff.series[0].shape[:-1])
+            values = to_grey(tiff.asarray(), notices)
+        else:
+            values = read_pages(tiff)
+        return describe_tiff(tiff, as_stack(interpret_tiff_values(tiff, values, notices)), notices)
+
+
+def _read_picture(path: Path) -> Frames:
     from PIL import Image
 
     notices: list[str] = []
-    with Image.open(path, formats=("PNG", "JPEG", "BMP", "PPM")) as image:
+    with Image.open(path, formats=PICTURE_FORMATS) as image:
         if getattr(image, "n_frames", 1) > 1:
             raise ContractError("it is an animation; save its frames as a TIFF stack")
         if image.mode in ("L", "I", "F") or image.mode.startswith("I;16"):
             values = np.asarray(image)
         else:
-            values = grey(np.asarray(image.convert("RGBA")), notices)
+            values = to_grey(np.asarray(image.convert("RGBA")), notices)
         if image.getexif().get(0x0112, 1) != 1:
             notices.append("the picture's orientation tag was not applied; rows and columns are as stored")
         record = image.info.get(PNG_KEY)
-    return own_frames(values[None], record) if record else Frames(values[None], notices=notices)
+    return restore_saved_frames(values[None], record) if record else Frames(values[None], notices=notices)
 
 
-def _itk_stack(path: Path) -> Frames:
-    from dpt.io._volumes.metaimage import read_metaimage
-    from dpt.io._volumes.nrrd import read_nrrd
-
-    stored = (read_metaimage if suffix(path) in METAIMAGE else read_nrrd)(path, may_be_flat=True)
-    frames = Frames(real_stack(stored.values), notices=stored.notices)
+def describe_itk_image(stored: StoredVolume) -> Frames:
+    """Return the frames of a MetaImage or NRRD file, with their pitch and origin."""
+    frames = Frames(stored.values, notices=stored.notices)
     if stored.affine is not None:
         pitch = np.diag(stored.affine)[:2]
         if pitch.min() <= 0 or not np.allclose(
@@ -86,29 +114,46 @@ def _itk_stack(path: Path) -> Frames:
     return frames
 
 
-def _array(path: Path) -> Frames:
-    notices: list[str] = []
-    values = real_stack(read_npy(path, notices, stack_shape))
+def _read_itk_image(path: Path) -> Frames:
+    if suffix(path) in METAIMAGE:
+        from dpt.io._volumes.metaimage import read_metaimage
+
+        return describe_itk_image(read_metaimage(path, may_be_flat=True))
+    from dpt.io._volumes.nrrd import read_nrrd
+
+    return describe_itk_image(read_nrrd(path, may_be_flat=True))
+
+
+def refuse_colour_array(values: NDArray) -> None:
     if values.shape[2] in (3, 4) and math.prod(values.shape[:2]) > 64 and values.dtype == "u1":
         raise ContractError(f"its shape, {values.shape}, is that of a colour picture; save one channel")
+
+
+def _read_array(path: Path) -> Frames:
+    notices: list[str] = []
+    values = as_stack(read_npy(path, notices, stack_shape))
+    refuse_colour_array(values)
     return Frames(values, notices=notices)
 
 
-def read_frames(path: Path, facts: Facts, *, as_stored: bool = False, placed: bool = False) -> Frames:
-    """Read one image file. For DICOM, `as_stored` ignores tags about the values; `placed` finds views."""
+def read_frames(
+    path: Path, options: GeometryOptions, *, as_stored: bool = False, with_views: bool = False
+) -> Frames:
+    """Read one image file. For DICOM, `as_stored` ignores tags about the values; `with_views` finds views."""
     with reading(path, "an image"):
         if path.is_dir():
             raise ContractError("it is a folder; one image file is needed (load_scan reads a folder)")
         if suffix(path) in DICOM or is_dicom(path):
             from dpt.io._images.radiograph_dicom import read_dicom
 
-            return read_dicom(path, facts, as_stored, placed)
+            return read_dicom(path, options, as_stored, with_views)
         for suffixes, read in (
-            (TIFF, _tiff),
-            (PICTURES, _picture),
-            (METAIMAGE + NRRD, _itk_stack),
-            ((".npy",), _array),
+            (TIFF, _read_tiff),
+            (PICTURES, _read_picture),
+            (METAIMAGE + NRRD, _read_itk_image),
+            ((".npy",), _read_array),
         ):
             if suffix(path) in suffixes:
                 return read(path)
+        refuse_unread_format(path)
         raise ContractError(f"it is not DICOM, and its name does not end in one of {', '.join(IMAGES)}")

@@ -209,7 +209,7 @@ def load_radiographs(
         one_of("pixels", pixels, PIXELS)
     fields = read_reference("flat", flat), read_reference("dark", dark)
     files = [
-        read_frames(existing_path(path), options, as_stored=pixels is not None, placed=geometry is None)
+        read_frames(existing_path(path), options, as_stored=pixels is not None, with_views=geometry is None)
         for path in paths
     ]
     images, first, total = [], 0, sum(len(frames.values) for frames in files)

@@ -1,27 +1,33 @@
 """A folder of projections, with its geometry file and its flat and dark fields."""
 
+from __future__ import annotations
+
 import csv
 import re
 from collections import Counter
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dpt.contracts import ContractError
-from dpt.io._common.facts import Facts, named
-from dpt.io._common.formats import IMAGES, is_dicom
+from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import npy_shape
 from dpt.io._common.number_tables import one_table, read_blocks
-from dpt.io._common.reading import files_in, natural_order, read_text, reading, start_of_text, suffix
-from dpt.io._common.shapes import stack_shape
-from dpt.io._images.frame_files import read_frames
-from dpt.io._images.frames import Frames
-from dpt.io._scans.scan_archives import RawScan
+from dpt.io._common.reading import files_in, natural_order, reading, start_of_text, suffix
+from dpt.io._images.image_headers import average_files, list_images, open_images
+from dpt.io._scans.file_series import check_order, describe_gap, find_longest_series, name_series
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan
 
+if TYPE_CHECKING:
+    from dpt.io._geometry.nikon import NikonSettings
+
+_NIKON_SUFFIXES = (".xtekct", ".xtekhelixct")
 _TABLE_SUFFIXES = (".geom", ".txt", ".csv")
-GEOMETRY_SUFFIXES = (".json", ".xml", ".xtekct", *_TABLE_SUFFIXES)
-_MARKS = re.compile(r'"dpt-views"|<RTKThreeDCircularGeometry|\[XTekCT\]', re.IGNORECASE)
+GEOMETRY_SUFFIXES = (".json", ".xml", *_NIKON_SUFFIXES, *_TABLE_SUFFIXES)
+_MARKS = re.compile(r'"dpt-views"|<RTKThreeDCircularGeometry|\[XTek(Helix)?CT\]', re.IGNORECASE)
 # "io" and "di" are the names that FleX-ray scanners use.
 _FLAT = re.compile(r"(?<![a-z])(flat|white|air|open[ _-]?beam)([ _-]?field)?s?(?![a-z])|^(io|i0|ff)(?![a-z])")
 _DARK = re.compile(r"(?<![a-z])dark([ _-]?field)?s?(?![a-z])|^(di|df)(?![a-z])")
@@ -38,131 +44,128 @@ def _is_table(path: Path) -> bool:
         return suffix(path) == ".geom"
 
 
-def geometry_in(folder: Path) -> Path | None:
+def _find_geometry(folder: Path) -> Path | None:
     """Return the folder's geometry file: one that says that it is, or else a table of the right width."""
-    found = [path for path in files_in(folder, GEOMETRY_SUFFIXES) if _MARKS.search(start_of_text(path))]
-    found = found or [path for path in files_in(folder, (*_TABLE_SUFFIXES, ".npy")) if _is_table(path)]
-    if len(found) > 1:
-        names = ", ".join(path.name for path in found[:4])
-        raise ContractError(f"several files may be its geometry ({names}); choose one as {named('geometry')}")
-    return found[0] if found else None
+    files = [path for path in files_in(folder, GEOMETRY_SUFFIXES) if _MARKS.search(start_of_text(path))]
+    files = files or [path for path in files_in(folder, (*_TABLE_SUFFIXES, ".npy")) if _is_table(path)]
+    if len(files) > 1 and all(suffix(path) == ".xtekct" for path in files):
+        from dpt.io._geometry.nikon import is_reconstruction_of
 
-
-def _images_in(folder: Path) -> list[Path]:
-    return [path for path in files_in(folder) if suffix(path) in IMAGES or is_dicom(path)]
-
-
-def _series_name(path: Path) -> str:
-    return re.sub(r"[-+]?[0-9]+([.,][0-9]+)*", "#", path.name.casefold())
-
-
-def _projections(images: list[Path], notices: list[str]) -> list[Path]:
-    """Return the longest series of files named alike, leaving out a preview or an earlier result."""
-    series = Counter(map(_series_name, images)).most_common()
-    if len(series) > 1 and series[0][1] > len(images) - series[0][1] > 0 and series[0][1] > 2 * series[1][1]:
-        others = [path.name for path in images if _series_name(path) != series[0][0]]
-        notices.append(
-            f"{len(others)} images not named like the projections were left out ({', '.join(others[:3])})"
+        original = min(files, key=lambda path: len(path.name))
+        files = [path for path in files if not is_reconstruction_of(path, original)]
+    if len(files) > 1:
+        names = ", ".join(path.name for path in files[:4])
+        raise MissingArgumentError(
+            f"several files may be its geometry ({names}); choose one as `geometry`", ["geometry"]
         )
-        return [path for path in images if _series_name(path) == series[0][0]]
-    if len(series) > 1 and series[1][1] > 1:
-        raise ContractError(f"it holds several series of images ({series[0][0]}, {series[1][0]}); keep one")
-    return images
+    return files[0] if files else None
 
 
-def _joined(files: list[Path], facts: Facts, *, as_stored: bool = False, placed: bool = False) -> Frames:
-    """Read files of one size into one stack."""
-    parts: list[Frames] = []
-    for path in files:
-        parts.append(read_frames(path, facts, as_stored=as_stored, placed=placed))
-        first, last = parts[0], parts[-1]
-        size = last.values.shape[1:]
-        with reading(path):
-            if size != first.values.shape[1:]:
-                raise ContractError(f"its size is {size}, but {files[0].name} has {first.values.shape[1:]}")
-            if (last.pixels, last.values.dtype.kind == "f") != (first.pixels, first.values.dtype.kind == "f"):
-                raise ContractError(f"its values are of another kind than those of {files[0].name}")
-        stack_shape((len(files) * len(first.values), *size))
-    if len({part.number for part in parts} - {None}) == len(parts):
-        parts.sort(key=lambda part: part.number or 0)
-    return replace(
-        parts[0],
-        values=np.concatenate([part.values for part in parts]) if len(parts) > 1 else parts[0].values,
-        views=tuple(view for part in parts for view in part.views or ())
-        if all(p.views for p in parts)
-        else None,
-        missing=next((part.missing for part in parts if part.missing), ()),
-        notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
-    )
+def _list_subfolders(folder: Path) -> list[Path]:
+    return natural_order(path for path in folder.iterdir() if path.is_dir())
 
 
-def _check_order(files: list[Path]) -> None:
-    """Names such as -10 and 0.25 are angles, and counting would put them in an order that nobody meant."""
-    found = [re.findall(r"(?:(?<![a-z0-9])-)?[0-9]+(?:\.[0-9]+)*", path.stem.casefold()) for path in files]
-    if len(set(map(len, found))) > 1:
-        return
-    # The first number that changes decides the order.
-    numbers = next((each for each in zip(*found, strict=True) if len(set(each)) > 1), ())
-    signed = len({number[0] == "-" for number in numbers}) > 1
-    decimal = max((number.count(".") for number in numbers), default=0) == 1
-    if signed or (decimal and np.any(np.diff(np.abs(np.array(numbers, float))) < 0)):
-        raise ContractError(
-            f"its file names hold signs or decimals ({files[0].name}, {files[1].name}), which leave their "
-            "order unclear; number them 1, 2, 3"
-        )
+def _list_nikon_projections(images: list[Path], settings: NikonSettings) -> list[Path]:
+    """Return the files that are named as the settings say, or none if most of them are not there."""
+    name = settings.text("InputName") or settings.text("Name")
+    pattern = f"{re.escape(name)}({re.escape(settings.text('InputSeparator') or '_')})?[0-9]+"
+    files = [path for path in images if re.fullmatch(pattern, path.stem, re.IGNORECASE)]
+    return files if 2 * len(files) > settings.count("Projections") else []
 
 
-def _is_field(pattern: re.Pattern[str], path: Path) -> bool:
-    return bool(pattern.search(path.stem.casefold()))
+def list_candidates(folder: Path, settings: NikonSettings | None = None) -> list[Path]:
+    """Return the images of the folder that holds the projections, which may be one inside this one."""
+    places = [folder]
+    if settings is not None:
+        # The name may be a whole path on the scanner's computer.
+        name = settings.text("InputFolderName").replace("\\", "/").rstrip("/").rpartition("/")[2]
+        if name not in ("", ".", "..") and (folder / name).is_dir():
+            places.insert(0, folder / name)
+        # A reconstruction's settings lie with its slices, in a folder inside the scan's.
+        for place in (*places, folder.resolve().parent):
+            if _list_nikon_projections(files_in(place, (".tif", ".tiff")), settings):
+                return list_images(place)
+    places += [path for path in _list_subfolders(folder) if path.name.casefold().startswith(("proj", "tomo"))]
+    return next(filter(None, map(list_images, places)), [])
 
 
-def read_folder(
-    folder: Path, geometry: Path | None, skip: list[Path], facts: Facts, as_stored: bool
-) -> RawScan:
-    """`skip` holds the files that the caller named for other purposes."""
-    white_level, inner = None, folder
-    if geometry is not None and suffix(geometry) == ".xtekct":
-        from dpt.io._geometry.nikon import NikonSettings
+def _find_references(images: list[Path], subfolders: list[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the flat and the dark fields, among the images and in the subfolders that are named for them."""
+    names = {path: path.stem.casefold() for path in images}
+    # A sample may be called "white oak". If nearly every name has such a word, the sample's name is ignored.
+    if images and sum(not (_FLAT.search(name) or _DARK.search(name)) for name in names.values()) < 2:
+        sample = Counter(map(name_series, images)).most_common(1)[0][0].rpartition("#")[0]
+        names = {path: name_series(path).removeprefix(sample) for path in images}
+    darks = [path for path, name in names.items() if _DARK.search(name)]
+    flats = [path for path, name in names.items() if _FLAT.search(name) and not _DARK.search(name)]
+    for folder in subfolders:
+        if _DARK.search(folder.name.casefold()):
+            darks += list_images(folder)
+        elif _FLAT.search(folder.name.casefold()):
+            flats += list_images(folder)
+    return flats, darks
+
+
+def _read_references(kind: str, files: list[Path], white_level: float, notices: list[str]) -> NDArray | None:
+    if not files:
+        return np.asarray(white_level) if white_level else None
+    more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+    instead = ", in place of Nikon's WhiteLevel" if white_level else ""
+    notices.append(f"the {kind} field is {files[0].name}{more}{instead}")
+    return average_files(files)
+
+
+def _drop_closing_image(files: list[Path], count: int, notices: list[str]) -> list[Path]:
+    """Nikon's scanners take one image more than `count`, back at the first angle."""
+    if gap := describe_gap(files, [], range(1, count + 1)) if len(files) <= count + 1 else None:
+        raise ContractError(f"it should have {count} projections, but {gap}")
+    if len(files) == count + 1:
+        notices.append(f"{files[-1].name} was left out, as the closing image after the {count} projections")
+        return files[:-1]
+    return files
+
+
+def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
+    geometry = request.geometry or _find_geometry(folder)
+    settings, white_level, notices = None, 0.0, []
+    if geometry is not None and suffix(geometry) in _NIKON_SUFFIXES:
+        from dpt.io._geometry.nikon import name_unused_processing, read_settings
 
         with reading(geometry):
-            settings = NikonSettings(read_text(geometry))
-            white_level = settings.number("WhiteLevel", 0)
-            named_folder = (
-                folder / settings.text("InputFolderName").replace("\\", "/").rstrip("/").split("/")[-1]
-            )
-            inner = named_folder if named_folder.is_dir() and named_folder.name != ".." else folder
-    subfolders = natural_order(path for path in folder.iterdir() if path.is_dir())
-    if not _images_in(inner):
-        inner = next(
-            (path for path in subfolders if path.name.casefold().startswith(("proj", "tomo"))), inner
-        )
-    unwanted = {path.resolve() for path in skip}
-    images = [path for path in _images_in(inner) if path.resolve() not in unwanted]
-    # A sample may be called "white oak": a word that every file has marks none of them.
-    fields = []
-    for pattern in (_FLAT, _DARK):
-        marked = [path for path in images if _is_field(pattern, path)]
-        apart = [
-            file
-            for path in subfolders
-            if path != inner and _is_field(pattern, path)
-            for file in _images_in(path)
-        ]
-        fields.append((marked if len(marked) < len(images) else []) + apart)
-    both = set(fields[0]) & set(fields[1])
-    flats, darks = [path for path in fields[0] if path not in both], fields[1]
-    notices: list[str] = []
-    files = _projections([path for path in images if path not in {*flats, *darks}], notices)
+            settings = read_settings(geometry)
+            white_level, notices = settings.number("WhiteLevel", 0), name_unused_processing(settings)
+
+    given = [path for path in (*request.other_inputs, geometry) if path]
+    skipped = {path.resolve() for path in given} | {path.parent.resolve() / path.name for path in given}
+    images = list_candidates(folder, settings)
+    home = images[0].parent.resolve() if images else folder
+    images = [path for path in images if home / path.name not in skipped]
+    files = _list_nikon_projections(images, settings) if settings else []
+    subfolders = [path for path in _list_subfolders(folder) if path.resolve() != home]
+    flats, darks = _find_references(images, subfolders)
+    references = {*flats, *darks} - set(files)
+    flats, darks = ([path for path in group if path in references] for group in (flats, darks))
+    files = files or find_longest_series([path for path in images if path not in references])
     if not files:
         raise ContractError("it holds no projections (TIFF, PNG, DICOM, .npy, MetaImage or NRRD)")
-    frames = _joined(files, facts, as_stored=as_stored, placed=geometry is None)
-    if frames.number is None and frames.views is None:
-        _check_order(files)
-    frames.notices += notices
-    flat, dark = (_joined(group, Facts()).values if group else None for group in (flats, darks))
-    for name, group in (("flat", flats), ("dark", darks)):
-        if group:
-            frames.notices.append(
-                f"{name} field found: {group[0].name}" + f" and {len(group) - 1} more" * (len(group) > 1)
-            )
-    return RawScan(frames, np.asarray(white_level) if white_level else flat, None if white_level else dark)
+    if others := natural_order(set(images) - references - set(files)):
+        names = ", ".join(path.name for path in others[:3])
+        notices.append(f"{len(others)} images not named like the projections were left out ({names})")
+    if settings is not None:
+        files = _drop_closing_image(files, settings.count("Projections"), notices)
+
+    with_views = geometry is None and request.scan_angles_deg is None
+    opened = open_images(files, request.options, as_stored=request.as_stored, with_views=with_views)
+    opened.header.notices += notices
+    ordered_by_name = opened.header.number is None and opened.header.views is None
+    if ordered_by_name:
+        check_order(files)
+    return StoredScan(
+        opened.stack,
+        opened.header,
+        files,
+        partial(_read_references, "flat", flats, white_level),
+        partial(_read_references, "dark", darks, 0),
+        geometry,
+        describe_gap(files, [*references, *skipped]) if ordered_by_name else None,
+    )

@@ -1,0 +1,267 @@
+"""Opening image files from their headers alone, and checking that a series of them is complete and alike."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from dpt._arguments import ceil_div, checked_shape
+from dpt.contracts import ContractError
+from dpt.io._common.formats import IMAGES, METAIMAGE, PICTURES, PNG_KEY, TIFF, is_dicom
+from dpt.io._common.geometry_options import GeometryOptions
+from dpt.io._common.npy_files import map_npy
+from dpt.io._common.reading import existing_path, files_in, reading, suffix
+from dpt.io._common.shapes import check_view_count, without_spare_axes
+from dpt.io._images.frame_files import (
+    PICTURE_FORMATS,
+    describe_itk_image,
+    describe_tiff,
+    interpret_tiff_values,
+    read_frames,
+    refuse_colour_array,
+)
+from dpt.io._images.frames import Frames
+from dpt.io._images.image_stacks import ImageStack, Indices, join_stacks, stack_array, stack_raw_images
+
+if TYPE_CHECKING:
+    from tifffile import TiffFrame, TiffPage
+
+# The files of a series that had to be decoded in order to be opened are kept, up to this many bytes in all.
+_KEPT_BYTES = 2**26
+# The tags of the files in a DICOM series differ in length by less than this.
+_TAG_BYTES = 256
+_END_MARKS = {"PNG": b"IEND", "JPEG": b"\xff\xd9"}
+
+
+@dataclass
+class OpenImages:
+    """Images and what their files say. The `values` of `header` have only their shape and type."""
+
+    stack: ImageStack
+    header: Frames
+
+
+def make_placeholder(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray:
+    """Return an array that takes no memory, to stand for values that have not been read."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def check_stack(sizes: tuple[int, ...], dtype: DTypeLike = np.float32) -> tuple[int, ...]:
+    """Return (images, rows, columns). Only a single image has to keep within the kernels' limit."""
+    if np.dtype(dtype).kind not in "iuf":
+        raise ContractError(f"its values have type {np.dtype(dtype)}; real numbers are needed")
+    sizes = without_spare_axes(sizes)
+    if len(sizes) not in (2, 3):
+        raise ContractError(f"it has shape {sizes}; (rows, columns) or (frames, rows, columns) is needed")
+    count, *size = (1, *sizes)[-3:]
+    check_view_count(count)
+    return (count, *checked_shape("its images' shape", size, ("rows", "columns"), "pixels"))
+
+
+def wrap_frames(frames: Frames) -> OpenImages:
+    values = frames.values
+    return OpenImages(
+        stack_array(values), replace(frames, values=make_placeholder(values.shape, values.dtype))
+    )
+
+
+def _stack_tiff_page(path: Path, page: TiffPage | TiffFrame, layout: TiffPage) -> ImageStack:
+    """Return one page, of which only the strips or tiles that hold the wanted rows are decoded."""
+    absolute = path.absolute()
+    (height, width), dtype = layout.shape[-2:], np.dtype(layout.dtype)
+    offsets, lengths, decode = page.dataoffsets, page.databytecounts, layout.decode
+    if not all(lengths) or max(np.add(offsets, lengths)) > page.parent.filehandle.size:
+        raise ContractError(f"it is truncated, inside page {page.index + 1}")
+    segment_rows = layout.tilelength or layout.rowsperstrip or height
+    across = ceil_div(width, layout.tilewidth or width)
+    if len(offsets) != ceil_div(height, segment_rows) * across:
+        raise ContractError(f"it is damaged: page {page.index + 1} lacks some of its strips or tiles")
+
+    def read(indices: Indices, rows: slice) -> NDArray:
+        first, last = rows.start // segment_rows, ceil_div(rows.stop, segment_rows)
+        top = first * segment_rows
+        values = np.empty((min(last * segment_rows, height) - top, width), dtype)
+        with reading(path, "TIFF"), absolute.open("rb") as file:
+            for number in range(first * across, last * across):
+                file.seek(offsets[number])
+                segment, (*_, row, column, _), _ = decode(
+                    file.read(lengths[number]), number, jpegtables=layout.jpegtables
+                )
+                part = np.asarray(segment)[0, : height - row, : width - column, 0]
+                values[row - top : row - top + len(part), column : column + part.shape[1]] = part
+        return values[None, rows.start - top : rows.stop - top].repeat(len(indices), axis=0)
+
+    return ImageStack((1, height, width), dtype, read, reads_whole_images=segment_rows >= height)
+
+
+def _open_tiff(path: Path) -> OpenImages | None:
+    from dpt.io._common.tiff_files import open_tiff, pages_shape
+
+    with open_tiff(path) as tiff:
+        first = tiff.pages.first
+        if first.samplesperpixel > 1 or first.imagedepth > 1 or first.is_reduced:
+            return None
+        shape = check_stack(pages_shape(tiff, limited=False), np.dtype(first.dtype))
+        if shape[1:] != first.shape:
+            return None
+        dtype, parts = np.dtype(first.dtype).newbyteorder(tiff.byteorder), []
+        for series in tiff.series:
+            if series.keyframe.is_reduced:
+                continue
+            if series.is_multifile:
+                return None
+            if series.dataoffset is not None:
+                # ImageJ's stacks over 4 GB have one page of tags, which all the images follow.
+                offsets = range(series.dataoffset, series.dataoffset + series.nbytes, first.nbytes)
+                parts.append(stack_raw_images(path, offsets, shape[1:], dtype))
+                continue
+            for page in series.pages:
+                if page is None:
+                    raise ContractError("it is truncated: a page that it describes is missing")
+                if series.keyframe.is_final and page.is_contiguous:
+                    parts.append(stack_raw_images(path, page.dataoffsets[:1], shape[1:], dtype))
+                else:
+                    parts.append(_stack_tiff_page(path, page, series.keyframe))
+        stored = join_stacks(parts)
+        notices: list[str] = []
+        dtype = interpret_tiff_values(tiff, np.zeros((1, 1, 1), first.dtype), notices).dtype
+        header = describe_tiff(tiff, make_placeholder(stored.shape, dtype), notices)
+        if header.values.dtype != dtype:
+            return None
+
+    def read(indices: Indices, rows: slice) -> NDArray:
+        return interpret_tiff_values(tiff, stored.read(indices, rows), [])
+
+    return OpenImages(replace(stored, dtype=dtype, read=read), header)
+
+
+def _stack_decoded_file(path: Path, header: Frames, as_stored: bool = False) -> ImageStack:
+    """Return a stack that decodes the file whenever it is read, and checks it against `header`."""
+    shape, dtype, absolute = header.values.shape, header.values.dtype, path.absolute()
+
+    def read(indices: Indices, rows: slice) -> NDArray:
+        frames = read_frames(absolute, GeometryOptions(), as_stored=as_stored)
+        values = frames.values
+        if (values.shape, frames.pixels) != (shape, header.pixels) or not np.can_cast(values.dtype, dtype):
+            raise ContractError(f"{path}: its size or its kind of values is not that of the other images")
+        return values[indices, rows].astype(dtype, copy=False)
+
+    return ImageStack(shape, dtype, read, reads_whole_images=True)
+
+
+def _open_dicom_like(first: Frames, path: Path, options: GeometryOptions, with_views: bool) -> Frames:
+    """Read the tags of a later file of a series, whose values are taken to be of the first one's kind."""
+    from dpt.io._images.radiograph_dicom import read_dicom
+
+    header = read_dicom(path, options, False, with_views, header_only=True)
+    return replace(
+        header, values=make_placeholder(header.values.shape, first.values.dtype), pixels=first.pixels
+    )
+
+
+def _open_picture(path: Path) -> OpenImages | None:
+    from PIL import Image
+
+    with Image.open(path, formats=PICTURE_FORMATS) as image:
+        mark, (width, height) = _END_MARKS.get(image.format or ""), image.size
+        dtype = {"I;16": "u2", "I;16B": "u2", "I": "i4", "F": "f4"}.get(image.mode, "u1")
+        if mark is None or PNG_KEY in image.info or getattr(image, "n_frames", 1) > 1:
+            return None
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 16, 0))
+        # Without its mark the file is probably cut short, which decoding it will show.
+        if mark not in file.read():
+            return None
+    header = Frames(make_placeholder((1, height, width), dtype))
+    return OpenImages(_stack_decoded_file(path, header), header)
+
+
+def _open_header(path: Path) -> OpenImages | None:
+    """Open a file without decoding it, or return None if its format or its layout does not allow that."""
+    ending = suffix(path)
+    if is_dicom(path):
+        return None
+    if ending in TIFF:
+        return _open_tiff(path)
+    if ending in PICTURES:
+        return _open_picture(path)
+    if ending == ".npy":
+        notices: list[str] = []
+        values = map_npy(path, notices, check_stack)
+        check_stack(values.shape, values.dtype)
+        refuse_colour_array(values)
+        return wrap_frames(Frames(values, notices=notices))
+    if ending in METAIMAGE:
+        from dpt.io._volumes.metaimage import read_metaimage
+
+        frames = describe_itk_image(read_metaimage(path, may_be_flat=True, mapped=True))
+        return wrap_frames(frames) if isinstance(frames.values, np.memmap) else None
+    return None
+
+
+def _check_alike(files: Sequence[Path], parts: Sequence[OpenImages]) -> None:
+    """Name a file that differs from most of the others."""
+    sizes = [part.stack.shape[1:] for part in parts]
+    kinds = [
+        (part.header.pixels, part.stack.dtype.kind == "f", part.stack.dtype.itemsize == 1) for part in parts
+    ]
+    usual_size, usual_kind = Counter(sizes).most_common(1)[0][0], Counter(kinds).most_common(1)[0][0]
+    for path, size, kind in zip(files, sizes, kinds, strict=True):
+        if size != usual_size:
+            other = files[sizes.index(usual_size)].name
+            raise ContractError(f"{path}: its size is {size}, but {other} has {usual_size}; replace it")
+        if kind != usual_kind:
+            other = files[kinds.index(usual_kind)].name
+            raise ContractError(f"{path}: its values are of another kind than those of {other}; replace it")
+
+
+def open_images(
+    files: Sequence[Path], options: GeometryOptions, *, as_stored: bool = False, with_views: bool = False
+) -> OpenImages:
+    """Open files of one image size as one stack. The keywords are those of `read_frames`."""
+    parts: list[OpenImages] = []
+    for path in files:
+        with reading(existing_path(path), "an image"):
+            part = _open_header(path)
+            # A DICOM file that is shorter than the first may be cut short, which only decoding shows.
+            is_long = parts and len(files) * parts[0].header.values.nbytes > _KEPT_BYTES
+            if is_long and is_dicom(path) and path.stat().st_size + _TAG_BYTES >= files[0].stat().st_size:
+                header = _open_dicom_like(parts[0].header, path, options, with_views)
+                part = OpenImages(_stack_decoded_file(path, header, as_stored), header)
+        # What a picture's header does not show, such as whether it is in colour, is learnt from the first.
+        if part is None or (not parts and suffix(path) in PICTURES):
+            part = wrap_frames(read_frames(path, options, as_stored=as_stored, with_views=with_views))
+            if len(files) > 1 and len(files) * part.header.values.nbytes > _KEPT_BYTES:
+                part.header.mask = None
+                part.stack = _stack_decoded_file(path, part.header, as_stored)
+        parts.append(part)
+    _check_alike(files, parts)
+    if len({part.header.number for part in parts} - {None}) == len(parts):
+        parts.sort(key=lambda part: part.header.number or 0)
+    stack, headers = join_stacks([part.stack for part in parts]), [part.header for part in parts]
+    check_view_count(len(stack))
+    views = tuple(view for header in headers for view in header.views or ())
+    header = replace(
+        headers[0],
+        values=make_placeholder(stack.shape, stack.dtype),
+        views=views if len(views) == len(stack) else None,
+        missing=next((header.missing for header in headers if header.missing), ()),
+        notices=list(dict.fromkeys(notice for header in headers for notice in header.notices)),
+    )
+    return OpenImages(stack, header)
+
+
+def list_images(folder: Path) -> list[Path]:
+    """Return a folder's image files, ordered as people count."""
+    return [path for path in files_in(folder) if suffix(path) in IMAGES or is_dicom(path)]
+
+
+def average_files(files: Sequence[Path]) -> NDArray[np.float32]:
+    """Return the mean of all the images in some files, such as a series of flat fields."""
+    return open_images(files, GeometryOptions()).stack.average()

@@ -1,0 +1,150 @@
+"""Choosing the reader for a scan, and settling its views and its flat and dark fields."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.io._common.formats import HDF5
+from dpt.io._common.geometry_options import MissingArgumentError, quote_names
+from dpt.io._common.reading import existing_path, files_in, reading, suffix
+from dpt.io._images.image_headers import average_files, list_images, open_images
+from dpt.io._images.radiographs import ReferenceImages, read_reference, resolve_views
+from dpt.io._scans.scan_folders import GEOMETRY_SUFFIXES, list_candidates, read_folder
+from dpt.io._scans.sinogram_files import read_mat, read_npz
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, move_detector, place_on_circle
+
+_ZEISS = (".txrm", ".xrm")
+
+
+def _read_hdf5(path: Path, request: ScanRequest) -> StoredScan:
+    from dpt.io._scans.data_exchange import read_data_exchange
+    from dpt.io._scans.hdf5_files import open_hdf5
+    from dpt.io._scans.nxtomo import find_detector, read_nxtomo
+
+    file = request.resources.enter_context(open_hdf5(path))
+    if "exchange" in file and file["exchange"].get("data", getlink=True) is not None:
+        return read_data_exchange(file, request)
+    notices: list[str] = []
+    if found := find_detector(file, notices):
+        return read_nxtomo(*found, request, notices)
+    raise ContractError(
+        "it has no exchange/data, and no detector with data and an image_key; a Data Exchange or an NXtomo "
+        "file is needed"
+    )
+
+
+def _read_txrm(path: Path, request: ScanRequest) -> StoredScan:
+    from dpt.io._scans.zeiss import read_txrm
+
+    return read_txrm(path, request)
+
+
+# The formats that keep their projections and their angles in one file.
+_READERS = {**dict.fromkeys(HDF5, _read_hdf5), ".txrm": _read_txrm, ".npz": read_npz, ".mat": read_mat}
+
+
+def read_source(path: Path, request: ScanRequest) -> StoredScan:
+    """Open a scan's files. Of its images, only the headers are read, where the format allows."""
+    if path.is_file() and suffix(path) in GEOMETRY_SUFFIXES:
+        if request.geometry is not None:
+            raise ContractError("it is a geometry file, and another was given; name the projections instead")
+        path, request = path.parent, replace(request, geometry=path)
+    elif path.is_dir() and len(files := files_in(path, (*HDF5, ".txrm"))) == 1 and not list_candidates(path):
+        # A NeXus file comes in a folder with the files that it links to.
+        path = files[0]
+    if path.is_dir():
+        return read_folder(path, request)
+    if suffix(path) in _READERS:
+        with reading(path, "a scan"):
+            scan = _READERS[suffix(path)](path, request)
+        return replace(scan, files=[path, *scan.files], geometry=request.geometry, is_circle=True)
+    with_views = request.geometry is None and request.scan_angles_deg is None
+    opened = open_images([path], request.options, as_stored=request.as_stored, with_views=with_views)
+    return StoredScan(opened.stack, opened.header, [path], geometry=request.geometry)
+
+
+def _place_by_angles(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tuple[View, ...]:
+    if scan.gap:
+        raise ContractError(
+            f"{scan.gap}, so the images after it would get the wrong angles; restore it, or renumber the "
+            "files if none is lost"
+        )
+    options = request.options
+    pitch = options.spacing_mm or scan.header.spacing_mm
+    if pitch is None:
+        raise MissingArgumentError("`scan_angles_deg` needs the pitch too; give `spacing_mm`", ["spacing_mm"])
+    if options.spacing_mm is None:
+        notices.append(
+            f"the images' pixel size, {pitch[0]:g} x {pitch[1]:g} mm, is taken to be the detector's"
+        )
+    if options.source_to_isocentre_mm is None and options.source_to_detector_mm is None:
+        notices.append(
+            "the beam is taken to be parallel; for a cone beam, give `source_to_isocentre_mm` and "
+            "`source_to_detector_mm`"
+        )
+    if scan.geometry is not None:
+        notices.append(f"the views come from `scan_angles_deg`, and not from {scan.geometry.name}")
+    notices += options.unused("spacing_mm", "source_to_isocentre_mm", "source_to_detector_mm")
+    return place_on_circle(request, scan.stack.shape, list, pitch)
+
+
+def find_views(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tuple[View, ...]:
+    """Return one view per projection: from the caller's angles, a geometry file, or the scan itself."""
+    header, count = scan.header, len(scan.stack)
+    if request.scan_angles_deg is not None and not scan.is_circle:
+        return _place_by_angles(scan, request, notices)
+    views, view_notices = resolve_views(header, scan.geometry, request.options)
+    if views is None:
+        tags = f"{quote_names(*header.missing)}; or " if header.missing else ""
+        reason = "".join(f": {notice}" for notice in header.view_notices)
+        raise MissingArgumentError(
+            f"the views are not known{reason}; give {tags}a file as `geometry`; or `scan_angles_deg` with "
+            "`spacing_mm`, and for a cone beam `source_to_isocentre_mm` and `source_to_detector_mm`",
+            [*header.missing, "geometry", "scan_angles_deg"],
+        )
+    if request.horizontal and (scan.geometry is not None or not scan.is_circle):
+        raise ContractError(
+            "its geometry already says how the images lie; leave `axis` out, or give `scan_angles_deg`"
+        )
+    if len(views) != count:
+        cause = scan.gap or f"the images run from {scan.files[0].name} to {scan.files[-1].name}"
+        raise ContractError(
+            f"it has {count} projections, but {scan.geometry} has {len(views)} views"
+            + (f"; {cause}" if len(scan.files) > 1 else "")
+        )
+    notices += view_notices
+    return views
+
+
+def align_axis(views: tuple[View, ...], offset_pixels: float, roll_deg: float) -> tuple[View, ...]:
+    """Move each detector so that the axis's image shifts to higher columns, and leans that way by row."""
+    if not (offset_pixels or roll_deg):
+        return views
+    cosine, sine = np.cos(np.radians(roll_deg)), np.sin(np.radians(roll_deg))
+    turn = np.array([[cosine, sine], [-sine, cosine]])
+    return tuple(move_detector(view, turn, (-offset_pixels, 0)) for view in views)
+
+
+def average_reference(name: str, given: ReferenceImages) -> NDArray | None:
+    """Return the caller's flat or dark field as one number or one image."""
+    if not isinstance(given, str | os.PathLike):
+        images = read_reference(name, given)
+        if images is None or images.ndim < 3:
+            return images
+        return images.reshape(-1, *images.shape[-2:]).mean(axis=0, dtype=np.float64)
+    path = existing_path(given)
+    with reading(path, f"a {name} field"):
+        if suffix(path) in _ZEISS:
+            from dpt.io._scans.zeiss import average_xrm
+
+            return average_xrm(path)
+        if not (files := list_images(path) if path.is_dir() else [path]):
+            raise ContractError(f"it holds no images; give `{name}` as a folder of them, a file or a number")
+        return average_files(files)
