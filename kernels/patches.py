@@ -27,15 +27,18 @@ _CONSTANTS = {name: value for name, value in vars(patch_constants).items() if is
 Images = wp.array[wp.float32, Literal[3]]
 Channels = wp.types.vector(8, wp.float32)
 Products = wp.types.matrix((8, 8), wp.float32)
+# A cell's moments are weighted sums over its edges: a triangle of the channels' products, the two diagonal
+# differences of each channel, and the weight.
+_DOWN, _UP, _WEIGHT, MOMENTS = 36, 44, 52, 53
+CellMoments = wp.array[wp.float32, Literal[4]]
 
 
 @wp.func
-def channels(
-    depths: Images, jacobian: wp.array[wp.float64], targets: wp.array[wp.float32], pixel: int
+def _channels(
+    depth: float, jacobian: wp.array[wp.float64], targets: wp.array[wp.float32], pixel: int
 ) -> Channels:
     values = Channels()
-    line = pixel // depths.shape[2]
-    values[0] = depths[line // depths.shape[1], line % depths.shape[1], pixel % depths.shape[2]]
+    values[0] = depth
     values[1] = targets[pixel]
     for axis in range(6):
         values[2 + axis] = wp.float32(jacobian[6 * pixel + axis])
@@ -43,12 +46,59 @@ def channels(
 
 
 @wp.kernel(module="unique", enable_backward=False)
-def patch_terms(
+def cell_moments(
     first: int,
     depths: Images,
     jacobian: wp.array[wp.float64],
     targets: wp.array[wp.float32],
     weights: wp.array[wp.float32],
+    cell: int,
+    out_moments: CellMoments,
+) -> None:
+    """One thread per cell, which four patches share. `out_moments` is (V, cells down, cells across, MOMENTS)."""
+    line = (first + wp.tid()) // out_moments.shape[2]
+    image = line // out_moments.shape[1]
+    y = line % out_moments.shape[1]
+    x = (first + wp.tid()) % out_moments.shape[2]
+    products = Products()
+    sum_down = Channels()
+    sum_up = Channels()
+    weight = float(0.0)
+    for r in range(y * cell, (y + 1) * cell):
+        top = (image * depths.shape[1] + r) * depths.shape[2]
+        low = top + depths.shape[2]
+        # The right-hand pixels of one edge are the left-hand ones of the next.
+        top_left = _channels(depths[image, r, x * cell], jacobian, targets, top + x * cell)
+        low_left = _channels(depths[image, r + 1, x * cell], jacobian, targets, low + x * cell)
+        left_weight = wp.min(weights[top + x * cell], weights[low + x * cell])
+        for c in range(x * cell + 1, (x + 1) * cell + 1):
+            top_right = _channels(depths[image, r, c], jacobian, targets, top + c)
+            low_right = _channels(depths[image, r + 1, c], jacobian, targets, low + c)
+            right_weight = wp.min(weights[top + c], weights[low + c])
+            w = wp.min(left_weight, right_weight)
+            down = low_right - top_left
+            up = top_right - low_left
+            products += wp.outer(w * down, down)
+            products += wp.outer(w * up, up)
+            sum_down += w * down
+            sum_up += w * up
+            weight += w
+            top_left = top_right
+            low_left = low_right
+            left_weight = right_weight
+    out = out_moments[image, y, x]
+    for i in range(8):
+        for j in range(wp.static(i + 1)):
+            out[wp.static(i * (i + 1) // 2 + j)] = products[i, j]
+        out[_DOWN + i] = sum_down[i]
+        out[_UP + i] = sum_up[i]
+    out[_WEIGHT] = weight
+
+
+@wp.kernel(module="unique", enable_backward=False)
+def patch_terms(
+    first: int,
+    moments: CellMoments,
     floors: wp.vec2,
     cell: int,
     sharpness: float,
@@ -57,9 +107,7 @@ def patch_terms(
     """One thread per patch. `out_terms` is (blocks, SUMS, BLOCK * BLOCK)."""
     block = (first + wp.tid()) // (BLOCK * BLOCK)
     slot = (first + wp.tid()) % (BLOCK * BLOCK)
-    shape = wp.vec2i(depths.shape[1], depths.shape[2])
-    columns = shape[1]
-    patches = wp.vec2i((shape[0] - 1) // cell - 1, (columns - 1) // cell - 1)
+    patches = wp.vec2i(moments.shape[1] - 1, moments.shape[2] - 1)
     blocks = wp.vec2i((patches[0] - 1) // BLOCK + 1, (patches[1] - 1) // BLOCK + 1)
     image = block // (blocks[0] * blocks[1])
     y = block // blocks[1] % blocks[0] * BLOCK + slot // BLOCK
@@ -69,18 +117,14 @@ def patch_terms(
     mean_down = Channels()
     mean_up = Channels()
     weight = float(0.0)
-    if y < patches[0] and x < patches[1]:
-        for r in range(y * cell, (y + 2) * cell):
-            for c in range(x * cell, (x + 2) * cell):
-                top = (image * shape[0] + r) * columns + c
-                low = top + columns
-                w = wp.min(wp.min(weights[top], weights[top + 1]), wp.min(weights[low], weights[low + 1]))
-                down = channels(depths, jacobian, targets, low + 1) - channels(depths, jacobian, targets, top)
-                up = channels(depths, jacobian, targets, top + 1) - channels(depths, jacobian, targets, low)
-                products += wp.outer(w * down, down) + wp.outer(w * up, up)
-                mean_down += w * down
-                mean_up += w * up
-                weight += w
+    for corner in range(wp.where(y < patches[0] and x < patches[1], 4, 0)):
+        own = moments[image, y + corner // 2, x + corner % 2]
+        for i in range(8):
+            for j in range(8):
+                products[i, j] += own[wp.static(max(i, j) * (max(i, j) + 1) // 2 + min(i, j))]
+            mean_down[i] += own[_DOWN + i]
+            mean_up[i] += own[_UP + i]
+        weight += own[_WEIGHT]
     inverse = 1.0 / wp.max(weight, 1e-30)
     mean_down *= inverse
     mean_up *= inverse

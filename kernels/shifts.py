@@ -10,33 +10,54 @@ import warp as wp
 from dpt.kernels.simd import simd_options
 
 Images = wp.array[wp.float32, Literal[3]]
-# The simd kernel works on this many rows and columns of shifts at once.
+# A thread scores this many rows of shifts at once, and the simd kernel also this many columns.
 SHIFT_ROWS, SHIFT_COLUMNS = 4, 16
+Edges = wp.array[wp.vec2, Literal[3]]
+Column = wp.types.vector(SHIFT_ROWS, wp.float32)
 
 
 @wp.kernel(module="unique", enable_backward=False)
-def shift_scores(
-    first: int,
-    depths: Images,
-    measured: Images,
-    floor: float,
-    out_scores: Images,
-) -> None:
-    """Score (image, y, x) lays the image's edges on the `measured` ones, from row y and column x."""
-    index = first + wp.tid()
-    line = index // out_scores.shape[2]
+def normalise_edges(first: int, depths: Images, floor: float, out_edges: Edges) -> None:
+    line = (first + wp.tid()) // out_edges.shape[2]
+    image = line // out_edges.shape[1]
+    r = line % out_edges.shape[1]
+    c = (first + wp.tid()) % out_edges.shape[2]
+    edge = wp.vec2(
+        depths[image, r + 1, c + 1] - depths[image, r, c], depths[image, r, c + 1] - depths[image, r + 1, c]
+    )
+    if edge[0] != 0.0 or edge[1] != 0.0:
+        edge /= wp.sqrt(wp.dot(edge, edge) + floor)
+    out_edges[image, r, c] = edge
+
+
+@wp.kernel(module="unique", enable_backward=False)
+def shift_scores(first: int, edges: Edges, measured: Images, out_scores: Images) -> None:
+    """Score (image, y, x) lays the image's edges on the `measured` ones from row y and column x.
+
+    A thread's shifts lie one below another, so each measured edge that it loads serves all of them in turn.
+    """
+    line = (first + wp.tid()) // out_scores.shape[2] * SHIFT_ROWS
     image = line // out_scores.shape[1]
-    y = line - image * out_scores.shape[1]
-    x = index - line * out_scores.shape[2]
-    score = float(0.0)
-    for r in range(depths.shape[1] - 1):
-        for c in range(depths.shape[2] - 1):
-            down = depths[image, r + 1, c + 1] - depths[image, r, c]
-            up = depths[image, r, c + 1] - depths[image, r + 1, c]
-            if down != 0.0 or up != 0.0:
-                along = down * measured[0, y + r, x + c] + up * measured[1, y + r, x + c]
-                score += along / wp.sqrt(down * down + up * up + floor)
-    out_scores[image, y, x] = score
+    y = line % out_scores.shape[1]
+    x = (first + wp.tid()) % out_scores.shape[2]
+    scores = Column()
+    for c in range(edges.shape[2]):
+        own = edges[image, :, c]
+        downs = measured[0, y:, x + c]
+        ups = measured[1, y:, x + c]
+        down = Column()
+        up = Column()
+        for k in range(1, SHIFT_ROWS):
+            down[k] = downs[k - 1]
+            up[k] = ups[k - 1]
+        for r in range(edges.shape[1]):
+            down = Column(down[1], down[2], down[3], downs[r + SHIFT_ROWS - 1])
+            up = Column(up[1], up[2], up[3], ups[r + SHIFT_ROWS - 1])
+            edge = own[r]
+            scores += edge[0] * down
+            scores += edge[1] * up
+    for k in range(SHIFT_ROWS):
+        out_scores[image, y + k, x] = scores[k]
 
 
 @wp.func_native("dpt::shifts::correlate(ticket, depths, measured, floor, scores);")

@@ -1,5 +1,6 @@
 """How each back end compares rendered images with measured ones. Rendered depths are (V, rows, columns)."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import astuple, dataclass
 
@@ -71,18 +72,28 @@ class KernelEngine(Engine):
 
 
 class ThreadEngine(KernelEngine):
-    """One thread per shift or patch: the cuda and portable back ends."""
+    """One thread per edge, column of shifts, cell or patch: the cuda and portable back ends."""
 
-    _SHIFT_GROUP = (1, 1)
+    _SHIFT_GROUP = (shifts.SHIFT_ROWS, 1)
 
     def _correlate(self, depths: wp.array, edges: wp.array, floor: float, out_scores: wp.array) -> None:
-        self._run.each(shifts.shift_scores, out_scores.size, depths, edges, floor, out_scores, grain=256)
+        count, rows, columns = depths.shape
+        own = wp.empty((count, rows - 1, columns - 1), dtype=wp.vec2, device=depths.device)
+        self._run.each(shifts.normalise_edges, own.size, depths, floor, own)
+        self._run.each(
+            shifts.shift_scores, out_scores.size // shifts.SHIFT_ROWS, own, edges, out_scores, grain=64
+        )
 
     def sum_patches(self, images: list[wp.array], settings: PatchSettings, out_sums: wp.array) -> None:
         blocks, slots, device = out_sums.size // SUMS, BLOCK**2, out_sums.device
+        count, *sides = images[0].shape
+        cells = (count, *((side - 1) // settings.cell for side in sides))
+        # Each moment has a plane of its own, so that neighbouring threads use neighbouring words.
+        moments = wp.empty((patches.MOMENTS, *cells), dtype=wp.float32, device=device).transpose((1, 2, 3, 0))
+        self._run.each(patches.cell_moments, math.prod(cells), *images, settings.cell, moments, grain=256)
         terms = wp.empty((blocks, SUMS, slots), dtype=wp.float64, device=device)
         numbers = (wp.vec2(*settings.floors), settings.cell, settings.sharpness)
-        self._run.each(patches.patch_terms, blocks * slots, *images, *numbers, terms, grain=256)
+        self._run.each(patches.patch_terms, blocks * slots, moments, *numbers, terms, grain=256)
         status = wp.empty(1, dtype=wp.int32, device=device)
         total = stripe_total_kernel(wp.float64)
         self._run.each(total, out_sums.size, terms.flatten(), slots, out_sums, status, False)

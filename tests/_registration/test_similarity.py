@@ -92,6 +92,10 @@ def test_the_sums_do_not_depend_on_the_threads(set_threads):
 
 
 @pytest.mark.cubin
-@pytest.mark.parametrize("kernel", [patches.patch_terms, shifts.shift_scores], ids=["patches", "shifts"])
+@pytest.mark.parametrize(
+    "kernel",
+    [patches.cell_moments, patches.patch_terms, shifts.normalise_edges, shifts.shift_scores],
+    ids=["cells", "patches", "edges", "shifts"],
+)
 def test_cuda_kernels_compile_and_stay_in_registers(kernel, tmp_path):
     assert all(usage["LOCAL"] == usage["STACK"] == 0 for usage in compiled_resources(kernel, tmp_path))
