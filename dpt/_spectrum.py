@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,9 +27,13 @@ _NEGLIGIBLE = 1e-12
 
 @contextmanager
 def spectral_extra(purpose: str) -> Iterator[None]:
-    """Turn a failed import of SpekPy or xraydb into one line that names the extra."""
+    """Turn a failed import of SpekPy or xraydb into one line that names the extra.
+
+    Both packages change the process's warning filters, so those are restored after the block.
+    """
     try:
-        yield
+        with warnings.catch_warnings():
+            yield
     except ModuleNotFoundError as error:
         raise ImportError(f"{purpose} need the extra 'spectral': install dpt-xray[spectral]") from error
 
@@ -125,7 +130,8 @@ class Spectrum:
         if not 0 < finite_number("anode_angle_deg", anode_angle_deg) <= 90:
             raise ContractError(f"anode_angle_deg is {anode_angle_deg:g}; above 0 and up to 90 is needed")
         total, width = positive_number("photons", photons), positive_number("bin_kev", bin_kev)
-        energies, fluence = _tube_fluence(float(kvp), _checked_filters(filters), anode, anode_angle_deg)
+        with spectral_extra("tube spectra"):
+            energies, fluence = _tube_fluence(float(kvp), _checked_filters(filters), anode, anode_angle_deg)
         if not fluence.sum() > 0:
             raise ContractError(
                 f"no photon of a {kvp:g} kVp beam passes the filters; thinner ones are needed"
@@ -155,9 +161,9 @@ def _tube_fluence(
     kvp: float, filters: list[tuple[str, float]], anode: str, angle_deg: float
 ) -> tuple[Floats, Floats]:
     """Return SpekPy's energies in keV, and the fluence in each bin."""
-    with spectral_extra("tube spectra"):
-        import spekpy
-        from spekpy.IO import get_matls
+    import spekpy
+    from spekpy.IO import get_matls
+
     known = {name.casefold(): name for names in get_matls() for name in names}
     for name, _ in filters:
         if name.casefold() not in known:

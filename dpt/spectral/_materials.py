@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,8 +25,44 @@ _LOWEST_KEV, _HIGHEST_KEV = 0.5, 800.0
 _LAST_ELEMENT = 98
 # Mass fractions and density of cortical bone in ICRU Report 44. xraydb has no bone.
 _BONE = dict(H=0.034, C=0.155, N=0.042, O=0.435, Na=0.001, Mg=0.002, P=0.103, S=0.003, Ca=0.225), 1.92
+# Plastics that xraydb lacks, with typical densities in g/cm^3.
+_PLASTICS = {
+    "polyvinyl chloride": ("C2H3Cl", 1.4),
+    "polystyrene": ("C8H8", 1.06),
+    "polyethylene": ("C2H4", 0.94),
+}
+_ALIASES = {
+    "aluminium": "aluminum",
+    "caesium": "cesium",
+    "pc": "polycarbonate",
+    "pe": "polyethylene",
+    "pet": "mylar",
+    "pi": "polyimide",
+    "pp": "polypropylene",
+    "ps": "polystyrene",
+    "ptfe": "teflon",
+    "pvc": "polyvinyl chloride",
+}
+# Common formulas that are written in capitals alone, and so look like abbreviations.
+_FORMULAS_IN_CAPITALS = {
+    "BN",
+    "CH",
+    "HCN",
+    "HCOOH",
+    "KCN",
+    "KF",
+    "KI",
+    "KOH",
+    "KSCN",
+    "UC",
+    "UN",
+    "VC",
+    "VN",
+    "WC",
+}
 
 
+@cache
 def _xraydb() -> ModuleType:
     with spectral_extra("attenuation tables"):
         import xraydb
@@ -37,7 +75,7 @@ def _symbols() -> tuple[str, ...]:
 
 
 @cache
-def _named() -> dict[str, tuple[Formula, float | None]]:
+def _known_materials() -> dict[str, tuple[Formula, float | None]]:
     xraydb = _xraydb()
     names: dict[str, tuple[Formula, float | None]] = {
         xraydb.atomic_name(symbol): (symbol, xraydb.atomic_density(symbol)) for symbol in _symbols()
@@ -45,7 +83,26 @@ def _named() -> dict[str, tuple[Formula, float | None]]:
     names |= {
         name.casefold(): (entry.formula, entry.density) for name, entry in xraydb.get_materials().items()
     }
-    return names | {"bone": _BONE, "aluminium": names["aluminum"], "caesium": names["cesium"]}
+    names |= {"bone": _BONE, **_PLASTICS}
+    return names | {alias: names[name] for alias, name in _ALIASES.items()}
+
+
+def _warn_if_misread(formula: str, atoms: Mapping[str, float]) -> None:
+    """Many abbreviations ("PU", "CSF") and slips ("CU", "SIO2", "H20") are formulas of something else."""
+    known = [entry for entry, _ in _known_materials().values() if isinstance(entry, str)]
+    if formula in known or formula in _FORMULAS_IN_CAPITALS or not any(atoms.values()):
+        return
+    similar = [other for other in known if other.upper() == formula.upper().replace("0", "O")]
+    # No count begins with a zero, so that is the letter O mistyped.
+    if similar or re.fullmatch(r"[A-Z]{2,}|.*[A-Za-z]0\d.*", formula):
+        spelt = " ".join(f"{element}{count:g}" for element, count in atoms.items())
+        names = ", ".join(map(_xraydb().atomic_name, atoms))
+        remedy = f"write {similar[0]!r}" if similar else "give the substance's chemical formula"
+        warnings.warn(
+            f"material {formula!r} is read as a formula of {names}; if that is wrong, {remedy}, "
+            f"and if it is right, write {f'({spelt})'!r}",
+            stacklevel=4,
+        )
 
 
 def _resolve(formula: Formula) -> tuple[dict[str, float], float | None]:
@@ -62,20 +119,26 @@ def _resolve(formula: Formula) -> tuple[dict[str, float], float | None]:
         raise ContractError(
             f"material is {reprlib.repr(formula)}; a name, formula or mass fractions are needed"
         )
-    elif xraydb.validate_formula(formula):
-        for element, atoms in xraydb.chemparse(formula).items():
+    # A name in capitals is a name, as "PVC" is, while mixed case tells the formula "TiN" from tin.
+    elif xraydb.validate_formula(formula) and not (
+        formula.isupper() and formula.casefold() in _known_materials()
+    ):
+        atoms = xraydb.chemparse(formula)
+        for element, count in atoms.items():
             if element not in _symbols():
                 raise ContractError(f"material {formula!r} holds {element}; the tables end at californium")
-            masses[element] = atoms * xraydb.atomic_mass(element)
+            masses[element] = count * xraydb.atomic_mass(element)
+        _warn_if_misread(formula, atoms)
         if formula in _symbols():
             density = xraydb.atomic_density(formula)
-    elif formula.casefold() in _named():
-        composition, density = _named()[formula.casefold()]
+    elif formula.casefold() in _known_materials():
+        composition, density = _known_materials()[formula.casefold()]
         masses = _resolve(composition)[0]
     else:
+        suggestion = nearest_names(formula, [*_known_materials(), *_symbols()])
         raise ContractError(
-            f"material {formula!r} is unknown{nearest_names(formula, [*_named(), *_symbols()])}; a name such "
-            "as 'water', 'bone' or 'iodine', or a formula such as 'TiO2', is needed"
+            f"material {formula!r} is unknown{suggestion}; a name such as 'water', 'bone' or 'iodine', or a "
+            "formula such as 'TiO2', is needed"
         )
     total = sum(masses.values())
     if not 0 < total < np.inf:
@@ -93,8 +156,9 @@ class Material:
     """A substance with its density. Needs the extra `spectral`.
 
     Args:
-        formula: A chemical formula ("Ti", "BaSO4"), a name ("water", "bone", "iodine", "pmma": any element or
-            material of xraydb), or a mixture of those by mass, such as `{"water": 0.99, "I": 0.01}`.
+        formula: A chemical formula ("Ti", "BaSO4"), a name ("water", "bone", "iodine", "PVC": any element or
+            material of xraydb, and common plastics), or a mixture of those by mass, such as
+            `{"water": 0.99, "I": 0.01}`. A formula that looks like a slip gets a warning.
         density_g_cm3: Needed unless `formula` is a name or an element's symbol.
 
     Attributes:

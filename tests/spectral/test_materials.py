@@ -1,3 +1,7 @@
+import subprocess
+import sys
+import warnings
+
 import numpy as np
 import pytest
 
@@ -99,3 +103,48 @@ def test_labelled_voxels_are_replaced_whichever_way_the_labels_are_stored():
     assert materials == (Material("water"), Material("bone"), Material("titanium"), contrast)
     expected = [[0, 1, 0, 0], [0, 0, 0, 0], [4.506, 0, 0, 4.506], [0, 0, 1.01, 0]]
     np.testing.assert_allclose(densities[:, 0, 0], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [("PVC", "C2H3Cl"), ("PS", "C8H8"), ("PC", "C16H14O3"), ("PP", "C3H6"), ("pvc", "C2H3Cl")],
+)
+def test_the_abbreviation_of_a_plastic_is_that_plastic(name, formula):
+    assert Material(name).composition == Material(name, 1.3).composition == Material(formula, 1).composition
+    assert 0.8 < Material(name).density_g_cm3 < 1.5
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("PU", "phosphorus, uranium"),
+        ("CSF", "carbon, sulfur, fluorine"),
+        ("CU", "write 'Cu'"),
+        ("SIO2", "write 'SiO2'"),
+        ("H20", "write 'H2O'"),
+        ("BaS04", "barium, sulfur;"),
+    ],
+)
+def test_a_formula_that_was_probably_not_meant_is_spelt_out(text, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        doubted = Material(text, 1)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        assert Material(str(caught[0].message).split("'")[-2], 1) == doubted
+
+
+def test_ordinary_formulas_get_no_warning():
+    with warnings.catch_warnings(action="error"):
+        for formula in ("KI", "WC", "BN", "CO2", "W", "CsI", "C10H8O4", "K2HPO4", "Cu0.98Be0.02", "air"):
+            assert Material(formula, 1).composition
+
+
+def test_the_callers_warning_filters_outlive_xraydb_and_spekpy():
+    script = """
+import warnings, dpt, dpt.spectral
+warnings.simplefilter("ignore", ResourceWarning)
+before = list(warnings.filters)
+dpt.spectral.Material("water").mass_attenuation(dpt.Spectrum.from_tube(20).energies_kev)
+assert warnings.filters == before, warnings.filters
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
