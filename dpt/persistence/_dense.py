@@ -154,11 +154,18 @@ def _host_workspace(thread: int, batch: int, points: int, precision: str) -> H0W
     return prepare_h0(batch, points, precision=precision, device="cpu")
 
 
-def h0_batched(distances: ArrayLike, *, validate: bool = True) -> NDArray[np.uint32]:
+def h0_batched(
+    distances: ArrayLike | None = None, *, validate: bool = True, d: ArrayLike | None = None
+) -> NDArray[np.uint32]:
     """Return the edges of `h0_edges`, (B, N - 1, 2), for NumPy matrices (B, N, N).
 
     It runs on the CPU, where the matrices are. Types that FP32 cannot hold are compared in FP64.
+    `d` is persist0's name for `distances`.
     """
+    if (distances is None) == (d is None):
+        raise ContractError("the matrices are needed once: as distances, or under persist0's name d")
+    distances = d if distances is None else distances
+    assert distances is not None
     matrices = real_array("distances", distances)
     batch, points = batch_and_points("distances", matrices.shape)
     edges = np.empty((batch, max(points - 1, 0), 2), np.int32)

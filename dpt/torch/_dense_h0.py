@@ -1,5 +1,7 @@
 """The H0 deaths of distance matrices as tensors, and a loss that matches them to a reference."""
 
+from functools import partial
+
 import torch
 import warp as wp
 
@@ -8,13 +10,13 @@ from dpt.contracts import ContractError
 from dpt.persistence import H0Workspace, prepare_h0
 from dpt.persistence._dense import batch_and_points, find_edges
 from dpt.torch._bridge import WorkspaceCache, require_tensor, shared
+from dpt.torch._indices import find_indices
 
 _workspaces: WorkspaceCache[H0Workspace] = WorkspaceCache()
 _ROUNDING = {torch.float64: "float64", torch.float32: "float32", torch.float16: "float16"}
 
 
-def _persistence(name: str, D: torch.Tensor, validate: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    require_tensor(name, D)
+def _find_edges(name: str, validate: bool, D: torch.Tensor) -> torch.Tensor:
     batch, points = batch_and_points(name, D.shape)
     edges = torch.empty((batch, max(points - 1, 0), 2), dtype=torch.int32, device=D.device)
     if edges.numel():
@@ -24,13 +26,22 @@ def _persistence(name: str, D: torch.Tensor, validate: bool) -> tuple[torch.Tens
             return prepare_h0(batch, points, precision=precision, device=device, stream=stream)
 
         workspace = _workspaces.get((batch, points, precision), D.device, prepare)
-        matrices = D.detach().to(getattr(torch, precision)).contiguous()
+        matrices = D.to(getattr(torch, precision)).contiguous()
         # A contiguous tensor may have any stride along an axis of size 1, which Warp would refuse.
         distances = shared(matrices.view(-1).view(D.shape))
         find_edges(
             name, distances, workspace, shared(edges), None, validate, _ROUNDING.get(D.dtype, "bfloat16")
         )
-    idx = edges.long()
+    return edges.long()
+
+
+def _persistence(name: str, D: torch.Tensor, validate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    # Integers are compared in FP64, and the deaths keep their type.
+    integers = isinstance(D, torch.Tensor) and not (D.is_floating_point() or D.is_complex())
+    values = D.double() if integers else D
+    require_tensor(name, values)
+    idx = find_indices(partial(_find_edges, name, validate), values)
+    batch, points = D.shape[:2]
     i, j = idx.unbind(2)
     if D.is_contiguous():
         return idx, D.view(batch, points * points).gather(1, j.add(i, alpha=points))
@@ -41,7 +52,7 @@ def h0_persistence(D: torch.Tensor, *, validate: bool = True) -> tuple[torch.Ten
     """Return the edges at which the H0 bars of each distance matrix die, and their lengths.
 
     Args:
-        D: (B, N, N), symmetric, of any floating type and strides. FP64 is compared in FP64.
+        D: (B, N, N), symmetric, of any real type and strides. FP64 is compared in FP64.
         validate: Refuse NaN, and asymmetry beyond rounding. False saves a pass over `D`, and on a GPU
             a synchronisation.
 
@@ -69,14 +80,13 @@ class TopoH0Loss(torch.nn.Module):
         """Return the loss, a scalar of at least FP32. It is 0 when there are no bars.
 
         Args:
-            D_live: (B, N, N).
+            D_live: (B, N, N), or (1, N, N) to compare one matrix with every reference.
             D_ref: (B, N, N) or (1, N, N). It gets no gradient. Its N may differ when both have at
                 least `top_k` bars.
         """
         live = self._largest("D_live", D_live)
-        with torch.no_grad():
-            reference = self._largest("D_ref", D_ref)
-        if len(reference) not in (1, len(live)):
+        reference = self._largest("D_ref", D_ref).detach()
+        if len(live) != 1 and len(reference) not in (1, len(live)):
             raise ContractError(
                 f"D_ref has shape {tuple(D_ref.shape)}; a batch of 1 or {len(live)} is needed"
             )

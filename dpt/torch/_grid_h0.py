@@ -1,5 +1,7 @@
 """The H0 bars of a grid as tensors, and a loss on the number of components."""
 
+from functools import partial
+
 import torch
 import warp as wp
 
@@ -9,13 +11,14 @@ from dpt.persistence import GridH0Workspace, grid_h0_pairs, prepare_grid_h0
 from dpt.persistence._grid import grid_shape
 from dpt.persistence._grid_engines import Filtration
 from dpt.torch._bridge import WorkspaceCache, require_tensor, shared
+from dpt.torch._indices import find_indices
 
 # Few are kept, because each is four times the size of its volume.
 _workspaces: WorkspaceCache[GridH0Workspace] = WorkspaceCache(capacity=3)
 
 
 def _find_pairs(
-    values: torch.Tensor, filtration: str, connectivity: str, threshold: float, validate: bool
+    filtration: str, connectivity: str, threshold: float, validate: bool, values: torch.Tensor
 ) -> torch.Tensor:
     """Return the (birth, death) indices in order of birth."""
     shape = grid_shape("the shape of values", tuple(values.shape))
@@ -34,7 +37,7 @@ def _find_pairs(
 
     key = (shape, precision, Filtration.parse(filtration, connectivity, threshold))
     workspace = _workspaces.get(key, values.device, prepare)
-    grid = values.detach().to(getattr(torch, precision)).contiguous().view(-1)
+    grid = values.to(getattr(torch, precision)).contiguous().view(-1)
     pairs = torch.empty((workspace.max_bars, 2), dtype=torch.int32, device=values.device)
     count = torch.empty(1, dtype=torch.int32, device=values.device)
     grid_h0_pairs(
@@ -61,7 +64,7 @@ def grid_h0_persistence(
         the value inf, or -inf for superlevel sets.
     """
     require_tensor("values", values)
-    pairs = _find_pairs(values, filtration, connectivity, threshold, validate)
+    pairs = find_indices(partial(_find_pairs, filtration, connectivity, threshold, validate), values)
     levels = values.reshape(-1)
     births, deaths = levels.detach()[pairs].double().unbind(1)
     endless = pairs[:, 1] < 0
@@ -127,7 +130,9 @@ class GridH0Loss(torch.nn.Module):
         return torch.stack([self._grid_loss(grid) for grid in grids]).mean()
 
     def _grid_loss(self, values: torch.Tensor) -> torch.Tensor:
-        pairs = _find_pairs(values, self.filtration, self.connectivity, 0.0, self.validate)
+        pairs = find_indices(
+            partial(_find_pairs, self.filtration, self.connectivity, 0.0, self.validate), values
+        )
         # The endless bar is always one of those wanted, and is long enough.
         ends = values.reshape(-1).gather(0, pairs[pairs[:, 1] >= 0].view(-1)).view(-1, 2)
         births, deaths = ends.to(torch.promote_types(values.dtype, torch.float32)).unbind(1)

@@ -11,7 +11,7 @@ from dpt import spectral
 from dpt._arguments import flag
 from dpt.contracts import ContractError
 from dpt.spectral._workspace import require_spec
-from dpt.torch._bridge import WorkspaceCache, require_tensor, shared_flat
+from dpt.torch._bridge import WorkspaceCache, refuse_forward_mode, require_tensor, shared_flat
 
 _workspaces: WorkspaceCache[spectral.SpectralWorkspace] = WorkspaceCache()
 
@@ -71,7 +71,6 @@ def _cotangent(
     detector: str,
     numerics: str,
     signed: bool,
-    validate: bool,
 ) -> torch.Tensor:
     gradient = paths.new_empty(paths.shape if of_paths else photons.shape)
     spectral.spectral_vjp(
@@ -81,7 +80,8 @@ def _cotangent(
         workspace=_workspace(paths, table, detector, numerics, signed),
         out_paths=shared_flat(gradient) if of_paths else None,
         out_photons=None if of_paths else shared_flat(gradient),
-        validate=validate,
+        # Gradients that overflow must flow on, so that loss scaling can skip the step.
+        validate=False,
     )
     return gradient
 
@@ -98,20 +98,21 @@ def _cotangent_shape(
     return paths.new_empty(paths.shape if of_paths else photons.shape)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
     ctx.options = inputs[2:]
 
 
 def _backward(ctx: Any, seeds: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    refuse_forward_mode("expected_signal", seeds)
     gradients = (
-        _cotangent(of_paths, seeds, *ctx.saved_tensors, *ctx.options) if needed else None
+        _cotangent(of_paths, seeds, *ctx.saved_tensors, *ctx.options[:-1]) if needed else None
         for of_paths, needed in zip((True, False), ctx.needs_input_grad, strict=False)
     )
     return *gradients, *(None for _ in ctx.options)
 
 
-_signal.register_autograd(_backward, setup_context=_remember)
+_signal.register_autograd(_backward, setup_context=_save_inputs)
 
 
 def expected_signal(
@@ -124,7 +125,8 @@ def expected_signal(
         photons: (E,), the photons per pixel in the open beam.
         spec: The energies, materials, detector, numerics and sign. The tensors decide the rest: FP64
             paths are computed in FP64 and others in FP32, and `requires_grad` makes an input active.
-        validate: Whether to check the values, which on a GPU synchronises.
+        validate: Whether to check the inputs and the signal, which on a GPU synchronises. Gradients are
+            never checked.
 
     Returns:
         The shape of `paths` without its first axis, in keV for an integrating detector, else in photons.
@@ -132,6 +134,7 @@ def expected_signal(
     require_tensor("paths", paths)
     require_tensor("photons", photons)
     require_spec(spec)
+    refuse_forward_mode("expected_signal", paths, photons)
     materials, energies = len(spec.mass_attenuation), len(spec.energies_kev)
     if paths.shape[:1] != (materials,) or not paths.numel():
         raise ContractError(f"paths has shape {tuple(paths.shape)}; ({materials}, pixels...) is needed")

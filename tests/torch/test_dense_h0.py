@@ -4,6 +4,7 @@ import torch
 from support.devices import DEVICES
 
 from dpt.contracts import ContractError
+from dpt.persistence import h0_batched
 from dpt.torch import TopoH0Loss, h0_persistence
 
 
@@ -100,15 +101,42 @@ ONES = torch.ones(2, 4, 4)
         (lambda: TopoH0Loss(-3), "top_k is -3"),
         (lambda: TopoH0Loss(1.5), "top_k is 1.5"),
         (lambda: h0_persistence(ONES[0]), r"D has shape \(4, 4\)"),
-        (lambda: h0_persistence(ONES.long()), "int64"),
+        (lambda: h0_persistence(ONES.cfloat()), "complex64"),
         (lambda: h0_persistence(ONES.numpy()), "ndarray"),
         (lambda: h0_persistence(ONES.triu()), "asymmetry"),
         (lambda: h0_persistence(ONES.triu().bfloat16()), "asymmetry"),
         (lambda: TopoH0Loss()(ONES, ONES * torch.nan), r"D_ref\[0, 0, 1\] is NaN"),
-        (lambda: TopoH0Loss()(ONES[:1], ONES), "D_ref has shape"),
+        (lambda: TopoH0Loss()(ONES[:1].expand(5, 4, 4), ONES), "D_ref has shape"),
         (lambda: TopoH0Loss()(ONES, ONES[:, :2, :2]), "the same N"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ContractError, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.int64])
+def test_integer_matrices_match_persist0(dtype):
+    D = (3 * distances(cloud(2, 12, 2))).floor().to(dtype)
+    torch.testing.assert_close(h0_persistence(D), persist0.h0_persistence(D), rtol=0, atol=0)
+    assert TopoH0Loss()(D, D.flip(0)) == TopoH0Loss()(D.float(), D.flip(0).float())
+
+
+def test_integers_that_fp32_would_merge_keep_their_order():
+    D = torch.tensor([[[0, 2, 1], [2, 0, 0], [1, 0, 0]]]) + 2**30
+    assert h0_persistence(D)[0].tolist() == [[[1, 2], [0, 2]]]
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_one_live_matrix_against_many_references_matches_persist0():
+    live, references = distances(cloud(1, 9, 3)).requires_grad_(), distances(cloud(4, 9, 3, seed=1))
+    losses = [loss(3)(live, references) for loss in (TopoH0Loss, persist0.TopoH0Loss)]
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, live) for loss in losses))
+
+
+def test_the_matrices_may_be_named_as_in_persist0():
+    D = distances(cloud(2, 6, 2)).numpy()
+    assert h0_batched(d=D).tolist() == persist0.h0_batched(d=D).tolist()
+    with pytest.raises(ContractError, match="needed once"):
+        h0_batched(D, d=D)

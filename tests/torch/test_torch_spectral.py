@@ -76,3 +76,15 @@ def test_it_compiles_to_one_graph():
 def test_bad_tensors_are_refused(paths, photons, message):
     with pytest.raises(ContractError, match=message):
         expected_signal(paths, photons, SPEC)
+
+
+def test_loss_scaling_skips_a_step_whose_gradients_overflow():
+    paths, photons = inputs(dtype=torch.float32)
+    before, optimiser = paths.detach().clone(), torch.optim.SGD([paths, photons], lr=1.0)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**16)
+    scaler.scale(expected_signal(paths, photons, SPEC).half().sum().float()).backward()
+    scaler.step(optimiser)
+    scaler.update()
+    assert scaler.get_scale() == 2.0**15
+    assert torch.equal(paths, before)
+    assert expected_signal(paths, photons, SPEC).isfinite().all()
