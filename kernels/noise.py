@@ -4,14 +4,12 @@ Warp's own Poisson generator works in FP32 and ends at 2^32, so the distribution
 """
 
 import math
+from typing import Literal
 
 import warp as wp
 
-from dpt.kernels.spectral import transmitted_function
-
 f32 = wp.float32
 f64 = wp.float64
-transmitted = transmitted_function(f32, f32)
 
 # Up to this many photons in a pixel, each one's energy is drawn.
 SINGLE_PHOTONS = 128
@@ -95,6 +93,16 @@ def unit_gamma(key: wp.uint64, shape: f64) -> f64:
         ):
             return d * v * scale
     return f64(1.0)
+
+
+@wp.func
+def transmitted(paths: wp.array[f32], table: wp.array[f32, Literal[2]], energy: int, pixel: int) -> f32:
+    """The share of one energy's photons that reach a pixel. The arrays are those of kernels/spectral.py."""
+    pixels = paths.shape[0] // table.shape[1]
+    depth = f32(0.0)
+    for material in range(table.shape[1]):
+        depth += table[energy, material] * paths[material * pixels + pixel]
+    return wp.exp(-depth)
 
 
 @wp.kernel(module="unique", enable_backward=False)

@@ -55,7 +55,7 @@ def cell_moments(
     cell: int,
     out_moments: CellMoments,
 ) -> None:
-    """One thread per cell, which four patches share. `out_moments` is (V, cells down, cells across, MOMENTS)."""
+    """One thread per cell, which four patches share. `out_moments` is (V, down, across, MOMENTS)."""
     line = (first + wp.tid()) // out_moments.shape[2]
     image = line // out_moments.shape[1]
     y = line % out_moments.shape[1]

@@ -20,24 +20,12 @@ _SIMD_OPTIONS = simd_options(
 
 
 @cache
-def transmitted_function(dtype: type, real: type) -> wp.Function:
-    @wp.func
-    def transmitted(
-        paths: wp.array[dtype], table: wp.array[real, Literal[2]], energy: int, pixel: int
-    ) -> real:
-        pixels = paths.shape[0] // table.shape[1]
-        depth = real(0.0)
-        for material in range(table.shape[1]):
-            depth += table[energy, material] * real(paths[material * pixels + pixel])
-        return wp.exp(-depth)
+def detect_kernel(dtype: type, real: type, materials: int) -> wp.Kernel:
+    """One thread per pixel writes its signal or, when `seeds` is not empty, the cotangents of its paths.
 
-    return transmitted
-
-
-@cache
-def detect_kernel(dtype: type, real: type) -> wp.Kernel:
-    """One thread per output: a pixel's signal or, when `seeds` is not empty, the cotangent of one path."""
-    transmitted = transmitted_function(dtype, real)
+    The number of materials is fixed, so that the paths stay in registers while the energies pass.
+    """
+    PerMaterial = wp.types.vector(materials, real)
 
     @wp.kernel(module="unique", enable_backward=False)
     def detect_spectrum(
@@ -51,31 +39,37 @@ def detect_kernel(dtype: type, real: type) -> wp.Kernel:
         out_status: wp.array[wp.int32],
         accumulate: bool,
     ) -> None:
-        index = first + wp.tid()
-        pixels = paths.shape[0] // table.shape[1]
-        material = index // pixels
-        pixel = index % pixels
-        total = real(0.0)
+        pixel = first + wp.tid()
+        pixels = paths.shape[0] // materials
+        own = PerMaterial()
+        for m in range(materials):
+            own[m] = real(paths[m * pixels + pixel])
+        signal = real(0.0)
+        slopes = PerMaterial()
+        attenuation = PerMaterial()
         for energy in range(table.shape[0]):
-            share = real(photons[energy]) * response[energy] * transmitted(paths, table, energy, pixel)
-            if seeds.shape[0] > 0:
-                share *= table[energy, material]
-            total += share
-        if seeds.shape[0] > 0:
-            total *= -real(seeds[pixel])
-        if accumulate:
-            total += real(out_values[index])
-        out_values[index] = dtype(total)
-        if not wp.isfinite(dtype(total)):
-            out_status[0] = 1
+            for m in range(materials):
+                attenuation[m] = table[energy, m]
+            share = real(photons[energy]) * response[energy] * wp.exp(-wp.dot(attenuation, own))
+            signal += share
+            slopes -= share * attenuation
+        for m in range(materials):
+            if m == 0 or seeds.shape[0] > 0:
+                value = signal
+                if seeds.shape[0] > 0:
+                    value = real(seeds[pixel]) * slopes[m]
+                if accumulate:
+                    value += real(out_values[m * pixels + pixel])
+                out_values[m * pixels + pixel] = dtype(value)
+                if not wp.isfinite(dtype(value)):
+                    out_status[0] = 1
 
     return detect_spectrum
 
 
 @cache
-def photon_stripe_kernel(dtype: type, real: type) -> wp.Kernel:
+def photon_stripe_kernel(dtype: type, real: type, materials: int) -> wp.Kernel:
     """A thread sums one energy's cotangent over the pixels stripe, stripe + stripes, ..."""
-    transmitted = transmitted_function(dtype, real)
 
     @wp.kernel(module="unique", enable_backward=False)
     def sum_photon_stripes(
@@ -93,7 +87,10 @@ def photon_stripe_kernel(dtype: type, real: type) -> wp.Kernel:
         total = wp.float64(0.0)
         for turn in range((seeds.shape[0] - 1 - stripe) // stripes + 1):
             pixel = stripe + turn * stripes
-            total += wp.float64(real(seeds[pixel]) * transmitted(paths, table, energy, pixel))
+            depth = real(0.0)
+            for m in range(materials):
+                depth += table[energy, m] * real(paths[m * seeds.shape[0] + pixel])
+            total += wp.float64(real(seeds[pixel]) * wp.exp(-depth))
         out_partials[index] = total * wp.float64(response[energy])
 
     return sum_photon_stripes

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt._reference import registration as reference
+from dpt._runtime.buffers import allocate, to_device
 from dpt._runtime.host_results import as_floats
 from dpt._runtime.launcher import Launcher
 from dpt.backends import Backend
@@ -62,9 +63,9 @@ class KernelEngine(Engine):
     def score_shifts(self, depths: wp.array, measured_edges: NDArray, floor: float) -> NDArray[np.float32]:
         size = np.subtract(measured_edges.shape[1:], depths.shape[1:]) + 2
         spare = -size % self._SHIFT_GROUP
-        padded = np.pad(measured_edges, [(0, 0), (0, spare[0]), (0, spare[1])])
-        scores = wp.empty((len(depths), *(size + spare).tolist()), dtype=wp.float32, device=depths.device)
-        self._correlate(depths, wp.array(padded, dtype=wp.float32, device=depths.device), floor, scores)
+        padded = np.pad(measured_edges.astype(np.float32, copy=False), [(0, 0), (0, spare[0]), (0, spare[1])])
+        scores = allocate((len(depths), *(size + spare).tolist()), wp.float32, depths.device)
+        self._correlate(depths, to_device(padded, depths.device).reshape(padded.shape), floor, scores)
         return scores.numpy()[:, : size[0], : size[1]]
 
     @abstractmethod
@@ -78,7 +79,7 @@ class ThreadEngine(KernelEngine):
 
     def _correlate(self, depths: wp.array, edges: wp.array, floor: float, out_scores: wp.array) -> None:
         count, rows, columns = depths.shape
-        own = wp.empty((count, rows - 1, columns - 1), dtype=wp.vec2, device=depths.device)
+        own = allocate((count, rows - 1, columns - 1), wp.vec2, depths.device)
         self._run.each(shifts.normalise_edges, own.size, depths, floor, own)
         self._run.each(
             shifts.shift_scores, out_scores.size // shifts.SHIFT_ROWS, own, edges, out_scores, grain=64
@@ -89,12 +90,13 @@ class ThreadEngine(KernelEngine):
         count, *sides = images[0].shape
         cells = (count, *((side - 1) // settings.cell for side in sides))
         # Each moment has a plane of its own, so that neighbouring threads use neighbouring words.
-        moments = wp.empty((patches.MOMENTS, *cells), dtype=wp.float32, device=device).transpose((1, 2, 3, 0))
+        moments = allocate((patches.MOMENTS, *cells), wp.float32, device).transpose((1, 2, 3, 0))
         self._run.each(patches.cell_moments, math.prod(cells), *images, settings.cell, moments, grain=256)
-        terms = wp.empty((blocks, SUMS, slots), dtype=wp.float64, device=device)
+        terms = allocate((blocks, SUMS, slots), wp.float64, device)
         numbers = (wp.vec2(*settings.floors), settings.cell, settings.sharpness)
         self._run.each(patches.patch_terms, blocks * slots, moments, *numbers, terms, grain=256)
-        status = wp.empty(1, dtype=wp.int32, device=device)
+        # Nothing reads this status, because the caller checks the sums themselves.
+        status = allocate(1, wp.int32, device)
         total = stripe_total_kernel(wp.float64)
         self._run.each(total, out_sums.size, terms.flatten(), slots, out_sums, status, False)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats, ceil_div
 from dpt._registration.engines import ENGINES, PatchSettings
-from dpt._runtime.buffers import to_device
+from dpt._runtime.buffers import allocate, to_device
 from dpt.backends import Backend, Formula
 from dpt.backends._table import choose
 from dpt.contracts import NumericalError
@@ -54,7 +54,7 @@ class Projection:
         self._workspace = prepare_projection(
             volume.grid, views, spec, device=self._device, backend=self._backend
         )
-        self._depths = wp.empty(self._workspace.rays, dtype=wp.float32, device=self._device)
+        self._depths = allocate(self._workspace.rays, wp.float32, self._device)
         self._images = self._depths.reshape((len(views), *views[0].shape))
 
     def _pack(self, poses: Floats) -> wp.array:
@@ -101,11 +101,11 @@ class NormalEquations(Projection):
         device, rays = self._device, self._workspace.rays
         self._engine, self._settings = ENGINES[self._backend](device), settings
         self._measured = [to_device(np.asarray(array, np.float32), device) for array in (targets, weights)]
-        self._seeds = wp.ones(rays, dtype=wp.float32, device=device)
-        self._jacobian = wp.empty(6 * rays, dtype=wp.float64, device=device)
+        self._seeds = to_device(np.ones(rays, np.float32), device)
+        self._jacobian = allocate(6 * rays, wp.float64, device)
         down, across = (ceil_div((size - 1) // settings.cell - 1, BLOCK) for size in views[0].shape)
         self._layout = (len(views), down, across, SUMS)
-        self._sums = wp.empty(len(views) * down * across * SUMS, dtype=wp.float64, device=device)
+        self._sums = allocate(len(views) * down * across * SUMS, wp.float64, device)
 
     def __call__(self, poses: Floats) -> Floats:
         """Return the sums of each block of patches, (V, blocks down, blocks across, SUMS)."""

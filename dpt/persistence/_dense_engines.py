@@ -44,9 +44,8 @@ class Engine(ABC):
 
     def _require_symmetric(self, name: str, distances: wp.array, rounding: str, items: Iterable[int]) -> None:
         for item in items:
-            with self._run.scope():
-                matrix = self._rows(distances)[item * self._points : (item + 1) * self._points].numpy()
-            require_symmetric(name, item, matrix, rounding)
+            matrix = self._rows(distances)[item * self._points : (item + 1) * self._points]
+            require_symmetric(name, item, self._run.download(matrix), rounding)
 
     def _rows(self, distances: wp.array) -> wp.array:
         """View the batch as (B * N, N), since Warp's 32-bit strides cannot span a large matrix."""
@@ -87,8 +86,7 @@ class ThreadEngine(Engine):
     def _find_suspects(self, distances: wp.array, rounding: str) -> Iterable[int]:
         kernel, rows = symmetry_kernel(self._dtype), self._rows(distances)
         self._run.each(kernel, rows.shape[0], rows, self._points, self._measures, grain=self._grain)
-        with self._run.scope():
-            return find_suspects(self._measures.numpy().reshape(self._batch, -1, 2), rounding)
+        return find_suspects(self._run.download(self._measures).reshape(self._batch, -1, 2), rounding)
 
 
 class SimdEngine(Engine):

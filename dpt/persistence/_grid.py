@@ -11,7 +11,7 @@ import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import ceil_div, checked_shape, flag, one_of
-from dpt._runtime.buffers import STORAGE, Buffer, flat, to_device
+from dpt._runtime.buffers import STORAGE, Buffer, allocate, flat, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import Workspace, require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
@@ -68,8 +68,7 @@ class GridH0Workspace(Workspace):
         # The scan also stops at infinities, which are allowed.
         self._scan(values, self._immediate)
         if self._take(self._immediate):
-            with self._run.scope():
-                missing = np.isnan(values.numpy()).reshape(self.shape)
+            missing = np.isnan(self._run.download(values)).reshape(self.shape)
             if missing.any():
                 place = ", ".join(str(i) for i in np.unravel_index(missing.argmax(), self.shape))
                 raise ContractError(f"values[{place}] is NaN; numbers or infinities are needed")
@@ -186,8 +185,8 @@ def grid_h0(
         device=device,
         backend=backend,
     )
-    out_pairs = wp.empty((workspace.max_bars, 2), dtype=wp.int32, device=workspace.device)
-    out_count = wp.empty(1, dtype=wp.int32, device=workspace.device)
+    out_pairs = allocate((workspace.max_bars, 2), wp.int32, workspace.device)
+    out_count = allocate(1, wp.int32, workspace.device)
     grid_h0_pairs(
         to_device(grid, workspace.device), workspace=workspace, out_pairs=out_pairs, out_count=out_count
     )

@@ -28,9 +28,8 @@ class Engine(ABC):
         real = self._dtype if spec.numerics == "fast" else wp.float64
         constants = attenuation_table(spec), detector_response(spec.energies_kev, spec.detector)
         self._table, self._response = (allocate(values.shape, real) for values in constants)
-        with run.scope():
-            for array, values in zip((self._table, self._response), constants, strict=True):
-                array.assign(values.copy(order="C"))
+        for array, values in zip((self._table, self._response), constants, strict=True):
+            run.upload(array, values.astype(wp.dtype_to_numpy(real), order="C"))
 
     @abstractmethod
     def detect(self, paths: wp.array, photons: wp.array, seeds: wp.array | None, out: Output) -> None:
@@ -57,24 +56,24 @@ class ReferenceEngine(Engine):
 
 
 class ThreadEngine(Engine):
-    """One thread per output, or per energy and stripe: the cuda and portable back ends."""
-
-    _KERNELS = (kernels.detect_kernel, kernels.photon_stripe_kernel)
+    """One thread per pixel, or per energy and stripe: the cuda and portable back ends."""
 
     def __init__(self, pixels: int, spec: SpectralSpec, run: Launcher, allocate: Callable) -> None:
         super().__init__(pixels, spec, run, allocate)
-        self._detect, self._sum_stripes = (
-            factory(self._dtype, self._table.dtype) for factory in self._KERNELS
-        )
+        self._detect, self._sum_stripes = self._make_kernels(self._dtype, self._table.dtype)
         run.load(self._detect)
         if spec.active_photons:
             self._partials = allocate(_PARTIALS, wp.float64)
             run.load(self._sum_stripes)
             run.load(stripe_total_kernel(self._dtype))
 
+    def _make_kernels(self, *types: type) -> tuple[wp.Kernel, wp.Kernel]:
+        variant = (*types, self._table.shape[1])
+        return kernels.detect_kernel(*variant), kernels.photon_stripe_kernel(*variant)
+
     def detect(self, paths: wp.array, photons: wp.array, seeds: wp.array | None, out: Output) -> None:
         arguments = (paths, photons, self._table, self._response, seeds, *out)
-        self._run.each(self._detect, out.values.size, *arguments, grain=kernels.PIXELS_PER_JOB)
+        self._run.each(self._detect, self._pixels, *arguments, grain=kernels.PIXELS_PER_JOB)
 
     def photon_vjp(self, paths: wp.array, seeds: wp.array, out: Output) -> None:
         energies = out.values.size
@@ -92,7 +91,9 @@ class SimdEngine(ThreadEngine):
     """The same steps, with kernels that take a job of many pixels at a time."""
 
     MAX_MATERIALS = kernels.SIMD_MATERIALS
-    _KERNELS = (kernels.simd_detect_kernel, kernels.simd_photon_stripe_kernel)
+
+    def _make_kernels(self, *types: type) -> tuple[wp.Kernel, wp.Kernel]:
+        return kernels.simd_detect_kernel(*types), kernels.simd_photon_stripe_kernel(*types)
 
     def detect(self, paths: wp.array, photons: wp.array, seeds: wp.array | None, out: Output) -> None:
         jobs = ceil_div(self._pixels, kernels.PIXELS_PER_JOB)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from numbers import Real
 
+import numpy as np
 import warp as wp
 
 from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
@@ -71,8 +72,7 @@ class TransmissionWorkspace(Workspace):
         self.dtype = STORAGE[spec.precision]
         # A beam given as a number scales this one.
         self._unit_beam = self._scratch(1, self.dtype)
-        with self._run.scope():
-            self._unit_beam.fill_(1)
+        self._run.upload(self._unit_beam, np.ones(1, spec.precision))
         self._engine = _ENGINES[choice.backend](
             pixels, self.dtype, spec.active_beam, self._run, self._scratch
         )

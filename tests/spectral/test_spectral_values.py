@@ -137,7 +137,7 @@ def test_memory_grows_by_the_table_alone_and_calls_allocate_nothing(backend, dev
     workspace, *values = scene(5000, 202, 2, backend, device)
     assert workspace.scratch_bytes - few.scratch_bytes == 200 * 3 * 8
     paths, photons, signal, out_paths, out_photons, _ = (buffer(x, workspace) for x in values * 2)
-    forbid_allocation(monkeypatch)
+    forbid_allocation(monkeypatch, device)
     expected_signal(paths, photons, workspace=workspace, out_signal=signal)
     outputs = {"out_paths": out_paths, "out_photons": out_photons}
     spectral_vjp(paths, photons, adj_signal=signal, workspace=workspace, **outputs)
@@ -157,6 +157,6 @@ def test_simd_declines_more_materials_than_it_has_room_for():
     "types", [(wp.float32, wp.float32), (wp.float32, wp.float64), (wp.float64, wp.float64)]
 )
 def test_the_cuda_kernels_compile_without_local_memory(factory, types, tmp_path):
-    for usage in compiled_resources(factory(*types), tmp_path):
+    for usage in compiled_resources(factory(*types, 3), tmp_path):
         assert usage["LOCAL"] == 0
         assert usage["REG"] <= 96

@@ -17,8 +17,12 @@ def assert_within_coverage(array, expected, workspace, formula):
     np.testing.assert_allclose(array.numpy(), np.ravel(expected), rtol=0, atol=share * np.abs(expected).max())
 
 
-def forbid_allocation(monkeypatch):
-    def refuse(*args, **kwargs):
-        raise AssertionError("a call allocated an array")
+def forbid_allocation(monkeypatch, forbidden):
+    """Fail on a new array on one device. A checked CUDA call may still read its status into host memory."""
+    original = wp.array._init_new
+
+    def refuse(array, dtype, shape, strides, device, *rest, **named):
+        assert wp.get_device(device) != forbidden, "a call allocated an array"
+        original(array, dtype, shape, strides, device, *rest, **named)
 
     monkeypatch.setattr(wp.array, "_init_new", refuse)

@@ -120,11 +120,11 @@ def test_the_bits_do_not_depend_on_the_thread_count(backend, beam_size, set_thre
 def test_calls_allocate_nothing(backend, device, monkeypatch):
     workspace = prepare(2, backend, device, active_beam=True)
     L, beam, out, out_beam = (buffer([1, 2], workspace) for _ in range(4))
-    forbid_allocation(monkeypatch)
+    forbid_allocation(monkeypatch, device)
     transmit(L, beam, workspace=workspace, out_signal=out)
     transmission_vjp(L, beam, adj_signal=L, workspace=workspace, out_L=out, out_open_beam=out_beam)
     with pytest.raises(AssertionError, match="allocated"):
-        wp.zeros(1)
+        wp.zeros(1, device=device)
 
 
 def test_the_tuned_back_end_is_the_default_on_a_cpu():
