@@ -27,7 +27,7 @@ spectrum = dpt.Spectrum.from_tube(80, photons=1e7, bin_kev=2)
 measured = dpt.simulate(cylinder, views, spectrum, seed=0)
 
 grid, radius = slice_of(64)
-cupped = dpt.reconstruct(-np.log(measured / spectrum.open_beam()), views, grid).values
+cupped = dpt.reconstruct(dpt.counts_to_depths(measured, spectrum.open_beam()), views, grid).values
 
 rule = ProjectionSpec(1, active_pose=False, active_volume=True, integration="joseph", numerics="fast")
 projector = prepare_projection(grid, views, rule)

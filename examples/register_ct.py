@@ -16,7 +16,7 @@ depths = dpt.render(ct, views, truth)
 depths[:, 40:170, 90:93] += 3
 counts = np.random.default_rng(0).poisson(1e5 * np.exp(-depths) + 200)
 
-result = dpt.register(ct, -np.log(counts), views)
+result = dpt.register(ct, dpt.counts_to_depths(counts, 1e5), views)
 corners = np.c_[ct.grid.corners_mm, np.ones(8)]
 error_mm = np.linalg.norm(corners @ (result.pose - truth).T, axis=1).max()
 print(f"The CT's corners are within {error_mm:.2f} mm. Trusted: {result.trusted}, as {result.reason}.")

@@ -64,8 +64,8 @@ class KernelEngine(Engine):
         size = np.subtract(measured_edges.shape[1:], depths.shape[1:]) + 2
         spare = -size % self._SHIFT_GROUP
         padded = np.pad(measured_edges.astype(np.float32, copy=False), [(0, 0), (0, spare[0]), (0, spare[1])])
-        scores = allocate((len(depths), *(size + spare).tolist()), wp.float32, depths.device)
-        self._correlate(depths, to_device(padded, depths.device).reshape(padded.shape), floor, scores)
+        scores = allocate((len(depths), *(size + spare).tolist()), wp.float32, self._run.device)
+        self._correlate(depths, to_device(padded, self._run.device).reshape(padded.shape), floor, scores)
         return scores.numpy()[:, : size[0], : size[1]]
 
     @abstractmethod
@@ -79,14 +79,14 @@ class ThreadEngine(KernelEngine):
 
     def _correlate(self, depths: wp.array, edges: wp.array, floor: float, out_scores: wp.array) -> None:
         count, rows, columns = depths.shape
-        own = allocate((count, rows - 1, columns - 1), wp.vec2, depths.device)
+        own = allocate((count, rows - 1, columns - 1), wp.vec2, self._run.device)
         self._run.each(shifts.normalise_edges, own.size, depths, floor, own)
         self._run.each(
             shifts.shift_scores, out_scores.size // shifts.SHIFT_ROWS, own, edges, out_scores, grain=64
         )
 
     def sum_patches(self, images: list[wp.array], settings: PatchSettings, out_sums: wp.array) -> None:
-        blocks, slots, device = out_sums.size // SUMS, BLOCK**2, out_sums.device
+        blocks, slots, device = out_sums.size // SUMS, BLOCK**2, self._run.device
         count, *sides = images[0].shape
         cells = (count, *((side - 1) // settings.cell for side in sides))
         # Each moment has a plane of its own, so that neighbouring threads use neighbouring words.

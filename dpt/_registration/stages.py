@@ -47,7 +47,7 @@ class Refinement:
 
     @property
     def similarity(self) -> Floats:
-        """One number per view. The finest level is left out, as noise rules it in a real image."""
+        """One number per view. The finest level is left out, as noise dominates it in a real image."""
         return (self.middle.similarity + self.fine.similarity) / 2
 
 
@@ -85,7 +85,7 @@ def _rivals(problem: Problem, fits: Fits) -> list[int]:
 
 
 def _gap_mm(problem: Problem) -> float:
-    """Closer poses are the same answer, and the covariance speaks for them."""
+    """Closer poses count as the same answer, whose spread the covariance describes."""
     return min(8.0, problem.size_mm / 6)
 
 

@@ -9,7 +9,7 @@ from dpt._arguments import flag, whole_number
 from dpt.contracts import ContractError
 from dpt.persistence import H0Workspace, prepare_h0
 from dpt.persistence._dense import batch_and_points, find_edges
-from dpt.torch._bridge import WorkspaceCache, require_tensor, shared
+from dpt.torch._bridge import WorkspaceCache, can_check, require_tensor, shared
 from dpt.torch._indices import find_indices
 
 _workspaces: WorkspaceCache[H0Workspace] = WorkspaceCache()
@@ -26,12 +26,8 @@ def _find_edges(name: str, validate: bool, D: torch.Tensor) -> torch.Tensor:
             return prepare_h0(batch, points, precision=precision, device=device, stream=stream)
 
         workspace = _workspaces.get((batch, points, precision), D.device, prepare)
-        matrices = D.to(getattr(torch, precision)).contiguous()
-        # A contiguous tensor may have any stride along an axis of size 1, which Warp would refuse.
-        distances = shared(matrices.view(-1).view(D.shape))
-        find_edges(
-            name, distances, workspace, shared(edges), None, validate, _ROUNDING.get(D.dtype, "bfloat16")
-        )
+        distances, rounding = shared(D.to(getattr(torch, precision))), _ROUNDING.get(D.dtype, "bfloat16")
+        find_edges(name, distances, workspace, shared(edges), None, can_check(validate, D), rounding)
     return edges.long()
 
 

@@ -10,7 +10,7 @@ from dpt.contracts import ContractError
 from dpt.persistence import GridH0Workspace, grid_h0_pairs, prepare_grid_h0
 from dpt.persistence._grid import grid_shape
 from dpt.persistence._grid_engines import Filtration
-from dpt.torch._bridge import WorkspaceCache, require_tensor, shared
+from dpt.torch._bridge import WorkspaceCache, refuse_capture, require_tensor, shared
 from dpt.torch._indices import find_indices
 
 # Few are kept, because each is four times the size of its volume.
@@ -21,6 +21,7 @@ def _find_pairs(
     filtration: str, connectivity: str, threshold: float, validate: bool, values: torch.Tensor
 ) -> torch.Tensor:
     """Return the (birth, death) indices in order of birth."""
+    refuse_capture("the H0 persistence of a grid", values)
     shape = grid_shape("the shape of values", tuple(values.shape))
     precision = "float64" if values.dtype == torch.float64 else "float32"
 
@@ -37,7 +38,7 @@ def _find_pairs(
 
     key = (shape, precision, Filtration.parse(filtration, connectivity, threshold))
     workspace = _workspaces.get(key, values.device, prepare)
-    grid = values.to(getattr(torch, precision)).contiguous().view(-1)
+    grid = values.to(getattr(torch, precision))
     pairs = torch.empty((workspace.max_bars, 2), dtype=torch.int32, device=values.device)
     count = torch.empty(1, dtype=torch.int32, device=values.device)
     grid_h0_pairs(

@@ -11,7 +11,7 @@ from dpt import spectral
 from dpt._arguments import flag
 from dpt.contracts import ContractError
 from dpt.spectral._workspace import require_spec
-from dpt.torch._bridge import WorkspaceCache, refuse_forward_mode, require_tensor, shared_flat
+from dpt.torch._bridge import WorkspaceCache, can_check, refuse_forward_mode, require_tensor, shared_flat
 
 _workspaces: WorkspaceCache[spectral.SpectralWorkspace] = WorkspaceCache()
 
@@ -56,7 +56,7 @@ def _signal(
         shared_flat(photons),
         workspace=workspace,
         out_signal=shared_flat(signal),
-        validate=validate,
+        validate=can_check(validate, paths),
     )
     return signal
 

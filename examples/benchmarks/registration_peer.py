@@ -6,7 +6,6 @@ from nanodrr.drr import render
 from nanodrr.metrics import GradientNormalizedCrossCorrelation2d, NormalizedCrossCorrelation2d
 from peers import nanodrr_camera, nanodrr_subject
 
-from dpt.geometry._views import binned_view
 from dpt.volumes import GridSpec
 
 # Pixels across, iterations, Adam's first step in mm, and the share of plain NCC beside gradient NCC.
@@ -46,7 +45,7 @@ def register(volume, images, views, initial, *, binned, device="cpu"):
 
     for side, iterations, step, share in SCHEDULE:
         factor = views[0].shape[0] // side
-        coarse = [binned_view(view, factor) for view in views]
+        coarse = [view.bin(factor) for view in views]
         values, grid = (
             _binned(mu, volume.grid, 0.83 * coarse[0].spacing_mm[0]) if binned else (mu.numpy(), volume.grid)
         )

@@ -1,9 +1,8 @@
-import subprocess
-import sys
 import warnings
 
 import numpy as np
 import pytest
+from support.processes import run_python
 
 from dpt.contracts import ContractError
 from dpt.spectral import Material, basis_densities
@@ -147,4 +146,5 @@ before = list(warnings.filters)
 dpt.spectral.Material("water").mass_attenuation(dpt.Spectrum.from_tube(20).energies_kev)
 assert warnings.filters == before, warnings.filters
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    process = run_python(script)
+    assert process.returncode == 0, process.stderr

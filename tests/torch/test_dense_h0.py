@@ -1,7 +1,6 @@
 import persist0
 import pytest
 import torch
-from support.devices import DEVICES
 
 from dpt.contracts import ContractError
 from dpt.persistence import h0_batched
@@ -16,7 +15,7 @@ def distances(points):
     return (points[:, :, None] - points[:, None]).norm(dim=-1)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_every_type_and_layout_matches_persist0_on_its_own_device(device, dtype):
     D = distances(cloud(3, 40, 4)).to(device, dtype).requires_grad_()

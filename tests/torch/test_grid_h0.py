@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
-from support.devices import DEVICES
 from support.persistence import random_values
 
 from dpt.contracts import ContractError
@@ -10,7 +9,7 @@ from dpt.persistence import grid_h0
 from dpt.torch import GridH0Loss, grid_h0_persistence
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("kind", ["smooth", "infinities"])
 def test_every_type_and_layout_matches_the_numpy_bars(device, dtype, kind):
