@@ -271,6 +271,29 @@ def test_stated_flat_and_dark_levels_give_true_depths(load):
     np.testing.assert_allclose(image.depths[0], DEPTHS + np.log(2), atol=1e-5)
 
 
+def test_a_folder_of_flat_fields_is_averaged(load, tmp_path):
+    (tmp_path / "flats").mkdir()
+    for level in (7000, 9000):
+        tifffile.imwrite(tmp_path / "flats" / f"{level}.tif", np.full_like(COUNTS, level))
+    np.testing.assert_allclose(load(LINEAR, flat=tmp_path / "flats").depths[0], DEPTHS + np.log(2), atol=1e-5)
+
+
+@pytest.mark.parametrize("ending", [".tif", ".ome.tif"])
+def test_the_pixel_size_of_imagej_and_ome_completes_a_view(tmp_path, ending):
+    imagej = {"imagej": True, "resolution": (1 / 300, 1 / 400), "metadata": {"unit": "micron"}}
+    ome = {"metadata": {"axes": "YX", "PhysicalSizeX": 300, "PhysicalSizeY": 400}}
+    tifffile.imwrite(tmp_path / f"a{ending}", COUNTS, **(imagej if ending == ".tif" else ome))
+    distances = {"source_to_detector_mm": 1100, "source_to_isocentre_mm": 750}
+    image = load_radiograph(tmp_path / f"a{ending}", angles_deg=(30, -20), **distances)
+    assert_same_rays(image.views, [carm_view(30, -20, **ARM)])
+
+
+def test_the_calibration_of_imagej_is_applied_to_a_radiograph(tmp_path):
+    calibration = {"cf": 0, "c0": -32768, "c1": 1, "vunit": "Gray Value"}
+    tifffile.imwrite(tmp_path / "a.tif", COUNTS + 32768, imagej=True, metadata=calibration)
+    np.testing.assert_allclose(load_radiograph(tmp_path / "a.tif").depths[0], DEPTHS, atol=1e-5)
+
+
 @pytest.mark.parametrize("tags", [LINEAR, {}])
 def test_a_constant_image_has_no_depth(load, tags):
     assert not load(tags, np.full((5, 8), 7)).depths.any()

@@ -80,6 +80,3 @@ def to_grey(colours: NDArray, notices: list[str]) -> NDArray:
         return colours[..., 0]
     notices.append("the image is in colour; its channels were averaged")
     return colours[..., :3].mean(axis=-1).astype(colours.dtype)
-
-
-grey, own_frames, real_stack = to_grey, restore_saved_frames, as_stack

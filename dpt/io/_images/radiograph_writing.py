@@ -16,7 +16,7 @@ from dpt.geometry._views import as_views
 from dpt.io._common.formats import PNG_KEY, RADIOGRAPH_TAG
 from dpt.io._common.own_json import record_text, view_records
 from dpt.io._common.reading import PathLike, suffix
-from dpt.io._images.depths import to_depths
+from dpt.io._images.depths import convert_to_depths
 from dpt.io._images.frames import as_stack
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def save_radiograph(depths: ArrayLike, views: View | Iterable[View] | None, path
     if write is None:
         raise ContractError(f"cannot write a radiograph to {path}; one of {', '.join(_WRITERS)} is needed")
     try:
-        stack = to_depths(as_stack(np.asarray(depths)), "depth", None, None, []).depths
+        stack = convert_to_depths(as_stack(np.asarray(depths)), "depth", None, None, [])
     except ContractError as error:
         raise ContractError(f"depths: {error}") from error
     listed = None if views is None else as_views("views", views)

@@ -24,9 +24,10 @@ from dpt.io._common.geometry_options import (
 )
 from dpt.io._common.reading import PathLike, existing_path, reading, warn_of
 from dpt.io._geometry.view_files import describe_virtual_detector, read_views
-from dpt.io._images.depths import PIXELS, to_depths
+from dpt.io._images.depths import PIXELS, convert_to_depths
 from dpt.io._images.frame_files import read_frames
 from dpt.io._images.frames import Frames
+from dpt.io._images.image_headers import average_files, list_images
 
 ReferenceImages = PathLike | ArrayLike | None
 
@@ -52,17 +53,25 @@ class Radiograph:
 
 
 def read_reference(name: str, given: ReferenceImages) -> NDArray | None:
-    """Return a flat or dark field, which may be a number, an array or an image file."""
+    """Return a flat or dark field as one number or one image. A stack, or a folder, is averaged."""
     if given is None:
         return None
     if isinstance(given, str | os.PathLike):
-        return read_frames(existing_path(given), GeometryOptions()).values
+        path = existing_path(given)
+        with reading(path, f"a {name} field"):
+            if not (files := list_images(path) if path.is_dir() else [path]):
+                raise ContractError(
+                    f"it holds no images; give `{name}` as a folder of them, a file or a number"
+                )
+            return average_files(files)
     images = np.asarray(given)
     if images.dtype.kind not in "iuf" or not images.size:
         raise ContractError(
             f"{name} has type {images.dtype} and shape {images.shape}; real numbers are needed"
         )
-    return images
+    return (
+        images if images.ndim < 3 else images.reshape(-1, *images.shape[-2:]).mean(axis=0, dtype=np.float64)
+    )
 
 
 def resolve_views(
@@ -152,7 +161,8 @@ def load_radiograph(
         pixels: What the stored values are: "counts" (proportional to the beam), "depth", "log_counts" (a
             processed picture with bone dark) or "scaled_depth" (one with bone bright). The last two are
             scaled from 0 to 1. Without tags, integers and large values are counts and the rest are depths.
-        flat: The counts of the open beam: a number, an array or an image file. By default the brightest.
+        flat: The counts of the open beam: a number, an array, an image file or a folder of them. By default
+            the brightest level.
         dark: The counts with the beam off, likewise. By default zero.
         spacing_mm: (column pitch, row pitch) at the detector, or one number.
         source_to_detector_mm: As for `carm_view`.
@@ -207,7 +217,7 @@ def load_radiographs(
     paths, options = list(paths), check_options(**keywords)
     if pixels is not None:
         one_of("pixels", pixels, PIXELS)
-    fields = read_reference("flat", flat), read_reference("dark", dark)
+    references = read_reference("flat", flat), read_reference("dark", dark)
     files = [
         read_frames(existing_path(path), options, as_stored=pixels is not None, with_views=geometry is None)
         for path in paths
@@ -227,7 +237,7 @@ def load_radiographs(
         if frames.mask is not None and pixels != "depth":
             frames.values = _limit_masked_values(frames.values, frames.mask)
         with reading(path):
-            depths = to_depths(frames.values, pixels or frames.pixels, *fields, frames.notices).depths
+            depths = convert_to_depths(frames.values, pixels or frames.pixels, *references, frames.notices)
         if views is None:
             notices = [describe_missing(frames)]
         notices = frames.notices + notices
@@ -236,7 +246,3 @@ def load_radiographs(
         images.append(Radiograph(depths, views, tuple(notices), () if views else frames.missing, frames.mask))
         first += count
     return images
-
-
-Field = ReferenceImages
-field_images, placed_views, what_is_missing = read_reference, resolve_views, describe_missing
