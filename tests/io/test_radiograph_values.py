@@ -117,7 +117,7 @@ def test_shutters_and_collimators_are_masked_and_do_not_set_the_open_beam(load, 
     if in_groups:
         tags = {"SharedFunctionalGroupsSequence": [item(FrameDisplayShutterSequence=[item(**tags)])]}
     image = load(LINEAR | tags, np.where(opening, COUNTS, 65535))
-    assert np.array_equal(image.mask[0], opening) and "masked" in image.notices[0]
+    assert np.array_equal(image.mask[0], opening) and "no measurement" in image.notices[0]
     np.testing.assert_allclose(image.depths[0, opening], DEPTHS[opening] - DEPTHS[opening].min(), atol=1e-5)
 
 

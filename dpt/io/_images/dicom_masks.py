@@ -123,5 +123,5 @@ def read_mask(frames: Sequence[FrameTags], stored: NDArray, notices: list[str]) 
     if not mask.any():
         notices.append(f"its {cause} would leave no pixel, and is not applied")
         return None
-    notices.append(f"{1 - mask.mean():.1%} of the pixels are no measurements, by its {cause}, and are masked")
+    notices.append(f"{1 - mask.mean():.1%} of the pixels hold no measurement, according to its {cause}")
     return mask

@@ -236,6 +236,7 @@ def load_radiographs(
             views = views * count if len(views) == 1 else views[first : first + count]
         if frames.mask is not None and pixels != "depth":
             frames.values = _limit_masked_values(frames.values, frames.mask)
+            frames.notices.append("the pixels without a measurement are masked")
         with reading(path):
             depths = convert_to_depths(frames.values, pixels or frames.pixels, *references, frames.notices)
         if views is None:
