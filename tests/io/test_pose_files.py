@@ -116,6 +116,12 @@ def test_a_deformable_or_2d_transform_is_refused(tmp_path, name):
             load_pose(tmp_path / name)
 
 
+def test_itks_binary_format_is_named(tmp_path):
+    sitk.WriteTransform(sitk.AffineTransform(3), str(tmp_path / "a.mat"))
+    with pytest.raises(ContractError, match=r"binary \.mat, a format that dpt does not read"):
+        load_pose(tmp_path / "a.mat")
+
+
 @pytest.mark.parametrize("rows", [3, 4])
 def test_a_plain_matrix_is_the_pose_itself(tmp_path, rows):
     (tmp_path / "pose.csv").write_text("# CT to world\n" + as_text(QUARTER_TURN[:rows], ", "), "utf-8-sig")

@@ -75,6 +75,7 @@ def test_photons_per_kev_in_uneven_bins_are_named(tmp_path):
     ("text", "message"),
     [
         ("", "empty"),
+        ("20,5;1.500\n30;2.500\n", "line 1 holds 1.500"),
         ("0.03 4\n0.08 1\n", "look like MeV"),
         ("energy,photons\n0.25,2\n2,3\n6,1\n", "look like MeV"),
         ("30000 4\n80000 1\n", "look like eV"),

@@ -20,24 +20,17 @@ _GROUP_OF = {
         "CTAcquisitionDetailsSequence": ("GantryDetectorTilt",),
         "CTImageFrameTypeSequence": ("VolumetricProperties", "VolumeBasedCalculationTechnique"),
         "FrameContentSequence": ("TemporalPositionIndex", "StackID"),
-        "FramePixelDataPropertiesSequence": (
-            "ImagerPixelSpacing",
-            "PixelIntensityRelationship",
-            "PixelIntensityRelationshipSign",
-        ),
         "PixelMeasuresSequence": ("PixelSpacing",),
         "PixelValueTransformationSequence": ("RescaleSlope", "RescaleIntercept", "RescaleType"),
         "PlaneOrientationSequence": ("ImageOrientationPatient",),
         "PlanePositionSequence": ("ImagePositionPatient",),
-        "PositionerPositionSequence": ("PositionerPrimaryAngle", "PositionerSecondaryAngle"),
-        "XRayGeometrySequence": ("DistanceSourceToDetector", "DistanceSourceToIsocenter"),
     }.items()
     for keyword in keywords
 }
 
 
 def ignore_pydicom_warnings() -> AbstractContextManager[Any]:
-    """pydicom warns of each tag that bends the standard, in every file. Those in use are checked."""
+    """pydicom warns of each tag that bends the standard, in every file. dpt checks the tags that it uses."""
     return warnings.catch_warnings(action="ignore")
 
 
@@ -71,6 +64,3 @@ def frames_shape(dataset: Dataset) -> tuple[int, ...]:
 def storage_class(dataset: Dataset) -> str:
     """Return the name of the SOP class, such as "CT Image Storage", or "" if none is stated."""
     return UID(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or "").name
-
-
-without_pydicom_warnings = ignore_pydicom_warnings

@@ -57,7 +57,7 @@ def check_has_pixels(dataset: Dataset) -> None:
 
 
 def _fill_in_tags(dataset: Dataset) -> None:
-    """Supply the tags that scripts leave out, where a grey image allows only one reading."""
+    """Supply the tags that scripts leave out, where a grey image allows only one value."""
     implied = {
         "SamplesPerPixel": 1,
         "PhotometricInterpretation": "MONOCHROME2",
@@ -72,8 +72,8 @@ def _fill_in_tags(dataset: Dataset) -> None:
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
 
 
-def _check_plain_words(dataset: Dataset, count: int) -> None:
-    """Refuse uncompressed pixels that pydicom would cut to size, or mask, without a word."""
+def _check_uncompressed(dataset: Dataset, count: int) -> None:
+    """Refuse uncompressed pixels that pydicom would silently cut to size or mask."""
     found, needed = len(dataset.PixelData or b""), count * dataset.BitsAllocated // 8
     # Some scanners pad a little.
     if not needed <= found <= 1.1 * needed + 2:
@@ -83,7 +83,7 @@ def _check_plain_words(dataset: Dataset, count: int) -> None:
     if unused > 0 and dataset.BitsAllocated == 16:
         order = "<" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">"
         words = np.frombuffer(dataset.PixelData, f"{order}i2", count)
-        # A HighBit of 15 is more often a slip than a fact, so the values have to bear it out.
+        # A HighBit of 15 is often written by mistake, so the values have to confirm it.
         if not (words % 2**unused).any() and not np.isin(words >> dataset.BitsStored, (0, -1)).all():
             raise ContractError(
                 f"its {dataset.BitsStored} bits end at HighBit {dataset.HighBit}, a retired layout; bits "
@@ -100,8 +100,5 @@ def decode_pixels(dataset: Dataset) -> NDArray:
     if syntax in _DECODERS:
         return _decode_frames(dataset, shape)
     if syntax in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
-        _check_plain_words(dataset, math.prod(shape))
+        _check_uncompressed(dataset, math.prod(shape))
     return pixel_array(dataset).reshape(shape)
-
-
-stored_pixels = decode_pixels

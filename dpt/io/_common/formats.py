@@ -56,18 +56,18 @@ PRIVATE_GROUP, PRIVATE_CREATOR = 0x0029, "dpt radiograph"
 _FIRST_GROUPS = (0x02, 0x08, 0x10, 0x18, 0x20, 0x28)
 
 
-def _read_start(path: Path) -> bytes:
+def read_start(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(1024)
 
 
 def has_dicom_mark(path: Path) -> bool:
-    return _read_start(path)[128:132] == b"DICM"
+    return read_start(path)[128:132] == b"DICM"
 
 
 def is_dicom(path: Path) -> bool:
     """Whether a file has DICOM's mark, or starts with an element, as old and script-made files do."""
-    start = _read_start(path)
+    start = read_start(path)
     if start[128:132] == b"DICM" or start[:6] == b"DICM\x02\0":
         return True
     # A tag is followed by two letters for its type, or by a small length. Big-endian files have the letters.
@@ -96,7 +96,7 @@ def refuse_unread_format(path: Path) -> None:
 
 def marked_volume_format(path: Path) -> str | None:
     """Name the format that a file's first bytes declare. Browsers rename "ct.nii.gz" to "ct.nii (1).gz"."""
-    start = _read_start(path)
+    start = read_start(path)
     if start.startswith(b"NRRD000"):
         return "NRRD"
     if re.match(rb"(ObjectType|NDims) *=", start):

@@ -99,6 +99,12 @@ def read_blocks(text: str) -> list[Block]:
             if len(c) < 400
         ]
         if 2 * sum(numeric) > len(cells) or (sum(numeric) and re.match(r"[-+.#0-9]", cells[0])):
+            doubtful = [cell for cell in cells if "." in cell and _GROUPED.fullmatch(cell.replace(".", ","))]
+            if decimal_commas and doubtful:
+                raise ContractError(
+                    f"line {index} holds {doubtful[0]} among decimal commas, so its point may mark "
+                    "thousands; save the numbers without thousands marks"
+                )
             parse = _parse_finite if decimal_commas else number
             blocks[-1].rows.append([parse(cell, f"line {index}") for cell in cells])
             blocks[-1].lines.append(index)

@@ -30,7 +30,7 @@ def _report_damage() -> Iterator[None]:
 
 @contextmanager
 def open_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
-    """Open a TIFF. tifffile logs a broken chain of pages and goes on, which would lose slices unseen."""
+    """Open a TIFF. tifffile logs a broken chain of pages and goes on, which would silently lose slices."""
     faults: list[str] = []
 
     def note(record: logging.LogRecord) -> bool:
@@ -85,12 +85,9 @@ def read_pages(tiff: tifffile.TiffFile) -> NDArray:
     """Return the grey pages, with the shape that `pages_shape` gives."""
     shape = pages_shape(tiff)
     last = tiff.pages[-1]
-    # A decoder may fill in what is missing, or blame the data.
+    # A decoder may fill in what is missing, or call it corrupt.
     ends = max(map(sum, zip(last.dataoffsets, last.databytecounts, strict=False)), default=0)
     if last.compression != tifffile.COMPRESSION.NONE and ends > tiff.filehandle.size:
         raise ContractError("it is truncated, inside its last page")
     parts = [part.asarray() for part in _find_series(tiff)]
     return (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(shape)
-
-
-opened_tiff = open_tiff

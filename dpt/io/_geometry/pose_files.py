@@ -15,7 +15,7 @@ from dpt._arguments import Floats, finite_array
 from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import rigid_matrices
-from dpt.io._common.formats import HDF5
+from dpt.io._common.formats import HDF5, read_start
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.number_tables import one_table, read_blocks
 from dpt.io._common.own_json import is_json, parse_record, record_text
@@ -37,6 +37,10 @@ def _read_matrix(path: Path) -> ArrayLike:
         return read_npy(path, [])
     if suffix(path) in HDF5:
         return np.linalg.inv(_check_rigid(read_itk_hdf5(path)))
+    if suffix(path) == ".mat" and b"Transform" in (start := read_start(path)) and b"\0" in start[:20]:
+        raise ContractError(
+            "it is ITK's binary .mat, a format that dpt does not read; save it as .tfm or .h5"
+        )
     text = read_text(path, most_bytes=16 * 2**20)
     if is_json(path, text):
         return finite_array('its "matrix"', parse_record(text, "pose").get("matrix", "missing"))

@@ -65,11 +65,11 @@ def _group(slices: list[Slice]) -> list[list[Slice]]:
         stacks = series[len(one.series_number), one.series_number, one.series_uid, one.shape]
         tolerance = 1e-3 * np.abs(one.steps_mm).max()
         alike = (stack for stack in stacks if np.abs(stack[0].steps_mm - one.steps_mm).max() < tolerance)
-        home = next(alike, None)
-        if home is None:
+        match = next(alike, None)
+        if match is None:
             stacks.append([one])
         else:
-            home.append(one)
+            match.append(one)
     return [part for key in sorted(series, key=str) for stack in series[key] for part in _split_phases(stack)]
 
 
@@ -86,12 +86,12 @@ def _drop_copies(slices: list[Slice], left_out: dict[str, list[Path]]) -> list[S
     places: dict[Hashable, list[Slice]] = defaultdict(list)
     for one in slices:
         series = (one.series_uid, one.series_number, one.phase, one.shape)
-        rivals = places[*series, *one.position_mm.round(3), *one.steps_mm.ravel().round(3)]
-        if any(digests(rival.path)[rival.frame] == digests(one.path)[one.frame] for rival in rivals):
+        others = places[*series, *one.position_mm.round(3), *one.steps_mm.ravel().round(3)]
+        if any(digests(other.path)[other.frame] == digests(one.path)[one.frame] for other in others):
             left_out["copy of another slice"].append(one.path)
         else:
-            rivals.append(one)
-    return [one for rivals in places.values() for one in rivals]
+            others.append(one)
+    return [one for others in places.values() for one in others]
 
 
 def _describe_left_out(left_out: dict[str, list[Path]]) -> str:
@@ -166,4 +166,4 @@ def choose_stack(stacks: dict[str, list[Slice]], series: str | int | None) -> li
         for label, stack in stacks.items()
     )
     fault = f"it holds {len(stacks)} series" if series is None else f"series {series!r} matches {len(chosen)}"
-    raise ContractError(f"{fault}; choose one with series (--series on the command line): {listed}")
+    raise ContractError(f"{fault}; choose one with `series`: {listed}")

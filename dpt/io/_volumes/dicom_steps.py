@@ -27,9 +27,10 @@ def check_straight(stack: list[Slice], levels: Floats) -> None:
     positions = np.array([one.position_mm for one in stack])
     # Medians keep a stray slice from bending the line towards itself.
     direction = np.median(np.diff(positions, axis=0) / np.diff(levels)[:, None], axis=0)
-    feet = positions - np.outer(levels - levels[0], direction)
-    off_line = np.linalg.norm(feet - np.median(feet, axis=0), axis=1)
-    # Rounded positions give that direction roughly, so it only names the slice; the ends judge.
+    bases = positions - np.outer(levels - levels[0], direction)
+    off_line = np.linalg.norm(bases - np.median(bases, axis=0), axis=1)
+    # Rounded positions give that direction roughly, so it serves only to name the stray slice. The test
+    # itself uses the line between the first and the last slice.
     share = (levels - levels[0]) / (levels[-1] - levels[0])
     misplaced = positions - positions[0] - np.outer(share, positions[-1] - positions[0])
     if np.linalg.norm(misplaced, axis=1).max() > max(

@@ -42,7 +42,7 @@ def read_dicom(path: Path, series: str | int | None) -> StoredVolume:
         even = choose_even_levels(stack, levels, notices)
         values, units = np.empty(0, np.float32), set()
         for index, image, unit in _decode_slices(stack, notices):
-            # Allocating waits for one slice to prove its size.
+            # The volume is allocated only once a decoded slice has confirmed the size in the tags.
             values = values if values.size else np.empty(shape, np.float32)
             values[index] = image
             units.add(unit)

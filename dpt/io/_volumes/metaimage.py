@@ -147,8 +147,8 @@ def read_metaimage(path: Path, *, may_be_flat: bool = False, mapped: bool = Fals
     start = int(header.number("HeaderSize", 0)) or (length if attached else 0)
     if start < -1:
         raise ContractError(f"its HeaderSize is {start}; -1 or more is needed")
-    if start == -1 and attached and header.flag("CompressedData"):
-        start = length
+    if start == -1 and attached:
+        start = max(length, path.stat().st_size - count * dtype.itemsize)
     # Each part is copied at once, since a map holds its file open and a process may open only so many.
     parts = (_read_part(file, start, header, dtype, count // len(files), notices) for file in files)
     if len(files) > 1 or header.flag("CompressedData"):

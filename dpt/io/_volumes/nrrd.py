@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
-from dpt.io._common.reading import suffix
+from dpt.io._common.reading import decode_text, suffix
 from dpt.io._common.shapes import check_byte_count, volume_shape
 from dpt.io._volumes.data_files import find_data_files, split_header
 from dpt.io._volumes.segments import find_segments, merge_layers
@@ -88,8 +88,10 @@ def _read_part(path: Path, start: int, header: _Header, count: int, notices: lis
         list(islice(file, max(header.get("lineskip", 0), 0)))
         stream = _DECOMPRESSORS[encoding](file) if encoding in _DECOMPRESSORS else file
         while plain.tell() < most and (chunk := stream.read(_CHUNK)):
-            plain.write(chunk.replace(b",", b" ") if encoding in _TEXT else chunk)
+            plain.write(chunk)
     content = plain.getvalue()
+    if encoding in _TEXT:
+        content, fields["byteskip"] = decode_text(content[max(skip, 0) :]).replace(",", " ").encode(), 0
     try:
         values = nrrd.read_data(fields, io.BytesIO(content))
     except KeyError:
@@ -146,8 +148,8 @@ def _read_affine(header: _Header, axes: list[int], notices: list[str]) -> Floats
 
 
 def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
-    """A 2D image becomes one slice if it `may_be_flat`."""
-    # An empty line ends an attached header. A detached one has nothing after it to protect.
+    """Read a file. A 2D image becomes one slice if it `may_be_flat`."""
+    # An empty line ends an attached header. In a detached one, fields may follow an empty line.
     lines, length = split_header(path, rb"\n\r?\n")
     if suffix(path) == ".nhdr" and not any(map(_DATA_FILE.match, lines)):
         lines, length = split_header(path, rb"(?!)")

@@ -63,7 +63,7 @@ def _find_table(text: str) -> tuple[_Rows, _Columns]:
             if columns := _find_columns(cells):
                 return [row for row in rows[index + 1 :] if row[1] != cells], columns
     for rows in splits:
-        # With no headings, only two columns leave no doubt. ITK-SNAP's tables have eight, the name last.
+        # With no headings, only two columns are unambiguous. ITK-SNAP's tables have eight, the name last.
         for width, ids, names in ((2, 0, 1), (2, 1, 0), (8, 0, 7)):
             if rows and all(len(cells) == width and _parse_id(cells[ids]) is not None for _, cells in rows):
                 return rows, (ids, names, None)
@@ -127,8 +127,7 @@ def _match_ids(word: str, structures: dict[str, tuple[int, ...]], source: PathLi
         return [label for part in parts for label in _match_ids(part, structures, source)]
     if not structures:
         raise ContractError(
-            f"{source} does not name its structures, so {word!r} is unknown; give ids, or a table with names "
-            "(--names on the command line)"
+            f"{source} does not name its structures, so {word!r} is unknown; give ids, or a table as `names`"
         )
     if matches := [name for name in structures if fnmatchcase(name, key)]:
         return [label for name in matches for label in structures[name]]

@@ -48,6 +48,8 @@ _NOT_VOLUMES = {
     **dict.fromkeys(PICTURES, "a 2D picture"),
     **dict.fromkeys(DICOM, "named like DICOM, but does not begin as DICOM does"),
     **dict.fromkeys((*HDF5, ".nxs"), "HDF5, which dpt reads only as a scan or a pose"),
+    ".txrm": "a Zeiss scan, which holds projections to reconstruct",
+    ".xrm": "a single Zeiss projection",
     ".npz": "a NumPy archive, which dpt reads only as a scan",
     ".mat": "a MATLAB file, which dpt reads only as a scan",
 }
@@ -118,9 +120,7 @@ def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:
 def _make_grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None) -> GridSpec:
     if stored.affine is None:
         if spacing_mm is None:
-            raise MissingArgumentError(
-                "it gives no voxel size; state spacing_mm (--spacing on the command line)", ["spacing_mm"]
-            )
+            raise MissingArgumentError("it gives no voxel size; state spacing_mm", ["spacing_mm"])
         return GridSpec(stored.values.shape, spacing_mm)
     affine = finite_array("its geometry", stored.affine)
     steps = np.array(positive_tuple("its voxel size", np.linalg.norm(affine[:3, :3], axis=0), 3))
@@ -151,12 +151,12 @@ def read_with_segments(
         spacing = positive_tuple(
             "spacing_mm", finite_array("spacing_mm", spacing_mm, (), (3,)) * np.ones(3), 3
         )
-    found = existing_path(path)
-    with reading(found):
-        kind = volume_format(found)
+    source = existing_path(path)
+    with reading(source):
+        kind = volume_format(source)
     # Damaged numbers overflow on their way to being refused.
-    with reading(found, kind), np.errstate(all="ignore"):
-        stored = _read(found, kind, series)
+    with reading(source, kind), np.errstate(all="ignore"):
+        stored = _read(source, kind, series)
         grid, values = _make_grid(stored, spacing), stored.values
         if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
             stored.notices.append(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
