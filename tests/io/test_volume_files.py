@@ -111,8 +111,8 @@ def test_missing_empty_and_foreign_files_are_refused(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("a.txrm", "Zeiss scan"),
-        ("a.TXM", "Zeiss Xradia reconstruction, a format that dpt does not read"),
+        ("a.txrm", "Zeiss Xradia scan"),
+        ("a.TXM", "Zeiss Xradia volume or single image, a format that dpt does not read"),
         ("a.mnc.gz", "MINC"),
         ("a.raw", ".mhd or .nhdr"),
         ("a.png", "2D picture"),

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dpt._arguments import Floats
+from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.dicom_files import open_dicom
 from dpt.io._common.formats import refuse_unread_format
@@ -110,8 +111,11 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
     found: list[Slice] = []
     left_out: dict[str, list[Path]] = defaultdict(list)
     for file in _list_files(path) if path.is_dir() else [path]:
-        with reading(file, "DICOM"):
+        # Other files, such as an earlier picture of the series, are only glanced at and may be replaced.
+        with reading(file, "DICOM", is_input=False):
             dataset = open_dicom(file, pixels=False)
+            if dataset is not None:
+                record_input(file)
             reason = why_not_a_slice(dataset)
             if dataset is None or reason:
                 left_out[reason or NOT_IMAGE].append(file)

@@ -48,8 +48,6 @@ _NOT_VOLUMES = {
     **dict.fromkeys(PICTURES, "a 2D picture"),
     **dict.fromkeys(DICOM, "named like DICOM, but does not begin as DICOM does"),
     **dict.fromkeys((*HDF5, ".nxs"), "HDF5, which dpt reads only as a scan or a pose"),
-    ".txrm": "a Zeiss scan, which holds projections to reconstruct",
-    ".xrm": "a single Zeiss projection",
     ".npz": "a NumPy archive, which dpt reads only as a scan",
     ".mat": "a MATLAB file, which dpt reads only as a scan",
 }
