@@ -1,5 +1,6 @@
 """What `dpt info` says of each kind of thing, as labelled lines."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -8,12 +9,14 @@ from numpy.typing import NDArray
 from dpt import Spectrum
 from dpt.geometry import DetectorGeometry, View, se3_log
 from dpt.geometry._placement import why_all_rays_miss
+from dpt.io import ScanArray
 from dpt.volumes import GridSpec, Volume, looks_like_hu
 
 Lines = list[tuple[str, str]]
 
 _TOWARDS = (("right", "left"), ("anterior", "posterior"), ("inferior", "superior"))
 _MOST_VIEWS_CHECKED = 16
+_DESCRIBED_PIXELS = 2**24
 # Less is only the rounding in a header.
 _LEAST_SHEAR_DEG = 0.006
 
@@ -116,6 +119,19 @@ def describe_images(depths: NDArray, noun: str) -> Lines:
     return [
         ("size", f"{count} {noun}{'' if count == 1 else 's'} of {rows} rows x {columns} columns"),
         ("range", f"{_span(depths)} (optical depth)"),
+    ]
+
+
+def describe_scan(depths: ScanArray) -> Lines:
+    """Describe a scan from a few of its projections, or from all if it is small."""
+    step = math.ceil(depths.size / _DESCRIBED_PIXELS)
+    (_, size), (_, span) = describe_images(depths[::step], "projection")
+    if step == 1:
+        return [("size", size), ("range", span)]
+    count, rows, columns = depths.shape
+    return [
+        ("size", f"{count} projections of {rows} rows x {columns} columns"),
+        ("range", f"{span}, in one projection of every {step}"),
     ]
 
 

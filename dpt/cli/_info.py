@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._scene_options import add_scene_options
-from dpt.cli._view_options import add_image_options
+from dpt.cli._view_options import add_image_options, add_scan_layout_options
 from dpt.cli._volume_options import add_volume_options
 from dpt.contracts import ContractError
 
@@ -35,6 +35,7 @@ def add_parser(commands: Commands) -> None:
     add_scene_options(parser)
     add_volume_options(parser)
     add_image_options(parser)
+    add_scan_layout_options(parser)
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -13,9 +13,13 @@ from dpt.contracts import ContractError, NumericalError
 # The library's keywords whose flags have another name, as argparse stores it.
 RENAMED = {
     "angles_deg": "angles",
+    "axis_offset_pixels": "axis_offset",
+    "axis_roll_deg": "axis_roll",
+    "binning": "bin",
     "detector_origin_mm": "detector_origin",
     "in_front_mm": "in_front",
     "mirror": "view",
+    "scan_angles_deg": "scan_angles",
     "shape": "detector_size",
     "source_to_detector_mm": "source_to_detector",
     "source_to_isocentre_mm": "source_to_isocentre",

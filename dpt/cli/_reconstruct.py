@@ -103,10 +103,10 @@ def _run(arguments: argparse.Namespace) -> None:
                 check_writable(path)
 
     check_outputs()
-    with defer_warnings():
-        scan = scan_from(arguments, arguments.scan)
+    with defer_warnings(), scan_from(arguments, arguments.scan) as opened:
         # Only now are the files known that the scan's folder or header led to.
         check_outputs()
+        scan = opened.load()
     views = _find_axis(scan, leads) if arguments.find_axis else scan.views
     grid = dpt.grid_for(
         views, voxel_mm=arguments.voxel_size, sizes=arguments.size, centre_mm=arguments.centre

@@ -59,9 +59,17 @@ def _radiograph(arguments: argparse.Namespace, sized: bool) -> Report:
 
 
 def _scan(arguments: argparse.Namespace, sized: bool) -> Report:
-    scan = scan_from(arguments, arguments.file)
-    report = Report("a scan", describe.describe_images(scan.depths, "projection"), list(scan.notices))
-    return _with_views(report, scan.views, sized)
+    try:
+        with scan_from(arguments, arguments.file) as scan:
+            report = Report("a scan", describe.describe_scan(scan.depths), list(scan.notices))
+        return _with_views(report, scan.views, sized)
+    except dpt.io.MissingArgumentError as request:
+        if "scan_angles_deg" not in request.missing or arguments.output:
+            raise
+        # Any circle will do for describing the images, and what is said about it is dropped.
+        circle = {"scan_angles": (0, 1), "pixel_size": 1, "source_to_isocentre": 1, "source_to_detector": 2}
+        report = _scan(argparse.Namespace(**vars(arguments) | circle), sized)
+        return Report(report.title, report.lines[:2], [*report.notices, str(request)])
 
 
 def _geometry(arguments: argparse.Namespace, sized: bool) -> Report:
@@ -127,6 +135,11 @@ def _likely_kinds(arguments: argparse.Namespace) -> Sequence[str]:
     """Return what the file may hold, the likeliest first. Bare images are what the flags speak of."""
     file_type = dpt.io.identify(arguments.file)
     kinds = file_type.kinds
+    if "scan" in kinds and not arguments.spacing:
+        # A large stack with a geometry is opened as a scan, so that it is not read whole.
+        large = file_type.format in ("TIFF", "NumPy") and Path(arguments.file).stat().st_size > 2**28
+        if arguments.scan_angles or (large and arguments.geometry):
+            return ["scan"]
     if file_type.format in ("TIFF", "TIFF slices", "NumPy") and kinds[0] in ("volume", "scan"):
         if arguments.spacing:
             return sorted(kinds, key=lambda kind: kind != "volume")

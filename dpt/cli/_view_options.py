@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from dpt.geometry import View
-    from dpt.io import Radiograph, Scan
+    from dpt.io import OpenScan, Radiograph
 
 # The detector's primary angle, and whether the picture is mirrored to put the patient's left on the right.
 NAMED_VIEWS = {"ap": (180.0, True), "pa": (0.0, False), "lateral": (90.0, False)}
@@ -74,7 +74,12 @@ def add_image_options(parser: argparse.ArgumentParser) -> None:
         help="what the values are; the last two are processed pictures, with bone dark and with bone bright",
     )
     for flag, beam in (("--flat", "the open beam"), ("--dark", "the beam off")):
-        group.add_argument(flag, type=_number_or_path, metavar="FILE|N", help=f"the counts with {beam}")
+        group.add_argument(
+            flag,
+            type=_number_or_path,
+            metavar="PATH|N",
+            help=f"the counts with {beam}: an image, a folder of them or a number",
+        )
 
 
 def _add_angles(group: argparse._ArgumentGroup) -> None:
@@ -112,8 +117,43 @@ def add_radiograph_options(parser: argparse.ArgumentParser) -> None:
     add_image_options(parser)
 
 
+def add_scan_layout_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that only scans have."""
+    group = parser.add_argument_group("scan")
+    group.add_argument(
+        "--scan-angles",
+        type=float,
+        nargs=2,
+        metavar=("FIRST", "STEP"),
+        help="in degrees; with --pixel-size and the distances, a circular scan without a geometry file",
+    )
+    group.add_argument(
+        "--axis",
+        choices=("vertical", "horizontal"),
+        default="vertical",
+        help="how the rotation axis lies in the images; horizontal transposes them (default: vertical)",
+    )
+    group.add_argument(
+        "--axis-offset",
+        type=float,
+        default=0.0,
+        metavar="PIXELS",
+        help="the axis's column in the middle row, less the middle column; before binning",
+    )
+    group.add_argument(
+        "--axis-roll",
+        type=float,
+        default=0.0,
+        metavar="DEGREES",
+        help="how far the axis leans in the images; positive if its column grows with the row",
+    )
+    group.add_argument("--bin", type=int, default=1, metavar="N", help="average N x N pixels")
+    group.add_argument("--every", type=int, default=1, metavar="N", help="use every Nth view")
+
+
 def add_scan_options(parser: argparse.ArgumentParser) -> None:
     """Add the flags for `scan_from`."""
+    add_scan_layout_options(parser)
     _add_shared(parser)
     add_image_options(parser)
 
@@ -186,9 +226,11 @@ def radiographs_from(
     return images
 
 
-def scan_from(arguments: argparse.Namespace, path: str) -> Scan:
-    """Load a scan as the flags say."""
-    from dpt.io import load_scan
+def scan_from(arguments: argparse.Namespace, path: str) -> OpenScan:
+    """Open a scan as the flags say."""
+    from dpt.io import open_scan
 
-    keywords = _keywords(arguments, "geometry", "source_to_isocentre_mm", "pixels", "flat", "dark")
-    return load_scan(path, **keywords)
+    layout = ("scan_angles_deg", "axis", "axis_offset_pixels", "axis_roll_deg", "binning", "every")
+    return open_scan(
+        path, **_keywords(arguments, "geometry", "source_to_isocentre_mm", "pixels", "flat", "dark", *layout)
+    )

@@ -8,7 +8,8 @@ from dpt.io._geometry.view_files import load_views, save_views
 from dpt.io._images.radiograph_writing import save_radiograph
 from dpt.io._images.radiographs import Radiograph, load_radiograph, load_radiographs
 from dpt.io._scans.demo_scan import load_demo_scan
-from dpt.io._scans.scans import Scan, load_scan
+from dpt.io._scans.scan_arrays import ScanArray
+from dpt.io._scans.scans import OpenScan, Scan, load_scan, open_scan
 from dpt.io._spectrum_files import load_spectrum
 from dpt.io._volumes.structures import load_structures, select_structures
 from dpt.io._volumes.volume_files import load_demo_ct, save_volume
@@ -16,8 +17,10 @@ from dpt.io._volumes.volume_files import load_demo_ct, save_volume
 __all__ = [
     "FileType",
     "MissingArgumentError",
+    "OpenScan",
     "Radiograph",
     "Scan",
+    "ScanArray",
     "identify",
     "load_demo_ct",
     "load_demo_scan",
@@ -28,6 +31,7 @@ __all__ = [
     "load_spectrum",
     "load_structures",
     "load_views",
+    "open_scan",
     "protect_inputs",
     "save_pose",
     "save_radiograph",

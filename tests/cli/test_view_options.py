@@ -31,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 def test_every_flag_that_a_message_names_exists():
     adders = (options.add_geometry_options, options.add_radiograph_options, options.add_scan_options)
     known = {name for add in adders for name in vars(parsed(add))}
-    assert known == {*RENAMED.values(), "geometry", "layout", "pixels", "flat", "dark"}
+    assert known == {*RENAMED.values(), "geometry", "layout", "pixels", "flat", "dark", "axis", "every"}
 
 
 def test_flags_complete_an_rtk_file(folder):
@@ -95,4 +95,4 @@ def test_named_views_place_plain_images_as_render_does():
 
 def test_a_scan_takes_its_flat_field_from_a_file():
     scan = options.scan_from(parsed(options.add_scan_options, "--geometry 0.json --flat 1.npy"), "0.npy")
-    assert scan.views == VIEWS[:1] and scan.depths.mean() == pytest.approx(np.log(2))
+    assert scan.views == VIEWS[:1] and scan.depths[:].mean() == pytest.approx(np.log(2))
