@@ -382,3 +382,11 @@ def test_a_view_that_would_be_a_guess_is_asked_for(load, tags, words):
 def test_tags_that_make_no_view_are_refused(load, tags, words):
     with pytest.raises(ContractError, match=f"a.dcm: .*{words}"):
         load(tags)
+
+
+def test_a_distance_that_is_no_number_is_asked_for(tmp_path):
+    path = write_radiograph(
+        tmp_path / "a.dcm", np.ones(SHAPE), **XA | {"DistanceSourceToDetector": "1500.25"}
+    )
+    path.write_bytes(path.read_bytes().replace(b"1500.25", b"1500,25"))
+    assert load_radiograph(path).missing == ("source_to_detector_mm",)

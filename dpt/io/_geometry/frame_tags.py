@@ -36,9 +36,9 @@ class FrameTags:
 
     def numbers(self, keyword: str, count: int | None = None) -> Floats | None:
         """Return a tag's numbers, or None if it is absent, unreadable or does not have `count` of them."""
-        if (value := self.get(keyword)) is None:
-            return None
         try:
+            if (value := self.get(keyword)) is None:
+                return None
             numbers = np.array(value, dtype=np.float64, ndmin=1)
         except (TypeError, ValueError):
             return None
