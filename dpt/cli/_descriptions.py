@@ -21,24 +21,24 @@ _DESCRIBED_PIXELS = 2**24
 _LEAST_SHEAR_DEG = 0.006
 
 
-def _number(value: float) -> str:
+def _format_number(value: float) -> str:
     return f"{round(float(value), 9) + 0.0:.6g}"
 
 
-def _point(position: Iterable[float]) -> str:
-    return f"({', '.join(map(_number, position))})"
+def _format_point(position: Iterable[float]) -> str:
+    return f"({', '.join(map(_format_number, position))})"
 
 
-def _span(values: Sequence[float] | NDArray) -> str:
-    low, high = _number(np.min(values)), _number(np.max(values))
+def _format_range(values: Sequence[float] | NDArray) -> str:
+    low, high = _format_number(np.min(values)), _format_number(np.max(values))
     return low if low == high else f"{low} to {high}"
 
 
-def _by(sizes: Iterable[float]) -> str:
-    return " x ".join(map(_number, sizes))
+def _format_sizes(sizes: Iterable[float]) -> str:
+    return " x ".join(map(_format_number, sizes))
 
 
-def _orientation(grid: GridSpec) -> str:
+def _describe_orientation(grid: GridSpec) -> str:
     axes = grid.affine[:3, :3] / np.linalg.norm(grid.affine[:3, :3], axis=0)
     nearest = np.abs(axes).argmax(axis=0)
     words = [_TOWARDS[world][int(axes[world, index] > 0)] for index, world in enumerate(nearest)]
@@ -56,22 +56,22 @@ def describe_volume(volume: Volume, *, sized: bool = True) -> Lines:
     lines = [("size", f"{' x '.join(map(str, grid.shape[::-1]))} voxels along x, y, z")]
     if sized:
         lines += [
-            ("spacing", f"{_by(grid.spacing_mm)} mm"),
-            ("extent", f"{_by(np.multiply(grid.spacing_mm, grid.shape[::-1]))} mm"),
-            ("orientation", _orientation(grid)),
-            ("origin", f"{_point(grid.origin_mm)} mm in LPS"),
-            ("centre", f"{_point(grid.centre_mm)} mm in LPS"),
+            ("spacing", f"{_format_sizes(grid.spacing_mm)} mm"),
+            ("extent", f"{_format_sizes(np.multiply(grid.spacing_mm, grid.shape[::-1]))} mm"),
+            ("orientation", _describe_orientation(grid)),
+            ("origin", f"{_format_point(grid.origin_mm)} mm in LPS"),
+            ("centre", f"{_format_point(grid.centre_mm)} mm in LPS"),
         ]
     guess = " (the values look like HU)" if looks_like_hu(values) else ""
     finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
     return [
         *lines,
         ("units", {"hu": "HU", "per_mm": "1/mm"}.get(volume.units, f"unknown{guess}")),
-        ("range", f"{_span(finite) if finite.size else 'no finite value'} ({values.dtype})"),
+        ("range", f"{_format_range(finite) if finite.size else 'no finite value'} ({values.dtype})"),
     ]
 
 
-def _beam(view: View) -> NDArray:
+def _beam_direction(view: View) -> NDArray:
     if isinstance(view, DetectorGeometry):
         normal = np.cross(view.u, view.v)
         return normal / np.linalg.norm(normal) * np.copysign(1, normal @ (view.centre_mm - view.source_mm))
@@ -85,32 +85,33 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
     lines = [("views", f"{len(views)}, {beam} beam")]
     first, of_first = views[0], " in the first view" if len(views) > 1 else ""
     if len(views) > 1:
-        beams = np.array([_beam(view) for view in views])
+        beams = np.array([_beam_direction(view) for view in views])
         turns = np.arctan2(
             np.linalg.norm(np.cross(beams[:-1], beams[1:]), axis=1), (beams[:-1] * beams[1:]).sum(axis=1)
         )
         lines.append(("sweep", f"{np.degrees(turns.sum()):.4g} degrees from the first view to the last"))
     if isinstance(first, DetectorGeometry):
-        lines.append(("source", f"{_point(first.source_mm)} mm{of_first}"))
+        lines.append(("source", f"{_format_point(first.source_mm)} mm{of_first}"))
     else:
-        lines.append(("direction", f"{_point(first.direction)}{of_first}"))
+        lines.append(("direction", f"{_format_point(first.direction)}{of_first}"))
     if not sized:
         return lines
     rows, columns = first.shape
     lines += [
         (
             "detector",
-            f"{rows} rows x {columns} columns, centred at {_point(first.centre_mm)} mm",
+            f"{rows} rows x {columns} columns, centred at {_format_point(first.centre_mm)} mm",
         ),
-        ("pixel size", f"{_by(first.spacing_mm)} mm (columns, rows)"),
+        ("pixel size", f"{_format_sizes(first.spacing_mm)} mm (columns, rows)"),
         (
             "axes",
-            f"columns grow along {_point(np.round(first.u, 4))}, rows along {_point(np.round(first.v, 4))}",
+            f"columns grow along {_format_point(np.round(first.u, 4))}, "
+            f"rows along {_format_point(np.round(first.v, 4))}",
         ),
     ]
     if cones:
-        distances = [float((view.centre_mm - view.source_mm) @ _beam(view)) for view in cones]
-        lines.append(("distance", f"{_span(distances)} mm from the source to the detector's plane"))
+        distances = [float((view.centre_mm - view.source_mm) @ _beam_direction(view)) for view in cones]
+        lines.append(("distance", f"{_format_range(distances)} mm from the source to the detector's plane"))
     return lines
 
 
@@ -118,7 +119,7 @@ def describe_images(depths: NDArray, noun: str) -> Lines:
     count, rows, columns = depths.shape
     return [
         ("size", f"{count} {noun}{'' if count == 1 else 's'} of {rows} rows x {columns} columns"),
-        ("range", f"{_span(depths)} (optical depth)"),
+        ("range", f"{_format_range(depths)} (optical depth)"),
     ]
 
 
@@ -139,27 +140,27 @@ def describe_poses(poses: NDArray) -> Lines:
     stack = poses.reshape(-1, 4, 4)
     rotation = se3_log(stack[0])[3:]
     angle = float(np.linalg.norm(rotation))
-    about = f" about {_point(np.round(rotation / angle, 4))}" if angle > 1e-12 else ""
+    about = f" about {_format_point(np.round(rotation / angle, 4))}" if angle > 1e-12 else ""
     several = [("poses", f"{len(stack)}; the first follows")] if len(stack) > 1 else []
     return [
         *several,
-        ("rotation", f"{_number(np.degrees(angle))} degrees{about}"),
-        ("translation", f"{_point(stack[0, :3, 3])} mm"),
+        ("rotation", f"{_format_number(np.degrees(angle))} degrees{about}"),
+        ("translation", f"{_format_point(stack[0, :3, 3])} mm"),
     ]
 
 
 def describe_spectrum(spectrum: Spectrum) -> Lines:
     energies = spectrum.energies_kev
     return [
-        ("energies", f"{energies.size}, {_span(energies)} keV"),
+        ("energies", f"{energies.size}, {_format_range(energies)} keV"),
         ("mean energy", f"{np.average(energies, weights=spectrum.photons):.4g} keV"),
-        ("photons", f"{_number(spectrum.photons.sum())} per pixel"),
+        ("photons", f"{_format_number(spectrum.photons.sum())} per pixel"),
     ]
 
 
 def describe_structures(structures: dict[str, tuple[int, ...]]) -> Lines:
     ids = sorted({label for labels in structures.values() for label in labels})
-    return [("ids", f"{len(ids)}, {_span(ids)}"), ("names", ", ".join(structures))]
+    return [("ids", f"{len(ids)}, {_format_range(ids)}"), ("names", ", ".join(structures))]
 
 
 def describe_sight(grid: GridSpec, views: Sequence[View], poses: NDArray) -> Lines:

@@ -33,7 +33,7 @@ def _scale_above_air(values: NDArray, low: float, high: float) -> NDArray[np.flo
     return np.maximum(values.astype(np.float32) - np.float32(air), 0) / np.float32((high - air) or 1)
 
 
-def finite_range(volume: Volume, path: str) -> tuple[float, float]:
+def check_finite_range(volume: Volume, path: str) -> tuple[float, float]:
     """Return the least and the greatest value, or refuse a volume that cannot be rendered in FP32."""
     low, high = float(volume.values.min()), float(volume.values.max())
     if not abs(low) + abs(high) <= float(np.finfo(np.float32).max):
@@ -41,13 +41,13 @@ def finite_range(volume: Volume, path: str) -> tuple[float, float]:
     return low, high
 
 
-def with_units(volume: Volume, path: str, *, any_will_do: bool, spectral: bool = False) -> Volume:
+def infer_units(volume: Volume, path: str, *, for_picture: bool, spectral: bool = False) -> Volume:
     """Return the volume in HU or 1/mm, with a notice if its file states neither.
 
-    For a picture `any_will_do`, as it needs only relative values. A `spectral` image needs true ones.
+    `for_picture` says that relative values will do. A `spectral` image needs true ones.
     """
     values = volume.values
-    low, high = finite_range(volume, path)
+    low, high = check_finite_range(volume, path)
     if volume.units != "unknown":
         return volume
     if looks_like_hu(values):
@@ -56,10 +56,10 @@ def with_units(volume: Volume, path: str, *, any_will_do: bool, spectral: bool =
     doubt = f"{path} states no units, and its values ({low:g} to {high:g}) hold little or no air at -1000"
     if spectral:
         raise ContractError(f"{doubt}; give --units hu or --units per_mm")
-    if not any_will_do and 0 < high <= _MOST_PER_MM and low > -high:
+    if not for_picture and 0 < high <= _MOST_PER_MM and low > -high:
         reading, units = "they are read as attenuation in 1/mm", "per_mm"
     # Unsigned numbers cannot hold the HU of air, or of fat.
-    elif (any_will_do and _HALF_AIR_HU < low < high) or (values.dtype.kind in "bu" and high > 0):
+    elif (for_picture and _HALF_AIR_HU < low < high) or (values.dtype.kind in "bu" and high > 0):
         reading, units, values = (
             "the image shows relative depths",
             "per_mm",

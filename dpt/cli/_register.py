@@ -170,7 +170,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     import dpt
-    from dpt.cli._exposures import with_units
+    from dpt.cli._exposures import infer_units
     from dpt.geometry._placement import warn_of_cut
     from dpt.io import load_pose
 
@@ -180,7 +180,7 @@ def _run(arguments: argparse.Namespace) -> None:
         raise ContractError(f"{arguments.initial} holds {len(start)} poses; one is needed")
     start = start.reshape(4, 4)
     volume = volume_from(arguments, arguments.volume)
-    shown = with_units(volume, arguments.volume, any_will_do=True)
+    shown = infer_units(volume, arguments.volume, for_picture=True)
     # Units that were found to be HU have had their notice, and need no second one.
     volume = shown if shown.units == "hu" else volume
     centre_mm = start[:3] @ [*volume.grid.centre_mm, 1]

@@ -89,7 +89,7 @@ def _save_images(images: NDArray, views: Sequence[View] | None, path: Path) -> s
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from dpt.cli._exposures import expose, finite_range, with_units
+    from dpt.cli._exposures import check_finite_range, expose, infer_units
     from dpt.io import save_views
 
     output = check_output(arguments.output, _ARRAYS if arguments.signal else (*_PICTURES, *_ARRAYS, ".dcm"))
@@ -102,17 +102,17 @@ def _run(arguments: argparse.Namespace) -> None:
         volume = volume_from(arguments, arguments.volume)
         if volume.values.dtype.kind == "f" and volume.notices:
             # The reader's notice of NaN would only repeat the refusal.
-            finite_range(volume, arguments.volume)
+            check_finite_range(volume, arguments.volume)
         views, poses = scene_from(arguments, volume.grid)
         # Only now are the frames' names known, and the files that a folder or a header led to.
         for path in frame_paths(output, len(views) if output.suffix.lower() == ".png" else 1):
             check_writable(path)
         if arguments.save_geometry:
             check_writable(arguments.save_geometry)
-    volume = with_units(
+    volume = infer_units(
         volume,
         arguments.volume,
-        any_will_do=output.suffix.lower() in _PICTURES,
+        for_picture=output.suffix.lower() in _PICTURES,
         spectral=spectrum is not None,
     )
     images = expose(arguments, volume, views, poses, spectrum)

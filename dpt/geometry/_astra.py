@@ -1,5 +1,7 @@
 """Views to and from the vector geometries of the ASTRA Toolbox."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Views from clinical angles."""
 
+from __future__ import annotations
+
 import numpy as np
 from numpy.typing import ArrayLike
 

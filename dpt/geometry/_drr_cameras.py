@@ -1,5 +1,7 @@
 """Views to and from the cameras of nanodrr and DiffDRR, whose world is RAS where dpt has LPS."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,7 +24,7 @@ _DIFFDRR_AXES = {
 }
 
 
-def _batch(name: str, value: ArrayLike, *shape: int) -> Floats:
+def _as_batch(name: str, value: ArrayLike, *shape: int) -> Floats:
     array = finite_array(name, value)
     if not array.size or shape not in (array.shape, array.shape[1:]):
         raise ContractError(f"{name} has shape {array.shape}; {shape}, or a batch of that, is needed")
@@ -30,13 +32,13 @@ def _batch(name: str, value: ArrayLike, *shape: int) -> Floats:
 
 
 def _cameras_in_lps(name: str, camera_to_ras: ArrayLike) -> Floats:
-    matrices = _batch(name, camera_to_ras, 4, 4)
+    matrices = _as_batch(name, camera_to_ras, 4, 4)
     if not np.allclose(matrices[:, 3], (0, 0, 0, 1), atol=1e-5):
         raise ContractError(f"{name} does not end in the row (0, 0, 0, 1); is it transposed?")
     return RAS_TO_LPS @ matrices
 
 
-def _cone_views(views: View | Iterable[View], tool: str) -> list[DetectorGeometry]:
+def _require_cone_views(views: View | Iterable[View], tool: str) -> list[DetectorGeometry]:
     listed = as_views("views", views)
     cones = [view for view in listed if isinstance(view, DetectorGeometry)]
     if len(cones) < len(listed):
@@ -58,9 +60,9 @@ def views_from_nanodrr(
     """
     shape = checked_shape("(height, width)", (height, width), ("rows", "columns"), "rays")
     rays, cameras, distances = (
-        _batch("k_inv", k_inv, 3, 3),
+        _as_batch("k_inv", k_inv, 3, 3),
         _cameras_in_lps("rt_inv", rt_inv),
-        _batch("sdd", sdd),
+        _as_batch("sdd", sdd),
     )
     positive_number("sdd", distances.min())
     sizes = (len(rays), len(cameras), len(distances))
@@ -76,7 +78,7 @@ def views_from_nanodrr(
 
 def views_to_nanodrr(views: View | Iterable[View]) -> dict[str, Any]:
     """Return `k_inv`, `rt_inv` and `sdd` (NumPy batches), `height` and `width`, for nanodrr's `render`."""
-    cones = _cone_views(views, "nanodrr")
+    cones = _require_cone_views(views, "nanodrr")
     k_inv, rt_inv = np.empty((len(cones), 3, 3)), np.tile(np.eye(4), (len(cones), 1, 1))
     for index, view in enumerate(cones):
         intrinsics, rotation, _ = view_to_camera(view)
@@ -155,7 +157,7 @@ def views_to_diffdrr(
 
     The views must share one detector, whose axes are square to each other. Every pose is a rotation.
     """
-    cones = _cone_views(views, "DiffDRR")
+    cones = _require_cone_views(views, "DiffDRR")
     reorient, centre = _diffdrr_axes(orientation), finite_array("centre_mm", centre_mm, (3,))
     poses, detectors = np.tile(np.eye(4), (len(cones), 1, 1)), []
     for pose, view in zip(poses, cones, strict=True):

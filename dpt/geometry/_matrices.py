@@ -3,6 +3,8 @@
 A matrix takes (x, y, z, 1) in mm to w (column, row, 1), with the centre of the first pixel at (0, 0).
 """
 
+from __future__ import annotations
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -16,7 +18,7 @@ from dpt.geometry._views import DetectorGeometry, View, as_views
 _PITCH_TOLERANCE = 0.02
 
 
-def _scaled(matrix: ArrayLike) -> Floats:
+def _normalise(matrix: ArrayLike) -> Floats:
     given = finite_array("matrix", matrix, (3, 4))
     largest = np.abs(given).max()
     return given / largest if largest else given
@@ -27,7 +29,7 @@ def is_affine(matrix: Floats) -> bool:
     return bool(np.abs(matrix[2, :3]).max() < 1e-9 * abs(matrix[2, 3]))
 
 
-def _inverse(square: Floats) -> Floats:
+def _invert(square: Floats) -> Floats:
     largest = np.abs(square).max(axis=1, keepdims=True)
     if largest.min() < 1e-100 or np.linalg.matrix_rank(square / largest, rtol=1e-10) < 3:
         raise ContractError("matrix is singular; a projection of rank 3 is needed")
@@ -37,7 +39,7 @@ def _inverse(square: Floats) -> Floats:
 def _parallel_view(matrix: Floats, shape: tuple[int, ...]) -> View:
     rows = matrix[:2] / matrix[2, 3]
     direction = np.cross(rows[0, :3], rows[1, :3])
-    steps = _inverse(np.vstack([rows[:, :3], direction]))[:, :2]
+    steps = _invert(np.vstack([rows[:, :3], direction]))[:, :2]
     return view_from_steps(direction, -steps @ rows[:, 3], steps[:, 0], steps[:, 1], shape, parallel=True)
 
 
@@ -45,7 +47,7 @@ def _cone_view(
     matrix: Floats, shape: tuple[int, ...], spacing_mm: ArrayLike | None, distance_mm: float | None
 ) -> View:
     """Return the view of a matrix whose w is positive in front of the source."""
-    rays = _inverse(matrix[:, :3])
+    rays = _invert(matrix[:, :3])
     source = -rays @ matrix[:, 3]
     # The columns now lead to a detector 1 mm from the source.
     rays *= np.linalg.norm(matrix[2, :3])
@@ -90,7 +92,7 @@ def view_from_matrix(
             with the matrix within 2%.
         source_to_detector_mm: The distance to the detector's plane, in place of the pitch.
     """
-    scaled = _scaled(matrix)
+    scaled = _normalise(matrix)
     if is_affine(scaled):
         return _parallel_view(scaled, shape)
     if in_front_mm is None:
@@ -153,7 +155,7 @@ def view_from_camera(
     shift = finite_array("translation_mm", translation_mm, (3,), (3, 1))
     with np.errstate(over="ignore", invalid="ignore"):
         matrix = calibration @ np.column_stack([turn, shift])
-    return _cone_view(_scaled(matrix), shape, spacing_mm, source_to_detector_mm)
+    return _cone_view(_normalise(matrix), shape, spacing_mm, source_to_detector_mm)
 
 
 def view_to_camera(view: View) -> tuple[Floats, Floats, Floats]:
@@ -171,9 +173,9 @@ def common_target(matrices: Floats) -> Floats | None:
     """Return the point that cone-beam matrices (V, 3, 4) all face, if their axes cross at a clear angle."""
     across, pull = np.zeros((3, 3)), np.zeros(3)
     sources = []
-    for matrix in map(_scaled, matrices):
+    for matrix in map(_normalise, matrices):
         if not is_affine(matrix):
-            sources.append(-_inverse(matrix[:, :3]) @ matrix[:, 3])
+            sources.append(-_invert(matrix[:, :3]) @ matrix[:, 3])
             axis = matrix[2, :3] / np.linalg.norm(matrix[2, :3])
             off_axis = np.eye(3) - np.outer(axis, axis)
             across += off_axis

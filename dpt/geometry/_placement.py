@@ -46,7 +46,7 @@ def _any_ray_hits(grid: GridSpec, view: View, pose: Floats) -> bool:
     return False
 
 
-def _point(position: Floats) -> str:
+def _format_point(position: Floats) -> str:
     return f"({', '.join(f'{round(x, 3) + 0.0:.4g}' for x in position)}) mm"
 
 
@@ -58,7 +58,7 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
     centre, size = corners.mean(axis=0), float(np.linalg.norm(np.ptp(corners, axis=0)))
     middle = view.centre_mm
     width = float(np.hypot(*np.multiply(view.spacing_mm, view.shape[::-1])))
-    where = f"the volume's centre is at {_point(centre)} and the detector's at {_point(middle)}"
+    where = f"the volume's centre is at {_format_point(centre)} and the detector's at {_format_point(middle)}"
 
     reach = float(np.linalg.norm(middle - view.source_mm)) if isinstance(view, DetectorGeometry) else width
     if reach < 5 and size > 10 * reach:
@@ -71,7 +71,8 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
             return f"the source lies in the detector's plane; {where}"
         depth = (corners - view.source_mm) @ normal / ((middle - view.source_mm) @ normal)
         if depth.max() <= 0:
-            return f"the volume is behind the source, which is at {_point(np.array(view.source_mm))}; {where}"
+            source = _format_point(np.array(view.source_mm))
+            return f"the volume is behind the source, which is at {source}; {where}"
         if depth.min() >= 1:
             return f"the volume is beyond the detector; {where}"
     elif abs(np.cross(view.u, view.v) @ view.direction) < 1e-9:

@@ -1,5 +1,7 @@
 """Rigid motions. A twist is (tx, ty, tz, rx, ry, rz), in mm and radians."""
 
+from __future__ import annotations
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -50,8 +52,8 @@ def pack_pose(pose: ArrayLike) -> Floats:
     return np.concatenate([rotations, matrices[..., :3, 3]], axis=-1)
 
 
-def _rotation_and_carrier(rotation_vector: Floats) -> tuple[Floats, Floats]:
-    """Return exp(r^), and the matrix that carries a twist's translation to the pose's."""
+def _exp_and_left_jacobian(rotation_vector: Floats) -> tuple[Floats, Floats]:
+    """Return exp(r^), and SO(3)'s left Jacobian, which takes a twist's translation to the pose's."""
     angle = float(np.linalg.norm(rotation_vector))
     cross = cross_matrix(rotation_vector)
     first = np.sinc(angle / np.pi)
@@ -66,27 +68,20 @@ def se3_exp(twist: ArrayLike) -> Floats:
     """Return the 4x4 pose `exp(twist^)` of (tx, ty, tz, rx, ry, rz), in mm and radians."""
     numbers = finite_array("twist", twist, (6,))
     pose = np.eye(4)
-    pose[:3, :3], carrier = _rotation_and_carrier(numbers[3:])
-    pose[:3, 3] = carrier @ numbers[:3]
+    pose[:3, :3], jacobian = _exp_and_left_jacobian(numbers[3:])
+    pose[:3, 3] = jacobian @ numbers[:3]
     return pose
 
 
 def se3_log(pose: ArrayLike) -> Floats:
     """Return the twist (6,) of a 4x4 pose, turning by at most pi. At pi either axis may come back."""
+    # Importing SciPy's rotations takes longer than a small render.
+    from scipy.spatial.transform import Rotation
+
     matrix = rigid_matrices("pose", finite_array("pose", pose, (4, 4)))
-    rotation = matrix[:3, :3]
-    sine_axis = (rotation - rotation.T)[[2, 0, 1], [1, 2, 0]] / 2
-    cosine = (np.trace(rotation) - 1) / 2
-    angle = np.arctan2(np.linalg.norm(sine_axis), cosine)
-    if cosine > 0:
-        rotation_vector = sine_axis / np.sinc(angle / np.pi)
-    else:
-        # The sine vanishes at pi, but the symmetric part still holds the axis.
-        outer = (rotation + rotation.T) / 2 - cosine * np.eye(3)
-        axis = outer[np.argmax(np.diag(outer))]
-        rotation_vector = np.copysign(angle, axis @ sine_axis) * axis / np.linalg.norm(axis)
-    carrier = _rotation_and_carrier(rotation_vector)[1]
-    return np.concatenate([np.linalg.solve(carrier, matrix[:3, 3]), rotation_vector])
+    rotation_vector = Rotation.from_matrix(matrix[:3, :3]).as_rotvec()
+    jacobian = _exp_and_left_jacobian(rotation_vector)[1]
+    return np.concatenate([np.linalg.solve(jacobian, matrix[:3, 3]), rotation_vector])
 
 
 def _right_jacobian(twist: Floats) -> Floats:

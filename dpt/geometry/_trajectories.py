@@ -1,5 +1,7 @@
 """Views on a circle or a helix about the z axis."""
 
+from __future__ import annotations
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -8,7 +10,9 @@ from dpt.contracts import ContractError
 from dpt.geometry._views import DetectorGeometry, ParallelGeometry, View
 
 
-def _distances(parallel: bool, to_isocentre: float | None, to_detector: float | None) -> tuple[float, float]:
+def _check_distances(
+    parallel: bool, to_isocentre: float | None, to_detector: float | None
+) -> tuple[float, float]:
     if parallel:
         if to_isocentre is not None or to_detector is not None:
             raise ContractError("a parallel beam has no source; leave its distances out")
@@ -89,7 +93,7 @@ def helical_views(
         raise ContractError(
             f"angles_deg has shape {angles.shape}; one angle a view is needed, such as np.arange(360)"
         )
-    near, far = _distances(flag("parallel", parallel), source_to_isocentre_mm, source_to_detector_mm)
+    near, far = _check_distances(flag("parallel", parallel), source_to_isocentre_mm, source_to_detector_mm)
     rows, columns = checked_shape("shape", shape, ("rows", "columns"), "rays")
     pitch = positive_tuple("spacing_mm", spacing_mm, 2)
     first_pixel = finite_array("offset_mm", offset_mm, (2,)) - np.multiply(pitch, (columns - 1, rows - 1)) / 2
