@@ -133,7 +133,13 @@ def _read_in_part(kind: str, arguments: argparse.Namespace) -> Report:
 
 def _likely_kinds(arguments: argparse.Namespace) -> Sequence[str]:
     """Return what the file may hold, the likeliest first. Bare images are what the flags speak of."""
-    file_type = dpt.io.identify(arguments.file)
+    try:
+        file_type = dpt.io.identify(arguments.file)
+    except ContractError:
+        # With a geometry from elsewhere, any folder may hold projections.
+        if arguments.geometry and Path(arguments.file).is_dir():
+            return ["scan"]
+        raise
     kinds = file_type.kinds
     if "scan" in kinds and not arguments.spacing:
         # A large stack with a geometry is opened as a scan, so that it is not read whole.

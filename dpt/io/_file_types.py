@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mode
 
 from dpt.contracts import ContractError
 from dpt.io._common.formats import HDF5, PICTURES, RADIOGRAPH_TAG, TIFF, VOLUME_TAG, is_dicom
@@ -44,7 +45,7 @@ def _text_kinds(path: Path) -> list[str]:
     rows = [re.split(r"[\s,;]+", row.strip()) for row in start.split("\n") if re.match(r"\s*[-+.\d]", row)]
     if re.search(r"(?i)\b(name|structure|ITK-SnAP)\b", start):
         likeliest = "structures"
-    elif rows and len(rows[0]) == 2:
+    elif rows and mode(map(len, rows)) == 2:
         likeliest = "spectrum"
     else:
         likeliest = "pose" if len(rows) == 4 else "geometry"
@@ -109,10 +110,17 @@ def _hdf5_kinds(path: Path) -> list[str]:
 
 def _identify_folder(path: Path) -> FileType:
     """Bare images with a geometry are projections."""
+    try:
+        name = volume_format(path)
+    except ContractError:
+        # A folder of MetaImage or NRRD files holds no one volume, but they may be projections.
+        if not files_in(path, (*_GEOMETRIES, *PICTURES, ".npy")):
+            raise
+        return FileType("images", ("scan",))
     images = files_in(path, (*TIFF, *PICTURES, ".npy"))
-    name = volume_format(path)
-    if images and name == "DICOM" and not any(map(is_dicom, files_in(path))):
-        return FileType("images", ("scan", "volume"))
+    # DICOM is what `volume_format` assumes when it finds nothing else.
+    if images and name == "DICOM" and not any(one.is_dir() or is_dicom(one) for one in path.iterdir()):
+        return FileType("images", ("scan",))
     is_scan = images and files_in(path, _GEOMETRIES + _TABLES)
     return FileType(name, ("scan", "volume") if is_scan else ("volume", "scan"))
 

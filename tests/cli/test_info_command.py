@@ -101,6 +101,21 @@ def test_a_folder_of_images_is_a_scan_if_it_has_a_geometry(capsys, tmp_path):
     assert _facts(capsys, "scan")["size"] == "3 projections of 6 rows x 8 columns"
 
 
+@pytest.mark.parametrize("geometry", ["scan/views.json", "views.json"])
+def test_a_folder_of_metaimages_with_a_geometry_is_a_scan(capsys, tmp_path, geometry):
+    (tmp_path / "scan").mkdir()
+    for index in range(3):
+        sitk.WriteImage(sitk.GetImageFromArray(np.full((6, 8), 0.1 * index, "f4")), f"scan/{index}.mha")
+    save_views(ORBIT, geometry)
+    flags = () if geometry.startswith("scan") else ("--geometry", geometry)
+    assert _facts(capsys, "scan", *flags)["size"] == "3 projections of 6 rows x 8 columns"
+
+
+def test_a_calibration_that_starts_with_two_numbers_is_no_spectrum(tmp_path):
+    (tmp_path / "a.txt").write_text("image size\n6,8\n\ncamera matrix\n" + "1,0,0\n0,1,0\n0,0,1\n" * 2)
+    assert identify("a.txt").kinds[0] == "geometry"
+
+
 @pytest.mark.parametrize("name", ["a.json", "a.tfm", "a.txt", "a.npy"])
 def test_a_pose(capsys, name):
     pose = se3_exp([0, 0, 5, 0, 0, np.pi / 6])
