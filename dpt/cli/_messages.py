@@ -18,7 +18,6 @@ RENAMED = {
     "binning": "bin",
     "detector_origin_mm": "detector_origin",
     "in_front_mm": "in_front",
-    "mirror": "view",
     "scan_angles_deg": "scan_angles",
     "shape": "detector_size",
     "source_to_detector_mm": "source_to_detector",
@@ -64,7 +63,8 @@ def describe_failure(error: Exception, arguments: argparse.Namespace) -> str | N
         return "no thread can be started; set DPT_NUM_THREADS=1, or raise the process limit"
     if isinstance(error, OSError) and error.strerror:
         # dpt's own messages have their remedy already; the system's are the bare name of the fault.
-        remedy = _REMEDIES.get(error.errno or 0) if error.strerror == os.strerror(error.errno or 0) else None
+        code = error.errno or 0
+        remedy = _REMEDIES.get(code, "") if error.strerror == os.strerror(code) else ""
         cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
         return f"{cause}; {remedy}" if remedy else cause
     if isinstance(error, ContractError | NumericalError | OSError | ImportError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from dpt.cli._view_options import NAMED_VIEWS, add_geometry_options, views_from
+from dpt.cli._view_options import NAMED_VIEWS, add_geometry_options, add_mirror_option, views_from
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def add_scene_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--pose", metavar="FILE", help="moves the volume: dpt's .json, an ITK .tfm or a 4x4 matrix"
     )
+    add_mirror_option(group)
     add_geometry_options(parser)
 
 
@@ -49,7 +50,7 @@ def _frame_volume(arguments: argparse.Namespace, grid: GridSpec) -> tuple[View, 
     if arguments.angles:
         _refuse(arguments, ("--view",), "cannot be used with --angles")
     primary, mirror = (
-        (arguments.angles[0], False) if arguments.angles else NAMED_VIEWS[arguments.view or "ap"]
+        (arguments.angles[0], arguments.mirror) if arguments.angles else NAMED_VIEWS[arguments.view or "ap"]
     )
     secondary = arguments.angles[1] if arguments.angles else 0.0
     count = 1 if arguments.orbit is None else arguments.orbit
@@ -76,6 +77,8 @@ def scene_from(arguments: argparse.Namespace, grid: GridSpec) -> tuple[tuple[Vie
 
     from dpt.io import load_pose
 
+    if arguments.mirror and not arguments.angles:
+        raise ContractError("--mirror has a meaning only with --angles")
     poses = (load_pose(arguments.pose) if arguments.pose else np.eye(4)).reshape(-1, 4, 4)
     if arguments.geometry:
         _refuse(arguments, ("--view", "--orbit"), "cannot be used with --geometry, which places the views")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import warnings
+from dataclasses import replace
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
@@ -114,7 +115,16 @@ def add_radiograph_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="in place of --angles, as `dpt render` shows it; repeat it to give one for each image",
     )
+    add_mirror_option(group)
     add_image_options(parser)
+
+
+def add_mirror_option(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--mirror",
+        action="store_true",
+        help="with --angles: the image is as seen from the source, as an AP view is hung",
+    )
 
 
 def add_scan_layout_options(parser: argparse.ArgumentParser) -> None:
@@ -189,13 +199,21 @@ def load_images(
     """Return images, which may lack views."""
     from dpt.io import load_radiographs
 
-    keywords = _keywords(arguments, "source_to_isocentre_mm", "angles_deg", "pixels", "flat", "dark")
-    if view:
-        if geometry or arguments.angles:
-            raise ContractError(f"--view cannot be used with {'--geometry' if geometry else '--angles'}")
-        primary, mirror = NAMED_VIEWS[view]
-        keywords |= {"angles_deg": (primary, 0.0), "mirror": mirror}
-    return load_radiographs(paths, geometry=geometry, isocentre_mm=centre_mm, **keywords)
+    keywords = _keywords(
+        arguments, "source_to_isocentre_mm", "angles_deg", "mirror", "pixels", "flat", "dark"
+    )
+    if not view:
+        return load_radiographs(paths, geometry=geometry, isocentre_mm=centre_mm, **keywords)
+    for name in ("geometry", "angles", "mirror"):
+        if getattr(arguments, name):
+            raise ContractError(f"--view cannot be used with {flag_of(name)}")
+    primary, keywords["mirror"] = NAMED_VIEWS[view]
+    keywords["angles_deg"] = (primary, 0.0)
+    # A named view says which way round the image is, so the reader's doubt about that is dropped.
+    return [
+        replace(image, notices=tuple(notice for notice in image.notices if "`mirror`" not in notice))
+        for image in load_radiographs(paths, isocentre_mm=centre_mm, **keywords)
+    ]
 
 
 def radiographs_from(

@@ -43,6 +43,7 @@ def _depths(capsys, *flags, ct="ct.nii"):
         (("--view", "lateral"), "left"),
         (("--angles", 90, 0), "left"),
         (("--angles", -90, 0), "right"),
+        (("--angles", 90, 0, "--mirror"), "right"),
     ],
 )
 def test_a_bead_shows_where_a_radiologist_expects_it(capsys, flags, side):
@@ -257,6 +258,7 @@ def test_a_detector_inside_the_volume_is_a_notice(capsys):
         ("ct.nii -o nowhere/a.png", "does not exist"),
         ("old.npy --spacing 1", "also an input"),
         ("ct.nii --view ap --angles 0 0", "--view"),
+        ("ct.nii --mirror", "only with --angles"),
         ("ct.nii --view top", "invalid choice"),
         ("ct.nii --angles nan 0", "finite"),
         ("ct.nii --orbit 0", "--orbit"),

@@ -31,7 +31,18 @@ def folder(tmp_path, monkeypatch):
 def test_every_flag_that_a_message_names_exists():
     adders = (options.add_geometry_options, options.add_radiograph_options, options.add_scan_options)
     known = {name for add in adders for name in vars(parsed(add))}
-    assert known == {*RENAMED.values(), "geometry", "layout", "pixels", "flat", "dark", "axis", "every"}
+    assert known == {
+        *RENAMED.values(),
+        "view",
+        "mirror",
+        "geometry",
+        "layout",
+        "pixels",
+        "flat",
+        "dark",
+        "axis",
+        "every",
+    }
 
 
 def test_flags_complete_an_rtk_file(folder):
@@ -89,6 +100,10 @@ def test_named_views_place_plain_images_as_render_does():
     )
     ap = carm_view(180, shape=(5, 8), spacing_mm=(0.5, 0.75), mirror=True)
     assert_same_rays([image.views[0] for image in images], [VIEWS[1], ap])
+    by_angles = parsed(
+        options.add_radiograph_options, words.replace("--view lateral --view AP", "--angles 180 0 --mirror")
+    )
+    assert_same_rays(options.load_images(by_angles, ["0.npy"], None, None)[0].views, [ap])
     with pytest.raises(ContractError, match="--view cannot be used with --angles"):
         options.radiographs_from(parsed(options.add_radiograph_options, "--view ap --angles 0 0"), ["0.npy"])
 
