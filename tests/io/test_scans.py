@@ -2,8 +2,8 @@ import h5py
 import numpy as np
 import pytest
 import SimpleITK as sitk
-import tifffile
 from scipy.io import savemat
+from support.scan_files import ANGLES, CONE, COUNTS, DARK, DEPTHS, FLAT, VIEWS, write_exchange, write_folder
 from support.views import NIKON, RTK, as_text, assert_same_rays, write_radiograph
 
 from dpt.contracts import ContractError
@@ -12,34 +12,6 @@ from dpt.io import load_scan, save_radiograph, save_views
 
 # Most tests read the notices from the result.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-ANGLES = 30.0 * np.arange(12)
-CONE = {"source_to_isocentre_mm": 200, "source_to_detector_mm": 500}
-VIEWS = circular_views(ANGLES, shape=(5, 8), spacing_mm=(0.5, 0.25), **CONE)
-# Linear across the detector, so that the mean of a pixel's neighbours is its own value.
-DEPTHS = np.tensordot((0.1, 0.02, 0.03), np.indices((12, 5, 8)), 1)
-DARK = 100 + np.arange(40.0).reshape(5, 8)
-FLAT = DARK + np.random.default_rng(0).uniform(40000, 50000, (5, 8))
-COUNTS = DARK + (FLAT - DARK) * np.exp(-DEPTHS)
-
-
-def write_folder(folder, images=COUNTS, name="{}.tif"):
-    folder.mkdir(exist_ok=True)
-    for number, image in enumerate(images, 1):
-        tifffile.imwrite(folder / name.format(number), np.rint(image).astype(np.uint16))
-    return folder
-
-
-def write_exchange(path, theta=ANGLES, attributes=(), **images):
-    with h5py.File(path, "w") as file:
-        for name, values in (
-            {"data": COUNTS, "data_white": [FLAT] * 2, "data_dark": [DARK]} | images
-        ).items():
-            file[f"exchange/{name}"] = values
-        file["exchange/theta"] = theta
-        for name, key, value in attributes:
-            file[f"exchange/{name}"].attrs[key] = value
-    return path
 
 
 @pytest.mark.parametrize(
@@ -64,6 +36,34 @@ def test_a_folder_is_ordered_by_number_and_corrected_by_its_fields(tmp_path, pro
     np.testing.assert_allclose(scan.depths, DEPTHS, atol=1e-4)
     np.testing.assert_allclose(scan.counts, COUNTS - DARK, atol=0.51)
     np.testing.assert_allclose(scan.open_beam, FLAT - DARK, atol=0.51)
+
+
+def test_notices_reach_python_users_as_warnings_at_their_own_line(tmp_path):
+    with pytest.warns(UserWarning, match=r"scan\.h5: the file gives no pixel size") as caught:
+        load_scan(write_exchange(tmp_path / "scan.h5"))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_flat_and_dark_may_be_folders_anywhere(tmp_path):
+    save_views(VIEWS, write_folder(tmp_path / "scan") / "views.json")
+    flats = write_folder(tmp_path / "monday", [FLAT - 500, FLAT + 500])
+    darks = write_folder(tmp_path / "scan" / "off", [DARK])
+    np.testing.assert_allclose(load_scan(tmp_path / "scan", flat=flats, dark=darks).depths, DEPTHS, atol=1e-4)
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(ContractError, match="empty: it holds no images"):
+        load_scan(tmp_path / "scan", flat=tmp_path / "empty")
+
+
+def test_a_samples_name_does_not_hide_its_fields(tmp_path):
+    save_views(VIEWS, write_folder(tmp_path, name="dark chocolate_{}.tif") / "views.json")
+    write_folder(write_folder(tmp_path, [FLAT], "dark chocolate_flat.tif"), [DARK], "dark.tif")
+    np.testing.assert_allclose(load_scan(tmp_path).depths, DEPTHS, atol=1e-4)
+
+
+def test_fields_that_are_not_used_are_not_announced(tmp_path):
+    save_views(VIEWS, write_folder(write_folder(tmp_path), [FLAT], "flat.tif") / "views.json")
+    assert load_scan(tmp_path).notices == ("the flat field is flat.tif",)
+    assert load_scan(tmp_path, flat=50000).notices == load_scan(tmp_path, pixels="depth").notices == ()
 
 
 def test_a_stray_picture_is_left_out_by_name(tmp_path):

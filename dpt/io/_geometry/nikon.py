@@ -125,7 +125,7 @@ def _find_alignment(path: Path, settings: NikonSettings, notices: list[str]) -> 
     if settings.number("AutomaticCentreOfRotation", 0):
         notices.append(
             "its centre of rotation is 0 and was left to be found (AutomaticCentreOfRotation), so edges may "
-            "be doubled; find the axis from the images, with dpt.find_axis or 'dpt reconstruct --find-axis'"
+            "be doubled; find the axis from the images, with `find_axis`"
         )
     return settings
 

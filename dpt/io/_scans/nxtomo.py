@@ -180,7 +180,7 @@ def _name_unused_geometry(entry: h5py.Group, detector: h5py.Group, keys: Floats,
         if (position := read_numbers(detector, name)).any():
             notices.append(
                 f"its {name}, {position[0]:g}, was not applied; give the axis's distance from the middle "
-                "column as `axis_offset_pixels`, or find the axis from the images"
+                "column as `axis_offset_pixels`, or use `find_axis`"
             )
 
 
@@ -197,7 +197,7 @@ def _name_unused_values(entry: h5py.Group, detector: h5py.Group, keys: Floats, n
         if name in detector and not read_numbers(detector, f"{name}_applied").any():
             notices.append(f"{detector.name}/{name} was not applied")
     if left_out := np.count_nonzero(~np.isin(keys, (_PROJECTION, _FLAT, _DARK))):
-        notices.append(f"{left_out} images that are marked as invalid or for alignment were left out")
+        notices.append(f"the images that are marked as invalid or for alignment were left out ({left_out})")
 
 
 def read_nxtomo(

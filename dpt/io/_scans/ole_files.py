@@ -38,7 +38,11 @@ class CompoundFile:
     def __init__(self, path: Path) -> None:
         if not olefile.isOleFile(str(path)):
             raise ContractError("it is not an OLE compound file, as Zeiss's files are; is it damaged?")
-        self._path, self._file = path, _OleFile(str(path))
+        self._path = path
+        try:
+            self._file = _OleFile(str(path))
+        except olefile.olefile.OleFileError as error:
+            raise ContractError(f"it is truncated or damaged ({error})") from error
         self._entries: dict[str, Any] = {}
         self._list_streams("", self._file.root)
         self._next_sectors = np.frombuffer(self._file.fat, np.uint32)

@@ -20,7 +20,6 @@ from dpt.io._scans.scan_folders import GEOMETRY_SUFFIXES, list_candidates, read_
 from dpt.io._scans.sinogram_files import read_mat, read_npz
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan, move_detector, place_on_circle
 
-_ZEISS = (".txrm", ".xrm")
 
 
 def _read_hdf5(path: Path, request: ScanRequest) -> StoredScan:
@@ -132,19 +131,11 @@ def align_axis(views: tuple[View, ...], offset_pixels: float, roll_deg: float) -
     return tuple(move_detector(view, turn, (-offset_pixels, 0)) for view in views)
 
 
-def average_reference(name: str, given: ReferenceImages) -> NDArray | None:
-    """Return the caller's flat or dark field as one number or one image."""
-    if not isinstance(given, str | os.PathLike):
-        images = read_reference(name, given)
-        if images is None or images.ndim < 3:
-            return images
-        return images.reshape(-1, *images.shape[-2:]).mean(axis=0, dtype=np.float64)
-    path = existing_path(given)
-    with reading(path, f"a {name} field"):
-        if suffix(path) in _ZEISS:
-            from dpt.io._scans.zeiss import average_xrm
+def read_given_reference(name: str, given: ReferenceImages) -> NDArray | None:
+    """Return the caller's flat or dark field as one number or one image. It may be in Zeiss's format too."""
+    if isinstance(given, str | os.PathLike) and suffix(given) in (".txrm", ".xrm"):
+        from dpt.io._scans.zeiss import average_xrm
 
-            return average_xrm(path)
-        if not (files := list_images(path) if path.is_dir() else [path]):
-            raise ContractError(f"it holds no images; give `{name}` as a folder of them, a file or a number")
-        return average_files(files)
+        with reading(given, f"a {name} field"):
+            return average_xrm(existing_path(given))
+    return read_reference(name, given)

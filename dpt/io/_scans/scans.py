@@ -24,7 +24,7 @@ from dpt.io._images.image_stacks import ImageStack, Indices, stack_array
 from dpt.io._images.radiographs import ReferenceImages
 from dpt.io._scans.row_cache import cache_rows
 from dpt.io._scans.scan_arrays import ScanArray
-from dpt.io._scans.scan_sources import align_axis, average_reference, find_views, read_source
+from dpt.io._scans.scan_sources import align_axis, read_given_reference, find_views, read_source
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan
 
 # Opening a scan reads about this much of it, to find the open beam's level and the pixels that never count.
@@ -170,7 +170,7 @@ def _open_scan(
             as_stored=pixels is not None,
             other_inputs=tuple(Path(given) for given in (flat, dark) if isinstance(given, str | os.PathLike)),
         )
-        references = [average_reference("flat", flat), average_reference("dark", dark)]
+        references = [read_given_reference("flat", flat), read_given_reference("dark", dark)]
         with reading(source, "a scan"):
             scan, view_notices = read_source(source, request), list[str]()
             views = align_axis(find_views(scan, request, view_notices)[::every], offset, roll)
