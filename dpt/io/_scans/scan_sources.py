@@ -14,12 +14,11 @@ from dpt.geometry import View
 from dpt.io._common.formats import HDF5
 from dpt.io._common.geometry_options import MissingArgumentError, quote_names
 from dpt.io._common.reading import existing_path, files_in, reading, suffix
-from dpt.io._images.image_headers import average_files, list_images, open_images
+from dpt.io._images.image_headers import open_images
 from dpt.io._images.radiographs import ReferenceImages, read_reference, resolve_views
 from dpt.io._scans.scan_folders import GEOMETRY_SUFFIXES, list_candidates, read_folder
 from dpt.io._scans.sinogram_files import read_mat, read_npz
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan, move_detector, place_on_circle
-
 
 
 def _read_hdf5(path: Path, request: ScanRequest) -> StoredScan:

@@ -24,7 +24,7 @@ from dpt.io._images.image_stacks import ImageStack, Indices, stack_array
 from dpt.io._images.radiographs import ReferenceImages
 from dpt.io._scans.row_cache import cache_rows
 from dpt.io._scans.scan_arrays import ScanArray
-from dpt.io._scans.scan_sources import align_axis, read_given_reference, find_views, read_source
+from dpt.io._scans.scan_sources import align_axis, find_views, read_given_reference, read_source
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan
 
 # Opening a scan reads about this much of it, to find the open beam's level and the pixels that never count.
