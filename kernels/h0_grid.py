@@ -16,8 +16,7 @@ from dpt.kernels.h0_keys import BITS, level_key
 from dpt.kernels.simd import simd_options
 
 FACES = sum(1 << bit for bit in (4, 10, 12, 14, 16, 22))
-_CENTRE = 1 << 13
-FULL = (1 << 27) - 1 - _CENTRE
+FULL = (1 << 27) - 1 - (1 << 13)
 # The link of a minimum that has met no older one.
 UNLINKED = -1
 DESCENT_JOB = 1 << 15
@@ -44,12 +43,6 @@ def _spread_y(mask: int) -> int:
 @wp.func
 def _spread_z(mask: int) -> int:
     return mask | ((mask & ~_HIGH_Z) << 9) | (mask >> 9)
-
-
-@wp.func
-def _outside(place: int, size: int, low: int, high: int) -> int:
-    """Return the mask of the neighbours that lie beyond the grid along one axis."""
-    return wp.where(place == 0, low, 0) | wp.where(place == size - 1, high, 0)
 
 
 @wp.func
@@ -134,21 +127,18 @@ def descent_kernel(dtype: type) -> wp.Kernel:
         oldest = voxel
         oldest_key = own
         oldest_bit = int(0)
-        inside = FULL & ~_outside(x, size[0], _LOW_X, _HIGH_X)
-        inside = inside & ~_outside(y, size[1], _LOW_Y, _HIGH_Y) & ~_outside(z, size[2], _LOW_Z, _HIGH_Z)
-        # Loops with fixed bounds are unrolled, which makes each neighbour's bit and step a constant.
-        for dz in range(3):
-            for k in range(9):
-                bit = wp.static(1 << (9 * dz + k))
-                if (inside & bit) != 0:
-                    other = voxel + ((dz - 1) * size[1] + k // 3 - 1) * size[0] + k % 3 - 1
+        for dz in range(wp.max(-1, -z), wp.min(2, size[2] - z)):
+            for dy in range(wp.max(-1, -y), wp.min(2, size[1] - y)):
+                for dx in range(wp.max(-1, -x), wp.min(2, size[0] - x)):
+                    other = voxel + (dz * size[1] + dy) * size[0] + dx
                     key = level_key(values[other]) * bits(sign)
-                    if key < own or (key == own and bit < _CENTRE):
-                        older = older | bit
-                        if (bit & adjacent) != 0 and (oldest_bit == 0 or key < oldest_key):
-                            oldest = other
-                            oldest_key = key
-                            oldest_bit = bit
+                    bit = wp.where(key < own or (key == own and other < voxel), 1, 0)
+                    bit = bit << (9 * dz + 3 * dy + dx + 13)
+                    older = older | bit
+                    if (bit & adjacent) != 0 and (oldest_bit == 0 or key < oldest_key):
+                        oldest = other
+                        oldest_key = key
+                        oldest_bit = bit
         # Older neighbours that are joined to the oldest within the neighbourhood bring nothing new.
         apart = older & ~_flood(oldest_bit, older, adjacent)
         out_apart[voxel] = wp.where((apart & adjacent) != 0, apart, 0)
