@@ -112,9 +112,9 @@ def test_a_list_of_angles_counts_where_it_is_not_even(tmp_path, write):
     even = load_scan(write_nikon(tmp_path)).views
     write(tmp_path, 30.0 * np.arange(13) + 0.002)
     assert (load_scan(tmp_path).views, load_scan(tmp_path).notices) == (even, ())
-    order = np.arange(12) * 5 % 12
-    write(tmp_path, 30.0 * order)
-    assert_same_rays(load_scan(tmp_path).views, [even[index] for index in order])
+    for order in (np.arange(12) * 5 % 12, np.array([0, 5, 1, 4, 2, 3, 8, 7, 11, 6, 10, 9])):
+        write(tmp_path, 30.0 * order)
+        assert_same_rays(load_scan(tmp_path).views, [even[index] for index in order])
     write(tmp_path, order[:5])
     assert "lists 5 angles for 12 projections" in load_scan(tmp_path).notices[0]
 

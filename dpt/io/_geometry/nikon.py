@@ -151,8 +151,11 @@ def _read_angles(path: Path, settings: NikonSettings, notices: list[str]) -> Flo
             notices.append(f"{file.name} lists {len(listed)} angles for {count} projections; it was not used")
             continue
         # The two kinds of list differ in their zero and their sign, so those are taken from the settings.
+        # A list that jumps back and forth shows no direction; TIGRE reverses only an .ang.
         measured = np.unwrap(listed[:count] - listed[0], period=360)
-        if step * np.diff(measured).sum() < 0:
+        steady = step and 2 * abs(measured[-1]) > np.abs(np.diff(measured)).sum()
+        backwards = np.sin(np.radians(step)) * measured[-1] < 0 if steady else file.suffix.lower() == ".ang"
+        if backwards:
             measured = -measured
         if (error := np.abs((measured - turned + 180) % 360 - 180).max()) > min(0.25 * abs(step), 0.05):
             notices.append(

@@ -31,6 +31,7 @@ class ImageStack:
             returns (indices, rows, columns). The caller must not write to the result.
         reads_whole_images: Whether one row of an image costs as much as all of them.
         images_per_chunk: How many images are stored together, and so are best read together.
+        in_memory: Whether the images are held in memory after all.
     """
 
     shape: tuple[int, ...]
@@ -38,6 +39,7 @@ class ImageStack:
     read: Callable[[Indices, slice], NDArray]
     reads_whole_images: bool = False
     images_per_chunk: int = 1
+    in_memory: bool = False
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -91,7 +93,7 @@ def stack_array(values: NDArray) -> ImageStack:
     if isinstance(values, np.memmap) and values.flags.c_contiguous and values.filename:
         offsets = values.offset + values[0].nbytes * np.arange(len(values))
         return stack_raw_images(Path(values.filename), offsets.tolist(), values.shape[1:], values.dtype)
-    return ImageStack(values.shape, values.dtype, lambda indices, rows: values[indices, rows])
+    return ImageStack(values.shape, values.dtype, lambda indices, rows: values[indices, rows], in_memory=True)
 
 
 def read_exactly(file: BufferedIOBase, offset: int, target: NDArray) -> None:

@@ -147,6 +147,7 @@ def _open_scan(
     axis_roll_deg: float,
     binning: int,
     every: int,
+    on_demand: bool,
     **geometry_options: object,
 ) -> OpenScan:
     if pixels is not None:
@@ -180,9 +181,15 @@ def _open_scan(
                     if references[place] is None:
                         references[place] = read(notices)
 
+            stored_bytes = math.prod(stack.shape) * stack.dtype.itemsize
+            if on_demand and stack.in_memory and stored_bytes > 4 * _SAMPLED_BYTES:
+                notices.append(
+                    f"it cannot be read by rows, so its {stored_bytes / 1e9:.2g} GB are held in memory; to "
+                    "avoid that, save it uncompressed, as TIFF, MetaImage or a C-ordered .npy"
+                )
             if request.horizontal:
                 stack, references = stack.transpose(), [None if one is None else one.T for one in references]
-            if stack.reads_whole_images and math.prod(stack.shape) * stack.dtype.itemsize <= _SAMPLED_BYTES:
+            if stack.reads_whole_images and stored_bytes <= _SAMPLED_BYTES:
                 # The sample would decode all of them anyway.
                 stack = stack_array(stack.read_all())
             rows, columns = stack.shape[1:]
@@ -224,7 +231,7 @@ def open_scan(
 
     Every file's header is checked now, and a few projections are read. Notices are also given as warnings.
     """
-    scan = _open_scan(**locals())
+    scan = _open_scan(**locals(), on_demand=True)
     warn_of(path, scan.notices)
     return scan
 
@@ -279,7 +286,7 @@ def load_scan(
             that are left over at the far edges are dropped.
         every: Use every Nth view, from the first.
     """
-    with _open_scan(**locals()) as scan, reading(path, "a scan"):
+    with _open_scan(**locals(), on_demand=False) as scan, reading(path, "a scan"):
         loaded = scan.load()
     warn_of(path, loaded.notices)
     return loaded
