@@ -9,12 +9,13 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
+from dpt._runtime.buffers import allocate
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.voxels import as_stored, make_voxel_map
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.geometry._placement import poses_for_views, warn_of_misses
+from dpt.geometry._placement import poses_for_views, warn_of_cut, warn_of_misses
 from dpt.geometry._views import as_views
 from dpt.projection import ProjectionSpec
 from dpt.projection._batches import Callback, VolumeProjector, split_into_batches
@@ -66,17 +67,15 @@ def render(
     )
     units = working_units(volume)
     values = as_stored(volume.values)
-    if units == "hu":
-        mapping = make_voxel_map(1000, _WATER_PER_MM / 1000, 0)
-    else:
-        mapping = None if values.dtype == np.float32 else make_voxel_map()
-    refuse = partial(_require_finite_attenuation, Volume(values, volume.grid, units))
-    projector = VolumeProjector(values, refuse)
+    mapping = make_voxel_map(1000, _WATER_PER_MM / 1000, 0) if units == "hu" else make_voxel_map()
+    in_units = Volume(values, volume.grid, units)
+    projector = VolumeProjector(values, partial(_require_finite_attenuation, in_units))
     device = resolve_device(device, backend=backend)
     depths = np.empty((len(listed), *listed[0].shape), np.float32)
     for batch in split_into_batches(volume.grid, listed, poses, spec, device, backend, callback):
-        out = wp.empty(batch.workspace.rays, dtype=wp.float32, device=device)
+        out = allocate(batch.workspace.rays, wp.float32, device)
         projector.project(batch, mapping, out)
         depths[batch.views] = out.numpy().reshape(-1, *listed[0].shape)
     warn_of_misses(volume.grid, listed, poses, ~depths.any(axis=(1, 2)))
+    warn_of_cut(in_units, listed, poses)
     return depths[0] if isinstance(views, View) else depths

@@ -142,7 +142,7 @@ def noisy_ct(dtype, shape=(19, 35, 43)):
 
 
 def around(shape=(9, 14), pitch=4.0):
-    angles = [(3, 2), (44, -9), (93, 5), (200, 80), (315, 36)]
+    angles = [(20, 0), (100, 0), (3, 2), (44, -9), (93, 5), (200, 80), (315, 36)]
     return [carm_view(*pair, shape=shape, spacing_mm=(pitch, pitch)) for pair in angles]
 
 
@@ -158,7 +158,7 @@ def test_hu_give_the_image_of_their_attenuation(backend, device, dtype):
 @pytest.mark.parametrize("integration", ["joseph", "midpoint"])
 @pytest.mark.parametrize("dtype", [np.int16, np.float32])
 @pytest.mark.parametrize("units", ["hu", "per_mm"])
-@pytest.mark.parametrize(("shape", "pixels"), [((19, 35, 43), 50), ((40, 3, 5), 50), ((90, 80, 70), 3)])
+@pytest.mark.parametrize(("shape", "pixels"), [((19, 35, 43), 48), ((40, 3, 5), 50), ((90, 80, 70), 3)])
 def test_stored_values_are_read_alike_by_dense_and_sparse_rays(shape, pixels, units, dtype, integration):
     ct = noisy_ct(dtype, shape)
     stored, views = dpt.Volume(ct.values, ct.grid, units), around((pixels, pixels), 70 / pixels)
@@ -186,7 +186,7 @@ def test_a_volume_changed_in_place_is_read_and_checked_anew(backend, device):
 
 def test_batches_change_nothing_and_are_reported(monkeypatch):
     ct, views = noisy_ct(np.int16), around()
-    poses = [se3_exp((shift, 0, 0, 0, 0, 0)) for shift in (0, 3, 900, 5, 900)]
+    poses = [se3_exp((0, 0, shift, 0, 0, 0)) for shift in (0, 3, 900, 5, 900, 1, 2)]
     calls, stacks = [], []
     for rays in (_batches.RAYS_PER_BATCH, 2 * views[0].pixels):
         monkeypatch.setattr(_batches, "RAYS_PER_BATCH", rays)
@@ -194,7 +194,7 @@ def test_batches_change_nothing_and_are_reported(monkeypatch):
             stacks.append(dpt.render(ct, views, poses, callback=lambda *call: calls.append(call)))
         assert len(caught) == 1
     np.testing.assert_array_equal(*stacks)
-    assert calls == [(5, 5), (2, 5), (4, 5), (5, 5)]
+    assert calls == [(7, 7), (2, 7), (4, 7), (6, 7), (7, 7)]
 
 
 def test_a_repeated_call_prepares_nothing(monkeypatch):
@@ -209,3 +209,8 @@ def test_threads_that_render_the_same_views_do_not_disturb_each_other():
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(partial(dpt.render, ct, views), poses))
     np.testing.assert_array_equal(together, [dpt.render(ct, views, pose) for pose in poses])
+
+
+def test_a_detector_through_the_object_is_named():
+    with pytest.warns(UserWarning, match="cuts the object"):
+        dpt.render(block(), _facing(-800, 0, pitch=4.0))

@@ -84,6 +84,6 @@ class StoredVolume:
 
     def convert(self, mapping: VoxelMap, out: wp.array, run: Launcher) -> bool:
         """Write the mapped values to flat FP32. Returns whether all the stored ones are finite."""
-        status = wp.zeros(1, dtype=wp.int32, device=run.device)
+        status = run.zeros(1, wp.int32)
         self._convert(run, self.array, mapping, out, status)
-        return self.array.dtype is wp.int16 or not status.numpy()[0]
+        return self.array.dtype is wp.int16 or not run.download(status)[0]

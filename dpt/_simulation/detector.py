@@ -7,8 +7,7 @@ import warp as wp
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt._runtime.buffers import to_device
-from dpt._runtime.launcher import Launcher
+from dpt._runtime.buffers import allocate, to_device
 from dpt._simulation.blur import blur
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -28,7 +27,7 @@ def _sum_energy_powers(paths: wp.array, photons: Floats, power: int, counter: Sp
     weights = photons * np.array(counter.spec.energies_kev) ** power
     if weights.sum() > np.finfo(np.float32).max:
         raise ContractError(f"the spectrum has {photons.sum():g} photons, too many for an FP32 signal")
-    sums = wp.empty(counter.pixels, dtype=wp.float32, device=counter.device)
+    sums = allocate(counter.pixels, wp.float32, counter.device)
     expected_signal(paths, _upload(weights, counter.device), workspace=counter, out_signal=sums)
     return sums
 
@@ -65,8 +64,8 @@ def record(
 
     if key is None:
         return download_and_blur(_sum_energy_powers(paths, photons, int(detector == "integrating"), counter))
-    drawn = wp.empty(counter.pixels, dtype=wp.float32, device=device)
-    run = Launcher(device)
+    drawn = allocate(counter.pixels, wp.float32, device)
+    run = counter._run
     if detector == "counting":
         # A displaced photon still counts once, so the counts stay whole and independent.
         means = _upload(download_and_blur(_sum_energy_powers(paths, photons, 0, counter)), device)

@@ -10,6 +10,7 @@ import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, finite_number, whole_number
+from dpt._runtime.buffers import allocate
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.reuse import borrow
 from dpt._simulation.detector import make_noise_key, record
@@ -17,7 +18,7 @@ from dpt._spectrum import Spectrum, detector_response
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.geometry._placement import poses_for_views, warn_of_misses
+from dpt.geometry._placement import poses_for_views, warn_of_cut, warn_of_misses
 from dpt.geometry._views import as_views
 from dpt.kernels.densities import VoxelMap
 from dpt.projection import ProjectionSpec
@@ -30,7 +31,7 @@ from dpt.volumes import Volume
 def _project_materials(densities: Sequence[tuple[VolumeProjector, VoxelMap]], batch: Batch) -> wp.array:
     """Return the batch's paths in mm g/cm^3, material after material."""
     rays = batch.workspace.rays
-    paths = wp.empty(len(densities) * rays, dtype=wp.float32, device=batch.workspace.device)
+    paths = allocate(len(densities) * rays, wp.float32, batch.workspace.device)
     for index, (projector, mapping) in enumerate(densities):
         projector.project(batch, mapping, paths[index * rays : (index + 1) * rays])
     batch.workspace.check_status()
@@ -117,4 +118,5 @@ def simulate(
                 paths, photons, listed[batch.views], counter, detector=detector, key=key, blur_mm=blur_mm
             )
     warn_of_misses(volume.grid, listed, poses, blank)
+    warn_of_cut(Volume(volume.values, volume.grid, "hu"), listed, poses)
     return images[0] if isinstance(views, View) else images

@@ -10,14 +10,15 @@ import warp as wp
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt._runtime.buffers import to_device
+from dpt._runtime.buffers import allocate, flat, to_device
 from dpt._runtime.reuse import borrow
-from dpt._runtime.voxels import StoredVolume
+from dpt._runtime.voxels import StoredVolume, make_voxel_map
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View, pack_pose
 from dpt.kernels.densities import VoxelMap
 from dpt.projection._operators import project_optical_depth
+from dpt.projection._simd_engine import SimdEngine
 from dpt.projection._spec import ProjectionSpec
 from dpt.projection._workspace import ProjectionWorkspace, prepare_projection
 from dpt.volumes import GridSpec
@@ -76,17 +77,18 @@ class VolumeProjector:
         self._field: wp.array | None = None
         self._field_mapping: VoxelMap | None = None
 
-    def project(self, batch: Batch, mapping: VoxelMap | None, out: wp.array) -> None:
-        """Write the projection of the mapped values. Without a mapping, the values must be FP32."""
+    def project(self, batch: Batch, mapping: VoxelMap, out: wp.array) -> None:
+        """Write the projection of the mapped values. Faults wait in the status of the workspace."""
         workspace = batch.workspace
         if self._stored is None:
             self._stored = StoredVolume(self._values, workspace.device, workspace.backend)
-        if mapping is None:
+        if isinstance(workspace._engine, SimdEngine):
             self._check(self._stored.array, workspace)
-            field = self._stored.array
+            status = workspace._status(validate=False)
+            workspace._engine.project_stored(self._stored.array, mapping, flat(batch.pose), out, status)
         else:
             field = self._convert(self._stored, mapping, workspace)
-        project_optical_depth(field, batch.pose, workspace=workspace, out_L=out, validate=False)
+            project_optical_depth(field, batch.pose, workspace=workspace, out_L=out, validate=False)
 
     def _check(self, array: wp.array, workspace: ProjectionWorkspace) -> None:
         if self._checked or array.dtype is wp.int16:
@@ -99,8 +101,11 @@ class VolumeProjector:
 
     def _convert(self, stored: StoredVolume, mapping: VoxelMap, workspace: ProjectionWorkspace) -> wp.array:
         """One buffer holds the field of each mapping in turn."""
+        if mapping is make_voxel_map() and stored.array.dtype is wp.float32:
+            self._check(stored.array, workspace)
+            return stored.array
         if self._field is None:
-            self._field = wp.empty(stored.array.size, dtype=wp.float32, device=workspace.device)
+            self._field = allocate(stored.array.size, wp.float32, workspace.device)
         if mapping is not self._field_mapping:
             if not stored.convert(mapping, self._field, workspace._run):
                 self._refuse()

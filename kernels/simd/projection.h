@@ -2,7 +2,7 @@
 
 namespace dpt {
 
-// One number a ray, in whichever of the two precisions was given.
+// One number per ray, in whichever of the two precisions was given.
 struct RayValues {
     float* single;
     double* wide;
@@ -21,7 +21,7 @@ struct RayValues {
     // Returns whether all that was stored is finite.
     template <int N>
     DPT_INLINE bool write_depths(const Pixels<N>& pixels, const Chords<N>& chords, Vec<double, N> integral) const {
-        const Vec<double, N> depth = integral * chords.mm_per_step + chords.poison;
+        const Vec<double, N> depth = integral * chords.mm_per_step + chords.zero_or_nan;
         for (int lane = 0; lane < N; ++lane) {
             if (!chords.owned[lane]) continue;
             if (single) single[pixels.ray[lane]] = float(depth[lane]);
@@ -44,7 +44,7 @@ struct DepthClient {
     }
 };
 
-// Sums the twelve partials, or with a `jacobian` writes six local derivatives a ray, and the depths if given.
+// Sums the twelve partials, or with a `jacobian` writes six local derivatives per ray, and the depths if given.
 template <int N> struct PoseClient {
     using D = Vec<double, N>;
     const Scene& scene;
@@ -63,7 +63,7 @@ template <int N> struct PoseClient {
                         const Integral<D>& sum) {
         const RayGradient<N> gradient(scene, axes, chords, sum);
         const D seed = seeds.read(pixels);
-        const auto counts = chords.owned & (seed != 0) & (chords.hit | (chords.poison != 0));
+        const auto counts = chords.owned & (seed != 0) & (chords.hit | (chords.zero_or_nan != 0));
         D start[3], direction[3], by_start[3], by_direction[3], by_translation[3] = {};
         for (int i = 0; i < 3; ++i) {
             start[i] = beam.world_start[i](pixels.row, pixels.column);
@@ -110,7 +110,7 @@ struct VolumeClient {
     template <int N, class D, class R>
     DPT_INLINE void begin(const Pixels<N>& pixels, Chords<N>& chords, D weight, Scatter<R>& action) {
         const D seed = seeds.read(pixels);
-        finite &= all(chords.poison == 0);
+        finite &= all(chords.zero_or_nan == 0);
         chords.hit &= seed != 0;
         chords.length = chords.hit ? chords.length : D(0);
         action.seed = convert<R>(chords.hit ? seed * weight : D(0));
@@ -118,6 +118,11 @@ struct VolumeClient {
 
     template <class... Unused> DPT_INLINE void end(const Unused&...) {}
 };
+
+// Ctrl-C sets the ticket beyond any job's number.
+DPT_INLINE bool is_cancelled(const wp::array_t<wp::int64>& ticket) {
+    return __atomic_load_n(ticket.data, __ATOMIC_RELAXED) >= i64(1) << 61;
+}
 
 // Neighbouring tiles share voxels, so a thread takes them in runs, which shrink so that all end together.
 template <class Work>
@@ -128,25 +133,27 @@ DPT_INLINE void each_tile(const wp::array_t<wp::int64>& ticket, const Scene& sce
             1 + (count - lesser(i64(__atomic_load_n(ticket.data, __ATOMIC_RELAXED)), count)) / (4 * workers);
         const i64 first = __atomic_fetch_add(ticket.data, run, __ATOMIC_RELAXED);
         if (first >= count) return;
-        for (i64 job = first; job < lesser(first + run, count); ++job) work(tiling(scene, job));
+        for (i64 job = first; job < lesser(first + run, count) && !is_cancelled(ticket); ++job)
+            work(tiling(scene, job));
     }
 }
 
 // Each of these returns whether all was finite.
 
 template <class Rule, class R>
-bool project_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, const float* mu, RayValues depths) {
-    Traversal<Rule, Gather<R, false>> traversal(scene, mu);
+bool project_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, wp::vec2i tile_shape,
+                   const Voxels& voxels, RayValues depths) {
+    Traversal<Rule, Gather<R, false>, Voxels> traversal(scene, voxels);
     DepthClient client{depths};
-    each_tile(ticket, scene, Tiling(scene), [&](const Tile& tile) { traversal.run(tile, client); });
+    each_tile(ticket, scene, Tiling(scene, tile_shape), [&](const Tile& tile) { traversal.run(tile, client); });
     return client.finite;
 }
 
 template <class Rule, class R>
-bool differentiate_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, const float* mu, RayValues seeds,
-                         RayValues depths, double* jacobian, double* partials) {
-    Traversal<Rule, Gather<R, true>> traversal(scene, mu);
-    const Tiling tiling(scene);
+bool differentiate_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, wp::vec2i tile_shape,
+                         const float* mu, RayValues seeds, RayValues depths, double* jacobian, double* partials) {
+    Traversal<Rule, Gather<R, true>, Voxels> traversal(scene, Voxels(mu));
+    const Tiling tiling(scene, tile_shape);
     bool finite = true;
     each_tile(ticket, scene, tiling, [&](const Tile& tile) {
         PoseClient<LANES<R>> client{scene, seeds, depths, jacobian};
@@ -164,11 +171,11 @@ bool differentiate_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scen
 
 // Threads would race if they shared voxels, so each job owns a run of slabs along `major` and takes every
 // tile through them.
-template <class Rule, class R>
-bool scatter_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, RayValues seeds, int major, int jobs,
-                   float* out_mu) {
-    Traversal<Rule, Scatter<R>> traversal(scene, out_mu);
-    const Tiling tiling(scene);
+template <class Rule, class R, class Sum>
+bool scatter_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, wp::vec2i tile_shape, RayValues seeds,
+                   int major, int jobs, Sum* out_mu) {
+    Traversal<Rule, Scatter<R>, Sum*> traversal(scene, out_mu);
+    const Tiling tiling(scene, tile_shape);
     const i64 size = scene.size[major], slabs = (size - 1 - Rule::FIRST) / Rule::THICKNESS + 1;
     const auto boundary = [&](i64 job) {
         return int(clamp(Rule::FIRST + slabs * job / jobs * Rule::THICKNESS, i64(0), size));
@@ -177,7 +184,7 @@ bool scatter_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, Ray
     for (i64 job; (job = take_job(ticket)) < jobs;) {
         const Owned owned = {boundary(job), boundary(job + 1) - 1};
         if (owned.low > owned.high) continue;
-        for (i64 number = 0; number < tiling.count(); ++number) {
+        for (i64 number = 0; number < tiling.count() && !is_cancelled(ticket); ++number) {
             const Tile tile = tiling(scene, number);
             traversal.run(Beam(scene, tile.view), tile, major, owned, client);
         }

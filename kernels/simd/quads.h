@@ -29,7 +29,7 @@ template <class T, int N, int... I> DPT_INLINE Quad<Vec<T, N>> transpose(const Q
 // The fours of lanes `lane`, `lane + 4`, ... side by side.
 template <int N, class Address> DPT_INLINE Vec<float, N> every_fourth(Address address, int lane) {
     if constexpr (N == 4) {
-        return load<4>(address(lane));
+        return convert<float>(load<4>(address(lane)));
     } else {
         const auto low = every_fourth<N / 2>(address, lane);
         return join(low, every_fourth<N / 2>(address, lane + N / 2), UpTo<N>{});

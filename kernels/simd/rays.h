@@ -10,8 +10,6 @@ namespace dpt {
 
 template <class V> DPT_INLINE V ceil(V x) { return __builtin_elementwise_ceil(x); }
 
-// The same tolerances as in kernels/projection/rays.py, which gives their reasons.
-constexpr double TIE = 1 + 1e-12, PARALLEL = 1e-14, SHORTEST = 1e-20;
 constexpr double INFINITE = __builtin_inf();
 
 constexpr int M = 0, A = 1, B = 2;
@@ -105,9 +103,10 @@ template <int N> struct Chords {
     Mask hit;    // those of them that cross the grid
     D direction[3], low[3], slope[3], length, high_m;
     D mm_per_step;
-    D poison;  // 0, or NaN when the ray is not finite
+    D zero_or_nan;  // NaN when the ray is not finite
     End ends[2];
 
+    Chords() = default;
     DPT_INLINE Chords(const Beam& beam, const Axes& axes, D row, D column) {
         D xyz[3], start[3], world_square = 0;
         for (int i = 0; i < 3; ++i) {
@@ -121,12 +120,12 @@ template <int N> struct Chords {
 
         End near = {beam.s_least, -1}, far = {beam.s_most, -1};
         D inverse_m;
-        poison = 0;
+        zero_or_nan = 0;
 #pragma unroll
         for (int i = 0; i < 3; ++i) {
             start[i] = beam.start[axes.name[i]](row, column);
             direction[i] = xyz[axes.name[i]];
-            poison += (start[i] + direction[i]) * 0.0;
+            zero_or_nan += (start[i] + direction[i]) * 0.0;
             const Mask flat = abs(direction[i]) <= abs(direction[M]) * PARALLEL;
             direction[i] = flat ? D(0) : direction[i];
             const D inverse = 1.0 / direction[i], below = -0.5 - start[i], above = (axes.size[i] - 0.5) - start[i];
@@ -141,7 +140,7 @@ template <int N> struct Chords {
         ends[0] = {rising ? near.s : far.s, rising ? near.face : far.face};
         ends[1] = {rising ? far.s : near.s, rising ? far.face : near.face};
         length = (far.s - near.s) * abs(direction[M]);
-        hit = owned & (length > SHORTEST) & (poison == 0);
+        hit = owned & (length > SHORTEST) & (zero_or_nan == 0);
 #pragma unroll
         for (int i = 0; i < 3; ++i) {
             low[i] = clamp(start[i] + ends[0].s * direction[i], D(-0.5), D(axes.size[i] - 0.5));
@@ -194,7 +193,7 @@ template <int N> struct RayGradient {
                 from += by_start[i] * scene.to_index[axes.name[i]][j];
                 along += by_direction[i] * scene.to_index[axes.name[i]][j];
             }
-            start[j] = (chords.hit ? from * chords.mm_per_step : D(0)) + chords.poison;
+            start[j] = (chords.hit ? from * chords.mm_per_step : D(0)) + chords.zero_or_nan;
             direction[j] = chords.hit ? along * chords.mm_per_step : D(0);
         }
     }

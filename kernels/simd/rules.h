@@ -2,15 +2,31 @@
 
 namespace dpt {
 
-// A packet's chords in the marching precision.
+// A packet's chords. Which samples lie in a slab is decided in the marching precision, and where they are in FP64.
 template <class R> struct Packet {
     using V = Vec<R>;
+    using D = Vec<double, LANES<R>>;
     V low[3], slope_a, slope_b;
     V first, last;  // the rule's reach along m; idle lanes have first > last
     V step, per_step, steps;
+    D exact_low[3], exact_slope[3], exact_step;
+};
 
-    template <class Field> DPT_INLINE V local(const Field& field, int axis) const {
-        return low[axis] - R(field.corner[axis]);
+// The point at distance t on each chord, counted from a corner near it. Samples are placed from here, because
+// FP32 coordinates counted from the corner of a long grid would be off by more than the tolerance.
+template <class R> struct Anchor {
+    using V = Vec<R>;
+    V t, corner[3], at[3], slope_a, slope_b;
+
+    template <class Field, class D>
+    DPT_INLINE Anchor(const Packet<R>& p, const Field& field, D distance)
+        : t(convert<R>(distance)), slope_a(p.slope_a), slope_b(p.slope_b) {
+#pragma unroll
+        for (int i = 0; i < 3; ++i) {
+            const D position = i == M ? p.exact_low[M] + distance : p.exact_low[i] + distance * p.exact_slope[i];
+            const D nearby = field.corner_near(i, position);
+            corner[i] = convert<R>(nearby), at[i] = convert<R>(position - nearby);
+        }
     }
 };
 
@@ -29,14 +45,14 @@ template <class R, class Field> struct Sample {
     Node<Vec<R>> node;
 
     Sample() = default;
-    DPT_INLINE Sample(const Packet<R>& p, const Field& field, int first_cell, int last_cell, Vec<R> t) {
+    DPT_INLINE Sample(const Anchor<R>& from, const Field& field, int first_cell, int last_cell, Vec<R> onward) {
         using V = Vec<R>;
         // Rounding may put a sample a hair outside the slab that counted it.
-        const V least = R(first_cell - field.corner[M]), most = R(last_cell - field.corner[M]);
-        const V m = clamp(p.local(field, M) + t, least, most + 1), plane = lesser(floor(m), most);
-        const V a = p.local(field, A) + t * p.slope_a, b = p.local(field, B) + t * p.slope_b;
-        cell = field.cell(plane, floor(a), floor(b));
-        node = {t, {m - plane, a - floor(a), b - floor(b)}};
+        const V least = R(first_cell) - from.corner[M], most = R(last_cell) - from.corner[M];
+        const V m = clamp(from.at[M] + onward, least, most + 1), plane = lesser(floor(m), most);
+        const V a = from.at[A] + onward * from.slope_a, b = from.at[B] + onward * from.slope_b;
+        cell = field.cell(from.corner, plane, floor(a), floor(b));
+        node = {from.t + onward, {m - plane, a - floor(a), b - floor(b)}};
     }
 
     template <class Action>
@@ -57,8 +73,8 @@ struct CellRule {
     }
 
     // Sliding an end stretches the samples evenly (midpoint), or changes an exact integral in the same way.
-    template <class R, int N, class Action, class D>
-    static DPT_INLINE void ends(const Packet<R>&, const Chords<N>& chords, const VolumeField<R>&, Action& action,
+    template <class R, int N, class Field, class Action, class D>
+    static DPT_INLINE void ends(const Packet<R>&, const Chords<N>& chords, const Field&, Action& action,
                                 D weight, D (&slide)[2]) {
         if constexpr (Action::GRADIENT) {
             const auto along = [&](const Vec<R>(&sums)[3]) {
@@ -78,7 +94,7 @@ struct Midpoint : CellRule {
 
     template <class R, int N> static DPT_INLINE void prepare(Packet<R>& p, const Chords<N>& chords, int samples) {
         reach(p, chords);
-        p.step = convert<R>(weight(chords, samples));
+        p.exact_step = weight(chords, samples), p.step = convert<R>(p.exact_step);
         p.per_step = convert<R>(chords.hit ? double(samples) / chords.length : 0.0);
         p.steps = convert<R>(chords.hit ? Vec<double, N>(samples) : 0.0);
     }
@@ -96,11 +112,12 @@ struct Midpoint : CellRule {
     template <class R, class Field, class Action>
     static DPT_INLINE void march(const Packet<R>& p, int low, int high, const Field& field, Action& action) {
         const Vec<R> begin = samples_before(p, low), end = samples_before(p, high + 1);
-        Vec<R> located = begin + R(0.5), visited = located;
+        const Anchor<R> anchor(p, field, (convert<double>(begin) + 0.5) * p.exact_step);
+        Vec<R> located = 0, visited = begin;
         for (int left = __builtin_reduce_max(convert<int>(end - begin)); left > 0; left -= 2 * BATCH) {
             Sample<R, Field> samples[2 * BATCH];
             const int count = lesser(left, 2 * BATCH);
-            for (int i = 0; i < count; ++i, located += 1) samples[i] = {p, field, low, high, located * p.step};
+            for (int i = 0; i < count; ++i, located += 1) samples[i] = {anchor, field, low, high, located * p.step};
             for (int i = 0; i < count; ++i, visited += 1) samples[i].visit(field, action, Vec<R>(1), visited < end);
         }
     }
@@ -111,7 +128,7 @@ struct CellGauss : CellRule {
 
     template <class R, int N> static DPT_INLINE void prepare(Packet<R>& p, const Chords<N>& chords, int) {
         reach(p, chords);
-        p.step = convert<R>(chords.length);
+        p.exact_step = chords.length, p.step = convert<R>(p.exact_step);
     }
 
     template <class R> static DPT_INLINE Span<R> span(const Packet<R>& p, int low, int high) {
@@ -123,25 +140,28 @@ struct CellGauss : CellRule {
     template <class R, class Field, class Action>
     static DPT_INLINE void march(const Packet<R>& p, int low, int high, const Field& field, Action& action) {
         using V = Vec<R>;
-        const Span<R> part = span(p, low, high);
+        using D = typename Packet<R>::D;
+        const D from = clamp(double(low) - p.exact_low[M], D(0), p.exact_step);
+        const D to = clamp(double(high + 1) - p.exact_low[M], D(0), p.exact_step);
+        const V length = span(p, low, high).live ? convert<R>(to - from) : V(0);
+        const Anchor<R> anchor(p, field, from);
         const V slope[3] = {1, p.slope_a, p.slope_b};
         V next[3], gap[3];
         for (int i = 0; i < 3; ++i) {
-            const V at = i == M ? greater(p.local(field, M), V(R(low - field.corner[M])))
-                                : p.local(field, i) + part.from * slope[i];
+            const V at = i == M ? greater(anchor.at[M], R(low) - anchor.corner[M]) : anchor.at[i];
             const V within = at - floor(at);
             gap[i] = lesser(1 / abs(slope[i]), V(1e30));
-            next[i] = part.from + (slope[i] < 0 ? within : 1 - within) * gap[i];
+            next[i] = (slope[i] < 0 ? within : 1 - within) * gap[i];
         }
         // Each round passes a plane, and planes are at least 1 apart in t, so this ends.
-        for (V t = part.from; any(t < part.to);) {
+        for (V t = 0; any(t < length);) {
             Sample<R, Field> middles[2 * BATCH];
             V widths[2 * BATCH];
             int count = 0;
-            for (; count < 2 * BATCH && any(t < part.to); ++count) {
-                const V end = lesser(lesser(next[M], part.to), lesser(next[A], next[B]));
+            for (; count < 2 * BATCH && any(t < length); ++count) {
+                const V end = lesser(lesser(next[M], length), lesser(next[A], next[B]));
                 widths[count] = end - t;
-                middles[count] = {p, field, low, high, t + R(0.5) * widths[count]};
+                middles[count] = {anchor, field, low, high, t + R(0.5) * widths[count]};
                 for (int i = 0; i < 3; ++i) next[i] += next[i] <= end ? gap[i] : V(0);
                 t = end;
             }
@@ -171,17 +191,18 @@ struct Joseph {
         if (!whole && !any(span(p, low, high).live)) return;
         const int count = high - low + 1;
         typename Field::Cell cells[BATCH];
-        V within_a[BATCH], within_b[BATCH], t = R(low) - p.low[M];
-        for (int i = 0; i < count; ++i, t += 1) {
-            const V a = p.local(field, A) + t * p.slope_a, b = p.local(field, B) + t * p.slope_b;
-            cells[i] = field.cell(floor(a), floor(b));
+        const Anchor<R> anchor(p, field, double(low) - p.exact_low[M]);
+        V within_a[BATCH], within_b[BATCH], onward = 0;
+        for (int i = 0; i < count; ++i, onward += 1) {
+            const V a = anchor.at[A] + onward * p.slope_a, b = anchor.at[B] + onward * p.slope_b;
+            cells[i] = field.cell(anchor.corner, floor(a), floor(b));
             within_a[i] = a - floor(a), within_b[i] = b - floor(b);
         }
         const auto visit = [&](auto is_live) __attribute__((always_inline)) {
             V m = R(low);
             for (int i = 0; i < count; ++i, m += 1) {
                 const Node<V> node = {m - p.low[M], {0, within_a[i], within_b[i]}};
-                action.on_plane(field, cells[i], low + i - field.corner[M], node, is_live(m));
+                action.on_plane(field, cells[i], low + i - field.first_plane, node, is_live(m));
             }
         };
         if (whole) visit([](V) { return Mask<R>(-1); });
@@ -202,8 +223,8 @@ struct Joseph {
     }
 
     // The partial pieces at the two ends. They alone change when an end slides.
-    template <class R, int N, class Action, class D>
-    static DPT_INLINE void ends(const Packet<R>& p, const Chords<N>& chords, const VolumeField<R>& field,
+    template <class R, int N, class Field, class Action, class D>
+    static DPT_INLINE void ends(const Packet<R>& p, const Chords<N>& chords, const Field& field,
                                 Action& action, D, D (&slide)[2]) {
         const D first_cut = ceil(chords.low[M] + 0.5) - 0.5, last_cut = floor(chords.high_m - 0.5) + 0.5;
         const auto uncut = last_cut < first_cut;
@@ -215,9 +236,9 @@ struct Joseph {
             slide[e] = 0;
             if (!any(needed)) continue;
             const Mask<R> live = convert<R>(needed ? D(1) : D(0)) > 0;
-            const Vec<R> t = convert<R>(chords.hit ? (e == 0 ? 0.5 * width : chords.length - 0.5 * width) : D(0));
+            const D t = chords.hit ? (e == 0 ? 0.5 * width : chords.length - 0.5 * width) : D(0);
             const Vec<R> amount = live ? convert<R>(weight) : Vec<R>(0);
-            const Sample<R, VolumeField<R>> sample(p, field, -1, field.axes.size[M] - 1, t);
+            const Sample<R, Field> sample(Anchor<R>(p, field, t), field, -1, field.axes.size[M] - 1, Vec<R>(0));
             if constexpr (Action::GRADIENT) {
                 Action probe;
                 sample.visit(field, probe, Vec<R>(1), live);

@@ -11,22 +11,25 @@ template <class R, class T> struct BrickField {
     using Cell = Vec<unsigned, N>;
 
     T* pairs;
-    int corner[3], plane_pitch;
+    int low[3], first_plane, plane_pitch;
     V row_step, plane_step;
     Cell last_in_plane, last_in_brick;
 
     explicit BrickField(Brick<T>& brick)
         : pairs(brick.pairs),
-          corner{brick.box.low[M], brick.box.low[A], brick.box.low[B]},
+          low{brick.box.low[M], brick.box.low[A], brick.box.low[B]},
+          first_plane(low[M]),
           plane_pitch(brick.plane_pitch),
           row_step(R(brick.pitch)),
           plane_step(R(plane_pitch)),
           last_in_plane(plane_pitch - 2),
           last_in_brick((brick.box.count(M) - 1) * plane_pitch - 2) {}
 
+    template <class D> DPT_INLINE D corner_near(int axis, D) const { return double(low[axis]); }
+
     // Idle lanes may be anywhere; the unsigned minimum keeps them inside.
-    DPT_INLINE Cell cell(V a, V b) const { return lesser(whole(b * row_step + a), last_in_plane); }
-    DPT_INLINE Cell cell(V m, V a, V b) const {
+    DPT_INLINE Cell cell(const V (&)[3], V a, V b) const { return lesser(whole(b * row_step + a), last_in_plane); }
+    DPT_INLINE Cell cell(const V (&)[3], V m, V a, V b) const {
         return lesser(whole(m * plane_step + (b * row_step + a)), last_in_brick);
     }
 
@@ -50,21 +53,25 @@ private:
 };
 
 // Reads or adds to the volume itself: for rays too sparse to be worth a brick, and for Joseph's end pieces.
-template <class R> struct VolumeField {
+// Each ray counts its coordinates from a corner of its own. `Volume` is `Voxels`, or a pointer to the sums.
+template <class R, class Volume> struct VolumeField {
     static constexpr int N = LANES<R>;
-    static constexpr int corner[3] = {0, 0, 0};
+    static constexpr int first_plane = 0;
     using V = Vec<R>;
     using I = Vec<int, N>;
     struct Cell {
         I m, face[4];
     };
 
-    float* volume;
+    const Volume& volume;
     const Axes& axes;
     Owned owned;
 
-    DPT_INLINE Cell cell(V a, V b) const { return cell(V(0), a, b); }
-    DPT_INLINE Cell cell(V m, V a, V b) const {
+    template <class D> DPT_INLINE D corner_near(int, D position) const { return floor(position); }
+
+    DPT_INLINE Cell cell(const V (&corner)[3], V a, V b) const { return cell(corner, -corner[M], a, b); }
+    DPT_INLINE Cell cell(const V (&corner)[3], V m, V a, V b) const {
+        m += corner[M], a += corner[A], b += corner[B];
         const I a0 = offset(a, A), a1 = offset(a + 1, A), b0 = offset(b, B), b1 = offset(b + 1, B);
         return {convert<int>(clamp(m, V(-1), V(R(axes.size[M] - 1)))), {a0 + b0, a0 + b1, a1 + b0, a1 + b1}};
     }
@@ -72,13 +79,7 @@ template <class R> struct VolumeField {
     DPT_INLINE Quad<V> read(const Cell& cell, int plane) const {
         const I m = clamp(cell.m + plane, I(0), I(axes.size[M] - 1)) * axes.stride[M];
         Quad<V> face;
-        for (int j = 0; j < 4; ++j) {
-            const I index = m + cell.face[j];
-            Vec<float, N> values;
-#pragma unroll
-            for (int lane = 0; lane < N; ++lane) values[lane] = volume[index[lane]];
-            face.at[j] = convert<R>(values);
-        }
+        for (int j = 0; j < 4; ++j) face.at[j] = convert<R>(volume.gather(m + cell.face[j]));
         return face;
     }
     DPT_INLINE void add(const Cell& cell, int plane, const Quad<V>& face) const {
@@ -86,9 +87,9 @@ template <class R> struct VolumeField {
         if (!any((m >= owned.low) & (m <= owned.high))) return;
         for (int lane = 0; lane < N; ++lane) {
             if (m[lane] < owned.low || m[lane] > owned.high) continue;
-            float* to = volume + i64(m[lane]) * axes.stride[M];
+            auto* to = volume + i64(m[lane]) * axes.stride[M];
             for (int j = 0; j < 4; ++j)
-                if (face.at[j][lane] != 0) to[cell.face[j][lane]] += float(face.at[j][lane]);
+                if (face.at[j][lane] != 0) to[cell.face[j][lane]] += face.at[j][lane];
         }
     }
 

@@ -2,23 +2,19 @@
 
 namespace dpt {
 
-// Measured: larger tiles push their bricks out of the second cache, and smaller ones copy more margin.
-constexpr int TILE_ROWS = 16, TILE_RAYS = 512;
 // With more voxels than this for each sample, copying a brick costs more than reading the volume.
-constexpr int MOST_VOXELS_A_SAMPLE = 24;
+constexpr int MOST_VOXELS_PER_SAMPLE = 24;
 
 // A rectangle of one view's pixels.
 struct Tile {
     int view, number, row, column, rows, columns;
 };
 
-// How views are cut into tiles. `tiles_per_view` in kernels/projection/simd.py agrees with it.
+// How views are cut into tiles. `tile_shape` in kernels/projection/simd.py chooses their size.
 struct Tiling {
     int rows, columns, down, across, views;
 
-    explicit Tiling(const Scene& scene) : views(scene.view_count) {
-        columns = lesser(scene.columns, TILE_RAYS / lesser(scene.rows, TILE_ROWS));
-        rows = lesser(scene.rows, TILE_RAYS / columns);
+    Tiling(const Scene& scene, wp::vec2i shape) : rows(shape[0]), columns(shape[1]), views(scene.view_count) {
         down = (scene.rows - 1) / rows + 1, across = (scene.columns - 1) / columns + 1;
     }
 
@@ -70,29 +66,33 @@ inline bool may_lead(const Beam& beam, const Tile& tile, int major) {
 }
 
 // A thread's working state. It lives on the stack and takes under 1 MB.
-template <class Rule, class Action> class Traversal {
+template <class Rule, class Action, class Volume> class Traversal {
     using R = typename Action::Real;
     using V = Vec<R>;
     static constexpr int N = LANES<R>;
     using D = Vec<double, N>;
 
     const Scene& scene;
-    float* volume;
+    const Volume volume;
+    Chords<N> traced[TILE_RAYS / N];
     Packet<R> packets[TILE_RAYS / N];
     Action actions[TILE_RAYS / N];
     Brick<typename Action::Stored> brick;
     Prefetcher prefetcher;
+    static constexpr bool HAS_COLUMNS = __is_same(Rule, Joseph) && __is_same(Action, Gather<float, false>);
+    Column columns[TILE_RAYS / N];
+    bool in_columns;  // whether the tile's packets take the path of columns.h
 
     // The voxels that some packets read in a slab, and how many of the packets read any.
     struct Footprint {
         Box box;
         int packets;
 
-        bool dense() const { return box.voxels() <= i64(MOST_VOXELS_A_SAMPLE) * packets * N * box.count(M); }
+        bool dense() const { return box.voxels() <= i64(MOST_VOXELS_PER_SAMPLE) * packets * N * box.count(M); }
     };
 
 public:
-    Traversal(const Scene& scene, const float* volume) : scene(scene), volume(const_cast<float*>(volume)) {}
+    Traversal(const Scene& scene, Volume volume) : scene(scene), volume(volume) {}
 
     // Runs the tile's rays whose major axis is `major`. The client has two calls:
     //   begin(pixels, chords, weight, action) may drop rays from `chords.hit`, and seeds the action;
@@ -102,16 +102,23 @@ public:
         const Axes axes(scene, major);
         const int count = (tile.rows * tile.columns + N - 1) / N;
         V first = 1e30, last = -1e30;
+        in_columns = HAS_COLUMNS && tile.rows % N == 0 && Column::suits(beam, axes);
         for (int i = 0; i < count; ++i) {
             const Pixels<N> pixels(scene, tile, i);
-            Chords<N> chords = trace(beam, axes, pixels);
+            Chords<N>& chords = traced[i] = trace(beam, axes, pixels);
             actions[i] = {};
             client.begin(pixels, chords, chords.mm_per_step * Rule::weight(chords, scene.samples), actions[i]);
             Packet<R>& p = packets[i];
             for (int k = 0; k < 3; ++k) p.low[k] = convert<R>(chords.low[k]);
+            for (int k = 0; k < 3; ++k) p.exact_low[k] = chords.low[k], p.exact_slope[k] = chords.slope[k];
             p.slope_a = convert<R>(chords.slope[A]), p.slope_b = convert<R>(chords.slope[B]);
             Rule::prepare(p, chords, scene.samples);
             first = lesser(first, p.first), last = greater(last, p.last);
+            if (HAS_COLUMNS && in_columns) {
+                columns[i] = {beam, axes, pixels.row[0], pixels.column[0]};
+                const R from = __builtin_reduce_min(p.first), to = __builtin_reduce_max(p.last);
+                in_columns = from > to || (columns[i].fits(from) && columns[i].fits(to));
+            }
         }
         const R from = __builtin_reduce_min(first), to = __builtin_reduce_max(last);
         if (from <= to)
@@ -120,11 +127,11 @@ public:
 
         for (int i = 0; i < count; ++i) {
             const Pixels<N> pixels(scene, tile, i);
-            const Chords<N> chords = trace(beam, axes, pixels);
+            const Chords<N>& chords = traced[i];
             if (!any(chords.owned)) continue;
             const D weight = Rule::weight(chords, scene.samples);
             Integral<D> sum = {};
-            Rule::ends(packets[i], chords, VolumeField<R>{volume, axes, owned}, actions[i], weight, sum.slide);
+            Rule::ends(packets[i], chords, VolumeField<R, Volume>{volume, axes, owned}, actions[i], weight, sum.slide);
             if constexpr (!Action::WRITES) {
                 sum.value = weight * convert<double>(actions[i].value);
                 for (int k = A; k <= B; ++k) {
@@ -192,9 +199,11 @@ private:
 
     void cross(const Axes& axes, int begin, int end, const Footprint& print, Owned owned) {
         if (print.packets == 0) return;
+        if constexpr (HAS_COLUMNS)
+            if (in_columns && print.dense() && cross_in_columns(axes, begin, end, print.box)) return;
         const int low = print.box.low[M], high = print.box.high[M] - Rule::EXTRA_PLANES;
         if (!print.dense() || (end - begin == 1 && !brick.lay_out(print.box))) {
-            march(VolumeField<R>{volume, axes, owned}, begin, end, low, high);
+            march(VolumeField<R, Volume>{volume, axes, owned}, begin, end, low, high);
         } else if (!brick.lay_out(print.box)) {
             const int middle = (begin + end) / 2;
             cross(axes, begin, middle, footprint(axes, begin, middle, low), owned);
@@ -203,9 +212,21 @@ private:
             brick.clear();
             march(BrickField<R, R>(brick), begin, end, low, high);
             brick.add_to(volume, axes, owned);
-        } else if (brick.fill(volume, axes)) {
+        } else if (fill_brick(brick, volume, axes)) {
             march(BrickField<R, float>(brick), begin, end, low, high);
         }
+    }
+
+    // Returns false, having done nothing, if the box does not fit.
+    __attribute__((noinline)) bool cross_in_columns(const Axes& axes, int begin, int end, const Box& box) {
+        const ColumnBrick copy(brick, box);
+        if (!copy.fits(axes)) return false;
+        if (volume.is_int16 ? copy.fill<short>(volume, axes) : copy.fill<float>(volume, axes))
+            for (int i = begin; i < end; ++i) {
+                prefetcher.step();
+                actions[i].value += copy.march(columns[i], packets[i].first, packets[i].last);
+            }
+        return true;
     }
 
     template <class Field>

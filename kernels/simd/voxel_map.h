@@ -17,6 +17,7 @@ struct VoxelMap {
           of_rest(m.of_rest) {}
 
     bool is_ramp() const { return tent_fall == 0 && of_rest == 1; }
+    bool is_identity() const { return is_ramp() && offset == 0 && scale == 1 && least < -__FLT_MAX__; }
 
     template <class V> DPT_INLINE V ramp(V stored) const { return greater((stored + offset) * scale, V(least)); }
 

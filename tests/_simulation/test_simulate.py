@@ -146,3 +146,10 @@ def test_a_repeated_call_keeps_the_tables_but_follows_the_volume_and_the_photons
 def test_nan_under_a_label_is_still_refused():
     with pytest.raises(ContractError, match=r"values\[0, 0, 0\] is nan"):
         dpt.simulate(slab(1, np.nan), PENCIL, LINE, labels=slab(1, 1), materials={1: "Al"})
+
+
+def test_a_detector_through_the_object_is_named():
+    water = dpt.Volume(np.zeros((20, 20, 20)), GridSpec((20, 20, 20), (2, 2, 2), (-19, -19, -19)), "hu")
+    view = DetectorGeometry((0, 0, -500), (-20, -20, 0), (1, 0, 0), (0, 1, 0), (5, 5), (9, 9))
+    with pytest.warns(UserWarning, match="cuts the object"):
+        dpt.simulate(water, view, LINE)

@@ -1,10 +1,13 @@
 """Scenes that reach each path of the simd traversal, against the portable kernels, which share no code."""
 
+import signal
+import threading
+
 import numpy as np
 import pytest
-from support.scenes import IDENTITY, KINDS, RULES, Scene, assert_close, random_scene
+from support.scenes import IDENTITY, KINDS, RULES, Scene, assert_close, cube_scene, random_scene
 
-from dpt.geometry import DetectorGeometry, carm_view
+from dpt.geometry import DetectorGeometry, ParallelGeometry, carm_view
 from dpt.kernels import simd
 from dpt.kernels.projection import simd as kernels
 from dpt.volumes import GridSpec
@@ -18,6 +21,10 @@ def upright(shape, views, spacing=(1, 1, 1), fill=1.0):
     rng = np.random.default_rng(0)
     planes = (rng.random(shape[1]) < fill)[:, None]
     return Scene(grid, views, IDENTITY, (rng.random(shape, np.float32) * planes).ravel())
+
+
+def unit(vector):
+    return np.divide(vector, np.linalg.norm(vector))
 
 
 def orbit(shape, pitch):
@@ -60,7 +67,7 @@ def assert_agree(scene, rule):
     for actual, wanted, tolerance in zip(exact, expected, (1e-11, 1e-9, 1e-9, 1e-5), strict=True):
         assert_close(actual, wanted, tolerance)
     assert_close(fast[0], expected[0], 1e-4)
-    assert_close(fast[3], expected[3], 1e-3)
+    assert_close(fast[3], expected[3], 1e-4)
     # A sample within rounding of a knot may take the other branch's slope.
     assert np.quantile(np.abs(fast[2] - expected[2]), 0.95) <= 1e-4 * np.abs(expected[2]).max()
 
@@ -71,9 +78,35 @@ def test_simd_agrees_with_portable(name, rule):
     assert_agree(SCENES[name](), rule)
 
 
+def column_scene(seed):
+    """Views whose columns run up or down the grid's z axis, with rays on both sides of a slice apart."""
+    rng = np.random.default_rng(seed)
+    shape, spacing = rng.integers(1, 60, 3).tolist(), rng.uniform(0.6, 2.5, 3)
+    size, pixels = spacing * shape[::-1], (int(rng.choice([8, 16, 48, 50])), int(rng.integers(1, 70)))
+    pitch = (1.5 * size[:2].max() / pixels[1], spacing[2] * rng.uniform(0.05, 1.2))
+    views = []
+    for angle in (0, np.pi / 4, *rng.uniform(0, 7, 4)):
+        beam, u = np.array([[np.cos(angle), np.sin(angle), 0], [-np.sin(angle), np.cos(angle), 0]])
+        v, middle = np.array([0, 0, rng.choice([-1, 1])]), (0, 0, rng.uniform(-0.5, 0.5) * size[2])
+        corner = middle - u * pitch[0] * pixels[1] / 2 - v * pitch[1] * pixels[0] / 2
+        near, far = rng.choice([0.1, 1, 5], 2) * size.max()
+        views += [
+            DetectorGeometry(-near * beam, corner + far * beam, u, v, pitch, pixels),
+            ParallelGeometry(unit(beam + 0.3 * v), corner, u, v, pitch, pixels),
+        ]
+    return upright(tuple(shape), views, spacing)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_upright_columns_of_rays_agree_with_portable(seed):
+    scene = column_scene(seed)
+    depths = scene.on("simd", integration="joseph", numerics="fast").depths()
+    assert_close(depths, scene.on("portable", integration="joseph").depths(), 1e-5)
+
+
 def test_packets_as_wide_as_avx512_agree(monkeypatch):
-    def wide_options(*headers):
-        options = simd.simd_options(*headers)
+    def wide_options(*headers, **constants):
+        options = simd.simd_options(*headers, **constants)
         build = options["extra_build_options"]
         assert "VECTOR_BYTES = 32" in build.extra_cpu_preamble
         build.extra_cpu_preamble = build.extra_cpu_preamble.replace("VECTOR_BYTES = 32", "VECTOR_BYTES = 64")
@@ -88,6 +121,9 @@ def test_packets_as_wide_as_avx512_agree(monkeypatch):
     )
     for actual, wanted, tolerance in zip(wide, expected, (1e-4, 1e-2, 1e-1, 1e-4), strict=True):
         assert_close(actual, wanted, tolerance)
+    for scene in map(column_scene, range(6)):
+        wide, expected = (scene.on(b, integration="joseph", numerics="fast") for b in ("simd", "portable"))
+        assert_close(wide.depths(), expected.depths(), 1e-4)
 
 
 @pytest.mark.parametrize("backend", ["simd", "portable"])
@@ -100,3 +136,49 @@ def test_bits_do_not_depend_on_the_number_of_threads(set_threads, backend, rule,
         set_threads(count)
         results.append([array.tobytes() for array in outputs(projector)])
     assert all(result == results[0] for result in results)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("pixels", [(3, 3), (2, 300)], ids=["sparse", "dense"])
+@pytest.mark.parametrize("along", [0, 1], ids=["along the grid", "across it"])
+def test_fast_depths_keep_their_tolerance_at_the_far_end_of_a_long_grid(rule, pixels, along):
+    grid = GridSpec((8, 8, 2048), (1, 1, 1), (-2043.37, -3.5, -3.5))
+    mu = np.zeros(grid.shape, np.float32)
+    mu[:, :, -5] = 1
+    direction, u = ((1, 1e-4, 2e-4), (0, 1, 0)) if along == 0 else ((1e-3, 1, 0.01), (1, 0, 0))
+    width = 2.9 if along == 0 or pixels[1] > 3 else 600
+    corner = -np.multiply(u, width * (1 - 1 / pixels[1]) + 0.3) - (0, 0, 1.1)
+    view = ParallelGeometry(unit(direction), corner, u, (0, 0, 1), (width / pixels[1] * 1.0003, 0.9), pixels)
+    scene = Scene(grid, [view], IDENTITY, mu.ravel())
+    exact, fast = (
+        scene.on("simd", samples=2047, integration=rule, numerics=n).depths() for n in ("exact", "fast")
+    )
+    assert exact.max() > 0.1
+    assert_close(fast, exact, 2e-5)
+
+
+@pytest.mark.parametrize("numerics", ["exact", "fast"])
+@pytest.mark.parametrize("rule", ["joseph", "midpoint"])
+def test_the_gradient_of_one_voxel_under_a_million_rays_is_the_sum_of_their_chords(rule, numerics):
+    view = ParallelGeometry(
+        unit((0.3, 0.2, 1)), (-0.6, -0.6, 0), (1, 0, 0), (0, 1, 0), (1.2e-3,) * 2, (1000, 1000)
+    )
+    projector = cube_scene([view], side=1).on("simd", samples=3, integration=rule, numerics=numerics)
+    gradient = projector.vjp(np.ones(view.pixels), "out_mu")
+    assert gradient.item() == pytest.approx(projector.depths().sum(), rel=1e-6)
+
+
+@pytest.mark.parametrize("output", ["out_pose", "out_mu"])
+def test_ctrl_c_ends_a_projection_that_would_take_minutes(output, request):
+    # A process that was started in the background ignores the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    scene = cube_scene([carm_view(shape=(1000, 1000), spacing_mm=(0.01, 0.01))])
+    projector = scene.on("simd", samples=50_000, integration="midpoint")
+    one_ray = np.zeros(projector.workspace.rays)
+    one_ray[0] = 1
+    before = projector.vjp(one_ray, output)
+    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        projector.vjp(np.ones_like(one_ray), output)
+    np.testing.assert_array_equal(projector.vjp(one_ray, output), before)
