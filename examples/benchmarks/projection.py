@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import warp as wp
 from measuring import alternate, parser, print_header
 from peers import nanodrr_camera, nanodrr_subject, rtk_back_projector, rtk_projector
-from workloads import Projector, chest, orbit, scan
+from workloads import Projector, chest_in_hu, orbit, scan
 
 import dpt
 from dpt._runtime.devices import start_warp
@@ -20,13 +21,13 @@ def error(image, exact):
     return float(np.sqrt(np.mean((np.float64(image) - exact) ** 2)) / exact.max())
 
 
-def agree(name, image, expected):
+def require_agreement(name, image, expected):
     if not error(image, expected) < 0.02:
         sys.exit(f"{name} does not agree with dpt: the error is {error(image, expected):.3g}")
 
 
 def one_by_one(calls):
-    """A call a view, so that no tool gains from sharing voxels between views."""
+    """One call per view, so that no tool gains from sharing voxels between views."""
     return lambda: [call() for call in calls]
 
 
@@ -40,9 +41,12 @@ def report(seconds, peer, count=1, notes=None):
         print(f"  {name:34}{1e3 * value / count:9.1f} ms{seconds[peer] / value:7.2f}x  {note}", flush=True)
 
 
-def against_rtk(mu, grid, device):
-    for side, count, rounds in ((200, 8, 5), (1024, 3, 3)):
-        views = orbit(grid, count, side)
+def compare_with_rtk(ct, mu, device):
+    grid = ct.grid
+    stored = {name: dpt.Volume(ct.values.astype(name), grid, "hu") for name in ("float32", "int16")}
+    # An upright detector has a faster path, so a tilted orbit is measured too.
+    for side, tilt, count, rounds in ((200, 0, 8, 5), (200, 15, 8, 3), (1024, 0, 3, 2)):
+        views = orbit(grid, count, side, tilt_deg=tilt)
         exact = Projector(mu, grid, views, device, "cell_gauss", "exact").image()
         # RTK gets all views in one call, which spreads its set-up.
         calls = {"RTK Joseph (CPU)": rtk_projector(mu, grid, views)}
@@ -56,9 +60,16 @@ def against_rtk(mu, grid, device):
             projectors = [Projector(mu, grid, [view], device, rule, numerics) for view in views]
             calls[f"{rule}, {numerics}"] = forward_of(projectors)
             images[f"{rule}, {numerics}"] = np.concatenate([projector.image() for projector in projectors])
-        agree("RTK", images["RTK Joseph (CPU)"], exact)
+        for name, volume in stored.items():
+            label = f"dpt.render from {name} HU"
+            calls[label] = one_by_one([partial(dpt.render, volume, view, device=device) for view in views])
+            images[label] = np.array(calls[label]())
+            require_agreement(label, images[label], exact)
+        require_agreement("RTK", images["RTK Joseph (CPU)"], exact)
         notes = {name: f"error {error(image, exact):.1e}" for name, image in images.items()}
-        print(f"Chest, {side}x{side}, a view; errors are against exact cell_gauss")
+        print(
+            f"Chest, {side}x{side}, tilted by {tilt} degrees, per view; errors are against exact cell_gauss"
+        )
         report(alternate(calls, rounds), "RTK Joseph (CPU)", count, notes)
 
 
@@ -88,7 +99,7 @@ def pose_gradient_call(tool, mu, grid, views, device):
     ]
 
 
-def against_nanodrr(mu, grid, device):
+def compare_with_nanodrr(mu, grid, device):
     import torch
     from nanodrr.drr import render
 
@@ -100,12 +111,12 @@ def against_nanodrr(mu, grid, device):
         calls["nanodrr"]()[:, 0].cpu().numpy(),
         Projector(mu, grid, views, device, "midpoint").image(),
     )
-    agree("nanodrr", image, expected)
+    require_agreement("nanodrr", image, expected)
     for numerics in ("fast", "exact"):
         calls[f"midpoint, {numerics}"] = forward_of(
             [Projector(mu, grid, [v], device, "midpoint", numerics) for v in views]
         )
-    print("Chest, 200x200, 500 samples, a view")
+    print("Chest, 200x200, 500 samples, per view")
     report(
         alternate(calls, 3),
         "nanodrr",
@@ -119,7 +130,7 @@ def against_nanodrr(mu, grid, device):
     report(alternate(calls, 3), "nanodrr", len(views))
 
 
-def memory_growth(tool, mu, grid):
+def print_memory_growth(tool, mu, grid):
     """Print how far one warmed-up forward and gradient raise the resident memory, in MiB. Linux only."""
 
     def resident(field):
@@ -134,7 +145,7 @@ def memory_growth(tool, mu, grid):
     print(f"  {tool:34}{resident('VmHWM') - before:9.1f} MiB")
 
 
-def working_memory(data):
+def measure_memory(data):
     print("Peak working memory of that, beyond the volume, each in a new process", flush=True)
     for tool in ("nanodrr", "dpt", "dpt.torch"):
         subprocess.run(
@@ -142,7 +153,7 @@ def working_memory(data):
         )
 
 
-def on_the_scan(device):
+def compare_on_scan(device):
     mu, grid, views = scan()
     projector = Projector(mu, grid, views, device, active_pose=False, active_volume=True)
     depths, out = (
@@ -155,16 +166,18 @@ def on_the_scan(device):
         "joseph, fast": lambda: projector.backward(projector.depths, out_mu=out),
     }
     back["joseph, fast"]()
-    agree("RTK's projection", forward["RTK Joseph (CPU)"](), depths)
+    require_agreement("RTK's projection", forward["RTK Joseph (CPU)"](), depths)
     # RTK's volume ends at the outer voxels' centres, so those voxels differ.
     inner = (slice(1, -1),) * 3
-    agree("RTK's back projection", back["RTK Joseph (CPU)"]()[inner], out.numpy().reshape(grid.shape)[inner])
+    require_agreement(
+        "RTK's back projection", back["RTK Joseph (CPU)"]()[inner], out.numpy().reshape(grid.shape)[inner]
+    )
     for title, calls in (("forward", forward), ("volume VJP against back projection", back)):
         print(f"Scan, 90 views: {title}")
         report(alternate(calls, 1), "RTK Joseph (CPU)")
 
 
-def scaling(mu, grid, device):
+def measure_scaling(mu, grid, device):
     def on_threads(count, call):
         dpt.set_num_threads(count)
         try:
@@ -179,7 +192,8 @@ def scaling(mu, grid, device):
             f"Threads: chest, {side}x{side}, joseph, fast; the bits are {'the same' if same else 'DIFFERENT'}"
         )
         calls = {
-            f"{n} thread{'s' * (n > 1)}": lambda n=n, p=projector: on_threads(n, p.forward) for n in (1, 2)
+            "1 thread": partial(on_threads, 1, projector.forward),
+            "2 threads": partial(on_threads, 2, projector.forward),
         }
         # What the machine allows: two whole jobs that share nothing, on a thread each.
         twins = [projector, Projector(mu.copy(), grid, orbit(grid, count, side), device)]
@@ -211,17 +225,18 @@ def main():
         "--memory-of", choices=["nanodrr", "dpt", "dpt.torch"], help="measure one tool's memory"
     )
     arguments = options.parse_args()
-    device, (mu, grid) = arguments.device, chest(arguments.data)
+    device, ct = arguments.device, chest_in_hu(arguments.data)
+    mu, grid = ct.attenuation(), ct.grid
     if arguments.memory_of:
         start_warp()
-        return memory_growth(arguments.memory_of, mu, grid)
+        return print_memory_growth(arguments.memory_of, mu, grid)
     print_header("Projection", device, "itk-rtk", "nanodrr", "torch")
     parts = {
-        "rtk": lambda: against_rtk(mu, grid, device),
-        "nanodrr": lambda: against_nanodrr(mu, grid, device),
-        "memory": lambda: sys.platform == "linux" and device == "cpu" and working_memory(arguments.data),
-        "scan": lambda: on_the_scan(device),
-        "scaling": lambda: scaling(mu, grid, device),
+        "rtk": lambda: compare_with_rtk(ct, mu, device),
+        "nanodrr": lambda: compare_with_nanodrr(mu, grid, device),
+        "memory": lambda: sys.platform == "linux" and device == "cpu" and measure_memory(arguments.data),
+        "scan": lambda: compare_on_scan(device),
+        "scaling": lambda: measure_scaling(mu, grid, device),
     }
     for name in arguments.only or parts:
         parts[name]()

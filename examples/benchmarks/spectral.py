@@ -13,14 +13,7 @@ ENERGIES = 60
 TARGET = 2.5
 
 
-def chest_in_hu(data):
-    if data is not None:
-        return dpt.load_volume(data / "ct/chest/ct.nii.gz", units="hu")
-    mu, grid = workloads.chest(None)
-    return dpt.Volume(np.rint(1000 * (mu / 0.01929 - 1)).astype(np.int16), grid, "hu")
-
-
-def sixty_energies():
+def make_spectrum():
     tube = dpt.Spectrum.from_tube(120, bin_kev=1.9)
     spectrum = dpt.Spectrum(tube.energies_kev[-ENERGIES:], tube.photons[-ENERGIES:])
     assert spectrum.photons.size == ENERGIES
@@ -102,8 +95,8 @@ def main():
     options.add_argument("--sides", type=int, nargs="+", default=[200, 1024], help="detector sizes in pixels")
     arguments = options.parse_args()
     measuring.print_header("Spectra", arguments.device, "spekpy", "xraydb")
-    chest, spectrum = chest_in_hu(arguments.data), sixty_energies()
-    print("\n| Detector | Call | ms an image | Times the plain call |\n|---|---|---|---|")
+    chest, spectrum = workloads.chest_in_hu(arguments.data), make_spectrum()
+    print("\n| Detector | Call | ms per image | Times the plain call |\n|---|---|---|---|")
     worst = max(max(measure(chest, spectrum, side, arguments.device)) for side in arguments.sides)
     print(f"\nThe largest ratio without noise is {worst:.2f}; the target is at most {TARGET}.")
 

@@ -12,25 +12,28 @@ from dpt.volumes import GridSpec
 
 
 def chest(data):
-    """Return (mu, grid) of the 512x512x133 chest CT, or of the embedded one enlarged to that size."""
+    """Return (mu, grid) of `chest_in_hu`."""
+    volume = chest_in_hu(data)
+    return volume.attenuation(), volume.grid
+
+
+def chest_in_hu(data):
+    """Return the 512x512x133 chest CT, or the embedded one enlarged to that size."""
     if data is not None:
-        volume = dpt.load_volume(data / "ct/chest/ct.nii.gz", units="hu")
-        return volume.attenuation(), volume.grid
+        return dpt.load_volume(data / "ct/chest/ct.nii.gz", units="hu")
     print("No --data folder: using the embedded chest CT, enlarged to 512x512x133.")
     small = load_demo_ct()
-    mu = zoom(small.attenuation(), (1, 4, 4), order=1, grid_mode=True, mode="nearest")
+    hu = zoom(np.float32(small.values), (1, 4, 4), order=1, grid_mode=True, mode="nearest")
     origin = (small.grid.affine @ (-3 / 8, -3 / 8, 0, 1))[:3]
-    return mu, GridSpec(mu.shape, np.divide(small.grid.spacing_mm, (4, 4, 1)), origin, small.grid.orientation)
+    grid = GridSpec(hu.shape, np.divide(small.grid.spacing_mm, (4, 4, 1)), origin, small.grid.orientation)
+    return dpt.Volume(hu, grid, "hu")
 
 
-def orbit(grid, count, side, detector_mm=400.0):
+def orbit(grid, count, side, detector_mm=400.0, tilt_deg=0.0):
     """Views all round the long axis, at 850 and 1020 mm, starting off the grid's axes."""
-    return [
-        carm_view(
-            angle, isocentre_mm=grid.centre_mm, shape=(side, side), spacing_mm=(detector_mm / side,) * 2
-        )
-        for angle in 7 + np.arange(count) * 360 / count
-    ]
+    detector = {"shape": (side, side), "spacing_mm": (detector_mm / side,) * 2}
+    angles = 7 + np.arange(count) * 360 / count
+    return [carm_view(angle, tilt_deg, isocentre_mm=grid.centre_mm, **detector) for angle in angles]
 
 
 def scan():

@@ -75,8 +75,9 @@ struct ColumnBrick {
                box.within(axes).count(axes.name[M] == 0 ? M : A) >= 8;
     }
 
-    // Returns false when every voxel is zero.
-    template <class T> __attribute__((noinline)) bool fill(const Voxels& source, const Axes& axes) const {
+    // Returns false when every voxel is zero. The march is too short to hide the next slab's fetch, so it starts here.
+    template <class T>
+    __attribute__((noinline)) bool fill(const Voxels& source, const Axes& axes, Prefetcher& next_slab) const {
         const Voxels voxels = source;
         const Box inner = box.within(axes);
         const int X = axes.name[M] == 0 ? M : A, Y = X == M ? A : M, count = inner.count(X), height = box.count(B);
@@ -91,6 +92,7 @@ struct ColumnBrick {
             const T* row = voxels.as<T>() + i64(clamp(y, inner.low[Y], inner.high[Y])) * axes.stride[Y] + inner.low[X];
             // Only four slices at a time, because all of them may fall in one set of the first cache.
             for (int b = 0; b < height; b += 4) {
+                if (X == A || b == 0) next_slab.step();
                 const T* from[4] = {row + slices[b], row + slices[b + 1], row + slices[b + 2], row + slices[b + 3]};
                 float* to = values + (y - box.low[Y]) * y_step + (inner.low[X] - box.low[X]) * x_step + b;
 #pragma nounroll

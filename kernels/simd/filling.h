@@ -167,7 +167,8 @@ private:
     }
 };
 
-template <class T> __attribute__((noinline)) bool fill_from(Brick<float>& brick, const Voxels& voxels, const Axes& axes) {
+template <class T>
+__attribute__((noinline)) bool fill_from(Brick<float>& brick, const Voxels& voxels, const Axes& axes) {
     return BrickFiller<T>(brick, voxels, axes).fill(axes);
 }
 

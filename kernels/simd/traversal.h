@@ -166,7 +166,9 @@ private:
             prefetcher = {};
             if (low + Rule::THICKNESS <= to) {
                 next = footprint(axes, 0, count, int(low) + Rule::THICKNESS);
-                if (next.packets > 0 && next.dense()) prefetcher = {volume, axes, next.box, count};
+                // In columns the prefetch also steps during the copy.
+                const int steps = in_columns ? 3 * count : count;
+                if (next.packets > 0 && next.dense()) prefetcher = {volume, axes, next.box, steps};
             }
             cross(axes, 0, count, current, owned);
         }
@@ -221,7 +223,7 @@ private:
     __attribute__((noinline)) bool cross_in_columns(const Axes& axes, int begin, int end, const Box& box) {
         const ColumnBrick copy(brick, box);
         if (!copy.fits(axes)) return false;
-        if (volume.is_int16 ? copy.fill<short>(volume, axes) : copy.fill<float>(volume, axes))
+        if (volume.is_int16 ? copy.fill<short>(volume, axes, prefetcher) : copy.fill<float>(volume, axes, prefetcher))
             for (int i = begin; i < end; ++i) {
                 prefetcher.step();
                 actions[i].value += copy.march(columns[i], packets[i].first, packets[i].last);
@@ -235,6 +237,9 @@ private:
         const Field field = source;
         for (int i = begin; i < end; ++i) {
             prefetcher.step();
+            // A tile's packets do not fit the first cache, and the march cannot start without its packet.
+            for (u64 byte = 0; byte < sizeof(Packet<R>); byte += 64)
+                __builtin_prefetch((char*)(packets + i + 1) + byte);
             const Packet<R> packet = packets[i];
             Action part = actions[i].fresh();
             Rule::march(packet, low, high, field, part);
