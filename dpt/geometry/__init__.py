@@ -10,12 +10,14 @@ from dpt.geometry._drr_cameras import (
 )
 from dpt.geometry._framing import framing_views
 from dpt.geometry._matrices import view_from_camera, view_from_matrix, view_to_camera, view_to_matrix
+from dpt.geometry._packing import pack_views, unpack_views
 from dpt.geometry._placement import MissWarning
 from dpt.geometry._se3 import chart_gradient, pack_pose, se3_exp, se3_log
 from dpt.geometry._trajectories import circular_views, helical_views
-from dpt.geometry._views import DetectorGeometry, ParallelGeometry, View
+from dpt.geometry._views import CylindricalGeometry, DetectorGeometry, ParallelGeometry, View
 
 __all__ = [
+    "CylindricalGeometry",
     "DetectorGeometry",
     "MissWarning",
     "ParallelGeometry",
@@ -26,8 +28,10 @@ __all__ = [
     "framing_views",
     "helical_views",
     "pack_pose",
+    "pack_views",
     "se3_exp",
     "se3_log",
+    "unpack_views",
     "view_from_camera",
     "view_from_matrix",
     "view_to_camera",

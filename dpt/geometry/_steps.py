@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
-from dpt.geometry._views import DetectorGeometry, ParallelGeometry, View
+from dpt.geometry._views import CylindricalGeometry, DetectorGeometry, ParallelGeometry, View
 
 
 def view_from_steps(
@@ -18,6 +18,7 @@ def view_from_steps(
     shape: tuple[int, ...],
     *,
     parallel: bool = False,
+    radius_mm: float | None = None,
 ) -> View:
     """Return a view from its source (or beam direction), pixel (0, 0), and steps that include the pitch."""
     vectors = np.array([beam, column_step, row_step], dtype=np.float64)
@@ -30,14 +31,17 @@ def view_from_steps(
     u, v = vectors[1:] / lengths[1:, None]
     if parallel:
         return ParallelGeometry(vectors[0] / lengths[0], origin, u, v, lengths[1:], shape)
+    if radius_mm is not None:
+        return CylindricalGeometry(beam, origin, u, v, lengths[1:], shape, radius_mm)
     return DetectorGeometry(beam, origin, u, v, lengths[1:], shape)
 
 
 def steps_of(view: View) -> Floats:
     """Return the rows (source or direction, pixel (0, 0), column step, row step), (4, 3)."""
-    beam = view.source_mm if isinstance(view, DetectorGeometry) else view.direction
     pitch = view.spacing_mm
-    return np.array([beam, view.origin_mm, np.multiply(view.u, pitch[0]), np.multiply(view.v, pitch[1])])
+    return np.array(
+        [view._beam, view.origin_mm, np.multiply(view.u, pitch[0]), np.multiply(view.v, pitch[1])]
+    )
 
 
 def middle_of(view: View) -> Floats:
@@ -49,7 +53,7 @@ def facing(view: View) -> Floats:
     """Return the detector's unit normal that points away from the source."""
     beam, origin, column_step, row_step = steps_of(view)
     normal = np.cross(column_step, row_step)
-    along = normal @ (origin - beam if isinstance(view, DetectorGeometry) else beam)
+    along = normal @ (beam if view.parallel else origin - beam)
     if along == 0:
         raise ContractError("the view's rays lie in the detector's plane, so it has no projection")
     return np.sign(along) * normal / np.linalg.norm(normal)
@@ -57,7 +61,7 @@ def facing(view: View) -> Floats:
 
 def all_parallel(views: Sequence[View], holder: str) -> bool:
     """Return whether the beams are parallel, for a `holder` that takes only one kind of beam."""
-    kinds = {isinstance(view, ParallelGeometry) for view in views}
+    kinds = {view.parallel for view in views}
     if len(kinds) > 1:
         raise ContractError(f"views mixes cone and parallel beams; {holder} holds only one kind")
     return kinds.pop()

@@ -1,10 +1,11 @@
-"""Flat detectors in the world, lit by a point source or a parallel beam."""
+"""Views: a detector in the world, and the rays that reach its pixels."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ from dpt._arguments import (
     checked_shape,
     finite_array,
     finite_tuple,
+    positive_number,
     positive_tuple,
     whole_number,
 )
@@ -33,7 +35,11 @@ def _unit_vector(name: str, value: ArrayLike) -> tuple[float, ...]:
     return vector
 
 
-class _Detector:
+class _Detector(ABC):
+    """What every kind of view offers, so that other code need not ask which kind it has."""
+
+    #: Whether the rays are whole parallel lines, rather than segments from a source.
+    parallel: ClassVar[bool] = False
     origin_mm: tuple[float, ...]
     u: tuple[float, ...]
     v: tuple[float, ...]
@@ -67,12 +73,37 @@ class _Detector:
         Rows and columns that do not fill a block are left out.
         """
         factor = whole_number("the binning factor", factor, most=min(self.shape))
-        return replace(  # type: ignore[type-var]
-            self,
-            origin_mm=self.pixel_centre((factor - 1) / 2, (factor - 1) / 2),
-            spacing_mm=np.multiply(self.spacing_mm, factor),
-            shape=(self.shape[0] // factor, self.shape[1] // factor),
-        )
+        shape = (self.shape[0] // factor, self.shape[1] // factor)
+        return self._resample((factor - 1) / 2, (factor - 1) / 2, shape, factor)
+
+    def _resample(self, row: float, column: float, shape: tuple[int, ...], step: float = 1) -> Self:
+        """Return the view of `shape` that starts at a pixel of this one, with `step` times the pitch."""
+        changes = {"origin_mm": self.pixel_centre(row, column), "u": self._tangent(column), "shape": shape}
+        return replace(self, spacing_mm=np.multiply(self.spacing_mm, step), **changes)  # type: ignore[type-var]
+
+    def _tangent(self, column: float) -> ArrayLike:
+        """Return the unit vector along which the column index grows at `column`."""
+        return self.u
+
+    @property
+    def curvature(self) -> float:
+        """One over the radius of the rows, in 1/mm; 0 for a flat detector."""
+        return 0.0
+
+    @property
+    @abstractmethod
+    def _beam(self) -> tuple[float, ...]:
+        """The source, or a parallel beam's direction."""
+
+    def rays(self, row: ArrayLike, column: ArrayLike) -> tuple[Floats, Floats]:
+        """Return the starts and directions (..., 3) in mm of the rays through pixels, which broadcast.
+
+        A ray is `start + s * direction`: for s from 0 at the source to 1 at the pixel, or for any s if the
+        beam is parallel.
+        """
+        pixels = self.pixel_centre(row, column)
+        beams = np.broadcast_to(self._beam, pixels.shape).copy()
+        return (pixels, beams) if self.parallel else (beams, pixels - beams)
 
     def pixel_centre(self, row: ArrayLike, column: ArrayLike) -> Floats:
         """Return the world position (..., 3) in mm. Rows and columns may be fractions, and broadcast."""
@@ -121,6 +152,10 @@ class DetectorGeometry(_Detector):
         object.__setattr__(self, "source_mm", finite_tuple("source_mm", source_mm, 3))
         self._place(origin_mm, u, v, spacing_mm, shape)
 
+    @property
+    def _beam(self) -> tuple[float, ...]:
+        return self.source_mm
+
     def project(self, points_mm: ArrayLike) -> Floats:
         """Return (row, column) of world points (..., 3); NaN for those not in front of the source."""
         source = np.array(self.source_mm)
@@ -135,6 +170,7 @@ class ParallelGeometry(_Detector):
     `direction` is the beam's unit vector. The other arguments are those of `DetectorGeometry`.
     """
 
+    parallel: ClassVar[bool] = True
     direction: tuple[float, ...]
     origin_mm: tuple[float, ...]
     u: tuple[float, ...]
@@ -154,12 +190,111 @@ class ParallelGeometry(_Detector):
         object.__setattr__(self, "direction", _unit_vector("direction", direction))
         self._place(origin_mm, u, v, spacing_mm, shape)
 
+    @property
+    def _beam(self) -> tuple[float, ...]:
+        return self.direction
+
     def project(self, points_mm: ArrayLike) -> Floats:
         """Return (row, column) of world points (..., 3)."""
         return self._solve(self.direction, finite_array("points_mm", points_mm) - self.origin_mm)[..., :2]
 
 
-View = DetectorGeometry | ParallelGeometry
+@dataclass(frozen=True, init=False)
+class CylindricalGeometry(_Detector):
+    """A cone-beam view whose rows are arcs of a cylinder, as in a medical CT scanner.
+
+    The cylinder's axis is along `v`, and the detector curves toward the source, which need not be on the axis.
+
+    Args:
+        source_mm: The source, in the world. It must be inside the cylinder.
+        origin_mm: The centre of pixel (0, 0).
+        u: The unit tangent there, along which the column index grows.
+        v: The unit vector along which the row index grows.
+        spacing_mm: (column pitch along the arc, row pitch).
+        shape: (rows, columns).
+        radius_mm: The cylinder's radius.
+    """
+
+    source_mm: tuple[float, ...]
+    origin_mm: tuple[float, ...]
+    u: tuple[float, ...]
+    v: tuple[float, ...]
+    spacing_mm: tuple[float, ...]
+    shape: tuple[int, ...]
+    radius_mm: float
+
+    def __init__(
+        self,
+        source_mm: ArrayLike,
+        origin_mm: ArrayLike,
+        u: ArrayLike,
+        v: ArrayLike,
+        spacing_mm: ArrayLike,
+        shape: tuple[int, ...],
+        radius_mm: float,
+    ) -> None:
+        object.__setattr__(self, "source_mm", finite_tuple("source_mm", source_mm, 3))
+        object.__setattr__(self, "radius_mm", positive_number("radius_mm", radius_mm))
+        self._place(origin_mm, u, v, spacing_mm, shape)
+        if self._angle(self.shape[1] - 1) > 2 * np.pi:
+            raise ContractError(
+                f"radius_mm is {radius_mm}, so the columns span over a full turn; check its unit"
+            )
+        distance = np.linalg.norm(self._about_axis(np.array(self.source_mm))[:2])
+        if distance >= self.radius_mm:
+            raise ContractError(
+                f"source_mm is {distance:g} mm from the detector's axis, and radius_mm is {radius_mm}; "
+                "a source inside the cylinder is needed"
+            )
+
+    @property
+    def curvature(self) -> float:
+        """One over the radius, in 1/mm."""
+        return 1 / self.radius_mm
+
+    @property
+    def _beam(self) -> tuple[float, ...]:
+        return self.source_mm
+
+    def pixel_centre(self, row: ArrayLike, column: ArrayLike) -> Floats:
+        """Return the world position (..., 3) in mm. Rows and columns may be fractions, and broadcast."""
+        angle, (tangent, inward, _) = self._angle(column)[..., None], self._frame()
+        arc = self.radius_mm * (np.sin(angle) * tangent + 2 * np.sin(angle / 2) ** 2 * inward)
+        return super().pixel_centre(row, 0) + arc
+
+    def project(self, points_mm: ArrayLike) -> Floats:
+        """Return (row, column) of world points (..., 3); NaN for those straight above the source."""
+        source = self._about_axis(np.array(self.source_mm))
+        along = self._about_axis(finite_array("points_mm", points_mm)) - source
+        square, overlap = (along[..., :2] ** 2).sum(axis=-1), along[..., :2] @ source[:2]
+        root = np.sqrt(overlap**2 + square * (self.radius_mm**2 - source[:2] @ source[:2]))
+        hit = source + ((root - overlap) / np.where(square > 0, square, np.nan))[..., None] * along
+        # Angles are taken within half a turn of the detector's middle.
+        least = self._angle((self.shape[1] - 1) / 2) - np.pi
+        angle = (np.arctan2(hit[..., 0], -hit[..., 1]) - least) % (2 * np.pi) + least
+        return np.stack([hit[..., 2] / self.spacing_mm[1], angle / self._angle(1)], axis=-1)
+
+    def _angle(self, column: ArrayLike) -> Floats:
+        return np.asarray(np.multiply(column, self.spacing_mm[0] / self.radius_mm))
+
+    def _frame(self) -> Floats:
+        """Return the rows u, the unit normal toward the source, and v, at pixel (0, 0)."""
+        normal = np.cross(self.u, self.v)
+        side = -1 if normal @ np.subtract(self.source_mm, self.origin_mm) < 0 else 1
+        return np.array([self.u, side * normal / np.linalg.norm(normal), self.v])
+
+    def _about_axis(self, points: Floats) -> Floats:
+        """Return world points in `_frame`, from the point of the axis that is level with row 0."""
+        return (points - self.origin_mm) @ np.linalg.inv(self._frame()) - (0, self.radius_mm, 0)
+
+    def _tangent(self, column: float) -> ArrayLike:
+        if column and abs(np.dot(self.u, self.v)) > _UNIT_TOLERANCE:
+            raise ContractError("u is not square to v, so no cylindrical view starts at another column")
+        angle, (tangent, inward, _) = self._angle(column), self._frame()
+        return np.cos(angle) * tangent + np.sin(angle) * inward
+
+
+View = DetectorGeometry | ParallelGeometry | CylindricalGeometry
 
 
 def views_of_any_shape(name: str, views: View | Iterable[View]) -> list[View]:
@@ -170,7 +305,7 @@ def views_of_any_shape(name: str, views: View | Iterable[View]) -> list[View]:
     for view in listed:
         if not isinstance(view, View):
             raise ContractError(
-                f"{name} holds a {type(view).__name__}; a DetectorGeometry or ParallelGeometry is needed"
+                f"{name} holds a {type(view).__name__}; a view, such as a DetectorGeometry, is needed"
             )
     return listed
 
