@@ -2,20 +2,23 @@
 
 import warp as wp
 
+from dpt.kernels.indexing import Twelve
+
 wp.set_module_options({"enable_backward": False})
 
 # The rows, or rays, that one block sums.
 GROUP = 128
-Row = wp.types.vector(12, wp.float64)
 
 
 @wp.func
-def store_block_sum(own: Row, block: int, lane: int, out_rows: wp.array2d[wp.float64]) -> None:
-    """Every lane of the block must call this."""
+def add_block_sum(own: Twelve, block: int, lane: int, fresh: bool, out_rows: wp.array2d[wp.float64]) -> None:
+    """Add to the block's row, or replace it if it is `fresh`. Every lane of the block must call this."""
     for k in range(12):
         total = wp.tile_sum(wp.tile(own[k]))
         value = wp.tile_extract(total, 0)
         if lane == 0:
+            if not fresh:
+                value += out_rows[block, k]
             out_rows[block, k] = value
 
 
@@ -26,8 +29,8 @@ def sum_groups(rows: wp.array2d[wp.float64], segment: int, out_rows: wp.array2d[
     groups = (segment - 1) // GROUP + 1
     run = block // groups
     first = (block - run * groups) * GROUP
-    own = Row()
+    own = Twelve()
     for offset in range(lane, wp.min(GROUP, segment - first), wp.block_dim()):
         for k in range(12):
             own[k] = own[k] + rows[run * segment + first + offset, k]
-    store_block_sum(own, block, lane, out_rows)
+    add_block_sum(own, block, lane, True, out_rows)

@@ -7,12 +7,12 @@ Every cut carries its "motion": its six derivatives with respect to the start an
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt.geometry import DetectorGeometry, View
 from dpt.volumes import GridSpec
 
 # Rounding must not decide the major axis of a ray at 45 degrees, nor tilt a ray that lies along an axis.
@@ -20,12 +20,28 @@ _TIE = 1 + 1e-12
 _PARALLEL = 1e-14
 
 
+class Layout(Protocol):
+    """What a view has besides its twelve numbers."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def parallel(self) -> bool: ...
+    @property
+    def curvature(self) -> float: ...
+
+
 @dataclass(frozen=True)
 class Problem:
-    """Everything but the values of mu. `poses` is (1, 12), or (views, 12)."""
+    """Everything but the values of mu.
+
+    `cameras` is (views, 12), or (rays, 6) for explicit rays, which have one layout. `poses` is (1, 12) or
+    (views, 12).
+    """
 
     grid: GridSpec
-    views: Sequence[View]
+    layouts: Sequence[Layout]
+    cameras: Floats
     poses: Floats
     rule: str
     samples: int
@@ -36,26 +52,43 @@ class _Ray:
     rotation: Floats
     world_start: Floats  # less the pose's translation
     world_direction: Floats
+    by_camera: Floats  # (6, 12) or (6, 6): the derivatives of those two
     start: Floats
     direction: Floats
     s_range: tuple[float, float]
 
 
+def _cast(cameras: NDArray, layout: Layout, row: int, column: int) -> NDArray:
+    """Return the start and the direction, (..., 6), for cameras (..., 12 or 6), which may be complex."""
+    beam, pixel, *steps = np.split(cameras, cameras.shape[-1] // 3, axis=-1)
+    if steps and layout.curvature:
+        normal = np.cross(*steps)
+        pitch, area = (np.sqrt((v * v).sum(axis=-1, keepdims=True)) for v in (steps[0], normal))
+        normal = normal / area * np.sign((normal * (beam - pixel)).sum(axis=-1, keepdims=True).real)
+        angle = column * pitch * layout.curvature
+        arc = (np.sin(angle) * steps[0] / pitch + 2 * np.sin(angle / 2) ** 2 * normal) / layout.curvature
+        pixel = pixel + arc + row * steps[1]
+    elif steps:
+        pixel = pixel + column * steps[0] + row * steps[1]
+    return np.concatenate([pixel, beam] if layout.parallel else [beam, pixel - beam], axis=-1)
+
+
 def _rays(problem: Problem) -> Iterator[_Ray]:
     to_index = np.linalg.inv(problem.grid.affine[:3, :3])
-    for view, pose in zip(
-        problem.views, np.broadcast_to(problem.poses, (len(problem.views), 12)), strict=True
-    ):
+    explicit = problem.cameras.shape[1] == 6
+    for index, layout in enumerate(problem.layouts):
+        pose = problem.poses[index % len(problem.poses)]
         rotation, translation = pose[:9].reshape(3, 3), pose[9:]
-        for pixel in view.pixel_centre(*np.indices(view.shape)).reshape(-1, 3):
-            if isinstance(view, DetectorGeometry):
-                origin, along, s_range = view.source_mm - translation, pixel - view.source_mm, (0.0, 1.0)
-            else:
-                origin, along, s_range = pixel - translation, np.array(view.direction), (-np.inf, np.inf)
+        for row, column in np.ndindex(layout.shape):
+            camera = problem.cameras[column if explicit else index]
+            # A tiny imaginary step gives derivatives that are exact to rounding.
+            stepped = _cast(camera + 1e-100j * np.eye(len(camera)), layout, row, column)
+            origin, along = stepped[0, :3].real - translation, stepped[0, 3:].real
             start = to_index @ (rotation.T @ origin - problem.grid.origin_mm)
             direction = to_index @ rotation.T @ along
             direction[np.abs(direction) < _PARALLEL * np.abs(direction).max()] = 0
-            yield _Ray(rotation, origin, along, start, direction, s_range)
+            s_range = (-np.inf, np.inf) if layout.parallel else (0.0, 1.0)
+            yield _Ray(rotation, origin, along, stepped.imag.T / 1e-100, start, direction, s_range)
 
 
 def _crossings(ray: _Ray, axis: int, planes: NDArray) -> Floats:
@@ -138,7 +171,7 @@ def depths(mu: NDArray, problem: Problem) -> Floats:
 
 
 def volume_vjp(seeds: NDArray, problem: Problem) -> Floats:
-    """Return the transpose of `depths`, applied to one seed a ray."""
+    """Return the transpose of `depths`, applied to one seed per ray."""
     result = np.zeros(problem.grid.voxels)
     for ray, seed in zip(_rays(problem), seeds, strict=True):
         nodes, weights = _nodes(ray, problem)
@@ -147,10 +180,10 @@ def volume_vjp(seeds: NDArray, problem: Problem) -> Floats:
     return result
 
 
-def pose_partials(mu: NDArray, problem: Problem) -> Floats:
-    """Return (rays, 12): each depth's partials with respect to R, unconstrained, and t."""
+def partials(mu: NDArray, problem: Problem) -> tuple[Floats, Floats]:
+    """Return each depth's partials for R, unconstrained, and t, (rays, 12); and for its camera's numbers."""
     to_index = np.linalg.inv(problem.grid.affine[:3, :3])
-    result = []
+    by_pose, by_camera = [], []
     for ray in _rays(problem):
         nodes, weights = _nodes(ray, problem)
         values, gradients = _field(mu, ray, nodes[:, 0], problem.grid)
@@ -159,8 +192,14 @@ def pose_partials(mu: NDArray, problem: Problem) -> Floats:
         by_ray = weights[:, 0] @ (ray_moves + nodes_slide) + values @ weights[:, 1:]
         by_start, by_direction = by_ray.reshape(2, 3) @ to_index
         by_rotation = np.outer(ray.world_start, by_start) + np.outer(ray.world_direction, by_direction)
-        result.append([*by_rotation.ravel(), *(-ray.rotation @ by_start)])
-    return np.array(result)
+        by_pose.append([*by_rotation.ravel(), *(-ray.rotation @ by_start)])
+        # Weights are in mm, so they grow with the ray's length.
+        square = ray.world_direction @ ray.world_direction
+        by_length = (weights[:, 0] @ values) * ray.world_direction / (square or 1)
+        by_camera.append(
+            [*ray.rotation @ by_start, *(ray.rotation @ by_direction + by_length)] @ ray.by_camera
+        )
+    return np.array(by_pose), np.array(by_camera)
 
 
 def local_gradients(poses: Floats, partials: Floats) -> Floats:

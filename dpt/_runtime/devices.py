@@ -87,7 +87,7 @@ def _card_obstacle(card: wp.Device) -> str | None:
 @cache
 def _driver_obstacle() -> str | None:
     """Return what is wrong with an NVIDIA driver that is installed, but too old for Warp."""
-    runtime = context.runtime
+    runtime = wp.get_device("cpu").runtime
     if not runtime.is_cuda_enabled:
         return None
     with hide_native_messages():

@@ -10,14 +10,14 @@ from dpt.kernels.reductions import GROUP, sum_groups
 
 
 class ReductionTree:
-    """Sums `views` runs of `per_view` rows of twelve numbers: into a row a view, and those into one."""
+    """Sums `views` runs of `per_view` rows of twelve numbers: into one row per view, and those into one."""
 
     def __init__(
         self, views: int, per_view: int, allocate: Callable[[tuple[int, int], type], wp.array]
     ) -> None:
         self.leaves = allocate((views * per_view, 12), wp.float64)
         self._within_views = self._levels(views, per_view, allocate)
-        self._across_views = self._levels(1, views, allocate)
+        self._across_views = self._levels(1, views if per_view else 0, allocate)
 
     @staticmethod
     def _levels(

@@ -21,6 +21,7 @@ class ProjectionSpec:
         integration: "midpoint", "cell_gauss" or "joseph".
         numerics: "exact" for FP64 throughout; "fast" allows marching in FP32.
         signed: Let checked calls accept negative mu, as solvers need.
+        active_views: Whether derivatives with respect to the views, or explicit rays, may be asked for.
     """
 
     samples_per_ray: int
@@ -30,10 +31,11 @@ class ProjectionSpec:
     integration: str = "midpoint"
     numerics: str = "exact"
     signed: bool = field(default=False, kw_only=True)
+    active_views: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "samples_per_ray", whole_number("samples_per_ray", self.samples_per_ray))
-        for name in ("active_pose", "active_volume", "signed"):
+        for name in ("active_pose", "active_volume", "signed", "active_views"):
             object.__setattr__(self, name, flag(name, getattr(self, name)))
         one_of("precision", self.precision, Precision)
         one_of("integration", self.integration, RULES)

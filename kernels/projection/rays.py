@@ -1,4 +1,4 @@
-"""One ray in FP64: from its pixel to a clipped chord, and from sums along the chord back to the pose.
+"""One ray in FP64: from the world to a clipped chord, and from sums along the chord back to the ray.
 
 A ray is described along its major axis m, the one on which it crosses most voxels. Vectors of a chord
 are in the order (m, a, b). It starts at its end with the lower m, and t is the distance from there on m.
@@ -6,15 +6,14 @@ are in the order (m, a, b). It starts at its end with the lower m, and t is the 
 
 import warp as wp
 
-wp.set_module_options({"enable_backward": False})
+from dpt.kernels.projection.cameras import ONE, ZERO, Camera, Ray
+from dpt.kernels.projection.cameras import Scene as Scene
 
-Twelve = wp.types.vector(12, wp.float64)
-Six = wp.types.vector(6, wp.float64)
+wp.set_module_options({"enable_backward": False})
 
 # The slots of the status.
 DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT = range(3)
 
-ZERO = wp.constant(wp.float64(0.0))
 HALF = wp.constant(wp.float64(0.5))
 # Rounding must not decide the major axis of a ray at 45 degrees.
 TIE = wp.constant(wp.float64(1 + 1e-12))
@@ -25,25 +24,10 @@ SHORTEST = wp.constant(wp.float64(1e-20))
 
 
 @wp.struct
-class Scene:
-    # A row a view: the start and the direction of pixel (0, 0), each followed by its steps per column and
-    # per row; then the range of s in `start + s * direction`.
-    views: wp.array2d[wp.float64]
-    to_index: wp.mat33d
-    origin: wp.vec3d
-    size: wp.vec3i
-    rows: int
-    columns: int
-    samples: int
-
-
-@wp.struct
 class Chord:
     hit: bool
-    poison: wp.float64  # 0, or NaN when the ray is not finite
+    finite: bool
     major: int
-    size: wp.vec3i
-    stride: wp.vec3i
     low: wp.vec3d
     slope: wp.vec3d
     length: wp.float64
@@ -65,35 +49,6 @@ class Integral:
 
 
 @wp.func
-def view_pose(pose: wp.array[wp.float64], view: int) -> tuple[wp.mat33d, wp.vec3d]:
-    first = wp.where(pose.shape[0] > 12, 12 * view, 0)
-    rotation = wp.mat33d()
-    translation = wp.vec3d()
-    for i in range(3):
-        translation[i] = pose[first + 9 + i]
-        for j in range(3):
-            rotation[i, j] = pose[first + 3 * i + j]
-    return rotation, translation
-
-
-@wp.func
-def world_ray(scene: Scene, pose: wp.array[wp.float64], ray: int) -> tuple[wp.mat33d, wp.vec3d, wp.vec3d]:
-    """Return R, the ray's start less the pose's translation, and its direction."""
-    line = ray // scene.columns
-    view = line // scene.rows
-    row = wp.float64(line - view * scene.rows)
-    column = wp.float64(ray - line * scene.columns)
-    rotation, translation = view_pose(pose, view)
-    numbers = scene.views[view]
-    start = wp.vec3d()
-    direction = wp.vec3d()
-    for i in range(3):
-        start[i] = numbers[i] - translation[i] + column * numbers[3 + i] + row * numbers[6 + i]
-        direction[i] = numbers[9 + i] + column * numbers[12 + i] + row * numbers[15 + i]
-    return rotation, start, direction
-
-
-@wp.func
 def major_first(xyz: wp.vec3d, major: int) -> wp.vec3d:
     # Selections, because an index that is not constant would put the vector in CUDA's local memory.
     others = wp.where(major == 1, wp.vec3d(xyz[1], xyz[0], xyz[2]), wp.vec3d(xyz[2], xyz[0], xyz[1]))
@@ -106,24 +61,19 @@ def grid_order(mab: wp.vec3d, major: int) -> wp.vec3d:
 
 
 @wp.func
-def trace(scene: Scene, pose: wp.array[wp.float64], ray: int) -> Chord:
-    rotation, world_start, world_direction = world_ray(scene, pose, ray)
-    xyz = scene.to_index * (world_direction * rotation)
+def trace(scene: Scene, camera: Camera, ray: Ray) -> Chord:
+    xyz = scene.to_index * (ray.direction * camera.rotation)
     chord = Chord()
     chord.major = wp.where(wp.abs(xyz[1]) > wp.abs(xyz[0]) * TIE, 1, 0)
     if wp.abs(xyz[2]) > wp.abs(wp.where(chord.major == 1, xyz[1], xyz[0])) * TIE:
         chord.major = 2
     direction = major_first(xyz, chord.major)
-    start = major_first(scene.to_index * (world_start * rotation - scene.origin), chord.major)
+    start = major_first(scene.to_index * (ray.start * camera.rotation - scene.origin), chord.major)
     size = major_first(wp.vec3d(scene.size), chord.major)
-    chord.size = wp.vec3i(size)
-    strides = wp.vec3i(1, scene.size[0], scene.size[0] * scene.size[1])
-    chord.stride = wp.vec3i(major_first(wp.vec3d(strides), chord.major))
-    chord.poison = wp.dot(start + direction, wp.vec3d(ZERO))
+    chord.finite = wp.isfinite(start + direction)
 
-    view = ray // (scene.rows * scene.columns)
-    near = scene.views[view, 18]
-    far = scene.views[view, 19]
+    near = wp.where(camera.parallel, wp.float64(-wp.inf), ZERO)
+    far = wp.where(camera.parallel, wp.float64(wp.inf), ONE)
     near_face = int(-1)
     far_face = int(-1)
     inside = bool(True)
@@ -134,8 +84,9 @@ def trace(scene: Scene, pose: wp.array[wp.float64], ray: int) -> Chord:
             direction[i] = ZERO
             inside = inside and below <= ZERO and above >= ZERO
         else:
-            enter = wp.min(below / direction[i], above / direction[i])
-            leave = wp.max(below / direction[i], above / direction[i])
+            inverse = ONE / direction[i]
+            enter = wp.min(below * inverse, above * inverse)
+            leave = wp.max(below * inverse, above * inverse)
             if enter > near:
                 near = enter
                 near_face = i
@@ -143,7 +94,7 @@ def trace(scene: Scene, pose: wp.array[wp.float64], ray: int) -> Chord:
                 far = leave
                 far_face = i
     length = (far - near) * wp.abs(direction[0])
-    chord.hit = inside and length > SHORTEST and chord.poison == ZERO
+    chord.hit = inside and length > SHORTEST and chord.finite
     if chord.hit:
         rising = direction[0] > ZERO
         chord.s = wp.where(rising, wp.vec2d(near, far), wp.vec2d(far, near))
@@ -154,11 +105,9 @@ def trace(scene: Scene, pose: wp.array[wp.float64], ray: int) -> Chord:
         chord.low = wp.vec3d(wp.where(chord.face[0] == 0, -HALF, low[0]), low[1], low[2])
         chord.length = wp.min(length, size[0])
         chord.high_m = wp.where(chord.face[1] == 0, top[0], wp.min(chord.low[0] + chord.length, top[0]))
-        chord.inverse_m = wp.float64(1.0) / direction[0]
-        chord.slope = wp.vec3d(
-            wp.float64(1.0), direction[1] * chord.inverse_m, direction[2] * chord.inverse_m
-        )
-        chord.mm_per_step = wp.length(world_direction) * wp.abs(chord.inverse_m)
+        chord.inverse_m = ONE / direction[0]
+        chord.slope = wp.vec3d(ONE, direction[1] * chord.inverse_m, direction[2] * chord.inverse_m)
+        chord.mm_per_step = wp.length(ray.direction) * wp.abs(chord.inverse_m)
     return chord
 
 
@@ -182,10 +131,8 @@ def end_push(chord: Chord, face: int, slide: wp.float64) -> wp.vec3d:
 
 # region book:projection-moving-bounds
 @wp.func
-def pose_partials(
-    scene: Scene, pose: wp.array[wp.float64], ray: int, chord: Chord, integral: Integral
-) -> Twelve:
-    """Return the depth's partials with respect to R, row-major and unconstrained, and t."""
+def ray_gradient(scene: Scene, chord: Chord, integral: Integral) -> Ray:
+    """Return the depth's gradient for the start and direction in the object frame, at a fixed length."""
     low_push = end_push(chord, chord.face[0], integral.slide[0])
     high_push = end_push(chord, chord.face[1], integral.slide[1])
     by_start = across_ray(chord, integral.gradient) + low_push + high_push
@@ -195,30 +142,10 @@ def pose_partials(
         + chord.s[1] * high_push
         - wp.vec3d(integral.value * chord.inverse_m, ZERO, ZERO)
     )
-    by_start = chord.mm_per_step * (grid_order(by_start, chord.major) * scene.to_index)
-    by_direction = chord.mm_per_step * (grid_order(by_direction, chord.major) * scene.to_index)
-
-    rotation, start, direction = world_ray(scene, pose, ray)
-    by_translation = -(rotation * by_start)
-    partials = Twelve()
-    for i in range(3):
-        partials[9 + i] = by_translation[i]
-        for j in range(3):
-            partials[3 * i + j] = start[i] * by_start[j] + direction[i] * by_direction[j]
-    return partials
+    return Ray(
+        chord.mm_per_step * (grid_order(by_start, chord.major) * scene.to_index),
+        chord.mm_per_step * (grid_order(by_direction, chord.major) * scene.to_index),
+    )
 
 
 # endregion book:projection-moving-bounds
-
-
-@wp.func
-def local_gradient(rotation: wp.mat33d, partials: Twelve) -> Six:
-    """Convert twelve partials into the gradient for `pose @ exp(delta^)`."""
-    local = Six()
-    for i in range(3):
-        row = wp.vec3d(rotation[i, 0], rotation[i, 1], rotation[i, 2])
-        turn = wp.cross(wp.vec3d(partials[3 * i], partials[3 * i + 1], partials[3 * i + 2]), row)
-        for k in range(3):
-            local[k] = local[k] + row[k] * partials[9 + i]
-            local[3 + k] = local[3 + k] + turn[k]
-    return local

@@ -1,162 +1,147 @@
-"""The three integration rules for one ray, and what is done at each of their samples."""
+"""The three integration rules. Each is a range of steps that can be taken in any order, by any lane."""
 
 from functools import cache
-from typing import Literal
+from typing import NamedTuple
 
 import warp as wp
 
-from dpt.kernels.projection.rays import HALF, ZERO, Chord, Integral
+from dpt.kernels.projection.cameras import ONE, ZERO
+from dpt.kernels.projection.rays import HALF, Chord, Integral
+from dpt.kernels.projection.sampling import Box, samplers
 
 wp.set_module_options({"enable_backward": False})
 
-Action = Literal["sum", "gradient", "scatter"]
+
+class Rule(NamedTuple):
+    """Sums have the rows (f, grad f) and t (f, grad f). Scattering adds `seed` times their transpose."""
+
+    steps: wp.Function  # (chord, samples) -> (first, stop), and the t that a step covers
+    take_step: wp.Function  # (field, box, line, k) -> Sums
+    finish: wp.Function  # (field, box, chord, line, sums) -> Integral
 
 
 @cache
-def integrator(rule: str, real: type, action: Action) -> wp.Function:
-    """Return `integrate(field, chord, samples, seed) -> Integral`, marching in the precision `real`.
-
-    "sum" fills the value and "gradient" the whole Integral. "scatter" adds `seed` times the transpose
-    of "sum" into `field`.
-    """
-    vec2 = wp.types.vector(2, real)
+def line_type(real: type) -> type:
+    """Return the struct that holds what a step needs of a chord, in the precision of the march."""
     vec3 = wp.types.vector(3, real)
-    # Rows: (f, grad f) and t (f, grad f).
+
+    @wp.struct
+    class Line:
+        low: vec3
+        slope: vec3
+        length: real
+        pitch: real  # the t that a step covers
+        seed: real
+
+    return Line
+
+
+@cache
+def make_rule(name: str, real: type, scatters: bool, differentiates: bool) -> Rule:
+    vec2, vec3, vec4 = (wp.types.vector(length, real) for length in (2, 3, 4))
     Sums = wp.types.matrix((2, 4), real)
-    vec4 = wp.types.vector(4, real)
-    scatters = action == "scatter"
-    differentiates = action == "gradient"
+    Line = line_type(real)
+    on_plane, in_cell = samplers(real, scatters)
 
     @wp.func
-    def neighbours(cell: real, size: int, stride: int) -> wp.vec2i:
-        """Clamping both voxels holds the edge value through the outer half voxel."""
-        index = wp.clamp(int(cell), -1, size - 1)
-        return wp.vec2i(wp.max(index, 0), wp.min(index + 1, size - 1)) * stride
-
-    @wp.func
-    def on_face(
-        field: wp.array[wp.float32], plane: int, a: wp.vec2i, b: wp.vec2i, within: vec2, weight: real
-    ) -> vec3:
-        """Return the bilinear value and its slopes on a and b, or scatter `weight` on the four voxels."""
-        if wp.static(scatters):
-            far = weight * within[0]
-            near = weight - far
-            wp.atomic_add(field, plane + a[0] + b[0], wp.float32(near - near * within[1]))
-            wp.atomic_add(field, plane + a[0] + b[1], wp.float32(near * within[1]))
-            wp.atomic_add(field, plane + a[1] + b[0], wp.float32(far - far * within[1]))
-            wp.atomic_add(field, plane + a[1] + b[1], wp.float32(far * within[1]))
-            return vec3()
-        else:
-            near = real(field[plane + a[0] + b[0]])
-            far = real(field[plane + a[1] + b[0]])
-            near_step = real(field[plane + a[0] + b[1]]) - near
-            far_step = real(field[plane + a[1] + b[1]]) - far
-            near += within[1] * near_step
-            by_a = far + within[1] * far_step - near
-            return vec3(near + within[0] * by_a, by_a, near_step + within[0] * (far_step - near_step))
-
-    @wp.func
-    def in_cell(field: wp.array[wp.float32], chord: Chord, t: real, weight: real) -> vec4:
-        """Return the trilinear value and its gradient at `t`, or scatter `weight` there."""
-        at = vec3(chord.low) + t * vec3(chord.slope)
-        cell = vec3(wp.floor(at[0]), wp.floor(at[1]), wp.floor(at[2]))
-        within = at - cell
-        m = neighbours(cell[0], chord.size[0], chord.stride[0])
-        a = neighbours(cell[1], chord.size[1], chord.stride[1])
-        b = neighbours(cell[2], chord.size[2], chord.stride[2])
-        lower = on_face(field, m[0], a, b, vec2(within[1], within[2]), weight - weight * within[0])
-        upper = on_face(field, m[1], a, b, vec2(within[1], within[2]), weight * within[0])
-        mixed = lower + within[0] * (upper - lower)
-        return vec4(mixed[0], upper[0] - lower[0], mixed[1], mixed[2])
-
-    @wp.func
-    def term(sample: vec4, t: real, weight: real) -> Sums:
+    def weigh(sample: vec4, t: real, weight: real) -> Sums:
         return wp.outer(vec2(weight, weight * t), sample)
 
     @wp.func
-    def total(sums: Sums, weight: wp.float64) -> Integral:
+    def sample_at(field: wp.array[wp.float32], box: Box, line: Line, t: real, weight: real) -> vec4:
+        return in_cell(field, box, line.low + t * line.slope, line.seed * weight)
+
+    @wp.func
+    def to_integral(sums: Sums) -> Integral:
         integral = Integral()
-        integral.value = weight * wp.float64(sums[0, 0])
+        integral.value = wp.float64(sums[0, 0])
         if wp.static(differentiates):
-            integral.gradient = weight * wp.vec3d(vec3(sums[0, 1], sums[0, 2], sums[0, 3]))
-            integral.moment = weight * wp.vec3d(vec3(sums[1, 1], sums[1, 2], sums[1, 3]))
+            integral.gradient = wp.vec3d(vec3(sums[0, 1], sums[0, 2], sums[0, 3]))
+            integral.moment = wp.vec3d(vec3(sums[1, 1], sums[1, 2], sums[1, 3]))
         return integral
 
     @wp.func
-    def stretched(chord: Chord, integral: Integral) -> Integral:
+    def stretch(field: wp.array[wp.float32], box: Box, chord: Chord, line: Line, sums: Sums) -> Integral:
         """Sliding an end stretches the samples evenly, or changes an exact integral in the same way."""
-        result = integral
+        integral = to_integral(sums)
         high = (integral.value + wp.dot(integral.moment, chord.slope)) / chord.length
-        result.slide = wp.vec2d(wp.dot(integral.gradient, chord.slope) - high, high)
-        return result
+        integral.slide = wp.vec2d(wp.dot(integral.gradient, chord.slope) - high, high)
+        return integral
 
     # region book:projection-midpoint
     @wp.func
-    def midpoint(field: wp.array[wp.float32], chord: Chord, samples: int, seed: wp.float64) -> Integral:
-        step = chord.length / wp.float64(samples)
-        sums = Sums()
-        for k in range(samples):
-            t = (real(k) + real(0.5)) * real(step)
-            sums += term(in_cell(field, chord, t, real(seed * step)), t, real(1.0))
-        return stretched(chord, total(sums, step))
+    def midpoint_steps(chord: Chord, samples: int) -> tuple[wp.vec2i, wp.float64]:
+        return wp.vec2i(0, samples), chord.length / wp.float64(samples)
+
+    @wp.func
+    def midpoint_step(field: wp.array[wp.float32], box: Box, line: Line, k: int) -> Sums:
+        t = (real(k) + real(0.5)) * line.pitch
+        return weigh(sample_at(field, box, line, t, line.pitch), t, line.pitch)
 
     # endregion book:projection-midpoint
 
     @wp.func
-    def cell_gauss(field: wp.array[wp.float32], chord: Chord, samples: int, seed: wp.float64) -> Integral:
-        gap = vec3()
-        crossing = vec3()
-        for i in range(3):
-            apart = wp.float64(1.0) / wp.max(wp.abs(chord.slope[i]), wp.float64(1e-30))
-            within = chord.low[i] - wp.floor(chord.low[i])
-            gap[i] = real(apart)
-            crossing[i] = real(wp.where(chord.slope[i] < ZERO, within, wp.float64(1.0) - within) * apart)
-        # Planes are counted, since adding up their gaps would drift.
-        passed = vec3()
+    def cell_gauss_steps(chord: Chord, samples: int) -> tuple[wp.vec2i, wp.float64]:
+        return wp.vec2i(int(wp.floor(chord.low[0])) + 1, int(wp.ceil(chord.high_m)) + 1), ONE
+
+    @wp.func
+    def crossing(low: real, slope: real, enter: real, leave: real) -> real:
+        """Return the t from `enter` to `leave` at which a lateral coordinate is whole, else one of those."""
+        plane = wp.floor(low + slope * wp.where(slope > real(0.0), leave, enter))
+        return wp.clamp((plane - low) * (real(1.0) / slope), enter, leave)
+
+    @wp.func
+    def cell_gauss_step(field: wp.array[wp.float32], box: Box, line: Line, k: int) -> Sums:
+        """Between the planes k - 1 and k, a ray crosses at most one plane on each lateral axis."""
+        t = wp.max(real(k - 1) - line.low[0], real(0.0))
+        leave = wp.min(real(k) - line.low[0], line.length)
+        on_a = crossing(line.low[1], line.slope[1], t, leave)
+        on_b = crossing(line.low[2], line.slope[2], t, leave)
         sums = Sums()
-        t = real(0.0)
-        while t < real(chord.length):
-            planes = crossing + wp.cw_mul(passed, gap)
-            end = wp.min(wp.min(planes), real(chord.length))
+        while t < leave:
+            end = wp.min(wp.where(on_a > t, on_a, leave), wp.where(on_b > t, on_b, leave))
             weight = real(0.5) * (end - t)
             for side in range(2):
                 node = t + weight + weight * real(wp.static((2 * side - 1) / 3**0.5))
-                sums += term(in_cell(field, chord, node, real(seed) * weight), node, weight)
-            for i in range(3):
-                passed[i] = passed[i] + wp.where(planes[i] <= end, real(1.0), real(0.0))
+                sums += weigh(sample_at(field, box, line, node, weight), node, weight)
             t = end
-        return stretched(chord, total(sums, wp.float64(1.0)))
+        return sums
 
     @wp.func
-    def joseph(field: wp.array[wp.float32], chord: Chord, samples: int, seed: wp.float64) -> Integral:
-        first = wp.ceil(chord.low[0] + HALF)
-        last = wp.floor(chord.high_m - HALF)
-        sums = Sums()
-        # Whole pieces are centred on planes of voxels, where the field is bilinear.
-        for plane in range(int(first), int(last) + 1):
-            t = real(plane) - real(chord.low[0])
-            at = vec3(chord.low) + t * vec3(chord.slope)
-            cell = vec2(wp.floor(at[1]), wp.floor(at[2]))
-            a = neighbours(cell[0], chord.size[1], chord.stride[1])
-            b = neighbours(cell[1], chord.size[2], chord.stride[2])
-            f = on_face(field, plane * chord.stride[0], a, b, vec2(at[1], at[2]) - cell, real(seed))
-            sums += term(vec4(f[0], real(0.0), f[1], f[2]), t, real(1.0))
+    def joseph_steps(chord: Chord, samples: int) -> tuple[wp.vec2i, wp.float64]:
+        return wp.vec2i(int(wp.ceil(chord.low[0] + HALF)), int(wp.floor(chord.high_m - HALF)) + 1), ONE
 
-        # The partial pieces at the two ends alone change when an end slides.
-        uncut = last + HALF < first - HALF
-        widths = wp.vec2d(first - HALF - chord.low[0], chord.high_m - last - HALF)
-        widths = wp.where(uncut, wp.vec2d(chord.length), widths)
+    @wp.func
+    def joseph_step(field: wp.array[wp.float32], box: Box, line: Line, k: int) -> Sums:
+        """Whole pieces are centred on planes of voxels, where the field is bilinear."""
+        t = real(k) - line.low[0]
+        return weigh(on_plane(field, box, k, line.low + t * line.slope, line.seed), t, real(1.0))
+
+    @wp.func
+    def joseph_ends(field: wp.array[wp.float32], box: Box, chord: Chord, line: Line, whole: Sums) -> Integral:
+        """Add the partial pieces at the two ends, which alone change when an end slides."""
+        planes, _pitch = joseph_steps(chord, 0)
+        uncut = planes[1] < planes[0]
+        cuts = wp.vec2d(planes) - wp.vec2d(HALF)
+        widths = wp.where(
+            uncut, wp.vec2d(chord.length), wp.vec2d(cuts[0] - chord.low[0], chord.high_m - cuts[1])
+        )
         weights = wp.vec2d(widths[0], wp.where(uncut, ZERO, widths[1]))
         middles = vec2(wp.vec2d(HALF * widths[0], chord.length - HALF * widths[1]))
+        sums = whole
         slide = wp.vec2d()
         for end in range(2):
             if weights[end] > ZERO or wp.static(differentiates):
-                sample = in_cell(field, chord, middles[end], real(seed * weights[end]))
-                sums += term(sample, middles[end], real(weights[end]))
+                sample = sample_at(field, box, line, middles[end], real(weights[end]))
+                sums += weigh(sample, middles[end], real(weights[end]))
                 along = wp.dot(wp.vec3d(vec3(sample[1], sample[2], sample[3])), chord.slope)
                 slide[end] = wp.float64(2 * end - 1) * wp.float64(sample[0]) + HALF * widths[end] * along
-        integral = total(sums, wp.float64(1.0))
+        integral = to_integral(sums)
         integral.slide = slide
         return integral
 
-    return {"midpoint": midpoint, "cell_gauss": cell_gauss, "joseph": joseph}[rule]
+    return {
+        "midpoint": Rule(midpoint_steps, midpoint_step, stretch),
+        "cell_gauss": Rule(cell_gauss_steps, cell_gauss_step, stretch),
+        "joseph": Rule(joseph_steps, joseph_step, joseph_ends),
+    }[name]

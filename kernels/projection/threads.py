@@ -1,24 +1,55 @@
-"""The projector's kernels with a thread a ray, for CUDA and for the portable back end.
+"""The projector's kernels with one thread per ray, for CUDA and for the portable back end.
 
-Values a ray come as an FP32 and an FP64 array of which one is given, so precision needs no variants.
+Per-ray values are passed as an FP32 and an FP64 array of which one is given, so precision needs no variants.
+Each view has a whole number of warps, and threads beyond its pixels only help the others.
 """
 
 from functools import cache
 
 import warp as wp
 
-from dpt.kernels.projection.rays import ZERO, Scene, Twelve, local_gradient, pose_partials, trace, view_pose
-from dpt.kernels.projection.rules import integrator
-from dpt.kernels.reductions import GROUP, store_block_sum
+from dpt.kernels.indexing import Twelve, conceal
+from dpt.kernels.lanes import lane_count
+from dpt.kernels.projection.cameras import (
+    ZERO,
+    Camera,
+    Ray,
+    Scene,
+    cast_ray,
+    local_gradient,
+    pose_partials,
+    read_camera,
+    read_pose,
+    view_partials,
+)
+from dpt.kernels.projection.rays import DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT, Chord, ray_gradient, trace
+from dpt.kernels.projection.traversal import integrator
+from dpt.kernels.reductions import GROUP, add_block_sum
 
 wp.set_module_options({"enable_backward": False})
 
+# What the kernel of per-ray derivatives writes.
+POSE_SENSITIVITIES, END_GRADIENTS, DEPTH_TANGENTS = range(3)
+# Four blocks of 128 threads fit a multiprocessor if each thread has at most 128 registers.
+_OCCUPANCY = (GROUP, 4)
+
+
+@wp.struct
+class Pixel:
+    exists: bool
+    view: int
+    row: int
+    column: int
+    number: int  # of its ray, among all views
+
 
 @wp.func
-def read_ray(single: wp.array[wp.float32], wide: wp.array[wp.float64], ray: int) -> wp.float64:
+def read_ray(single: wp.array[wp.float32], wide: wp.array[wp.float64], pixel: Pixel) -> wp.float64:
+    if not pixel.exists:
+        return ZERO
     if single.shape[0] > 0:
-        return wp.float64(single[ray])
-    return wide[ray]
+        return wp.float64(single[pixel.number])
+    return wide[pixel.number]
 
 
 @wp.func
@@ -30,6 +61,52 @@ def write_ray(single: wp.array[wp.float32], wide: wp.array[wp.float64], ray: int
     if wide.shape[0] > 0:
         wide[ray] = value
     return wp.isfinite(value)
+
+
+@wp.func
+def split_thread(scene: Scene, thread: int) -> tuple[int, int]:
+    """Return a thread's view, and its index within the view."""
+    per_view = ((scene.rows * scene.columns - 1) // lane_count() + 1) * lane_count()
+    view = thread // per_view
+    return view, thread - view * per_view
+
+
+@wp.func
+def find_pixel(scene: Scene, pose: wp.array[wp.float64], view: int, index: int) -> tuple[Pixel, Camera]:
+    """Consecutive threads follow the detector's axis that moves further along x, as memory does."""
+    pixels = scene.rows * scene.columns
+    within = wp.min(index, pixels - 1)
+    camera = read_camera(scene, pose, view, within)
+    x_axis = camera.rotation * scene.to_index[0]
+    down = wp.abs(wp.dot(x_axis, camera.row_step)) > wp.abs(wp.dot(x_axis, camera.column_step))
+    length = wp.where(down, scene.rows, scene.columns)
+    slow = within // length
+    row = wp.where(down, within - slow * length, slow)
+    column = wp.where(down, slow, within - slow * length)
+    return Pixel(index < pixels, view, row, column, view * pixels + row * scene.columns + column), camera
+
+
+@wp.func
+def reread_camera(scene: Scene, pose: wp.array[wp.float64], pixel: Pixel) -> Camera:
+    """Reading the camera again after the march frees the fifty registers that would hold it throughout."""
+    return read_camera(scene, pose, conceal(pixel.view), pixel.column)
+
+
+@wp.func
+def ray_of(camera: Camera, pixel: Pixel) -> Ray:
+    return cast_ray(camera, wp.float64(pixel.row), wp.float64(pixel.column))
+
+
+@wp.func
+def trace_if(wanted: bool, scene: Scene, camera: Camera, pixel: Pixel) -> Chord:
+    chord = trace(scene, camera, ray_of(camera, pixel))
+    chord.hit = chord.hit and wanted
+    return chord
+
+
+@wp.func
+def nan_unless(finite: bool) -> wp.float64:
+    return wp.where(finite, ZERO, wp.float64(wp.nan))
 
 
 @cache
@@ -46,99 +123,134 @@ def depth_kernel(rule: str, real: type) -> wp.Kernel:
         out_depths64: wp.array[wp.float64],
         out_status: wp.array[wp.int32],
     ) -> None:
-        ray = first + wp.tid()
-        chord = trace(scene, pose, ray)
-        depth = chord.poison
-        if chord.hit:
-            depth = chord.mm_per_step * integrate(mu, chord, scene.samples, ZERO).value
-        if not write_ray(out_depths32, out_depths64, ray, depth):
-            out_status[0] = 1
+        view, index = split_thread(scene, first + wp.tid())
+        pixel, camera = find_pixel(scene, pose, view, index)
+        chord = trace_if(pixel.exists, scene, camera, pixel)
+        depth = chord.mm_per_step * integrate(mu, scene, chord, ZERO).value + nan_unless(chord.finite)
+        if pixel.exists and not write_ray(out_depths32, out_depths64, pixel.number, depth):
+            out_status[DEPTH_FAULT] = 1
 
     return depths
 
 
 @cache
-def ray_derivatives(rule: str, real: type) -> wp.Function:
+def _differentiator(rule: str, real: type) -> wp.Function:
     integrate = integrator(rule, real, "gradient")
 
     @wp.func
-    def depth_and_partials(
-        scene: Scene, pose: wp.array[wp.float64], mu: wp.array[wp.float32], ray: int, seed: wp.float64
-    ) -> tuple[wp.float64, Twelve]:
-        chord = trace(scene, pose, ray)
-        depth = chord.poison
-        partials = Twelve(chord.poison)
-        if chord.hit:
-            integral = integrate(mu, chord, scene.samples, ZERO)
-            depth = chord.mm_per_step * integral.value
-            if seed != ZERO:
-                partials = seed * pose_partials(scene, pose, ray, chord, integral)
-        return depth, partials
+    def differentiate(
+        scene: Scene, mu: wp.array[wp.float32], chord: Chord, seed: wp.float64
+    ) -> tuple[wp.float64, Ray]:
+        """Return the depth, and `seed` times its gradient for the ray."""
+        integral = integrate(mu, scene, chord, ZERO)
+        fault = nan_unless(chord.finite)
+        gradient = Ray(wp.vec3d(fault), wp.vec3d(fault))
+        if chord.hit and seed != ZERO:
+            unit = ray_gradient(scene, chord, integral)
+            gradient = Ray(seed * unit.start, seed * unit.direction)
+        return chord.mm_per_step * integral.value + fault, gradient
 
-    return depth_and_partials
+    return differentiate
 
 
 @cache
 def partials_kernel(rule: str, real: type) -> wp.Kernel:
-    """A tiled kernel: each block sums the twelve partials of GROUP rays of one view."""
-    derivatives = ray_derivatives(rule, real)
+    """A tiled kernel: each block sums the partials of GROUP rays of one view, into each output given."""
+    differentiate = _differentiator(rule, real)
 
-    @wp.kernel(module="unique", enable_backward=False)
+    @wp.kernel(module="unique", enable_backward=False, launch_bounds=_OCCUPANCY)
     def block_partials(
         scene: Scene,
         pose: wp.array[wp.float64],
         mu: wp.array[wp.float32],
         seeds32: wp.array[wp.float32],
         seeds64: wp.array[wp.float64],
-        out_partials: wp.array2d[wp.float64],
+        out_pose_sums: wp.array2d[wp.float64],
+        out_view_sums: wp.array2d[wp.float64],
     ) -> None:
         block, lane = wp.tid()
-        pixels = scene.rows * scene.columns
-        blocks = (pixels - 1) // GROUP + 1
+        blocks = (scene.rows * scene.columns - 1) // GROUP + 1
         view = block // blocks
-        first = (block - view * blocks) * GROUP
-        sums = Twelve()
-        for offset in range(lane, wp.min(GROUP, pixels - first), wp.block_dim()):
-            ray = view * pixels + first + offset
-            seed = read_ray(seeds32, seeds64, ray)
-            if seed != ZERO:
-                _depth, partials = derivatives(scene, pose, mu, ray, seed)
-                sums += partials
-        store_block_sum(sums, block, lane, out_partials)
+        # A block on the CPU may have fewer lanes than rays.
+        for turn in range(GROUP // wp.block_dim()):
+            index = (block - view * blocks) * GROUP + turn * wp.block_dim() + lane
+            pixel, camera = find_pixel(scene, pose, view, index)
+            seed = read_ray(seeds32, seeds64, pixel)
+            depth, gradient = differentiate(scene, mu, trace_if(seed != ZERO, scene, camera, pixel), seed)
+            camera = reread_camera(scene, pose, pixel)
+            ray = ray_of(camera, pixel)
+            if out_pose_sums.shape[0] > 0:
+                add_block_sum(pose_partials(camera, ray, gradient), block, lane, turn == 0, out_pose_sums)
+            if out_view_sums.shape[0] > 0:
+                row, column = wp.float64(pixel.row), wp.float64(pixel.column)
+                partials = view_partials(camera, row, column, ray, gradient, seed * depth)
+                add_block_sum(partials, block, lane, turn == 0, out_view_sums)
 
     return block_partials
 
 
+@wp.func
+def tangent_of(partials: Twelve, tangents: wp.array[wp.float64], view: int) -> wp.float64:
+    """Return the change along twelve tangents, given once or once per view; none stand for zeros."""
+    change = wp.float64(0.0)
+    if tangents.shape[0] > 0:
+        for k in range(12):
+            change += partials[k] * tangents[wp.where(tangents.shape[0] > 12, 12 * view, 0) + k]
+    return change
+
+
 @cache
-def sensitivity_kernel(rule: str, real: type) -> wp.Kernel:
-    derivatives = ray_derivatives(rule, real)
+def ray_derivative_kernel(rule: str, real: type) -> wp.Kernel:
+    """Writes six sensitivities per ray and the depths, or adds six end gradients, or writes a tangent."""
+    differentiate = _differentiator(rule, real)
 
     # region book:projection-pose-sensitivities
-    @wp.kernel(module="unique", enable_backward=False)
-    def sensitivities(
+    @wp.kernel(module="unique", enable_backward=False, launch_bounds=_OCCUPANCY)
+    def ray_derivatives(
         first: int,
         scene: Scene,
+        output: int,
         pose: wp.array[wp.float64],
         mu: wp.array[wp.float32],
         seeds32: wp.array[wp.float32],
         seeds64: wp.array[wp.float64],
-        out_depths32: wp.array[wp.float32],
-        out_depths64: wp.array[wp.float64],
-        out_jacobian: wp.array[wp.float64],
+        d_pose: wp.array[wp.float64],
+        d_views: wp.array[wp.float64],
+        out_values32: wp.array[wp.float32],
+        out_values64: wp.array[wp.float64],
+        out_six: wp.array[wp.float64],
         out_status: wp.array[wp.int32],
     ) -> None:
-        ray = first + wp.tid()
-        depth, partials = derivatives(scene, pose, mu, ray, read_ray(seeds32, seeds64, ray))
-        rotation, _translation = view_pose(pose, ray // (scene.rows * scene.columns))
-        local = local_gradient(rotation, partials)
-        for axis in range(6):
-            out_jacobian[6 * ray + axis] = local[axis]
-        if not write_ray(out_depths32, out_depths64, ray, depth) or not wp.isfinite(local):
-            out_status[1] = 1
+        view, index = split_thread(scene, first + wp.tid())
+        pixel, camera = find_pixel(scene, pose, view, index)
+        seed = wp.float64(1.0)
+        if output != DEPTH_TANGENTS:
+            seed = read_ray(seeds32, seeds64, pixel)
+        value, gradient = differentiate(scene, mu, trace_if(pixel.exists, scene, camera, pixel), seed)
+        if not pixel.exists:
+            return
+        camera = reread_camera(scene, pose, pixel)
+        ray = ray_of(camera, pixel)
+        by_pose = pose_partials(camera, ray, gradient)
+        six = local_gradient(camera.rotation, by_pose)
+        change = tangent_of(by_pose, d_pose, view)
+        if output != POSE_SENSITIVITIES:
+            row, column = wp.float64(pixel.row), wp.float64(pixel.column)
+            by_view = view_partials(camera, row, column, ray, gradient, seed * value)
+            if output == DEPTH_TANGENTS:
+                value = change + tangent_of(by_view, d_views, view)
+            else:
+                for k in range(6):
+                    six[k] = out_six[6 * pixel.number + k] + by_view[k]
+        if output != DEPTH_TANGENTS:
+            for k in range(6):
+                out_six[6 * pixel.number + k] = six[k]
+        if not write_ray(out_values32, out_values64, pixel.number, value) or not wp.isfinite(six):
+            out_status[POSE_FAULT] = 1
 
     # endregion book:projection-pose-sensitivities
 
-    return sensitivities
+    return ray_derivatives
 
 
 @cache
@@ -155,19 +267,19 @@ def volume_kernel(rule: str, real: type) -> wp.Kernel:
         out_mu: wp.array[wp.float32],
         out_status: wp.array[wp.int32],
     ) -> None:
-        ray = first + wp.tid()
-        chord = trace(scene, pose, ray)
-        seed = read_ray(seeds32, seeds64, ray)
-        if chord.poison != ZERO:
-            out_status[2] = 1
-        if chord.hit and seed != ZERO:
-            scatter(out_mu, chord, scene.samples, seed * chord.mm_per_step)
+        view, index = split_thread(scene, first + wp.tid())
+        pixel, camera = find_pixel(scene, pose, view, index)
+        seed = read_ray(seeds32, seeds64, pixel)
+        chord = trace_if(seed != ZERO, scene, camera, pixel)
+        if not chord.finite:
+            out_status[VOLUME_FAULT] = 1
+        scatter(out_mu, scene, chord, seed * chord.mm_per_step)
 
     return volume_vjp
 
 
 @wp.kernel(module="unique", enable_backward=False)
-def finish_pose(
+def finish_sums(
     first: int,
     pose: wp.array[wp.float64],
     sums: wp.array2d[wp.float64],
@@ -176,14 +288,14 @@ def finish_pose(
     out_gradient: wp.array[wp.float64],
     out_status: wp.array[wp.int32],
 ) -> None:
-    """Write each pose's twelve summed partials, or their six local derivatives."""
+    """Write each row of twelve summed partials, or for a pose their six local derivatives."""
     index = first + wp.tid()
     values = Twelve()
     for k in range(12):
         values[k] = sums[index, k]
     count = int(12)
     if local:
-        rotation, _translation = view_pose(pose, index)
+        rotation, _translation = read_pose(pose, index)
         six = local_gradient(rotation, values)
         count = 6
         for k in range(6):
@@ -195,4 +307,4 @@ def finish_pose(
                 value += out_gradient[count * index + k]
             out_gradient[count * index + k] = value
             if not wp.isfinite(value):
-                out_status[1] = 1
+                out_status[POSE_FAULT] = 1

@@ -250,7 +250,7 @@ def test_calls_allocate_nothing_and_unchecked_ones_never_wait(backend, device, c
         tracemalloc.stop()
 
 
-@pytest.mark.skipif(not wp.is_cuda_available(), reason="there is no CUDA device")
+@pytest.mark.cuda
 @pytest.mark.parametrize("call", CALLS)
 def test_a_cuda_graph_captures_an_unchecked_call(call):
     direct, captured = (arguments(call, SCENE.on("cuda", "cuda")) for _ in range(2))

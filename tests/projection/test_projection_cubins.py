@@ -21,7 +21,7 @@ def assert_no_local_memory(kernel, folder):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(
     "factory",
-    [threads.depth_kernel, threads.partials_kernel, threads.sensitivity_kernel, threads.volume_kernel],
+    [threads.depth_kernel, threads.partials_kernel, threads.ray_derivative_kernel, threads.volume_kernel],
 )
 def test_traversals(factory, rule, real, tmp_path):
     assert_no_local_memory(factory(rule, real), tmp_path)
@@ -29,7 +29,7 @@ def test_traversals(factory, rule, real, tmp_path):
 
 @pytest.mark.parametrize(
     "kernel",
-    [threads.finish_pose, sum_groups, scan_kernel(wp.float32), scan_kernel(wp.float64)],
+    [threads.finish_sums, sum_groups, scan_kernel(wp.float32), scan_kernel(wp.float64)],
     ids=lambda k: k.key,
 )
 def test_reductions_and_scans(kernel, tmp_path):

@@ -1,0 +1,105 @@
+"""The projector with one thread per ray: the cuda and portable back ends."""
+
+import warp as wp
+
+from dpt._arguments import MAX_ELEMENTS, ceil_div
+from dpt.contracts import ContractError
+from dpt.kernels.lanes import WARP
+from dpt.kernels.projection import threads
+from dpt.kernels.projection.threads import DEPTH_TANGENTS, END_GRADIENTS, POSE_SENSITIVITIES
+from dpt.kernels.reductions import GROUP, sum_groups
+from dpt.projection._engines import Allocate, KernelEngine, by_precision
+
+# Rays in the smallest share that is worth a thread.
+_GRAIN = 256
+
+
+class ThreadEngine(KernelEngine):
+    def _prepare(self, allocate: Allocate) -> None:
+        lanes = WARP if self._run.device.is_cuda else 1
+        self._threads = len(self._views) * ceil_div(self._views[0].pixels, lanes) * lanes
+        if self._threads > MAX_ELEMENTS:
+            raise ContractError(
+                f"a call would take {self._threads:,} threads, which is too many; split its views"
+            )
+        super()._prepare(allocate)
+        if self._run.device.is_cuda:
+            self._load_kernels()
+
+    def _load_kernels(self) -> None:
+        """A module cannot be loaded while a CUDA graph is being captured."""
+        spec, load = self._spec, self._run.load
+        load(threads.depth_kernel(*self._variant))
+        if spec.active_volume:
+            load(threads.volume_kernel(*self._variant))
+        if spec.active_views or (spec.active_pose and not self._explicit):
+            load(threads.ray_derivative_kernel(*self._variant))
+        if not self._explicit and (spec.active_pose or spec.active_views):
+            load(threads.partials_kernel(*self._variant), GROUP)
+            load(sum_groups, GROUP)
+            load(threads.finish_sums)
+
+    def _leaves_per_view(self) -> int:
+        return ceil_div(self._views[0].pixels, GROUP)
+
+    def _over_rays(self, kernel: wp.Kernel, *arguments: object, serial: bool = False) -> None:
+        self._run.each(kernel, self._threads, self._scene, *arguments, grain=_GRAIN, serial=serial)
+
+    def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
+        self._over_rays(threads.depth_kernel(*self._variant), pose, mu, *by_precision(out_depths), status)
+
+    def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
+        kernel, blocks = threads.partials_kernel(*self._variant), len(self._views) * self._leaves_per_view()
+        leaves = self._tree.leaves, self._view_tree.leaves
+        self._run.blocks(kernel, blocks, GROUP, self._scene, pose, mu, *by_precision(seeds), *leaves)
+
+    def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
+        # One thread on the CPU, where Warp's atomics are plain adds.
+        kernel = threads.volume_kernel(*self._variant)
+        self._over_rays(kernel, pose, *by_precision(seeds), out_mu, status, serial=True)
+
+    def add_ends_vjp(
+        self, mu: wp.array, pose: wp.array, seeds: wp.array, out_rays: wp.array, status: wp.array
+    ) -> None:
+        self._differentiate_rays(END_GRADIENTS, mu, pose, status, seeds=seeds, out_six=out_rays)
+
+    def sensitivities(
+        self,
+        mu: wp.array,
+        pose: wp.array,
+        seeds: wp.array,
+        out_jacobian: wp.array,
+        out_depths: wp.array | None,
+        status: wp.array,
+    ) -> None:
+        self._differentiate_rays(
+            POSE_SENSITIVITIES, mu, pose, status, seeds=seeds, out_values=out_depths, out_six=out_jacobian
+        )
+
+    def jvp(
+        self,
+        mu: wp.array,
+        pose: wp.array,
+        d_pose: wp.array | None,
+        d_views: wp.array | None,
+        out_tangents: wp.array,
+        status: wp.array,
+    ) -> None:
+        self._differentiate_rays(
+            DEPTH_TANGENTS, mu, pose, status, tangents=(d_pose, d_views), out_values=out_tangents
+        )
+
+    def _differentiate_rays(
+        self,
+        output: int,
+        mu: wp.array,
+        pose: wp.array,
+        status: wp.array,
+        *,
+        seeds: wp.array | None = None,
+        tangents: tuple[wp.array | None, wp.array | None] = (None, None),
+        out_values: wp.array | None = None,
+        out_six: wp.array | None = None,
+    ) -> None:
+        kernel, inputs = threads.ray_derivative_kernel(*self._variant), (*by_precision(seeds), *tangents)
+        self._over_rays(kernel, output, pose, mu, *inputs, *by_precision(out_values), out_six, status)

@@ -1,0 +1,30 @@
+"""Reading contiguous arrays without Warp's strides and negative indices, which cost more than the read."""
+
+import warp as wp
+
+Twelve = wp.types.vector(12, wp.float64)
+
+
+@wp.func_native("const double* p = values.data + first; return wp::vec3d(p[0], p[1], p[2]);")
+def read_vector(values: wp.array[wp.float64], first: int) -> wp.vec3d: ...
+
+
+@wp.func_native("const float* p = field.data + at; return wp::vec4f(p[0], p[b], p[a], (p + a)[b]);")
+def read_square(field: wp.array[wp.float32], at: int, a: int, b: int) -> wp.vec4:
+    """Return the values at the offsets 0, b, a and a + b from `at`."""
+
+
+@wp.func_native(
+    """
+    float* p = field.data + at;
+    wp::atomic_add(p, values[0]), wp::atomic_add(p + b, values[1]);
+    wp::atomic_add(p + a, values[2]), wp::atomic_add(p + a + b, values[3]);
+    """
+)
+def add_to_square(field: wp.array[wp.float32], at: int, a: int, b: int, values: wp.vec4) -> None:
+    """Add atomically where `read_square` reads."""
+
+
+@wp.func_native('asm volatile("" : "+r"(index)); return index;')
+def conceal(index: int) -> int:
+    """Return `index`, in a way that keeps the compiler from reusing what it read there before."""
