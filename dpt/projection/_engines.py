@@ -46,6 +46,7 @@ class Engine(ABC):
         allocate: Allocate,
     ) -> None:
         self._grid, self._views, self._spec, self._run = grid, views, spec, run
+        self._rays = len(views) * views[0].pixels
         self._explicit = isinstance(views[0], RayList)
         self._prepared = allocate((0 if self._explicit else 12 * len(views),), wp.float64)
         if not self._explicit:
