@@ -151,7 +151,10 @@ class Volume:
         if working_units(self) == "per_mm":
             return np.ascontiguousarray(self.values, dtype=np.float32)
         per_hu = np.float32(positive_number("water_per_mm", water_per_mm) / 1000)
-        mu = np.empty(self.grid.shape, np.float32)
+        # The projector is faster when rows start on a cache line, which NumPy does not arrange.
+        memory = np.empty(self.grid.voxels + 16, np.float32)
+        start = -memory.ctypes.data % 64 // memory.itemsize
+        mu = memory[start : start + self.grid.voxels].reshape(self.grid.shape)
         # A few slices at a time stay in the cache for all three passes.
         step = 1 + _CACHED_VOXELS // mu[0].size
         for first in range(0, len(mu), step):
