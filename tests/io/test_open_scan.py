@@ -237,6 +237,17 @@ def test_a_gap_in_the_numbers_is_told_from_rounded_angles(tmp_path, numbers, mis
             open_scan(tmp_path, **CIRCLE)
 
 
+def test_shuttered_pixels_take_the_nearest_measured_value(tmp_path):
+    edges = {"LeftVertical": 3, "RightVertical": 52, "UpperHorizontal": 1, "LowerHorizontal": 45}
+    tags = {f"Shutter{name}Edge": edge for name, edge in edges.items()}
+    tags |= {"ShutterShape": "RECTANGULAR", "PixelIntensityRelationship": "LIN"}
+    for index, image in enumerate(np.where(np.arange(52) < 2, 65535, RAW)):
+        write_radiograph(tmp_path / f"{index}.dcm", image, bits=16, **tags)
+    scan = load_scan(tmp_path, **CIRCLE)
+    np.testing.assert_array_equal(scan.counts, RAW[..., np.maximum(np.arange(52), 2)])
+    assert scan.open_beam.max() < 40000 and "nearest" in "".join(scan.notices)
+
+
 def test_a_flat_field_may_take_a_number_in_the_series(tmp_path):
     (write_folder(tmp_path, name="s_{:02}.tif") / "s_05.tif").rename(tmp_path / "s_05_flat.tif")
     assert len(open_scan(tmp_path, **CIRCLE).views) == 11

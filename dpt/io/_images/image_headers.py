@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -141,12 +142,34 @@ def _open_tiff(path: Path) -> OpenImages | None:
     return OpenImages(replace(stored, dtype=dtype, read=read), header)
 
 
+@lru_cache(1)
+def _find_nearest_measured(mask: bytes, size: tuple[int, ...]) -> NDArray:
+    """Return the (2, rows, columns) indices. The files of a series nearly always share one mask."""
+    from scipy.ndimage import distance_transform_edt
+
+    hidden = ~np.frombuffer(mask, bool).reshape(size)
+    return np.asarray(distance_transform_edt(hidden, return_distances=False, return_indices=True))
+
+
+def _decode_file(path: Path, options: GeometryOptions, as_stored: bool, with_views: bool = False) -> Frames:
+    """Read a file whole. What a shutter hides is filled in, since its edge would streak the whole volume."""
+    frames = read_frames(path, options, as_stored=as_stored, with_views=with_views)
+    if frames.mask is None:
+        return frames
+    filled = [
+        image[tuple(_find_nearest_measured(mask.tobytes(), mask.shape))] if mask.any() else image
+        for image, mask in zip(frames.values, frames.mask, strict=True)
+    ]
+    notice = "the pixels without a measurement take the value of the nearest one that has one"
+    return replace(frames, values=np.stack(filled), mask=None, notices=[*frames.notices, notice])
+
+
 def _stack_decoded_file(path: Path, header: Frames, as_stored: bool = False) -> ImageStack:
     """Return a stack that decodes the file whenever it is read, and checks it against `header`."""
     shape, dtype, absolute = header.values.shape, header.values.dtype, path.absolute()
 
     def read(indices: Indices, rows: slice) -> NDArray:
-        frames = read_frames(absolute, GeometryOptions(), as_stored=as_stored)
+        frames = _decode_file(absolute, GeometryOptions(), as_stored)
         values = frames.values
         if (values.shape, frames.pixels) != (shape, header.pixels) or not np.can_cast(values.dtype, dtype):
             raise ContractError(f"{path}: its size or its kind of values is not that of the other images")
@@ -236,9 +259,8 @@ def open_images(
                 part = OpenImages(_stack_decoded_file(path, header, as_stored), header)
         # What a picture's header does not show, such as whether it is in colour, is learnt from the first.
         if part is None or (not parts and suffix(path) in PICTURES):
-            part = wrap_frames(read_frames(path, options, as_stored=as_stored, with_views=with_views))
+            part = wrap_frames(_decode_file(path, options, as_stored, with_views))
             if len(files) > 1 and len(files) * part.header.values.nbytes > _KEPT_BYTES:
-                part.header.mask = None
                 part.stack = _stack_decoded_file(path, part.header, as_stored)
         parts.append(part)
     _check_alike(files, parts)
