@@ -4,28 +4,79 @@ from functools import cache
 
 import warp as wp
 
+from dpt.kernels.filtering import load
 from dpt.kernels.simd import simd_options
 
 # Voxels that one thread sums. They share each view's matrix, and their loads are in flight together.
 THREAD_RUN = 8
+BLOCK_THREADS = 128
 _Run = wp.types.vector(THREAD_RUN, wp.float32)
 
 
+@wp.struct
+class Layout:
+    """The part of the images and of the grid that a call works on.
+
+    The vectors, and the columns of the matrices, are in the order (along a line, wide, deep).
+    """
+
+    columns: int
+    rows: int
+    first_row: int
+    sizes: wp.vec3i
+    strides: wp.vec3i
+    first_voxel: wp.vec3i
+
+
 @wp.func
-def _bilinear(images: wp.array[wp.float32], start: int, columns: int, rows: int, at: wp.vec2) -> float:
-    column = wp.clamp(at[0], 0.0, float(columns - 1))
-    row = wp.clamp(at[1], 0.0, float(rows - 1))
-    c = wp.clamp(int(column), 0, columns - 2)
-    r = wp.clamp(int(row), 0, rows - 2)
-    corner = start + c * rows + r
-    left = wp.lerp(images[corner], images[corner + 1], row - float(r))
-    right = wp.lerp(images[corner + rows], images[corner + rows + 1], row - float(r))
+def _bilinear(images: wp.array[wp.float32], start: int, layout: Layout, at: wp.vec2) -> float:
+    last_row = layout.first_row + layout.rows - 1
+    column = wp.clamp(at[0], 0.0, float(layout.columns - 1))
+    row = wp.clamp(at[1], float(layout.first_row), float(last_row))
+    c = wp.clamp(int(column), 0, layout.columns - 2)
+    r = wp.clamp(int(row), layout.first_row, last_row - 1)
+    corner = start + c * layout.rows + r
+    down = row - float(r)
+    left = wp.lerp(load(images, corner), load(images, corner + 1), down)
+    right = wp.lerp(load(images, corner + layout.rows), load(images, corner + layout.rows + 1), down)
     return wp.lerp(left, right, column - float(c))
+
+
+@wp.func_native(
+    f"""
+#ifdef __CUDA_ARCH__
+    if (stride == 1) {{
+        // The lanes of a warp hold runs that lie far apart. They swap them, so that neighbouring lanes
+        // write neighbouring voxels. The spare item keeps the runs in different banks.
+        constexpr int RUN = {THREAD_RUN};
+        __shared__ float staged[{BLOCK_THREADS}][RUN + 1];
+        __shared__ int starts[{BLOCK_THREADS}], counts[{BLOCK_THREADS}];
+        for (int i = 0; i < RUN; ++i) staged[threadIdx.x][i] = sums[i];
+        starts[threadIdx.x] = start;
+        counts[threadIdx.x] = count;
+        __syncthreads();
+        for (int item = threadIdx.x; item < {BLOCK_THREADS} * RUN; item += {BLOCK_THREADS}) {{
+            const int owner = item / RUN, i = item % RUN;
+            if (i < counts[owner]) volume.data[starts[owner] + i] += staged[owner][i];
+        }}
+        __syncthreads();
+        return;
+    }}
+#endif
+    for (int i = 0; i < {THREAD_RUN}; ++i)
+        if (i < count) volume.data[start + i * stride] += sums[i];
+    """
+)
+def _add_run(volume: wp.array[wp.float32], start: int, stride: int, count: int, sums: _Run) -> None:
+    """Add the first `count` sums to the volume. Every thread of a block must call it."""
 
 
 @cache
 def backprojection_kernel() -> wp.Kernel:
-    """Neighbouring threads differ along the lines, so that they read neighbouring rows of an image."""
+    """Neighbouring threads differ along the lines, so that they read neighbouring rows of an image.
+
+    Launch whole blocks of `BLOCK_THREADS`.
+    """
 
     @wp.kernel(module="unique", enable_backward=False)
     def backproject_runs(
@@ -33,32 +84,31 @@ def backprojection_kernel() -> wp.Kernel:
         images: wp.array[wp.float32],
         matrices: wp.array[wp.vec4],
         views: int,
-        columns: int,
-        rows: int,
-        sizes: wp.vec3i,
-        strides: wp.vec3i,
+        layout: Layout,
         out_volume: wp.array[wp.float32],
     ) -> None:
         thread = first + wp.tid()
+        sizes = layout.sizes
         runs = (sizes[1] + THREAD_RUN - 1) // THREAD_RUN
         k = thread % sizes[0]
         a = thread // sizes[0] % runs * THREAD_RUN
         b = thread // sizes[0] // runs
-        voxel = wp.vec4(float(k), float(a), float(b), 1.0)
+        index = layout.first_voxel + wp.vec3i(k, a, b)
+        voxel = wp.vec4(float(index[0]), float(index[1]), float(index[2]), 1.0)
+        inside = b < sizes[2]
         sums = _Run()
-        for view in range(views):
+        for view in range(wp.where(inside, views, 0)):
             to_column, to_row, to_depth = matrices[3 * view], matrices[3 * view + 1], matrices[3 * view + 2]
             start = wp.vec3(wp.dot(to_column, voxel), wp.dot(to_row, voxel), wp.dot(to_depth, voxel))
             step = wp.vec3(to_column[1], to_row[1], to_depth[1])
+            image = view * layout.columns * layout.rows - layout.first_row
             for i in range(THREAD_RUN):
                 point = start + float(i) * step
                 inverse = wp.where(point[2] > 0.0, 1.0 / point[2], 0.0)
                 at = wp.vec2(point[0], point[1]) * inverse
-                sums[i] += inverse * inverse * _bilinear(images, view * columns * rows, columns, rows, at)
-        for i in range(THREAD_RUN):
-            if a + i < sizes[1]:
-                index = k * strides[0] + (a + i) * strides[1] + b * strides[2]
-                out_volume[index] = out_volume[index] + sums[i]
+                sums[i] += inverse * inverse * _bilinear(images, image, layout, at)
+        corner = wp.dot(wp.vec3i(k, a, wp.min(b, sizes[2] - 1)), layout.strides)
+        _add_run(out_volume, corner, layout.strides[1], wp.where(inside, sizes[1] - a, 0), sums)
 
     return backproject_runs
 
@@ -66,8 +116,8 @@ def backprojection_kernel() -> wp.Kernel:
 @cache
 def simd_backprojection_kernel() -> wp.Kernel:
     @wp.func_native(
-        "dpt::back::add_views(ticket, images.data, matrices.data, upright.data, views, columns, rows,"
-        " sizes, strides, out_volume.data);"
+        "dpt::back::add_views(ticket, images.data, matrices.data, upright.data, views, layout,"
+        " out_volume.data);"
     )
     def add_views(
         ticket: wp.array[wp.int64],
@@ -75,10 +125,7 @@ def simd_backprojection_kernel() -> wp.Kernel:
         matrices: wp.array[wp.float64],
         upright: wp.array[wp.int32],
         views: int,
-        columns: int,
-        rows: int,
-        sizes: wp.vec3i,
-        strides: wp.vec3i,
+        layout: Layout,
         out_volume: wp.array[wp.float32],
     ) -> None: ...
 
@@ -90,12 +137,9 @@ def simd_backprojection_kernel() -> wp.Kernel:
         matrices: wp.array[wp.float64],
         upright: wp.array[wp.int32],
         views: int,
-        columns: int,
-        rows: int,
-        sizes: wp.vec3i,
-        strides: wp.vec3i,
+        layout: Layout,
         out_volume: wp.array[wp.float32],
     ) -> None:
-        add_views(ticket, images, matrices, upright, views, columns, rows, sizes, strides, out_volume)
+        add_views(ticket, images, matrices, upright, views, layout, out_volume)
 
     return simd_backproject

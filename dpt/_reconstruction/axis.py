@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.ndimage import gaussian_filter1d
 
 from dpt._arguments import Floats
-from dpt._reconstruction.measurements import check_images
+from dpt._reconstruction.images import Images, check_images, split_views
 from dpt._reconstruction.orbit import Orbit, UnfitTrajectoryError, dots, fit_orbit
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -18,6 +18,7 @@ from dpt.geometry._views import as_views
 
 _COMPARED_VIEWS = 48
 _PARALLEL_BANDS = 8
+_BAND_ROWS = 16
 _FEWEST_COLUMNS = 8
 _LEAST_OVERLAP = 0.04
 # Unrelated values have a mismatch of 1.
@@ -40,14 +41,22 @@ class RotationAxis:
     views: tuple[View, ...] = field(repr=False)
 
 
+def _average_band(depths: Images, band: NDArray, transposed: bool) -> Floats:
+    """Return the mean of some adjacent rows, (V, columns). No other rows are read."""
+    rows = slice(int(band[0]), int(band[-1]) + 1)
+    window = (slice(None), rows) if transposed else (rows,)
+    blocks = split_views(range(len(depths)), len(band) * max(depths.shape[1:]))
+    return np.concatenate([depths[views, *window].mean(len(window), dtype=np.float64) for views in blocks])
+
+
 class _Sinogram:
     """The rows in the plane of the orbit, (V, bands, columns), in order of angle."""
 
-    def __init__(self, depths: NDArray, orbit: Orbit) -> None:
-        images = depths.swapaxes(1, 2) if orbit.transposed else depths
+    def __init__(self, depths: Images, orbit: Orbit) -> None:
         detectors = orbit.detectors
         if detectors.parallel:
-            bands = np.array_split(np.arange(detectors.rows), min(_PARALLEL_BANDS, detectors.rows))
+            parts = np.array_split(np.arange(detectors.rows), min(_PARALLEL_BANDS, detectors.rows))
+            bands = [part[max(len(part) - _BAND_ROWS, 0) // 2 :][:_BAND_ROWS] for part in parts]
         else:
             near = np.abs(np.arange(detectors.rows) - np.median(orbit.middle_row()))
             bands = [np.flatnonzero(near <= max(1, detectors.rows / 100))]
@@ -57,7 +66,7 @@ class _Sinogram:
         order = np.roll(order, -1 - np.argmax(gaps))
         self._angles = (turned[order] - turned[order[0]]) % (2 * np.pi)
         self._step = float(np.median(gaps))
-        lines = np.stack([images[:, band[0] : band[-1] + 1].mean(1, dtype=np.float64) for band in bands], 1)
+        lines = np.stack([_average_band(depths, band, orbit.transposed) for band in bands], 1)
         # Without smoothing, interpolation would favour half pixels, where it averages noise away.
         self._lines = gaussian_filter1d(lines[order], 1.5, mode="nearest")
         self._orbit, self.columns = orbit, detectors.columns
@@ -117,7 +126,7 @@ def find_axis(depths: ArrayLike, views: Iterable[View]) -> RotationAxis:
     The axis is where rays agree best with the rays that run the opposite way. Its tilt is not sought.
 
     Args:
-        depths: Optical depths, (V, rows, columns).
+        depths: Optical depths, (V, rows, columns). Of an array on disk, only a few rows are read.
         views: One for each image.
 
     Returns:

@@ -1,12 +1,14 @@
 """Checkpoints: a NumPy .npz archive with a JSON header. Nothing in it is pickled.
 
-The header holds `format`, `version`, `job` (what must match for a run to resume) and `iteration`. The
-other members are the solver's state. They are flat and whole, so any number of processes can resume.
+The header holds `format`, `version`, `job` (what must match for a run to resume), `iteration`, and
+`coarsening` (absent or 0 if what lies outside the grid is taken to be empty). The other members are the
+solver's state. They are flat and whole, so any number of processes can resume.
 """
 
 import hashlib
 import json
 import logging
+import math
 import os
 import time
 import zipfile
@@ -18,10 +20,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from dpt._reconstruction.images import Images, split_views
 from dpt._reconstruction.processes import ProcessGroup
 from dpt._whole_files import check_writable, whole_file
 from dpt.contracts import ContractError
-from dpt.geometry import DetectorGeometry, View
+from dpt.geometry import View
 from dpt.volumes import GridSpec
 
 _FORMAT = "dpt reconstruction checkpoint"
@@ -46,11 +49,11 @@ class Resumable(Protocol):
         """Take back one array."""
 
 
-def hash_images(*stacks: NDArray) -> str:
+def hash_images(*stacks: Images) -> str:
     digest = hashlib.sha256()
     for stack in stacks:
-        for image in stack:
-            digest.update(np.ascontiguousarray(image, "<f4").data)
+        for views in split_views(range(len(stack)), math.prod(stack.shape[1:])):
+            digest.update(np.ascontiguousarray(stack[views], "<f4").data)
     return digest.hexdigest()
 
 
@@ -61,7 +64,8 @@ def _hash_lengths(rows: Sequence[Sequence[float]]) -> str:
 
 def hash_views(views: Sequence[View]) -> str:
     def numbers(view: View) -> list[float]:
-        beam = (1, *view.source_mm) if isinstance(view, DetectorGeometry) else (0, *view.direction)
+        # The first number is 0 for a parallel beam, 1 for a flat detector, and more for a curved one.
+        beam = (0 if view.parallel else 1 + view.curvature * 1e3, *view._beam)
         return [*beam, *view.origin_mm, *view.u, *view.v, *view.spacing_mm, *view.shape]
 
     return _hash_lengths([numbers(view) for view in views])
@@ -72,16 +76,22 @@ def hash_grid(grid: GridSpec) -> str:
 
 
 class Checkpoint:
-    """One run's file. Only the first process touches it, so the others need no shared disk."""
+    """One run's file. Only the first process touches it, so the others need no shared disk.
+
+    Attributes:
+        coarsening: The run's `Plan.coarsening`: at first the file's, or None if there is no file yet.
+    """
 
     def __init__(self, path: str | os.PathLike[str], job: Job, iterations: int, group: ProcessGroup) -> None:
         self._path, self._job, self._group = Path(path), dict(job), group
         self._is_first = group.rank == 0
         self._due = 0.0
-        self._saved_iteration = 0
+        saved = np.zeros(2)
         with group.fail_together(f"use the checkpoint {path}"):
             if self._is_first and check_writable(path).exists():
-                self._saved_iteration = self._read_header(iterations)
+                saved[:] = self._read_header(iterations)
+        self._saved_iteration, coarsening = map(round, group.sum_on_host(saved))
+        self.coarsening = coarsening if self._saved_iteration else None
 
     @contextmanager
     def _open(self) -> Iterator[Mapping[str, NDArray]]:
@@ -95,8 +105,8 @@ class Checkpoint:
                 f"{self._path} is damaged, or is not a checkpoint; remove it or name another file"
             ) from None
 
-    def _read_header(self, iterations: int) -> int:
-        """Return the file's iteration, having checked that the file belongs to this run."""
+    def _read_header(self, iterations: int) -> tuple[int, int]:
+        """Return the iteration and the coarsening, having checked that the file belongs to this run."""
         with self._open() as archive:
             header = json.loads(archive["header"].tobytes())
             if header["format"] != _FORMAT:
@@ -116,12 +126,12 @@ class Checkpoint:
                 raise ContractError(
                     f"{self._path} is at iteration {header['iteration']}, beyond the {iterations} asked for"
                 )
-            return int(header["iteration"])
+            return int(header["iteration"]), int(header.get("coarsening", 0))
 
     def resume(self, solver: Resumable) -> int:
         """Give the solver the state in the file, if there is one. Returns the iterations done."""
         group = self._group
-        done = round(group.total(self._saved_iteration))
+        done = self._saved_iteration
         if not done:
             return 0
         for name, (size, dtype) in solver.state_layout().items():
@@ -145,9 +155,8 @@ class Checkpoint:
             # Exporting may take sums, so every process runs through it, even after a failed write.
             cleanup.callback(lambda: all(state))
             if self._is_first:
-                self._write(
-                    {"format": _FORMAT, "version": _VERSION, "job": self._job, "iteration": done}, state
-                )
+                header = {"format": _FORMAT, "version": _VERSION, "job": self._job, "iteration": done}
+                self._write({**header, "coarsening": self.coarsening}, state)
         end = time.monotonic()
         self._due = end + max(_WORK_PER_WRITE * (end - start), _SHORTEST_INTERVAL_S)
 

@@ -1,17 +1,27 @@
-"""Choosing a grid from the views."""
+"""Choosing a grid from the views, and fitting the views to a grid."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import MAX_ELEMENTS, Floats, checked_shape, finite_array, positive_number
-from dpt._reconstruction.orbit import Detectors, Orbit, UnfitTrajectoryError, dots, fit_orbit, normalise
+from dpt._arguments import MAX_ELEMENTS, Floats, finite_array, positive_number, whole_number
+from dpt._reconstruction.orbit import (
+    Detectors,
+    Orbit,
+    UnfitTrajectoryError,
+    dots,
+    fit_orbit,
+    normalise,
+    span_with_chords,
+)
 from dpt.contracts import ContractError
-from dpt.geometry import View
+from dpt.geometry import DetectorGeometry, View
 from dpt.geometry._views import as_views
 from dpt.volumes import GridSpec
 
@@ -38,12 +48,7 @@ def grid_for(
         positive_number("the voxel size", voxel_mm)
     centre = None if centre_mm is None else finite_array("the centre", centre_mm, (3,))
     try:
-        try:
-            orbit = fit_orbit(views)
-        except UnfitTrajectoryError:
-            axes, low, high, spacing = _any_field(Detectors.of(views))
-        else:
-            axes, low, high, spacing = _orbit_field(orbit)
+        axes, low, high, spacing = find_field(views)
     except UnfitTrajectoryError as reason:
         if voxel_mm is None or sizes is None or centre is None:
             raise ContractError(
@@ -57,10 +62,22 @@ def grid_for(
     if sizes is None:
         fitted = np.clip(np.ceil((high - low) / spacing - 0.01), 1, MAX_ELEMENTS)
         sizes = [int(size) for size in np.where(is_thick, fitted, 1)]
-    shape = checked_shape("the grid's shape", sizes[::-1], ("nz", "ny", "nx"), "voxels")
+    if np.shape(sizes) != (3,):
+        raise ContractError(f"sizes is {sizes!r}; (nx, ny, nz) is needed")
+    shape = tuple(whole_number(f"n{axis}", size) for axis, size in zip("xyz", sizes, strict=True))[::-1]
     if centre is None:
         centre = axes @ (low + high) / 2
     return GridSpec(shape, spacing, centre - axes @ (spacing * (np.array(sizes) - 1) / 2), axes)
+
+
+def find_field(views: Sequence[View]) -> tuple[Floats, Floats, Floats, Floats]:
+    """Return the field of view's axes (as columns), its bounds along them, and a pixel's size there."""
+    views = span_with_chords(views)
+    try:
+        orbit = fit_orbit(views)
+    except UnfitTrajectoryError:
+        return _any_field(Detectors.of(views))
+    return _orbit_field(orbit)
 
 
 def _slide_to_centre(detectors: Detectors, centre: Floats) -> tuple[Floats, Floats]:
@@ -124,3 +141,37 @@ def require_overlap(grid: GridSpec, views: Sequence[View]) -> None:
             return
     centre = ", ".join(f"{coordinate:.4g}" for coordinate in grid.centre_mm)
     raise ContractError(f"no view sees the grid, whose centre is at ({centre}) mm")
+
+
+def extend_rays(views: Sequence[View], grid: GridSpec, *, quietly: bool = False) -> Sequence[View]:
+    """Return views with the same rays, whose detectors lie beyond the grid.
+
+    A ray ends at its pixel, so a virtual detector, such as one at the rotation axis, would leave out what is
+    behind it. A real detector that moves through a part of the grid leaves only air there.
+    """
+    cones = {index: view for index, view in enumerate(views) if isinstance(view, DetectorGeometry)}
+    if not cones:
+        return views
+    detectors, corners = Detectors.of(list(cones.values())), grid.corners_mm
+    depths = detectors.matrices()[:, 2] @ np.vstack([corners.T, np.ones(8)])
+    if depths.max() <= 1:
+        return views
+    normals = normalise(np.cross(detectors.column_steps, detectors.row_steps))
+    if (
+        np.abs(normals @ normals[0]).min() > 1 - 1e-9
+        and np.ptp(detectors.origins @ normals[0]) < min(grid.spacing_mm) / 100
+    ):
+        # A fixed detector may be real, with the object resting on it.
+        behind = (depths.max() - 1) / np.ptp(depths[np.argmax(depths.max(axis=1))])
+        if behind > 0.25 and not quietly:
+            warnings.warn(
+                f"the detector cuts the grid, and no ray reaches {min(behind, 1):.0%} of its depth; "
+                "if the detector is a virtual one, move it beyond the object and scale its pixels to match",
+                stacklevel=2,
+            )
+        return views
+    extended = list(views)
+    for (index, view), scale in zip(cones.items(), np.maximum(depths.max(axis=1), 1), strict=True):
+        origin = view.source_mm + scale * np.subtract(view.origin_mm, view.source_mm)
+        extended[index] = replace(view, origin_mm=origin, spacing_mm=scale * np.array(view.spacing_mm))
+    return extended

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import warp as wp
+from numpy.typing import NDArray
 
 from dpt._reconstruction.checkpoints import Checkpoint
 from dpt._reconstruction.measurements import Measurements
@@ -17,8 +18,8 @@ from dpt.volumes import GridSpec
 
 OVERFLOW = "the reconstruction overflowed; check that the images are optical depths and lengths are mm"
 
-# Takes the steps done, their total, the misfit and the flat estimate. True asks for the run to end.
-Report = Callable[[int, int, float | None, wp.array], bool]
+# Takes the steps done, their total, the misfit and a way to fetch the estimate. True asks for the run to end.
+Report = Callable[[int, int, float | None, Callable[[], NDArray]], bool]
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Problem:
-    """The checked arguments of one reconstruction."""
+    """The checked arguments of one reconstruction. `start` returns a solver's first, flat estimate."""
 
     views: Sequence[View]
     grid: GridSpec
@@ -41,6 +42,7 @@ class Problem:
     options: Options
     group: ProcessGroup
     backend: Backend | str | None
+    start: Callable[[], wp.array] | None = None
 
 
 class Method(ABC):
@@ -66,5 +68,5 @@ class Method(ABC):
         """Return the memory that `run` takes in this process."""
 
     @abstractmethod
-    def run(self, report: Report, checkpoint: Checkpoint | None) -> wp.array:
-        """Return the flat volume in 1/mm, which every process gets whole."""
+    def run(self, report: Report, checkpoint: Checkpoint | None) -> NDArray:
+        """Return the volume, (nz, ny, nx) in 1/mm, which every process gets whole."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from dpt._arguments import finite_number, one_of, whole_number
-from dpt._reconstruction.fdk import FILTERS, Fdk
+from dpt._reconstruction.fbp.fdk import FILTERS, Fdk
 from dpt._reconstruction.method import Method, Options
 from dpt._reconstruction.solvers.cgls import Cgls
 from dpt._reconstruction.solvers.subset_methods import LeastSquaresTv, PoissonTv, Sart

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
-from dpt.geometry import ParallelGeometry, View
-from dpt.geometry._steps import steps_of
+from dpt.geometry import View
+from dpt.geometry._steps import steps_of, view_from_steps
 
 # Wide enough for the sag of a real gantry or C-arm.
 _WOBBLE_OF_RADIUS = 0.01
@@ -31,6 +31,19 @@ def normalise(vectors: Floats) -> Floats:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
 
 
+def span_with_chords(views: Sequence[View]) -> list[View]:
+    """Return flat views with the same fields of view: a curved detector gives way to its chord."""
+
+    def span(view: View) -> View:
+        source, origin, _, row_step = steps_of(view)
+        last = max(view.shape[1] - 1, 1)
+        return view_from_steps(
+            source, origin, (view.pixel_centre(0, last) - origin) / last, row_step, view.shape
+        )
+
+    return [span(view) if view.curvature else view for view in views]
+
+
 @dataclass(frozen=True)
 class Detectors:
     """Views of one kind and shape as (V, 3) arrays. `beams` holds sources, or parallel directions."""
@@ -45,11 +58,12 @@ class Detectors:
 
     @classmethod
     def of(cls, views: Sequence[View]) -> "Detectors":
-        if len({isinstance(view, ParallelGeometry) for view in views}) > 1:
+        if len({view.parallel for view in views}) > 1:
             raise UnfitTrajectoryError("the views mix cone and parallel beams")
+        if any(view.curvature for view in views):
+            raise UnfitTrajectoryError("the detector is curved, and a flat one is needed")
         beams, origins, column_steps, row_steps = np.stack([steps_of(view) for view in views], axis=1)
-        parallel = isinstance(views[0], ParallelGeometry)
-        return cls(parallel, beams, origins, column_steps, row_steps, *views[0].shape)
+        return cls(views[0].parallel, beams, origins, column_steps, row_steps, *views[0].shape)
 
     def transposed(self) -> "Detectors":
         steps = {"column_steps": self.row_steps, "row_steps": self.column_steps}

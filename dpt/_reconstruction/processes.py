@@ -1,19 +1,24 @@
-"""The processes that share a reconstruction. They exchange nothing but sums."""
+"""The processes that share a reconstruction."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from importlib.util import find_spec
 
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from dpt._arguments import ceil_div
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_MESSAGE_ITEMS = 1 << 22
+# A process without a slab waits for the others' slabs, which can take longer than torch's half hour.
+_PATIENCE = timedelta(hours=6)
 
 
 class ProcessGroup:
@@ -34,6 +39,13 @@ class ProcessGroup:
 
     def total(self, value: float) -> float:
         return float(self.sum_on_host(np.array([value], np.float64))[0])
+
+    def gather(self, value: float) -> list[float]:
+        """Return every process's value, in order of rank."""
+        return self.sum_on_host(np.where(np.arange(self.size) == self.rank, float(value), 0.0)).tolist()
+
+    def pass_to_first(self, values: NDArray, sender: int) -> None:
+        """Copy the contiguous `values` of process `sender` into those of process 0. Only they call it."""
 
     @contextmanager
     def fail_together(self, doing: str) -> Iterator[None]:
@@ -63,10 +75,15 @@ class _TorchGroup(ProcessGroup):
     def all_reduce(self, array: wp.array) -> None:
         import torch.distributed
 
+        self._communicate(torch.distributed.all_reduce, array)
+
+    def _communicate(self, operation: Callable[..., object], array: wp.array, *arguments: int) -> None:
+        import torch
+
         # Warp and torch run on different streams.
         wp.synchronize_device(self.device)
         try:
-            torch.distributed.all_reduce(wp.to_torch(array, requires_grad=False))
+            operation(wp.to_torch(array, requires_grad=False), *arguments)
             if self.device.is_cuda:
                 torch.cuda.synchronize(self.device.ordinal)
         except RuntimeError as error:
@@ -74,6 +91,19 @@ class _TorchGroup(ProcessGroup):
             raise ConnectionError(
                 f"process {self.rank} lost contact with another process: {cause}"
             ) from error
+
+    def pass_to_first(self, values: NDArray, sender: int) -> None:
+        import torch.distributed
+
+        for piece in np.array_split(values.reshape(-1), ceil_div(values.size, _MESSAGE_ITEMS)):
+            array = wp.array(
+                piece, device="cpu" if self._host_sums else self.device, copy=not self._host_sums
+            )
+            if self.rank == sender:
+                self._communicate(torch.distributed.send, array, 0)
+            else:
+                self._communicate(torch.distributed.recv, array, sender)
+                piece[:] = array.numpy()
 
     def sum_on_host(self, values: NDArray) -> NDArray:
         device = "cpu" if self._host_sums else self.device
@@ -107,7 +137,9 @@ def join_group(
         )
     if resolved.is_cuda:
         torch.cuda.set_device(resolved.ordinal)
-    torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if resolved.is_cuda else "gloo")
+    torch.distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if resolved.is_cuda else "gloo", timeout=_PATIENCE
+    )
     try:
         yield _TorchGroup(resolved)
     finally:

@@ -1,5 +1,7 @@
 // The voxel-driven back projector. A job is a bundle of voxel lines, summed over all views in a buffer
 // that stays in cache, so the volume is read and written once and no two threads share a voxel.
+// Voxels and rows keep the numbers that they have in the whole grid and the whole image, so a voxel gets
+// the same bits in any slab.
 
 namespace dpt::back {
 
@@ -15,12 +17,13 @@ constexpr int VIEW_GROUP = 8;  // views whose columns under a bundle fit in the 
 // Stored column by column, so that the rows under an upright line of voxels are adjacent.
 struct Image {
     const float* values;
-    int columns, rows;
+    int columns, rows, first_row;
 };
 
-// (column * depth, row * depth, depth) at a line's first voxel, and its change from voxel to voxel.
+// (column * depth, row * depth, depth) at voxel 0 of a line, and its change from voxel to voxel.
 struct Line {
     float start[3], step[3];
+    float first_voxel;
 };
 
 DPT_INLINE Floats lane_numbers() {
@@ -43,16 +46,18 @@ DPT_INLINE Floats between_neighbours(const float* values, Ints at, Floats fracti
 
 // Any line under any view: every voxel has its own column, row and depth.
 DPT_INLINE void add_oblique(float* sums, int count, const Image& image, const Line& line) {
-    Floats k = lane_numbers();
+    const int last_row = image.first_row + image.rows - 1;
+    Floats k = line.first_voxel + lane_numbers();
     for (int i = 0; i < count; i += N, k += float(N)) {
         const Floats depth = line.start[2] + k * line.step[2];
         const Floats inverse = depth > 0.0f ? 1.0f / depth : Floats(0.0f);
         const Floats column =
             clamp((line.start[0] + k * line.step[0]) * inverse, Floats(0.0f), Floats(image.columns - 1));
-        const Floats row = clamp((line.start[1] + k * line.step[1]) * inverse, Floats(0.0f), Floats(image.rows - 1));
+        const Floats row =
+            clamp((line.start[1] + k * line.step[1]) * inverse, Floats(image.first_row), Floats(last_row));
         const Ints c = lesser(convert<int>(column), Ints(image.columns - 2));
-        const Ints r = lesser(convert<int>(row), Ints(image.rows - 2));
-        const Ints at = c * image.rows + r;
+        const Ints r = lesser(convert<int>(row), Ints(last_row - 1));
+        const Ints at = c * image.rows + r - image.first_row;
         const Floats down = row - convert<float>(r);
         const Floats left = between_neighbours(image.values, at, down);
         const Floats right = between_neighbours(image.values + image.rows, at, down);
@@ -69,14 +74,15 @@ template <int WINDOWS> DPT_INLINE Floats pick(const float* values, Ints offset) 
 }
 
 // region book:upright-line
-// Adds `blend`, sampled at first + k * step, to sums[k]. LOWEST is the lane with the lowest row.
+// Adds `blend`, which holds the rows `low` to `high`, sampled at first + k * step for the voxels k.
+// LOWEST is the lane with the lowest row.
 template <int WINDOWS, int LOWEST>
-DPT_INLINE void resample(float* sums, int count, const float* blend, float first, float step, float last_row) {
-    Floats k = lane_numbers();
+DPT_INLINE void resample(float* sums, int count, Floats k, const float* blend, float first, float step, int low,
+                         int high) {
     for (int i = 0; i < count; i += N, k += float(N)) {
-        const Floats row = clamp(first + k * step, Floats(0.0f), Floats(last_row));
+        const Floats row = clamp(first + k * step, Floats(low), Floats(high));
         const Ints r = convert<int>(row);
-        const float* window = blend + r[LOWEST];
+        const float* window = blend + (r[LOWEST] - low);
         const Ints offset = r - r[LOWEST];
         const Floats above = pick<WINDOWS>(window, offset), below = pick<WINDOWS>(window + 1, offset);
         store(sums + i, load<N>(sums + i) + above + (row - convert<float>(r)) * (below - above));
@@ -100,29 +106,33 @@ DPT_INLINE bool add_upright(float* sums, int count, const Image& image, const Li
     const float* left = image.values + c * image.rows;
     const float right_share = (column - c) * inverse * inverse, left_share = inverse * inverse - right_share;
 
-    const float last = first + step * (count - 1), last_row = image.rows - 1;
-    const int low = lesser(int(clamp(lesser(first, last), 0.0f, last_row)), image.rows - N);
-    const int high = lesser(int(clamp(greater(first, last), 0.0f, last_row)) + 2, image.rows);
-    for (int next = low; next < high; next += N) {
-        const int r = lesser(next, image.rows - N);
-        store(blend + r - low, left_share * load<N>(left + r) + right_share * load<N>(left + image.rows + r));
+    const int last_row = image.first_row + image.rows - 1, last_load = last_row + 1 - N;
+    const float from = first + line.first_voxel * step, to = first + (line.first_voxel + (count - 1)) * step;
+    const int low = lesser(int(clamp<float>(lesser(from, to), image.first_row, last_row)), last_load);
+    const int high = lesser(int(clamp<float>(greater(from, to), image.first_row, last_row)) + 1, last_row);
+    for (int next = low; next <= high; next += N) {
+        const int r = lesser(next, last_load);
+        const float* at = left + (r - image.first_row);
+        store(blend + r - low, left_share * load<N>(at) + right_share * load<N>(at + image.rows));
     }
 
-    const float from = first - low, to = high - 1 - low;
+    const Floats k = line.first_voxel + lane_numbers();
     if (abs(step) <= STEEPEST<1>) {
-        if (step >= 0.0f) resample<1, 0>(sums, count, blend, from, step, to);
-        else resample<1, N - 1>(sums, count, blend, from, step, to);
+        if (step >= 0.0f) resample<1, 0>(sums, count, k, blend, first, step, low, high);
+        else resample<1, N - 1>(sums, count, k, blend, first, step, low, high);
     } else {
-        if (step >= 0.0f) resample<2, 0>(sums, count, blend, from, step, to);
-        else resample<2, N - 1>(sums, count, blend, from, step, to);
+        if (step >= 0.0f) resample<2, 0>(sums, count, k, blend, first, step, low, high);
+        else resample<2, N - 1>(sums, count, k, blend, first, step, low, high);
     }
     return true;
 }
 
-// `sizes`, `strides` and the matrices' columns are in the order (along a line, wide, deep).
+// `layout` is backprojection.py's struct.
+template <class Layout>
 inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images, const double* matrices,
-                      const int* upright, int views, int columns, int rows, wp::vec3i sizes, wp::vec3i strides,
-                      float* volume) {
+                      const int* upright, int views, const Layout layout, float* volume) {
+    const int columns = layout.columns, rows = layout.rows;
+    const wp::vec3i sizes = layout.sizes, strides = layout.strides, first = layout.first_voxel;
     alignas(64) float sums[DEEP][WIDE][RUN + N];  // the spare vector keeps the lines out of one cache set
     alignas(64) float blend[BLEND] = {};
     const i64 across = (sizes[1] + WIDE - 1) / WIDE, layers = (sizes[2] + DEEP - 1) / DEEP;
@@ -139,11 +149,12 @@ inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images,
             for (int b = 0; b < deep; ++b)
                 for (int a = 0; a < wide; ++a)
                     for (int view = group; view < lesser(group + VIEW_GROUP, views); ++view) {
-                        const Image image{images + i64(view) * columns * rows, columns, rows};
+                        const Image image{images + i64(view) * columns * rows, columns, rows, layout.first_row};
                         Line line;
+                        line.first_voxel = first[0] + k0;
                         for (int i = 0; i < 3; ++i) {
                             const double* m = matrices + 12 * i64(view) + 4 * i;
-                            line.start[i] = m[0] * k0 + m[1] * (a0 + a) + m[2] * (b0 + b) + m[3];
+                            line.start[i] = m[1] * (first[1] + a0 + a) + m[2] * (first[2] + b0 + b) + m[3];
                             line.step[i] = m[0];
                         }
                         if (!(upright[view] && rows >= N && add_upright(sums[b][a], padded, image, line, blend)))

@@ -8,7 +8,7 @@ from support.devices import targets
 from support.scans import CONE, MU, ball_depths, centred_grid, distances_from, htc_disc, moved_views
 
 import dpt
-from dpt._reconstruction import fdk
+from dpt._reconstruction.fbp import fdk
 from dpt.backends import Formula
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views, helical_views

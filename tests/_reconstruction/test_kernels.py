@@ -6,7 +6,7 @@ from support.cubins import compiled_resources
 from support.devices import DEVICES, targets
 from support.scans import CONE, centred_grid
 
-from dpt._reconstruction.backprojector import Backprojector
+from dpt._reconstruction.fbp.backprojector import Backprojector
 from dpt._reconstruction.orbit import Detectors
 from dpt._reconstruction.solvers.total_variation import TotalVariation
 from dpt._reconstruction.solvers.vectors import Vectors

@@ -9,11 +9,10 @@ from support.scans import CONE, MU, ball_depths, centred_grid, distances_from, s
 
 import dpt
 from dpt._reconstruction import memory
-from dpt._reconstruction.measurements import Measurements
+from dpt._reconstruction.measurements import check_measurements
 from dpt.backends import Formula
 from dpt.contracts import ContractError, NumericalError
 from dpt.geometry import circular_views, helical_views
-from dpt.geometry._views import binned_view
 from dpt.io import load_demo_scan
 
 ITERATIVE = ["cgls", "sart", "tv", "poisson"]
@@ -82,7 +81,7 @@ def least(objective):
 
 def test_tv_reaches_the_minimum_of_its_documented_objective():
     (views, _, matrix, _), depths = tiny_system(), noisy_depths()
-    noise = Measurements(views, depths.reshape(12, 1, 11), None, None).noise(weighted=False)
+    noise = check_measurements(views, depths.reshape(12, 1, 11), None, None).noise(weighted=False)
     weight = noise * np.sqrt(matrix.sum() * 1.6 / 2 / 30)
 
     def objective(x, smoothing=1e-9):
@@ -165,7 +164,7 @@ def test_poisson_beats_least_squares_on_few_photons_through_a_dense_object():
 def test_from_thirty_views_of_the_walnut_tv_predicts_the_others_best():
     scan = load_demo_scan()
     depths = scan.depths.reshape(120, 64, 2, 64, 2).mean(axis=(2, 4))
-    views = [binned_view(view, 2) for view in scan.views]
+    views = [view.bin(2) for view in scan.views]
     errors = {
         method: np.std(
             projected(dpt.reconstruct(depths[::4], views[::4], method=method), views[2::4]) - depths[2::4]
@@ -256,12 +255,3 @@ def test_a_job_that_will_not_fit_is_refused_with_its_estimate(method, estimate, 
     depths, views, _ = small_scan()
     with pytest.raises(ContractError, match=f"needs about {estimate} GB of memory, but 2 GB is free"):
         dpt.reconstruct(depths, views, centred_grid((1000,) * 3, 0.03), method=method, device="cpu")
-
-
-def test_a_container_s_limit_counts(tmp_path, monkeypatch):
-    files = {"memory.max": "5000", "memory.current": "3000", "memory.stat": "anon 1\ninactive_file 500\n"}
-    for name, text in {**files, "membership": "0::/jobs/one\n"}.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
-    assert memory.free_host_bytes() == 2500

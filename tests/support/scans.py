@@ -82,3 +82,16 @@ def save_scan(path, depths, angles_deg, pitch_mm):
     distances = {"sid": CONE["source_to_isocentre_mm"], "sdd": CONE["source_to_detector_mm"]}
     np.savez(path, sinogram=depths, angles=-np.radians(angles_deg), du=pitch_mm, dv=pitch_mm, **distances)
     return path
+
+
+def rod_depths(views, centre, radius, mu=MU):
+    """Return mu times each ray's chord through an endless rod along z."""
+    images = []
+    for view in views:
+        pixels = view.pixel_centre(*np.indices(view.shape))
+        rays = pixels - view.source_mm if isinstance(view, DetectorGeometry) else np.array(view.direction)
+        level = np.linalg.norm(rays[..., :2], axis=-1)
+        missed_by = np.cross(pixels - (*centre, 0), rays)[..., 2] / level
+        chords = 2 * np.sqrt(np.maximum(radius**2 - missed_by**2, 0))
+        images.append(mu * chords * np.linalg.norm(rays, axis=-1) / level)
+    return np.array(images, np.float32)

@@ -19,7 +19,7 @@ _FIXED_BLOCKS = 4
 
 
 class Cgls(Solver):
-    """Minimises |A x - depths|^2 from x = 0. The volume may become negative."""
+    """Minimises |A x - depths|^2. The volume may become negative."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -49,6 +49,14 @@ class Cgls(Solver):
         for system in self._systems:
             system.load(self._problem.measured.depths, out=self._buffers["residual"])
         self._first_misfit = self._sum_squares("residual")
+        if self._problem.start is not None:
+            volume, residual, projected = (
+                self._buffers[name] for name in ("volume", "residual", "projected")
+            )
+            volume.assign(self._problem.start())
+            for system in self._systems:
+                system.project(volume, out=system.own_part(projected))
+            self._vectors.combine(1.0, residual, -1.0, projected, out=residual)
         # The squared gradient, at the last step and at the first.
         self._slope = self._first_slope = 0.0
 

@@ -13,6 +13,7 @@ from dpt._reconstruction.checkpoints import Checkpoint
 from dpt._reconstruction.memory import Needs
 from dpt._reconstruction.method import OVERFLOW, Method, Problem, Report
 from dpt._reconstruction.solvers.vectors import Vectors
+from dpt._runtime.buffers import allocate
 from dpt.contracts import NumericalError
 
 # The length and the NumPy type of each of some named, flat arrays.
@@ -26,7 +27,7 @@ class Solver(Method):
     checkpoints from that one declaration.
     """
 
-    takes: ClassVar[tuple[str, ...]] = ("iterations", "checkpoint")
+    takes: ClassVar[tuple[str, ...]] = ("iterations", "checkpoint", "region_of_interest")
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -43,22 +44,33 @@ class Solver(Method):
 
     @abstractmethod
     def _set_up(self) -> None:
-        """Fill the buffers, which start as zeros, for the first iteration."""
+        """Fill the buffers, which start as zeros, for a first iteration from the problem's start."""
 
     @abstractmethod
     def _iterate(self, done: int) -> float:
         """Make the iteration after `done`. Returns the misfit, as a share of an empty volume's."""
 
-    def needs(self, *, keeps_checkpoint: bool) -> Needs:
-        on_device = sum(size * np.dtype(dtype).itemsize for size, dtype in self._declare_buffers().values())
-        largest_saved = max(size for size, _ in self.state_layout().values())
-        return Needs(on_device, 4 * largest_saved if keeps_checkpoint else 0)
+    def _count_set_up_bytes(self) -> int:
+        """Return the host memory that `_set_up` takes for a while."""
+        return 0
 
-    def run(self, report: Report, checkpoint: Checkpoint | None) -> wp.array:
+    def needs(self, *, keeps_checkpoint: bool) -> Needs:
+        buffers = self._declare_buffers().values()
+        saving = 4 * max(size for size, _ in self.state_layout().values()) if keeps_checkpoint else 0
+        return Needs(
+            sum(size * np.dtype(dtype).itemsize for size, dtype in buffers),
+            max(saving, self._count_set_up_bytes()),
+            max(size for size, _ in buffers),
+        )
+
+    def _fetch_volume(self) -> NDArray:
+        return self._buffers["volume"].numpy().reshape(self._problem.grid.shape)
+
+    def run(self, report: Report, checkpoint: Checkpoint | None) -> NDArray:
         device, iterations = self._group.device, self._problem.options.iterations
         self._vectors = Vectors(device)
         self._buffers = {
-            name: wp.zeros(size, wp.dtype_from_numpy(np.dtype(dtype)), device)
+            name: allocate(size, wp.dtype_from_numpy(np.dtype(dtype)), device, zeroed=True)
             for name, (size, dtype) in self._declare_buffers().items()
         }
         self._set_up()
@@ -68,11 +80,13 @@ class Solver(Method):
                 raise NumericalError(OVERFLOW)
             if checkpoint:
                 checkpoint.save(self, done + 1, always=done + 1 == iterations)
-            if self._group.total(report(done + 1, iterations, misfit, self._buffers["volume"])):
+            if self._group.total(report(done + 1, iterations, misfit, self._fetch_volume)):
                 if checkpoint:
                     checkpoint.save(self, done + 1, always=True)
                 break
-        return self._buffers["volume"]
+        volume = self._fetch_volume()
+        self._buffers.clear()
+        return volume
 
     def state_layout(self) -> Layout:
         return dict.fromkeys(self._saved_buffers(), self._volume_layout)

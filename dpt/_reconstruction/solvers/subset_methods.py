@@ -6,6 +6,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from dpt._reconstruction.images import LazyImages
 from dpt._reconstruction.method import Options
 from dpt._reconstruction.solvers.solver import Layout, Solver
 from dpt._reconstruction.solvers.subsets import OrderedSubsets, default_subsets
@@ -70,7 +71,7 @@ class PoissonTv(OrderedSubsets):
 
     def _declare_buffers(self) -> Layout:
         beam = self._problem.measured.photons()[1]
-        beam_layout = self._all_rays if beam.ndim == 3 else (beam.size, np.float32)
+        beam_layout = self._all_rays if beam.ndim == 3 else (self._problem.views[0].pixels, np.float32)
         return {**super()._declare_buffers(), "expected": self._subset_rays, "open_beam": beam_layout}
 
     def _set_up(self) -> None:
@@ -80,15 +81,21 @@ class PoissonTv(OrderedSubsets):
     def _load_subset(self, system: System, lengths: NDArray) -> NDArray:
         if not system.rays:
             return lengths
-        (counts, beam), open_beam = self._problem.measured.photons(), self._buffers["open_beam"]
-        counted = np.maximum(counts[system.views], 0, dtype=np.float32).ravel()
-        system.own_part(self._buffers["measured"]).assign(counted)
+        measured, counted, open_beam = (
+            self._problem.measured,
+            self._buffers["measured"],
+            self._buffers["open_beam"],
+        )
+        (counts, beam), scale = measured.photons(), np.float32(measured.count_scale)
+        system.load(
+            LazyImages(counts.shape, lambda *index: np.maximum(counts[index], 0) * scale), out=counted
+        )
         if beam.ndim == 3:
             # An open beam for each view makes the whole subset one long image.
-            system.load(beam, out=open_beam)
+            system.load(LazyImages(beam.shape, lambda *index: beam[index] * scale), out=open_beam)
             open_beam = system.own_part(open_beam)
         else:
-            open_beam.assign(beam.ravel())
+            open_beam.assign(beam[:].ravel() * scale)
         workspace = prepare_transmission(
             open_beam.size,
             TransmissionSpec(signed=True),
@@ -97,7 +104,7 @@ class PoissonTv(OrderedSubsets):
             backend=self._problem.backend,
         )
         self._transmit[system] = partial(transmit, open_beam=open_beam, workspace=workspace, validate=False)
-        return np.maximum(counted, 1)
+        return np.maximum(system.own_part(counted).numpy(), 1)
 
     def _differentiate(self, system: System, depths: wp.array, done: int) -> tuple[wp.array, float]:
         if not system.rays:

@@ -63,6 +63,9 @@ class OrderedSubsets(Solver):
         names = ["volume", "ahead"] if self.uses_momentum else ["volume"]
         return names + _DUALS if self._regularised else names
 
+    def _count_set_up_bytes(self) -> int:
+        return 3 * 4 * self._subset_rays[0]
+
     def _set_up(self) -> None:
         problem = self._problem
         self._systems = prepare_systems(problem, self._shares)
@@ -72,6 +75,9 @@ class OrderedSubsets(Solver):
             self._buffers["depths"].zero_()
             misfit += self._differentiate(system, system.leading_part(self._buffers["depths"]), 0)[1]
         self._first_misfit = self._group.total(misfit)
+        if problem.start is not None:
+            for name in {"volume", "ahead"} & self._buffers.keys():
+                self._buffers[name].assign(problem.start())
         self._tv_weight = 0.0
         if self._regularised:
             # The default weight of TV is the standard deviation that noise gives a voxel's gradient.

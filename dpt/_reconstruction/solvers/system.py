@@ -1,14 +1,19 @@
 """The projector and its transpose over some of the views."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from dpt._reconstruction.images import Images, split_views
 from dpt._reconstruction.method import Problem
-from dpt.geometry import pack_pose
+from dpt._runtime.buffers import allocate, to_device
+from dpt.geometry import View, pack_pose
 from dpt.projection import ProjectionSpec, prepare_projection, project_optical_depth, projection_vjp
+from dpt.volumes import GridSpec
 
 _SPEC = ProjectionSpec(
     1, active_pose=False, active_volume=True, integration="joseph", numerics="fast", signed=True
@@ -41,10 +46,13 @@ class System:
         """Return as much as this system needs of a buffer that the systems use in turn."""
         return buffer[: self.rays] if self.rays else wp.zeros(0, wp.float32, self._device)
 
-    def load(self, images: NDArray, *, out: wp.array) -> None:
+    def load(self, images: Images, *, out: wp.array) -> None:
         """Copy this system's share of the scan's images into its own part of `out`."""
-        if self.rays:
-            self.own_part(out).assign(np.ascontiguousarray(images[self.views], np.float32).ravel())
+        filled = self._first_ray
+        for views in split_views(range(len(images))[self.views], math.prod(images.shape[1:])):
+            values = np.ascontiguousarray(images[views], np.float32).ravel()
+            out[filled : filled + values.size].assign(values)
+            filled += values.size
 
     def project(self, volume: wp.array, *, out: wp.array) -> None:
         if self.rays:
@@ -66,3 +74,14 @@ def prepare_systems(problem: Problem, shares: Iterable[range]) -> list[System]:
     for share in shares:
         systems.append(System(problem, share, sum(system.rays for system in systems)))
     return systems
+
+
+def project_once(
+    problem: Problem, grid: GridSpec, volume: NDArray | wp.array, views: Sequence[View]
+) -> NDArray:
+    """Return the depths, (V, rows, columns), of any volume on the problem's device and back end."""
+    device = problem.group.device
+    system = System(replace(problem, grid=grid, views=views), range(len(views)))
+    depths = allocate(system.rays, wp.float32, device)
+    system.project(to_device(volume, device) if isinstance(volume, np.ndarray) else volume, out=depths)
+    return depths.numpy().reshape(len(views), *views[0].shape)

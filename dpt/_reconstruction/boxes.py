@@ -1,0 +1,30 @@
+"""Boxes of voxels in a grid, such as slabs."""
+
+import numpy as np
+
+from dpt.volumes import GridSpec
+
+# Slices along z, y and x, each with its start and its stop. They may reach outside the grid.
+Box = tuple[slice, ...]
+
+
+def whole_box(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def sub_grid(grid: GridSpec, box: Box) -> GridSpec:
+    origin = grid.affine[:3] @ np.array([*(part.start for part in box[::-1]), 1])
+    return GridSpec(shape_of(box), grid.spacing_mm, origin, grid.orientation)
+
+
+def cut_slabs(shape: tuple[int, ...], axis: int, thickness: int, first: int = 0) -> list[Box]:
+    """Return the slabs across one axis of `shape`, from the plane `first` on."""
+    whole = whole_box(shape)
+    return [
+        (*whole[:axis], slice(start, min(start + thickness, shape[axis])), *whole[axis + 1 :])
+        for start in range(first, shape[axis], thickness)
+    ]

@@ -1,0 +1,187 @@
+"""Finding out whether the rays cross matter outside the grid, and how far it may reach."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpt._arguments import Floats, ceil_div
+from dpt._reconstruction.field_of_view import extend_rays, find_field
+from dpt._reconstruction.images import Images, LazyImages
+from dpt._reconstruction.method import Problem
+from dpt._reconstruction.orbit import Detectors, UnfitTrajectoryError, normalise, span_with_chords
+from dpt._reconstruction.solvers.system import project_once
+from dpt.geometry import View
+from dpt.volumes import GridSpec
+
+_SAMPLED_VIEWS = 16
+_SAMPLED_SIDE = 64
+# A ray has crossed matter if its depth exceeds both this share of the usual depth and so many sigma.
+_LEAST_DEPTH, _LEAST_SIGMAS = 0.05, 5
+# The share of all attenuation, or of a border's pixels, that counts as evidence.
+_LEAST_SHARE, _LEAST_BORDER = 0.002, 0.02
+# An object that is wider than the detector is given this many times the field of view's width.
+_WIDENING = 1.5
+
+
+def bin_scan(
+    views: Sequence[View], depths: Images, every: int, rows: int, columns: int
+) -> tuple[list[View], LazyImages]:
+    """Return every so many views, with blocks of so many rows and columns averaged about the middle."""
+    whole = np.array(views[0].shape)
+    factors = np.clip((rows, columns), 1, whole)
+    shape, first = whole // factors, whole % factors // 2
+    window = [
+        slice(start, start + size)
+        for start, size in zip(first.tolist(), (shape * factors).tolist(), strict=True)
+    ]
+    steps: Any = factors[::-1]
+    row, column = first + (factors - 1) / 2
+    binned = [view._resample(row, column, tuple(shape.tolist()), steps) for view in views[::every]]
+
+    def read(chosen: slice, *part: slice) -> NDArray:
+        images = (depths[view : view + 1, *window] for view in range(0, len(views), every)[chosen])
+        blocks = (image.reshape(shape[0], factors[0], shape[1], factors[1]) for image in images)
+        return np.array([block.mean(1, dtype=np.float32).mean(2)[part] for block in blocks])
+
+    return binned, LazyImages((len(binned), *binned[0].shape), read)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The box that holds the grid and all that the rays may cross.
+
+    Attributes:
+        low: Its first corner along z, y and x, in voxels from the grid's first corner.
+        high: Its last corner, likewise.
+        pixel_mm: The size of a pixel in the field of view.
+        has_matter: Whether the images show matter outside the grid.
+        is_all_round: Whether the views go far enough round an axis to tell where that matter lies.
+    """
+
+    low: NDArray[np.int64]
+    high: NDArray[np.int64]
+    pixel_mm: float
+    has_matter: bool = False
+    is_all_round: bool = False
+
+    @classmethod
+    def of_grid(cls, problem: Problem) -> "Surroundings":
+        """Return the surroundings of a grid that holds everything."""
+        grid, view = problem.grid, problem.views[0]
+        moves = view.project(
+            grid.centre_mm + np.multiply(min(grid.spacing_mm), np.array([(0, 0, 0), view.u, view.v]))
+        )
+        voxel_pixels = np.nan_to_num(np.abs(moves[1:] - moves[0]).max(), nan=1)
+        return cls(np.zeros(3, np.int64), np.array(grid.shape), min(grid.spacing_mm) / float(voxel_pixels))
+
+    def make_grid(self, grid: GridSpec, coarsening: int) -> GridSpec:
+        """Return a grid on the box whose voxels are about `coarsening` times the finest side of `grid`'s."""
+        wanted = np.maximum(coarsening * min(grid.spacing_mm) / np.array(grid.spacing_mm[::-1]), 1)
+        return _cover(grid, self.low, self.high, np.ceil((self.high - self.low) / wanted).astype(int))
+
+    def warn_if_ignored(self) -> None:
+        if self.has_matter and not self.is_all_round:
+            warnings.warn(
+                "the rays cross matter outside the grid, which will pile up inside it, and the views cover "
+                "too few directions to place it; use a grid that holds the object, or set region_of_interest",
+                stacklevel=2,
+            )
+
+
+def _cover(grid: GridSpec, low: NDArray, high: NDArray, shape: NDArray) -> GridSpec:
+    """Return a grid of `shape` on a box of `grid`, whose corners are given as in `Surroundings`."""
+    ratios = ((high - low) / shape)[::-1]
+    origin = grid.affine[:3] @ [*(low[::-1] + ratios / 2 - 0.5), 1]
+    return GridSpec(tuple(shape.tolist()), ratios * grid.spacing_mm, origin, grid.orientation)
+
+
+def _measure_chords(problem: Problem, views: Sequence[View], low: NDArray, high: NDArray) -> NDArray:
+    box = _cover(problem.grid, low, high, np.ones(3, int))
+    return project_once(problem, box, np.ones(1, np.float32), views)
+
+
+def survey(problem: Problem) -> Surroundings:
+    """Look at a few views for matter outside the grid: in rays that miss it, and on the borders."""
+    grid, measured = problem.grid, problem.measured
+    zero, size = np.zeros(3, np.int64), np.array(grid.shape)
+    try:
+        detectors = Detectors.of(span_with_chords(problem.views))
+        axes, field_low, field_high, pixel_mm = find_field(problem.views)
+    except UnfitTrajectoryError:
+        return Surroundings.of_grid(problem)
+    spreads, directions = np.linalg.eigh(
+        detectors.central_rays.T @ detectors.central_rays / len(problem.views)
+    )
+    axis, is_all_round = directions[:, 0], bool(spreads[0] < 0.1 and spreads[1] > 0.25)
+    along = int(np.argmax(np.abs(axis @ axes)))
+
+    factors = [ceil_div(side, _SAMPLED_SIDE) for side in problem.views[0].shape]
+    views, sample = bin_scan(
+        problem.views, measured.depths, ceil_div(len(problem.views), _SAMPLED_VIEWS), *factors
+    )
+    depths = sample[:].astype(np.float64)
+    usual = np.sum(depths**2) / (np.abs(depths).sum() or 1)
+    noise = measured.noise(weighted=False) / math.sqrt(math.prod(factors))
+    in_shadow = depths > max(_LEAST_DEPTH * usual, _LEAST_SIGMAS * noise)
+    rows_rise = (
+        np.abs(normalise(detectors.row_steps) @ axis).mean()
+        >= np.abs(normalise(detectors.column_steps) @ axis).mean()
+    )
+    ends, sides = (np.s_[:, [0, -1]], np.s_[:, :, [0, -1]])[:: 1 if rows_rise else -1]
+
+    def find_bounds(widening: float) -> tuple[NDArray, NDArray]:
+        half = (field_high - field_low) / 2
+        reach = widening * half
+        reach[along] = (
+            half[along]
+            - pixel_mm[along] / 2
+            + _find_steepest(detectors, axis) * np.delete(reach, along).max()
+        )
+        corners = ((field_low + field_high) / 2 + reach * list(product((-1, 1), repeat=3))) @ axes.T
+        indices = np.linalg.solve(grid.affine[:3, :3], (corners - grid.origin_mm).T)[::-1] + 0.5
+        low, high = np.floor(indices.min(axis=1) + 0.01), np.ceil(indices.max(axis=1) - 0.01)
+        return low.astype(np.int64), high.astype(np.int64)
+
+    low, high = find_bounds(1.0)
+    upright = np.arange(3) == 2 - np.argmax(np.abs(axis @ np.reshape(grid.orientation, (3, 3))))
+    # An offset detector always has the object on one side. A grid wider than the field was made to hold it.
+    covered_sides = in_shadow[sides].mean(axis=(0, 1) if rows_rise else (0, 2))
+    long_side = _find_long_sides(detectors, axes @ (field_low + field_high) / 2, rows_rise)
+    is_wide = bool(
+        (covered_sides[long_side] > _LEAST_BORDER).any() and (size < 1.1 * (high - low))[~upright].any()
+    )
+    if is_wide:
+        low, high = find_bounds(_WIDENING)
+    low, high = np.minimum(low, 0), np.maximum(high, size)
+
+    views = list(extend_rays(views, _cover(grid, low, high, size), quietly=True))
+    chords = _measure_chords(problem, views, zero, size)
+    tall_chords = _measure_chords(problem, views, np.where(upright, low, 0), np.where(upright, high, size))
+    is_beside = depths[in_shadow & (chords == 0)].sum() > _LEAST_SHARE * depths[in_shadow].sum()
+    is_long = (in_shadow & (tall_chords > 1.05 * chords))[ends].mean() > _LEAST_BORDER
+    return Surroundings(low, high, float(pixel_mm.min()), bool(is_beside or is_long or is_wide), is_all_round)
+
+
+def _find_long_sides(detectors: Detectors, centre: Floats, rows_rise: bool) -> NDArray[np.bool_]:
+    """Return which of the detector's two sides, the first and the last, bound the field of view."""
+    matrices = detectors.matrices() @ [*centre, 1]
+    place = np.median(matrices[:, 0 if rows_rise else 1] / np.maximum(matrices[:, 2], 1e-12))
+    reaches = np.abs(np.array([0, (detectors.columns if rows_rise else detectors.rows) - 1]) - place)
+    return reaches > 0.9 * reaches.max()
+
+
+def _find_steepest(detectors: Detectors, axis: Floats) -> float:
+    """Return how far the steepest ray rises along the axis, per mm across it."""
+    corners = np.array(
+        [detectors.points(*c) for c in product((0, detectors.rows - 1), (0, detectors.columns - 1))]
+    )
+    sine = np.abs(
+        normalise(detectors.beams if detectors.parallel else corners - detectors.beams) @ axis
+    ).max()
+    return math.tan(min(math.asin(min(sine, 1)), math.pi / 4))

@@ -1,0 +1,182 @@
+"""`dpt.reconstruct_to_file`, which joins the reconstruction's slabs to the files that take them."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dpt._arguments import ceil_div, flag, one_of, positive_number
+from dpt._reconstruction.boxes import Box, cut_slabs, shape_of, whole_box
+from dpt._reconstruction.planning import Plan, Progress, Reconstruction
+from dpt._reconstruction.processes import ProcessGroup, join_group
+from dpt._runtime.devices import DeviceLike
+from dpt.backends import Backend
+from dpt.geometry import View
+from dpt.io._slabs.unfinished import UnfinishedVolume, choose_store, count_held_bytes
+from dpt.volumes import _WATER_PER_MM, GridSpec
+
+_log = logging.getLogger("dpt")
+
+
+@dataclass(frozen=True, eq=False)
+class SavedReconstruction:
+    """What `reconstruct_to_file` wrote.
+
+    Attributes:
+        path: The file.
+        grid: Where its voxels are.
+        units: "per_mm" or "hu".
+        middle_slices: `values[nz // 2]`, `values[:, ny // 2]` and `values[:, :, nx // 2]`, for a preview.
+            It is None in all processes but the first.
+    """
+
+    path: Path
+    grid: GridSpec
+    units: str
+    middle_slices: tuple[NDArray, ...] | None = field(repr=False)
+
+
+def reconstruct_to_file(
+    depths: ArrayLike | None,
+    views: View | Iterable[View],
+    grid: GridSpec | None = None,
+    *,
+    path: str | os.PathLike[str],
+    memory: int | str | None = None,
+    units: str = "per_mm",
+    water_per_mm: float = _WATER_PER_MM,
+    method: str = "fdk",
+    filter: str | None = None,
+    iterations: int | None = None,
+    subsets: int | None = None,
+    regularisation: float | None = None,
+    region_of_interest: bool | None = None,
+    counts: ArrayLike | None = None,
+    open_beam: ArrayLike | None = None,
+    callback: Callable[[Progress], object] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool = False,
+    device: DeviceLike = None,
+    backend: Backend | str | None = None,
+) -> SavedReconstruction:
+    """Reconstruct a scan of any size into a file, slab by slab.
+
+    Each slab reads only the rows that it needs, and is written when it is done. Until the last one is, they
+    stay in the folder `PATH.partial`, and the same call resumes from there. FDK gives the same values however
+    it is cut. An iterative method is cut only if the whole does not fit, and then agrees less closely.
+
+    Args:
+        path: Ends in .nii, .nii.gz, .nrrd, .mha, .tif, .tiff or .zarr (OME-Zarr, with the extra "zarr").
+            The voxels are FP32.
+        memory: The most that the process may hold, in bytes or as a text such as "4G". By default, what
+            is free.
+        units: "per_mm" or "hu".
+        water_per_mm: For "hu", the attenuation that becomes 0. The default is water at 70 keV.
+        callback: As for `reconstruct`. Returning True ends the iterations of one slab.
+        checkpoint: As for `reconstruct`, if an iterative method takes the grid whole.
+        distributed: Share the slabs among the processes of torch.distributed's default group, or the views if
+            an iterative method takes the grid whole. Only the first process writes.
+
+    The other arguments are those of `reconstruct`.
+
+    Raises:
+        ContractError: As for `reconstruct`; or the result does not fit the disk, a slab does not fit the
+            memory, or `PATH.partial` holds another run.
+    """
+    one_of("units", units, ("per_mm", "hu"))
+    water = positive_number("water_per_mm", water_per_mm) if units == "hu" else None
+    with join_group(flag("distributed", distributed), device, backend) as group, ExitStack() as cleanup:
+        with group.fail_together(f"write {path}"):
+            if group.rank == 0:
+                choose_store(path)
+        job = Reconstruction(
+            depths,
+            views,
+            grid,
+            group,
+            method=method,
+            counts=counts,
+            open_beam=open_beam,
+            callback=callback,
+            memory=memory,
+            backend=backend,
+            filter=filter,
+            iterations=iterations,
+            subsets=subsets,
+            regularisation=regularisation,
+            region_of_interest=region_of_interest,
+            checkpoint=checkpoint,
+        )
+        output = None
+        with group.fail_together(f"write {path}"):
+            if group.rank == 0:
+                description = {**job.describe(), "water_per_mm": water}
+                output = cleanup.enter_context(UnfinishedVolume(path, job.grid, units, description))
+                output.require_room()
+        _fill(output, job, group, water)
+        with group.fail_together(f"write {path}"):
+            if output:
+                output.publish()
+    return SavedReconstruction(Path(path), job.grid, units, tuple(output.middle_slices) if output else None)
+
+
+def _fill(
+    output: UnfinishedVolume | None, job: Reconstruction, group: ProcessGroup, water: float | None
+) -> None:
+    """Compute the slabs that the output lacks. Only the first process has an output."""
+
+    def add(box: Box, values: NDArray | None) -> None:
+        with group.fail_together("write a slab"):
+            if output and values is not None:
+                if water is not None:
+                    values *= np.float32(1000 / water)
+                    values -= 1000
+                output.add(box, values)
+
+    def start(plan: Plan) -> None:
+        with group.fail_together("start the output"):
+            if output:
+                output.start(plan)
+
+    state = [output.planes, *output.plan] if output and output.plan else [0, 0, 0, 0]
+    planes, *numbers = map(round, group.sum_on_host(np.array(state, np.float64)))
+    saved, shape, held = Plan(*numbers) if planes else None, job.grid.shape, count_held_bytes(job.grid)
+    if saved and output:
+        _log.info("Resuming from %s, after %d of %d planes.", output.folder, planes, shape[saved.axis])
+    if saved and planes == shape[saved.axis]:
+        return
+    if not saved and not job.has_exact_slabs and job.find_shortage_for_whole(held) is None:
+        start(Plan(0, shape[0], 0))
+        add(whole_box(shape), job.compute_whole())
+        return
+
+    alone = ProcessGroup(group.device)
+    plan = job.plan_slabs(alone, held, saved)
+    start(plan)
+    slabs = cut_slabs(shape, plan.axis, plan.thickness, planes)
+    if output and not job.has_exact_slabs:
+        _log.info(
+            "The grid does not fit the memory whole, so it is solved in slabs of %d planes.", plan.thickness
+        )
+    turns_done = ceil_div(planes, plan.thickness * group.size)
+    turns = turns_done + ceil_div(len(slabs), group.size)
+    for turn, first in enumerate(range(0, len(slabs), group.size), turns_done):
+        boxes, values = slabs[first : first + group.size], None
+        with group.fail_together("compute its slab"):
+            if group.rank < len(boxes):
+                values = job.compute(boxes[group.rank], plan.coarsening, alone, turn=turn, turns=turns)
+        for sender, box in enumerate(boxes):
+            if sender and group.rank == 0:
+                # The last slab goes before the next one comes.
+                values = None
+                values = np.empty(shape_of(box), np.float32)
+            if sender and values is not None and group.rank in (0, sender):
+                group.pass_to_first(values, sender)
+            add(box, values)

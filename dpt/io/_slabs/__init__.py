@@ -1,0 +1,1 @@
+"""Writing a volume slab by slab."""
