@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dpt._reconstruction.axis import RotationAxis, find_axis
     from dpt._reconstruction.field_of_view import grid_for
     from dpt._reconstruction.job import Progress, reconstruct
+    from dpt._reconstruction.to_file import SavedReconstruction, reconstruct_to_file
     from dpt._registration.job import register, register_sequence
     from dpt._registration.result import Registration
     from dpt._rendering import render
@@ -26,6 +27,7 @@ __all__ = [
     "Progress",
     "Registration",
     "RotationAxis",
+    "SavedReconstruction",
     "Spectrum",
     "Volume",
     "counts_to_depths",
@@ -34,6 +36,7 @@ __all__ = [
     "grid_for",
     "load_volume",
     "reconstruct",
+    "reconstruct_to_file",
     "register",
     "register_sequence",
     "render",
@@ -46,6 +49,7 @@ _HOMES = {
     "Progress": "dpt._reconstruction.job",
     "Registration": "dpt._registration.result",
     "RotationAxis": "dpt._reconstruction.axis",
+    "SavedReconstruction": "dpt._reconstruction.to_file",
     "Spectrum": "dpt._spectrum",
     "Volume": "dpt.volumes",
     "counts_to_depths": "dpt._counts",
@@ -54,6 +58,7 @@ _HOMES = {
     "grid_for": "dpt._reconstruction.field_of_view",
     "load_volume": "dpt.io._volumes.volume_files",
     "reconstruct": "dpt._reconstruction.job",
+    "reconstruct_to_file": "dpt._reconstruction.to_file",
     "register": "dpt._registration.job",
     "register_sequence": "dpt._registration.job",
     "render": "dpt._rendering",
