@@ -237,8 +237,8 @@ private:
         const Field field = source;
         for (int i = begin; i < end; ++i) {
             prefetcher.step();
-            // A tile's packets do not fit the first cache, and the march cannot start without its packet.
-            for (u64 byte = 0; byte < sizeof(Packet<R>); byte += 64)
+            // A tile's packets do not fit the first cache. Measured: asking for the next one only slows a scatter.
+            for (u64 byte = 0; !Action::WRITES && byte < sizeof(Packet<R>); byte += 64)
                 __builtin_prefetch((char*)(packets + i + 1) + byte);
             const Packet<R> packet = packets[i];
             Action part = actions[i].fresh();
