@@ -1,5 +1,6 @@
 """What a back end provides to run the projector. Every array here is flat and has been checked."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ from dpt.volumes import GridSpec
 
 Allocate = Callable[[tuple[int, ...], type], wp.array]
 
-# With more voxels along an axis, or more samples, FP32 could miss the tolerance of fast numerics.
-_FP32_REACH = 2048
+# With more samples per voxel in one view, an FP32 sum of the volume gradient may miss its tolerance.
+_MOST_FP32_TERMS = 256
 
 
 @dataclass(frozen=True)
@@ -118,10 +119,13 @@ def by_precision(values: wp.array | None) -> tuple[wp.array | None, wp.array | N
 class KernelEngine(Engine):
     """What the kernel back ends share: the scene on the device, and the trees that sum partials."""
 
+    # With more voxels along an axis, or more samples, FP32 could miss the tolerance of fast numerics.
+    _FP32_REACH = 2048
+
     def _prepare(self, allocate: Allocate) -> None:
         grid, spec = self._grid, self._spec
         samples = spec.samples_per_ray if spec.integration == "midpoint" else 1
-        single = spec.numerics == "fast" and max(*grid.shape, samples) <= _FP32_REACH
+        single = spec.numerics == "fast" and max(*grid.shape, samples) <= self._FP32_REACH
         self._variant = (spec.integration, wp.float32 if single else wp.float64)
         self._scene = Scene()
         if not self._explicit:
@@ -136,6 +140,8 @@ class KernelEngine(Engine):
         self._scene.size = wp.vec3i(*grid.shape[::-1])
         self._scene.rows, self._scene.columns = self._views[0].shape
         self._scene.samples = samples
+        self._samples_per_ray = max(self._scene.samples, *self._grid.shape)
+        self._needs_fp64_sums = spec.active_volume and self._estimate_samples_per_voxel() > _MOST_FP32_TERMS
         # An input that is held fixed has an empty tree. Explicit rays need no sums.
         self._tree, self._view_tree = (
             ReductionTree(
@@ -143,6 +149,15 @@ class KernelEngine(Engine):
             )
             for active in (spec.active_pose, spec.active_views)
         )
+
+    def _estimate_samples_per_voxel(self) -> float:
+        """For one view: the mean over the grid, or more if the pixels are much smaller than the voxels."""
+        grid, pixels = self._grid, self._views[0].pixels
+        if self._explicit:
+            return self._samples_per_ray * pixels / grid.voxels
+        pixel_area = min(math.prod(view.spacing_mm) for view in cast("Sequence[View]", self._views))
+        rays_per_voxel = min(pixels, math.prod(sorted(grid.spacing_mm)[1:]) / pixel_area)
+        return self._samples_per_ray * max(pixels / grid.voxels, rays_per_voxel / max(grid.shape))
 
     def select_cameras(self, cameras: wp.array | None) -> None:
         before = self._cameras

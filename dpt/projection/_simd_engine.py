@@ -1,7 +1,5 @@
 """The projector on the simd back end."""
 
-import math
-
 import numpy as np
 import warp as wp
 
@@ -12,8 +10,6 @@ from dpt.kernels.densities import VoxelMap
 from dpt.kernels.projection import simd
 from dpt.projection._engines import Allocate, KernelEngine, by_precision
 
-# With more samples per voxel in one view, an FP32 sum of the volume gradient may miss its tolerance.
-_MOST_FP32_TERMS = 256
 # A call with more samples may take long enough for Ctrl-C to matter.
 _LENGTHY_SAMPLES = 2**25
 
@@ -27,17 +23,8 @@ class SimdEngine(KernelEngine):
         self._tile = wp.vec2i(height, width)
         self._tiles_per_view = ceil_div(rows, height) * ceil_div(columns, width)
         super()._prepare(allocate)
-        self._samples_per_ray = max(self._scene.samples, *self._grid.shape)
         self._lengthy = self._rays * self._samples_per_ray > _LENGTHY_SAMPLES
-        needs_fp64 = self._spec.active_volume and self._estimate_samples_per_voxel() > _MOST_FP32_TERMS
-        self._fp64_sums = allocate((self._grid.voxels,), wp.float64) if needs_fp64 else None
-
-    def _estimate_samples_per_voxel(self) -> float:
-        """For one view: the mean over the grid, or more if the pixels are much smaller than the voxels."""
-        grid, pixels = self._grid, self._views[0].pixels
-        pixel_area = min(math.prod(view.spacing_mm) for view in self._views)
-        rays_per_voxel = min(pixels, math.prod(sorted(grid.spacing_mm)[1:]) / pixel_area)
-        return self._samples_per_ray * max(pixels / grid.voxels, rays_per_voxel / max(grid.shape))
+        self._fp64_sums = allocate((self._grid.voxels,), wp.float64) if self._needs_fp64_sums else None
 
     def _leaves_per_view(self) -> int:
         return self._tiles_per_view
