@@ -6,14 +6,16 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(
-    label: str, total: int | None = None, *, unit: str = "step"
+    label: str, total: int | None = None, *, unit: str = "step", initial: int = 0
 ) -> Iterator[Callable[..., None]]:
     """Yield `report(done, total=None)`, which takes the count so far, and the total if it changed."""
     from tqdm import tqdm
 
     # Its monitor only speeds up slow redraws, and would fail where no thread can be started.
     tqdm.monitor_interval = 0
-    with tqdm(desc=label, total=total, unit=unit, disable=True if total == 1 else None, leave=False) as bar:
+    with tqdm(
+        desc=label, total=total, initial=initial, unit=unit, disable=True if total == 1 else None, leave=False
+    ) as bar:
 
         def report(done: int, total: int | None = None) -> None:
             if total is not None:

@@ -1,4 +1,4 @@
-"""Slices through a volume."""
+"""Slices through a volume, and the grey window that shows its object."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
+from dpt._arguments import ceil_div
+from dpt.contracts import ContractError
 from dpt.plot._axes import panels_for
 from dpt.volumes import Volume
 
@@ -14,26 +17,81 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.image import AxesImage
 
+    from dpt import SavedReconstruction
+
 _LABELS = {"per_mm": "attenuation (1/mm)", "hu": "HU", "unknown": "value"}
+_AIR = {"per_mm": 0.0, "hu": -1000.0}
+# An object that is wider than the beam leaves a bright rim, which has faded at this share of the radius.
+_INNER_RADIUS = 0.8
+# Matplotlib takes about 50 bytes for each pixel that it draws, and a panel shows no more than this anyway.
+_LONGEST_SIDE = 700
 
 
-def slices(volume: Volume, *, ax: Iterable[Axes] | None = None) -> list[AxesImage]:
-    """Draw the three middle slices to scale, along the grid's own axes, with one colour bar.
+def _take_middle_slices(volume: Volume | SavedReconstruction) -> list[NDArray]:
+    if isinstance(volume, Volume):
+        return [volume.values.take(size // 2, axis) for axis, size in enumerate(volume.grid.shape)]
+    if volume.middle_slices is None:
+        raise ContractError("volume has no slices; only the first process of a distributed run gets them")
+    return list(volume.middle_slices)
+
+
+def _shrink(plane: NDArray) -> NDArray:
+    """Average neighbours along each side that is too long to show."""
+    for axis, size in enumerate(plane.shape):
+        if size > _LONGEST_SIDE:
+            starts = np.linspace(0, size, size // ceil_div(size, _LONGEST_SIDE), endpoint=False).astype(int)
+            lengths = np.expand_dims(np.diff(starts, append=size), 1 - axis)
+            plane = np.add.reduceat(plane, starts, axis, np.float32) / lengths
+    return plane
+
+
+def _select_inner(plane: NDArray) -> NDArray:
+    down, across = (np.linspace(-1, 1, 2 * size + 1)[1::2] for size in plane.shape)
+    return plane[(np.hypot(down[:, None], across) <= _INNER_RADIUS) & np.isfinite(plane)]
+
+
+def grey_window(volume: Volume | SavedReconstruction) -> tuple[float, float]:
+    """Return the values to draw as black and as white, so that the object in the middle slices shows.
+
+    They come from the inner part of the slices, since a reconstruction is often brightest at its rim. If
+    that part is empty, as inside a pipe, they come from all of it.
+    """
+    planes = _take_middle_slices(volume)
+    # About a quarter of a million values of each are enough.
+    steps = [ceil_div(max(plane.shape), 512) for plane in planes]
+    planes = [plane[::step, ::step].astype(np.float64) for plane, step in zip(planes, steps, strict=True)]
+    inner = np.concatenate([_select_inner(plane) for plane in planes])
+    values = np.concatenate([plane[np.isfinite(plane)] for plane in planes])
+    if not inner.size:
+        return 0.0, 1.0
+    low, high = map(float, np.percentile(inner, (0.5, 99.5)))
+    air = _AIR.get(volume.units, low)
+    # Noise and streaks reach as far below air as above it, and an object reaches only above.
+    least_contrast = max(1.5 * (air - low), 0.002 * (values.max() - air))
+    for level in (high, np.percentile(values, 99.8), values.max()):
+        if level - air > least_contrast:
+            high = float(level)
+            break
+    low = min(low, air)
+    return low, high + 0.05 * (high - low) if high > low else low + 1
+
+
+def slices(volume: Volume | SavedReconstruction, *, ax: Iterable[Axes] | None = None) -> list[AxesImage]:
+    """Draw the three middle slices to scale, along the grid's own axes, in the `grey_window`.
 
     Args:
-        volume: In any units.
+        volume: In any units; or what `dpt.reconstruct_to_file` returns, whose file is not read.
         ax: Three axes, for the xy, xz and yz planes.
     """
     grid, panels = volume.grid, panels_for(ax, 1, 3)
-    planes = [volume.values.take(size // 2, axis) for axis, size in enumerate(grid.shape)]
-    values = np.concatenate([plane[np.isfinite(plane)] for plane in planes], dtype=np.float64)
-    low, high = np.percentile(values, (0.5, 99.8)) if values.size else (0, 1)
+    low, high = grey_window(volume)
     first = np.linalg.solve(np.reshape(grid.orientation, (3, 3)), grid.origin_mm)
     spans = [
         (start - step / 2, start + step * (size - 0.5))
         for start, step, size in zip(first, grid.spacing_mm, grid.shape[::-1], strict=True)
     ]
     images = []
+    planes = map(_shrink, _take_middle_slices(volume))
     for panel, plane, (across, up) in zip(panels, planes, ((0, 1), (0, 2), (1, 2)), strict=True):
         image = panel.imshow(
             plane, cmap="gray", vmin=low, vmax=high, origin="lower", extent=(*spans[across], *spans[up])

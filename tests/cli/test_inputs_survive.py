@@ -78,7 +78,7 @@ def contents():
     ],
 )
 def test_an_output_that_is_an_input_is_refused_before_the_work(capsys, monkeypatch, words):
-    for job in ("reconstruct", "render", "register_sequence"):
+    for job in ("reconstruct_to_file", "render", "register_sequence"):
         monkeypatch.setitem(vars(dpt), job, lambda *_, **__: pytest.fail("the work began"))
     before = contents()
     assert "also an input" in fail(capsys, *words.split())

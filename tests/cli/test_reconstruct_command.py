@@ -1,3 +1,6 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -5,6 +8,7 @@ from support.command_line import fail, succeed
 from support.scans import CONE, MU, ball_depths, distances_from, save_scan
 
 import dpt
+from dpt.cli import _reconstruct
 from dpt.geometry import circular_views
 from dpt.io import load_demo_scan
 
@@ -39,6 +43,64 @@ def test_the_axis_is_found_when_asked(tmp_path, capsys):
     assert_ball(tmp_path / "ball.nrrd")
 
 
+def test_a_folder_of_pictures_needs_only_flags(tmp_path, capsys):
+    views = circular_views(
+        -3 * np.arange(120), shape=(64, 96), spacing_mm=(0.6, 0.6), offset_mm=(-1.8, 0), **CONE
+    )
+    (tmp_path / "scan").mkdir()
+    for index, depths in enumerate(ball_depths(views, CENTRE, 10)):
+        Image.fromarray(np.rint(5e4 * np.exp(-depths.T)).astype("u2")).save(
+            tmp_path / "scan" / f"{3 * index}.png"
+        )
+    flags = ["--scan-angles", 0, -3, "--pixel-size", 0.6, "--axis", "horizontal", "--bin", 2, "--every", 2]
+    flags += ["--source-to-isocentre", CONE["source_to_isocentre_mm"]]
+    flags += ["--source-to-detector", CONE["source_to_detector_mm"]]
+    command = ("reconstruct", tmp_path / "scan", "-o", tmp_path / "ball.nii", *flags)
+    assert "of 0.75 x 0.75 x 0.75 mm from 60 views" in succeed(capsys, *command, "--axis-offset", 3)[0]
+    assert_ball(tmp_path / "ball.nii")
+    out, _ = succeed(capsys, *command, "--axis-offset", 1, "--find-axis")
+    assert float(out.split("--axis-offset ")[1].split(")")[0]) == pytest.approx(3, abs=0.2)
+    assert "60 projections of 32 rows x 48 columns" in succeed(capsys, "info", tmp_path / "scan", *flags)[0]
+    assert "120 projections of 96 rows x 64 columns" in succeed(capsys, "info", tmp_path / "scan")[0]
+    (tmp_path / "scan" / "99.png").unlink()
+    assert "99.png is missing" in fail(capsys, *command)
+
+
+def test_one_slice_goes_straight_to_a_picture(tmp_path, capsys):
+    succeed(capsys, "reconstruct", scan_file(tmp_path), "-o", tmp_path / "slice.png", "--slice", 6)
+    assert {path.name for path in tmp_path.iterdir()} == {"scan.npz", "slice.png"}
+    rows, columns = np.nonzero(np.asarray(Image.open(tmp_path / "slice.png")) > 128)
+    assert len(rows) * 0.75**2 == pytest.approx(np.pi * (10**2 - 6**2), rel=0.05)
+    np.testing.assert_allclose(
+        0.75 * np.array([columns.mean() - 23.5, 23.5 - rows.mean()]), CENTRE[:2], atol=0.1
+    )
+
+
+def test_a_slice_lies_across_the_axis_and_may_be_in_hu(tmp_path, capsys):
+    scan = dpt.io.load_scan(scan_file(tmp_path))
+    names = ("source_mm", "origin_mm", "u", "v")
+    about_y = [
+        replace(view, **{name: np.roll(getattr(view, name), 2) for name in names}) for view in scan.views
+    ]
+    dpt.io.save_radiograph(scan.depths, about_y, tmp_path / "scan.tif")
+    flags = ("--slice", "--units", "hu", "--water-per-mm", MU / 2, "--memory", "8G")
+    succeed(capsys, "reconstruct", tmp_path / "scan.tif", "-o", tmp_path / "slice.nrrd", *flags)
+    volume = dpt.load_volume(tmp_path / "slice.nrrd")
+    assert (volume.grid.shape, volume.units) == ((48, 1, 48), "hu")
+    np.testing.assert_allclose(
+        volume.values[distances_from(volume.grid, np.roll(CENTRE, 2)) < 7.5], 1000, atol=60
+    )
+    assert Image.open(tmp_path / "slice.png").size == (48, 48)
+
+
+def test_a_log_gets_the_time_left_counted_from_where_a_run_resumed(capsys, monkeypatch):
+    monkeypatch.setattr(_reconstruct, "time", SimpleNamespace(monotonic=iter([0, 30, 100]).__next__))
+    with _reconstruct._show_progress("fdk") as show:
+        for done in (500, 530, 600):
+            show(SimpleNamespace(done=done, total=1000))
+    assert capsys.readouterr().err == "fdk: 60% done, 06:40 left\n"
+
+
 def test_a_solver_takes_the_grid_asked_for_and_keeps_only_a_named_checkpoint(tmp_path, capsys):
     grid = ("--voxel-size", 1.5, "--size", 18, 17, 16, "--centre", *CENTRE)
     command = ("reconstruct", scan_file(tmp_path), "-o", tmp_path / "ball.mha", "--method", "tv", *grid)
@@ -65,6 +127,12 @@ def test_a_solver_takes_the_grid_asked_for_and_keeps_only_a_named_checkpoint(tmp
         (("--size", 4, 0, 4), "ny in the grid's shape is 0"),
         (("--centre", 0, 0, 900), "no view sees the grid"),
         (("-o", "volume.png"), "cannot write a volume"),
+        (("-o", "volume.stl"), "cannot write a volume"),
+        (("--memory", "plenty"), "plenty"),
+        (("--bin", 0), "--bin is 0"),
+        (("--slice", 900), "no view sees the grid"),
+        (("--slice", "-o", "slice.png", "--units", "hu"), "grey levels"),
+        (("--water-per-mm", 0.02), "add --units hu"),
         (("-o", "missing/volume.nii"), "does not exist"),
         (("--method", "cgls", "--checkpoint", "scan.npz"), "both the scan and the checkpoint"),
     ],

@@ -46,6 +46,26 @@ def test_slices_are_the_middle_ones_in_mm():
     assert list(xz.get_extent()) == [9.5, 15.5, 28.5, 40.5] and yz.colorbar.ax.get_ylabel() == "HU"
 
 
+@pytest.mark.parametrize(
+    ("radii", "levels", "white"),
+    [
+        ((0.5, 0.9, 0.95, 1), (0.03, 0.02, 0.2, 3), 0.03),
+        ((0.88, 0.95), (0, 0.05), 0.05),
+        ((0.025,), (0.05,), 0.05),
+    ],
+    ids=["a bright rim", "a pipe", "a wire"],
+)
+def test_the_grey_window_comes_from_the_object(radii, levels, white):
+    radius = np.hypot(*np.meshgrid(*[np.linspace(-1, 1, 900)] * 2))
+    values = np.select([radius < each for each in radii], levels)
+    values += np.random.default_rng(0).normal(0, 5e-4, values.shape)
+    volume = Volume(values[None], GridSpec((1, 900, 900), (1, 1, 1)), "per_mm")
+    assert plot.grey_window(volume) == pytest.approx((0, white), abs=0.15 * white)
+    image = plot.slices(volume, ax=Figure().subplots(3))[0]
+    assert image.get_clim() == plot.grey_window(volume)
+    np.testing.assert_allclose(image.get_array(), values.reshape(450, 2, 450, 2).mean(axis=(1, 3)), atol=1e-6)
+
+
 def test_an_overlay_moves_its_edges_with_the_pose():
     inside = np.sum((np.indices((24, 24, 24)) - 11.5) ** 2, axis=0) < 64
     ball = Volume(0.02 * inside, GridSpec(inside.shape, (1, 1, 1), (-11.5,) * 3), "per_mm")
