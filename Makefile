@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cpu
-BENCHMARKS ?= projection persistence spectral reconstruction topological_prior registration
+BENCHMARKS ?= projection cuda_counts persistence spectral reconstruction topological_prior registration
 
 .PHONY: demo test test-cuda lint book bench check-package check-lowest
 

@@ -32,4 +32,7 @@ html_theme = "sphinx_book_theme"
 html_title = "dpt"
 html_math_renderer = "mathml"
 html_show_copyright = False
-html_theme_options = {"use_download_button": False}
+html_static_path = ["_static"]
+html_css_files = ["code.css"]
+# The sidebar has the search box, so the top bar needs none.
+html_theme_options = {"use_download_button": False, "navbar_persistent": []}

@@ -1,5 +1,7 @@
 """Reading contiguous arrays without Warp's strides and negative indices, which cost more than the read."""
 
+from functools import cache
+
 import warp as wp
 
 Twelve = wp.types.vector(12, wp.float64)
@@ -14,15 +16,21 @@ def read_square(field: wp.array[wp.float32], at: int, a: int, b: int) -> wp.vec4
     """Return the values at the offsets 0, b, a and a + b from `at`."""
 
 
-@wp.func_native(
-    """
-    float* p = field.data + at;
-    wp::atomic_add(p, values[0]), wp::atomic_add(p + b, values[1]);
-    wp::atomic_add(p + a, values[2]), wp::atomic_add(p + a + b, values[3]);
-    """
-)
-def add_to_square(field: wp.array[wp.float32], at: int, a: int, b: int, values: wp.vec4) -> None:
-    """Add atomically where `read_square` reads."""
+@cache
+def square_adder(stored: type) -> wp.Function:
+    """Return `add_to_square(field, at, a, b, values)`, which adds atomically where `read_square` reads."""
+    vec4 = wp.types.vector(4, stored)
+
+    @wp.func_native(
+        """
+        auto* p = field.data + at;
+        wp::atomic_add(p, values[0]), wp::atomic_add(p + b, values[1]);
+        wp::atomic_add(p + a, values[2]), wp::atomic_add(p + a + b, values[3]);
+        """
+    )
+    def add_to_square(field: wp.array[stored], at: int, a: int, b: int, values: vec4) -> None: ...
+
+    return add_to_square
 
 
 @wp.func_native('asm volatile("" : "+r"(index)); return index;')

@@ -57,7 +57,8 @@ def api():
             if inspect.isclass(value):
                 lines += [f".. autoclass:: {name}.{member}", "   :members:"]
                 lines += ["   :inherited-members: Module, BaseException, str, tuple, Enum, ReprEnum, StrEnum"]
-                lines += ["   :undoc-members:"] * issubclass(value, str)
+                if issubclass(value, str):
+                    lines.append("   :undoc-members:")
             elif inspect.isfunction(value):
                 lines += [f".. autofunction:: {name}.{member}"]
             else:

@@ -164,9 +164,6 @@ class Launcher:
         wp.copy(host, array, stream=self.stream)
         return host.numpy()
 
-    def scope(self) -> wp.ScopedStream:
-        return wp.ScopedStream(self.stream, sync_enter=False)
-
     def _command(self, kernel: wp.Kernel, size: int, thread: int) -> _Command:
         key = kernel, size, thread
         if key not in self._commands:

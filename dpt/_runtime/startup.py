@@ -85,7 +85,7 @@ def load_kernel(kernel: wp.Kernel, device: wp.Device, lanes: int) -> None:
             if not was_cached:
                 raise
             raise OSError(
-                f"a cached kernel cannot be loaded ({error}); delete {folder} and try again"
+                f"a cached kernel cannot be loaded ({error}); delete {cache} and try again"
             ) from error
 
 

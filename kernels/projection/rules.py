@@ -13,8 +13,9 @@ wp.set_module_options({"enable_backward": False})
 
 
 class Rule(NamedTuple):
-    """Sums have the rows (f, grad f) and t (f, grad f). Scattering adds `seed` times their transpose."""
+    """A rule's functions. Scattering adds the line's seed times the transpose of the sum of f."""
 
+    sums: type  # a vector: the sum of f, and for derivatives those of grad f and of t grad f
     steps: wp.Function  # (chord, samples) -> (first, stop), and the t that a step covers
     take_step: wp.Function  # (field, box, line, k) -> Sums
     finish: wp.Function  # (field, box, chord, line, sums) -> Integral
@@ -37,31 +38,36 @@ def line_type(real: type) -> type:
 
 
 @cache
-def make_rule(name: str, real: type, scatters: bool, differentiates: bool) -> Rule:
+def make_rule(name: str, real: type, stored: type, scatters: bool, differentiates: bool) -> Rule:
     vec2, vec3, vec4 = (wp.types.vector(length, real) for length in (2, 3, 4))
-    Sums = wp.types.matrix((2, 4), real)
+    Sums = wp.types.vector(7 if differentiates else 1, real)
     Line = line_type(real)
-    on_plane, in_cell = samplers(real, scatters)
+    on_plane, in_cell = samplers(real, stored, scatters)
 
     @wp.func
     def weigh(sample: vec4, t: real, weight: real) -> Sums:
-        return wp.outer(vec2(weight, weight * t), sample)
+        terms = Sums(weight * sample[0])
+        if wp.static(differentiates):
+            for i in range(3):
+                terms[1 + i] = weight * sample[1 + i]
+                terms[4 + i] = weight * t * sample[1 + i]
+        return terms
 
     @wp.func
-    def sample_at(field: wp.array[wp.float32], box: Box, line: Line, t: real, weight: real) -> vec4:
+    def sample_at(field: wp.array[stored], box: Box, line: Line, t: real, weight: real) -> vec4:
         return in_cell(field, box, line.low + t * line.slope, line.seed * weight)
 
     @wp.func
     def to_integral(sums: Sums) -> Integral:
         integral = Integral()
-        integral.value = wp.float64(sums[0, 0])
+        integral.value = wp.float64(sums[0])
         if wp.static(differentiates):
-            integral.gradient = wp.vec3d(vec3(sums[0, 1], sums[0, 2], sums[0, 3]))
-            integral.moment = wp.vec3d(vec3(sums[1, 1], sums[1, 2], sums[1, 3]))
+            integral.gradient = wp.vec3d(vec3(sums[1], sums[2], sums[3]))
+            integral.moment = wp.vec3d(vec3(sums[4], sums[5], sums[6]))
         return integral
 
     @wp.func
-    def stretch(field: wp.array[wp.float32], box: Box, chord: Chord, line: Line, sums: Sums) -> Integral:
+    def stretch(field: wp.array[stored], box: Box, chord: Chord, line: Line, sums: Sums) -> Integral:
         """Sliding an end stretches the samples evenly, or changes an exact integral in the same way."""
         integral = to_integral(sums)
         high = (integral.value + wp.dot(integral.moment, chord.slope)) / chord.length
@@ -74,7 +80,7 @@ def make_rule(name: str, real: type, scatters: bool, differentiates: bool) -> Ru
         return wp.vec2i(0, samples), chord.length / wp.float64(samples)
 
     @wp.func
-    def midpoint_step(field: wp.array[wp.float32], box: Box, line: Line, k: int) -> Sums:
+    def midpoint_step(field: wp.array[stored], box: Box, line: Line, k: int) -> Sums:
         t = (real(k) + real(0.5)) * line.pitch
         return weigh(sample_at(field, box, line, t, line.pitch), t, line.pitch)
 
@@ -91,7 +97,7 @@ def make_rule(name: str, real: type, scatters: bool, differentiates: bool) -> Ru
         return wp.clamp((plane - low) * (real(1.0) / slope), enter, leave)
 
     @wp.func
-    def cell_gauss_step(field: wp.array[wp.float32], box: Box, line: Line, k: int) -> Sums:
+    def cell_gauss_step(field: wp.array[stored], box: Box, line: Line, k: int) -> Sums:
         """Between the planes k - 1 and k, a ray crosses at most one plane on each lateral axis."""
         t = wp.max(real(k - 1) - line.low[0], real(0.0))
         leave = wp.min(real(k) - line.low[0], line.length)
@@ -112,13 +118,13 @@ def make_rule(name: str, real: type, scatters: bool, differentiates: bool) -> Ru
         return wp.vec2i(int(wp.ceil(chord.low[0] + HALF)), int(wp.floor(chord.high_m - HALF)) + 1), ONE
 
     @wp.func
-    def joseph_step(field: wp.array[wp.float32], box: Box, line: Line, k: int) -> Sums:
+    def joseph_step(field: wp.array[stored], box: Box, line: Line, k: int) -> Sums:
         """Whole pieces are centred on planes of voxels, where the field is bilinear."""
         t = real(k) - line.low[0]
         return weigh(on_plane(field, box, k, line.low + t * line.slope, line.seed), t, real(1.0))
 
     @wp.func
-    def joseph_ends(field: wp.array[wp.float32], box: Box, chord: Chord, line: Line, whole: Sums) -> Integral:
+    def joseph_ends(field: wp.array[stored], box: Box, chord: Chord, line: Line, whole: Sums) -> Integral:
         """Add the partial pieces at the two ends, which alone change when an end slides."""
         planes, _pitch = joseph_steps(chord, 0)
         uncut = planes[1] < planes[0]
@@ -141,7 +147,7 @@ def make_rule(name: str, real: type, scatters: bool, differentiates: bool) -> Ru
         return integral
 
     return {
-        "midpoint": Rule(midpoint_steps, midpoint_step, stretch),
-        "cell_gauss": Rule(cell_gauss_steps, cell_gauss_step, stretch),
-        "joseph": Rule(joseph_steps, joseph_step, joseph_ends),
+        "midpoint": Rule(Sums, midpoint_steps, midpoint_step, stretch),
+        "cell_gauss": Rule(Sums, cell_gauss_steps, cell_gauss_step, stretch),
+        "joseph": Rule(Sums, joseph_steps, joseph_step, joseph_ends),
     }[name]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import warp as wp
 
-from dpt.kernels.indexing import add_to_square, read_square
+from dpt.kernels.indexing import read_square, square_adder
 
 wp.set_module_options({"enable_backward": False})
 
@@ -40,9 +40,10 @@ class Samplers(NamedTuple):
 
 
 @cache
-def samplers(real: type, scatters: bool) -> Samplers:
+def samplers(real: type, stored: type, scatters: bool) -> Samplers:
     vec3 = wp.types.vector(3, real)
-    vec4 = wp.types.vector(4, real)
+    vec4, Corners = wp.types.vector(4, real), wp.types.vector(4, stored)
+    add_to_square = square_adder(stored)
 
     @wp.func
     def locate(x: real, top: int) -> tuple[int, real]:
@@ -57,7 +58,7 @@ def samplers(real: type, scatters: bool) -> Samplers:
         return wp.where(x >= real(0.0) and x < real(top), slope, real(0.0))
 
     @wp.func
-    def on_plane(field: wp.array[wp.float32], box: Box, plane: int, at: vec3, weight: real) -> vec4:
+    def on_plane(field: wp.array[stored], box: Box, plane: int, at: vec3, weight: real) -> vec4:
         a, share_a = locate(at[1], box.top[1])
         b, share_b = locate(at[2], box.top[2])
         first = plane * box.stride[0] + a * box.stride[1] + b * box.stride[2]
@@ -65,7 +66,7 @@ def samplers(real: type, scatters: bool) -> Samplers:
             far = weight * share_a
             near = weight - far
             weights = vec4(near - near * share_b, near * share_b, far - far * share_b, far * share_b)
-            add_to_square(field, first, box.neighbour[1], box.neighbour[2], wp.vec4(weights))
+            add_to_square(field, first, box.neighbour[1], box.neighbour[2], Corners(weights))
             return vec4()
         else:
             corners = vec4(read_square(field, first, box.neighbour[1], box.neighbour[2]))
@@ -80,7 +81,7 @@ def samplers(real: type, scatters: bool) -> Samplers:
             )
 
     @wp.func
-    def in_cell(field: wp.array[wp.float32], box: Box, at: vec3, weight: real) -> vec4:
+    def in_cell(field: wp.array[stored], box: Box, at: vec3, weight: real) -> vec4:
         m, share = locate(at[0], box.top[0])
         lower = on_plane(field, box, m, at, weight - weight * share)
         step = on_plane(field, box, wp.min(m + 1, box.top[0]), at, weight * share) - lower

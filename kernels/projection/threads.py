@@ -254,8 +254,8 @@ def ray_derivative_kernel(rule: str, real: type) -> wp.Kernel:
 
 
 @cache
-def volume_kernel(rule: str, real: type) -> wp.Kernel:
-    scatter = integrator(rule, real, "scatter")
+def volume_kernel(rule: str, real: type, stored: type = wp.float32) -> wp.Kernel:
+    scatter = integrator(rule, real, "scatter", stored)
 
     @wp.kernel(module="unique", enable_backward=False)
     def volume_vjp(
@@ -264,7 +264,7 @@ def volume_kernel(rule: str, real: type) -> wp.Kernel:
         pose: wp.array[wp.float64],
         seeds32: wp.array[wp.float32],
         seeds64: wp.array[wp.float64],
-        out_mu: wp.array[wp.float32],
+        out_mu: wp.array[stored],
         out_status: wp.array[wp.int32],
     ) -> None:
         view, index = split_thread(scene, first + wp.tid())
@@ -276,6 +276,12 @@ def volume_kernel(rule: str, real: type) -> wp.Kernel:
         scatter(out_mu, scene, chord, seed * chord.mm_per_step)
 
     return volume_vjp
+
+
+@wp.kernel(module="unique", enable_backward=False)
+def add_rounded(first: int, sums: wp.array[wp.float64], out_mu: wp.array[wp.float32]) -> None:
+    voxel = first + wp.tid()
+    out_mu[voxel] = wp.float32(wp.float64(out_mu[voxel]) + sums[voxel])
 
 
 @wp.kernel(module="unique", enable_backward=False)

@@ -41,28 +41,37 @@ def common_steps(hit: bool, steps: wp.vec2i, rays: int, width: int) -> wp.vec2i:
 
 
 @cache
-def integrator(rule: str, real: type, action: Action) -> wp.Function:
+def integrator(rule: str, real: type, action: Action, stored: type = wp.float32) -> wp.Function:
     """Return `integrate(field, scene, chord, seed) -> Integral`, which marches in the precision `real`.
 
     "sum" fills the value and "gradient" the whole Integral. "scatter" adds `seed` times the transpose
-    of "sum" into `field`. Every lane of a warp must call it, whether its chord hits or not.
+    of "sum" into `field`, whose type is `stored`. Every lane of a warp must call it, even for a miss.
     """
     vec3 = wp.types.vector(3, real)
-    Sums = wp.types.matrix((2, 4), real)
     Line = line_type(real)
     shuffle = shuffler(real)
-    list_steps, take_step, finish = make_rule(rule, real, action == "scatter", action == "gradient")
-    summed = {"scatter": 0, "sum": 1, "gradient": 8}[action]
+    Sums, list_steps, take_step, finish = make_rule(
+        rule, real, stored, action == "scatter", action == "gradient"
+    )
+    summed = {"scatter": 0, "sum": 1, "gradient": 7}[action]
 
     @wp.func
     def shuffle_line(own: Line, lane: int) -> Line:
         low = vec3(shuffle(own.low[0], lane), shuffle(own.low[1], lane), shuffle(own.low[2], lane))
         slope = vec3(real(1.0), shuffle(own.slope[1], lane), shuffle(own.slope[2], lane))
-        return Line(low, slope, shuffle(own.length, lane), shuffle(own.pitch, lane), shuffle(own.seed, lane))
+        line = Line(low, slope, own.length, own.pitch, own.seed)
+        # A shuffle stays in the code even if its result is not used.
+        if wp.static(rule == "cell_gauss"):
+            line.length = shuffle(own.length, lane)
+        if wp.static(rule == "midpoint"):
+            line.pitch = shuffle(own.pitch, lane)
+        if wp.static(action == "scatter"):
+            line.seed = shuffle(own.seed, lane)
+        return line
 
     @wp.func
     def march(
-        field: wp.array[wp.float32],
+        field: wp.array[stored],
         box: Box,
         line: Line,
         steps: wp.vec2i,
@@ -73,7 +82,8 @@ def integrator(rule: str, real: type, action: Action) -> wp.Function:
         """Take every `width`th step: the common ones, and then outward, so that the lanes stay abreast."""
         sums = Sums()
         k = common[0] + part
-        while k < common[1]:
+        # The compiler unrolls a counted loop, and so keeps several samples' loads in flight.
+        for _ in range((common[1] - common[0]) // width):
             sums += take_step(field, box, line, k)
             k += width
         if lane_count() == 1:
@@ -89,7 +99,7 @@ def integrator(rule: str, real: type, action: Action) -> wp.Function:
         return sums
 
     @wp.func
-    def integrate(field: wp.array[wp.float32], scene: Scene, chord: Chord, seed: wp.float64) -> Integral:
+    def integrate(field: wp.array[stored], scene: Scene, chord: Chord, seed: wp.float64) -> Integral:
         if not any_lane(chord.hit):
             return Integral()
         steps, pitch = list_steps(chord, scene.samples)
@@ -113,7 +123,7 @@ def integrator(rule: str, real: type, action: Action) -> wp.Function:
             apart = int(rays)
             while apart < lane_count():
                 for i in range(summed):
-                    share[i // 4, i % 4] += shuffle(share[i // 4, i % 4], lane_index() ^ apart)
+                    share[i] = share[i] + shuffle(share[i], lane_index() ^ apart)
                 apart *= 2
             if turn == part:
                 sums = share

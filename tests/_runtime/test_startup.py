@@ -32,7 +32,7 @@ def test_a_damaged_kernel_is_named(tmp_path):
     (compiled,) = tmp_path.rglob("*.o")
     os.truncate(compiled, 100)
     run = run_python(USE_A_KERNEL, WARP_CACHE_PATH=tmp_path)
-    assert f"delete {compiled.parent} and try again" in run.stdout, run.stderr
+    assert f"delete {compiled.parents[1]} and try again" in run.stdout, run.stderr
 
 
 def test_too_large_an_array_is_a_memory_error():

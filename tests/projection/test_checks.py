@@ -237,10 +237,17 @@ def test_calls_allocate_nothing_and_unchecked_ones_never_wait(backend, device, c
     def forbidden(*_, **__):
         raise AssertionError("a prepared call allocated, copied or synchronised")
 
-    monkeypatch.setattr(wp.array, "_init_new", forbidden)
+    def allocate_on_the_host_alone(array, dtype, shape, strides, where, *rest, **options):
+        # A checked call on CUDA reads its status into host memory.
+        assert str(where) == "cpu" != device, "a prepared call allocated on its device"
+        return allocate(array, dtype, shape, strides, where, *rest, **options)
+
+    allocate = wp.array._init_new
+    monkeypatch.setattr(wp.array, "_init_new", allocate_on_the_host_alone)
     tracemalloc.start()
     try:
         call(**given)
+        monkeypatch.setattr(wp.array, "_init_new", forbidden)
         monkeypatch.setattr(wp.array, "numpy", forbidden)
         for name in ("copy", "synchronize", "synchronize_device", "synchronize_stream"):
             monkeypatch.setattr(wp, name, forbidden)

@@ -110,6 +110,7 @@ class Projector:
 
     def vjp(self, seeds, output="out_pose", **options):
         size = {"out_pose": self.pose.size // 2, "out_pose_matrix": self.pose.size, "out_mu": self.mu.size}
+        size["out_views"] = 12 * len(self.workspace.geometry)
         out = self.blank(size[output], wp.float32 if output == "out_mu" else wp.float64)
         projection_vjp(
             self.mu, self.pose, adj_L=self.array(seeds), workspace=self.workspace, **{output: out}, **options
