@@ -15,6 +15,9 @@ _GRAIN = 256
 
 
 class ThreadEngine(KernelEngine):
+    # These kernels place every sample from the chord's end, so FP32 reaches less far.
+    _FP32_REACH = 1024
+
     def _prepare(self, allocate: Allocate) -> None:
         lanes = WARP if self._run.device.is_cuda else 1
         self._threads = len(self._views) * ceil_div(self._views[0].pixels, lanes) * lanes
@@ -23,6 +26,13 @@ class ThreadEngine(KernelEngine):
                 f"a call would take {self._threads:,} threads, which is too many; split its views"
             )
         super()._prepare(allocate)
+        self._fp64_sums = None
+        if self._needs_fp64_sums:
+            # The pose's leaves are idle during the volume gradient, and under dense rays they outnumber voxels.
+            voxels, leaves = self._grid.voxels, self._tree.leaves
+            self._fp64_sums = (
+                leaves.flatten()[:voxels] if leaves.size >= voxels else allocate((voxels,), wp.float64)
+            )
         if self._run.device.is_cuda:
             self._load_kernels()
 
@@ -31,7 +41,9 @@ class ThreadEngine(KernelEngine):
         spec, load = self._spec, self._run.load
         load(threads.depth_kernel(*self._variant))
         if spec.active_volume:
-            load(threads.volume_kernel(*self._variant))
+            load(self._volume_kernel())
+        if self._needs_fp64_sums:
+            load(threads.add_rounded)
         if spec.active_views or (spec.active_pose and not self._explicit):
             load(threads.ray_derivative_kernel(*self._variant))
         if not self._explicit and (spec.active_pose or spec.active_views):
@@ -54,9 +66,18 @@ class ThreadEngine(KernelEngine):
         self._run.blocks(kernel, blocks, GROUP, self._scene, pose, mu, *by_precision(seeds), *leaves)
 
     def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
+        sums = out_mu if self._fp64_sums is None else self._fp64_sums
+        if sums is not out_mu:
+            self._run.zero(sums)
         # One thread on the CPU, where Warp's atomics are plain adds.
-        kernel = threads.volume_kernel(*self._variant)
-        self._over_rays(kernel, pose, *by_precision(seeds), out_mu, status, serial=True)
+        self._over_rays(self._volume_kernel(), pose, *by_precision(seeds), sums, status, serial=True)
+        if sums is not out_mu:
+            self._run.each(threads.add_rounded, out_mu.size, sums, out_mu)
+
+    def _volume_kernel(self) -> wp.Kernel:
+        if self._needs_fp64_sums:
+            return threads.volume_kernel(self._spec.integration, wp.float64, wp.float64)
+        return threads.volume_kernel(*self._variant)
 
     def add_ends_vjp(
         self, mu: wp.array, pose: wp.array, seeds: wp.array, out_rays: wp.array, status: wp.array
