@@ -64,7 +64,9 @@ def grid_for(
         sizes = [int(size) for size in np.where(is_thick, fitted, 1)]
     if np.shape(sizes) != (3,):
         raise ContractError(f"sizes is {sizes!r}; (nx, ny, nz) is needed")
-    shape = tuple(whole_number(f"n{axis}", size) for axis, size in zip("xyz", sizes, strict=True))[::-1]
+    shape = tuple(
+        whole_number(f"n{axis} in the grid's shape", size) for axis, size in zip("xyz", sizes, strict=True)
+    )[::-1]
     if centre is None:
         centre = axes @ (low + high) / 2
     return GridSpec(shape, spacing, centre - axes @ (spacing * (np.array(sizes) - 1) / 2), axes)

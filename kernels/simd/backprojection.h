@@ -12,6 +12,7 @@ using Ints = Vec<int>;
 constexpr int RUN = 256;  // voxels along a line
 constexpr int WIDE = 16;  // lines side by side in memory: one cache line of the volume
 constexpr int DEEP = 8;
+constexpr int PREFETCHED = 6;  // planes ahead, as a bundle is added to the volume
 constexpr int VIEW_GROUP = 8;  // views whose columns under a bundle fit in the second-level cache
 
 // Stored column by column, so that the rows under an upright line of voxels are adjacent.
@@ -23,7 +24,7 @@ struct Image {
 // (column * depth, row * depth, depth) at voxel 0 of a line, and its change from voxel to voxel.
 struct Line {
     float start[3], step[3];
-    float first_voxel;
+    float first_voxel, direction;  // the voxels are taken from the first, upward (1) or downward (-1)
 };
 
 DPT_INLINE Floats lane_numbers() {
@@ -47,8 +48,8 @@ DPT_INLINE Floats between_neighbours(const float* values, Ints at, Floats fracti
 // Any line under any view: every voxel has its own column, row and depth.
 DPT_INLINE void add_oblique(float* sums, int count, const Image& image, const Line& line) {
     const int last_row = image.first_row + image.rows - 1;
-    Floats k = line.first_voxel + lane_numbers();
-    for (int i = 0; i < count; i += N, k += float(N)) {
+    Floats k = line.first_voxel + line.direction * lane_numbers();
+    for (int i = 0; i < count; i += N, k += line.direction * N) {
         const Floats depth = line.start[2] + k * line.step[2];
         const Floats inverse = depth > 0.0f ? 1.0f / depth : Floats(0.0f);
         const Floats column =
@@ -73,26 +74,68 @@ template <int WINDOWS> DPT_INLINE Floats pick(const float* values, Ints offset) 
     return offset < N ? near : __builtin_shufflevector(load<N>(values + N), offset);
 }
 
+// An upright line under one view: voxel k lies at the row first + k * step, and `blend` holds the rows from
+// `low` to `high`.
+struct Rows {
+    const float* blend;
+    float first, step;
+    int low, high;
+};
+
+// Writes the row under one lane of each vector of voxels. Knowing these ahead, the loops below need not wait
+// for a vector's rows before they load.
+DPT_INLINE void find_rows(int* out, int count, const Line& line, const Rows& rows, int lane) {
+    for (int i = 0; i < count; i += N * N) {
+        const Floats k = line.first_voxel + line.direction * (float(i + lane) + float(N) * lane_numbers());
+        store(out + i / N, convert<int>(clamp(rows.first + k * rows.step, Floats(rows.low), Floats(rows.high))));
+    }
+}
+
 // region book:upright-line
-// Adds `blend`, which holds the rows `low` to `high`, sampled at first + k * step for the voxels k.
-// LOWEST is the lane with the lowest row.
-template <int WINDOWS, int LOWEST>
-DPT_INLINE void resample(float* sums, int count, Floats k, const float* blend, float first, float step, int low,
-                         int high) {
-    for (int i = 0; i < count; i += N, k += float(N)) {
-        const Floats row = clamp(first + k * step, Floats(low), Floats(high));
+// Adds the blend at each voxel's row to `sums`. `lowest` holds each vector's lowest row.
+template <int WINDOWS>
+DPT_INLINE void resample(float* sums, int count, const Line& line, const Rows& rows, const int* lowest) {
+    Floats k = line.first_voxel + line.direction * lane_numbers();
+    const float stride = line.direction * N;
+    for (int i = 0; i < count; i += N, k += stride, ++lowest) {
+        const Floats row = clamp(rows.first + k * rows.step, Floats(rows.low), Floats(rows.high));
         const Ints r = convert<int>(row);
-        const float* window = blend + (r[LOWEST] - low);
-        const Ints offset = r - r[LOWEST];
-        const Floats above = pick<WINDOWS>(window, offset), below = pick<WINDOWS>(window + 1, offset);
+        const float* window = rows.blend + (*lowest - rows.low);
+        const Floats above = pick<WINDOWS>(window, r - *lowest), below = pick<WINDOWS>(window + 1, r - *lowest);
         store(sums + i, load<N>(sums + i) + above + (row - convert<float>(r)) * (below - above));
     }
 }
 // endregion book:upright-line
 
+// The same, for about one row per voxel and no row clamped. Each lane's row is then within LAGS of a plain
+// load's, so selections among shifted loads take the place of the permutations. `anchors` holds the row of
+// the lane that lags most.
+template <int LAGS>
+DPT_INLINE void resample_near_unit(float* sums, int count, const Line& line, const Rows& rows, const int* anchors,
+                                   int anchor_lane) {
+    Floats k = line.first_voxel + line.direction * lane_numbers();
+    const float stride = line.direction * N;
+    const Ints lanes = convert<int>(lane_numbers()) - anchor_lane;
+    const float* blend = rows.blend - anchor_lane;
+    for (int i = 0; i < count; i += N, k += stride, ++anchors) {
+        const Floats row = rows.first + k * rows.step;
+        const Ints r = convert<int>(row);
+        const float* window = blend + (*anchors - rows.low);
+        Floats above = load<N>(window), below = load<N>(window + 1);
+        for (int lag = 0; lag < LAGS; ++lag) {
+            const Ints later = r > lanes + lag + *anchors;
+            above = later ? below : above;
+            below = later ? load<N>(window + lag + 2) : below;
+        }
+        store(sums + i, load<N>(sums + i) + above + (row - convert<float>(r)) * (below - above));
+    }
+}
+
 // The most rows between one voxel and the next for which a vector of voxels stays in its windows.
 template <int WINDOWS> constexpr float STEEPEST = (WINDOWS * N - 1.01f) / (N - 1);
 constexpr int BLEND = int(STEEPEST<2> * RUN) + 6 * N;
+// How far from one row per voxel a step may be, for a vector of voxels to stay within its lags.
+template <int LAGS> constexpr float NEAR_UNIT = (LAGS - 0.01f) / (N - 1);
 
 // A line along the detector's columns has one column and one depth. Its two columns are blended once.
 DPT_INLINE bool add_upright(float* sums, int count, const Image& image, const Line& line, float* blend) {
@@ -107,7 +150,8 @@ DPT_INLINE bool add_upright(float* sums, int count, const Image& image, const Li
     const float right_share = (column - c) * inverse * inverse, left_share = inverse * inverse - right_share;
 
     const int last_row = image.first_row + image.rows - 1, last_load = last_row + 1 - N;
-    const float from = first + line.first_voxel * step, to = first + (line.first_voxel + (count - 1)) * step;
+    const float last_voxel = line.first_voxel + line.direction * (count - 1);
+    const float from = first + line.first_voxel * step, to = first + last_voxel * step;
     const int low = lesser(int(clamp<float>(lesser(from, to), image.first_row, last_row)), last_load);
     const int high = lesser(int(clamp<float>(greater(from, to), image.first_row, last_row)) + 1, last_row);
     for (int next = low; next <= high; next += N) {
@@ -116,13 +160,20 @@ DPT_INLINE bool add_upright(float* sums, int count, const Image& image, const Li
         store(blend + r - low, left_share * load<N>(at) + right_share * load<N>(at + image.rows));
     }
 
-    const Floats k = line.first_voxel + lane_numbers();
-    if (abs(step) <= STEEPEST<1>) {
-        if (step >= 0.0f) resample<1, 0>(sums, count, k, blend, first, step, low, high);
-        else resample<1, N - 1>(sums, count, k, blend, first, step, low, high);
+    const float rise = line.direction * step, excess = rise - 1.0f;
+    // Just under one row per voxel, rounding could give the lowest lag to any lane.
+    const bool is_plain = from >= image.first_row && to <= last_row && (excess >= 0.0f || excess < -2e-3f);
+    const bool is_near_unit = is_plain && excess >= -NEAR_UNIT<1> && excess <= NEAR_UNIT<2>;
+    const Rows rows{blend, first, step, low, high};
+    const int lane = (is_near_unit ? excess : rise) >= 0.0f ? 0 : N - 1;
+    alignas(64) int found[RUN / N];
+    find_rows(found, count, line, rows, lane);
+    if (!is_near_unit) {
+        if (abs(rise) <= STEEPEST<1>) resample<1>(sums, count, line, rows, found);
+        else resample<2>(sums, count, line, rows, found);
     } else {
-        if (step >= 0.0f) resample<2, 0>(sums, count, k, blend, first, step, low, high);
-        else resample<2, N - 1>(sums, count, k, blend, first, step, low, high);
+        if (excess <= NEAR_UNIT<1>) resample_near_unit<1>(sums, count, line, rows, found, lane);
+        else resample_near_unit<2>(sums, count, line, rows, found, lane);
     }
     return true;
 }
@@ -134,7 +185,10 @@ inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images,
     const int columns = layout.columns, rows = layout.rows;
     const wp::vec3i sizes = layout.sizes, strides = layout.strides, first = layout.first_voxel;
     alignas(64) float sums[DEEP][WIDE][RUN + N];  // the spare vector keeps the lines out of one cache set
-    alignas(64) float blend[BLEND] = {};
+    alignas(64) float padded_blend[N + BLEND] = {};
+    float* blend = padded_blend + N;
+    // Lines run the way that the rows rise.
+    const bool downward = matrices[4] < 0.0;
     const i64 across = (sizes[1] + WIDE - 1) / WIDE, layers = (sizes[2] + DEEP - 1) / DEEP;
     const i64 jobs = across * layers * ((sizes[0] + RUN - 1) / RUN);
     for (i64 job; (job = take_job(ticket)) < jobs;) {
@@ -151,7 +205,8 @@ inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images,
                     for (int view = group; view < lesser(group + VIEW_GROUP, views); ++view) {
                         const Image image{images + i64(view) * columns * rows, columns, rows, layout.first_row};
                         Line line;
-                        line.first_voxel = first[0] + k0;
+                        line.first_voxel = first[0] + k0 + (downward ? count - 1 : 0);
+                        line.direction = downward ? -1.0f : 1.0f;
                         for (int i = 0; i < 3; ++i) {
                             const double* m = matrices + 12 * i64(view) + 4 * i;
                             line.start[i] = m[1] * (first[1] + a0 + a) + m[2] * (first[2] + b0 + b) + m[3];
@@ -163,9 +218,11 @@ inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images,
 
         float* corner = volume + i64(k0) * strides[0] + i64(a0) * strides[1] + i64(b0) * strides[2];
         for (int b = 0; b < deep; ++b)
-            for (int k = 0; k < count; ++k)
-                for (int a = 0; a < wide; ++a)
-                    corner[k * strides[0] + a * strides[1] + b * strides[2]] += sums[b][a][k];
+            for (int k = 0; k < count; ++k) {
+                float* voxels = corner + i64(k) * strides[0] + i64(b) * strides[2];
+                __builtin_prefetch(voxels + i64(PREFETCHED) * strides[0], 1);
+                for (int a = 0; a < wide; ++a) voxels[a * strides[1]] += sums[b][a][downward ? count - 1 - k : k];
+            }
     }
 }
 

@@ -19,6 +19,8 @@ from dpt.kernels import backprojection, solvers, total_variation
 TILTED = Rotation.from_rotvec([0.3, -0.2, 0.5]).as_matrix()
 GRIDS = {
     "fine": centred_grid((37, 9, 19), 0.8),
+    "a row per voxel": centred_grid((37, 9, 19), 1.0),
+    "a row per voxel, upside down": centred_grid((37, 9, 19), 1.13, np.diag([1, 1, -1])),
     "a row and a half a voxel": centred_grid((37, 9, 19), 1.5),
     "three rows a voxel": centred_grid((37, 9, 19), 3.1),
     "upside down": centred_grid((21, 5, 3), (1, 1, 1.3), np.diag([1, 1, -1])),

@@ -316,7 +316,9 @@ def test_an_input_is_not_replaced(tmp_path):
 
 def test_a_result_that_will_not_fit_the_disk_is_refused_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3e10))
-    with pytest.raises(ContractError, match=r"needs about 32\.1 GB of disk, but 30 GB is free"):
+    with pytest.raises(
+        ContractError, match=r"needs about 32\.1 GB of disk, but the limit is the 30 GB that are free"
+    ):
         dpt.reconstruct_to_file(DEPTHS, VIEWS, centred_grid((2000,) * 3, 0.01), path=tmp_path / "a.nii")
     assert not list(tmp_path.iterdir())
 

@@ -21,7 +21,7 @@ from dpt._reconstruction.memory import Needs
 from dpt._reconstruction.method import Method, Problem, Report
 from dpt._reconstruction.orbit import UnfitTrajectoryError, fit_orbit, normalise
 from dpt._reconstruction.processes import ProcessGroup
-from dpt._runtime.buffers import allocate
+from dpt._runtime.buffers import allocate, to_device
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.volumes import GridSpec
@@ -29,8 +29,8 @@ from dpt.volumes import GridSpec
 _STEEPEST_ROLL = np.radians(10)
 _BATCH_BYTES = 1 << 25
 # A batch passes once over the volume, so a large volume gets larger batches, up to this share of its size.
-_BATCH_SHARE = 1 / 32
-_FEWEST_IN_BATCH, _MOST_IN_LARGE_BATCH = 16, 32
+_BATCH_SHARE = 1 / 16
+_FEWEST_IN_BATCH, _MOST_IN_LARGE_BATCH = 16, 64
 # Bands start and end on multiples of this, so that vectorised code treats a row alike in every band.
 _ROW_ALIGNMENT = 16
 
@@ -96,7 +96,11 @@ class Fdk(Method):
     def run(self, report: Report, checkpoint: Checkpoint | None) -> NDArray:
         problem, group, design = self._problem, self._problem.group, self._design
         shape, band = shape_of(self._box), self._find_band()
-        volume = allocate(math.prod(shape), wp.float32, group.device, zeroed=True)
+        if group.device.is_cpu:
+            # NumPy asks for huge pages, which lines that cross hundreds of planes need.
+            volume = to_device(np.full(shape, 0, np.float32), group.device)
+        else:
+            volume = allocate(math.prod(shape), wp.float32, group.device, zeroed=True)
 
         def fetch() -> NDArray:
             return volume.numpy().reshape(shape)

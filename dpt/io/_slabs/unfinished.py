@@ -152,8 +152,8 @@ class UnfinishedVolume:
         needed = 4 * self._grid.voxels * (self._store.copies - done) + count_held_bytes(self._grid)
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise ContractError(
-                f"writing {self._target} needs about {needed / 1e9:.3g} GB of disk, but {free / 1e9:.3g} "
-                "GB is free; free some space, write to another disk, or use larger voxels"
+                f"writing {self._target} needs about {needed / 1e9:.3g} GB of disk, but the limit is the "
+                f"{free / 1e9:.3g} GB that are free; free some space, use another disk, or use larger voxels"
             )
 
     def start(self, plan: Sequence[int]) -> None:

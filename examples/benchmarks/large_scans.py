@@ -1,0 +1,155 @@
+"""FDK of scans that stay on disk, into a file, under a limit on memory; and RTK's streamed FDK beside it.
+
+Each run has a process of its own, whose peak resident memory is reported. The scan is of a ball on the axis,
+so all its views are alike, and the result can be checked.
+"""
+
+import multiprocessing
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from measuring import parser, print_header
+
+import dpt
+from dpt.geometry import DetectorGeometry, circular_views
+from dpt.io import open_scan
+from dpt.volumes import GridSpec
+
+MU, RADIUS_MM, FIELD_MM = 0.02, 100, 256
+DISTANCES = {"source_to_isocentre_mm": 1000, "source_to_detector_mm": 1500}
+
+
+def pitch_mm(side):
+    return 1.5 * FIELD_MM / side
+
+
+def make_views(side, count):
+    angles = np.arange(count) * 360 / count
+    return circular_views(angles, shape=(side, side), spacing_mm=(pitch_mm(side),) * 2, **DISTANCES)
+
+
+def make_grid(side):
+    return GridSpec((side,) * 3, (FIELD_MM / side,) * 3, (-FIELD_MM / side * (side - 1) / 2,) * 3)
+
+
+def make_image(side):
+    starts, rays = make_views(side, 1)[0].rays(*np.indices((side, side)))
+    missed_by = np.sum(np.cross(starts, rays) ** 2, axis=-1) / np.sum(rays**2, axis=-1)
+    return (2 * MU * np.sqrt(np.maximum(RADIUS_MM**2 - missed_by, 0))).astype("<f4")
+
+
+def write_scan(path, side, count):
+    pitch, image = pitch_mm(side), make_image(side).tobytes()
+    corner = -pitch * (side - 1) / 2
+    with path.open("wb") as file:
+        file.write(
+            f"ObjectType = Image\nNDims = 3\nOffset = {corner} {corner} 0\nElementSpacing = {pitch} {pitch} 1\n"
+            f"DimSize = {side} {side} {count}\nElementType = MET_FLOAT\nElementDataFile = LOCAL\n".encode()
+        )
+        for _ in range(count):
+            file.write(image)
+
+
+def warm_up(device):
+    dpt.reconstruct(np.zeros((8, 16, 16)), make_views(16, 8), device=device)
+
+
+def in_memory(folder, side, count, device):
+    warm_up(device)
+    depths = np.tile(make_image(side), (count, 1, 1))
+    start = time.perf_counter()
+    volume = dpt.reconstruct(depths, make_views(side, count), make_grid(side), device=device)
+    return time.perf_counter() - start, volume.values[(side // 2,) * 3]
+
+
+def dpt_streamed(folder, side, count, device, memory):
+    warm_up(device)
+    start, angles = time.perf_counter(), (0, 360 / count)
+    facts = {"pixels": "depth", "spacing_mm": pitch_mm(side), "scan_angles_deg": angles, **DISTANCES}
+    with open_scan(folder / "scan.mha", **facts) as scan:
+        saved = dpt.reconstruct_to_file(
+            scan.depths, scan.views, make_grid(side), path=folder / "dpt.mha", memory=memory, device=device
+        )
+    return time.perf_counter() - start, saved.middle_slices[0][side // 2, side // 2]
+
+
+def rtk_streamed(folder, side, count, divisions):
+    """What `rtkfdk --lowmem --divisions N` does, on an orbit about y."""
+    from peers import load_rtk, rtk_geometry
+
+    itk, rtk = load_rtk()
+    kind, grid = itk.Image[itk.F, 3], make_grid(side)
+    turn = np.array([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
+    views = [
+        DetectorGeometry(*(turn @ x for x in (v.source_mm, v.origin_mm, v.u, v.v)), v.spacing_mm, v.shape)
+        for v in make_views(side, count)
+    ]
+    reader = itk.ImageFileReader[kind].New(FileName=str(folder / "scan.mha"))
+    blank = rtk.ConstantImageSource[kind].New(Origin=grid.origin_mm, Spacing=grid.spacing_mm, Size=grid.shape)
+    stage = rtk.FDKConeBeamReconstructionFilter[kind].New(Geometry=rtk_geometry(views))
+    stage.SetInput(0, blank.GetOutput())
+    stage.SetInput(1, reader.GetOutput())
+    writer = itk.ImageFileWriter[kind].New(Input=stage.GetOutput(), FileName=str(folder / "rtk.mha"))
+    writer.SetNumberOfStreamDivisions(divisions)
+    start = time.perf_counter()
+    writer.Update()
+    return time.perf_counter() - start, dpt.load_volume(folder / "rtk.mha").values[(side // 2,) * 3]
+
+
+def with_peak(run, *arguments):
+    results = run(*arguments)
+    return *results, 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def report(name, run, folder, side, count, *arguments):
+    """Print one run's row, and return its voxel updates per second."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        seconds, middle, peak = pool.apply(with_peak, (run, folder, side, count, *arguments))
+    assert abs(middle / MU - 1) < 0.01, middle
+    rate = side**3 * count / seconds
+    print(
+        f"| {name} | {side}³ | {count} | {seconds:.1f} s | {rate / 1e9:.2f} | {peak / 1e9:.2f} GB |",
+        flush=True,
+    )
+    return rate
+
+
+def peer(folder, arguments):
+    write_scan(folder / "scan.mha", 256, 90)
+    ours = report("dpt, streamed", dpt_streamed, folder, 256, 90, arguments.device, "450M")
+    theirs = report("RTK, streamed in 4 divisions", rtk_streamed, folder, 256, 90, 4)
+    print(f"| dpt over RTK | | | | {ours / theirs:.1f}x | |")
+
+
+def large(folder, arguments):
+    """The run in memory takes fewer views, as its rate is that of any whole batch."""
+    side, count, memory = arguments.side, arguments.views, arguments.memory
+    write_scan(folder / "scan.mha", side, count)
+    whole = report("dpt, in memory", in_memory, folder, side, min(count, 128), arguments.device)
+    ours = report(
+        f"dpt, streamed under {memory}", dpt_streamed, folder, side, count, arguments.device, memory
+    )
+    print(f"| streamed over in memory | | | | {ours / whole:.2f}x | |")
+
+
+def main():
+    parts = {part.__name__: part for part in (peer, large)}
+    options = parser(__doc__)
+    options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    options.add_argument("--side", type=int, default=1024, help="of the large scan's images and volume")
+    options.add_argument("--views", type=int, default=900)
+    options.add_argument("--memory", default="2G")
+    options.add_argument("--scratch", type=Path, help="a folder with room for the scan and the volume")
+    arguments = options.parse_args()
+    print_header("Large scans", arguments.device, "itk-rtk")
+    print("\n| Run | Voxels | Views | Time | 10⁹ updates a second | Peak memory |\n|---|---|---|---|---|---|")
+    for part in arguments.parts:
+        with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
+            parts[part](Path(folder), arguments)
+
+
+if __name__ == "__main__":
+    main()
