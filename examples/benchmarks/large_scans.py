@@ -46,7 +46,8 @@ def write_scan(path, side, count):
     corner = -pitch * (side - 1) / 2
     with path.open("wb") as file:
         file.write(
-            f"ObjectType = Image\nNDims = 3\nOffset = {corner} {corner} 0\nElementSpacing = {pitch} {pitch} 1\n"
+            f"ObjectType = Image\nNDims = 3\nOffset = {corner} {corner} 0\n"
+            f"ElementSpacing = {pitch} {pitch} 1\n"
             f"DimSize = {side} {side} {count}\nElementType = MET_FLOAT\nElementDataFile = LOCAL\n".encode()
         )
         for _ in range(count):
@@ -58,11 +59,15 @@ def warm_up(device):
 
 
 def in_memory(folder, side, count, device):
-    warm_up(device)
-    depths = np.tile(make_image(side), (count, 1, 1))
-    start = time.perf_counter()
-    volume = dpt.reconstruct(depths, make_views(side, count), make_grid(side), device=device)
-    return time.perf_counter() - start, volume.values[(side // 2,) * 3]
+    """Timed from the first batch's end to the last's, which leaves out the allocation and the final check."""
+    depths, stamps = np.tile(make_image(side), (count, 1, 1)), []
+
+    def stamp(progress):
+        stamps.append((progress.done, time.perf_counter()))
+
+    volume = dpt.reconstruct(depths, make_views(side, count), make_grid(side), device=device, callback=stamp)
+    views, seconds = np.subtract(stamps[-1], stamps[0])
+    return seconds * count / views, volume.values[(side // 2,) * 3]
 
 
 def dpt_streamed(folder, side, count, device, memory):
@@ -128,10 +133,10 @@ def large(folder, arguments):
     """The run in memory takes fewer views, as its rate is that of any whole batch."""
     side, count, memory = arguments.side, arguments.views, arguments.memory
     write_scan(folder / "scan.mha", side, count)
-    whole = report("dpt, in memory", in_memory, folder, side, min(count, 128), arguments.device)
     ours = report(
         f"dpt, streamed under {memory}", dpt_streamed, folder, side, count, arguments.device, memory
     )
+    whole = report("dpt, in memory", in_memory, folder, side, min(count, 128), arguments.device)
     print(f"| streamed over in memory | | | | {ours / whole:.2f}x | |")
 
 
