@@ -132,8 +132,6 @@ class KernelEngine(Engine):
             beams = allocate((len(self._views),), wp.vec2d)
             self._run.upload(beams, [(view.parallel, view.curvature) for view in self._views])
             self._scene.beams = cast("wp.array[wp.vec2d]", beams)
-            self._scene.views = legacy = allocate((len(self._views), 20), wp.float64)  # type: ignore[assignment]
-            self._run.upload(legacy, [_legacy_numbers(view) for view in cast("Sequence[View]", self._views)])
         self._scene.cameras = cast("wp.array[wp.float64]", self._cameras)
         self._scene.to_index = wp.mat33d(*np.linalg.inv(grid.affine[:3, :3]).ravel())
         self._scene.origin = wp.vec3d(*grid.origin_mm)
@@ -197,11 +195,3 @@ class KernelEngine(Engine):
                 self._run.each(
                     finish_sums, len(sums), pose, sums, out.size < sums.size, accumulate, out, status
                 )
-
-
-def _legacy_numbers(view: View) -> list[float]:
-    beam, origin, column_step, row_step = pack_views(view).reshape(4, 3)
-    steps, still = [*column_step, *row_step], [0.0] * 6
-    if view.parallel:
-        return [*origin, *steps, *beam, *still, -np.inf, np.inf]
-    return [*beam, *still, *(origin - beam), *steps, 0.0, 1.0]

@@ -20,7 +20,6 @@ ONE = wp.constant(wp.float64(1.0))
 class Scene:
     """The views and the grid."""
 
-    views: wp.array2d[wp.float64]
     cameras: wp.array[wp.float64]  # twelve numbers per view, or six per explicit ray
     # For each view: 1 for a parallel beam, else 0; and the curvature of its rows in 1/mm. Explicit rays have
     # no entry, and count as one view with one row.

@@ -17,7 +17,8 @@ constexpr int M = 0, A = 1, B = 2;
 template <class T, int N = LANES<T>> using Mask = decltype(Vec<T, N>() < Vec<T, N>());
 
 struct Scene {
-    const double* views;
+    const double* cameras;
+    const wp::vec2d* beams;
     const double* poses;
     int pose_stride, view_count, rows, columns, samples;
     int size[3];
@@ -25,10 +26,11 @@ struct Scene {
 
     template <class WarpScene>
     Scene(const WarpScene& scene, const wp::array_t<double>& pose)
-        : views(scene.views.data),
+        : cameras(scene.cameras.data),
+          beams(scene.beams.data),
           poses(pose.data),
           pose_stride(pose.shape[0] > 12 ? 12 : 0),
-          view_count(scene.views.shape[0]),
+          view_count(scene.beams.shape[0]),
           rows(scene.rows),
           columns(scene.columns),
           samples(scene.samples) {
@@ -66,12 +68,14 @@ struct Beam {
     const double* pose;
 
     Beam(const Scene& scene, int view) : pose(scene.poses + i64(view) * scene.pose_stride) {
-        const double* numbers = scene.views + i64(view) * 20;
-        s_least = numbers[18], s_most = numbers[19];
+        const double* numbers = scene.cameras + i64(view) * 12;
+        const bool parallel = scene.beams[view][0] != 0;
+        s_least = parallel ? -INFINITE : 0, s_most = parallel ? INFINITE : 1;
         for (int k = 0; k < 3; ++k) {
             for (int i = 0; i < 3; ++i) {
-                world_start[i].term[k] = numbers[3 * k + i] - (k == 0 ? pose[9 + i] : 0);
-                world_direction[i].term[k] = numbers[9 + 3 * k + i];
+                const double beam = k == 0 ? numbers[i] : 0, pixel = numbers[3 + 3 * k + i];
+                world_start[i].term[k] = (parallel ? pixel : beam) - (k == 0 ? pose[9 + i] : 0);
+                world_direction[i].term[k] = parallel ? beam : pixel - beam;
             }
             double from[3] = {}, along[3] = {};
             for (int j = 0; j < 3; ++j) {
@@ -140,7 +144,7 @@ template <int N> struct Chords {
         ends[0] = {rising ? near.s : far.s, rising ? near.face : far.face};
         ends[1] = {rising ? far.s : near.s, rising ? far.face : near.face};
         length = (far.s - near.s) * abs(direction[M]);
-        hit = owned & (length > SHORTEST) & (zero_or_nan == 0);
+        hit = owned & (length > SHORTEST) & (zero_or_nan == 0) & (abs(inverse_m) < INFINITE);
 #pragma unroll
         for (int i = 0; i < 3; ++i) {
             low[i] = clamp(start[i] + ends[0].s * direction[i], D(-0.5), D(axes.size[i] - 0.5));
