@@ -1,5 +1,6 @@
 """Progress bars, on stderr and only when it is a terminal."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,8 +14,18 @@ def progress_bar(
 
     # Its monitor only speeds up slow redraws, and would fail where no thread can be started.
     tqdm.monitor_interval = 0
+    # A container's terminal may report a size of zero, in which tqdm would draw nothing.
+    width, height = shutil.get_terminal_size()
+    hidden = True if total == 1 else None
     with tqdm(
-        desc=label, total=total, initial=initial, unit=unit, disable=True if total == 1 else None, leave=False
+        desc=label,
+        total=total,
+        initial=initial,
+        unit=unit,
+        disable=hidden,
+        leave=False,
+        ncols=width - 1,
+        nrows=height,
     ) as bar:
 
         def report(done: int, total: int | None = None) -> None:

@@ -28,7 +28,16 @@ if TYPE_CHECKING:
 
 # Where there is no terminal to draw a bar on, as in a cluster's log, a line is written this often.
 _LOG_SECONDS = 60
-_PASSED_ON = ("method", "filter", "iterations", "subsets", "regularisation", "device", "memory")
+_PASSED_ON = (
+    "method",
+    "filter",
+    "iterations",
+    "subsets",
+    "regularisation",
+    "region_of_interest",
+    "device",
+    "memory",
+)
 
 
 def add_parser(commands: Commands) -> None:
@@ -85,6 +94,11 @@ def add_parser(commands: Commands) -> None:
         type=float,
         metavar="FACTOR",
         help="for tv and poisson: scales the smoothing that the noise suggests (default: 1)",
+    )
+    method.add_argument(
+        "--region-of-interest",
+        action=argparse.BooleanOptionalAction,
+        help="for the iterative methods: whether matter lies outside the grid (default: as the rays show)",
     )
     method.add_argument(
         "--checkpoint",
@@ -244,11 +258,14 @@ def _show_progress(method: str) -> Iterator[Callable[[Progress], None]]:
     report, first, started, logged = None, 0, 0.0, 0.0
     unit = "view" if method == "fdk" else "iteration"
     with ExitStack() as bars:
+        # This bar shows that the work has begun, until the first report gives the total.
+        bars.enter_context(progress_bar(method, unit=unit))
 
         def show(progress: Progress) -> None:
             nonlocal report, first, started, logged
             now = time.monotonic()
             if report is None:
+                bars.close()
                 report = bars.enter_context(
                     progress_bar(method, progress.total, unit=unit, initial=progress.done)
                 )

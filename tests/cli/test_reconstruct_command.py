@@ -122,6 +122,7 @@ def test_a_solver_takes_the_grid_asked_for_and_keeps_only_a_named_checkpoint(tmp
     [
         (("--method", "poisson"), "needs raw counts"),
         (("--iterations", 3), "takes no iterations"),
+        (("--region-of-interest",), "takes no region_of_interest"),
         (("--voxel-size", 0), "a positive number"),
         (("--voxel-size", 1e-4), "the limit is"),
         (("--size", 4, 0, 4), "ny in the grid's shape is 0"),

@@ -100,7 +100,7 @@ def refuse_broken_link(group: h5py.Group, name: str) -> None:
 def list_storage(dataset: h5py.Dataset) -> list[Path]:
     """Return the files that hold a dataset. HDF5 would read the part in a missing one as zeros."""
     own = Path(dataset.file.filename)
-    files = [own]
+    files = [own, *(Path(name) for name, _, _ in dataset.external or () if Path(name).is_file())]
     for name, inner in (
         sorted({source[1:3] for source in dataset.virtual_sources()}) if dataset.is_virtual else ()
     ):
