@@ -52,7 +52,7 @@ class Projection:
         ).backend
         spec = ProjectionSpec(1, active_pose=derivatives, integration="joseph", numerics="fast")
         self._workspace = prepare_projection(
-            volume.grid, views, spec, device=self._device, backend=self._backend
+            volume.grid, views, spec, device=self._device, backend=volume.backend
         )
         self._depths = allocate(self._workspace.rays, wp.float32, self._device)
         self._images = self._depths.reshape((len(views), *views[0].shape))

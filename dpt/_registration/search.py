@@ -14,8 +14,8 @@ from dpt._arguments import Floats
 from dpt._reference.registration import edge_weights, edges
 from dpt._registration.operators import Projection, ShiftScores
 from dpt._registration.problem import Level, Problem
-from dpt._registration.targets import Target, pitch_at, typical_edge
-from dpt.geometry import DetectorGeometry, View
+from dpt._registration.targets import Target, crop_view, pitch_at, typical_edge
+from dpt.geometry import View
 
 Scores = NDArray[np.float32]
 
@@ -77,15 +77,15 @@ class _ShiftedView:
         low, high = problem.shadow_bounds(target.view, poses[:: 1 + len(poses) // 64])
         first = np.clip(np.floor(low.min(axis=0)), -self.reach, shape + self.reach).astype(int)
         last = np.clip(np.ceil(high.max(axis=0)) + 1, first + 2, shape + self.reach + 2).astype(int)
-        self._window = target.crop(first, last - first).view
+        self._window = crop_view(target.view, first, last - first)
         self.values_per_pose = self._window.pixels + int(np.prod(2 * self.reach + 1))
 
-        around = target.crop(first - self.reach, last - first + 2 * self.reach)
-        self._edges = edges(around.image)
+        image, weights = target.cut_pixels(first - self.reach, last - first + 2 * self.reach)
+        self._edges = edges(image)
         if detail:
             self._edges -= gaussian_filter(self._edges, (0, detail, detail))
-        squares = np.square(self._edges).sum(axis=0) + _FLOOR * typical_edge(around.image, around.weights)
-        self._edges *= edge_weights(around.weights) / np.sqrt(squares)
+        squares = np.square(self._edges).sum(axis=0) + _FLOOR * typical_edge(image, weights)
+        self._edges *= edge_weights(weights) / np.sqrt(squares)
         self._floor = _FLOOR * typical_edge(
             Projection(level.volume, [self._window]).render(problem.start[None])[0]
         )
@@ -117,14 +117,9 @@ def _find_peaks(maps: Scores) -> tuple[NDArray[np.int_], Scores]:
 
 def _along_rays(view: View, pixels: Floats, centre: Floats, depths: Floats) -> Floats:
     """Return (..., depths, 3): points on the pixels' rays, counted from where each passes `centre`."""
-    ends = view.pixel_centre(pixels[..., 0], pixels[..., 1])
-    rays = (
-        ends - view.source_mm
-        if isinstance(view, DetectorGeometry)
-        else np.broadcast_to(view.direction, ends.shape)
-    )
+    starts, rays = view.rays(pixels[..., 0], pixels[..., 1])
     rays = rays / np.linalg.norm(rays, axis=-1, keepdims=True)
-    nearest = ends + rays * ((centre - ends) * rays).sum(axis=-1, keepdims=True)
+    nearest = starts + rays * ((centre - starts) * rays).sum(axis=-1, keepdims=True)
     return nearest[..., None, :] + depths[:, None] * rays[..., None, :]
 
 

@@ -10,8 +10,7 @@ from scipy import sparse
 from dpt._arguments import Floats
 from dpt._reference.registration import edge_weights, edges
 from dpt.contracts import ContractError
-from dpt.geometry import DetectorGeometry, View
-from dpt.geometry._steps import steps_of, view_from_steps
+from dpt.geometry import View
 
 Image = NDArray[np.float32]
 Pair = NDArray[np.int_]
@@ -31,26 +30,13 @@ def typical_edge(image: Image, weights: Image | None = None) -> float:
 
 def crop_view(view: View, corner: ArrayLike, shape: ArrayLike, factors: ArrayLike = (1, 1)) -> View:
     """Return the view whose pixels start at (row, column) `corner` and are `factors` pixels apart."""
-    beam, _, column_step, row_step = steps_of(view)
-    down, across = np.asarray(factors)
-    return view_from_steps(
-        beam,
-        view.pixel_centre(*np.asarray(corner)),
-        across * column_step,
-        down * row_step,
-        tuple(np.asarray(shape).tolist()),
-        parallel=not isinstance(view, DetectorGeometry),
-    )
+    row, column = np.asarray(corner)
+    return view._resample(row, column, tuple(np.asarray(shape).tolist()), np.flip(factors))
 
 
 def pitch_at(view: View, point_mm: Floats) -> Floats:
     """Return the mm between the rays of neighbouring (rows, columns) as they pass a world point."""
-    pitch = np.array(view.spacing_mm[::-1])
-    if not isinstance(view, DetectorGeometry):
-        return pitch
-    normal = np.cross(view.u, view.v)
-    depth = (point_mm - view.source_mm) @ normal / (np.subtract(view.origin_mm, view.source_mm) @ normal)
-    return pitch * np.clip(depth, 1e-3, 1)
+    return np.array(view.spacing_mm[::-1]) * np.clip(view._depth(point_mm), 1e-3, 1)
 
 
 def _binning(size: int, factor: int, sigma: float) -> sparse.csr_array:
@@ -88,14 +74,16 @@ class Target:
             weights = np.clip(2 * covered - 1, 0, 1) ** 2
         return Target(image, weights, crop_view(self.view, (factors - 1) / 2, image.shape, factors))
 
-    def crop(self, corner: Pair, shape: Pair) -> "Target":
-        """Return a rectangle of pixels. Those beyond the image have no weight."""
+    def cut_pixels(self, corner: Pair, shape: Pair) -> tuple[Image, Image]:
+        """Return a rectangle of the image and of its weights. Pixels beyond the image have no weight."""
         rows, columns = (first + np.arange(size) for first, size in zip(corner, shape, strict=True))
         nearest = np.ix_(rows.clip(0, self.view.shape[0] - 1), columns.clip(0, self.view.shape[1] - 1))
         inside = (rows[:, None] == nearest[0]) & (columns == nearest[1])
-        return Target(
-            self.image[nearest], self.weights[nearest] * inside, crop_view(self.view, corner, shape)
-        )
+        return self.image[nearest], self.weights[nearest] * inside
+
+    def crop(self, corner: Pair, shape: Pair) -> "Target":
+        """Return a rectangle of pixels with its view."""
+        return Target(*self.cut_pixels(corner, shape), crop_view(self.view, corner, shape))
 
 
 def _split_by_view(name: str, given: object, views: Sequence[View]) -> list[NDArray]:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt import Spectrum
-from dpt.geometry import DetectorGeometry, View, se3_log
-from dpt.geometry._placement import why_all_rays_miss
+from dpt.geometry import View, se3_log
+from dpt.geometry._placement import project_box, why_all_rays_miss
 from dpt.io import ScanArray
 from dpt.volumes import GridSpec, Volume, looks_like_hu
 
@@ -72,15 +72,15 @@ def describe_volume(volume: Volume, *, sized: bool = True) -> Lines:
 
 
 def _beam_direction(view: View) -> NDArray:
-    if isinstance(view, DetectorGeometry):
-        normal = np.cross(view.u, view.v)
-        return normal / np.linalg.norm(normal) * np.copysign(1, normal @ (view.centre_mm - view.source_mm))
-    return np.array(view.direction)
+    if view.parallel:
+        return np.array(view._beam)
+    normal = np.cross(view._across, view.v)
+    return normal / np.linalg.norm(normal) * np.copysign(1, normal @ (view.centre_mm - view._beam))
 
 
 def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
     """`sized` is False when the detector's size and pitch are placeholders."""
-    cones = [view for view in views if isinstance(view, DetectorGeometry)]
+    cones = [view for view in views if not view.parallel]
     beam = "cone" if len(cones) == len(views) else "cone and parallel" if cones else "parallel"
     lines = [("views", f"{len(views)}, {beam} beam")]
     first, of_first = views[0], " in the first view" if len(views) > 1 else ""
@@ -90,10 +90,13 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
             np.linalg.norm(np.cross(beams[:-1], beams[1:]), axis=1), (beams[:-1] * beams[1:]).sum(axis=1)
         )
         lines.append(("sweep", f"{np.degrees(turns.sum()):.4g} degrees from the first view to the last"))
-    if isinstance(first, DetectorGeometry):
-        lines.append(("source", f"{_format_point(first.source_mm)} mm{of_first}"))
+    if first.parallel:
+        lines.append(("direction", f"{_format_point(first._beam)}{of_first}"))
     else:
-        lines.append(("direction", f"{_format_point(first.direction)}{of_first}"))
+        lines.append(("source", f"{_format_point(first._beam)} mm{of_first}"))
+    if radii := [1 / view.curvature for view in views if view.curvature]:
+        some = f", in {len(radii)} of the views" if len(radii) < len(views) else ""
+        lines.append(("curvature", f"a cylindrical detector of radius {_format_range(radii)} mm{some}"))
     if not sized:
         return lines
     rows, columns = first.shape
@@ -105,13 +108,14 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
         ("pixel size", f"{_format_sizes(first.spacing_mm)} mm (columns, rows)"),
         (
             "axes",
-            f"columns grow along {_format_point(np.round(first.u, 4))}, "
+            f"columns grow along {_format_point(np.round(first._across, 4))}, "
             f"rows along {_format_point(np.round(first.v, 4))}",
         ),
     ]
     if cones:
-        distances = [float((view.centre_mm - view.source_mm) @ _beam_direction(view)) for view in cones]
-        lines.append(("distance", f"{_format_range(distances)} mm from the source to the detector's plane"))
+        distances = [float((view.centre_mm - view._beam) @ _beam_direction(view)) for view in cones]
+        plane = "the plane that touches the detector's middle" if radii else "the detector's plane"
+        lines.append(("distance", f"{_format_range(distances)} mm from the source to {plane}"))
     return lines
 
 
@@ -171,7 +175,7 @@ def describe_sight(grid: GridSpec, views: Sequence[View], poses: NDArray) -> Lin
         view, pose = views[index], poses[index]
         if reason := why_all_rays_miss(grid, view, pose):
             return [("in view", f"no; all rays of view {index} miss the volume: {reason}")]
-        places = view.project(grid.corners_mm @ pose[:3, :3].T + pose[:3, 3])
+        places = project_box(view, grid.corners_mm @ pose[:3, :3].T + pose[:3, 3])
         whole &= bool((places >= -0.5).all() and (places <= np.subtract(view.shape, 0.5)).all())
     sample = f", in the {len(checked)} views checked" if len(checked) < len(views) else ""
     return [("in view", f"{'the whole volume' if whole else 'part of the volume'}{sample}")]

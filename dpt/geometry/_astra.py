@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, checked_shape, finite_array, flag
 from dpt.contracts import ContractError
-from dpt.geometry._steps import all_parallel, steps_of, view_from_steps
+from dpt.geometry._steps import all_parallel, require_flat, steps_of, view_from_steps
 from dpt.geometry._views import View, as_views
 
 
@@ -47,6 +47,7 @@ def views_to_astra(views: View | Iterable[View]) -> Floats:
     """Return the (V, 12) vectors of `cone_vec`, or of `parallel3d_vec` for parallel beams."""
     listed = as_views("views", views)
     all_parallel(listed, "an ASTRA geometry")
+    require_flat(listed, "an ASTRA geometry")
     table = np.array([steps_of(view) for view in listed])
     table[:, 1] = [view.centre_mm for view in listed]
     return table.reshape(-1, 12)

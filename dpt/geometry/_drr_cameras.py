@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats, checked_shape, finite_array, finite_number, flag, one_of, positive_number
 from dpt.contracts import ContractError
 from dpt.geometry._matrices import view_to_camera
-from dpt.geometry._steps import facing, steps_of, view_from_steps
-from dpt.geometry._views import RAS_TO_LPS, DetectorGeometry, View, as_views
+from dpt.geometry._steps import facing, require_flat, steps_of, view_from_steps
+from dpt.geometry._views import RAS_TO_LPS, View, as_views
 
 # nanodrr puts the centre of the first pixel at (0.5, 0.5).
 _TO_NANODRR_PIXELS = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])
@@ -38,12 +38,12 @@ def _cameras_in_lps(name: str, camera_to_ras: ArrayLike) -> Floats:
     return RAS_TO_LPS @ matrices
 
 
-def _require_cone_views(views: View | Iterable[View], tool: str) -> list[DetectorGeometry]:
+def _require_cone_views(views: View | Iterable[View], tool: str) -> tuple[View, ...]:
     listed = as_views("views", views)
-    cones = [view for view in listed if isinstance(view, DetectorGeometry)]
-    if len(cones) < len(listed):
+    if any(view.parallel for view in listed):
         raise ContractError(f"views holds a parallel beam; a {tool} camera needs a cone beam")
-    return cones
+    require_flat(listed, f"a {tool} camera")
+    return listed
 
 
 def views_from_nanodrr(
@@ -83,8 +83,8 @@ def views_to_nanodrr(views: View | Iterable[View]) -> dict[str, Any]:
     for index, view in enumerate(cones):
         intrinsics, rotation, _ = view_to_camera(view)
         k_inv[index] = np.linalg.inv(_TO_NANODRR_PIXELS @ intrinsics)
-        rt_inv[index, :3] = np.column_stack([rotation.T, view.source_mm])
-    distances = np.array([facing(view) @ np.subtract(view.origin_mm, view.source_mm) for view in cones])
+        rt_inv[index, :3] = np.column_stack([rotation.T, view._beam])
+    distances = np.array([facing(view) @ np.subtract(view.origin_mm, view._beam) for view in cones])
     height, width = cones[0].shape
     return {
         "k_inv": k_inv,

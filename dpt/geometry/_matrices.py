@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats, finite_array, positive_number, positive_tuple
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import check_rotations
-from dpt.geometry._steps import facing, steps_of, view_from_steps
-from dpt.geometry._views import DetectorGeometry, View, as_views
+from dpt.geometry._steps import facing, require_flat, steps_of, view_from_steps
+from dpt.geometry._views import View, as_views
 
 # Calibrated focal lengths differ from the nominal pitches by parts in a thousand.
 _PITCH_TOLERANCE = 0.02
@@ -112,12 +112,14 @@ def view_from_matrix(
 def view_to_matrix(view: View) -> Floats:
     """Return the 3x4 matrix that takes (x, y, z, 1) to w (column, row, 1).
 
-    For a cone beam, w is the depth in front of the source in mm. For a parallel beam it is 1.
+    For a cone beam, w is the depth in front of the source in mm. For a parallel beam it is 1. A cylindrical
+    detector has no matrix, and is refused.
     """
     (view,) = as_views("view", [view])
+    require_flat([view], "a projection matrix or a pinhole camera")
     beam, origin, column_step, row_step = steps_of(view)
     normal = facing(view)
-    if isinstance(view, DetectorGeometry):
+    if not view.parallel:
         square = np.linalg.inv(np.array([column_step, row_step, origin - beam]).T) * (
             normal @ (origin - beam)
         )
@@ -161,12 +163,12 @@ def view_from_camera(
 def view_to_camera(view: View) -> tuple[Floats, Floats, Floats]:
     """Return (K, R, t) of a cone-beam view. R is a rotation, so a mirrored view has a negative `K[1, 1]`."""
     matrix = view_to_matrix(view)
-    if not isinstance(view, DetectorGeometry):
+    if view.parallel:
         raise ContractError("view has a parallel beam; a pinhole camera needs a cone beam")
     forward, right = facing(view), np.divide(view.u, np.linalg.norm(view.u))
     rotation = np.array([right, np.cross(forward, right), forward])
     intrinsics = np.triu(matrix[:, :3] @ rotation.T)
-    return intrinsics / intrinsics[2, 2], rotation, -rotation @ view.source_mm
+    return intrinsics / intrinsics[2, 2], rotation, -rotation @ view._beam
 
 
 def common_target(matrices: Floats) -> Floats | None:

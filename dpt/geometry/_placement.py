@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,11 +10,13 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats, ceil_div
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import rigid_matrices
-from dpt.geometry._views import DetectorGeometry, View
+from dpt.geometry._views import View
 from dpt.volumes import GridSpec, Volume
 
 # These keep the search for a cut cheap: it looks at a few views and voxels, and only for a deep cut.
 _CUT_VIEWS, _CUT_SAMPLES, _DEEP_CUT, _LEAST_CUT_SHARE = 4, 16, 0.75, 0.05
+# The pairs of a grid's corners that are joined: those whose numbers differ in one bit.
+BOX_EDGES = np.array([pair for pair in combinations(range(8), 2) if (pair[0] ^ pair[1]).bit_count() == 1])
 
 
 class MissWarning(UserWarning):
@@ -28,15 +31,24 @@ def poses_for_views(pose: ArrayLike | None, views: int) -> Floats:
     return matrices.reshape(-1, 4, 4)
 
 
+def project_edges(view: View, corners: Floats) -> Floats:
+    """Return (12, 33, 2): the (row, column) of points along each edge of a box with these eight corners."""
+    first, last = corners[BOX_EDGES.T, None]
+    return view.project(first + np.linspace(0, 1, 33)[:, None] * (last - first))
+
+
+def project_box(view: View, corners: Floats) -> Floats:
+    """Return (N, 2): the (row, column) of points that bound a box's shadow; NaN for any behind the source."""
+    # On a cylinder an edge's image is bowed, and may reach further than its ends.
+    return project_edges(view, corners).reshape(-1, 2) if view.curvature else view.project(corners)
+
+
 def _any_ray_hits(grid: GridSpec, view: View, pose: Floats) -> bool:
     to_index = np.linalg.inv(pose @ grid.affine)
     top = np.array(grid.shape[::-1]) - 0.5
+    least, most = (-np.inf, np.inf) if view.parallel else (0.0, 1.0)
     for row in range(view.shape[0]):
-        pixels = view.pixel_centre(row, np.arange(view.shape[1]))
-        if isinstance(view, DetectorGeometry):
-            start, direction, least, most = np.array(view.source_mm), pixels - view.source_mm, 0.0, 1.0
-        else:
-            start, direction, least, most = pixels, np.array(view.direction), -np.inf, np.inf
+        start, direction = view.rays(row, np.arange(view.shape[1]))
         start, direction = start @ to_index[:3, :3].T + to_index[:3, 3], direction @ to_index[:3, :3].T
         with np.errstate(divide="ignore", invalid="ignore"):
             below, above = (-0.5 - start) / direction, (top - start) / direction
@@ -60,23 +72,21 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
     width = float(np.hypot(*np.multiply(view.spacing_mm, view.shape[::-1])))
     where = f"the volume's centre is at {_format_point(centre)} and the detector's at {_format_point(middle)}"
 
-    reach = float(np.linalg.norm(middle - view.source_mm)) if isinstance(view, DetectorGeometry) else width
+    start, central_ray = view.rays(*(np.array(view.shape) - 1) / 2)
+    reach = width if view.parallel else float(np.linalg.norm(central_ray))
     if reach < 5 and size > 10 * reach:
         return f"the view is likely in metres, not mm: it spans {reach:.3g} and the volume {size:.3g}"
     if size < 2 and width > 50 * size:
         return f"the volume is likely in metres, not mm: it spans {size:.3g} and the detector {width:.3g}"
-    if isinstance(view, DetectorGeometry):
-        normal = np.cross(view.u, view.v)
-        if abs((middle - view.source_mm) @ normal) < 1e-9 * reach or reach == 0:
-            return f"the source lies in the detector's plane; {where}"
-        depth = (corners - view.source_mm) @ normal / ((middle - view.source_mm) @ normal)
+    if abs(np.cross(view._across, view.v) @ central_ray) <= 1e-9 * np.linalg.norm(central_ray):
+        fault = "the beam runs along" if view.parallel else "the source lies in"
+        return f"{fault} the detector's plane; {where}"
+    if not view.parallel:
+        depth = view._depth(np.vstack([corners, centre]))
         if depth.max() <= 0:
-            source = _format_point(np.array(view.source_mm))
-            return f"the volume is behind the source, which is at {source}; {where}"
+            return f"the volume is behind the source, which is at {_format_point(start)}; {where}"
         if depth.min() >= 1:
             return f"the volume is beyond the detector; {where}"
-    elif abs(np.cross(view.u, view.v) @ view.direction) < 1e-9:
-        return f"the beam runs along the detector's plane; {where}"
     row, column = view.project(centre)
     if np.isnan(row):
         return f"the volume is off to one side of the source; {where}"
@@ -90,14 +100,15 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
 
 def _share_behind_detector(volume: Volume, view: View, pose: Floats) -> float:
     """Return the share of the matter in view that no ray reaches, because rays end at the detector."""
-    if not isinstance(view, DetectorGeometry):
+    if view.parallel:
         return 0.0
-    normal = np.cross(view.u, view.v)
-    normal *= np.sign(normal @ np.subtract(view.origin_mm, view.source_mm))
     to_world, sizes = pose @ volume.grid.affine, np.array(volume.grid.shape[::-1])
-    middle = to_world[:3] @ [*(sizes - 1) / 2, 1]
-    if abs((middle - view.origin_mm) @ normal) >= _DEEP_CUT * np.abs(normal @ to_world[:3, :3]) @ sizes / 2:
-        return 0.0
+    box = np.vstack([volume.grid.centre_mm, volume.grid.corners_mm]) @ pose[:3, :3].T + pose[:3, 3]
+    # A source in the detector's plane gives NaN, and no cut.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        depths = view._depth(box)
+        if not abs(depths[0] - 1) < _DEEP_CUT * np.ptp(depths) / 2:
+            return 0.0
     shares = (np.indices((_CUT_SAMPLES,) * 3).reshape(3, -1).T + 0.5) / _CUT_SAMPLES
     indices = (shares * sizes).astype(int)
     values = volume.values[tuple(indices.T[::-1])].astype(np.float64)
@@ -105,7 +116,7 @@ def _share_behind_detector(volume: Volume, view: View, pose: Floats) -> float:
     points = indices @ to_world[:3, :3].T + to_world[:3, 3]
     places = view.project(points) + 0.5
     matter = np.maximum(values - air, 0) * ((places >= 0) & (places <= view.shape)).all(axis=1)
-    return float(matter[(points - view.origin_mm) @ normal > 0].sum() / (matter.sum() or 1))
+    return float(matter[view._depth(points) > 1].sum() / (matter.sum() or 1))
 
 
 def warn_of_cut(volume: Volume, views: Sequence[View], poses: Floats) -> None:

@@ -37,26 +37,41 @@ def view_from_steps(
 
 
 def steps_of(view: View) -> Floats:
-    """Return the rows (source or direction, pixel (0, 0), column step, row step), (4, 3)."""
+    """Return the rows (source or direction, pixel (0, 0), column step, row step), (4, 3).
+
+    They leave out a cylindrical detector's curvature.
+    """
     pitch = view.spacing_mm
     return np.array(
         [view._beam, view.origin_mm, np.multiply(view.u, pitch[0]), np.multiply(view.v, pitch[1])]
     )
 
 
-def middle_of(view: View) -> Floats:
-    """Return the middle of the detector."""
-    return view.centre_mm
-
-
 def facing(view: View) -> Floats:
-    """Return the detector's unit normal that points away from the source."""
-    beam, origin, column_step, row_step = steps_of(view)
-    normal = np.cross(column_step, row_step)
-    along = normal @ (beam if view.parallel else origin - beam)
+    """Return the unit normal at the detector's middle that points away from the source."""
+    normal = np.cross(view._across, view.v)
+    along = normal @ (view._beam if view.parallel else view.centre_mm - view._beam)
     if along == 0:
         raise ContractError("the view's rays lie in the detector's plane, so it has no projection")
     return np.sign(along) * normal / np.linalg.norm(normal)
+
+
+def bend_detector(flat: View, apex_mm: Floats, radius_mm: float) -> View:
+    """Return a cone-beam view with its detector rolled onto a cylinder that touches it at `apex_mm`.
+
+    Distances along the rows become lengths of arc. The detector's axes must be square.
+    """
+    column, row = np.array([flat.u, flat.v]) @ (flat.origin_mm - apex_mm) / flat.spacing_mm
+    apex = CylindricalGeometry(flat._beam, apex_mm, flat.u, flat.v, flat.spacing_mm, (1, 1), radius_mm)
+    return apex._resample(row, column, flat.shape)
+
+
+def require_flat(views: Sequence[View], holder: str) -> None:
+    """Refuse cylindrical detectors, for a `holder` that has no place for their radius."""
+    if any(view.curvature for view in views):
+        raise ContractError(
+            f"{holder} cannot describe a cylindrical detector; view.rays and view.project serve any view"
+        )
 
 
 def all_parallel(views: Sequence[View], holder: str) -> bool:

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import checked_shape, finite_array, finite_number, flag, positive_number, positive_tuple
 from dpt.contracts import ContractError
+from dpt.geometry._steps import bend_detector
 from dpt.geometry._views import DetectorGeometry, ParallelGeometry, View
 
 
@@ -41,6 +42,7 @@ def circular_views(
     parallel: bool = False,
     offset_mm: ArrayLike = (0.0, 0.0),
     isocentre_mm: ArrayLike = (0.0, 0.0, 0.0),
+    detector_radius_mm: float | None = None,
 ) -> tuple[View, ...]:
     """Return the views of a scan about the z axis.
 
@@ -56,6 +58,8 @@ def circular_views(
         parallel: Use a parallel beam, which takes no distances.
         offset_mm: How far the detector is moved towards higher columns and towards higher rows.
         isocentre_mm: The point of the axis in the source's plane.
+        detector_radius_mm: Makes the detector a cylinder about a line along z. The column pitch and offset
+            are then lengths of arc. With `source_to_detector_mm` as the radius, it is centred on the source.
     """
     return helical_views(
         angles_deg,
@@ -67,6 +71,7 @@ def circular_views(
         parallel=parallel,
         offset_mm=offset_mm,
         isocentre_mm=isocentre_mm,
+        detector_radius_mm=detector_radius_mm,
     )
 
 
@@ -81,6 +86,7 @@ def helical_views(
     parallel: bool = False,
     offset_mm: ArrayLike = (0.0, 0.0),
     isocentre_mm: ArrayLike = (0.0, 0.0, 0.0),
+    detector_radius_mm: float | None = None,
 ) -> tuple[View, ...]:
     """Return the views of a helical scan about the z axis.
 
@@ -91,9 +97,12 @@ def helical_views(
     angles = np.radians(finite_array("angles_deg", angles_deg))
     if angles.ndim != 1 or not angles.size:
         raise ContractError(
-            f"angles_deg has shape {angles.shape}; one angle a view is needed, such as np.arange(360)"
+            f"angles_deg has shape {angles.shape}; one angle per view is needed, such as np.arange(360)"
         )
     near, far = _check_distances(flag("parallel", parallel), source_to_isocentre_mm, source_to_detector_mm)
+    radius = None if detector_radius_mm is None else positive_number("detector_radius_mm", detector_radius_mm)
+    if radius and parallel:
+        raise ContractError("a cylindrical detector needs a cone or fan beam; leave detector_radius_mm out")
     rows, columns = checked_shape("shape", shape, ("rows", "columns"), "rays")
     pitch = positive_tuple("spacing_mm", spacing_mm, 2)
     first_pixel = finite_array("offset_mm", offset_mm, (2,)) - np.multiply(pitch, (columns - 1, rows - 1)) / 2
@@ -110,5 +119,6 @@ def helical_views(
         if parallel:
             views.append(ParallelGeometry(beam, origin, across, down, pitch, (rows, columns)))
         else:
-            views.append(DetectorGeometry(source, origin, across, down, pitch, (rows, columns)))
+            flat = DetectorGeometry(source, origin, across, down, pitch, (rows, columns))
+            views.append(bend_detector(flat, source + far * beam, radius) if radius else flat)
     return tuple(views)

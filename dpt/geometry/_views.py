@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
@@ -76,14 +77,41 @@ class _Detector(ABC):
         shape = (self.shape[0] // factor, self.shape[1] // factor)
         return self._resample((factor - 1) / 2, (factor - 1) / 2, shape, factor)
 
-    def _resample(self, row: float, column: float, shape: tuple[int, ...], step: float = 1) -> Self:
-        """Return the view of `shape` that starts at a pixel of this one, with `step` times the pitch."""
+    def _resample(self, row: float, column: float, shape: tuple[int, ...], step: ArrayLike = 1) -> Self:
+        """Return the view of `shape` that starts at a pixel of this one, with `step` times the pitch.
+
+        `step` is one number, or two in the order of `spacing_mm`.
+        """
         changes = {"origin_mm": self.pixel_centre(row, column), "u": self._tangent(column), "shape": shape}
         return replace(self, spacing_mm=np.multiply(self.spacing_mm, step), **changes)  # type: ignore[type-var]
 
-    def _tangent(self, column: float) -> ArrayLike:
+    def _magnify(self, scale: float) -> Self:
+        """Return the view with the same rays, whose detector is `scale` times as far from the source."""
+        if self.parallel:
+            return self
+        changes = {
+            "origin_mm": self._beam + scale * np.subtract(self.origin_mm, self._beam),
+            "spacing_mm": scale * np.array(self.spacing_mm),
+        }
+        if self.curvature:
+            changes["radius_mm"] = np.array(scale / self.curvature)
+        return replace(self, **changes)  # type: ignore[type-var]
+
+    def _tangent(self, column: float) -> Floats:
         """Return the unit vector along which the column index grows at `column`."""
-        return self.u
+        return np.array(self.u)
+
+    @property
+    def _across(self) -> Floats:
+        """The unit vector along which the column index grows at the detector's middle."""
+        return self._tangent((self.shape[1] - 1) / 2)
+
+    @abstractmethod
+    def _depth(self, points: Floats) -> Floats:
+        """Return how far along their rays world points (..., 3) lie: 0 at the source and 1 on the detector.
+
+        It is one over their magnification, so it is 1 throughout a parallel beam.
+        """
 
     @property
     def curvature(self) -> float:
@@ -156,6 +184,10 @@ class DetectorGeometry(_Detector):
     def _beam(self) -> tuple[float, ...]:
         return self.source_mm
 
+    def _depth(self, points: Floats) -> Floats:
+        normal = np.cross(self.u, self.v)
+        return (points - self.source_mm) @ normal / (np.subtract(self.origin_mm, self.source_mm) @ normal)
+
     def project(self, points_mm: ArrayLike) -> Floats:
         """Return (row, column) of world points (..., 3); NaN for those not in front of the source."""
         source = np.array(self.source_mm)
@@ -194,6 +226,9 @@ class ParallelGeometry(_Detector):
     def _beam(self) -> tuple[float, ...]:
         return self.direction
 
+    def _depth(self, points: Floats) -> Floats:
+        return np.ones(points.shape[:-1])
+
     def project(self, points_mm: ArrayLike) -> Floats:
         """Return (row, column) of world points (..., 3)."""
         return self._solve(self.direction, finite_array("points_mm", points_mm) - self.origin_mm)[..., :2]
@@ -203,10 +238,10 @@ class ParallelGeometry(_Detector):
 class CylindricalGeometry(_Detector):
     """A cone-beam view whose rows are arcs of a cylinder, as in a medical CT scanner.
 
-    The cylinder's axis is along `v`, and the detector curves toward the source, which need not be on the axis.
+    The cylinder's axis is along `v`, and the detector curves toward the source, which may be off the axis.
 
     Args:
-        source_mm: The source, in the world. It must be inside the cylinder.
+        source_mm: The source, in the world. Every column must face it with its hollow side.
         origin_mm: The centre of pixel (0, 0).
         u: The unit tangent there, along which the column index grows.
         v: The unit vector along which the row index grows.
@@ -236,15 +271,22 @@ class CylindricalGeometry(_Detector):
         object.__setattr__(self, "source_mm", finite_tuple("source_mm", source_mm, 3))
         object.__setattr__(self, "radius_mm", positive_number("radius_mm", radius_mm))
         self._place(origin_mm, u, v, spacing_mm, shape)
-        if self._angle(self.shape[1] - 1) > 2 * np.pi:
+        span = self._angle(self.shape[1] - 1)
+        if span > 2 * np.pi:
             raise ContractError(
-                f"radius_mm is {radius_mm}, so the columns span over a full turn; check its unit"
+                f"radius_mm is {self.radius_mm:g}, so the columns span over a full turn; check its unit"
             )
-        distance = np.linalg.norm(self._about_axis(np.array(self.source_mm))[:2])
-        if distance >= self.radius_mm:
+        # The column that is nearest to the source is the first to turn its back on it.
+        source = self._about_axis(np.array(self.source_mm))
+        nearest = np.arctan2(source[0], -source[1]) % (2 * np.pi)
+        self._require_facing(np.array([0, min(nearest, span), span]))
+
+    def _require_facing(self, angles: Floats) -> None:
+        source = self._about_axis(np.array(self.source_mm))
+        if np.max(source[0] * np.sin(angles) - source[1] * np.cos(angles)) >= self.radius_mm:
             raise ContractError(
-                f"source_mm is {distance:g} mm from the detector's axis, and radius_mm is {radius_mm}; "
-                "a source inside the cylinder is needed"
+                f"a detector of radius {self.radius_mm:g} mm curls so far that some columns turn their backs "
+                "on the source; a larger radius or fewer columns are needed"
             )
 
     @property
@@ -258,40 +300,63 @@ class CylindricalGeometry(_Detector):
 
     def pixel_centre(self, row: ArrayLike, column: ArrayLike) -> Floats:
         """Return the world position (..., 3) in mm. Rows and columns may be fractions, and broadcast."""
-        angle, (tangent, inward, _) = self._angle(column)[..., None], self._frame()
+        angle, (tangent, inward, _) = self._angle(column)[..., None], self._frame
         arc = self.radius_mm * (np.sin(angle) * tangent + 2 * np.sin(angle / 2) ** 2 * inward)
         return super().pixel_centre(row, 0) + arc
 
     def project(self, points_mm: ArrayLike) -> Floats:
-        """Return (row, column) of world points (..., 3); NaN for those straight above the source."""
+        """Return (row, column) of world points (..., 3); NaN for those not in front of the source."""
+        pixels, depths = self._trace(finite_array("points_mm", points_mm))
+        return np.where(depths[..., None] > 0, pixels, np.nan)
+
+    def _depth(self, points: Floats) -> Floats:
+        return self._trace(points)[1]
+
+    def _trace(self, points: Floats) -> tuple[Floats, Floats]:
+        """Return the (row, column) at which the rays through points leave the cylinder, and `_depth`."""
         source = self._about_axis(np.array(self.source_mm))
-        along = self._about_axis(finite_array("points_mm", points_mm)) - source
-        square, overlap = (along[..., :2] ** 2).sum(axis=-1), along[..., :2] @ source[:2]
-        root = np.sqrt(overlap**2 + square * (self.radius_mm**2 - source[:2] @ source[:2]))
-        hit = source + ((root - overlap) / np.where(square > 0, square, np.nan))[..., None] * along
-        # Angles are taken within half a turn of the detector's middle.
-        least = self._angle((self.shape[1] - 1) / 2) - np.pi
-        angle = (np.arctan2(hit[..., 0], -hit[..., 1]) - least) % (2 * np.pi) + least
-        return np.stack([hit[..., 2] / self.spacing_mm[1], angle / self._angle(1)], axis=-1)
+        along = self._about_axis(points) - source
+        distance = np.hypot(along[..., 0], along[..., 1])
+        along /= np.where(distance > 0, distance, np.inf)[..., None]
+        overlap, inside = along[..., :2] @ source[:2], self.radius_mm**2 - source[:2] @ source[:2]
+        length = np.sqrt(np.maximum(overlap**2 + inside, 0)) - overlap
+        # From a source outside, a ray may miss the cylinder. It ends as a tangent would, off the detector.
+        length = np.maximum(length, np.sqrt(max(-inside, 1e-12)))
+        hit = source + length[..., None] * along
+        middle = self._angle((self.shape[1] - 1) / 2)
+        turn = (np.arctan2(hit[..., 0], -hit[..., 1]) - middle + np.pi) % (2 * np.pi) - np.pi
+        central_ray = self.radius_mm * np.array([np.sin(middle), -np.cos(middle)]) - source[:2]
+        # A fan of over half a turn sees some of what lies behind its central ray.
+        in_front = (along[..., :2] @ central_ray > 0) | (np.abs(turn) <= middle + self._angle(0.5))
+        pixels = np.stack([hit[..., 2] / self.spacing_mm[1], (middle + turn) / self._angle(1)], axis=-1)
+        return pixels, np.where(in_front, distance, -distance) / length
 
     def _angle(self, column: ArrayLike) -> Floats:
         return np.asarray(np.multiply(column, self.spacing_mm[0] / self.radius_mm))
 
+    @cached_property
     def _frame(self) -> Floats:
-        """Return the rows u, the unit normal toward the source, and v, at pixel (0, 0)."""
+        """The rows u, the unit normal toward the source, and v, at pixel (0, 0)."""
         normal = np.cross(self.u, self.v)
         side = -1 if normal @ np.subtract(self.source_mm, self.origin_mm) < 0 else 1
         return np.array([self.u, side * normal / np.linalg.norm(normal), self.v])
 
     def _about_axis(self, points: Floats) -> Floats:
         """Return world points in `_frame`, from the point of the axis that is level with row 0."""
-        return (points - self.origin_mm) @ np.linalg.inv(self._frame()) - (0, self.radius_mm, 0)
+        return (points - self.origin_mm) @ np.linalg.inv(self._frame) - (0, self.radius_mm, 0)
 
-    def _tangent(self, column: float) -> ArrayLike:
-        if column and abs(np.dot(self.u, self.v)) > _UNIT_TOLERANCE:
-            raise ContractError("u is not square to v, so no cylindrical view starts at another column")
-        angle, (tangent, inward, _) = self._angle(column), self._frame()
+    def _tangent(self, column: float) -> Floats:
+        angle, (tangent, inward, _) = self._angle(column), self._frame
         return np.cos(angle) * tangent + np.sin(angle) * inward
+
+    def _resample(self, row: float, column: float, shape: tuple[int, ...], step: ArrayLike = 1) -> Self:
+        if column and abs(np.dot(self.u, self.v)) > _UNIT_TOLERANCE:
+            raise ContractError(
+                "u is not square to v, and a skewed cylindrical detector cannot be cropped or binned"
+            )
+        # A view that started with its back to the source would curve the other way.
+        self._require_facing(self._angle(column))
+        return super()._resample(row, column, shape, step)
 
 
 View = DetectorGeometry | ParallelGeometry | CylindricalGeometry
@@ -320,7 +385,3 @@ def as_views(name: str, views: View | Iterable[View]) -> tuple[View, ...]:
                 "views of one shape are needed"
             )
     return tuple(listed)
-
-
-def binned_view(view: View, factor: int) -> View:
-    return view.bin(factor)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -58,7 +57,7 @@ def _crop(volume: Volume, image: NDArray, view: View, poses: Floats) -> tuple[ND
         low, high = (first, last) if (last - first).min() >= 32 else (low, high)
     size = high - low
     factor = int(np.clip(round(size.max() / _PANEL_PIXELS), 1, max(size.min() // 12, 1)))
-    part = replace(view, origin_mm=tuple(view.pixel_centre(*low)), shape=tuple(size)).bin(factor)
+    part = view._resample(low[0], low[1], tuple(size)).bin(factor)
     rows, columns = part.shape
     blocks = image[low[0] : low[0] + rows * factor, low[1] : low[1] + columns * factor]
     return blocks.reshape(rows, factor, columns, factor).mean(axis=(1, 3)), part

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats
-from dpt.geometry import DetectorGeometry, View
-from dpt.geometry._placement import poses_for_views
+from dpt.geometry import View
+from dpt.geometry._placement import BOX_EDGES, poses_for_views, project_edges
 from dpt.geometry._views import views_of_any_shape
 from dpt.plot._axes import panels_for
 from dpt.volumes import GridSpec
@@ -23,8 +22,6 @@ if TYPE_CHECKING:
 _SOURCE, _DETECTOR, _VOLUME = "#d55e00", "#0072b2", "#009e73"
 _AXIS_NAMES = ("x (to the patient's left)", "y (to the back)", "z (to the head)")
 _PLANES = {"From the feet": (0, 1), "From the front": (0, 2), "From the left": (1, 2)}
-# Corners are joined when their numbers differ in one bit.
-_EDGES = np.array([pair for pair in combinations(range(8), 2) if (pair[0] ^ pair[1]).bit_count() == 1])
 
 
 def _join_segments(segments: Floats) -> Floats:
@@ -39,22 +36,22 @@ def _draw_world(axes: Axes, plane: tuple[int, int], views: Sequence[View], corne
 
     view = views[0]
     bottom, right = np.subtract(view.shape, 0.5)
-    outline = view.pixel_centre([-0.5, -0.5, bottom, bottom, -0.5], [-0.5, right, right, -0.5, -0.5])
-    if isinstance(view, DetectorGeometry):
-        starts, ends = np.broadcast_to(view.source_mm, outline.shape), outline
-        draw(np.array(view.source_mm), "*", _SOURCE, markersize=12, label="source")
-    else:
+    # The top and the bottom row may be arcs.
+    arc = np.linspace(-0.5, right, 33 if view.curvature else 2)
+    outline = view.pixel_centre([*np.repeat([-0.5, bottom], len(arc)), -0.5], [*arc, *arc[::-1], -0.5])
+    starts, rays = view.rays([-0.5, -0.5, bottom, bottom], [-0.5, right, right, -0.5])
+    if view.parallel:
         # A parallel ray has no ends.
         length = np.linalg.norm(np.ptp(outline if corners is None else np.vstack([outline, corners]), axis=0))
-        starts, ends = (
-            outline - length * np.array(view.direction),
-            outline + length * np.array(view.direction),
-        )
+        starts, ends = starts - length * rays, starts + length * rays
+    else:
+        ends = starts + rays
+        draw(starts[0], "*", _SOURCE, markersize=12, label="source")
     draw(_join_segments(np.stack([starts, ends], axis=1)), "-", _SOURCE, linewidth=0.6, label="edge rays")
     draw(outline.T, "-", _DETECTOR, linewidth=2, label="detector")
     draw(outline[0], "o", _DETECTOR, label="pixel (0, 0)")
     if corners is not None:
-        draw(_join_segments(corners[_EDGES]), "-", _VOLUME, label="volume")
+        draw(_join_segments(corners[BOX_EDGES]), "-", _VOLUME, label="volume")
     if len(views) > 1:
         draw(
             np.array([one.centre_mm for one in views]).T,
@@ -63,7 +60,7 @@ def _draw_world(axes: Axes, plane: tuple[int, int], views: Sequence[View], corne
             markersize=2,
             label="other views",
         )
-        sources = [one.source_mm for one in views if isinstance(one, DetectorGeometry)]
+        sources = [one._beam for one in views if not one.parallel]
         draw(np.reshape(sources, (-1, 3)).T, ".", _SOURCE, markersize=2)
     axes.set(xlabel=f"{_AXIS_NAMES[plane[0]]}, mm", ylabel=f"{_AXIS_NAMES[plane[1]]}, mm")
     if plane == (0, 1):
@@ -76,10 +73,7 @@ def _draw_detector(axes: Axes, view: View, corners: Floats | None) -> None:
     axes.plot(*frame.T, color=_DETECTOR, linewidth=2)
     axes.plot(0, 0, "o", color=_DETECTOR)
     if corners is not None:
-        # Many points to an edge, since those behind the source have no image.
-        shares = np.linspace(0, 1, 33)[:, None]
-        for first, last in corners[_EDGES]:
-            row, column = view.project(first + shares * (last - first)).T
+        for row, column in project_edges(view, corners).transpose(0, 2, 1):
             axes.plot(column, row, color=_VOLUME)
     axes.set(xlabel="column", ylabel="row")
     axes.invert_yaxis()

@@ -9,7 +9,7 @@ from support.registration import chest, error_mm, moved, two_views, xray
 import dpt
 from dpt._registration.anatomy import Anatomy
 from dpt._registration.targets import Target
-from dpt.geometry import ParallelGeometry, carm_view, se3_log
+from dpt.geometry import ParallelGeometry, carm_view, circular_views, se3_log
 from dpt.io import load_radiograph
 from dpt.volumes import GridSpec, Volume
 
@@ -191,3 +191,16 @@ def test_a_real_radius_has_one_pose_in_two_views_and_no_depth_in_one(data):
     assert first.trusted and second.trusted
     assert error_mm(bone, first.pose, second.pose) < 0.1
     assert "add a view" in dpt.register(bone, images[1], views[1], initial=first.pose, **LOCAL).reason
+
+
+def test_a_far_start_ends_at_the_truth_on_cylindrical_detectors():
+    distances = {"source_to_isocentre_mm": 570, "source_to_detector_mm": 1040, "detector_radius_mm": 1040}
+    views = circular_views(
+        [10, 85], shape=(96, 140), spacing_mm=(6, 6.5), isocentre_mm=chest().grid.centre_mm, **distances
+    )
+    truth = moved(chest(), (3, -2, 4), (25, -4, 6))
+    images = [xray(chest(), view, truth) for view in views]
+    result = dpt.register(
+        chest(), images, views, initial=truth @ moved(chest(), (20, -15, 20), (-40, 40, 30))
+    )
+    assert result.trusted and error_mm(chest(), result.pose, truth) < 0.5

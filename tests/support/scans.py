@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.io
 
-from dpt.geometry import DetectorGeometry, circular_views
+from dpt.geometry import DetectorGeometry, circular_views, pack_views, unpack_views
 from dpt.io import load_scan
 from dpt.volumes import GridSpec
 
@@ -26,10 +26,9 @@ def ball_depths(views, centre, radius, mu=MU):
     """Return mu times each ray's chord through a ball."""
     images = []
     for view in views:
-        pixels = view.pixel_centre(*np.indices(view.shape))
-        rays = pixels - view.source_mm if isinstance(view, DetectorGeometry) else np.array(view.direction)
+        starts, rays = view.rays(*np.indices(view.shape))
         rays = rays / np.linalg.norm(rays, axis=-1, keepdims=True)
-        missed_by = np.sum(np.cross(pixels - centre, rays) ** 2, axis=-1)
+        missed_by = np.sum(np.cross(starts - centre, rays) ** 2, axis=-1)
         images.append(2 * mu * np.sqrt(np.maximum(radius**2 - missed_by, 0)))
     return np.array(images, np.float32)
 
@@ -38,10 +37,9 @@ def moved_views(views, rotation, shift=(0, 0, 0)):
     """Return the views after a rigid motion of the world."""
     moved = []
     for view in views:
-        is_cone = isinstance(view, DetectorGeometry)
-        beam = rotation @ view.source_mm + shift if is_cone else rotation @ view.direction
-        placed = (rotation @ view.origin_mm + shift, rotation @ view.u, rotation @ view.v)
-        moved.append(type(view)(beam, *placed, view.spacing_mm, view.shape))
+        numbers = pack_views(view).reshape(4, 3) @ np.transpose(rotation)
+        numbers[1 if view.parallel else 0 : 2] += shift
+        moved += unpack_views(numbers.ravel(), view)
     return moved
 
 
@@ -88,10 +86,9 @@ def rod_depths(views, centre, radius, mu=MU):
     """Return mu times each ray's chord through an endless rod along z."""
     images = []
     for view in views:
-        pixels = view.pixel_centre(*np.indices(view.shape))
-        rays = pixels - view.source_mm if isinstance(view, DetectorGeometry) else np.array(view.direction)
+        starts, rays = view.rays(*np.indices(view.shape))
         level = np.linalg.norm(rays[..., :2], axis=-1)
-        missed_by = np.cross(pixels - (*centre, 0), rays)[..., 2] / level
+        missed_by = np.cross(starts - (*centre, 0), rays)[..., 2] / level
         chords = 2 * np.sqrt(np.maximum(radius**2 - missed_by**2, 0))
         images.append(mu * chords * np.linalg.norm(rays, axis=-1) / level)
     return np.array(images, np.float32)

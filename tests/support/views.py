@@ -6,7 +6,7 @@ from pydicom import Dataset
 from pydicom.uid import XRayAngiographicImageStorage
 from scipy.spatial.transform import Rotation
 
-from dpt.geometry import DetectorGeometry, ParallelGeometry
+from dpt.geometry import CylindricalGeometry, DetectorGeometry, ParallelGeometry
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -23,13 +23,21 @@ def random_view(seed, *, parallel=False, skew=False, shape=(5, 8)):
     return DetectorGeometry(rng.uniform(-40, 40, 3) - 700 * beam, origin, u, v, pitch, shape)
 
 
+def random_cylinder(seed, *, shape=(5, 8)):
+    """`random_view` curved by up to half a radian, with its source off the axis or even outside."""
+    flat, rng = random_view(seed, shape=shape), np.random.default_rng([seed, 1])
+    radius = rng.choice([250, 900, 2000])
+    pitch = (rng.uniform(0.1, 0.5) * radius / shape[1], flat.spacing_mm[1])
+    return CylindricalGeometry(flat.source_mm, flat.origin_mm, flat.u, flat.v, pitch, shape, radius)
+
+
 def assert_same_rays(found, expected, tolerance_mm=1e-7):
     assert len(found) == len(expected)
     for one, other in zip(found, expected, strict=True):
         assert type(one) is type(other) and one.shape == other.shape
         pixels = np.indices((2, 2)) * np.reshape(one.shape, (2, 1, 1))
         gaps = one.pixel_centre(*pixels) - other.pixel_centre(*pixels)
-        if isinstance(one, ParallelGeometry):
+        if one.parallel:
             gaps = [*np.cross(gaps, one.direction).ravel(), *np.cross(one.direction, other.direction)]
         else:
             gaps = [*gaps.ravel(), *np.subtract(one.source_mm, other.source_mm)]

@@ -14,7 +14,7 @@ from pydicom.valuerep import format_number_as_ds
 
 from dpt._version import __version__
 from dpt.contracts import ContractError
-from dpt.geometry import DetectorGeometry, View
+from dpt.geometry import View
 from dpt.geometry._steps import facing
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
 from dpt.io._common.geometry_options import GeometryOptions
@@ -37,17 +37,17 @@ def _format_decimals(*numbers: float) -> list[str]:
 def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
     """Set the standard tags for other programs. Angles are set only if they give the views back."""
     first = views[0]
-    dataset.PatientOrientation = [spell_direction(first.u), spell_direction(first.v)]
+    dataset.PatientOrientation = [spell_direction(first._across), spell_direction(first.v)]
     if not all(np.allclose(view.spacing_mm, first.spacing_mm) for view in views):
         return
     dataset.ImagerPixelSpacing = _format_decimals(*first.spacing_mm[::-1])
-    cones = [view for view in views if isinstance(view, DetectorGeometry)]
-    sources = np.array([view.source_mm for view in cones])
-    try:
-        beams = np.array([facing(view) for view in cones])
-    except ContractError:
+    # The tags that follow describe a cone beam and a flat detector.
+    if any(view.parallel or view.curvature for view in views):
         return
-    if len(cones) < len(views):
+    sources = np.array([view._beam for view in views])
+    try:
+        beams = np.array([facing(view) for view in views])
+    except ContractError:
         return
     far = beams[0] @ (first.centre_mm - sources[0])
     dataset.DistanceSourceToDetector = _format_decimals(far)
