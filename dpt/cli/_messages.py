@@ -17,6 +17,7 @@ RENAMED = {
     "axis_roll_deg": "axis_roll",
     "binning": "bin",
     "detector_origin_mm": "detector_origin",
+    "detector_radius_mm": "detector_radius",
     "in_front_mm": "in_front",
     "scan_angles_deg": "scan_angles",
     "shape": "detector_size",

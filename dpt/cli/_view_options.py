@@ -138,6 +138,12 @@ def add_scan_layout_options(parser: argparse.ArgumentParser) -> None:
         help="in degrees; with --pixel-size and the distances, a circular scan without a geometry file",
     )
     group.add_argument(
+        "--detector-radius",
+        type=float,
+        metavar="MM",
+        help="for a cylindrical detector; the distance from the source, if it is centred there",
+    )
+    group.add_argument(
         "--axis",
         choices=("vertical", "horizontal"),
         default="vertical",
@@ -248,7 +254,6 @@ def scan_from(arguments: argparse.Namespace, path: str) -> OpenScan:
     """Open a scan as the flags say."""
     from dpt.io import open_scan
 
-    layout = ("scan_angles_deg", "axis", "axis_offset_pixels", "axis_roll_deg", "binning", "every")
-    return open_scan(
-        path, **_keywords(arguments, "geometry", "source_to_isocentre_mm", "pixels", "flat", "dark", *layout)
-    )
+    circle = ("scan_angles_deg", "detector_radius_mm", "source_to_isocentre_mm")
+    layout = ("axis", "axis_offset_pixels", "axis_roll_deg", "binning", "every")
+    return open_scan(path, **_keywords(arguments, "geometry", "pixels", "flat", "dark", *circle, *layout))

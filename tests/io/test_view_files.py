@@ -56,7 +56,7 @@ def test_the_first_version_of_the_json_still_opens():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "upgrade dpt"),
+        ({"version": 3}, "upgrade dpt"),
         ({"format": "dpt-pose"}, "dpt-views"),
         ({"views": []}, "0 views"),
         ({"views": [{"beam": "cone"}]}, "view 0 lacks source_mm"),
@@ -91,7 +91,11 @@ def test_rtk_turns_about_y_and_counts_pixels_from_the_images_origin(load):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("<Projection>", "<RadiusCylindricalDetector>9</RadiusCylindricalDetector><Projection>", "RadiusCyl"),
+        (
+            "<Projection>",
+            "<RadiusCylindricalDetector>-9</RadiusCylindricalDetector><Projection>",
+            "RadiusCyl",
+        ),
         (">90<", ">91<", "Matrix of projection 0 disagrees"),
         (">90<", ">nan<", "GantryAngle of projection 0"),
         ('"3"', '"4"', "version '4'"),

@@ -8,19 +8,22 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from dpt.contracts import ContractError
-from dpt.geometry import DetectorGeometry, ParallelGeometry, View
+from dpt.geometry import CylindricalGeometry, DetectorGeometry, ParallelGeometry, View
 from dpt.io._common.reading import PathLike, suffix
 from dpt.io._common.shapes import check_view_count
 
-_VERSION = 1
+# Version 2 of these two records added cylindrical detectors.
+_NEWEST_VERSIONS = {"views": 2, "radiograph": 2}
 _COMMENT_LINE = re.compile(r"^[ \t]*(#|//).*", re.MULTILINE)
 _BEAMS: dict[str, type[View]] = {"cone": DetectorGeometry, "parallel": ParallelGeometry}
 
 
 def record_text(kind: str, **content: Any) -> str:
     """Return a record as ASCII, with one line for each item of a list."""
+    # The oldest version that holds the content is written, so that older releases read all that they can.
+    version = 2 if any("radius_mm" in view for view in content.get("views") or ()) else 1
     entries = []
-    for key, value in {"format": f"dpt-{kind}", "version": _VERSION, **content}.items():
+    for key, value in {"format": f"dpt-{kind}", "version": version, **content}.items():
         if isinstance(value, list):
             items = ",\n".join(f"    {json.dumps(item, allow_nan=False)}" for item in value)
             entries.append(f'  "{key}": [\n{items}\n  ]')
@@ -58,13 +61,13 @@ def parse_record(text: str, kind: str) -> dict[str, Any]:
     version = record.get("version")
     if type(version) is not int or version < 1:
         raise ContractError(f'its "version" is {reprlib.repr(version)}; a whole number from 1 is needed')
-    if version > _VERSION:
-        raise ContractError(f"it is version {version}, but this dpt reads up to {_VERSION}; upgrade dpt")
+    if version > (newest := _NEWEST_VERSIONS.get(kind, 1)):
+        raise ContractError(f"it is version {version}, but this dpt reads up to {newest}; upgrade dpt")
     return record
 
 
 def view_records(views: Sequence[View]) -> list[dict[str, Any]]:
-    return [{"beam": "cone" if isinstance(v, DetectorGeometry) else "parallel", **asdict(v)} for v in views]
+    return [{"beam": "parallel" if view.parallel else "cone", **asdict(view)} for view in views]
 
 
 def views_from_records(records: object) -> tuple[View, ...]:
@@ -76,6 +79,11 @@ def views_from_records(records: object) -> tuple[View, ...]:
         kind = _BEAMS.get(str(record.get("beam"))) if isinstance(record, dict) else None
         if kind is None:
             raise ContractError(f'view {index} needs a "beam" of "cone" or "parallel"')
+        # Other keys are ignored, but a misspelt radius must not leave the detector flat.
+        if any("radius" in key.lower() and value for key, value in record.items()):
+            if kind.parallel:
+                raise ContractError(f'view {index} has a radius, which needs a "beam" of "cone"')
+            kind = CylindricalGeometry
         names = [field.name for field in fields(kind)]
         if missing := [name for name in names if name not in record]:
             raise ContractError(f"view {index} lacks {', '.join(missing)}")

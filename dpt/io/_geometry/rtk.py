@@ -13,7 +13,7 @@ from defusedxml import DefusedXmlException, ElementTree
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, ParallelGeometry, View
-from dpt.geometry._steps import all_parallel
+from dpt.geometry._steps import all_parallel, bend_detector, facing
 from dpt.io._common.geometry_options import GeometryOptions, check_options
 from dpt.io._common.number_tables import number
 from dpt.io._common.shapes import check_view_count
@@ -61,8 +61,6 @@ def _read_parameters(parent: Element, where: str) -> dict[str, float]:
             raise ContractError(
                 f"it has <{element.tag}>{where}, which RTK does not know; <{meant[0]}> is needed"
             )
-    if values.get(_RADIUS):
-        raise ContractError(f"{_RADIUS} is {values[_RADIUS]:g}; curved detectors are not supported")
     return values
 
 
@@ -99,6 +97,14 @@ def _read_projections(root: Element, notices: list[str]) -> list[dict[str, float
     return projections
 
 
+def _read_radius(root: Element) -> float:
+    """Return the detector's radius, or 0 if it is flat. RTK keeps one per scan, wherever it stands."""
+    radii = {number(element.text or "", _RADIUS) for element in root.iter(_RADIUS)}
+    if len(radii) > 1:
+        raise ContractError(f"{_RADIUS} is both {min(radii):g} and {max(radii):g}; one value is needed")
+    return radii.pop() if radii else 0.0
+
+
 def _parse(text: str) -> Element:
     try:
         root = ElementTree.fromstring(text.lstrip())
@@ -113,7 +119,8 @@ def _parse(text: str) -> Element:
 
 def read_rtk(text: str, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
     notices = options.unused("spacing_mm", "detector_origin_mm")
-    projections = _read_projections(_parse(text), notices)
+    root = _parse(text)
+    projections, radius = _read_projections(root, notices), _read_radius(root)
     shape, pitch, first_pixel = options.shape, options.spacing_mm, options.detector_origin_mm
     if comment := _DETECTOR_PATTERN.search(text):
         saved = check_options(
@@ -138,36 +145,65 @@ def read_rtk(text: str, options: GeometryOptions) -> tuple[tuple[View, ...], lis
         axes, source = _axes(values), np.array([values[name] for name in _SOURCE])
         across, down = np.add([values[name] for name in _OFFSETS], first_pixel)
         u, v, back = axes.T
+        if radius and radius * values[_DISTANCE] <= 0:
+            raise ContractError(
+                f"{_RADIUS} is {radius:g} and {_DISTANCE} is {values[_DISTANCE]:g}; a cylindrical detector "
+                "must curve toward a source, so both need the same sign"
+            )
         if values[_DISTANCE]:
-            origin = axes @ (across, down, source[2] - values[_DISTANCE])
-            views.append(DetectorGeometry(axes @ source, origin, u, v, pitch, shape))
+            plane = source[2] - values[_DISTANCE]
+            flat = DetectorGeometry(axes @ source, axes @ (across, down, plane), u, v, pitch, shape)
+            # RTK's cylinder touches the plane on the line through the isocentre, whatever the offsets are.
+            views.append(bend_detector(flat, plane * back, abs(radius)) if radius else flat)
         else:
             views.append(ParallelGeometry(-back, axes @ (across, down, 0), u, v, pitch, shape))
     return tuple(views), notices
 
 
+def _unroll(view: View) -> tuple[View, float]:
+    """Return the flat view and the signed radius from which RTK would make a cylindrical view."""
+    radius, outward = 1 / view.curvature, facing(view)
+    centre = view.centre_mm - radius * outward
+    # The apex is on the line from the origin through the cylinder's axis, on the detector's side.
+    sideways, forward = centre @ view._across, centre @ outward
+    turn = (
+        np.arctan2(sideways * np.copysign(1, forward), abs(forward))
+        if np.hypot(sideways, forward) > 1e-9 * radius
+        else 0.0
+    )
+    apex_column = (view.shape[1] - 1) / 2 + float(turn) * radius / view.spacing_mm[0]
+    u = view._tangent(apex_column)
+    origin = view.pixel_centre(0, apex_column) - apex_column * view.spacing_mm[0] * u
+    flat = DetectorGeometry(view._beam, origin, u, view.v, view.spacing_mm, view.shape)
+    return flat, float(np.copysign(radius, -np.cross(view._across, view.v) @ outward))
+
+
 def _parameters_from_view(view: View) -> dict[str, float]:
     if abs(np.dot(view.u, view.v)) > 1e-6:
         raise ContractError("views holds a skewed detector, which RTK cannot describe; save as .json")
+    view, radius = _unroll(view) if view.curvature else (view, 0.0)
     axes = np.column_stack([view.u, view.v, np.cross(view.u, view.v)])
     # Each angle is taken from what the ones before leave over, so gimbal lock does no harm.
     gantry = np.degrees(np.arctan2(axes[0, 2], axes[2, 2]))
     rest = _rotation(1, gantry).T @ axes
     angles = (gantry, *np.degrees(np.arctan2(-rest[(1, 0), (2, 1)], rest[(2, 0), (2, 0)])))
     middle = view.centre_mm @ axes
-    if isinstance(view, DetectorGeometry):
-        source = view.source_mm @ axes
+    if not view.parallel:
+        source = view._beam @ axes
         distance = source[2] - middle[2]
         if abs(distance) < 1e-9:
             raise ContractError("views holds a source in the detector's plane, which RTK cannot describe")
-    elif np.linalg.norm(np.cross(view.direction, axes[:, 2])) > 1e-6:
+        if radius * distance < 0:
+            raise ContractError(
+                "views holds a cylinder that RTK cannot place about its origin; save as .json"
+            )
+    elif np.linalg.norm(np.cross(view._beam, axes[:, 2])) > 1e-6:
         raise ContractError("views holds a slanted parallel beam, which RTK cannot describe; save as .json")
     else:
         # RTK's parallel rays are finite, and reach this far on each side of the origin.
         source, distance = np.array([0, 0, 1000 + 2 * np.linalg.norm(middle)]), 0.0
-    return dict(
-        zip(_PARAMETERS, map(float, (*np.mod(angles, 360), *source, *middle[:2], distance)), strict=False)
-    )
+    numbers = (*np.mod(angles, 360), *source, *middle[:2], distance, radius)
+    return dict(zip(_PARAMETERS, map(float, numbers), strict=True))
 
 
 def format_rtk(views: Sequence[View]) -> str:
@@ -175,9 +211,17 @@ def format_rtk(views: Sequence[View]) -> str:
     first = views[0]
     if any(v.shape != first.shape or not np.allclose(v.spacing_mm, first.spacing_mm, 1e-6, 0) for v in views):
         raise ContractError("views differ in shape or pitch, which RTK cannot describe; save as .json")
+    projections = [_parameters_from_view(view) for view in views]
+    radii = [values.pop(_RADIUS) for values in projections]
+    if not np.allclose(radii, radii[0], 1e-9, 0):
+        raise ContractError(
+            "views differ in curvature or mirroring, which RTK cannot describe; save as .json"
+        )
     lines = ['<?xml version="1.0"?>', "<!DOCTYPE RTKGEOMETRY>", f'<{_ROOT} version="3">']
     lines.append("  " + _DETECTOR.format(*first.shape, *first.spacing_mm))
-    for values in map(_parameters_from_view, views):
+    if radii[0]:
+        lines.append(f"  <{_RADIUS}>{radii[0]:.15g}</{_RADIUS}>")
+    for values in projections:
         lines.append("  <Projection>")
         lines += [f"    <{name}>{value!r}</{name}>" for name, value in values.items()]
         rows = ["      " + " ".join(map(repr, row)) for row in _matrix(values).tolist()]

@@ -111,6 +111,11 @@ def find_views(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tu
         raise ContractError(
             "its geometry already says how the images lie; leave `axis` out, or give `scan_angles_deg`"
         )
+    if request.detector_radius_mm and (scan.geometry is not None or not scan.is_circle):
+        raise ContractError(
+            "its geometry already gives the detector's shape; leave `detector_radius_mm` out, or give "
+            "`scan_angles_deg`"
+        )
     if len(views) != count:
         cause = scan.gap or f"the images run from {scan.files[0].name} to {scan.files[-1].name}"
         raise ContractError(

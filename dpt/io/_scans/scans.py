@@ -6,14 +6,14 @@ import hashlib
 import math
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import finite_number, finite_tuple, one_of, whole_number
+from dpt._arguments import finite_number, finite_tuple, one_of, positive_number, whole_number
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._common.geometry_options import check_options
@@ -118,12 +118,8 @@ def _choose_sample(stack: ImageStack) -> Indices:
 def _bin_view(view: View, binning: tuple[int, int]) -> View:
     """Bin as `view.bin` does, with a factor each for rows and columns, since a fan beam has only one row."""
     down, across = binning
-    return replace(
-        view,
-        origin_mm=tuple(view.pixel_centre((down - 1) / 2, (across - 1) / 2)),
-        spacing_mm=(view.spacing_mm[0] * across, view.spacing_mm[1] * down),
-        shape=(view.shape[0] // down, view.shape[1] // across),
-    )
+    shape = (view.shape[0] // down, view.shape[1] // across)
+    return view._resample((down - 1) / 2, (across - 1) / 2, shape, (across, down))
 
 
 def _fingerprint(scan: StoredScan, references: list[NDArray | None], *options: object) -> str:
@@ -142,6 +138,7 @@ def _open_scan(
     flat: ReferenceImages,
     dark: ReferenceImages,
     scan_angles_deg: ArrayLike | None,
+    detector_radius_mm: float | None,
     axis: str,
     axis_offset_pixels: float,
     axis_roll_deg: float,
@@ -160,6 +157,8 @@ def _open_scan(
         raise ContractError("`scan_angles_deg` and `geometry` both place the views; give one of them")
     if angles is not None and angles[1] == 0:
         raise ContractError("`scan_angles_deg` has a step of 0; give the first angle, and then the step")
+    if detector_radius_mm is not None:
+        detector_radius_mm = positive_number("`detector_radius_mm`", detector_radius_mm)
     source = existing_path(path)
     with ExitStack() as resources:
         request = ScanRequest(
@@ -167,6 +166,7 @@ def _open_scan(
             resources,
             geometry=None if geometry is None else existing_path(geometry),
             scan_angles_deg=angles,
+            detector_radius_mm=detector_radius_mm,
             horizontal=one_of("`axis`", axis, ("vertical", "horizontal")) == "horizontal",
             as_stored=pixels is not None,
             other_inputs=tuple(Path(given) for given in (flat, dark) if isinstance(given, str | os.PathLike)),
@@ -221,6 +221,7 @@ def open_scan(
     in_front_mm: ArrayLike | None = None,
     layout: str | None = None,
     scan_angles_deg: ArrayLike | None = None,
+    detector_radius_mm: float | None = None,
     axis: str = "vertical",
     axis_offset_pixels: float = 0.0,
     axis_roll_deg: float = 0.0,
@@ -250,6 +251,7 @@ def load_scan(
     in_front_mm: ArrayLike | None = None,
     layout: str | None = None,
     scan_angles_deg: ArrayLike | None = None,
+    detector_radius_mm: float | None = None,
     axis: str = "vertical",
     axis_offset_pixels: float = 0.0,
     axis_roll_deg: float = 0.0,
@@ -277,6 +279,7 @@ def load_scan(
         layout: As for `load_views`.
         scan_angles_deg: (first, step), in the sense of `circular_views`. With the pitch and the distances,
             it describes a circular scan without a geometry file. It also replaces a file's own angles.
+        detector_radius_mm: As for `circular_views`, where the scan or `scan_angles_deg` describes a circle.
         axis: "horizontal" if the rotation axis runs along the stored rows. The images are then transposed,
             and the arguments that follow speak of the transposed images.
         axis_offset_pixels: How many columns higher the axis is, in the middle row, than the geometry has

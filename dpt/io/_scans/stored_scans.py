@@ -30,6 +30,7 @@ class ScanRequest:
         resources: Closes what a reader leaves open, when the scan is closed.
         geometry: The caller's geometry file. The scan's own geometry is then not read.
         scan_angles_deg: (first, step), in place of the scan's own angles.
+        detector_radius_mm: That of a cylindrical detector, for views that are placed on a circle.
         horizontal: Whether the rotation axis runs along the rows of the stored images.
         as_stored: Whether the caller said what the values are.
         other_inputs: The files and folders that the caller named for other purposes than projections.
@@ -39,6 +40,7 @@ class ScanRequest:
     resources: ExitStack
     geometry: Path | None = None
     scan_angles_deg: tuple[float, ...] | None = None
+    detector_radius_mm: float | None = None
     horizontal: bool = False
     as_stored: bool = False
     other_inputs: tuple[Path, ...] = ()
@@ -112,6 +114,12 @@ def place_on_circle(
     if (near is None) != (far is None):
         missing = "source_to_isocentre_mm" if near is None else "source_to_detector_mm"
         raise MissingArgumentError(f"a cone beam needs both of its distances; give `{missing}`", [missing])
+    if near is None and request.detector_radius_mm:
+        raise MissingArgumentError(
+            "`detector_radius_mm` needs a cone beam; give `source_to_isocentre_mm` and "
+            "`source_to_detector_mm`",
+            ["source_to_isocentre_mm", "source_to_detector_mm"],
+        )
     order = slice(None, None, -1 if request.horizontal else 1)
     views = circular_views(
         angles,
@@ -120,6 +128,7 @@ def place_on_circle(
         source_to_isocentre_mm=near,
         source_to_detector_mm=far,
         parallel=near is None,
+        detector_radius_mm=request.detector_radius_mm,
     )
     if shifts is None and not any(mirrored):
         return views
@@ -135,8 +144,9 @@ def move_detector(view: View, new_axes: NDArray, shift_pixels: ArrayLike) -> Vie
 
     The rows of the 2x2 `new_axes` give the new `u` and `v` in terms of the old.
     """
-    middle = (np.array(view.shape[::-1]) - 1) / 2
-    axes = new_axes @ np.array([view.u, view.v])
+    middle = (np.array(view.shape) - 1) / 2
+    axes = new_axes @ np.array([view._across, view.v])
     axes /= np.linalg.norm(axes, axis=1, keepdims=True)
-    origin = view.pixel_centre(*middle[::-1]) + ((shift_pixels - middle) * view.spacing_mm) @ axes
-    return replace(view, origin_mm=origin, u=axes[0], v=axes[1])
+    centred = replace(view, origin_mm=tuple(view.centre_mm), u=axes[0], v=axes[1], shape=(1, 1))
+    row, column = np.flip(shift_pixels) - middle
+    return centred._resample(row, column, view.shape)
