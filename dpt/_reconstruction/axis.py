@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +12,7 @@ from scipy.ndimage import gaussian_filter1d
 from dpt._arguments import Floats
 from dpt._reconstruction.images import Images, check_images, split_views
 from dpt._reconstruction.orbit import Orbit, UnfitTrajectoryError, dots, fit_orbit
+from dpt._reconstruction.rebinning import flatten_views
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
@@ -33,7 +34,7 @@ class RotationAxis:
         column: Where the axis falls, counted from the centre of the first pixel. It is a row if the
             axis runs along the rows.
         shift_pixels: `column`, less where the given views had the axis.
-        views: The views, with each detector slid in its plane to agree.
+        views: The views, with each detector slid in its plane, or along its arc, to agree.
     """
 
     column: float
@@ -49,17 +50,27 @@ def _average_band(depths: Images, band: NDArray, transposed: bool) -> Floats:
     return np.concatenate([depths[views, *window].mean(len(window), dtype=np.float64) for views in blocks])
 
 
+def _locate_axis(views: Sequence[View], orbit: Orbit) -> Floats:
+    """Return the rows and the columns, (2, V), of the orbit's centre. Columns are counted along the orbit."""
+    if not views[0].curvature:
+        return np.array(orbit.detectors.image_of(orbit.centre)[:2])
+    places = np.transpose([view.project(orbit.centre) for view in views])
+    return places[::-1] if orbit.transposed else places
+
+
 class _Sinogram:
     """The rows in the plane of the orbit, (V, bands, columns), in order of angle."""
 
-    def __init__(self, depths: Images, orbit: Orbit) -> None:
-        detectors = orbit.detectors
-        if detectors.parallel:
-            parts = np.array_split(np.arange(detectors.rows), min(_PARALLEL_BANDS, detectors.rows))
+    def __init__(self, depths: Images, views: Sequence[View], orbit: Orbit) -> None:
+        order_of_axes = slice(None, None, -1 if orbit.transposed else 1)
+        rows, self.columns = views[0].shape[order_of_axes]
+        axis_rows, axis_columns = _locate_axis(views, orbit)
+        axis_rows = np.clip(axis_rows, 0, rows - 1)
+        if views[0].parallel:
+            parts = np.array_split(np.arange(rows), min(_PARALLEL_BANDS, rows))
             bands = [part[max(len(part) - _BAND_ROWS, 0) // 2 :][:_BAND_ROWS] for part in parts]
         else:
-            near = np.abs(np.arange(detectors.rows) - np.median(orbit.middle_row()))
-            bands = [np.flatnonzero(near <= max(1, detectors.rows / 100))]
+            bands = [np.flatnonzero(np.abs(np.arange(rows) - np.median(axis_rows)) <= max(1, rows / 100))]
         turned = orbit.angles % (2 * np.pi)
         angles, order = np.unique(turned.round(6), return_index=True)
         gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
@@ -69,19 +80,22 @@ class _Sinogram:
         lines = np.stack([_average_band(depths, band, orbit.transposed) for band in bands], 1)
         # Without smoothing, interpolation would favour half pixels, where it averages noise away.
         self._lines = gaussian_filter1d(lines[order], 1.5, mode="nearest")
-        self._orbit, self.columns = orbit, detectors.columns
-        self.given_column = float(np.median(detectors.image_of(orbit.centre)[1]))
-        self._axis_columns = detectors.image_of(orbit.centre)[1][order]
+        self.given_column, self._axis_columns = float(np.median(axis_columns)), axis_columns[order]
 
         # The fan coordinate of a point of the detector, by its distance in columns from the axis.
         self._distances = np.arange(-self.columns, self.columns + 1.0)
-        points = detectors.points(orbit.middle_row(), detectors.image_of(orbit.centre)[1])[0]
-        points = points + self._distances[:, None] * detectors.column_steps[0]
-        rays = points - (orbit.centre if detectors.parallel else detectors.beams[0])
-        self._fans = np.zeros(len(rays))
+        self._fans = np.zeros(len(self._distances))
         self._mirrored = -self._distances
-        if not detectors.parallel:
-            self._fans = np.arctan2(dots(rays, orbit.sideways[0]), dots(rays, orbit.inward[0]))
+        if not views[0].parallel:
+            _, rays = views[0].rays(*(axis_rows[0], axis_columns[0] + self._distances)[order_of_axes])
+            fans = np.unwrap(np.arctan2(dots(rays, orbit.sideways[0]), dots(rays, orbit.inward[0])))
+            fans -= 2 * np.pi * np.round(fans[self.columns] / (2 * np.pi))
+            # Beyond the detector, a cylinder may curl back into the fan.
+            slopes = np.gradient(fans)
+            onward = slopes * slopes[self.columns] > 0
+            turns_back = np.cumsum(~onward)
+            onward &= turns_back == turns_back[self.columns]
+            self._distances, self._fans = self._distances[onward], fans[onward]
             rising = np.argsort(self._fans)
             self._mirrored = np.interp(-self._fans, self._fans[rising], self._distances[rising])
 
@@ -136,8 +150,8 @@ def find_axis(depths: ArrayLike, views: Iterable[View]) -> RotationAxis:
     listed = as_views("views", views)
     images = check_images("depths", depths, listed)
     try:
-        orbit = fit_orbit(listed)
-        sinogram = _Sinogram(images, orbit)
+        orbit = fit_orbit(flatten_views(listed))
+        sinogram = _Sinogram(images, listed, orbit)
     except UnfitTrajectoryError as reason:
         raise ContractError(f"finding the axis needs a circular orbit, but {reason}") from None
 
@@ -156,8 +170,6 @@ def find_axis(depths: ArrayLike, views: Iterable[View]) -> RotationAxis:
             "the scan must cover half a turn, with the object in view"
         )
     shift = float(shifts[np.argmin(scores)])
-    slides = shift * orbit.detectors.column_steps
-    moved = (
-        replace(view, origin_mm=view.origin_mm - slide) for view, slide in zip(listed, slides, strict=True)
-    )
+    row, column = (-shift, 0.0) if orbit.transposed else (0.0, -shift)
+    moved = (view._resample(row, column, view.shape) for view in listed)
     return RotationAxis(sinogram.given_column + shift, shift, tuple(moved))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -18,10 +17,12 @@ from dpt._reconstruction.orbit import (
     dots,
     fit_orbit,
     normalise,
-    span_with_chords,
 )
+from dpt._reconstruction.rebinning import flatten_views
 from dpt.contracts import ContractError
-from dpt.geometry import DetectorGeometry, View
+from dpt.geometry import View
+from dpt.geometry._placement import project_box
+from dpt.geometry._steps import facing
 from dpt.geometry._views import as_views
 from dpt.volumes import GridSpec
 
@@ -74,7 +75,7 @@ def grid_for(
 
 def find_field(views: Sequence[View]) -> tuple[Floats, Floats, Floats, Floats]:
     """Return the field of view's axes (as columns), its bounds along them, and a pixel's size there."""
-    views = span_with_chords(views)
+    views = flatten_views(views)
     try:
         orbit = fit_orbit(views)
     except UnfitTrajectoryError:
@@ -136,7 +137,7 @@ def _any_field(detectors: Detectors) -> tuple[Floats, Floats, Floats, Floats]:
 def require_overlap(grid: GridSpec, views: Sequence[View]) -> None:
     """Refuse a grid that lies to one side of every view's beam, which would give a volume of zeros."""
     for view in views:
-        images = view.project(grid.corners_mm)
+        images = project_box(view, grid.corners_mm)
         behind = np.isnan(images[:, 0])
         aside = (images < -0.5).all(axis=0) | (images > np.array(view.shape) - 0.5).all(axis=0)
         if not behind.all() and not aside.any():
@@ -151,17 +152,16 @@ def extend_rays(views: Sequence[View], grid: GridSpec, *, quietly: bool = False)
     A ray ends at its pixel, so a virtual detector, such as one at the rotation axis, would leave out what is
     behind it. A real detector that moves through a part of the grid leaves only air there.
     """
-    cones = {index: view for index, view in enumerate(views) if isinstance(view, DetectorGeometry)}
+    cones = {index: view for index, view in enumerate(views) if not view.parallel}
     if not cones:
         return views
-    detectors, corners = Detectors.of(list(cones.values())), grid.corners_mm
-    depths = detectors.matrices()[:, 2] @ np.vstack([corners.T, np.ones(8)])
+    normals, corners = np.array([facing(view) for view in cones.values()]), grid.corners_mm
+    depths = np.array([view._depth(corners) for view in cones.values()])
     if depths.max() <= 1:
         return views
-    normals = normalise(np.cross(detectors.column_steps, detectors.row_steps))
     if (
         np.abs(normals @ normals[0]).min() > 1 - 1e-9
-        and np.ptp(detectors.origins @ normals[0]) < min(grid.spacing_mm) / 100
+        and np.ptp([view.centre_mm @ normals[0] for view in cones.values()]) < min(grid.spacing_mm) / 100
     ):
         # A fixed detector may be real, with the object resting on it.
         behind = (depths.max() - 1) / np.ptp(depths[np.argmax(depths.max(axis=1))])
@@ -174,6 +174,5 @@ def extend_rays(views: Sequence[View], grid: GridSpec, *, quietly: bool = False)
         return views
     extended = list(views)
     for (index, view), scale in zip(cones.items(), np.maximum(depths.max(axis=1), 1), strict=True):
-        origin = view.source_mm + scale * np.subtract(view.origin_mm, view.source_mm)
-        extended[index] = replace(view, origin_mm=origin, spacing_mm=scale * np.array(view.spacing_mm))
+        extended[index] = view._magnify(scale)
     return extended

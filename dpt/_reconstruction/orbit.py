@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.geometry._steps import steps_of, view_from_steps
+from dpt.geometry._steps import steps_of
 
 # Wide enough for the sag of a real gantry or C-arm.
 _WOBBLE_OF_RADIUS = 0.01
@@ -29,19 +29,6 @@ def dots(first: Floats, second: Floats) -> Floats:
 
 def normalise(vectors: Floats) -> Floats:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
-
-
-def span_with_chords(views: Sequence[View]) -> list[View]:
-    """Return flat views with the same fields of view: a curved detector gives way to its chord."""
-
-    def span(view: View) -> View:
-        source, origin, _, row_step = steps_of(view)
-        last = max(view.shape[1] - 1, 1)
-        return view_from_steps(
-            source, origin, (view.pixel_centre(0, last) - origin) / last, row_step, view.shape
-        )
-
-    return [span(view) if view.curvature else view for view in views]
 
 
 @dataclass(frozen=True)

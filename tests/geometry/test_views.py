@@ -116,7 +116,7 @@ def test_a_helix_rises_evenly_about_its_isocentre():
 @pytest.mark.parametrize(
     ("angles", "options", "words"),
     [
-        (360, CONE, "one angle a view"),
+        (360, CONE, "one angle per view"),
         ([0], DETECTOR, "parallel=True"),
         ([0], {**CONE, "parallel": True}, "no source"),
         ([0], {**CONE, "source_to_detector_mm": 50}, "at least"),

@@ -21,7 +21,9 @@ from dpt._reconstruction.memory import Needs
 from dpt._reconstruction.method import Method, Problem, Report
 from dpt._reconstruction.orbit import UnfitTrajectoryError, fit_orbit, normalise
 from dpt._reconstruction.processes import ProcessGroup
+from dpt._reconstruction.rebinning import Rebinning
 from dpt._runtime.buffers import allocate, to_device
+from dpt._runtime.threads import get_num_threads
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.volumes import GridSpec
@@ -60,8 +62,13 @@ class Fdk(Method):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        grid = problem.grid
-        self._design = design = design_fdk(problem.views, grid, problem.options.filter)
+        grid, views = problem.grid, problem.views
+        self._depths, self._rebinning_bytes = problem.measured.depths, 0
+        if any(view.curvature for view in views):
+            rebinning = Rebinning(views)
+            views, self._depths = rebinning.views, rebinning.wrap(self._depths)
+            self._rebinning_bytes = get_num_threads() * rebinning.count_bytes()
+        self._design = design = design_fdk(views, grid, problem.options.filter)
         self._filter = choose_filter(problem.group.device)
         self._box = whole_box(grid.shape)
         pixels = math.prod(design.framed_shape(range(design.rows)))
@@ -91,7 +98,7 @@ class Fdk(Method):
     def needs(self, *, keeps_checkpoint: bool) -> Needs:
         voxels = math.prod(shape_of(self._box))
         filtering = self._filter.needs(self._design, self._find_band(), self._batch)
-        return Needs(4 * voxels + filtering.on_device, filtering.on_host, voxels)
+        return Needs(4 * voxels + filtering.on_device, filtering.on_host + self._rebinning_bytes, voxels)
 
     def run(self, report: Report, checkpoint: Checkpoint | None) -> NDArray:
         problem, group, design = self._problem, self._problem.group, self._design
@@ -118,7 +125,7 @@ class Fdk(Method):
             filtering = self._filter(design, band, min(self._batch, len(share)), group.device)
             for first in range(0, len(share), self._batch):
                 batch = share[first : first + self._batch]
-                images = filtering.apply(problem.measured.depths, batch)
+                images = filtering.apply(self._depths, batch)
                 projector.add(images, first, len(batch), out_volume=volume)
                 report(first + len(batch), len(share), None, fetch)
         group.all_reduce(volume)

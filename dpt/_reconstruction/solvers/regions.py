@@ -26,6 +26,7 @@ from dpt._reconstruction.solvers.surroundings import Surroundings, bin_scan
 from dpt._reconstruction.solvers.system import project_once
 from dpt._runtime.buffers import to_device
 from dpt.geometry import View
+from dpt.geometry._placement import project_box
 from dpt.volumes import GridSpec
 
 # A coarse grid draws an edge as a staircase, whose projections would streak the region. So it is blurred,
@@ -82,7 +83,7 @@ class CoarsePass:
 
 def _find_windows(views: list[View], grid: GridSpec) -> tuple[NDArray, NDArray, tuple[int, ...]]:
     """Return the views that see the grid, and windows of one shape on its shadows, by first (row, column)."""
-    shadows = np.array([view.project(grid.corners_mm) for view in views])
+    shadows = np.array([project_box(view, grid.corners_mm) for view in views])
     whole = np.array(views[0].shape)
     # A grid that reaches behind a source may cast its shadow anywhere.
     low = np.clip(np.floor(np.nan_to_num(shadows.min(axis=1), nan=0)), 0, whole).astype(int)

@@ -14,7 +14,8 @@ from dpt._arguments import Floats, ceil_div
 from dpt._reconstruction.field_of_view import extend_rays, find_field
 from dpt._reconstruction.images import Images, LazyImages
 from dpt._reconstruction.method import Problem
-from dpt._reconstruction.orbit import Detectors, UnfitTrajectoryError, normalise, span_with_chords
+from dpt._reconstruction.orbit import Detectors, UnfitTrajectoryError, normalise
+from dpt._reconstruction.rebinning import flatten_views
 from dpt._reconstruction.solvers.system import project_once
 from dpt.geometry import View
 from dpt.volumes import GridSpec
@@ -111,8 +112,9 @@ def survey(problem: Problem) -> Surroundings:
     grid, measured = problem.grid, problem.measured
     zero, size = np.zeros(3, np.int64), np.array(grid.shape)
     try:
-        detectors = Detectors.of(span_with_chords(problem.views))
-        axes, field_low, field_high, pixel_mm = find_field(problem.views)
+        flat = flatten_views(problem.views)
+        detectors = Detectors.of(flat)
+        axes, field_low, field_high, pixel_mm = find_field(flat)
     except UnfitTrajectoryError:
         return Surroundings.of_grid(problem)
     spreads, directions = np.linalg.eigh(
