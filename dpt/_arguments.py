@@ -23,15 +23,23 @@ def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
+def real_array(name: str, value: object, *, booleans: bool = False) -> NDArray:
+    """Return `value` as an array of its own integer or float type, or of `booleans` where they count."""
+    try:
+        array = np.asarray(value)
+    # torch raises RuntimeError for a tensor that requires a gradient.
+    except (TypeError, ValueError, RuntimeError) as error:
+        fault = f"is a {type(value).__name__} that NumPy cannot convert"
+        raise ContractError(f"{name} {fault}; an array of real numbers is needed") from error
+    if array.dtype.kind not in ("biuf" if booleans else "iuf"):
+        fault = f"has type {array.dtype}" if isinstance(value, np.ndarray) else f"is {reprlib.repr(value)}"
+        raise ContractError(f"{name} {fault}; real numbers are needed")
+    return array
+
+
 def finite_array(name: str, value: ArrayLike, *shapes: tuple[int, ...]) -> Floats:
     """Return `value` as an FP64 array of one of `shapes` (any shape when none is given)."""
-    try:
-        given = np.asarray(value)
-    except (TypeError, ValueError):
-        given = np.asarray(None)
-    if given.dtype.kind not in "iuf":
-        raise ContractError(f"{name} is {reprlib.repr(value)}; real numbers are needed")
-    array = given.astype(np.float64)
+    array = real_array(name, value).astype(np.float64)
     if shapes and array.shape not in shapes:
         needed = " or ".join(f"shape {shape}" if shape else "one number" for shape in shapes)
         raise ContractError(f"{name} has shape {array.shape}; {needed} is needed")

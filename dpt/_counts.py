@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import reprlib
 import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import positive_number
+from dpt._arguments import positive_number, real_array
 from dpt.contracts import ContractError
 
 # A block this long stays in the cache through all the steps, and bounds the scratch memory.
@@ -27,10 +26,7 @@ def default_floor(open_beam: ArrayLike) -> NDArray[np.float32]:
 def _real_array(name: str, values: ArrayLike) -> NDArray:
     if np.ma.is_masked(values):
         raise ContractError(f"{name} has masked values; fill them first, as with numpy.ma.filled")
-    array = np.asarray(values)
-    if array.dtype.kind not in "iuf":
-        raise ContractError(f"{name} is {reprlib.repr(values)}; real numbers are needed")
-    return array
+    return real_array(name, values)
 
 
 def _check_finite(name: str, values: NDArray, first: int, shape: tuple[int, ...]) -> None:

@@ -18,6 +18,7 @@ from dpt._arguments import (
     one_of,
     positive_number,
     positive_tuple,
+    real_array,
     whole_number,
 )
 from dpt.contracts import ContractError
@@ -130,11 +131,9 @@ class Volume:
     notices: tuple[str, ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
-        values = np.asarray(self.values)
+        values = real_array("values", self.values, booleans=True)
         if not isinstance(self.grid, GridSpec):
             raise ContractError(f"grid is a {type(self.grid).__name__}; a GridSpec is needed")
-        if values.dtype.kind not in "biuf":
-            raise ContractError(f"values has type {values.dtype}; real numbers are needed")
         if values.shape != self.grid.shape:
             raise ContractError(f"values has shape {values.shape}; the grid needs {self.grid.shape}")
         one_of("units", self.units, _UNITS)

@@ -1,13 +1,13 @@
 """Stacks of images that are in memory, or are read on demand by views, rows and columns."""
 
 import mmap
-import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dpt._arguments import real_array
 from dpt.contracts import ContractError
 from dpt.geometry import View
 
@@ -59,13 +59,7 @@ def check_real(name: str, values: ArrayLike | None) -> NDArray:
             f"{name} has masked values, which cannot be left out; fill them first, from their neighbours or "
             "with numpy.ma.filled"
         )
-    try:
-        array = np.asarray(values)
-    except (TypeError, ValueError):
-        array = np.asarray(None)
-    if array.dtype.kind not in "iuf":
-        raise ContractError(f"{name} is {reprlib.repr(values)}; an array of real numbers is needed")
-    return array
+    return real_array(name, values)
 
 
 def _check_finite(name: str, block: NDArray, views: range, rows: range, columns: range) -> None:

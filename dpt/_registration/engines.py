@@ -14,6 +14,7 @@ from dpt._runtime.buffers import allocate, to_device
 from dpt._runtime.host_results import as_floats
 from dpt._runtime.launcher import Launcher
 from dpt.backends import Backend
+from dpt.backends._names import by_backend
 from dpt.kernels import patches, shifts
 from dpt.kernels.patch_constants import BLOCK, SUMS
 from dpt.kernels.stripes import stripe_total_kernel
@@ -112,9 +113,4 @@ class SimdEngine(KernelEngine):
         self._run.workers(patches.simd_patch_sums, out_sums.size // SUMS, *images, *numbers, out_sums)
 
 
-ENGINES: dict[Backend, type[Engine]] = {
-    Backend.REFERENCE: ReferenceEngine,
-    Backend.CUDA: ThreadEngine,
-    Backend.PORTABLE: ThreadEngine,
-    Backend.SIMD: SimdEngine,
-}
+ENGINES: dict[Backend, type[Engine]] = by_backend(ReferenceEngine, ThreadEngine, SimdEngine)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from dpt._arguments import Floats
+from dpt._arguments import Floats, real_array
 from dpt._reference.registration import edge_weights, edges
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -98,8 +98,7 @@ def _split_by_view(name: str, given: object, views: Sequence[View]) -> list[NDAr
             f"{name} has {len(arrays)} images but there are {len(views)} views; one per view is needed"
         )
     for index, (array, view) in enumerate(zip(arrays, views, strict=True)):
-        if array.dtype.kind not in "biuf":
-            raise ContractError(f"{name}[{index}] has type {array.dtype}; real numbers are needed")
+        real_array(f"{name}[{index}]", array, booleans=True)
         if array.shape != view.shape:
             raise ContractError(f"{name}[{index}] has shape {array.shape}; its view needs {view.shape}")
     return arrays

@@ -14,6 +14,7 @@ from dpt._arguments import ceil_div
 from dpt._runtime.buffers import to_device
 from dpt._runtime.launcher import Launcher
 from dpt.backends import Backend
+from dpt.backends._names import by_backend
 from dpt.kernels.densities import VOXELS_PER_JOB, VoxelMap, convert_kernel, simd_convert_kernel
 
 
@@ -63,12 +64,9 @@ def _convert_in_numpy(
         out.numpy()[:] = mapping.of_tent * tent + mapping.of_rest * (ramp - tent)
 
 
-_CONVERTERS: dict[Backend, Callable[..., None]] = {
-    Backend.REFERENCE: _convert_in_numpy,
-    Backend.CUDA: _convert_in_threads,
-    Backend.PORTABLE: _convert_in_threads,
-    Backend.SIMD: _convert_in_vectors,
-}
+_CONVERTERS: dict[Backend, Callable[..., None]] = by_backend(
+    _convert_in_numpy, _convert_in_threads, _convert_in_vectors
+)
 
 
 class StoredVolume:

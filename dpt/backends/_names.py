@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TypeVar
+
+_Implementation = TypeVar("_Implementation")
 
 
 class Backend(StrEnum):
@@ -95,6 +98,18 @@ BOTH_PRECISIONS = (Precision.FLOAT32, Precision.FLOAT64)
 BUILT_IN = (Backend.REFERENCE, Backend.CUDA, Backend.PORTABLE, Backend.SIMD)
 # The reference is never offered: it runs only when it is asked for by name.
 FASTEST_FIRST = (Backend.CUDA, Backend.SIMD, Backend.PORTABLE)
+
+
+def by_backend(
+    reference: _Implementation, threads: _Implementation, simd: _Implementation
+) -> dict[Backend, _Implementation]:
+    """Return an operator's implementation for each back end. `threads` launches plain Warp kernels."""
+    return {
+        Backend.REFERENCE: reference,
+        Backend.CUDA: threads,
+        Backend.PORTABLE: threads,
+        Backend.SIMD: simd,
+    }
 
 
 def served_by(

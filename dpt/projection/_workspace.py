@@ -11,6 +11,7 @@ from dpt._runtime.buffers import STORAGE, Buffer, flat
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Choice, Formula
+from dpt.backends._names import by_backend
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -25,12 +26,7 @@ from dpt.projection._spec import ProjectionSpec
 from dpt.projection._thread_engine import ThreadEngine
 from dpt.volumes import GridSpec
 
-_ENGINES: dict[Backend, type[Engine]] = {
-    Backend.REFERENCE: ReferenceEngine,
-    Backend.CUDA: ThreadEngine,
-    Backend.PORTABLE: ThreadEngine,
-    Backend.SIMD: SimdEngine,
-}
+_ENGINES: dict[Backend, type[Engine]] = by_backend(ReferenceEngine, ThreadEngine, SimdEngine)
 _MESSAGES = {
     DEPTH_FAULT: "an optical depth is not finite",
     POSE_FAULT: "a pose derivative, or one for a view or a ray, is not finite",

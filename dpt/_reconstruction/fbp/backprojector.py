@@ -14,6 +14,7 @@ from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.launcher import Launcher
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Formula, Precision
+from dpt.backends._names import by_backend
 from dpt.backends._table import choose
 from dpt.kernels.backprojection import (
     BLOCK_THREADS,
@@ -109,12 +110,9 @@ class _SimdEngine:
         )
 
 
-_ENGINES: dict[Backend, type[_ReferenceEngine | _ThreadEngine | _SimdEngine]] = {
-    Backend.REFERENCE: _ReferenceEngine,
-    Backend.CUDA: _ThreadEngine,
-    Backend.PORTABLE: _ThreadEngine,
-    Backend.SIMD: _SimdEngine,
-}
+_ENGINES: dict[Backend, type[_ReferenceEngine | _ThreadEngine | _SimdEngine]] = by_backend(
+    _ReferenceEngine, _ThreadEngine, _SimdEngine
+)
 
 
 class Backprojector(Workspace):

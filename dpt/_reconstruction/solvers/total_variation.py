@@ -11,6 +11,7 @@ from dpt._reference import total_variation as reference
 from dpt._runtime.launcher import Launcher
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Formula, Precision
+from dpt.backends._names import by_backend
 from dpt.backends._table import choose
 from dpt.kernels.total_variation import Fields, dual_kernel, primal_kernel, simd_half_step_kernel
 from dpt.volumes import GridSpec
@@ -52,12 +53,7 @@ def _descend_with_numpy(run: Launcher, fields: Any, rounds: int) -> None:
         array.numpy()[:] = result.ravel()
 
 
-_IMPLEMENTATIONS = {
-    Backend.REFERENCE: _descend_with_numpy,
-    Backend.CUDA: _descend_with_threads,
-    Backend.PORTABLE: _descend_with_threads,
-    Backend.SIMD: _descend_with_simd,
-}
+_IMPLEMENTATIONS = by_backend(_descend_with_numpy, _descend_with_threads, _descend_with_simd)
 
 
 class TotalVariation(Workspace):
