@@ -35,4 +35,4 @@ def square_adder(stored: type) -> wp.Function:
 
 @wp.func_native('asm volatile("" : "+r"(index)); return index;')
 def conceal(index: int) -> int:
-    """Return `index`, in a way that keeps the compiler from reusing what it read there before."""
+    """Return `index`, with its value hidden from the compiler, which then neither reuses nor unrolls."""

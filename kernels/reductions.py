@@ -2,7 +2,7 @@
 
 import warp as wp
 
-from dpt.kernels.indexing import Twelve
+from dpt.kernels.indexing import Twelve, conceal
 
 wp.set_module_options({"enable_backward": False})
 
@@ -13,8 +13,13 @@ GROUP = 128
 @wp.func
 def add_block_sum(own: Twelve, block: int, lane: int, fresh: bool, out_rows: wp.array2d[wp.float64]) -> None:
     """Add to the block's row, or replace it if it is `fresh`. Every lane of the block must call this."""
-    for k in range(12):
-        total = wp.tile_sum(wp.tile(own[k]))
+    # Twelve unrolled reductions take seconds to compile. The values move up in turn, since an index that is
+    # not constant would put them in CUDA's local memory.
+    rest = own
+    for k in range(conceal(12)):
+        total = wp.tile_sum(wp.tile(rest[0]))
+        for i in range(11):
+            rest[i] = rest[i + 1]
         value = wp.tile_extract(total, 0)
         if lane == 0:
             if not fresh:

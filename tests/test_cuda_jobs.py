@@ -90,7 +90,9 @@ def test_the_commands(driver, tmp_path, monkeypatch, capsys):
     for name, view in zip("ab", views, strict=True):
         save_views(view, f"{name}.json")
         run("render", "ct.nrrd", "--geometry", f"{name}.json", "--pose", "truth.json", "-o", f"{name}.tif")
-        assert_close(load_radiograph(f"{name}.tif").depths, dpt.render(ct, view, truth, device="cpu"), 1e-4)
+        assert_close(
+            load_radiograph(f"{name}.tif").depths[0], dpt.render(ct, view, truth, device="cpu"), 1e-4
+        )
     run("register", "ct.nrrd", "a.tif", "b.tif", "-o", "found")
     assert error_mm(ct, load_pose("found/pose.json"), truth) < 0.5
 

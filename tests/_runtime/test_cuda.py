@@ -75,7 +75,9 @@ def test_threads_on_their_own_streams_never_cross(driver):
                 projection_vjp(
                     None, buffers.pose, adj_L=seeds, workspace=workspace, out_mu=gradient, validate=validate
                 )
-            if wp.get_stream("cuda") is not current or not np.allclose(gradient.numpy(), expected, atol=1e-4):
+            if wp.get_stream("cuda") is not current or not np.allclose(
+                workspace._run.download(gradient), expected, atol=1e-4
+            ):
                 wrong.append(workspace)
         finished.append(workspace)
 
