@@ -43,6 +43,7 @@ class Formula(StrEnum):
     SPECTRAL = "spectral"
     SPECTRAL_VJP = "spectral_vjp"
     FDK_BACKPROJECTION = "fdk_backprojection"
+    FDK_BACKPROJECTION_VJP = "fdk_backprojection_vjp"
     TV_STEP = "tv_step"
     H0_EDGES = "h0_edges"
     GRID_H0_PAIRS = "grid_h0_pairs"

@@ -1,6 +1,6 @@
 """The rows of the table, a module for each family of formulas."""
 
-from dpt.backends._declared import persistence, physics, projection, reconstruction, registration
+from dpt.backends._declared import persistence, physics, projection, reconstruction, registration, splatting
 from dpt.backends._names import Declaration, Formula
 
 ROWS: dict[Formula, Declaration] = {
@@ -8,5 +8,6 @@ ROWS: dict[Formula, Declaration] = {
     **physics.ROWS,
     **registration.ROWS,
     **reconstruction.ROWS,
+    **splatting.ROWS,
     **persistence.ROWS,
 }
