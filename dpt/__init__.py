@@ -10,6 +10,7 @@ from dpt._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dpt._counts import counts_to_depths
+    from dpt._linear_operator import linear_operator
     from dpt._reconstruction.axis import RotationAxis, find_axis
     from dpt._reconstruction.field_of_view import grid_for
     from dpt._reconstruction.job import Progress, reconstruct
@@ -34,6 +35,7 @@ __all__ = [
     "find_axis",
     "get_num_threads",
     "grid_for",
+    "linear_operator",
     "load_volume",
     "reconstruct",
     "reconstruct_to_file",
@@ -56,6 +58,7 @@ _HOMES = {
     "find_axis": "dpt._reconstruction.axis",
     "get_num_threads": "dpt._runtime.threads",
     "grid_for": "dpt._reconstruction.field_of_view",
+    "linear_operator": "dpt._linear_operator",
     "load_volume": "dpt.io._volumes.volume_files",
     "reconstruct": "dpt._reconstruction.job",
     "reconstruct_to_file": "dpt._reconstruction.to_file",

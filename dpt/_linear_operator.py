@@ -1,0 +1,88 @@
+"""The projector as a SciPy linear operator."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import warp as wp
+from numpy.typing import ArrayLike, NDArray
+from scipy.sparse.linalg import LinearOperator
+
+from dpt._runtime.buffers import allocate, to_device
+from dpt._runtime.devices import DeviceLike
+from dpt.backends import Backend
+from dpt.contracts import ContractError
+from dpt.geometry import View, pack_pose
+from dpt.geometry._views import as_views
+from dpt.projection import ProjectionSpec, prepare_projection, project_optical_depth, projection_vjp
+from dpt.volumes import GridSpec
+
+
+def linear_operator(
+    grid: GridSpec,
+    views: View | Sequence[View],
+    *,
+    pose: ArrayLike | None = None,
+    integration: str = "joseph",
+    samples_per_ray: int = 500,
+    numerics: str = "fast",
+    device: DeviceLike = None,
+    backend: Backend | str | None = None,
+) -> LinearOperator:
+    """Return the projector as a `scipy.sparse.linalg.LinearOperator`, prepared once.
+
+    `A @ mu.ravel()` gives the depths (V, rows, columns), flattened, of attenuation (nz, ny, nx) in 1/mm.
+    `A.T` is its exact transpose. Values are stored in FP32, so tolerances below 1e-6 gain nothing; an FP64
+    vector comes back as FP64.
+
+    Args:
+        grid: Where the voxels are.
+        views: One view, or a sequence of views of one shape.
+        pose: A 4x4 matrix from the object frame to the world, or one per view. The default is the identity.
+        integration: "joseph", "cell_gauss" or "midpoint".
+        samples_per_ray: For the midpoint rule.
+        numerics: "fast" or "exact".
+        device: A Warp device or its name. The default is CUDA when present, else the CPU.
+        backend: The default is the fastest on that device.
+    """
+    listed = as_views("views", views)
+    packed = pack_pose(np.eye(4) if pose is None else pose)
+    if packed.shape not in ((12,), (len(listed), 12)):
+        needed = f"(4, 4) or ({len(listed)}, 4, 4)"
+        raise ContractError(f"pose has shape {(*packed.shape[:-1], 4, 4)}; {needed} is needed")
+    spec = ProjectionSpec(
+        samples_per_ray,
+        active_pose=False,
+        active_volume=True,
+        integration=integration,
+        numerics=numerics,
+        signed=True,
+    )
+    workspace = prepare_projection(grid, listed, spec, device=device, backend=backend)
+    poses = to_device(packed, workspace.device)
+    # A workspace serves one call at a time.
+    lock = threading.Lock()
+
+    def multiply(vector: NDArray, transposed: bool) -> NDArray:
+        if vector.dtype.kind not in "biuf":
+            raise ContractError(f"the vector has dtype {vector.dtype}; real numbers are needed")
+        given = to_device(np.asarray(vector, np.float32), workspace.device)
+        result = allocate(grid.voxels if transposed else workspace.rays, wp.float32, workspace.device)
+        with lock:
+            workspace._require_values("vector", given)
+            workspace.clear_status()
+            if transposed:
+                projection_vjp(None, poses, adj_L=given, workspace=workspace, out_mu=result, validate=False)
+            else:
+                project_optical_depth(given, poses, workspace=workspace, out_L=result, validate=False)
+            workspace.check_status()
+            return workspace._run.download(result).astype(np.result_type(vector, np.float32), copy=False)
+
+    return LinearOperator(
+        (workspace.rays, grid.voxels),
+        matvec=lambda mu: multiply(mu, False),
+        rmatvec=lambda depths: multiply(depths, True),
+        dtype=np.float32,
+    )
