@@ -5,21 +5,18 @@ import torch
 
 from dpt.geometry import carm_view
 from dpt.io import load_demo_ct
-from dpt.torch import Projector
+from dpt.torch import Projector, se3_exp
 
 ct = load_demo_ct()
 mu = torch.from_numpy(ct.attenuation())
-centre = torch.from_numpy(ct.grid.centre_mm)
+to_centre = se3_exp(torch.tensor([*ct.grid.centre_mm, 0, 0, 0]))
 views = [carm_view(a, isocentre_mm=ct.grid.centre_mm, shape=(96, 96), spacing_mm=(4, 4)) for a in (0, 90)]
 projector = Projector(ct.grid, views)
 
 
 def pose_of(motion):
     """Shift by motion[:3] in mm, and turn about the middle of the CT by motion[3:] in degrees."""
-    rotation = torch.matrix_exp(torch.linalg.cross(torch.eye(3).double(), motion[None, 3:].deg2rad()))
-    pose = torch.eye(4, dtype=torch.float64)
-    pose[:3, :3], pose[:3, 3] = rotation, centre - rotation @ centre + motion[:3]
-    return pose
+    return to_centre @ se3_exp(torch.cat([motion[:3], motion[3:].deg2rad()])) @ to_centre.inverse()
 
 
 truth = torch.tensor([8, -5, 6, 4, -3, 5], dtype=torch.float64)

@@ -7,7 +7,9 @@ if find_spec("torch") is None:
 
 from dpt.torch._dense_h0 import TopoH0Loss, h0_persistence
 from dpt.torch._grid_h0 import GridH0Loss, grid_h0_persistence
-from dpt.torch._projection import Projector, project
+from dpt.torch._projection import Projector, project, project_rays
+from dpt.torch._rigid import se3_exp
+from dpt.torch._similarity import ncc
 from dpt.torch._spectral import expected_signal
 
 __all__ = [
@@ -17,5 +19,8 @@ __all__ = [
     "expected_signal",
     "grid_h0_persistence",
     "h0_persistence",
+    "ncc",
     "project",
+    "project_rays",
+    "se3_exp",
 ]

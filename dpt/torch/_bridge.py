@@ -7,11 +7,10 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 import warp as wp
-from torch.autograd import forward_ad
 
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.workspace import Workspace
@@ -36,6 +35,9 @@ class _Devices:
 
     def address(self, tensor: torch.Tensor) -> int:
         return tensor.data_ptr()
+
+    def as_tensor(self, array: wp.array) -> torch.Tensor:
+        return wp.to_torch(array)
 
 
 devices = _Devices()
@@ -74,34 +76,9 @@ def shared(tensor: torch.Tensor) -> wp.array:
     return array
 
 
-def shared_flat(tensor: torch.Tensor) -> wp.array:
-    """Return `shared(tensor)` with one dimension."""
-    return shared(tensor.detach().reshape(-1))
-
-
-class _TangentDetector(torch.autograd.Function):
-    """torch calls `jvp` if an input has a tangent, however deeply the transforms are nested."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(message: str, *tensors: torch.Tensor) -> torch.Tensor:
-        return tensors[0].new_zeros(())
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-        ctx.message = inputs[0]
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
-        raise NotImplementedError(ctx.message)
-
-
-def refuse_forward_mode(function: str, *tensors: torch.Tensor) -> None:
-    """Raise if a tensor has a tangent. A custom op drops tangents, which would give a derivative of zero."""
-    if forward_ad._current_level >= 0:
-        message = f"{function} has no forward-mode derivative; use backward() or torch.autograd.grad"
-        _TangentDetector.apply(message, *tensors)
+def as_tensor(array: wp.array) -> torch.Tensor:
+    """Return a tensor over a Warp array's memory."""
+    return devices.as_tensor(array)
 
 
 @cache

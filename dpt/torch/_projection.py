@@ -1,171 +1,122 @@
-"""The projector as a torch custom op, with a function and a module over it."""
+"""The projector as a torch module and as functions: their arguments, and how batches broadcast."""
 
-import json
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import asdict, astuple
 from functools import lru_cache
 from typing import Any
 
 import torch
-import warp as wp
+from torch import Tensor
 
-from dpt._arguments import one_of
+from dpt._arguments import flag, one_of
+from dpt._reconstruction.fbp.filtering import FILTERS
 from dpt.backends import Backend
 from dpt.contracts import ContractError
-from dpt.geometry import DetectorGeometry, ParallelGeometry, View
-from dpt.geometry._se3 import rigid_matrices
+from dpt.geometry import View
 from dpt.geometry._views import as_views
-from dpt.projection import (
-    ProjectionSpec,
-    ProjectionWorkspace,
-    prepare_projection,
-    project_optical_depth,
-    projection_vjp,
-)
-from dpt.torch._bridge import WorkspaceCache, require_tensor, shared_flat
+from dpt.torch._bridge import require_tensor
+from dpt.torch._fdk import Fdk
+from dpt.torch._projector_operations import Project, Transpose
+from dpt.torch._scenes import describe_scene, require_grid
 from dpt.volumes import GridSpec
 
-_workspaces: WorkspaceCache[ProjectionWorkspace] = WorkspaceCache(16)
+Shape = tuple[int, ...]
 
 
-def _describe(grid: GridSpec, views: Sequence[View], settings: dict[str, Any], backend: str | None) -> str:
-    """A custom op takes only plain values, so the scene travels as text. It survives pickling and export."""
-    listed = [(isinstance(view, DetectorGeometry), *astuple(view)) for view in views]
-    return json.dumps([astuple(grid), listed, settings, backend])
+# Dynamo cannot trace a function that has a forward-mode rule, but the stages after it can.
+@torch.compiler.allow_in_graph
+def _project(*arguments: Any) -> Tensor:
+    return Project.call(*arguments)
 
 
-@lru_cache(maxsize=16)
-def _described(scene: str) -> tuple[GridSpec, list[View], dict[str, Any], str | None]:
-    grid, listed, settings, backend = json.loads(scene)
-    views = [(DetectorGeometry if cone else ParallelGeometry)(*fields) for cone, *fields in listed]
-    return GridSpec(*grid), views, settings, backend
+@torch.compiler.allow_in_graph
+def _transpose(*arguments: Any) -> Tensor:
+    return Transpose.call(*arguments)
 
 
-def _workspace(scene: str, repeats: int, like: torch.Tensor, dtype: torch.dtype) -> ProjectionWorkspace:
-    def prepare(device: wp.Device, stream: wp.Stream | None) -> ProjectionWorkspace:
-        grid, views, settings, backend = _described(scene)
-        precision, numerics = ("float64", "exact") if dtype is torch.float64 else ("float32", "fast")
-        settings = settings | {"precision": precision, "numerics": settings["numerics"] or numerics}
-        spec = ProjectionSpec(**settings)
-        return prepare_projection(grid, views * repeats, spec, device=device, stream=stream, backend=backend)
-
-    return _workspaces.get((scene, repeats, dtype), like.device, prepare)
+@torch.compiler.allow_in_graph
+def _fdk(depths: Tensor, scene: str, window: str, validate: bool) -> Tensor:
+    return Fdk.call(depths, scene, one_of("filter", window, FILTERS), validate)
 
 
-def _packed(poses: torch.Tensor) -> torch.Tensor:
-    return torch.cat([poses[:, :3, :3].flatten(1), poses[:, :3, 3]], dim=1)
-
-
-@torch.library.custom_op("dpt::project", mutates_args=())
-def _project(
-    mu: torch.Tensor,
-    poses: torch.Tensor,
-    scene: str,
-    repeats: int,
-    rays: int,
-    dtype: torch.dtype,
-    validate: bool,
-) -> torch.Tensor:
-    if validate:
-        rigid_matrices("pose", poses.numpy(force=True))
-    depths = mu.new_empty(repeats * rays, dtype=dtype)
-    workspace = _workspace(scene, repeats, mu, dtype)
-    project_optical_depth(
-        shared_flat(mu),
-        shared_flat(_packed(poses)),
-        workspace=workspace,
-        out_L=shared_flat(depths),
-        validate=validate,
+def _broadcast(axes: Shape, batch: Sequence[int], name: str, tensor: Tensor, against: str) -> Shape:
+    """Return `axes` broadcast with a tensor's `batch`. `torch.broadcast_shapes` takes as long as a launch."""
+    if not batch:
+        return axes
+    rank = max(len(axes), len(batch))
+    pairs = list(
+        zip((1,) * (rank - len(axes)) + axes, (1,) * (rank - len(batch)) + tuple(batch), strict=True)
     )
-    return depths
+    if any(size != other and size != 1 and other != 1 for size, other in pairs):
+        raise ContractError(
+            f"{name} has shape {tuple(tensor.shape)}, whose batch does not broadcast against {axes}, "
+            f"{against}; insert an axis of size 1 where the two are independent"
+        )
+    return tuple([other if size == 1 else size for size, other in pairs])
 
 
-@_project.register_fake
-def _(
-    mu: torch.Tensor,
-    poses: torch.Tensor,
-    scene: str,
-    repeats: int,
-    rays: int,
-    dtype: torch.dtype,
-    validate: bool,
-) -> torch.Tensor:
-    return mu.new_empty(repeats * rays, dtype=dtype)
+def _require_batch_of(name: str, tensor: Tensor, item: Shape, needed_by: str, like: Tensor) -> Shape:
+    """Check a tensor whose last axes must be `item`, and return the axes before them."""
+    require_tensor(name, tensor)
+    shape = tuple(tensor.shape)
+    if shape[-len(item) :] != item:
+        raise ContractError(f"{name} has shape {shape}; {needed_by} needs {item}, after any batch axes")
+    if tensor is not like and tensor.device != like.device:
+        raise ContractError(
+            f"{name} is on {tensor.device} and the rest on {like.device}; one device is needed"
+        )
+    return shape[: -len(item)]
 
 
-def _gradient_buffers(
-    mu: torch.Tensor, poses: torch.Tensor, for_mu: bool, for_poses: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return mu.new_empty(mu.shape if for_mu else 0), poses.new_zeros(poses.shape if for_poses else 0)
+def _result_type(*tensors: Tensor | None) -> torch.dtype:
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype is torch.float64:
+            return torch.float64
+    return torch.float32
 
 
-@torch.library.custom_op("dpt::project_vjp", mutates_args=())
-def _project_vjp(
-    seeds: torch.Tensor,
-    mu: torch.Tensor,
-    poses: torch.Tensor,
-    scene: str,
-    repeats: int,
-    for_mu: bool,
-    for_poses: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    by_mu, by_poses = _gradient_buffers(mu, poses, for_mu, for_poses)
-    partials = poses.new_empty(len(poses), 12)
-    # Unchecked: mu and the poses were checked going forward, and torch expects gradients that are not
-    # finite to flow on, as loss scaling relies on.
-    projection_vjp(
-        shared_flat(mu),
-        shared_flat(_packed(poses)),
-        adj_L=shared_flat(seeds),
-        workspace=_workspace(scene, repeats, mu, seeds.dtype),
-        out_pose_matrix=shared_flat(partials) if for_poses else None,
-        out_mu=shared_flat(by_mu) if for_mu else None,
-        validate=False,
-    )
-    if for_poses:
-        by_poses[:, :3, :3], by_poses[:, :3, 3] = partials[:, :9].view(-1, 3, 3), partials[:, 9:]
-    return by_mu, by_poses
+def _expand(tensor: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """Convert and expand a tensor, without the cost of either where it changes nothing."""
+    if tensor.dtype is not dtype:
+        tensor = tensor.to(dtype)
+    return tensor if tensor.shape == shape else tensor.expand(shape)
 
 
-@_project_vjp.register_fake
-def _(
-    seeds: torch.Tensor,
-    mu: torch.Tensor,
-    poses: torch.Tensor,
-    scene: str,
-    repeats: int,
-    for_mu: bool,
-    for_poses: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return _gradient_buffers(mu, poses, for_mu, for_poses)
+def _arrange_volumes(mu: Tensor, outer: Shape) -> tuple[Tensor, Shape]:
+    """Return the volumes, and those of the `outer` axes that are looped over. One launch covers the rest."""
+    batch, volume = tuple(mu.shape[:-3]), tuple(mu.shape[-3:])
+    if not batch:
+        return _expand(mu, volume, torch.float32), ()
+    while batch and batch[-1] == 1:
+        batch = batch[:-1]
+    looped = outer[: len(outer) - (mu.ndim - 3 - len(batch))] if batch else ()
+    return _expand(mu.reshape(*batch, *volume), (*looped, *volume), torch.float32), looped
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    # The workspace keeps nothing between calls, so any number of forwards may precede a backward.
-    ctx.save_for_backward(*inputs[:2])
-    ctx.scene, ctx.repeats = inputs[2:4]
-
-
-def _backward(ctx: Any, seeds: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    for_mu, for_poses = ctx.needs_input_grad[:2]
-    by_mu, by_poses = _project_vjp(seeds, *ctx.saved_tensors, ctx.scene, ctx.repeats, for_mu, for_poses)
-    return by_mu if for_mu else None, by_poses if for_poses else None, None, None, None, None, None
-
-
-_project.register_autograd(_backward, setup_context=_save)
+def _arrange_geometry(
+    pose: Tensor | None, views: Tensor | None, leading: Shape, looped: Shape
+) -> tuple[Tensor | None, Tensor | None]:
+    """Give each looped item one pose or one per view, and twelve FP64 numbers per view."""
+    if pose is not None:
+        pose = _expand(pose, (*(looped if pose.ndim == 2 else leading), 4, 4), _result_type(pose))
+    return pose, None if views is None else _expand(views, (*leading, 12), torch.float64)
 
 
 class Projector(torch.nn.Module):
-    """Optical depth as a differentiable function of attenuation and pose.
+    """Optical depth as a differentiable function of attenuation, pose and cameras.
+
+    Results are FP64 if any tensor is, and FP32 otherwise. **One FP64 tensor, even the pose, also selects
+    exact numerics**, which are slower, above all on a GPU. `numerics="fast"` overrides that.
 
     Args:
         grid: Where the voxels are.
-        views: One view, or a sequence of V views of one shape.
+        views: One view, or a sequence of V views of one shape. A sequence gives results a view axis.
         integration: "joseph", "cell_gauss" or "midpoint".
         samples_per_ray: For the midpoint rule.
         numerics: "fast" or "exact". The default is exact when the result is FP64, else fast.
-        validate: Refuse mu that is not finite and poses that are not rigid. It costs a pass over mu,
-            and on CUDA a wait.
+        validate: Refuse values that are not finite, poses that are not rigid and degenerate cameras. It
+            costs a pass over a volume that has changed, and on CUDA one wait.
         backend: The default is the fastest on the tensors' device.
     """
 
@@ -181,68 +132,99 @@ class Projector(torch.nn.Module):
         backend: Backend | str | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(grid, GridSpec):
-            raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec is needed")
+        require_grid(grid)
         listed = as_views("views", views)
-        # Optimisers step below zero, so mu may be signed.
-        spec = ProjectionSpec(
-            samples_per_ray,
-            active_volume=True,
-            integration=integration,
-            numerics="exact" if numerics is None else numerics,
-            signed=True,
-        )
-        settings = asdict(spec) | {"numerics": numerics}
-        self._scene = _describe(
-            grid, listed, settings, None if backend is None else one_of("backend", backend, Backend)
-        )
+        self._scene = describe_scene(grid, listed, integration, samples_per_ray, numerics, backend)
         self._volume_shape = grid.shape
         self._image_shape = listed[0].shape
         self._view_shape = () if isinstance(views, View) else (len(listed),)
-        self._validate = validate
+        self._validate = bool(validate)
 
-    def forward(self, mu: torch.Tensor, pose: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the optical depths, (..., rows, columns): FP64 if `mu` or `pose` is, else FP32.
+    def forward(self, mu: Tensor, pose: Tensor | None = None, *, views: Tensor | None = None) -> Tensor:
+        """Return the optical depths, (..., rows, columns).
 
         Args:
-            mu: Attenuation in 1/mm, (nz, ny, nx). Contiguous FP32 is shared; anything else is converted.
+            mu: Attenuation in 1/mm, (..., nz, ny, nx). A batch broadcasts against the result's axes before
+                the view axis. Contiguous FP32 is shared; anything else is converted.
             pose: Matrices (..., 4, 4) from the object frame to the world; the default is the identity.
-                The leading axes broadcast against the views' axis: with V views, (4, 4) and (V, 4, 4)
+                The leading axes broadcast against the view axis: with V views, (4, 4) and (V, 4, 4)
                 give (V, rows, columns), and (B, 1, 4, 4) gives (B, V, rows, columns). Gradients are the
                 partials of the top three rows, with R unconstrained.
+            views: Cameras (12,) or (..., V, 12), as from `dpt.geometry.pack_views`, in place of the module's
+                own, whose kind and shape they keep. They broadcast as poses do, and get gradients.
         """
-        require_tensor("mu", mu)
-        if mu.shape != self._volume_shape:
-            raise ContractError(f"mu has shape {tuple(mu.shape)}; the grid needs {self._volume_shape}")
-        if pose is None:
-            pose = torch.eye(4, device=mu.device)
-        require_tensor("pose", pose)
-        views = self._view_shape[0] if self._view_shape else 1
-        batch = tuple(pose.shape[:-2])
-        if pose.shape[-2:] != (4, 4) or 0 in batch or (batch and views > 1 and batch[-1] not in (1, views)):
-            needed = f"(4, 4), (..., 1, 4, 4) or (..., {views}, 4, 4)" if views > 1 else "(..., 4, 4)"
-            raise ContractError(f"pose has shape {tuple(pose.shape)}; {needed} is needed")
-        if pose.device != mu.device:
-            raise ContractError(f"pose is on {pose.device} and mu on {mu.device}; one device is needed")
+        batch = _require_batch_of("mu", mu, self._volume_shape, "the grid", mu)
+        leading = self._leading_axes("mu", mu, batch, pose, views)
+        volumes, looped = _arrange_volumes(mu, leading[: len(leading) - len(self._view_shape)])
+        geometry = _arrange_geometry(pose, views, leading, looped)
+        shape = (*leading[len(looped) :], *self._image_shape)
+        return _project(volumes, *geometry, self._scene, shape, _result_type(mu, pose, views), self._validate)
 
-        dtype = torch.float64 if torch.float64 in (mu.dtype, pose.dtype) else torch.float32
-        leading = torch.broadcast_shapes(batch, self._view_shape)
-        poses = pose.double().expand(*leading, 4, 4).reshape(-1, 4, 4)
-        rays = views * self._image_shape[0] * self._image_shape[1]
-        depths = _project(
-            mu.float(), poses, self._scene, poses.shape[0] // views, rays, dtype, self._validate
+    def adjoint(self, depths: Tensor, pose: Tensor | None = None, *, views: Tensor | None = None) -> Tensor:
+        """Return the exact transpose of `forward` applied to `depths`, (..., nz, ny, nx), summed in FP32.
+
+        Args:
+            depths: (..., V, rows, columns), or (..., rows, columns) if the module has one view and no view
+                axis. The views are summed, and each item of a batch gives a volume.
+            pose: As for `forward`.
+            views: As for `forward`.
+        """
+        shape = (*self._view_shape, *self._image_shape)
+        batch = _require_batch_of("depths", depths, shape, "the projector", depths)
+        leading = self._leading_axes("depths", depths, batch, pose, views)
+        looped = leading[: len(leading) - len(self._view_shape)]
+        geometry, dtype = _arrange_geometry(pose, views, leading, looped), _result_type(depths, pose, views)
+        seeds = _expand(depths, (*leading, *self._image_shape), dtype)
+        shape = (*leading[len(looped) :], *self._image_shape)
+        return _transpose(seeds, *geometry, self._scene, shape, dtype, self._validate).to(dtype)
+
+    def fdk(self, depths: Tensor, *, filter: str = "ramp") -> Tensor:
+        """Return the volumes (..., nz, ny, nx) in 1/mm that `dpt.reconstruct` gives, computed in FP32.
+
+        The views must lie on a circular orbit. The backward pass is FDK's own exact transpose, which is not
+        the projector.
+
+        Args:
+            depths: Optical depths, (..., V, rows, columns).
+            filter: "ramp", "shepp-logan", "cosine", "hamming" or "hann".
+        """
+        if not self._view_shape:
+            raise ContractError("fdk needs the views of a circular orbit, but the projector has one view")
+        batch = _require_batch_of(
+            "depths", depths, (*self._view_shape, *self._image_shape), "the projector", depths
         )
-        return depths.view(*leading, *self._image_shape)
+        self._leading_axes("depths", depths, batch, None, None)
+        return _fdk(depths.float(), self._scene, filter, self._validate).to(_result_type(depths))
+
+    def _leading_axes(
+        self, name: str, values: Tensor, batch: Shape, pose: Tensor | None, views: Tensor | None
+    ) -> Shape:
+        """Return the axes of the depths before their rows, for volumes or scans whose batch is `batch`."""
+        leading: Shape = (*batch, *self._view_shape)
+        against = f"the batch of {name} and then any view axis"
+        if pose is not None:
+            poses = _require_batch_of("pose", pose, (4, 4), "a pose", values)
+            leading = _broadcast(leading, poses, "pose", pose, against)
+        if views is not None:
+            if not isinstance(views, Tensor):
+                raise ContractError(
+                    f"views is a {type(views).__name__}; a tensor from dpt.geometry.pack_views is needed"
+                )
+            cameras = _require_batch_of("views", views, (12,), "a camera", values)
+            leading = _broadcast(leading, cameras, "views", views, f"{against}, with the poses")
+        if 0 in leading:
+            raise ContractError(f"the batch has shape {leading}, which is empty; at least one item is needed")
+        return leading
 
 
 @torch.compiler.disable
-def _uncompiled_projector(grid: GridSpec, views: View | Sequence[View], **options: Any) -> Projector:
+def _build_projector(grid: GridSpec, views: View | Sequence[View], **options: Any) -> Projector:
     return Projector(grid, views, **options)
 
 
 def project(
-    mu: torch.Tensor,
-    pose: torch.Tensor | None,
+    mu: Tensor,
+    pose: Tensor | None,
     grid: GridSpec,
     views: View | Sequence[View],
     *,
@@ -251,9 +233,9 @@ def project(
     numerics: str | None = None,
     validate: bool = True,
     backend: Backend | str | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """Return `Projector(grid, views, ...)(mu, pose)`. For `torch.compile(fullgraph=True)`, use the module."""
-    projector = _uncompiled_projector(
+    projector = _build_projector(
         grid,
         views,
         integration=integration,
@@ -263,3 +245,49 @@ def project(
         backend=backend,
     )
     return projector.forward(mu, pose)
+
+
+_describe_rays = lru_cache(maxsize=16)(describe_scene)
+
+
+@torch.compiler.assume_constant_result
+def _ray_scene(grid: GridSpec, *settings: Any) -> str:
+    return _describe_rays(grid, (), *settings)
+
+
+def project_rays(
+    mu: Tensor,
+    grid: GridSpec,
+    starts: Tensor,
+    ends: Tensor,
+    *,
+    integration: str = "joseph",
+    samples_per_ray: int = 500,
+    numerics: str | None = None,
+    validate: bool = True,
+    backend: Backend | str | None = None,
+) -> Tensor:
+    """Return the optical depth along each segment from a start to an end, with gradients to all three.
+
+    The result has the rays' shape without its last axis. Its type, and the options, are as for `Projector`.
+
+    Args:
+        mu: Attenuation in 1/mm, (..., nz, ny, nx). A batch broadcasts against the result's axes before the
+            last, so B volumes and (N, 3) or (B, N, 3) rays give (B, N).
+        grid: Where the voxels are.
+        starts: Points (..., 3) in mm, in the grid's frame. They may lie inside the volume.
+        ends: The same, broadcast against `starts`.
+    """
+    require_grid(grid)
+    batch = _require_batch_of("mu", mu, grid.shape, "the grid", mu)
+    rays = _require_batch_of("starts", starts, (3,), "a point", mu)
+    rays = _broadcast(rays, _require_batch_of("ends", ends, (3,), "a point", mu), "ends", ends, "the starts")
+    outer = _broadcast(rays[:-1], batch, "mu", mu, "the rays' axes before the last")
+    leading, dtype = (*outer, *rays[-1:]), _result_type(mu, starts, ends)
+    beams = torch.cat([_expand(points, (*leading, 3), torch.float64) for points in (starts, ends)], dim=-1)
+    if 0 in leading:
+        # A mask may select no rays. The empty result stays in the graph of all three tensors.
+        return (beams[..., 0] + mu[..., :0].sum()).to(dtype)
+    volumes, looped = _arrange_volumes(mu, outer)
+    scene = _ray_scene(grid, integration, samples_per_ray, numerics, backend)
+    return _project(volumes, None, beams, scene, leading[len(looped) :], dtype, flag("validate", validate))

@@ -1,6 +1,10 @@
 """Lending CPU tensors to the emulated card, since the tests' torch is built without CUDA."""
 
+import ctypes
 from contextlib import contextmanager
+
+import torch
+import warp as wp
 
 from dpt.torch import _bridge
 
@@ -32,6 +36,13 @@ class LentCard:
         if extent not in self._addresses:
             self._addresses[extent] = self.driver.machine.map(*extent, None)
         return self._addresses[extent]
+
+    def as_tensor(self, array):
+        memory = (ctypes.c_char * array.capacity).from_address(
+            self.driver.machine.to_host(array.ptr, array.capacity)
+        )
+        memory.owner = array
+        return torch.frombuffer(memory, dtype=wp.dtype_to_torch(array.dtype)).view(array.shape)
 
     @contextmanager
     def installed(self):

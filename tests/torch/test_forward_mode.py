@@ -49,13 +49,22 @@ def test_topological_tangents_agree_with_reverse_mode(name, differentiate):
         pytest.param(lambda x: bridge.expected_signal(X[None], x[0, :3], SPEC), id="photons"),
     ],
 )
-def test_the_spectral_signal_refuses_a_tangent(function, differentiate):
-    with pytest.raises(NotImplementedError, match="expected_signal has no forward-mode"):
-        differentiate(function)
+def test_spectral_tangents_agree_with_reverse_mode(function, differentiate):
+    expected = (torch.func.jacrev(function)(X) * TANGENT).sum((-2, -1))
+    assert expected.any()
+    torch.testing.assert_close(differentiate(function), expected)
+    torch.testing.assert_close(torch.func.jvp(function, (X,), (-TANGENT,))[1], -expected)
+
+
+@pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
+@pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
+def test_a_second_spectral_derivative_raises(inner, outer):
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        outer(inner(lambda x: bridge.expected_signal(x[None], X[0, :3], SPEC)))(X)
 
 
 def test_the_spectral_gradient_refuses_a_tangent_on_its_seed():
     paths = X[None].clone().requires_grad_()
     signal = bridge.expected_signal(paths, X[0, :3], SPEC)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
         by_dual_numbers(lambda seed: torch.autograd.grad(signal, paths, seed)[0])

@@ -4,20 +4,22 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from support.devices import DEVICES
-from support.scenes import RULES, assert_close, random_scene
+from support.scenes import RULES, assert_close, one_ray, random_scene
 
-import dpt.torch._projection as bridge
-from dpt.contracts import ContractError
+import dpt.torch._tracers as bridge
+from dpt.contracts import ContractError, NumericalError
 from dpt.geometry import pack_pose, se3_exp
 from dpt.torch import Projector, project
 
 SCENE = random_scene(2, shape=(4, 5, 3), pixels=(3, 4), kinds=["outside", "source_inside", "parallel"])
-each_device = pytest.mark.parametrize("device", DEVICES)
+# Emulated cards are not torch's, and have tests of their own.
+each_device = pytest.mark.parametrize("device", DEVICES if torch.cuda.is_available() else ["cpu"])
 
 
 def volume(device="cpu"):
@@ -153,3 +155,149 @@ def test_bad_input_is_named(mu, pose, match):
 def test_importing_dpt_never_imports_torch():
     code = "import sys; from dpt import *; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_module_pickled_by_the_first_release_still_runs():
+    projector = pickle.loads((Path(__file__).parent / "version_1/projector.pickle").read_bytes())
+    assert torch.equal(projector(volume()), Projector(SCENE.grid, SCENE.views)(volume()))
+
+
+def test_an_exported_module_keeps_its_gradients():
+    projector, mu, pose = Projector(SCENE.grid, SCENE.views), volume(), poses()
+    exported = torch.export.export(projector, (mu, pose)).module()
+    expected, actual = (torch.autograd.grad(f(mu, pose).sum(), (mu, pose)) for f in (projector, exported))
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("views", "volumes", "batch", "leading"),
+    [
+        (0, (2,), (), (2,)),
+        (0, (2,), (2,), (2,)),
+        (0, (2, 1), (4,), (2, 4)),
+        (slice(3), (2,), (), (2, 3)),
+        (slice(3), (1, 1), (), (1, 1, 3)),
+        (slice(3), (2,), (3,), (2, 3)),
+        (slice(3), (2,), (2, 1), (2, 3)),
+        (slice(3), (2,), (4, 1, 3), (4, 2, 3)),
+        (slice(3), (2, 1), (4, 1), (2, 4, 3)),
+    ],
+)
+def test_a_batch_of_volumes_gives_what_each_gives_alone(views, volumes, batch, leading):
+    mu = torch.rand(*volumes, *SCENE.grid.shape, generator=torch.manual_seed(0), requires_grad=True)
+    pose = poses(*batch)
+    depths = Projector(SCENE.grid, SCENE.views[views])(mu, pose)
+    assert depths.shape == (*leading, 3, 4)
+    each_mu = (mu if views == 0 else mu.unsqueeze(-4)).expand(*leading, *SCENE.grid.shape)
+    each_pose = pose.expand(*leading, 4, 4)
+    alone = [
+        project(each_mu[index], each_pose[index], SCENE.grid, SCENE.views[0 if views == 0 else index[-1]])
+        for index in np.ndindex(leading)
+    ]
+    expected = torch.stack(alone).view(depths.shape)
+    assert torch.equal(depths, expected)
+    gradients = [torch.autograd.grad(result.square().sum(), (mu, pose)) for result in (depths, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+@each_device
+@pytest.mark.parametrize(("views", "batch", "poses_batch"), [(0, (2,), (2,)), (slice(3), (2,), (2, 1))])
+def test_the_adjoint_is_the_transpose_and_runs_no_forward_pass(
+    device, views, batch, poses_batch, monkeypatch
+):
+    projector, pose = Projector(SCENE.grid, SCENE.views[views]), poses(*poses_batch, device=device).detach()
+    mu = torch.randn(*batch, *SCENE.grid.shape, generator=torch.manual_seed(0)).to(device)
+    depths = projector(mu, pose)
+    monkeypatch.delattr(bridge, "project_optical_depth")
+    back = projector.adjoint(depths, pose)
+    assert (back.shape, back.dtype) == (mu.shape, torch.float64)
+    torch.testing.assert_close(
+        (back * mu).flatten(1).sum(1), depths.square().flatten(1).sum(1), rtol=1e-5, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "match"),
+    [
+        (
+            lambda p: p(volume().expand(2, -1, -1, -1), poses(4, 1)),
+            r"pose has shape \(4, 1, 4, 4\).*broadcast",
+        ),
+        (lambda p: p(volume(), views=torch.zeros(2, 12)), r"views has shape \(2, 12\).*broadcast"),
+        (lambda p: p(volume(), views=torch.zeros(3, 9)), "views has shape"),
+        (lambda p: p(volume(), views=SCENE.views), "views is a list.*pack_views"),
+        (lambda p: p(volume()[None][:0]), "empty"),
+        (lambda p: p.adjoint(torch.zeros(2, 3, 4)), r"the projector needs \(3, 3, 4\)"),
+        (lambda p: p.adjoint(torch.full((3, 3, 4), torch.inf)), r"depths\[0, 0, 0\] is inf"),
+        (lambda p: p.adjoint(torch.zeros(3, 3, 4), poses().mT), "transposed"),
+        (lambda p: p(volume(), poses() * torch.nan), "pose holds nan"),
+        (lambda p: p(volume(), torch.diag(torch.tensor([-1.0, 1, 1, 1]))), "reflection"),
+    ],
+)
+def test_bad_batches_cameras_and_depths_are_named(call, match):
+    with pytest.raises(ContractError, match=match):
+        call(Projector(SCENE.grid, SCENE.views))
+
+
+def test_overflow_is_reported():
+    with pytest.raises(NumericalError, match="mu is too large"):
+        project(torch.full(SCENE.grid.shape, 3e38), None, SCENE.grid, SCENE.views)
+
+
+def test_gradients_that_are_not_finite_flow_on_and_spoil_no_later_call():
+    projector, mu = Projector(SCENE.grid, SCENE.views), volume()
+    first = projector(mu)
+    (first * torch.inf).sum().backward()
+    assert not mu.grad.isfinite().all()
+    assert torch.equal(projector(mu), first)
+
+
+def test_a_pose_of_low_precision_is_told_its_cause():
+    first, second = poses(2, dtype=torch.float32)
+    with torch.autocast("cpu"):
+        rounded = first @ second
+        remedy = (first.double() @ second.double()).float()
+    # TF32 keeps ten bits of each factor, as float16 does.
+    for pose in (rounded, first.half().float() @ second.half().float()):
+        with pytest.raises(ContractError, match=r"not rigid.*autocast and TF32"):
+            project(volume(), pose, SCENE.grid, SCENE.views)
+    with torch.autocast("cpu"):
+        assert project(volume(), remedy, SCENE.grid, SCENE.views).dtype == torch.float32
+
+
+def test_an_unchanged_volume_is_scanned_once(monkeypatch):
+    scans, scan = [], bridge.Tracer.scan
+    monkeypatch.setattr(bridge.Tracer, "scan", lambda *arguments: scans.append(scan(*arguments)))
+    projector, mu = Projector(SCENE.grid, SCENE.views), volume().detach()
+    for _ in range(3):
+        projector(mu)
+    assert len(scans) == 1
+    projector(mu.mul_(2))
+    assert len(scans) == 2
+
+
+@pytest.mark.parametrize("alias", [lambda mu: mu, lambda mu: mu[:], lambda mu: mu.data, torch.Tensor.numpy])
+@pytest.mark.parametrize("inference", [False, True])
+def test_no_kind_of_write_leaves_a_stale_volume(alias, inference):
+    projector = Projector(SCENE.grid, SCENE.views)
+    with torch.inference_mode(inference):
+        mu = volume().detach().clone()
+        before = projector(mu)
+        alias(mu)[...] *= 2
+        assert torch.equal(projector(mu), 2 * before)
+        alias(mu)[2, 2, 1] = torch.nan
+        for _ in range(2):
+            with pytest.raises(ContractError, match=r"mu\[2, 2, 1\] is nan"):
+                projector(mu)
+
+
+def test_a_new_volume_at_an_old_address_is_scanned():
+    # The one ray misses the volume, so only a scan can find the NaN.
+    projector, memory = (
+        Projector(SCENE.grid, one_ray((99, 0, 0), (99, 0, 9))),
+        np.ones(SCENE.grid.shape, "f4"),
+    )
+    projector(torch.from_numpy(memory))
+    memory[0, 0, 0] = np.nan
+    with pytest.raises(ContractError, match="is nan"):
+        projector(torch.from_numpy(memory))
