@@ -1,5 +1,7 @@
 """Images through imported geometry, against the tools that it came from."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.views import RTK, assert_same_rays, random_view
@@ -202,3 +204,16 @@ def test_diffdrrs_camera_has_diffdrrs_rays_and_image(patient, orientation, rever
     assert_same_rays(
         geometry.views_from_diffdrr(**geometry.views_to_diffdrr(views, **frame), **frame), views, 1e-3
     )
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_rtk_opens_our_cylinder_and_gives_our_image(itk, volume, tmp_path, mirrored):
+    distances = {"source_to_isocentre_mm": 150, "source_to_detector_mm": 260, "detector_radius_mm": 110}
+    (view,) = geometry.circular_views(
+        [35], shape=SHAPE, spacing_mm=PITCH, offset_mm=(9, -4), isocentre_mm=(6, 3, -2), **distances
+    )
+    if mirrored:
+        view = replace(view, origin_mm=view.pixel_centre(SHAPE[0] - 1, 0), v=np.negative(view.v))
+    io.save_views(view, tmp_path / "ours.xml")
+    theirs = rtk_images(itk, volume, rtk_reads(itk, tmp_path / "ours.xml"), (-34.5 * 1.7, -22 * 2.1))
+    assert_same_images(volume, [view], theirs)

@@ -108,3 +108,12 @@ assert "matplotlib.pyplot" not in sys.modules
 assert dpt.plot.radiograph([[0, 1]]).figure is sys.modules["matplotlib.pyplot"].gcf()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_scene_draws_a_cylindrical_detector_as_an_arc():
+    distances = {"source_to_isocentre_mm": 100, "source_to_detector_mm": 180, "detector_radius_mm": 180}
+    panels = Figure().subplots(2, 2)
+    plot.scene(circular_views([0], shape=(4, 40), spacing_mm=(4, 4), **distances), ax=panels)
+    (outline,) = (line.get_xydata() for line in panels[0, 0].lines if line.get_label() == "detector")
+    np.testing.assert_allclose(np.hypot(*(outline - (0, -100)).T), 180)
+    assert outline[:, 1].max() == pytest.approx(80)
