@@ -32,7 +32,7 @@ def _parse_heading(heading: str) -> tuple[int, str | None]:
     if len(names) < 2:
         spaced = _NAME_WITH_UNIT.findall(heading)
         names = spaced if len(spaced) == 2 else [heading, ""]
-    column = int(bool(_ENERGY_NAME.match(names[1])) and not _ENERGY_NAME.match(names[0]))
+    column = 1 if _ENERGY_NAME.match(names[1]) and not _ENERGY_NAME.match(names[0]) else 0
     unit = _ENERGY_UNIT.search(names[column])
     return column, unit[1].lower() if unit else None
 

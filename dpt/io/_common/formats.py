@@ -79,15 +79,11 @@ def is_dicom(path: Path) -> bool:
     return group in _FIRST_GROUPS and (named_like_dicom or (group <= 0x08 and start[3] == 0))
 
 
-def unread_format(path: Path) -> str | None:
-    """Name a format that dpt does not read, such as "a MINC volume", by the extension."""
-    return _UNREAD.get(suffix(path))
-
-
 def refuse_unread_format(path: Path) -> None:
+    """Refuse a format that dpt knows by its extension but does not read, and name it."""
     if suffix(path) == ".txrm":
         raise ContractError("it is a Zeiss Xradia scan; read it with dpt.io.load_scan, or reconstruct it")
-    if name := unread_format(path):
+    if name := _UNREAD.get(suffix(path)):
         remedy = "convert it to TIFF, NRRD or MetaImage"
         if "bare voxels" in name:
             remedy = "name the .mhd or .nhdr header that describes it, or write one"

@@ -82,14 +82,12 @@ class GeometryOptions:
             )
 
     def unused(self, *used: str) -> list[str]:
-        """Return a notice of the options that were given and not `used`, lest they seem to have applied."""
+        """Return a notice of the options given but not `used`, as they may seem to have applied."""
         harmless = {"shape", "in_front_mm", "isocentre_mm", "image_spacing_mm", "image_origin_mm", *used}
         names = [f.name for f in fields(self) if f.name not in harmless and getattr(self, f.name)]
-        return (
-            [f"{quote_names(*names)} had no effect, since the geometry is complete without it"]
-            if names
-            else []
-        )
+        if not names:
+            return []
+        return [f"{quote_names(*names)} had no effect, since the geometry is complete without it"]
 
 
 def check_options(**given: Any) -> GeometryOptions:

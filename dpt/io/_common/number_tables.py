@@ -70,11 +70,8 @@ def _split_cells(line: str) -> list[str]:
         if len(cells) == 1 or not all(re.fullmatch(r"[^,]*|[^,.]*[0-9],[0-9][^,.]*", cell) for cell in cells):
             cells = re.split(r"\s*[,;|]\s*|\s+", line)
     cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    while cells and not cells[0]:
-        cells.pop(0)
-    return cells
+    filled = [index for index, cell in enumerate(cells) if cell]
+    return cells[filled[0] : filled[-1] + 1] if filled else []
 
 
 def read_blocks(text: str) -> list[Block]:

@@ -65,7 +65,8 @@ def reading(path: PathLike, kind: str = "", *, is_input: bool = True) -> Iterato
             cause = f"{cause[:_LONGEST_CAUSE]}..."
         if isinstance(error, EOFError):
             raise ContractError(f"{path}: it is truncated ({cause})") from error
-        raise ContractError(f"{path}: cannot be read{f' as {kind}' if kind else ''} ({cause})") from error
+        as_kind = f" as {kind}" if kind else ""
+        raise ContractError(f"{path}: cannot be read{as_kind} ({cause})") from error
 
 
 def warn_of(path: PathLike, notices: Iterable[str]) -> None:

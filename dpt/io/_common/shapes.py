@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from dpt._arguments import checked_shape
 from dpt.contracts import ContractError
 
@@ -45,12 +48,19 @@ def volume_shape(sizes: Sequence[int], *, limited: bool = True) -> tuple[int, ..
     return checked_shape("its shape", sizes[2::-1], ("nz", "ny", "nx"), "voxels")
 
 
-def stack_shape(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    """Return (frames, rows, columns) from an array's shape."""
+def stack_axes(sizes: tuple[int, ...], dtype: DTypeLike) -> tuple[int, ...]:
+    """Return (frames, rows, columns), of any size, from the shape of an array of real numbers."""
+    if np.dtype(dtype).kind not in "iuf":
+        raise ContractError(f"its values have type {np.dtype(dtype)}; real numbers are needed")
     sizes = without_spare_axes(sizes)
     if len(sizes) not in (2, 3):
         raise ContractError(f"it has shape {sizes}; (rows, columns) or (frames, rows, columns) is needed")
-    return checked_shape("its shape", (1, *sizes)[-3:], ("frames", "rows", "columns"), "pixels")
+    return (1, *sizes)[-3:]
+
+
+def stack_shape(sizes: tuple[int, ...], dtype: DTypeLike = np.float32) -> tuple[int, ...]:
+    """Return the `stack_axes` of images that are read whole."""
+    return checked_shape("its shape", stack_axes(sizes, dtype), ("frames", "rows", "columns"), "pixels")
 
 
 def check_view_count(count: int) -> None:

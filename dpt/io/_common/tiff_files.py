@@ -57,7 +57,7 @@ def pages_shape(tiff: tifffile.TiffFile, *, limited: bool = True) -> tuple[int, 
     planes_are_slices = tiff.is_shaped and first.planarconfig == tifffile.PLANARCONFIG.SEPARATE
     if first.samplesperpixel > 1 and not planes_are_slices:
         raise ContractError(f"it has {first.samplesperpixel} colour values per pixel; grey slices are needed")
-    parts = _find_series(tiff)
+    parts = find_series(tiff)
     if parts[0].kind == "ome":
         # tifffile would fill missing planes with zeros.
         if missing := sum(page is None for part in parts for page in part):
@@ -76,7 +76,7 @@ def pages_shape(tiff: tifffile.TiffFile, *, limited: bool = True) -> tuple[int, 
     return shape
 
 
-def _find_series(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
+def find_series(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
     """A stack written page by page has one series per page. Thumbnails are left out."""
     return [series for series in tiff.series if not series.keyframe.is_reduced]
 
@@ -89,5 +89,5 @@ def read_pages(tiff: tifffile.TiffFile) -> NDArray:
     ends = max(map(sum, zip(last.dataoffsets, last.databytecounts, strict=False)), default=0)
     if last.compression != tifffile.COMPRESSION.NONE and ends > tiff.filehandle.size:
         raise ContractError("it is truncated, inside its last page")
-    parts = [part.asarray() for part in _find_series(tiff)]
+    parts = [part.asarray() for part in find_series(tiff)]
     return (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(shape)

@@ -38,7 +38,7 @@ _LAYOUTS = {
 }
 
 
-def _linear_part(parts: dict[str, Floats], fixed: Floats) -> Floats:
+def _build_linear_part(parts: dict[str, Floats], fixed: Floats) -> Floats:
     from scipy.spatial.transform import Rotation
 
     matrix = parts.get("matrix", np.eye(3)).reshape(3, 3)
@@ -74,7 +74,7 @@ def _to_matrix(kind: str, parameters: ArrayLike, fixed_parameters: ArrayLike) ->
     parts = dict(zip(layout, np.split(numbers, ends[1:]), strict=False))
     centre = parts.get("centre", fixed[:3] if fixed.size else np.zeros(3))
     matrix = np.eye(4)
-    matrix[:3, :3] = _linear_part(parts, fixed)
+    matrix[:3, :3] = _build_linear_part(parts, fixed)
     matrix[:3, 3] = centre - matrix[:3, :3] @ centre + parts.get("shift", 0)
     return matrix
 

@@ -62,9 +62,9 @@ def load_pose(path: PathLike) -> Floats:
     Returns:
         The 4x4 matrix from the volume's frame to the world, in mm, or (poses, 4, 4) if several were saved.
     """
-    found = existing_path(path)
-    with reading(found, "a pose"):
-        return _check_rigid(_read_matrix(found))
+    source = existing_path(path)
+    with reading(source, "a pose"):
+        return _check_rigid(_read_matrix(source))
 
 
 def save_pose(pose: ArrayLike, path: PathLike) -> None:

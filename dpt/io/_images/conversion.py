@@ -21,7 +21,7 @@ Images = NDArray[np.float32]
 
 # No detector measures a beam weakened by e^30, so larger values are not depths.
 _DEEPEST = 30.0
-# A pixel is dead if it answers the open beam with less than this share of the usual signal.
+# A pixel is dead if its signal in the open beam is less than this share of the usual one.
 _DEAD = 0.01
 # Fewer views could all be blocked at one pixel by the object itself.
 VIEWS_TO_JUDGE = 8
@@ -39,7 +39,7 @@ def _read_finite(images: ImageStack, indices: Indices, rows: slice) -> NDArray:
     return values
 
 
-def _reference_image(name: str, image: NDArray, size: tuple[int, ...]) -> Images:
+def _broadcast_reference(name: str, image: NDArray, size: tuple[int, ...]) -> Images:
     if image.ndim and image.shape != size:
         raise ContractError(f"{name} has images of {image.shape}, but the projections have {size}")
     return np.broadcast_to(image.astype(np.float32, copy=False), size)
@@ -103,9 +103,8 @@ class _DeadPixels:
     def widen(self, rows: slice) -> slice:
         """Return `rows` together with those that their dead pixels are filled from."""
         source_rows = self._find(rows)[1] // self._width
-        return slice(
-            int(source_rows.min(initial=rows.start)), int(source_rows.max(initial=rows.stop - 1)) + 1
-        )
+        first, last = source_rows.min(initial=rows.start), source_rows.max(initial=rows.stop - 1)
+        return slice(int(first), int(last) + 1)
 
     def fill(self, counts: Images, rows: slice, open_beam: Images, floor: float) -> None:
         """Fill the dead pixels of `rows`, in `counts` that hold `widen(rows)`."""
@@ -159,7 +158,7 @@ class Conversion:
                     f"flat and dark fields correct counts, but the values are {pixels!r}; check `pixels`"
                 )
             pixels = "counts"
-        self._dark = _reference_image("dark", np.zeros(()) if dark is None else dark, stored_size)
+        self._dark = _broadcast_reference("dark", np.zeros(()) if dark is None else dark, stored_size)
         with np.errstate(invalid="ignore", over="ignore"):
             sample = _Sample(images, sampled, self._dark)
             self._pixels = pixels or self._assume_pixels(sample, turning, notices)
@@ -196,7 +195,7 @@ class Conversion:
             )
             beam = np.full(self._dark.shape, level, np.float32)
         else:
-            beam = np.subtract(_reference_image("flat", flat, self._dark.shape), self._dark, order="C")
+            beam = np.subtract(_broadcast_reference("flat", flat, self._dark.shape), self._dark, order="C")
         lit = np.isfinite(beam) & (beam > 0) & np.isfinite(self._dark)
         if not lit.any():
             raise ContractError(
@@ -279,6 +278,5 @@ class Conversion:
         if self._pixels == "depth":
             return depths
         low, high = self._range
-        return (high - depths if self._pixels == "log_counts" else depths - low) / (
-            high - low or np.float32(1)
-        )
+        shifted = high - depths if self._pixels == "log_counts" else depths - low
+        return shifted / (high - low or np.float32(1))

@@ -89,14 +89,11 @@ def _draw_openings(
                 # A double exposure adds an open field, and a kV imager does not look through these jaws.
                 once = len(tags.get("ExposureSequence") or []) <= len(frames)
                 portal = "PORTAL" in tags.words("ImageType") and (tags.number("KVP") or np.inf) >= 1000
-                yield (
-                    index,
-                    "BeamLimitingDeviceSequence",
-                    _draw_aperture(tags, size) if once and portal else None,
-                )
-            yield from (
-                (index, name, None) for name in ("DiaphragmPosition", "BlockSequence") if tags.get(name)
-            )
+                aperture = _draw_aperture(tags, size) if once and portal else None
+                yield index, "BeamLimitingDeviceSequence", aperture
+            for keyword in ("DiaphragmPosition", "BlockSequence"):
+                if tags.get(keyword):
+                    yield index, keyword, None
 
 
 def read_mask(frames: Sequence[FrameTags], stored: NDArray, notices: list[str]) -> Mask | None:

@@ -46,9 +46,7 @@ class Frames:
 
 
 def as_stack(values: NDArray) -> NDArray:
-    if values.dtype.kind not in "iuf":
-        raise ContractError(f"its values have type {values.dtype}; real numbers are needed")
-    return values.reshape(stack_shape(values.shape))
+    return values.reshape(stack_shape(values.shape, values.dtype))
 
 
 def restore_saved_frames(values: NDArray, text: str) -> Frames:

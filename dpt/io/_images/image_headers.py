@@ -18,7 +18,7 @@ from dpt.io._common.formats import IMAGES, METAIMAGE, PICTURES, PNG_KEY, TIFF, i
 from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.npy_files import map_npy
 from dpt.io._common.reading import existing_path, files_in, reading, suffix
-from dpt.io._common.shapes import check_view_count, without_spare_axes
+from dpt.io._common.shapes import check_view_count, stack_axes
 from dpt.io._images.frame_files import (
     PICTURE_FORMATS,
     describe_itk_image,
@@ -55,12 +55,7 @@ def make_placeholder(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray:
 
 def check_stack(sizes: tuple[int, ...], dtype: DTypeLike = np.float32) -> tuple[int, ...]:
     """Return (images, rows, columns). Only a single image has to keep within the kernels' limit."""
-    if np.dtype(dtype).kind not in "iuf":
-        raise ContractError(f"its values have type {np.dtype(dtype)}; real numbers are needed")
-    sizes = without_spare_axes(sizes)
-    if len(sizes) not in (2, 3):
-        raise ContractError(f"it has shape {sizes}; (rows, columns) or (frames, rows, columns) is needed")
-    count, *size = (1, *sizes)[-3:]
+    count, *size = stack_axes(sizes, dtype)
     check_view_count(count)
     return (count, *checked_shape("its images' shape", size, ("rows", "columns"), "pixels"))
 
@@ -102,7 +97,7 @@ def _stack_tiff_page(path: Path, page: TiffPage | TiffFrame, layout: TiffPage) -
 
 
 def _open_tiff(path: Path) -> OpenImages | None:
-    from dpt.io._common.tiff_files import open_tiff, pages_shape
+    from dpt.io._common.tiff_files import find_series, open_tiff, pages_shape
 
     with open_tiff(path) as tiff:
         first = tiff.pages.first
@@ -112,9 +107,7 @@ def _open_tiff(path: Path) -> OpenImages | None:
         if shape[1:] != first.shape:
             return None
         dtype, parts = np.dtype(first.dtype).newbyteorder(tiff.byteorder), []
-        for series in tiff.series:
-            if series.keyframe.is_reduced:
-                continue
+        for series in find_series(tiff):
             if series.is_multifile:
                 return None
             if series.dataoffset is not None:
@@ -257,7 +250,7 @@ def open_images(
             if is_long and is_dicom(path) and path.stat().st_size + _TAG_BYTES >= files[0].stat().st_size:
                 header = _open_dicom_like(parts[0].header, path, options, with_views)
                 part = OpenImages(_stack_decoded_file(path, header, as_stored), header)
-        # What a picture's header does not show, such as whether it is in colour, is learnt from the first.
+        # What a picture's header does not show, such as whether it is in colour, is read from the first.
         if part is None or (not parts and suffix(path) in PICTURES):
             part = wrap_frames(_decode_file(path, options, as_stored, with_views))
             if len(files) > 1 and len(files) * part.header.values.nbytes > _KEPT_BYTES:

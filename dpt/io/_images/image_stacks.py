@@ -89,7 +89,7 @@ class ImageStack:
 
 
 def stack_array(values: NDArray) -> ImageStack:
-    """Wrap (images, rows, columns). A memory map is read as a file, lest its pages stay resident."""
+    """Wrap (images, rows, columns). A memory map is read as a file, so its pages do not stay resident."""
     if isinstance(values, np.memmap) and values.flags.c_contiguous and values.filename:
         offsets = values.offset + values[0].nbytes * np.arange(len(values))
         return stack_raw_images(Path(values.filename), offsets.tolist(), values.shape[1:], values.dtype)

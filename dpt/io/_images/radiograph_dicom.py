@@ -58,11 +58,10 @@ def _read_values(dataset: Dataset, tags: Sequence[FrameTags], as_stored: bool) -
         # Another program may have stored the same picture inverted, and kept the private tag.
         inverted = dataset.get("PhotometricInterpretation") == "MONOCHROME1" and grows_with_beam(tags[0], [])
         return restore_saved_frames(np.invert(stored) if inverted else stored, record)
-    values, pixels = (
-        (rescale(stored, dataset, tags), None)
-        if as_stored
-        else interpret_values(stored, dataset, tags, notices)
-    )
+    if as_stored:
+        values, pixels = rescale(stored, dataset, tags), None
+    else:
+        values, pixels = interpret_values(stored, dataset, tags, notices)
     notices += describe_processing(tags[0])
     return Frames(values, pixels, mask=read_mask(tags, stored, notices), notices=notices)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import one_of
+from dpt._arguments import one_of, real_array
 from dpt.contracts import ContractError
 from dpt.geometry import View, carm_view
 from dpt.io._common.geometry_options import (
@@ -64,14 +64,12 @@ def read_reference(name: str, given: ReferenceImages) -> NDArray | None:
                     f"it holds no images; give `{name}` as a folder of them, a file or a number"
                 )
             return average_files(files)
-    images = np.asarray(given)
-    if images.dtype.kind not in "iuf" or not images.size:
-        raise ContractError(
-            f"{name} has type {images.dtype} and shape {images.shape}; real numbers are needed"
-        )
-    return (
-        images if images.ndim < 3 else images.reshape(-1, *images.shape[-2:]).mean(axis=0, dtype=np.float64)
-    )
+    images = real_array(name, given)
+    if not images.size:
+        raise ContractError(f"{name} has shape {images.shape}; a number or an image is needed")
+    if images.ndim < 3:
+        return images
+    return images.reshape(-1, *images.shape[-2:]).mean(axis=0, dtype=np.float64)
 
 
 def resolve_views(
@@ -98,7 +96,7 @@ def describe_missing(frames: Frames) -> str:
 
 
 def _limit_masked_values(values: NDArray, mask: NDArray[np.bool_]) -> NDArray:
-    """Keep masked values within the range of the others, lest they set the open beam or the scale."""
+    """Keep masked values within the range of the others, so that they set no open beam or scale."""
     measured = values[mask]
     highest = np.percentile(measured, 99.9, method="higher")
     return np.where(mask, values, np.clip(values, measured.min(), highest))
@@ -242,7 +240,7 @@ def load_radiographs(
         if views is None:
             notices = [describe_missing(frames)]
         notices = frames.notices + notices
-        # Assumptions are routine for images, and are only listed. What a file says in vain is not routine.
+        # Assumptions are routine for images, and are only listed. A tag that is not applied is not routine.
         warn_of(path, [notice for notice in notices if "not applied" in notice])
         images.append(Radiograph(depths, views, tuple(notices), () if views else frames.missing, frames.mask))
         first += count

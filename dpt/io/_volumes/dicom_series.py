@@ -108,10 +108,10 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
 
     A label is the series number, or "3.1", "3.2" and so on where stacks share one.
     """
-    found: list[Slice] = []
+    slices: list[Slice] = []
     left_out: dict[str, list[Path]] = defaultdict(list)
     for file in _list_files(path) if path.is_dir() else [path]:
-        # Other files, such as an earlier picture of the series, are only glanced at and may be replaced.
+        # Other files, such as an earlier picture of the series, are not inputs, and may be replaced.
         with reading(file, "DICOM", is_input=False):
             dataset = open_dicom(file, pixels=False)
             if dataset is not None:
@@ -120,12 +120,12 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
             if dataset is None or reason:
                 left_out[reason or NOT_IMAGE].append(file)
             else:
-                found += find_slices(file, dataset)
-    found = _drop_copies(found, left_out)
-    groups = _group(found)
+                slices += find_slices(file, dataset)
+    slices = _drop_copies(slices, left_out)
+    groups = _group(slices)
     # Faulty anonymisers give each file a series of its own.
-    if len({one.series_uid for one in found}) == len(found) > 2:
-        groups = _group([replace(one, series_uid="") for one in found])
+    if len({one.series_uid for one in slices}) == len(slices) > 2:
+        groups = _group([replace(one, series_uid="") for one in slices])
         notices.append("each slice has its own SeriesInstanceUID, so they were grouped without it")
     stacks = [stack for stack in groups if len(stack) > 1]
     if len(stacks) < len(groups):

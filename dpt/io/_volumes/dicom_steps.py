@@ -13,31 +13,30 @@ from dpt.io._volumes.dicom_slices import Slice
 _WIDEST_GAP_MM, _WIDEST_GAP_STEPS = 10.0, 5.5
 
 
-def _label(one: Slice) -> str:
+def _name(one: Slice) -> str:
     return one.path.name + (f" frame {one.frame + 1}" if one.frame else "")
 
 
-def check_straight(stack: list[Slice], levels: Floats) -> None:
+def check_straight(stack: list[Slice], heights: Floats) -> None:
     if twice := find_repeats(stack):
         first, second = stack[twice[0]], stack[twice[0] + 1]
         raise ContractError(
-            f"{_label(first)} and {_label(second)} lie at one position, as in 4D data; one slice for each "
+            f"{_name(first)} and {_name(second)} lie at one position, as in 4D data; one slice for each "
             "position is needed"
         )
     positions = np.array([one.position_mm for one in stack])
     # Medians keep a stray slice from bending the line towards itself.
-    direction = np.median(np.diff(positions, axis=0) / np.diff(levels)[:, None], axis=0)
-    bases = positions - np.outer(levels - levels[0], direction)
+    direction = np.median(np.diff(positions, axis=0) / np.diff(heights)[:, None], axis=0)
+    bases = positions - np.outer(heights - heights[0], direction)
     off_line = np.linalg.norm(bases - np.median(bases, axis=0), axis=1)
     # Rounded positions give that direction roughly, so it serves only to name the stray slice. The test
     # itself uses the line between the first and the last slice.
-    share = (levels - levels[0]) / (levels[-1] - levels[0])
+    share = (heights - heights[0]) / (heights[-1] - heights[0])
     misplaced = positions - positions[0] - np.outer(share, positions[-1] - positions[0])
-    if np.linalg.norm(misplaced, axis=1).max() > max(
-        0.15, np.linalg.norm(stack[0].steps_mm, axis=1).min() / 2
-    ):
+    tolerance_mm = max(0.15, np.linalg.norm(stack[0].steps_mm, axis=1).min() / 2)
+    if np.linalg.norm(misplaced, axis=1).max() > tolerance_mm:
         raise ContractError(
-            f"{_label(stack[int(off_line.argmax())])} lies {off_line.max():.3g} mm to one side of the line "
+            f"{_name(stack[int(off_line.argmax())])} lies {off_line.max():.3g} mm to one side of the line "
             "through the other slices; a straight stack is needed"
         )
 
@@ -53,12 +52,12 @@ def _find_gaps(steps: Floats, usual: float, rounding: float) -> NDArray[np.intp]
     return np.flatnonzero((wide | (steps > _WIDEST_GAP_STEPS * usual)) & ~in_run)
 
 
-def choose_even_levels(stack: list[Slice], levels: Floats, notices: list[str]) -> Floats | None:
+def choose_even_heights(stack: list[Slice], heights: Floats, notices: list[str]) -> Floats | None:
     """Return the heights to resample at, or None if the slices are evenly spaced already."""
-    steps = np.diff(levels)
+    steps = np.diff(heights)
     # Some scanners print positions to 0.1 mm.
     rounding = min(0.2 * steps.min(), max(0.01 * steps.mean(), 0.1))
-    if np.abs(levels - np.linspace(levels[0], levels[-1], len(levels))).max() <= rounding:
+    if np.abs(heights - np.linspace(heights[0], heights[-1], len(heights))).max() <= rounding:
         return None
     usual = float(np.quantile(steps, 0.5, method="lower"))
     fine = float(np.quantile(steps, 0.2, method="lower"))
@@ -66,8 +65,8 @@ def choose_even_levels(stack: list[Slice], levels: Floats, notices: list[str]) -
     for count, index in enumerate(gaps):
         where = (
             f"a gap of {steps[index]:.4g} mm, where the step is {usual:.4g} mm, lies between "
-            f"{_label(stack[index])} at {levels[index]:.6g} mm and {_label(stack[index + 1])} at "
-            f"{levels[index + 1]:.6g} mm"
+            f"{_name(stack[index])} at {heights[index]:.6g} mm and {_name(stack[index + 1])} at "
+            f"{heights[index + 1]:.6g} mm"
         )
         if steps[index] > max(_WIDEST_GAP_MM, _WIDEST_GAP_STEPS * usual):
             raise ContractError(f"{where}; too many slices are missing to fill it")
@@ -77,9 +76,9 @@ def choose_even_levels(stack: list[Slice], levels: Floats, notices: list[str]) -
         notices.append(f"{len(gaps) - 5} more gaps were interpolated")
     regular = np.delete(steps, gaps)
     uneven = np.ptp(regular) > 2 * rounding or not len(gaps)
-    count = round((levels[-1] - levels[0]) / (max(fine, usual / 10) if uneven else regular.mean())) + 1
+    count = round((heights[-1] - heights[0]) / (max(fine, usual / 10) if uneven else regular.mean())) + 1
     volume_shape((*stack[0].shape[::-1], count))
-    even = np.linspace(levels[0], levels[-1], count)
+    even = np.linspace(heights[0], heights[-1], count)
     if uneven:
         notices.append(
             f"its slices are unevenly spaced, from {regular.min():.4g} to {regular.max():.4g} mm apart; they "
@@ -88,9 +87,9 @@ def choose_even_levels(stack: list[Slice], levels: Floats, notices: list[str]) -
     return even
 
 
-def resample(values: NDArray, levels: Floats, even: Floats) -> NDArray:
+def resample(values: NDArray, heights: Floats, even: Floats) -> NDArray:
     result = np.empty((len(even), *values.shape[1:]), np.float32)
-    for out, place in zip(result, np.interp(even, levels, np.arange(len(levels))), strict=True):
-        below = min(int(place), len(levels) - 2)
+    for out, place in zip(result, np.interp(even, heights, np.arange(len(heights))), strict=True):
+        below = min(int(place), len(heights) - 2)
         out[...] = values[below] + np.float32(place - below) * (values[below + 1] - values[below])
     return result

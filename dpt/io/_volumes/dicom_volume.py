@@ -15,7 +15,7 @@ from dpt.io._common.dicom_files import ignore_pydicom_warnings
 from dpt.io._common.shapes import volume_shape
 from dpt.io._volumes.dicom_series import choose_stack, find_stacks, measure_heights
 from dpt.io._volumes.dicom_slices import Slice
-from dpt.io._volumes.dicom_steps import check_straight, choose_even_levels, resample
+from dpt.io._volumes.dicom_steps import check_straight, choose_even_heights, resample
 from dpt.io._volumes.dicom_values import read_slice_values
 from dpt.io._volumes.volume_headers import StoredVolume, is_sheared
 
@@ -37,9 +37,9 @@ def read_dicom(path: Path, series: str | int | None) -> StoredVolume:
         stacks = find_stacks(path.parent if path.name.upper() == "DICOMDIR" else path, notices)
         stack = choose_stack(stacks, series)
         shape = volume_shape((*stack[0].shape[::-1], len(stack)))
-        levels = measure_heights(stack)
-        check_straight(stack, levels)
-        even = choose_even_levels(stack, levels, notices)
+        heights = measure_heights(stack)
+        check_straight(stack, heights)
+        even = choose_even_heights(stack, heights, notices)
         values, units = np.empty(0, np.float32), set()
         for index, image, unit in _decode_slices(stack, notices):
             # The volume is allocated only once a decoded slice has confirmed the size in the tags.
@@ -47,7 +47,7 @@ def read_dicom(path: Path, series: str | int | None) -> StoredVolume:
             values[index] = image
             units.add(unit)
     if even is not None:
-        values = resample(values, levels, even)
+        values = resample(values, heights, even)
     affine = np.eye(4)
     affine[:3, :2] = stack[0].steps_mm.T
     affine[:3, 2] = (stack[-1].position_mm - stack[0].position_mm) / (len(values) - 1)

@@ -107,9 +107,8 @@ def _read_voxels(
     needed = math.prod(shape) * dtype.itemsize
     with _open(path) as file:
         # nibabel allocates all that the header claims before it reads.
-        if offset + needed > path.stat().st_size * (
-            DEFLATE_EXPANSION if isinstance(file, gzip.GzipFile) else 1
-        ):
+        expansion = DEFLATE_EXPANSION if isinstance(file, gzip.GzipFile) else 1
+        if offset + needed > expansion * path.stat().st_size:
             raise ContractError(f"it is truncated: the header describes {needed:,} bytes of voxels")
         try:
             values = ArrayProxy(file, (shape, dtype, offset), mmap=False, order="C").get_unscaled()

@@ -28,7 +28,7 @@ _Rows = list[tuple[int, list[str]]]
 _Columns = tuple[int, int, int | None]
 
 
-def structure_key(name: str) -> str:
+def _normalise_name(name: str) -> str:
     """Return the form in which names are compared: "Rib left 1" and "rib_left_1" are one name."""
     return "_".join(one_line(unicodedata.normalize("NFKC", name)).casefold().replace("_", " ").split())
 
@@ -92,7 +92,7 @@ def _read_table(path: PathLike) -> list[Segment]:
 def _index_by_name(entries: list[Segment]) -> dict[str, tuple[int, ...]]:
     structures: dict[str, tuple[int, ...]] = {}
     for name, ids in entries:
-        key = structure_key(name)
+        key = _normalise_name(name)
         structures[key] = tuple(dict.fromkeys((*structures.get(key, ()), *ids)))
     return structures
 
@@ -116,7 +116,7 @@ def load_structures(path: PathLike) -> dict[str, tuple[int, ...]]:
 
 def _match_ids(word: str, structures: dict[str, tuple[int, ...]], source: PathLike) -> list[int]:
     """Return the ids of a number, a range, a name or a pattern, or of several with commas between them."""
-    key = structure_key(word)
+    key = _normalise_name(word)
     if numbers := re.fullmatch(r"([0-9]{1,6})-([0-9]{1,6})|[0-9]{1,18}", key):
         return list(range(int(numbers[1] or key), int(numbers[2] or key) + 1))
     # A name may hold a comma or a bracket of its own.

@@ -109,7 +109,7 @@ def read_tiff_slices(files: list[Path]) -> StoredVolume:
             sizes = pages_shape(tiff)
             if math.prod(sizes[:-2]) != 1:
                 raise ContractError("it is a stack itself; name that file, or keep only slices in its folder")
-            volume_shape((*sizes[:-3:-1], len(files)))
+            volume_shape((sizes[-1], sizes[-2], len(files)))
             slices.append(_read_values(tiff, notices).reshape(sizes[-2:]))
             units.add(_read_units(tiff, slices[-1]))
             if slices[-1].shape != slices[0].shape:

@@ -9,7 +9,6 @@ import dataclasses
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,7 +46,7 @@ _FORMATS = {
 _NOT_VOLUMES = {
     **dict.fromkeys(PICTURES, "a 2D picture"),
     **dict.fromkeys(DICOM, "named like DICOM, but does not begin as DICOM does"),
-    **dict.fromkeys((*HDF5, ".nxs"), "HDF5, which dpt reads only as a scan or a pose"),
+    **dict.fromkeys(HDF5, "HDF5, which dpt reads only as a scan or a pose"),
     ".npz": "a NumPy archive, which dpt reads only as a scan",
     ".mat": "a MATLAB file, which dpt reads only as a scan",
 }
@@ -63,7 +62,7 @@ def _detect_folder_format(folder: Path) -> str:
         return "DICOM"
     nested = any(path.is_dir() for path in folder.iterdir())
     # One TIFF beside subfolders is a preview of the study in them.
-    if len(files_in(folder, TIFF)) > nested:
+    if len(files_in(folder, TIFF)) > (1 if nested else 0):
         return _TIFF_FOLDER
     if not nested and (volumes := files_in(folder, NIFTI + NRRD + METAIMAGE)):
         raise ContractError(f"it is a folder with no slices; name one file in it, such as {volumes[0].name}")
@@ -146,9 +145,8 @@ def read_with_segments(
         one_of("units", units, (*UNIT_NAMES, "unknown"))
     spacing = None
     if spacing_mm is not None:
-        spacing = positive_tuple(
-            "spacing_mm", finite_array("spacing_mm", spacing_mm, (), (3,)) * np.ones(3), 3
-        )
+        sizes = finite_array("spacing_mm", spacing_mm, (), (3,))
+        spacing = positive_tuple("spacing_mm", np.broadcast_to(sizes, 3), 3)
     source = existing_path(path)
     with reading(source):
         kind = volume_format(source)
@@ -160,18 +158,8 @@ def read_with_segments(
             stored.notices.append(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
         if units is not None and stored.units not in (units, "unknown"):
             stored.notices.append(f"its units, {UNIT_NAMES[stored.units]}, were replaced")
-        return Volume(
-            values, grid, units or stored.units, notices=tuple(dict.fromkeys(stored.notices))
-        ), stored.segments
-
-
-def read_volume(path: PathLike, **options: Any) -> Volume:
-    """`load_volume`, with the notices only kept on the volume."""
-    volume, segments = read_with_segments(path, **options)
-    if any(len(ids) > 1 for _, ids in segments):
-        notice = "its segments overlap, so each overlap has its own id; load_structures gives a segment's ids"
-        return dataclasses.replace(volume, notices=(*volume.notices, notice))
-    return volume
+        notices = tuple(dict.fromkeys(stored.notices))
+        return Volume(values, grid, units or stored.units, notices=notices), stored.segments
 
 
 def load_volume(
@@ -199,7 +187,10 @@ def load_volume(
         ContractError: The file is missing, damaged, not 3D or larger than 2^31 - 1 voxels, or an argument
             above is needed.
     """
-    volume = read_volume(path, units=units, spacing_mm=spacing_mm, series=series)
+    volume, segments = read_with_segments(path, units=units, spacing_mm=spacing_mm, series=series)
+    if any(len(ids) > 1 for _, ids in segments):
+        notice = "its segments overlap, so each overlap has its own id; load_structures gives a segment's ids"
+        volume = dataclasses.replace(volume, notices=(*volume.notices, notice))
     warn_of(path, volume.notices)
     return volume
 
@@ -211,7 +202,7 @@ def load_demo_ct() -> Volume:
     Cancer Imaging Archive, doi:10.7937/K9/TCIA.2015.LO9QL9SX.
     """
     with resources.as_file(resources.files("dpt") / "data" / "ct_small.nii.gz") as path:
-        return read_volume(path, units="hu")
+        return read_with_segments(path, units="hu")[0]
 
 
 def check_volume_output(path: PathLike) -> Path:
