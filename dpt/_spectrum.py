@@ -1,4 +1,4 @@
-"""X-ray spectra as plain data, and their making from a tube's settings."""
+"""X-ray spectra as plain data, given directly or computed from a tube's settings."""
 
 from __future__ import annotations
 
@@ -38,18 +38,18 @@ def spectral_extra(purpose: str) -> Iterator[None]:
         raise ImportError(f"{purpose} need the extra 'spectral': install dpt-xray[spectral]") from error
 
 
-def nearest_names(name: str, known: Iterable[str]) -> str:
+def suggest_names(name: str, known: Iterable[str]) -> str:
     """Return a remark that suggests known names like `name`, or nothing."""
     folded = {other.casefold(): other for other in known}
     close = difflib.get_close_matches(name.casefold(), folded, n=2, cutoff=0.7)
     return f" (did you mean {' or '.join(repr(folded[other]) for other in close)}?)" if close else ""
 
 
-def checked_energies(energies_kev: ArrayLike) -> Floats:
+def check_energies(energies_kev: ArrayLike) -> Floats:
     energies = np.atleast_1d(finite_array("energies_kev", energies_kev))
     if energies.ndim != 1 or not 1 <= energies.size <= MAX_ENERGIES:
-        found = f"has shape {energies.shape}" if energies.size else "is empty"
-        raise ContractError(f"energies_kev {found}; a list of 1 to {MAX_ENERGIES:,} energies is needed")
+        fault = f"has shape {energies.shape}" if energies.size else "is empty"
+        raise ContractError(f"energies_kev {fault}; a list of 1 to {MAX_ENERGIES:,} energies is needed")
     if energies.min() <= 0:
         raise ContractError(f"energies_kev holds {energies.min():g}; positive energies are needed")
     return energies
@@ -74,7 +74,7 @@ class Spectrum:
     photons: Floats
 
     def __init__(self, energies_kev: ArrayLike, photons: ArrayLike) -> None:
-        energies = checked_energies(energies_kev)
+        energies = check_energies(energies_kev)
         numbers = np.atleast_1d(finite_array("photons", photons))
         if numbers.shape != energies.shape:
             raise ContractError(f"photons has shape {numbers.shape}; energies_kev needs {energies.shape}")
@@ -131,7 +131,7 @@ class Spectrum:
             raise ContractError(f"anode_angle_deg is {anode_angle_deg:g}; above 0 and up to 90 is needed")
         total, width = positive_number("photons", photons), positive_number("bin_kev", bin_kev)
         with spectral_extra("tube spectra"):
-            energies, fluence = _tube_fluence(float(kvp), _checked_filters(filters), anode, anode_angle_deg)
+            energies, fluence = _model_tube(float(kvp), _check_filters(filters), anode, anode_angle_deg)
         if not fluence.sum() > 0:
             raise ContractError(
                 f"no photon of a {kvp:g} kVp beam passes the filters; thinner ones are needed"
@@ -144,7 +144,7 @@ class Spectrum:
         return cls(np.bincount(bins, shares * energies) / binned, total * binned / binned.sum())
 
 
-def _checked_filters(filters: Filters) -> list[tuple[str, float]]:
+def _check_filters(filters: Filters) -> list[tuple[str, float]]:
     try:
         pairs = [(name, mm) for name, mm in (filters.items() if isinstance(filters, Mapping) else filters)]
     except (TypeError, ValueError):
@@ -157,7 +157,7 @@ def _checked_filters(filters: Filters) -> list[tuple[str, float]]:
     return pairs
 
 
-def _tube_fluence(
+def _model_tube(
     kvp: float, filters: list[tuple[str, float]], anode: str, angle_deg: float
 ) -> tuple[Floats, Floats]:
     """Return SpekPy's energies in keV, and the fluence in each bin."""
@@ -168,7 +168,7 @@ def _tube_fluence(
     for name, _ in filters:
         if name.casefold() not in known:
             raise ContractError(
-                f"filter material {name!r} is unknown{nearest_names(name, known.values())}; an element's "
+                f"filter material {name!r} is unknown{suggest_names(name, known.values())}; an element's "
                 "symbol such as 'Al' or 'Cu', or the name of one of SpekPy's materials, is needed"
             )
     tube = spekpy.Spek(kvp=kvp, th=float(angle_deg), targ=anode)

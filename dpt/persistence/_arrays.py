@@ -3,17 +3,10 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt.contracts import ContractError
+from dpt._arguments import real_array
 
 
-def real_array(name: str, value: ArrayLike) -> NDArray:
+def as_exact_floats(name: str, value: ArrayLike) -> NDArray:
     """Return a contiguous FP32 array if that holds every value of the input's type, else an FP64 one."""
-    try:
-        given = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError):
-        raise ContractError(
-            f"{name} is a {type(value).__name__}; an array of real numbers is needed"
-        ) from None
-    if given.dtype.kind not in "biuf":
-        raise ContractError(f"{name} has dtype {given.dtype}; real numbers are needed")
+    given = real_array(name, value, booleans=True)
     return np.asarray(given, np.float32 if np.can_cast(given.dtype, np.float32) else np.float64, order="C")

@@ -17,15 +17,8 @@ from dpt._runtime.workspace import Workspace, require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.persistence._arrays import real_array
-from dpt.persistence._dense_engines import Engine, ReferenceEngine, SimdEngine, ThreadEngine
-
-_ENGINES: dict[Backend, type[Engine]] = {
-    Backend.REFERENCE: ReferenceEngine,
-    Backend.CUDA: ThreadEngine,
-    Backend.PORTABLE: ThreadEngine,
-    Backend.SIMD: SimdEngine,
-}
+from dpt.persistence._arrays import as_exact_floats
+from dpt.persistence._dense_engines import ENGINES
 
 
 class H0Workspace(Workspace):
@@ -51,7 +44,7 @@ class H0Workspace(Workspace):
         super().__init__(device, stream, choice)
         self.batch, self.points, self.dtype, self._precision = batch, points, STORAGE[precision], precision
         if batch and points > 1:
-            self._engine = _ENGINES[choice.backend](batch, points, self.dtype, self._run, self._scratch)
+            self._engine = ENGINES[choice.backend](batch, points, self.dtype, self._run, self._scratch)
 
 
 def prepare_h0(
@@ -80,7 +73,7 @@ def prepare_h0(
     resolved = resolve_device(device, stream, backend)
 
     def limits(offer: Backend) -> str | None:
-        most = _ENGINES[offer].MAX_POINTS
+        most = ENGINES[offer].MAX_POINTS
         return f"it takes at most {most:,} points" if points > most else None
 
     choice = choose([Formula.H0_EDGES], storage, on_cuda=resolved.is_cuda, forced=backend, limits=limits)
@@ -166,7 +159,7 @@ def h0_batched(
         raise ContractError("the matrices are needed once: as distances, or under persist0's name d")
     distances = d if distances is None else distances
     assert distances is not None
-    matrices = real_array("distances", distances)
+    matrices = as_exact_floats("distances", distances)
     batch, points = batch_and_points("distances", matrices.shape)
     edges = np.empty((batch, max(points - 1, 0), 2), np.int32)
     if edges.size:

@@ -10,6 +10,7 @@ from dpt._arguments import MAX_ELEMENTS, ceil_div
 from dpt._reference.persistence import spanning_tree
 from dpt._runtime.launcher import Launcher
 from dpt._runtime.threads import get_num_threads
+from dpt.backends._names import Backend, by_backend
 from dpt.kernels import h0_prim as kernels
 from dpt.kernels.h0_symmetry import symmetry_kernel
 from dpt.persistence._symmetry import find_suspects, require_symmetric
@@ -23,13 +24,10 @@ class Engine(ABC):
 
     def __init__(self, batch: int, points: int, dtype: type, run: Launcher, allocate: Callable) -> None:
         self._batch, self._points, self._dtype, self._run = batch, points, dtype, run
-        self._prepare(allocate)
 
     @abstractmethod
-    def _prepare(self, allocate: Callable) -> None: ...
-
-    @abstractmethod
-    def span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None: ...
+    def span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None:
+        """Write the sorted edges of each matrix's minimum spanning tree."""
 
     def check_and_span(
         self, name: str, distances: wp.array, rounding: str, out_edges: wp.array, status: wp.array
@@ -53,9 +51,6 @@ class Engine(ABC):
 
 
 class ReferenceEngine(Engine):
-    def _prepare(self, allocate: Callable) -> None:
-        """NumPy needs no scratch."""
-
     def span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None:
         matrices = distances.numpy()
         out_edges.numpy()[:] = [spanning_tree(matrix) for matrix in matrices]
@@ -65,16 +60,16 @@ class ReferenceEngine(Engine):
 class ThreadEngine(Engine):
     """One block per matrix: the cuda and portable back ends."""
 
-    def _prepare(self, allocate: Callable) -> None:
-        batch, points = self._batch, self._points
+    def __init__(self, batch: int, points: int, dtype: type, run: Launcher, allocate: Callable) -> None:
+        super().__init__(batch, points, dtype, run, allocate)
         self._state = (allocate((batch, points), wp.int64), allocate((batch, points), wp.int32))
         self._tree = allocate((batch, points - 1), wp.vec2l)
-        self._measures = allocate((batch * points, 2), self._dtype)
+        self._measures = allocate((batch * points, 2), dtype)
         self._grain = 1 + _THREAD_GRAIN // points
         # Few sizes, because each is compiled apart. Lanes stride, so any size is right for any N.
         self._lanes = 64 if points <= 128 else 256
-        self._run.load(kernels.prim_kernel(self._dtype), self._lanes)
-        self._run.load(kernels.sort_edges)
+        run.load(kernels.prim_kernel(dtype), self._lanes)
+        run.load(kernels.sort_edges)
 
     def span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None:
         arguments = (self._rows(distances), self._points, *self._state, self._tree, status)
@@ -92,12 +87,13 @@ class ThreadEngine(Engine):
 class SimdEngine(Engine):
     MAX_POINTS = kernels.SIMD_MAX_POINTS
 
-    def _prepare(self, allocate: Callable) -> None:
-        padded = ceil_div(self._points, kernels.SIMD_PADDING) * kernels.SIMD_PADDING
-        self._state = allocate((self._batch, kernels.SIMD_ROWS, padded), self._dtype)
-        self._measures = allocate((self._batch, 1, 2), self._dtype)
-        self._unchecked = allocate((self._batch, self._points - 1, 2), wp.int32)
-        self._run.load(kernels.simd_prim_kernel(self._dtype))
+    def __init__(self, batch: int, points: int, dtype: type, run: Launcher, allocate: Callable) -> None:
+        super().__init__(batch, points, dtype, run, allocate)
+        padded = ceil_div(points, kernels.SIMD_PADDING) * kernels.SIMD_PADDING
+        self._state = allocate((batch, kernels.SIMD_ROWS, padded), dtype)
+        self._measures = allocate((batch, 1, 2), dtype)
+        self._unchecked = allocate((batch, points - 1, 2), wp.int32)
+        run.load(kernels.simd_prim_kernel(dtype))
 
     def span(
         self, distances: wp.array, out_edges: wp.array, status: wp.array, measures: wp.array | None = None
@@ -116,3 +112,6 @@ class SimdEngine(Engine):
         self.span(distances, self._unchecked, status, self._measures)
         self._require_symmetric(name, distances, rounding, find_suspects(self._measures.numpy(), rounding))
         wp.copy(out_edges, self._unchecked)
+
+
+ENGINES: dict[Backend, type[Engine]] = by_backend(ReferenceEngine, ThreadEngine, SimdEngine)

@@ -17,15 +17,8 @@ from dpt._runtime.workspace import Workspace, require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.persistence._arrays import real_array
-from dpt.persistence._grid_engines import Engine, Filtration, ReferenceEngine, SimdEngine, ThreadEngine
-
-_ENGINES: dict[Backend, type[Engine]] = {
-    Backend.REFERENCE: ReferenceEngine,
-    Backend.CUDA: ThreadEngine,
-    Backend.PORTABLE: ThreadEngine,
-    Backend.SIMD: SimdEngine,
-}
+from dpt.persistence._arrays import as_exact_floats
+from dpt.persistence._grid_engines import ENGINES, Filtration
 
 
 def grid_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
@@ -56,13 +49,13 @@ class GridH0Workspace(Workspace):
         choice: Choice,
     ) -> None:
         super().__init__(device, stream, choice)
-        self.shape, self.dtype, self._filtration = shape, dtype, filtration
+        self.shape, self.dtype = shape, dtype
         self._voxels = math.prod(shape)
         # Bars are born at minima, and no two minima are adjacent.
         self.max_bars = (
             math.prod(ceil_div(n, 2) for n in shape) if filtration.full else ceil_div(self._voxels, 2)
         )
-        self._engine = _ENGINES[choice.backend](shape, dtype, self._run, self._scratch)
+        self._engine = ENGINES[choice.backend](shape, filtration, dtype, self._run, self._scratch)
 
     def _refuse_nan(self, values: wp.array) -> None:
         # The scan also stops at infinities, which are allowed.
@@ -139,9 +132,7 @@ def grid_h0_pairs(
     )
     if flag("validate", validate):
         workspace._refuse_nan(values)
-    workspace._engine.pair(
-        flat(values), workspace._filtration, out_pairs, out_count, workspace._status(validate)
-    )
+    workspace._engine.pair(flat(values), out_pairs, out_count, workspace._status(validate))
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +166,7 @@ def grid_h0(
     backend: Backend | str | None = None,
 ) -> GridBars:
     """Return the H0 bars of a 2D or 3D NumPy array. The options are those of `prepare_grid_h0`."""
-    grid = real_array("values", values)
+    grid = as_exact_floats("values", values)
     workspace = prepare_grid_h0(
         grid_shape("the shape of values", grid.shape),
         filtration=filtration,

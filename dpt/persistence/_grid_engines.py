@@ -1,7 +1,6 @@
 """How each back end pairs the births and deaths of a grid. Values are flat and have been checked."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
@@ -11,6 +10,7 @@ import warp as wp
 from dpt._arguments import ceil_div, finite_number, one_of
 from dpt._reference.persistence import grid_pairs
 from dpt._runtime.launcher import CUDA_LANES, Launcher
+from dpt.backends._names import Backend, by_backend
 from dpt.contracts import ContractError
 from dpt.kernels.h0_bars import RUN, counts_to_offsets, listing_kernel
 from dpt.kernels.h0_grid import DESCENT_JOB, FACES, FULL, descent_kernel, merge_kernel, simd_descent_kernel
@@ -35,34 +35,29 @@ class Filtration:
         )
 
 
-class Engine(ABC):
-    def __init__(self, shape: tuple[int, ...], dtype: type, run: Launcher, allocate: Callable) -> None:
-        self._shape, self._dtype, self._run = shape, dtype, run
+class ReferenceEngine:
+    def __init__(self, shape: tuple[int, ...], rule: Filtration, *unused: object) -> None:
+        self._shape, self._rule = shape, rule
 
-    @abstractmethod
-    def pair(
-        self, values: wp.array, rule: Filtration, pairs: wp.array, count: wp.array, status: wp.array
-    ) -> None:
+    def pair(self, values: wp.array, pairs: wp.array, count: wp.array, status: wp.array) -> None:
         """Write the first rows of `pairs`, and their `count`."""
-
-
-class ReferenceEngine(Engine):
-    def pair(
-        self, values: wp.array, rule: Filtration, pairs: wp.array, count: wp.array, status: wp.array
-    ) -> None:
-        bars = grid_pairs(values.numpy().reshape(self._shape), **asdict(rule))
+        bars = grid_pairs(values.numpy().reshape(self._shape), **asdict(self._rule))
         pairs.numpy()[: len(bars)] = bars
         count.numpy()[0] = len(bars)
         status.numpy()[0] |= np.isnan(values.numpy()).any()
 
 
-class ThreadEngine(Engine):
+class ThreadEngine:
     """One thread per voxel: the cuda and portable back ends."""
 
     _descent_kernel = staticmethod(descent_kernel)
 
-    def __init__(self, shape: tuple[int, ...], dtype: type, run: Launcher, allocate: Callable) -> None:
-        super().__init__(shape, dtype, run, allocate)
+    def __init__(
+        self, shape: tuple[int, ...], rule: Filtration, dtype: type, run: Launcher, allocate: Callable
+    ) -> None:
+        self._rule, self._dtype, self._run = rule, dtype, run
+        # (nx, ny, nz), where an image has one slice.
+        self._size = wp.vec3i(*(*shape[::-1], 1)[:3])
         voxels = math.prod(shape)
         self._downhill, self._apart, self._links = (
             allocate(voxels, t) for t in (wp.int32, wp.int32, wp.int64)
@@ -72,11 +67,9 @@ class ThreadEngine(Engine):
             run.load(factory(dtype))
         run.load(counts_to_offsets, CUDA_LANES)
 
-    def pair(
-        self, values: wp.array, rule: Filtration, pairs: wp.array, count: wp.array, status: wp.array
-    ) -> None:
-        run, size = self._run, wp.vec3i(*(*self._shape[::-1], 1)[:3])
-        grid_and_rule = (values, size, -1 if rule.superlevel else 1, FULL if rule.full else FACES)
+    def pair(self, values: wp.array, pairs: wp.array, count: wp.array, status: wp.array) -> None:
+        run, rule = self._run, self._rule
+        grid_and_rule = (values, self._size, -1 if rule.superlevel else 1, FULL if rule.full else FACES)
         arguments = (*grid_and_rule, self._downhill, self._apart, self._links)
         self._descend(values.size, *arguments)
         run.each(merge_kernel(self._dtype), values.size, *arguments)
@@ -98,3 +91,8 @@ class SimdEngine(ThreadEngine):
 
     def _descend(self, voxels: int, *arguments: object) -> None:
         self._run.workers(self._descent_kernel(self._dtype), ceil_div(voxels, DESCENT_JOB), *arguments)
+
+
+ENGINES: dict[Backend, type[ReferenceEngine | ThreadEngine]] = by_backend(
+    ReferenceEngine, ThreadEngine, SimdEngine
+)

@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import Floats, whole_number
+from dpt._arguments import Floats, real_array, whole_number
 from dpt.contracts import ContractError
-from dpt.persistence._arrays import real_array
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def _bars(births: ArrayLike, deaths: ArrayLike) -> Floats:
+def _sort_bars(births: ArrayLike, deaths: ArrayLike) -> Floats:
     """Return (bars, 2), longest first."""
-    starts, ends = real_array("births", births), real_array("deaths", deaths)
+    starts, ends = real_array("births", births, booleans=True), real_array("deaths", deaths, booleans=True)
     if ends.ndim != 1 or starts.shape not in ((), ends.shape):
         raise ContractError(
             f"births has shape {starts.shape} and deaths {ends.shape}; "
@@ -30,7 +29,7 @@ def _bars(births: ArrayLike, deaths: ArrayLike) -> Floats:
         return bars[np.argsort(-np.abs(bars[:, 1] - bars[:, 0]), kind="stable")]
 
 
-def _limits(bars: Floats) -> tuple[float, float]:
+def _find_limits(bars: Floats) -> tuple[float, float]:
     """Return where to draw -inf and inf: a little outside the finite values."""
     finite = bars[np.isfinite(bars)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
@@ -38,7 +37,7 @@ def _limits(bars: Floats) -> tuple[float, float]:
     return low - margin, high + margin
 
 
-def _axes(ax: Axes | None) -> Axes:
+def _get_axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
     from matplotlib import pyplot
@@ -55,10 +54,10 @@ def plot_barcode(births: ArrayLike, deaths: ArrayLike, *, most: int = 50, ax: Ax
         most: How many bars to draw. The axis label says when some are left out.
         ax: The Matplotlib axes to draw on, which are returned. None makes a figure.
     """
-    every = _bars(births, deaths)
+    every = _sort_bars(births, deaths)
     bars = every[: whole_number("most", most)]
-    drawn = bars.clip(*_limits(bars))
-    ax = _axes(ax)
+    drawn = bars.clip(*_find_limits(bars))
+    ax = _get_axes(ax)
     ax.hlines(np.arange(len(bars)), *drawn.T, color="C0")
     for end, marker in ((np.inf, ">"), (-np.inf, "<")):
         ax.plot(drawn[bars == end], np.nonzero(bars == end)[0], marker, color="C0")
@@ -75,9 +74,9 @@ def plot_diagram(births: ArrayLike, deaths: ArrayLike, *, ax: Axes | None = None
         deaths: (bars,).
         ax: The Matplotlib axes to draw on, which are returned. None makes a figure.
     """
-    bars = _bars(births, deaths)
-    low, high = _limits(bars)
-    ax = _axes(ax)
+    bars = _sort_bars(births, deaths)
+    low, high = _find_limits(bars)
+    ax = _get_axes(ax)
     ax.plot([low, high], [low, high], color="0.6", linewidth=1)
     for end, level, label in ((np.inf, high, "∞"), (-np.inf, low, "\N{MINUS SIGN}∞")):
         if (bars[:, 1] == end).any():

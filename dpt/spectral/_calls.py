@@ -1,51 +1,29 @@
 """The spectral operator and its VJP, over caller-owned buffers."""
 
+from __future__ import annotations
+
+from functools import partial
+
 import warp as wp
 
-from dpt._arguments import flag
 from dpt._runtime.buffers import Buffer
-from dpt._runtime.outputs import Output
+from dpt._runtime.signal_calls import Input, SignalCall
 from dpt._runtime.workspace import require_workspace
 from dpt.contracts import ContractError
 from dpt.spectral._workspace import SpectralWorkspace
 
 
-def _inputs(paths: wp.array, photons: wp.array, workspace: SpectralWorkspace) -> list[Buffer]:
+def _bind(paths: wp.array, photons: wp.array, workspace: SpectralWorkspace) -> SignalCall:
     require_workspace(workspace, SpectralWorkspace)
-    energies, materials = len(workspace.spec.energies_kev), len(workspace.spec.mass_attenuation)
-    return [
-        Buffer("paths", paths, workspace.dtype, [(materials * workspace.pixels,)]),
-        Buffer("photons", photons, workspace.dtype, [(energies,)]),
+    spec, engine, dtype, pixels = workspace.spec, workspace._engine, workspace.dtype, workspace.pixels
+    per_material = Buffer("paths", paths, dtype, [(len(spec.mass_attenuation) * pixels,)])
+    per_energy = Buffer("photons", photons, dtype, [(len(spec.energies_kev),)])
+    detect = partial(engine.detect, paths, photons)
+    inputs = [
+        Input(per_material, spec.signed, spec.active_paths, detect),
+        Input(per_energy, spec.signed, spec.active_photons, partial(engine.photon_vjp, paths)),
     ]
-
-
-def _is_active(buffer: Buffer, workspace: SpectralWorkspace) -> bool:
-    return workspace.spec.active_paths if buffer.name == "paths" else workspace.spec.active_photons
-
-
-def _require_values(inputs: list[Buffer], workspace: SpectralWorkspace) -> None:
-    for buffer in inputs:
-        workspace._require_values(buffer.name, buffer.array, signed=workspace.spec.signed)
-
-
-def _backward(
-    inputs: list[Buffer],
-    seeds: Buffer,
-    gradients: list[wp.array | None],
-    workspace: SpectralWorkspace,
-    validate: bool,
-    accumulate: bool,
-) -> None:
-    paths, photons = (buffer.array for buffer in inputs)
-    out_paths, out_photons = gradients
-    if validate:
-        workspace._require_values(seeds.name, seeds.array)
-    status = workspace._status(validate)
-    if out_paths is not None:
-        workspace._engine.detect(paths, photons, seeds.array, Output(out_paths, status, accumulate))
-    if out_photons is not None:
-        workspace._engine.photon_vjp(paths, seeds.array, Output(out_photons, status, accumulate))
-    workspace._finish(validate)
+    return SignalCall(workspace, inputs, partial(detect, None), dtype, pixels)
 
 
 def expected_signal(
@@ -74,22 +52,7 @@ def expected_signal(
         validate: Whether to check the values before and after. Otherwise faults collect until
             `workspace.check_status()`.
     """
-    inputs = _inputs(paths, photons, workspace)
-    output = Buffer("out_signal", out_signal, workspace.dtype, [(workspace.pixels,)])
-    workspace._check_call(stream, inputs, [output])
-    active = {buffer.name: buffer.array for buffer in inputs if _is_active(buffer, workspace)}
-    workspace._check_tape(tape, active, output)
-    if flag("validate", validate):
-        _require_values(inputs, workspace)
-    workspace._engine.detect(paths, photons, None, Output(out_signal, workspace._status(validate)))
-    workspace._finish(validate)
-
-    def vjp() -> None:
-        seeds = output._replace(name="out_signal.grad", array=out_signal.grad)
-        gradients = [buffer.array.grad if buffer.name in active else None for buffer in inputs]
-        _backward(inputs, seeds, gradients, workspace, validate, accumulate=True)
-
-    workspace._record(tape, vjp, [paths, photons], active, out_signal)
+    _bind(paths, photons, workspace).write_signal(out_signal, stream, tape, validate)
 
 
 def spectral_vjp(
@@ -112,22 +75,12 @@ def spectral_vjp(
         out_photons: (E,), summed over the pixels in a fixed order.
         accumulate: Whether to add to the outputs.
     """
-    inputs = _inputs(paths, photons, workspace)
+    call = _bind(paths, photons, workspace)
     workspace._refuse_tape("spectral_vjp")
-    gradients = [out_paths, out_photons]
-    outputs = []
-    for buffer, gradient in zip(inputs, gradients, strict=True):
-        if gradient is None:
-            continue
-        if not _is_active(buffer, workspace):
-            name = buffer.name
-            raise ContractError(f"out_{name} was given but the spec holds them fixed; set active_{name}=True")
-        outputs.append(buffer._replace(name=f"out_{buffer.name}", array=gradient))
-    if not outputs:
+    if out_paths is not None and not workspace.spec.active_paths:
+        raise ContractError("out_paths was given but the spec holds them fixed; set active_paths=True")
+    if out_photons is not None and not workspace.spec.active_photons:
+        raise ContractError("out_photons was given but the spec holds them fixed; set active_photons=True")
+    if out_paths is None and out_photons is None:
         raise ContractError("no gradient was asked for; out_paths or out_photons is needed")
-    seeds = Buffer("adj_signal", adj_signal, workspace.dtype, [(workspace.pixels,)])
-    workspace._check_call(stream, [*inputs, seeds], outputs)
-    accumulate = flag("accumulate", accumulate)
-    if flag("validate", validate):
-        _require_values(inputs, workspace)
-    _backward(inputs, seeds, gradients, workspace, validate, accumulate)
+    call.write_cotangents(adj_signal, [out_paths, out_photons], stream, validate, accumulate)

@@ -10,8 +10,9 @@ from dpt._reference import spectral as reference
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.host_results import as_floats, store_result
 from dpt._runtime.launcher import Launcher
-from dpt._runtime.outputs import Output
+from dpt._runtime.signal_calls import Output
 from dpt._spectrum import detector_response
+from dpt.backends._names import Backend, by_backend
 from dpt.kernels import spectral as kernels
 from dpt.kernels.stripes import stripe_total_kernel
 from dpt.spectral._spec import SpectralSpec, attenuation_table
@@ -103,3 +104,6 @@ class SimdEngine(ThreadEngine):
         stripes = min(_PARTIALS // energies, ceil_div(self._pixels, kernels.PIXELS_PER_JOB))
         self._run.workers(self._sum_stripes, stripes, *inputs, stripes, self._partials)
         return stripes
+
+
+ENGINES: dict[Backend, type[Engine]] = by_backend(ReferenceEngine, ThreadEngine, SimdEngine)

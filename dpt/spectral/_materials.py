@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, finite_array, positive_number
-from dpt._spectrum import nearest_names, spectral_extra
+from dpt._spectrum import spectral_extra, suggest_names
 from dpt.contracts import ContractError
 
 Formula = str | Mapping[str, float]
@@ -135,7 +135,7 @@ def _resolve(formula: Formula) -> tuple[dict[str, float], float | None]:
         composition, density = _known_materials()[formula.casefold()]
         masses = _resolve(composition)[0]
     else:
-        suggestion = nearest_names(formula, [*_known_materials(), *_symbols()])
+        suggestion = suggest_names(formula, [*_known_materials(), *_symbols()])
         raise ContractError(
             f"material {formula!r} is unknown{suggestion}; a name such as 'water', 'bone' or 'iodine', or a "
             "formula such as 'TiO2', is needed"

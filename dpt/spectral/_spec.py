@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, finite_array, flag, one_of
-from dpt._spectrum import checked_energies, detector_response
+from dpt._spectrum import check_energies, detector_response
 from dpt.backends import Precision
 from dpt.contracts import ContractError
 from dpt.spectral._materials import Material
@@ -57,7 +57,7 @@ class SpectralSpec:
         numerics: str = "exact",
         signed: bool = False,
     ) -> None:
-        energies = checked_energies(energies_kev)
+        energies = check_energies(energies_kev)
         detector_response(energies, detector)
         listed = list(materials) if isinstance(materials, Iterable) and not isinstance(materials, str) else []
         if not listed:

@@ -1,5 +1,7 @@
 """What a spectral call needs ahead of time."""
 
+from __future__ import annotations
+
 import warp as wp
 
 from dpt._arguments import MAX_ELEMENTS, whole_number
@@ -9,15 +11,8 @@ from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Choice, Formula
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.spectral._engines import Engine, ReferenceEngine, SimdEngine, ThreadEngine
+from dpt.spectral._engines import ENGINES
 from dpt.spectral._spec import SpectralSpec
-
-_ENGINES: dict[Backend, type[Engine]] = {
-    Backend.REFERENCE: ReferenceEngine,
-    Backend.CUDA: ThreadEngine,
-    Backend.PORTABLE: ThreadEngine,
-    Backend.SIMD: SimdEngine,
-}
 
 
 class SpectralWorkspace(Workspace):
@@ -36,7 +31,7 @@ class SpectralWorkspace(Workspace):
     ) -> None:
         super().__init__(device, stream, choice)
         self.pixels, self.spec, self.dtype = pixels, spec, STORAGE[spec.precision]
-        self._engine = _ENGINES[choice.backend](pixels, spec, self._run, self._scratch)
+        self._engine = ENGINES[choice.backend](pixels, spec, self._run, self._scratch)
 
 
 def require_spec(spec: object) -> None:
@@ -70,7 +65,7 @@ def prepare_spectral(
     resolved = resolve_device(device, stream, backend)
 
     def limits(offer: Backend) -> str | None:
-        most = _ENGINES[offer].MAX_MATERIALS
+        most = ENGINES[offer].MAX_MATERIALS
         return f"it takes at most {most} materials, not {materials}" if materials > most else None
 
     choice = choose(

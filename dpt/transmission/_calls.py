@@ -1,60 +1,38 @@
 """The transmission operator and its VJP, over caller-owned buffers."""
 
+from __future__ import annotations
+
 import math
+from functools import partial
 from numbers import Real
 
 import warp as wp
 
-from dpt._arguments import flag
 from dpt._runtime.buffers import Buffer
-from dpt._runtime.outputs import Output
+from dpt._runtime.signal_calls import Input, SignalCall
 from dpt._runtime.workspace import require_workspace
 from dpt.contracts import ContractError
 from dpt.transmission._workspace import TransmissionWorkspace
 
 
-def _per_ray(name: str, array: wp.array, workspace: TransmissionWorkspace) -> Buffer:
-    return Buffer(name, array, workspace.dtype, [(workspace.views * workspace.pixels,)])
-
-
-def _inputs(L: wp.array, open_beam: wp.array | float, workspace: TransmissionWorkspace) -> list[Buffer]:
+def _bind(L: wp.array, open_beam: wp.array | float, workspace: TransmissionWorkspace) -> SignalCall:
     require_workspace(workspace, TransmissionWorkspace)
-    depths = _per_ray("L", L, workspace)
+    spec, engine, dtype = workspace.spec, workspace._engine, workspace.dtype
+    rays = workspace.views * workspace.pixels
     if isinstance(open_beam, wp.array):
-        return [depths, Buffer("open_beam", open_beam, workspace.dtype, [(1,), (workspace.pixels,)])]
-    if isinstance(open_beam, bool) or not isinstance(open_beam, Real):
+        attenuate = partial(engine.attenuate, L, open_beam, 1.0)
+        beam = Buffer("open_beam", open_beam, dtype, [(1,), (workspace.pixels,)])
+        others = [Input(beam, signed=False, active=spec.active_beam, vjp=partial(engine.beam_vjp, L))]
+    elif isinstance(open_beam, bool) or not isinstance(open_beam, Real):
         raise ContractError(f"open_beam is a {type(open_beam).__name__}; a number or a wp.array is needed")
-    if not 0 <= float(open_beam) < math.inf:
+    elif not 0 <= float(open_beam) < math.inf:
         raise ContractError(f"open_beam is {open_beam}; a finite number that is not negative is needed")
-    if workspace.spec.active_beam:
+    elif spec.active_beam:
         raise ContractError("open_beam is a number, which has no gradient; active_beam=True needs a wp.array")
-    return [depths]
-
-
-def _require_values(L: wp.array, open_beam: wp.array | float, workspace: TransmissionWorkspace) -> None:
-    workspace._require_values("L", L, signed=workspace.spec.signed)
-    if isinstance(open_beam, wp.array):
-        workspace._require_values("open_beam", open_beam, signed=False)
-
-
-def _backward(
-    L: wp.array,
-    open_beam: wp.array | float,
-    seeds: Buffer,
-    workspace: TransmissionWorkspace,
-    out_L: wp.array | None,
-    out_open_beam: wp.array | None,
-    validate: bool,
-    accumulate: bool,
-) -> None:
-    if validate:
-        workspace._require_values(seeds.name, seeds.array)
-    status = workspace._status(validate)
-    if out_L is not None:
-        workspace._attenuate(L, open_beam, seeds.array, Output(out_L, status, accumulate))
-    if out_open_beam is not None:
-        workspace._engine.beam_vjp(L, seeds.array, Output(out_open_beam, status, accumulate))
-    workspace._finish(validate)
+    else:
+        attenuate, others = partial(engine.attenuate, L, workspace._unit_beam, float(open_beam)), []
+    depths = Input(Buffer("L", L, dtype, [(rays,)]), spec.signed, spec.active_depth, attenuate)
+    return SignalCall(workspace, [depths, *others], partial(attenuate, None), dtype, rays)
 
 
 def transmit(
@@ -80,23 +58,7 @@ def transmit(
         validate: Whether to check the values before and after. Otherwise faults collect until
             `workspace.check_status()`.
     """
-    inputs = _inputs(L, open_beam, workspace)
-    output = _per_ray("out_signal", out_signal, workspace)
-    workspace._check_call(stream, inputs, [output])
-    wanted = {"L": workspace.spec.active_depth, "open_beam": workspace.spec.active_beam}
-    active = {buffer.name: buffer.array for buffer in inputs if wanted[buffer.name]}
-    workspace._check_tape(tape, active, output)
-    if flag("validate", validate):
-        _require_values(L, open_beam, workspace)
-    workspace._attenuate(L, open_beam, None, Output(out_signal, workspace._status(validate)))
-    workspace._finish(validate)
-
-    def vjp() -> None:
-        seeds = _per_ray("out_signal.grad", out_signal.grad, workspace)
-        out_L, out_beam = (active[name].grad if name in active else None for name in wanted)
-        _backward(L, open_beam, seeds, workspace, out_L, out_beam, validate, accumulate=True)
-
-    workspace._record(tape, vjp, [buffer.array for buffer in inputs], active, out_signal)
+    _bind(L, open_beam, workspace).write_signal(out_signal, stream, tape, validate)
 
 
 def transmission_vjp(
@@ -119,24 +81,12 @@ def transmission_vjp(
         out_open_beam: Shaped like `open_beam`; each value is summed, in a fixed order, over its rays.
         accumulate: Whether to add to the outputs.
     """
-    inputs = _inputs(L, open_beam, workspace)
+    call = _bind(L, open_beam, workspace)
     workspace._refuse_tape("transmission_vjp")
-    outputs = []
-    if out_L is not None:
-        if not workspace.spec.active_depth:
-            raise ContractError("out_L was given but the spec holds L fixed; active_depth=True is needed")
-        outputs.append(_per_ray("out_L", out_L, workspace))
-    if out_open_beam is not None:
-        if not workspace.spec.active_beam:
-            raise ContractError(
-                "out_open_beam was given but the spec holds the beam fixed; active_beam=True is needed"
-            )
-        outputs.append(Buffer("out_open_beam", out_open_beam, workspace.dtype, [inputs[1].array.shape]))
-    if not outputs:
+    if out_L is not None and not workspace.spec.active_depth:
+        raise ContractError("out_L was given but the spec holds L fixed; active_depth=True is needed")
+    if out_open_beam is not None and not workspace.spec.active_beam:
+        raise ContractError("out_open_beam was given but the spec holds the beam fixed; set active_beam=True")
+    if out_L is None and out_open_beam is None:
         raise ContractError("no gradient was asked for; out_L or out_open_beam is needed")
-    seeds = _per_ray("adj_signal", adj_signal, workspace)
-    workspace._check_call(stream, [*inputs, seeds], outputs)
-    accumulate = flag("accumulate", accumulate)
-    if flag("validate", validate):
-        _require_values(L, open_beam, workspace)
-    _backward(L, open_beam, seeds, workspace, out_L, out_open_beam, validate, accumulate)
+    call.write_cotangents(adj_signal, [out_L, out_open_beam], stream, validate, accumulate)

@@ -1,6 +1,5 @@
 """How each back end runs transmission. Every array here is flat and has been checked."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import warp as wp
@@ -9,7 +8,8 @@ from dpt._arguments import ceil_div
 from dpt._reference import transmission as reference
 from dpt._runtime.host_results import as_floats, store_result
 from dpt._runtime.launcher import Launcher
-from dpt._runtime.outputs import Output
+from dpt._runtime.signal_calls import Output
+from dpt.backends._names import Backend, by_backend
 from dpt.kernels import transmission as kernels
 from dpt.kernels.stripes import stripe_total_kernel
 
@@ -17,26 +17,14 @@ from dpt.kernels.stripes import stripe_total_kernel
 _STRIPES = 4096
 
 
-class Engine(ABC):
-    def __init__(
-        self, pixels: int, dtype: type, active_beam: bool, run: Launcher, allocate: Callable
-    ) -> None:
-        self._run = run
+class ReferenceEngine:
+    def __init__(self, *settings: object) -> None:
+        """NumPy needs no kernels and no scratch."""
 
-    @abstractmethod
     def attenuate(
         self, depths: wp.array, beam: wp.array, scale: float, seeds: wp.array | None, out: Output
     ) -> None:
         """Write the signal of `scale * beam` or, given `seeds`, the cotangent of the depths."""
-
-    @abstractmethod
-    def beam_vjp(self, depths: wp.array, seeds: wp.array, out: Output) -> None: ...
-
-
-class ReferenceEngine(Engine):
-    def attenuate(
-        self, depths: wp.array, beam: wp.array, scale: float, seeds: wp.array | None, out: Output
-    ) -> None:
         values = as_floats(depths), scale * as_floats(beam)
         if seeds is None:
             store_result(lambda: reference.signal(*values), *out)
@@ -47,7 +35,7 @@ class ReferenceEngine(Engine):
         store_result(lambda: reference.beam_vjp(as_floats(depths), as_floats(seeds), out.values.size), *out)
 
 
-class ThreadEngine(Engine):
+class ThreadEngine:
     """One thread per ray or stripe: the cuda and portable back ends."""
 
     _KERNELS = (kernels.transmit_kernel, kernels.beam_stripe_kernel, stripe_total_kernel)
@@ -55,7 +43,7 @@ class ThreadEngine(Engine):
     def __init__(
         self, pixels: int, dtype: type, active_beam: bool, run: Launcher, allocate: Callable
     ) -> None:
-        super().__init__(pixels, dtype, active_beam, run, allocate)
+        self._run = run
         self._transmit, self._sum_stripes, self._total = (factory(dtype) for factory in self._KERNELS)
         run.load(self._transmit)
         if active_beam:
@@ -87,3 +75,8 @@ class SimdEngine(ThreadEngine):
 
     def _launch(self, kernel: wp.Kernel, count: int, per_job: int, *arguments: object) -> None:
         self._run.workers(kernel, ceil_div(count, per_job), *arguments)
+
+
+ENGINES: dict[Backend, type[ReferenceEngine | ThreadEngine]] = by_backend(
+    ReferenceEngine, ThreadEngine, SimdEngine
+)

@@ -1,7 +1,8 @@
 """What a transmission call needs ahead of time."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 import warp as wp
@@ -9,19 +10,11 @@ import warp as wp
 from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.outputs import Output
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.transmission._engines import Engine, ReferenceEngine, SimdEngine, ThreadEngine
-
-_ENGINES: dict[Backend, type[Engine]] = {
-    Backend.REFERENCE: ReferenceEngine,
-    Backend.CUDA: ThreadEngine,
-    Backend.PORTABLE: ThreadEngine,
-    Backend.SIMD: SimdEngine,
-}
+from dpt.transmission._engines import ENGINES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,15 +66,7 @@ class TransmissionWorkspace(Workspace):
         # A beam given as a number scales this one.
         self._unit_beam = self._scratch(1, self.dtype)
         self._run.upload(self._unit_beam, np.ones(1, spec.precision))
-        self._engine = _ENGINES[choice.backend](
-            pixels, self.dtype, spec.active_beam, self._run, self._scratch
-        )
-
-    def _attenuate(
-        self, L: wp.array, open_beam: wp.array | float, seeds: wp.array | None, out: Output
-    ) -> None:
-        beam = open_beam if isinstance(open_beam, wp.array) else self._unit_beam
-        self._engine.attenuate(L, beam, float(open_beam) if isinstance(open_beam, Real) else 1.0, seeds, out)
+        self._engine = ENGINES[choice.backend](pixels, self.dtype, spec.active_beam, self._run, self._scratch)
 
 
 def prepare_transmission(
