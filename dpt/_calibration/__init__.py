@@ -1,0 +1,1 @@
+"""Finding the geometry of a scan from its own projections."""

@@ -1,0 +1,153 @@
+"""A coarse volume as the model of a scan, and the norm in which the two are compared."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.fft
+import warp as wp
+
+from dpt._calibration.cameras import Cameras
+from dpt._calibration.reduction import Stack
+from dpt._reconstruction.orbit import dots, normalise
+from dpt._runtime.buffers import to_device
+from dpt.geometry import pack_pose
+from dpt.projection import (
+    ProjectionSpec,
+    prepare_projection,
+    project_optical_depth,
+    projection_pose_sensitivities,
+    projection_vjp,
+)
+from dpt.volumes import GridSpec
+
+_SPEC = ProjectionSpec(1, active_volume=True, integration="joseph", numerics="fast", signed=True)
+_BLUR_PIXELS = 0.8
+# Rings and an uneven beam are the same in all views, so what all views share counts this much less.
+STATIONARY_WEIGHT = 0.35
+# An object is cut off if its depth at an edge of the detector is this share of its greatest.
+_CUT_OFF_DEPTH = 0.2
+_CUT_OFF_WIDENING = 1.4
+_MOST_SLICES = 256
+
+
+def _filter_matrix(size: int, *, ramp: bool) -> Stack:
+    """Return a blur, or a blur times the root of the ramp, with the ends reflected. It is symmetric."""
+    frequencies = np.arange(size) / (2 * size)
+    gains = np.exp(-2 * (np.pi * _BLUR_PIXELS * frequencies) ** 2) * (np.sqrt(frequencies) if ramp else 1)
+    basis = scipy.fft.dct(np.eye(size), norm="ortho", axis=0)
+    matrix = basis.T @ (gains[:, None] * basis)
+    # Denormal numbers would slow the products down.
+    return np.where(np.abs(matrix) > 1e-9, matrix, 0).astype(np.float32)
+
+
+class BandPass:
+    """The filter through which residuals are measured.
+
+    Its square is the ramp of filtered back projection, so conjugate gradients converge in a few steps. It
+    removes a drifting flux, and most of what hardening, scatter and an object outside the grid add.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._down, self._across = _filter_matrix(shape[0], ramp=False), _filter_matrix(shape[1], ramp=True)
+
+    def filter_each(self, images: Stack) -> Stack:
+        return self._down @ (images.reshape(-1, images.shape[-1]) @ self._across).reshape(images.shape)
+
+    def __call__(self, images: Stack) -> Stack:
+        return damp_stationary(self.filter_each(images))
+
+
+def damp_stationary(images: Stack) -> Stack:
+    return images - (1 - STATIONARY_WEIGHT) * images.mean(axis=0)
+
+
+@dataclass(frozen=True)
+class Region:
+    """The cylinder about the z axis that the volume fills, in mm."""
+
+    radius: float
+    bottom: float
+    top: float
+
+    def make_grid(self, cameras: Cameras) -> GridSpec:
+        sides = np.array([2 * self.radius, 2 * self.radius, self.top - self.bottom])
+        sizes = np.maximum(np.rint(sides / cameras.pixel_mm[[0, 0, 1]]), 1).astype(int)
+        sizes[2] = min(sizes[2], _MOST_SLICES) if cameras.shape[0] > 1 else 1
+        spacing = sides / sizes
+        return GridSpec(tuple(sizes[::-1].tolist()), spacing, spacing / 2 - (*sides[:2] / 2, -self.bottom))
+
+
+def find_region(cameras: Cameras, images: Stack) -> Region:
+    """Return the field of view, widened if the object leaves it, and as tall as the rays reach."""
+    detectors, (rows, columns) = cameras.detectors, cameras.shape
+    corners = np.array([detectors.points(r, c) for c in (-0.5, columns - 0.5) for r in (-0.5, rows - 0.5)])
+    rays = normalise(detectors.beams + 0 * corners if cameras.parallel else corners - detectors.beams)
+    rays /= np.linalg.norm(rays[..., :2], axis=-1, keepdims=True)
+    nearest = corners - dots(corners[..., :2], rays[..., :2])[..., None] * rays
+    reaches = np.median(np.linalg.norm(nearest[..., :2], axis=-1), axis=1).reshape(2, 2).mean(axis=1)
+    # The short side of an offset detector always cuts the object, and the opposite views make up for it.
+    edges = [edge for edge, reach in zip((0, -1), reaches, strict=True) if reach > 0.8 * reaches.max()]
+    is_cut_off = np.quantile(images[..., edges], 0.95) > _CUT_OFF_DEPTH * np.quantile(images, 0.99)
+    radius = reaches.max() * (_CUT_OFF_WIDENING if is_cut_off else 1)
+    if not cameras.parallel:
+        radius = min(radius, 0.9 * np.linalg.norm(detectors.beams[:, :2], axis=1).min())
+    climbs = radius * np.abs(rays[..., 2])
+    spare = 0.03 * rows * cameras.pixel_mm[1]
+    return Region(radius, (nearest[..., 2] - climbs).min() - spare, (nearest[..., 2] + climbs).max() + spare)
+
+
+def resample(volume: Stack, shape: tuple[int, ...]) -> Stack:
+    """Interpolate a volume onto another grid of the same region."""
+    for size in shape:
+        old = len(volume)
+        places = np.clip((np.arange(size) + 0.5) * old / size - 0.5, 0, old - 1)
+        weights = np.maximum(1 - np.abs(places - np.arange(old)[:, None]), 0).astype(np.float32)
+        volume = np.tensordot(volume, weights, (0, 0))
+    return volume
+
+
+def make_support(grid: GridSpec) -> Stack:
+    """Return (ny, nx): 1 inside the region's cylinder, and 0 outside."""
+    size = grid.shape[2]
+    offsets = np.arange(size) - (size - 1) / 2
+    return (np.hypot(offsets, offsets[:, None]) <= size / 2 + 0.5).astype(np.float32)
+
+
+class Projector:
+    """The projector, from NumPy to NumPy."""
+
+    def __init__(self, grid: GridSpec, cameras: Cameras, device: wp.Device) -> None:
+        if not cameras.parallel:
+            # Rays end at their pixels, so a detector near the axis is moved out along them.
+            scale = max(2 * float(cameras.detectors.image_of(np.zeros(3))[2].max()), 1.0)
+            anchors = cameras.vectors[:, :1] * np.array([1, 1, 0, 0])[:, None]
+            cameras = replace(cameras, vectors=anchors + scale * (cameras.vectors - anchors))
+        self._grid, self._device, self._shape = grid, device, (len(cameras), *cameras.shape)
+        self._workspace = prepare_projection(grid, cameras.to_views(), _SPEC, device=device)
+        self._pose = to_device(pack_pose(np.eye(4)), device)
+
+    def project(self, volume: Stack) -> Stack:
+        depths = wp.empty(self._workspace.rays, dtype=wp.float32, device=self._device)
+        mu = to_device(volume, self._device)
+        project_optical_depth(mu, self._pose, workspace=self._workspace, out_L=depths, validate=False)
+        return depths.numpy().reshape(self._shape)
+
+    def back_project(self, images: Stack) -> Stack:
+        volume = wp.empty(self._grid.voxels, dtype=wp.float32, device=self._device)
+        seeds = to_device(images, self._device)
+        projection_vjp(
+            None, self._pose, adj_L=seeds, workspace=self._workspace, out_mu=volume, validate=False
+        )
+        return volume.numpy().reshape(self._grid.shape)
+
+    def differentiate(self, volume: Stack) -> Stack:
+        """Return each image's derivatives by a twist of the object, (V, 6, rows, columns)."""
+        rays = self._workspace.rays
+        jacobian = wp.empty(6 * rays, dtype=wp.float64, device=self._device)
+        mu, seeds = to_device(volume, self._device), wp.ones(rays, dtype=wp.float32, device=self._device)
+        projection_pose_sensitivities(
+            mu, self._pose, seeds, out_jacobian=jacobian, workspace=self._workspace, validate=False
+        )
+        return np.moveaxis(jacobian.numpy().reshape(*self._shape, 6), -1, 1).astype(np.float32, order="C")
