@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from dpt._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from dpt._calibration.job import calibrate
+    from dpt._calibration.result import Calibration
     from dpt._counts import counts_to_depths
     from dpt._linear_operator import linear_operator
     from dpt._reconstruction.axis import RotationAxis, find_axis
@@ -25,12 +27,14 @@ if TYPE_CHECKING:
     from dpt.volumes import Volume
 
 __all__ = [
+    "Calibration",
     "Progress",
     "Registration",
     "RotationAxis",
     "SavedReconstruction",
     "Spectrum",
     "Volume",
+    "calibrate",
     "counts_to_depths",
     "find_axis",
     "get_num_threads",
@@ -48,12 +52,14 @@ __all__ = [
 
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
 _HOMES = {
+    "Calibration": "dpt._calibration.result",
     "Progress": "dpt._reconstruction.job",
     "Registration": "dpt._registration.result",
     "RotationAxis": "dpt._reconstruction.axis",
     "SavedReconstruction": "dpt._reconstruction.to_file",
     "Spectrum": "dpt._spectrum",
     "Volume": "dpt.volumes",
+    "calibrate": "dpt._calibration.job",
     "counts_to_depths": "dpt._counts",
     "find_axis": "dpt._reconstruction.axis",
     "get_num_threads": "dpt._runtime.threads",
