@@ -106,19 +106,28 @@ def rtk_streamed(folder, side, count, divisions):
 
 def with_peak(run, *arguments):
     results = run(*arguments)
-    return *results, 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return (
+        *results,
+        time.process_time(),
+        1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]),
+    )
 
 
 def report(name, run, folder, side, count, *arguments):
     """Print one run's row, and return its voxel updates per second."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        seconds, middle, peak = pool.apply(with_peak, (run, folder, side, count, *arguments))
+        seconds, middle, processor, peak = pool.apply(with_peak, (run, folder, side, count, *arguments))
     assert abs(middle / MU - 1) < 0.01, middle
     rate = side**3 * count / seconds
-    print(
-        f"| {name} | {side}³ | {count} | {seconds:.1f} s | {rate / 1e9:.2f} | {peak / 1e9:.2f} GB |",
-        flush=True,
+    cells = (
+        f"{side}³",
+        count,
+        f"{seconds:.1f} s",
+        f"{rate / 1e9:.2f}",
+        f"{processor:.0f} s",
+        f"{peak / 1e9:.2f} GB",
     )
+    print("", name, *cells, "", sep=" | ", flush=True)
     return rate
 
 
@@ -126,7 +135,7 @@ def peer(folder, arguments):
     write_scan(folder / "scan.mha", 256, 90)
     ours = report("dpt, streamed", dpt_streamed, folder, 256, 90, arguments.device, "450M")
     theirs = report("RTK, streamed in 4 divisions", rtk_streamed, folder, 256, 90, 4)
-    print(f"| dpt over RTK | | | | {ours / theirs:.1f}x | |")
+    print(f"| dpt over RTK | | | | {ours / theirs:.1f}x | | |")
 
 
 def large(folder, arguments):
@@ -137,7 +146,7 @@ def large(folder, arguments):
         f"dpt, streamed under {memory}", dpt_streamed, folder, side, count, arguments.device, memory
     )
     whole = report("dpt, in memory", in_memory, folder, side, min(count, 128), arguments.device)
-    print(f"| streamed over in memory | | | | {ours / whole:.2f}x | |")
+    print(f"| streamed over in memory | | | | {ours / whole:.2f}x | | |")
 
 
 def main():
@@ -150,7 +159,8 @@ def main():
     options.add_argument("--scratch", type=Path, help="a folder with room for the scan and the volume")
     arguments = options.parse_args()
     print_header("Large scans", arguments.device, "itk-rtk")
-    print("\n| Run | Voxels | Views | Time | 10⁹ updates a second | Peak memory |\n|---|---|---|---|---|---|")
+    print("\n| Run | Voxels | Views | Time | 10⁹ updates/s | The process's CPU time | Its peak memory |")
+    print("|---" * 7 + "|")
     for part in arguments.parts:
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
             parts[part](Path(folder), arguments)
