@@ -1,7 +1,7 @@
 """The vector updates and the data terms of the iterative solvers.
 
-Each thread takes a share of the items. A kernel that sums leaves one partial sum per thread, and those are
-added on the host in a fixed order, so a result does not depend on the number of threads.
+Each thread takes a share of the items. A kernel that sums adds to one partial sum per thread, and those are
+folded in a fixed order, so a result does not depend on the number of threads.
 """
 
 from functools import cache
@@ -21,6 +21,98 @@ class Shares:
 @wp.func
 def _count_items(shares: Shares, thread: int, size: int) -> int:
     return wp.min(shares.length, (size - 1 - thread * shares.apart) // shares.stride + 1)
+
+
+@wp.func
+def clip(value: float, bounds: wp.vec2) -> float:
+    # wp.clamp would hide a NaN.
+    return wp.where(value < bounds[0], bounds[0], wp.where(value > bounds[1], bounds[1], value))
+
+
+@cache
+def fold_kernel() -> wp.Kernel:
+    """Sums each thread's share of `sums` into `out`, and leaves zeros."""
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def fold(first: int, shares: Shares, sums: wp.array[wp.float64], out: wp.array[wp.float64]) -> None:
+        thread = first + wp.tid()
+        total = wp.float64(0.0)
+        for item in range(_count_items(shares, thread, sums.shape[0])):
+            i = thread * shares.apart + item * shares.stride
+            total += sums[i]
+            sums[i] = wp.float64(0.0)
+        out[thread] = total
+
+    return fold
+
+
+@cache
+def advance_kernel() -> wp.Kernel:
+    """Steps from x along y, by a ratio of two numbers that are still on the device. n / 0 counts as 0."""
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def advance(
+        first: int,
+        shares: Shares,
+        x: wp.array[wp.float32],
+        sign: float,
+        numerator: wp.array[wp.float64],
+        denominator: wp.array[wp.float64],
+        y: wp.array[wp.float32],
+        out: wp.array[wp.float32],
+    ) -> None:
+        thread = first + wp.tid()
+        length = wp.where(
+            denominator[0] == wp.float64(0.0), 0.0, sign * wp.float32(numerator[0] / denominator[0])
+        )
+        for item in range(_count_items(shares, thread, out.shape[0])):
+            i = thread * shares.apart + item * shares.stride
+            out[i] = x[i] + length * y[i]
+
+    return advance
+
+
+@cache
+def multiply_kernel() -> wp.Kernel:
+    @wp.kernel(module="unique", enable_backward=False)
+    def multiply(
+        first: int,
+        shares: Shares,
+        x: wp.array[wp.float32],
+        y: wp.array[wp.float32],
+        out: wp.array[wp.float32],
+    ) -> None:
+        thread = first + wp.tid()
+        for item in range(_count_items(shares, thread, out.shape[0])):
+            i = thread * shares.apart + item * shares.stride
+            out[i] = x[i] * y[i]
+
+    return multiply
+
+
+@cache
+def hold_kernel() -> wp.Kernel:
+    """Clips x to the bounds, and zeroes `move` and `companion` where `move` would take x past one."""
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def hold_at_bounds(
+        first: int,
+        shares: Shares,
+        x: wp.array[wp.float32],
+        bounds: wp.vec2,
+        move: wp.array[wp.float32],
+        companion: wp.array[wp.float32],
+    ) -> None:
+        thread = first + wp.tid()
+        for item in range(_count_items(shares, thread, x.shape[0])):
+            i = thread * shares.apart + item * shares.stride
+            value = clip(x[i], bounds)
+            x[i] = value
+            if (value == bounds[0] and move[i] < 0.0) or (value == bounds[1] and move[i] > 0.0):
+                move[i] = 0.0
+                companion[i] = 0.0
+
+    return hold_at_bounds
 
 
 @cache
@@ -52,13 +144,13 @@ def descend_kernel() -> wp.Kernel:
         x: wp.array[wp.float32],
         steps: wp.array[wp.float32],
         gradient: wp.array[wp.float32],
+        bounds: wp.vec2,
         out: wp.array[wp.float32],
     ) -> None:
         thread = first + wp.tid()
         for item in range(_count_items(shares, thread, out.shape[0])):
             i = thread * shares.apart + item * shares.stride
-            moved = x[i] - steps[i] * gradient[i]
-            out[i] = wp.where(moved < 0.0, 0.0, moved)  # wp.max would hide a NaN
+            out[i] = wp.where(steps[i] == 0.0, 0.0, clip(x[i] - steps[i] * gradient[i], bounds))
 
     return descend
 
@@ -96,7 +188,7 @@ def dot_kernel() -> wp.Kernel:
         for item in range(_count_items(shares, thread, x.shape[0])):
             i = thread * shares.apart + item * shares.stride
             total += wp.float64(x[i]) * wp.float64(y[i])
-        out_sums[thread] = total
+        out_sums[thread] = out_sums[thread] + total
 
     return dot
 
@@ -122,14 +214,17 @@ def squares_kernel() -> wp.Kernel:
             gradient = weights[i] * error
             depths[i] = gradient
             total += wp.float64(gradient) * wp.float64(error)
-        out_sums[thread] = total
+        out_sums[thread] = out_sums[thread] + total
 
     return weighted_squares
 
 
 @cache
 def poisson_kernel() -> wp.Kernel:
-    """Turns expected counts into the gradient, in depth, of minus the log likelihood. Sums the deviance."""
+    """Turns expected counts into the gradient, in depth, of minus the log likelihood. Sums the deviance.
+
+    `weights` may be empty.
+    """
 
     @wp.kernel(module="unique", enable_backward=False)
     def poisson_deviance(
@@ -137,6 +232,7 @@ def poisson_kernel() -> wp.Kernel:
         shares: Shares,
         expected: wp.array[wp.float32],
         counts: wp.array[wp.float32],
+        weights: wp.array[wp.float32],
         trust: float,
         out_sums: wp.array[wp.float64],
     ) -> None:
@@ -149,12 +245,18 @@ def poisson_kernel() -> wp.Kernel:
             excess = wp.float64(mean) - wp.float64(count)
             if count > 0.0:
                 excess -= wp.float64(count) * wp.log(wp.float64(wp.max(mean, 1.0e-30)) / wp.float64(count))
-            total += excess + excess
+            weight = float(1.0)
+            if weights.shape[0] > 0:
+                weight = weights[i]
+            if weight == 0.0:
+                expected[i] = 0.0
+                continue
+            total += wp.float64(2.0 * weight) * excess
             # Step sizes assume a mean near the count. Far above it, follow the tangent in depth.
             limit = trust * wp.max(count, 1.0)
             if mean > limit:
                 mean = limit * (1.0 + wp.log(mean / limit))
-            expected[i] = count - mean
-        out_sums[thread] = total
+            expected[i] = weight * (count - mean)
+        out_sums[thread] = out_sums[thread] + total
 
     return poisson_deviance

@@ -5,6 +5,10 @@ from functools import cache
 import warp as wp
 
 from dpt.kernels.simd import simd_options
+from dpt.kernels.solvers import clip
+
+# Outside the support, steps and slopes are both zero.
+LEAST_REACH = 1e-30
 
 
 @wp.struct
@@ -12,7 +16,7 @@ class Fields:
     """Flat volumes, with `sizes` and `scales` along x, y and z.
 
     A dual's entries on the last plane of its axis stay zero. With `descends`, `target` comes in as a
-    gradient, and the step against it from `volume` takes its place.
+    gradient, and the step against it from `volume` takes its place. A voxel whose step is zero stays zero.
     """
 
     volume: wp.array[wp.float32]
@@ -23,6 +27,7 @@ class Fields:
     dual_z: wp.array[wp.float32]
     sizes: wp.vec3i
     scales: wp.vec3
+    bounds: wp.vec2
     rate: float
     weight: float
     descends: bool
@@ -45,7 +50,7 @@ def primal_kernel() -> wp.Kernel:
         if f.descends:
             f.target[i] = f.volume[i] - f.steps[i] * f.target[i]
         value = f.target[i] + f.steps[i] * wp.dot(f.scales, change)
-        f.volume[i] = wp.where(value < 0.0, 0.0, value)
+        f.volume[i] = wp.where(f.steps[i] == 0.0, 0.0, clip(value, f.bounds))
 
     return tv_primal
 
@@ -62,7 +67,7 @@ def dual_kernel() -> wp.Kernel:
         z = wp.where(i // plane + 1 < f.sizes[2], i + plane, i)
         slope = wp.cw_mul(f.scales, wp.vec3(f.volume[x], f.volume[y], f.volume[z]) - wp.vec3(f.volume[i]))
         reach = f.steps[i] + wp.max(f.steps[x], wp.max(f.steps[y], f.steps[z]))
-        moved = wp.vec3(f.dual_x[i], f.dual_y[i], f.dual_z[i]) + f.rate / reach * slope
+        moved = wp.vec3(f.dual_x[i], f.dual_y[i], f.dual_z[i]) + f.rate / wp.max(reach, LEAST_REACH) * slope
         moved *= f.weight / wp.max(f.weight, wp.length(moved))
         f.dual_x[i] = moved[0]
         f.dual_y[i] = moved[1]
@@ -79,11 +84,11 @@ def simd_half_step_kernel() -> wp.Kernel:
     @wp.func_native(
         "dpt::tv::half_step(ticket, {f.target.data, f.steps.data,"
         " {f.dual_x.data, f.dual_y.data, f.dual_z.data}, f.volume.data,"
-        " f.sizes, f.scales, f.rate, f.weight, f.descends}, is_dual);"
+        " f.sizes, f.scales, f.bounds, f.rate, f.weight, f.descends}, is_dual);"
     )
     def half_step(ticket: wp.array[wp.int64], f: Fields, is_dual: bool) -> None: ...
 
-    @wp.kernel(module="unique", module_options=simd_options("total_variation.h"))
+    @wp.kernel(module="unique", module_options=simd_options("total_variation.h", LEAST_REACH=LEAST_REACH))
     def simd_tv_half_step(worker: int, ticket: wp.array[wp.int64], f: Fields, is_dual: bool) -> None:
         half_step(ticket, f, is_dual)
 

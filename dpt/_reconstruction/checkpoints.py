@@ -116,8 +116,8 @@ class Checkpoint:
                     f"{self._path} is a checkpoint of version {header['version']}, and this dpt reads up to "
                     f"version {_VERSION}; upgrade dpt"
                 )
-            for name, value in self._job.items():
-                if header["job"][name] != value:
+            for name in {**self._job, **header["job"]}:
+                if header["job"].get(name) != self._job.get(name):
                     raise ContractError(
                         f"{self._path} is the checkpoint of a run that differs in its {name}; "
                         "remove it to start again, or name another file"

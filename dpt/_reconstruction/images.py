@@ -46,6 +46,11 @@ class LazyImages:
 Images = NDArray | LazyImages
 
 
+def map_images(function: Callable[..., NDArray], *stacks: Images) -> LazyImages:
+    """Return the stack of a function of each pixel of some stacks, which is computed as it is read."""
+    return LazyImages(stacks[0].shape, lambda *index: function(*(stack[index] for stack in stacks)))
+
+
 def split_views(views: range, pixels: int) -> list[slice]:
     """Cut views of so many pixels each into blocks that are small enough to read at once."""
     count = max(BLOCK_PIXELS // pixels, 1)
@@ -53,11 +58,15 @@ def split_views(views: range, pixels: int) -> list[slice]:
     return [slice(block.start, block[-1] + 1, block.step) for block in blocks]
 
 
+def is_masked(values: object) -> bool:
+    return any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values]))
+
+
 def check_real(name: str, values: ArrayLike | None) -> NDArray:
-    if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
+    if is_masked(values):
         raise ContractError(
-            f"{name} has masked values, which cannot be left out; fill them first, from their neighbours or "
-            "with numpy.ma.filled"
+            f"{name} has masked values, which cannot be left out here; fill them first, as with "
+            "numpy.ma.filled. The iterative methods do leave out masked depths and counts"
         )
     return real_array(name, values)
 
@@ -72,7 +81,7 @@ def _check_finite(name: str, block: NDArray, views: range, rows: range, columns:
             )
 
 
-def _is_on_demand(images: Any) -> bool:
+def is_on_demand(images: Any) -> bool:
     """Whether `images` is a stack on disk: an open scan's, a memory map, or an array of h5py or zarr."""
     in_memory = isinstance(images, np.ndarray) and not isinstance(images, np.memmap)
     dtype = getattr(images, "dtype", None)
@@ -80,7 +89,7 @@ def _is_on_demand(images: Any) -> bool:
     return is_stack and not in_memory and hasattr(images, "__getitem__")
 
 
-def _read_on_demand(name: str, source: Any) -> LazyImages:
+def read_on_demand(name: str, source: Any) -> LazyImages:
     # Pages of a file that stay mapped would count as memory that the process holds.
     mapping = getattr(source, "_mmap", None) if getattr(source, "mode", "c") != "c" else None
 
@@ -89,21 +98,25 @@ def _read_on_demand(name: str, source: Any) -> LazyImages:
         if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
             block = block.copy()
             mapping.madvise(mmap.MADV_DONTNEED)
-        _check_finite(name, block, *(range(part.start, part.stop, part.step) for part in index))
         return block
 
     return LazyImages(tuple(source.shape), read, getattr(source, "fingerprint", None))
 
 
-def check_images(name: str, images: ArrayLike | None, views: Sequence[View]) -> Images:
+def check_images(
+    name: str, images: ArrayLike | LazyImages | None, views: Sequence[View], weights: Images | None = None
+) -> Images:
     """Return (V, rows, columns) finite numbers, one image per view, without copying them.
 
-    A stack on disk is not read now. Its values are checked whenever they are.
+    A stack on disk is not read now. Its values are checked whenever they are. Pixels of
+    no weight are read as 0, whatever they hold.
     """
     shape = views[0].shape
     stack: Images
-    if _is_on_demand(images):
-        stack = _read_on_demand(name, images)
+    if isinstance(images, LazyImages):
+        stack = images
+    elif is_on_demand(images):
+        stack = read_on_demand(name, images)
     else:
         stack = check_real(name, images)
         if stack.shape == shape and len(views) == 1:
@@ -116,6 +129,13 @@ def check_images(name: str, images: ArrayLike | None, views: Sequence[View]) -> 
         raise ContractError(f"{name} holds {len(stack)} images, but the geometry has {len(views)} views")
     if stack.shape[1:] != shape:
         raise ContractError(f"{name} holds images of shape {stack.shape[1:]}, but the views have {shape}")
-    if isinstance(stack, np.ndarray):
+    if isinstance(stack, np.ndarray) and weights is None:
         _check_finite(name, stack, *map(range, stack.shape))
-    return stack
+        return stack
+
+    def read(*index: slice) -> NDArray:
+        block = stack[index] if weights is None else np.where(weights[index] > 0, stack[index], 0)
+        _check_finite(name, block, *(range(part.start, part.stop, part.step) for part in index))
+        return block
+
+    return LazyImages(stack.shape, read, getattr(stack, "fingerprint", None))

@@ -37,6 +37,10 @@ def reconstruct(
     distributed: bool = False,
     device: DeviceLike = None,
     backend: Backend | str | None = None,
+    weights: ArrayLike | None = None,
+    support: ArrayLike | None = None,
+    bounds: tuple[float | None, float | None] | None = None,
+    initial: ArrayLike | Volume | None = None,
     region_of_interest: bool | None = None,
     memory: int | str | None = None,
 ) -> Volume:
@@ -67,6 +71,12 @@ def reconstruct(
             started if need be. Every process makes the same call and gets the whole volume.
         device: By default CUDA when present, else the CPU.
         backend: Force one back end.
+        weights: For the iterative methods, each ray's weight in the data term; they broadcast against the
+            depths. A weight of 0 leaves a ray out, whatever its value, and so does a mask on the images.
+        support: For the iterative methods, a boolean array on the grid, outside which the volume is 0.
+        bounds: For the iterative methods, (lowest, highest) in 1/mm; either may be None. They take the place
+            of non-negativity.
+        initial: For the iterative methods, the volume to start from: a `Volume` on the grid, or its values.
         region_of_interest: For the iterative methods, whether the rays cross matter outside the grid, which
             a coarse pass then accounts for. By default the images decide.
         memory: The most that the process may hold, in bytes or as a text such as "4G". By default, what
@@ -92,6 +102,10 @@ def reconstruct(
             iterations=iterations,
             subsets=subsets,
             regularisation=regularisation,
+            weights=weights,
+            support=support,
+            bounds=bounds,
+            initial=initial,
             region_of_interest=region_of_interest,
             checkpoint=checkpoint,
         )

@@ -8,7 +8,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import ceil_div
 from dpt._counts import counts_to_depths, default_floor
-from dpt._reconstruction.images import Images, LazyImages, check_images, check_real
+from dpt._reconstruction.images import (
+    Images,
+    LazyImages,
+    check_images,
+    check_real,
+    is_masked,
+    is_on_demand,
+    map_images,
+    read_on_demand,
+)
 from dpt.contracts import ContractError
 from dpt.geometry import View
 
@@ -40,6 +49,7 @@ class Measurements:
     Attributes:
         open_beam: (rows, columns), or one image per view.
         count_scale: What turns counts and open beam into numbers of photons, if they were normalised.
+        weights: Of each ray in the data term, if they were given.
         source: The measurements that these were cut from, whose noise they share.
     """
 
@@ -48,6 +58,7 @@ class Measurements:
     open_beam: Images | None = None
     count_scale: float = 1.0
     source: "Measurements | None" = None
+    weights: Images | None = None
 
     def __post_init__(self) -> None:
         self._noise: dict[bool, float] = {}
@@ -76,10 +87,12 @@ class Measurements:
             roots = np.ones_like(depths)
             if weighted:
                 roots = np.sqrt(np.maximum(self.count_scale * self.photons()[0][one][0], 1, dtype=np.float32))
+            if self.weights is not None:
+                roots *= np.sqrt(self.weights[one][0])
             depths, roots = ((image.T if rows > columns else image)[::stride] for image in (depths, roots))
             squares.append(np.mean((roots * depths) ** 2, dtype=np.float64))
             # Second differences remove the smooth image, and their median ignores its edges.
-            bend = np.abs(np.diff(depths, 2)) * roots[:, 1:-1]
+            bend = np.abs(np.diff(depths, 2)) * roots[:, 1:-1] * (roots[:, :-2] * roots[:, 2:] > 0)
             # Air may have been cleaned to exactly zero.
             bends.append(bend[bend > 0])
         pooled = np.concatenate(bends)
@@ -95,18 +108,67 @@ def _convert_counts(counts: Images, open_beam: Images) -> LazyImages:
     return LazyImages(counts.shape, read)
 
 
+def _check_weights(weights: ArrayLike, shape: tuple[int, ...]) -> LazyImages:
+    def check_values(block: NDArray) -> NDArray:
+        with np.errstate(over="ignore"):
+            block = block.astype(np.float32, copy=False)
+        if not (valid := np.isfinite(block) & (block >= 0)).all():
+            raise ContractError(
+                f"weights holds {block[~valid].flat[0]}; finite numbers, not negative, are needed"
+            )
+        return block
+
+    if is_on_demand(weights) and np.shape(weights) == shape:
+        return map_images(check_values, read_on_demand("weights", weights))
+    is_boolean = getattr(weights, "dtype", None) == np.dtype(bool) and not is_masked(weights)
+    values = np.asarray(weights) if is_boolean else check_real("weights", weights)
+    if not values.any():
+        raise ContractError("weights is 0 everywhere; some rays must have a weight")
+    # A sinogram's weights lack the axis of rows, as its depths may.
+    if values.ndim == 2 and shape[1] == 1 and len(values) == shape[0]:
+        values = values[:, None]
+    try:
+        return map_images(check_values, np.broadcast_to(values, shape))
+    except ValueError:
+        raise ContractError(f"weights has shape {values.shape}; it must broadcast to {shape}") from None
+
+
 def check_measurements(
-    views: Sequence[View], depths: ArrayLike | None, counts: ArrayLike | None, open_beam: ArrayLike | None
+    views: Sequence[View],
+    depths: ArrayLike | None,
+    counts: ArrayLike | None,
+    open_beam: ArrayLike | None,
+    weights: ArrayLike | None = None,
+    *,
+    uses_masks: bool = False,
 ) -> Measurements:
-    """Check the images that `reconstruct` was given. Without depths, they are taken from the counts."""
+    """Check the images that `reconstruct` was given. Without depths, they are taken from the counts.
+
+    Masked pixels get a weight of 0 if the method `uses_masks`, and are otherwise refused.
+    """
     if (counts is None) != (open_beam is None):
         given, missing = ("counts", "open_beam") if open_beam is None else ("open_beam", "counts")
         raise ContractError(f"{given} was given without {missing}; both are needed")
+    shape = (len(views), *views[0].shape)
+    weighting = None if weights is None else _check_weights(weights, shape)
+
+    def unmask(name: str, images: ArrayLike | None) -> ArrayLike | None:
+        nonlocal weighting
+        if not (uses_masks and is_masked(images)):
+            return images
+        masked = np.ma.stack(images) if isinstance(images, list | tuple) else np.ma.asarray(images)
+        kept = check_images(name, (~np.ma.getmaskarray(masked)).view(np.uint8), views)
+        weighting = map_images(np.multiply, kept, weighting or _check_weights(1.0, shape))
+        return masked.data
+
+    depths, counts = unmask("depths", depths), unmask("counts", counts)
     if open_beam is None:
-        return Measurements(check_images("depths", depths, views))
-    counted = check_images("counts", counts, views)
+        return Measurements(check_images("depths", depths, views, weighting), weights=weighting)
+    counted = check_images("counts", counts, views, weighting)
     beam = _check_open_beam(open_beam, counted.shape)
-    images = _convert_counts(counted, beam) if depths is None else check_images("depths", depths, views)
+    images = check_images(
+        "depths", _convert_counts(counted, beam) if depths is None else depths, views, weighting
+    )
     is_normalised = default_floor(beam.max()) < 0.5
     scale = _COUNTS_IN_NORMALISED_BEAM / float(beam.max()) if is_normalised else 1.0
-    return Measurements(images, counted, beam, scale)
+    return Measurements(images, counted, beam, scale, weights=weighting)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import warp as wp
 from numpy.typing import NDArray
 
 from dpt._reconstruction.checkpoints import Checkpoint
@@ -34,7 +33,13 @@ class Options:
 
 @dataclass(frozen=True)
 class Problem:
-    """The checked arguments of one reconstruction. `start` returns a solver's first, flat estimate."""
+    """The checked arguments of one reconstruction.
+
+    Attributes:
+        start: Returns a solver's first estimate, (nz, ny, nx).
+        support: Returns where the volume may differ from zero, likewise.
+        bounds: On the values inside the support. None leaves them to the method.
+    """
 
     views: Sequence[View]
     grid: GridSpec
@@ -42,7 +47,9 @@ class Problem:
     options: Options
     group: ProcessGroup
     backend: Backend | str | None
-    start: Callable[[], wp.array] | None = None
+    start: Callable[[], NDArray] | None = None
+    support: Callable[[], NDArray] | None = None
+    bounds: tuple[float, float] | None = None
 
 
 class Method(ABC):

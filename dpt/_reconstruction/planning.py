@@ -20,12 +20,12 @@ from dpt._reconstruction import checkpoints
 from dpt._reconstruction.boxes import Box, cut_slabs, shape_of, sub_grid, whole_box
 from dpt._reconstruction.fbp.fdk import Fdk
 from dpt._reconstruction.field_of_view import extend_rays, grid_for, require_overlap
-from dpt._reconstruction.images import LazyImages
 from dpt._reconstruction.measurements import check_measurements
 from dpt._reconstruction.memory import Budget, parse_memory
 from dpt._reconstruction.method import OVERFLOW, Method, Problem
 from dpt._reconstruction.methods import METHODS, check_options
 from dpt._reconstruction.processes import ProcessGroup
+from dpt._reconstruction.solvers.priors import check_priors, touches_faces
 from dpt._reconstruction.solvers.regions import CoarsePass, RegionSolver, choose_coarsening
 from dpt._reconstruction.solvers.surroundings import Surroundings, survey
 from dpt.backends import Backend
@@ -112,13 +112,17 @@ class Reconstruction:
             if self._is_region is not None:
                 self._is_region = flag("region_of_interest", self._is_region)
             self._limit = None if memory is None else parse_memory(memory)
-            measured = check_measurements(self._views, depths, counts, open_beam)
+            uses_masks = "weights" in METHODS[method].takes
+            measured = check_measurements(
+                self._views, depths, counts, open_beam, options["weights"], uses_masks=uses_masks
+            )
             self._images = measured.photons() if METHODS[method].needs_counts else (measured.depths,)
             if not isinstance(grid, GridSpec | None):
                 raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec or None is needed")
             self.grid = grid or grid_for(self._views)
             require_overlap(self.grid, self._views)
-            self._problem = Problem(self._views, self.grid, measured, checked, group, backend)
+            priors = check_priors(self.grid, options["initial"], options["support"], options["bounds"])
+            self._problem = Problem(self._views, self.grid, measured, checked, group, backend, *priors)
             # FDK is exact in any box. The other methods need to know what lies outside it.
             self._fdk = Fdk(self._problem) if METHODS[method] is Fdk else None
             if self._fdk is None:
@@ -135,7 +139,9 @@ class Reconstruction:
 
     def _survey(self) -> tuple[Surroundings, int]:
         """Return what a coarse pass must cover, and its coarsening if the whole grid needs one."""
-        if self._fdk is None and self._is_region is not False:
+        support = self._problem.support
+        may_reach_out = support is None or touches_faces(support())
+        if self._fdk is None and (may_reach_out if self._is_region is None else self._is_region):
             found = survey(self._problem)
             if self._is_region or (found.has_matter and found.is_all_round):
                 return found, choose_coarsening(self._problem, found, self._measure_budget())
@@ -152,7 +158,18 @@ class Reconstruction:
             "views": checkpoints.hash_views(self._views),
             "grid": checkpoints.hash_grid(self.grid),
             **asdict(self._problem.options),
+            **self._priors,
         }
+
+    @cached_property
+    def _priors(self) -> dict[str, str]:
+        """Digests of the weights and of what is known of the volume, for those that were given."""
+        problem = self._problem
+        arrays = {"initial": problem.start, "support": problem.support}
+        digests = {name: checkpoints.hash_images(fetch()) for name, fetch in arrays.items() if fetch}
+        if problem.measured.weights is not None:
+            digests["weights"] = checkpoints.hash_images(problem.measured.weights)
+        return {**digests, "bounds": str(problem.bounds)} if problem.bounds else digests
 
     def describe(self) -> dict[str, str | int | float]:
         """Return all that decides the result. Images that offer a fingerprint are not read for it."""
@@ -165,7 +182,11 @@ class Reconstruction:
         # Each machine may have its own copy of a scan on disk, so a few views stand for it.
         stride = ceil_div(len(self._views), 4)
         with self._group.fail_together("read its images"):
-            samples = (stack[::stride] if isinstance(stack, LazyImages) else stack for stack in self._images)
+            samples = (
+                stack[view : view + 1]
+                for stack in self._images
+                for view in range(0, len(stack), 1 if isinstance(stack, np.ndarray) else stride)
+            )
             job = [
                 self._describe(checkpoints.hash_images(*samples)),
                 self._checkpoint_path is None,

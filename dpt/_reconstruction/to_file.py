@@ -20,7 +20,7 @@ from dpt._runtime.devices import DeviceLike
 from dpt.backends import Backend
 from dpt.geometry import View
 from dpt.io._slabs.unfinished import UnfinishedVolume, choose_store, count_held_bytes
-from dpt.volumes import _WATER_PER_MM, GridSpec
+from dpt.volumes import _WATER_PER_MM, GridSpec, Volume
 
 _log = logging.getLogger("dpt")
 
@@ -57,6 +57,10 @@ def reconstruct_to_file(
     iterations: int | None = None,
     subsets: int | None = None,
     regularisation: float | None = None,
+    weights: ArrayLike | None = None,
+    support: ArrayLike | None = None,
+    bounds: tuple[float | None, float | None] | None = None,
+    initial: ArrayLike | Volume | None = None,
     region_of_interest: bool | None = None,
     counts: ArrayLike | None = None,
     open_beam: ArrayLike | None = None,
@@ -111,6 +115,10 @@ def reconstruct_to_file(
             iterations=iterations,
             subsets=subsets,
             regularisation=regularisation,
+            weights=weights,
+            support=support,
+            bounds=bounds,
+            initial=initial,
             region_of_interest=region_of_interest,
             checkpoint=checkpoint,
         )

@@ -11,6 +11,7 @@ struct Fields {
     float* volume;
     wp::vec3i sizes;
     wp::vec3 scales;
+    wp::vec2 bounds;
     float rate, weight;
     bool descends;
 };
@@ -26,7 +27,8 @@ template <int N> DPT_INLINE void primal(const Fields& f, i64 i, const i64 (&back
     const V step = load<N>(f.steps + i);
     V target = load<N>(f.target + i);
     if (f.descends) store(f.target + i, target = load<N>(f.volume + i) - step * target);
-    store(f.volume + i, greater(V(0.0f), target + step * divergence));
+    const V value = lesser(V(f.bounds[1]), greater(V(f.bounds[0]), target + step * divergence));
+    store(f.volume + i, step == 0.0f ? V(0.0f) : value);
 }
 
 // `ahead` is the distance to the next voxel along each axis, or zero on a last plane.
@@ -34,7 +36,7 @@ template <int N> DPT_INLINE void dual(const Fields& f, i64 i, const i64 (&ahead)
     using V = Vec<float, N>;
     V longest = 0.0f, moved[3], squared = 0.0f;
     for (int axis = 0; axis < 3; ++axis) longest = greater(longest, load<N>(f.steps + i + ahead[axis]));
-    const V rate = f.rate / (load<N>(f.steps + i) + longest), here = load<N>(f.volume + i);
+    const V rate = f.rate / greater(load<N>(f.steps + i) + longest, V(float(LEAST_REACH))), here = load<N>(f.volume + i);
     for (int axis = 0; axis < 3; ++axis) {
         const V slope = f.scales[axis] * (load<N>(f.volume + i + ahead[axis]) - here);
         moved[axis] = load<N>(f.dual[axis] + i) + rate * slope;

@@ -14,7 +14,7 @@ from dpt._reference.backprojection import backproject
 from dpt.backends import Formula, coverage
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views
-from dpt.kernels import backprojection, solvers, total_variation
+from dpt.kernels import backprojection, filtering, solvers, total_variation
 
 TILTED = Rotation.from_rotvec([0.3, -0.2, 0.5]).as_matrix()
 GRIDS = {
@@ -138,6 +138,10 @@ def test_the_interleaved_shares_of_a_gpu_reach_every_item():
         backprojection.backprojection_kernel,
         total_variation.primal_kernel,
         total_variation.dual_kernel,
+        filtering.weighting_kernel,
+        filtering.convolution_kernel,
+        solvers.fold_kernel,
+        solvers.advance_kernel,
         solvers.combine_kernel,
         solvers.descend_kernel,
         solvers.fp64_sum_kernel,

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+import warp as wp
 from numpy.typing import NDArray
 
+from dpt._reconstruction.images import map_images
 from dpt._reconstruction.method import Options, Problem
 from dpt._reconstruction.solvers.solver import Layout, Solver
 from dpt._reconstruction.solvers.system import prepare_systems
@@ -16,10 +18,17 @@ _CONVERGED = 1e-14
 # views are cut into fixed blocks whose back projections are added in FP64, which gives the same bits however
 # the blocks are dealt out. A GPU's atomic sums would undo that.
 _FIXED_BLOCKS = 4
+_NUMBERS = ("slope", "last_slope", "descent", "curvature", "misfit", "last_misfit")
 
 
 class Cgls(Solver):
-    """Minimises |A x - depths|^2. The volume may become negative."""
+    """Minimises |R (A x - depths)|^2, where R holds the roots of the weights. The volume may become negative.
+
+    With bounds, voxels that press against one are held, and each step is clipped. The residual is then
+    projected afresh, and the directions start again whenever a step has made it worse.
+    """
+
+    default_bounds = (-math.inf, math.inf)
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -35,41 +44,78 @@ class Cgls(Solver):
 
     def _declare_buffers(self) -> Layout:
         rays = sum(map(len, self._shares)) * self._problem.views[0].pixels
-        return {
+        problem, layout = self._problem, (rays, np.float32)
+        buffers: Layout = {
             **dict.fromkeys(("volume", "direction", "gradient"), self._volume_layout),
-            **dict.fromkeys(("residual", "projected"), (rays, np.float32)),
-            "gradient_fp64": (self._problem.grid.voxels if self._sums_in_fp64 else 0, np.float64),
+            **dict.fromkeys(("residual", "projected"), layout),
+            "gradient_fp64": (problem.grid.voxels if self._sums_in_fp64 else 0, np.float64),
+            "numbers": (len(_NUMBERS), np.float64),
         }
+        if problem.measured.weights is not None:
+            buffers["roots"] = layout
+        if problem.support is not None:
+            buffers["support"] = self._volume_layout
+        if problem.bounds is not None:
+            buffers["measured"] = layout
+        return buffers
 
     def _saved_buffers(self) -> list[str]:
         return ["volume", "direction"]
 
     def _set_up(self) -> None:
-        self._systems = prepare_systems(self._problem, self._shares)
+        problem, buffers, measured = self._problem, self._buffers, self._problem.measured
+        self._systems = prepare_systems(problem, self._shares)
+        self._numbers = {name: buffers["numbers"][index : index + 1] for index, name in enumerate(_NUMBERS)}
         for system in self._systems:
-            system.load(self._problem.measured.depths, out=self._buffers["residual"])
-        self._first_misfit = self._sum_squares("residual")
-        if self._problem.start is not None:
-            volume, residual, projected = (
-                self._buffers[name] for name in ("volume", "residual", "projected")
+            system.load(measured.depths, out=buffers["residual"])
+            if (weights := measured.weights) is not None:
+                system.load(map_images(np.sqrt, weights), out=buffers["roots"])
+        self._weight(buffers["residual"], out=buffers["residual"])
+        if problem.support is not None:
+            buffers["support"].assign(problem.support().ravel().astype(np.float32))
+        if problem.bounds is not None and buffers["measured"].size:
+            buffers["measured"].assign(buffers["residual"])
+        self._sum_over_rays("residual", "misfit")
+        self._first_misfit = float(self._numbers["misfit"].numpy()[0])
+        self._load_start()
+        if problem.start is not None or problem.bounds is not None:
+            self._project("volume")
+            self._vectors.combine(
+                1.0, buffers["residual"], -1.0, buffers["projected"], out=buffers["residual"]
             )
-            volume.assign(self._problem.start())
-            for system in self._systems:
-                system.project(volume, out=system.own_part(projected))
-            self._vectors.combine(1.0, residual, -1.0, projected, out=residual)
         # The squared gradient, at the last step and at the first.
         self._slope = self._first_slope = 0.0
 
-    def _sum_squares(self, name: str) -> float:
-        parts = [system.own_part(self._buffers[name]) for system in self._systems]
-        return self._group.total(sum(self._vectors.dot(part, part) for part in parts))
+    def _weight(self, rays: wp.array, *, out: wp.array) -> wp.array:
+        """Return the rays times the roots of their weights, which are written to `out` if there are any."""
+        if "roots" not in self._buffers:
+            return rays
+        self._vectors.multiply(rays, self._buffers["roots"], out=out)
+        return out
+
+    def _project(self, name: str) -> None:
+        projected = self._buffers["projected"]
+        for system in self._systems:
+            system.project(self._buffers[name], out=system.own_part(projected))
+        self._weight(projected, out=projected)
+
+    def _sum_over_rays(self, name: str, number: str) -> None:
+        """Store the sum of a buffer's squares, over all processes, as one of the numbers."""
+        for system in self._systems:
+            part = system.own_part(self._buffers[name])
+            self._vectors.add_dot(part, part)
+        self._vectors.store_sum(self._numbers[number])
+        self._group.all_reduce(self._numbers[number])
+
+    def _store_dot(self, x: wp.array, y: wp.array, number: str) -> None:
+        self._vectors.add_dot(x, y)
+        self._vectors.store_sum(self._numbers[number])
 
     def _back_project_residual(self) -> None:
         gradient, total = self._buffers["gradient"], self._buffers["gradient_fp64"]
+        rays = self._weight(self._buffers["residual"], out=self._buffers["projected"])
         for index, system in enumerate(self._systems):
-            system.transpose(
-                system.own_part(self._buffers["residual"]), self._buffers["volume"], out=gradient
-            )
+            system.transpose(system.own_part(rays), self._buffers["volume"], out=gradient)
             if self._sums_in_fp64:
                 self._vectors.add_in_fp64(gradient, total, starts=index == 0)
         if not self._sums_in_fp64:
@@ -78,25 +124,58 @@ class Cgls(Solver):
             self._group.all_reduce(total)
             gradient.zero_()
             self._vectors.add_in_fp64(gradient, total, starts=False)
+        if "support" in self._buffers:
+            self._vectors.multiply(gradient, self._buffers["support"], out=gradient)
 
-    def _iterate(self, done: int) -> float:
-        vectors = self._vectors
+    def _step(self) -> None:
+        """Take one step. Its lengths stay on the device, so nothing here waits for it."""
+        vectors, numbers, bounds = self._vectors, self._numbers, self._problem.bounds
         volume, direction, gradient, residual, projected = (
             self._buffers[name] for name in ("volume", "direction", "gradient", "residual", "projected")
         )
         self._back_project_residual()
-        slope = vectors.dot(gradient, gradient)
-        if not math.isfinite(slope):
-            return slope
-        if slope > _CONVERGED * self._first_slope:
-            vectors.combine(1.0, gradient, slope / self._slope if done else 0.0, direction, out=direction)
-            for system in self._systems:
-                system.project(direction, out=system.own_part(projected))
-            length = slope / (self._sum_squares("projected") or math.inf)
-            vectors.combine(1.0, volume, length, direction, out=volume)
-            vectors.combine(1.0, residual, -length, projected, out=residual)
-            self._slope, self._first_slope = slope, self._first_slope or slope
-        return math.sqrt(self._sum_squares("residual") / (self._first_misfit or 1))
+        if bounds:
+            self._hold(gradient, direction)
+        self._store_dot(gradient, gradient, "slope")
+        numbers["last_slope"].fill_(self._slope)
+        vectors.advance(gradient, 1.0, (numbers["slope"], numbers["last_slope"]), direction, out=direction)
+        if bounds:
+            self._hold(direction, direction)
+            self._store_dot(gradient, direction, "descent")
+            self._sum_over_rays("residual", "last_misfit")
+        self._project("direction")
+        self._sum_over_rays("projected", "curvature")
+        length = (numbers["descent" if bounds else "slope"], numbers["curvature"])
+        vectors.advance(volume, 1.0, length, direction, out=volume)
+        if bounds:
+            self._hold(direction, direction)
+            self._project("volume")
+            vectors.combine(1.0, self._buffers["measured"], -1.0, projected, out=residual)
+        else:
+            vectors.advance(residual, -1.0, length, projected, out=residual)
+
+    def _hold(self, move: wp.array, companion: wp.array) -> None:
+        volume, bounds = self._buffers["volume"], self._problem.bounds or self.default_bounds
+        self._vectors.hold_at_bounds(volume, bounds, move, companion)
+        # The bounds may exclude the zeros outside the support.
+        if "support" in self._buffers:
+            self._vectors.multiply(volume, self._buffers["support"], out=volume)
+
+    def _iterate(self, done: int) -> float:
+        is_moving = not done or self._slope > _CONVERGED * self._first_slope
+        if is_moving:
+            self._step()
+        self._sum_over_rays("residual", "misfit")
+        numbers = dict(zip(_NUMBERS, self._buffers["numbers"].numpy().tolist(), strict=True))
+        if is_moving:
+            self._slope, self._first_slope = numbers["slope"], self._first_slope or numbers["slope"]
+            if self._problem.bounds and numbers["misfit"] > numbers["last_misfit"]:
+                self._buffers["direction"].zero_()
+        return (
+            math.sqrt(numbers["misfit"] / (self._first_misfit or 1))
+            if math.isfinite(self._slope)
+            else math.nan
+        )
 
     def state_layout(self) -> Layout:
         rays = math.prod(self._shape)

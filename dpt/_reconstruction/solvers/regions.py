@@ -17,7 +17,7 @@ from scipy import ndimage
 from dpt._reconstruction.boxes import Box, sub_grid
 from dpt._reconstruction.checkpoints import Checkpoint
 from dpt._reconstruction.field_of_view import extend_rays
-from dpt._reconstruction.images import Images, LazyImages
+from dpt._reconstruction.images import Images, LazyImages, map_images
 from dpt._reconstruction.measurements import Measurements
 from dpt._reconstruction.memory import Budget, Needs
 from dpt._reconstruction.method import Method, Problem, Report
@@ -69,8 +69,15 @@ class CoarsePass:
         views, depths = bin_scan(self.views, problem.measured.depths, every, factor, factor)
         options = replace(LeastSquaresTv.default_options(len(views)), iterations=20)
         measured = Measurements(depths)
+        if (weights := problem.measured.weights) is not None:
+            products = map_images(np.multiply, problem.measured.depths, weights)
+            sums, totals = (
+                bin_scan(self.views, stack, every, factor, factor)[1] for stack in (products, weights)
+            )
+            means = map_images(lambda sum_, total: sum_ / np.where(total > 0, total, 1), sums, totals)
+            measured = Measurements(means, weights=totals)
         self._solver = LeastSquaresTv(
-            replace(problem, views=views, grid=self.grid, measured=measured, options=options)
+            Problem(views, self.grid, measured, options, problem.group, problem.backend)
         )
 
     def needs(self) -> Needs:
@@ -100,7 +107,7 @@ class RegionSolver(Method):
 
     def __init__(self, problem: Problem, kind: type[Method], box: Box, coarse: CoarsePass) -> None:
         super().__init__(problem)
-        self._coarse = coarse
+        self._coarse, self._box = coarse, box
         starts, stops = np.array([(part.start, part.stop) for part in box]).T
         self._low = np.maximum(starts - coarse.margins, coarse.surroundings.low)
         high = np.minimum(stops + coarse.margins, coarse.surroundings.high)
@@ -116,7 +123,9 @@ class RegionSolver(Method):
     def _make_solver(self) -> Method:
         problem, measured = self._problem, self._problem.measured
         depths = self._stack(lambda views: self._crop(measured.depths, views) - self._project_outside(views))
-        counts = open_beam = None
+        counts = open_beam = weights = None
+        if (all_weights := measured.weights) is not None:
+            weights = self._stack(lambda views: self._crop(all_weights, views))
         if self._kind.needs_counts:
             all_counts, beam = measured.photons()
             if beam.ndim == 2:
@@ -131,11 +140,24 @@ class RegionSolver(Method):
                 problem,
                 views=self._views,
                 grid=self._grid,
-                measured=Measurements(depths, counts, open_beam, measured.count_scale, measured),
+                measured=Measurements(depths, counts, open_beam, measured.count_scale, measured, weights),
                 options=replace(problem.options, subsets=self._count_subsets()),
-                start=lambda: self._start,
+                start=self._make_start,
+                support=(lambda: self._cut(support())) if (support := problem.support) else None,
             )
         )
+
+    def _cut(self, values: NDArray) -> NDArray:
+        """Return an array of the problem's grid on the solver's. Its faces are repeated outward."""
+        ranges = zip(self._low, self._grid.shape, values.shape, strict=True)
+        return values[np.ix_(*(np.clip(np.arange(low, low + size), 0, end - 1) for low, size, end in ranges))]
+
+    def _make_start(self) -> NDArray:
+        values = self._inside.numpy().reshape(self._grid.shape)
+        if self._problem.start is not None:
+            values = values.copy()
+            values[self._inner] = self._problem.start()[self._box]
+        return values
 
     def _count_subsets(self) -> int:
         """Keep the number of views in a subset, when only some of them see the box."""
@@ -153,7 +175,7 @@ class RegionSolver(Method):
         return np.concatenate(list(windows), dtype=np.float32)
 
     @cached_property
-    def _start(self) -> wp.array:
+    def _inside(self) -> wp.array:
         """The coarse pass, interpolated to the solver's grid."""
         offsets = (self._low - self._coarse.surroundings.low + 0.5) / self._coarse.ratios - 0.5
         values = ndimage.affine_transform(
@@ -168,11 +190,11 @@ class RegionSolver(Method):
 
     def _project_outside(self, views: slice) -> NDArray:
         everything = project_once(self._problem, self._coarse.grid, self._coarse.values, self._views[views])
-        return everything - project_once(self._problem, self._grid, self._start, self._views[views])
+        return everything - project_once(self._problem, self._grid, self._inside, self._views[views])
 
     def needs(self, *, keeps_checkpoint: bool) -> Needs:
         fine = self._make_solver().needs(keeps_checkpoint=keeps_checkpoint)
-        held = 4 * (self._grid.voxels + self._coarse.grid.voxels)
+        held = 4 * ((2 if self._problem.start else 1) * self._grid.voxels + self._coarse.grid.voxels)
         return Needs(*map(max, fine._replace(on_device=fine.on_device + held), self._coarse.needs()))
 
     def run(self, report: Report, checkpoint: Checkpoint | None) -> NDArray:
@@ -180,7 +202,7 @@ class RegionSolver(Method):
             return report(done, total, misfit, lambda: fetch()[self._inner])
 
         # The coarse pass goes first, so that its buffers are gone before the solver takes its own.
-        _ = self._start
+        _ = self._inside
         values = self._make_solver().run(report_inner, checkpoint)
-        del self._start
+        del self._inside
         return np.ascontiguousarray(values[self._inner])

@@ -27,7 +27,16 @@ class Solver(Method):
     checkpoints from that one declaration.
     """
 
-    takes: ClassVar[tuple[str, ...]] = ("iterations", "checkpoint", "region_of_interest")
+    takes: ClassVar[tuple[str, ...]] = (
+        "iterations",
+        "checkpoint",
+        "region_of_interest",
+        "weights",
+        "support",
+        "bounds",
+        "initial",
+    )
+    default_bounds: ClassVar[tuple[float, float]] = (0.0, math.inf)
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -49,6 +58,18 @@ class Solver(Method):
     @abstractmethod
     def _iterate(self, done: int) -> float:
         """Make the iteration after `done`. Returns the misfit, as a share of an empty volume's."""
+
+    def _load_start(self) -> None:
+        """Fill the volume with the problem's start, within its bounds and its support."""
+        problem, volume = self._problem, self._buffers["volume"]
+        if problem.start is None and problem.bounds is None:
+            return
+        # On the CPU these are the buffer's own values.
+        values = volume.numpy().reshape(problem.grid.shape)
+        np.clip(problem.start() if problem.start else 0, *(problem.bounds or self.default_bounds), out=values)
+        if problem.support is not None:
+            values[~problem.support()] = 0
+        volume.assign(values.ravel())
 
     def _count_set_up_bytes(self) -> int:
         """Return the host memory that `_set_up` takes for a while."""

@@ -28,10 +28,11 @@ def default_subsets(views: int, most: int) -> int:
 
 
 class OrderedSubsets(Solver):
-    """Takes a non-negative step on each subset of the views in turn. A subclass gives the data term.
+    """Takes a step within the bounds on each subset of the views in turn.
 
     A voxel's step is one over its entry of A' W A 1, the largest among the subsets, where W holds the rays'
-    curvatures. That diagonal bounds the Hessian, so no step overshoots.
+    curvatures. That diagonal bounds the Hessian, so no step overshoots. A step of 0 marks a voxel outside the
+    support. A subclass gives the data term.
     """
 
     takes: ClassVar[tuple[str, ...]] = (*Solver.takes, "subsets", "regularisation")
@@ -45,6 +46,7 @@ class OrderedSubsets(Solver):
         self._shares = [views[subset::subsets][group.rank :: group.size] for subset in order]
         self._all_rays = (sum(map(len, self._shares)) * problem.views[0].pixels, np.float32)
         self._subset_rays = (max(map(len, self._shares)) * problem.views[0].pixels, np.float32)
+        self._bounds = problem.bounds or self.default_bounds
         self._regularised = problem.options.regularisation > 0
 
     @abstractmethod
@@ -52,8 +54,8 @@ class OrderedSubsets(Solver):
         """Load a subset's data, given its rays' lengths. Returns each ray's curvature near the solution."""
 
     @abstractmethod
-    def _differentiate(self, system: System, depths: wp.array, done: int) -> tuple[wp.array, float]:
-        """Return the data term's gradient in `depths`, which it may overwrite, and twice its value."""
+    def _differentiate(self, system: System, depths: wp.array, done: int) -> wp.array:
+        """Return the data term's gradient in `depths`, which may be overwritten. Sum twice its value."""
 
     def _declare_buffers(self) -> Layout:
         volumes = dict.fromkeys((*self._saved_buffers(), "gradient", "steps"), self._volume_layout)
@@ -69,29 +71,33 @@ class OrderedSubsets(Solver):
     def _set_up(self) -> None:
         problem = self._problem
         self._systems = prepare_systems(problem, self._shares)
-        exposure = self._choose_steps()
-        misfit = 0.0
+        exposure, voxels = self._choose_steps()
         for system in self._systems:
             self._buffers["depths"].zero_()
-            misfit += self._differentiate(system, system.leading_part(self._buffers["depths"]), 0)[1]
-        self._first_misfit = self._group.total(misfit)
-        if problem.start is not None:
-            for name in {"volume", "ahead"} & self._buffers.keys():
-                self._buffers[name].assign(problem.start())
+            self._differentiate(system, system.leading_part(self._buffers["depths"]), 0)
+        self._first_misfit = self._group.total(self._vectors.read_sum())
+        self._load_start()
+        if self.uses_momentum:
+            self._buffers["ahead"].assign(self._buffers["volume"])
         self._tv_weight = 0.0
         if self._regularised:
             # The default weight of TV is the standard deviation that noise gives a voxel's gradient.
             # A ray's squared weights in the voxels add up to about half its length times a voxel's size.
-            variance = exposure * voxel_size_mm(problem.grid) / 2 / problem.grid.voxels
+            variance = exposure * voxel_size_mm(problem.grid) / 2 / voxels
             noise = problem.measured.noise(weighted=self.needs_counts) * math.sqrt(variance)
             self._tv_weight = problem.options.regularisation * noise / len(self._systems)
-            self._tv = TotalVariation(problem.grid, [self._buffers[name] for name in _DUALS], problem.backend)
+            self._tv = TotalVariation(
+                problem.grid, [self._buffers[name] for name in _DUALS], problem.backend, self._bounds
+            )
 
-    def _choose_steps(self) -> float:
-        """Load the subsets, and fill the buffer of steps. Returns the sum of W A 1 over all rays."""
+    def _choose_steps(self) -> tuple[float, int]:
+        """Load the subsets and fill the steps. Returns the sum of W A 1, and the voxels in the support."""
         ones, gradient, steps = (self._buffers[name] for name in ("volume", "gradient", "steps"))
         bound, exposure = steps.numpy(), 0.0
         ones.fill_(1.0)
+        outside = ~self._problem.support().ravel() if self._problem.support else np.zeros(0, int)
+        if outside.size:
+            ones.assign((~outside).astype(np.float32))
         for system in self._systems:
             rays = system.leading_part(self._buffers["depths"])
             system.project(ones, out=rays)
@@ -102,32 +108,34 @@ class OrderedSubsets(Solver):
             self._group.all_reduce(gradient)
             np.maximum(bound, gradient.numpy(), out=bound)
         ones.zero_()
+        bound[outside] = 0
         least = _LEAST_CURVATURE * float(bound.sum(dtype=np.float64)) / max(int(np.count_nonzero(bound)), 1)
-        steps.assign(np.reciprocal(np.maximum(bound, least or 1, out=bound), out=bound))
-        return self._group.total(exposure)
+        np.reciprocal(np.maximum(bound, least or 1, out=bound), out=bound)
+        bound[outside] = 0
+        steps.assign(bound)
+        return self._group.total(exposure), max(int(np.count_nonzero(bound)), 1)
 
     # region book:ordered-subsets
     def _iterate(self, done: int) -> float:
-        buffers, misfit = self._buffers, 0.0
+        buffers = self._buffers
         volume, gradient, steps = buffers["volume"], buffers["gradient"], buffers["steps"]
         point = buffers["ahead"] if self.uses_momentum else volume
         for system in self._systems:
             depths = system.leading_part(buffers["depths"])
             system.project(point, out=depths)
-            seeds, part = self._differentiate(system, depths, done)
-            system.transpose(seeds, point, out=gradient)
+            system.transpose(self._differentiate(system, depths, done), point, out=gradient)
             self._group.all_reduce(gradient)
-            misfit += part
             if self._tv_weight:
                 rounds = ceil_div(_TV_ROUNDS, len(self._systems))
                 self._tv.descend(point, steps, gradient, self._tv_weight, rounds)
             else:
-                self._vectors.descend(point, steps, gradient, out=point)
+                self._vectors.descend(point, steps, gradient, self._bounds, out=point)
         if self.uses_momentum:
             # Nesterov's momentum, once per pass: at every subset it would amplify their differences.
             momentum = min(done / (done + 3), _MOST_MOMENTUM)
             self._vectors.combine(1 + momentum, point, -momentum, volume, out=volume)
             buffers["volume"], buffers["ahead"] = point, volume
-        return math.sqrt(max(self._group.total(misfit), 0) / (self._first_misfit or 1))
+        misfit = self._group.total(self._vectors.read_sum())
+        return math.sqrt(max(misfit, 0) / (self._first_misfit or 1))
 
     # endregion book:ordered-subsets

@@ -90,7 +90,8 @@ class Surroundings:
         if self.has_matter and not self.is_all_round:
             warnings.warn(
                 "the rays cross matter outside the grid, which will pile up inside it, and the views cover "
-                "too few directions to place it; use a grid that holds the object, or set region_of_interest",
+                "too few directions to place it; use a grid that holds the object, or set "
+                "`region_of_interest`",
                 stacklevel=2,
             )
 

@@ -32,7 +32,7 @@ class System:
         self._device = problem.group.device
         self.views = slice(share.start, share.stop, share.step)
         self.rays, self._first_ray = len(share) * problem.views[0].pixels, first_ray
-        self._pose = wp.array(pack_pose(np.eye(4)), dtype=wp.float64, device=self._device)
+        self._pose = to_device(pack_pose(np.eye(4)), self._device)
         if self.rays:
             self._workspace = prepare_projection(
                 problem.grid, problem.views[self.views], _SPEC, device=self._device, backend=problem.backend
@@ -44,7 +44,7 @@ class System:
 
     def leading_part(self, buffer: wp.array) -> wp.array:
         """Return as much as this system needs of a buffer that the systems use in turn."""
-        return buffer[: self.rays] if self.rays else wp.zeros(0, wp.float32, self._device)
+        return buffer[: self.rays] if self.rays else allocate(0, wp.float32, self._device)
 
     def load(self, images: Images, *, out: wp.array) -> None:
         """Copy this system's share of the scan's images into its own part of `out`."""

@@ -46,9 +46,9 @@ def _descend_with_numpy(run: Launcher, fields: Any, rounds: int) -> None:
     (start, steps, slope), dual = np.split(given, 2)
     target, scales = start - steps * slope, np.array(fields.scales, np.float64)
     for _ in range(rounds):
-        values = reference.primal(target, steps, dual, scales)
+        values = reference.primal(target, steps, dual, scales, tuple(fields.bounds))
         dual = reference.ascend(values, steps, dual, scales, fields.rate, fields.weight)
-    results = (reference.primal(target, steps, dual, scales), *dual)
+    results = (reference.primal(target, steps, dual, scales, tuple(fields.bounds)), *dual)
     for array, result in zip((fields.volume, *arrays[3:]), results, strict=True):
         array.numpy()[:] = result.ravel()
 
@@ -65,7 +65,11 @@ class TotalVariation(Workspace):
     """
 
     def __init__(
-        self, grid: GridSpec, dual: Sequence[wp.array], backend: Backend | str | None = None
+        self,
+        grid: GridSpec,
+        dual: Sequence[wp.array],
+        backend: Backend | str | None = None,
+        bounds: tuple[float, float] = (0.0, np.inf),
     ) -> None:
         device = wp.get_device(dual[0].device)
         choice = choose(
@@ -77,6 +81,7 @@ class TotalVariation(Workspace):
         self._fields = fields = Fields()
         fields.dual_x, fields.dual_y, fields.dual_z = dual
         fields.sizes, fields.scales = wp.vec3i(*sizes.tolist()), wp.vec3(*scales.tolist())
+        fields.bounds = wp.vec2(*bounds)
         # Gershgorin's bound on the dual's curvature gives 1/2. Steps converge up to twice that.
         fields.rate = 0.9 / max(float(scales.sum()), 1.0)
         self._descend = _IMPLEMENTATIONS[self.backend]

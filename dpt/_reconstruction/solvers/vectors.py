@@ -7,24 +7,30 @@ from numpy.typing import NDArray
 from dpt._arguments import ceil_div
 from dpt._runtime.buffers import to_device
 from dpt._runtime.launcher import Launcher
-from dpt.kernels.solvers import Shares, combine_kernel, descend_kernel, dot_kernel, fp64_sum_kernel
+from dpt.kernels import solvers as kernels
 
-# Enough threads to fill a GPU, and few enough partial sums to copy from it.
-_PARTIAL_SUMS = 1 << 17
+# Enough threads to fill a GPU. They are folded in two rounds.
+_PARTIAL_SUMS, _FOLDED_SUMS = 1 << 17, 512
 _CPU_SHARE = 1024
 _GRAIN = 1 << 18
 
 
 class Vectors:
-    """The updates that solvers make. An output may be one of the inputs, and any vector may be empty."""
+    """The updates that solvers make. An output may be one of the inputs, and any vector may be empty.
+
+    Only `dot` and `read_sum` wait for the device.
+    """
 
     def __init__(self, device: wp.Device) -> None:
         self.device = device
         self._run = Launcher(device)
-        self._sums = wp.zeros(_PARTIAL_SUMS, dtype=wp.float64, device=device)
+        self._sums, self._folded, self._total = (
+            self._run.zeros(size, wp.float64) for size in (_PARTIAL_SUMS, _FOLDED_SUMS, 1)
+        )
+        self._sums_in_use = 1
 
     def zeros(self, size: int) -> wp.array:
-        return wp.zeros(size, dtype=wp.float32, device=self.device)
+        return self._run.zeros(size, wp.float32)
 
     def to_device(self, values: NDArray) -> wp.array:
         """Return a vector of `values`, which on the CPU may share their memory."""
@@ -34,28 +40,69 @@ class Vectors:
 
     def combine(self, a: float, x: wp.array, b: float, y: wp.array, *, out: wp.array) -> None:
         """out = a x + b y."""
-        self._launch(combine_kernel(), out.size, a, x, b, y, out)
+        self._launch(kernels.combine_kernel(), out.size, a, x, b, y, out)
 
-    def descend(self, x: wp.array, steps: wp.array, gradient: wp.array, *, out: wp.array) -> None:
-        """out = max(x - steps * gradient, 0)."""
-        self._launch(descend_kernel(), out.size, x, steps, gradient, out)
+    def advance(
+        self, x: wp.array, sign: float, ratio: tuple[wp.array, wp.array], y: wp.array, *, out: wp.array
+    ) -> None:
+        """out = x + sign * ratio[0] / ratio[1] * y, for FP64 numbers on the device; n / 0 counts as 0."""
+        self._launch(kernels.advance_kernel(), out.size, x, sign, *ratio, y, out)
+
+    def multiply(self, x: wp.array, y: wp.array, *, out: wp.array) -> None:
+        self._launch(kernels.multiply_kernel(), out.size, x, y, out)
+
+    def descend(
+        self,
+        x: wp.array,
+        steps: wp.array,
+        gradient: wp.array,
+        bounds: tuple[float, float] = (0.0, np.inf),
+        *,
+        out: wp.array,
+    ) -> None:
+        """out = x - steps * gradient within the bounds, or 0 where the step is."""
+        self._launch(kernels.descend_kernel(), out.size, x, steps, gradient, wp.vec2(*bounds), out)
+
+    def hold_at_bounds(
+        self, x: wp.array, bounds: tuple[float, float], move: wp.array, companion: wp.array
+    ) -> None:
+        """Clip x, and zero `move` and `companion` where `move` would take it past a bound."""
+        self._launch(kernels.hold_kernel(), x.size, x, wp.vec2(*bounds), move, companion)
 
     def add_in_fp64(self, part: wp.array, total: wp.array, *, starts: bool) -> None:
         """Add `part` to the FP64 `total`, or start the total with it. `part` becomes the rounded total."""
-        self._launch(fp64_sum_kernel(), part.size, part, starts, total)
+        self._launch(kernels.fp64_sum_kernel(), part.size, part, starts, total)
+
+    def add_to_sum(self, kernel: wp.Kernel, items: wp.array, *arguments: object) -> None:
+        """Run a summing kernel of `dpt.kernels.solvers` over `items`, adding to the running sum."""
+        threads = self._launch(kernel, items.size, items, *arguments, self._sums)
+        self._sums_in_use = max(self._sums_in_use, threads)
+
+    def add_dot(self, x: wp.array, y: wp.array) -> None:
+        self.add_to_sum(kernels.dot_kernel(), x, y)
+
+    def store_sum(self, out: wp.array) -> None:
+        """Move the running sum into one FP64 number on the device, and start it again."""
+        sums = self._sums[: self._sums_in_use]
+        if sums.size > _FOLDED_SUMS:
+            threads = self._launch(kernels.fold_kernel(), sums.size, sums, self._folded, most=_FOLDED_SUMS)
+            sums = self._folded[:threads]
+        self._launch(kernels.fold_kernel(), sums.size, sums, out, most=1)
+        self._sums_in_use = 1
+
+    def read_sum(self) -> float:
+        """Return the running sum, and start it again."""
+        self.store_sum(self._total)
+        return float(self._run.download(self._total)[0])
 
     def dot(self, x: wp.array, y: wp.array) -> float:
-        return self.total(dot_kernel(), x, y)
+        self.add_dot(x, y)
+        return self.read_sum()
 
-    def total(self, kernel: wp.Kernel, items: wp.array, *arguments: object) -> float:
-        """Run a summing kernel of `dpt.kernels.solvers` over `items`, and add its partial sums."""
-        threads = self._launch(kernel, items.size, items, *arguments, self._sums)
-        return float(self._sums[:threads].numpy().sum()) if threads else 0.0
-
-    def _launch(self, kernel: wp.Kernel, size: int, *arguments: object) -> int:
+    def _launch(self, kernel: wp.Kernel, size: int, *arguments: object, most: int = _PARTIAL_SUMS) -> int:
         """Run a kernel over `size` items, and return the number of its threads."""
-        shares = Shares()
-        shares.length = max(ceil_div(size, _PARTIAL_SUMS), _CPU_SHARE if self.device.is_cpu else 1)
+        shares = kernels.Shares()
+        shares.length = max(ceil_div(size, most), _CPU_SHARE if self.device.is_cpu else 1)
         threads = ceil_div(size, shares.length)
         shares.apart, shares.stride = (shares.length, 1) if self.device.is_cpu else (1, threads)
         if threads:

@@ -134,8 +134,8 @@ class UnfinishedVolume:
                         f"{self.folder} is of version {header['version']}, and this dpt reads up to version "
                         f"{_VERSION}; upgrade dpt"
                     )
-                for name, value in self._job.items():
-                    if header["job"][name] != value:
+                for name in {**self._job, **header["job"]}:
+                    if header["job"].get(name) != self._job.get(name):
                         raise ContractError(f"{self.folder} holds a run that differs in its {name}; {remedy}")
                 self.middle_slices = [archive[axis] for axis in "zyx"]
                 self.plan, self.planes = list(map(int, header["plan"])), int(header["planes"])
