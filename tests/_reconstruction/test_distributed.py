@@ -14,6 +14,7 @@ import pytest
 from support.scans import save_scan, small_scan
 
 import dpt
+from dpt._reconstruction import planning
 from dpt.contracts import ContractError
 from dpt.io import load_scan
 
@@ -74,6 +75,19 @@ def work_in_a_group(folder):
     results = {name: dpt.reconstruct(**case, distributed=True).values for name, case in cases().items()}
     np.savez(folder / f"{rank}.npz", **results)
 
+    # Five slabs, so that one process is idle in the last turn, and an interrupted run to resume.
+    planning._THICKEST_FDK_SLAB, slabs = 3, []
+
+    def interrupt(progress):
+        if 3 * progress.done > progress.total:
+            raise ContractError("interrupted")
+
+    to_file = cases()["fdk"] | {"path": folder / f"slabs_{rank}.nrrd", "distributed": True}
+    with pytest.raises(ContractError, match="interrupted"):
+        dpt.reconstruct_to_file(**to_file, callback=interrupt)
+    saved = dpt.reconstruct_to_file(**to_file, callback=lambda p: slabs.append(p.volume().grid.shape[0]))
+    assert slabs == [[3, 2], [3]][rank] and saved.path.exists() == (rank == 0)
+
     case = cases()["cgls"] | {"distributed": True}
     dpt.reconstruct(**case, checkpoint=folder / "stopped.npz", callback=lambda p: rank == 1 and p.done == 7)
     with pytest.raises(ContractError, match="were given different"):
@@ -93,6 +107,8 @@ def test_two_processes_give_the_volume_of_one_and_refuse_bad_input_together(tmp_
             np.testing.assert_allclose(
                 first[name], expected, atol=1e-5 * expected.max(), rtol=0, err_msg=name
             )
+    by_one = dpt.reconstruct_to_file(**cases()["fdk"], path=tmp_path / "slabs.nrrd").path
+    assert (tmp_path / "slabs_0.nrrd").read_bytes() == by_one.read_bytes()
     seen = []
     resumed = dpt.reconstruct(**cases()["cgls"], checkpoint=tmp_path / "stopped.npz", callback=seen.append)
     assert seen[0].done == 8
