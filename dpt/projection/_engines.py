@@ -98,6 +98,7 @@ class Engine(ABC):
     ) -> None:
         """Also writes the depths, from the same traversal, if they are asked for."""
 
+    @abstractmethod
     def jvp(
         self,
         mu: wp.array,
@@ -108,7 +109,6 @@ class Engine(ABC):
         status: wp.array,
     ) -> None:
         """Write the change of each depth along tangents shaped like the pose and the views."""
-        raise NotImplementedError
 
 
 def by_precision(values: wp.array | None) -> tuple[wp.array | None, wp.array | None]:
@@ -169,11 +169,6 @@ class KernelEngine(Engine):
     @abstractmethod
     def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
         """Write the leaves of both trees, from one traversal."""
-
-    def add_ends_vjp(
-        self, mu: wp.array, pose: wp.array, seeds: wp.array, out_rays: wp.array, status: wp.array
-    ) -> None:
-        raise NotImplementedError
 
     def camera_vjp(
         self,

@@ -1,5 +1,7 @@
 """The projector on the simd back end."""
 
+from typing import cast
+
 import numpy as np
 import warp as wp
 
@@ -19,8 +21,11 @@ class SimdEngine(KernelEngine):
 
     def _prepare(self, allocate: Allocate) -> None:
         rows, columns = self._views[0].shape
-        height, width = simd.tile_shape(rows, columns)
-        self._tile = wp.vec2i(height, width)
+        height, width = simd.choose_tile_shape(rows, columns, self._explicit)
+        self._tiling = simd.Tiling()
+        self._tiling.rows, self._tiling.columns = height, width
+        if self._explicit:
+            self._tiling.order = cast("wp.array[wp.uint64]", allocate((2 * columns,), wp.uint64))
         self._tiles_per_view = ceil_div(rows, height) * ceil_div(columns, width)
         super()._prepare(allocate)
         self._lengthy = self._rays * self._samples_per_ray > _LENGTHY_SAMPLES
@@ -29,9 +34,16 @@ class SimdEngine(KernelEngine):
     def _leaves_per_view(self) -> int:
         return self._tiles_per_view
 
-    def _over_tiles(self, kernel: wp.Kernel, *arguments: object) -> None:
+    def _sort_rays(self, pose: wp.array) -> None:
+        """Every call sorts explicit rays anew, since the caller may have changed them."""
+        if self._explicit:
+            blocks = ceil_div(self._rays, simd.SORTED_RAYS)
+            self._run.workers(simd.simd_sort_rays, blocks, self._scene, pose, self._tiling.order)
+
+    def _over_tiles(self, kernel: wp.Kernel, pose: wp.array, *arguments: object) -> None:
+        self._sort_rays(pose)
         tiles = len(self._views) * self._tiles_per_view
-        self._run.workers(kernel, tiles, self._scene, self._tile, *arguments, lengthy=self._lengthy)
+        self._run.workers(kernel, tiles, self._scene, self._tiling, pose, *arguments, lengthy=self._lengthy)
 
     def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
         self.project_stored(mu, make_voxel_map(), pose, out_depths, status)
@@ -45,8 +57,10 @@ class SimdEngine(KernelEngine):
         self._over_tiles(kernel, pose, *voxels, mapping, *by_precision(out_depths), status)
 
     def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
-        kernel = simd.pose_kernel(*self._variant)
-        self._over_tiles(kernel, pose, mu, *by_precision(seeds), None, None, None, self._tree.leaves, status)
+        by_pose, by_view = (
+            tree.leaves if tree.leaves.size else None for tree in (self._tree, self._view_tree)
+        )
+        self._differentiate(mu, pose, status, seeds=seeds, out_sums=(by_pose, by_view))
 
     def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
         if self._fp64_sums is None:
@@ -63,7 +77,8 @@ class SimdEngine(KernelEngine):
     def _scatter(
         self, kernel: wp.Kernel, pose: wp.array, seeds: wp.array, out: wp.array, status: wp.array
     ) -> None:
-        jobs, arguments = get_num_threads(), (self._scene, self._tile, pose, *by_precision(seeds))
+        self._sort_rays(pose)
+        jobs, arguments = get_num_threads(), (self._scene, self._tiling, pose, *by_precision(seeds))
         for major in range(3):
             self._run.workers(kernel, jobs, *arguments, major, jobs, out, status, lengthy=self._lengthy)
 
@@ -76,7 +91,35 @@ class SimdEngine(KernelEngine):
         out_depths: wp.array | None,
         status: wp.array,
     ) -> None:
-        kernel = simd.pose_kernel(*self._variant)
-        self._over_tiles(
-            kernel, pose, mu, *by_precision(seeds), *by_precision(out_depths), out_jacobian, None, status
-        )
+        self._differentiate(mu, pose, status, seeds=seeds, out_values=out_depths, out_six=out_jacobian)
+
+    def add_ends_vjp(
+        self, mu: wp.array, pose: wp.array, seeds: wp.array, out_rays: wp.array, status: wp.array
+    ) -> None:
+        self._differentiate(mu, pose, status, seeds=seeds, out_six=out_rays)
+
+    def jvp(
+        self,
+        mu: wp.array,
+        pose: wp.array,
+        d_pose: wp.array | None,
+        d_views: wp.array | None,
+        out_tangents: wp.array,
+        status: wp.array,
+    ) -> None:
+        self._differentiate(mu, pose, status, tangents=(d_pose, d_views), out_values=out_tangents)
+
+    def _differentiate(
+        self,
+        mu: wp.array,
+        pose: wp.array,
+        status: wp.array,
+        *,
+        seeds: wp.array | None = None,
+        tangents: tuple[wp.array | None, wp.array | None] = (None, None),
+        out_values: wp.array | None = None,
+        out_six: wp.array | None = None,
+        out_sums: tuple[wp.array | None, wp.array | None] = (None, None),
+    ) -> None:
+        inputs, outputs = (*by_precision(seeds), *tangents), (*by_precision(out_values), out_six, *out_sums)
+        self._over_tiles(simd.derivative_kernel(*self._variant), pose, mu, *inputs, *outputs, status)

@@ -161,7 +161,6 @@ def choose_backend(
     formulas: dict[Formula, str | None],
     device: wp.Device,
     backend: Backend | str | None,
-    curved: bool = False,
 ) -> Choice:
     """Check what is being prepared. `formulas` gives the setting of the spec that needs each, if any."""
     if not isinstance(grid, GridSpec):
@@ -174,17 +173,7 @@ def choose_backend(
                 f"a call would hold {count:,} {name}; the limit is {MAX_ELEMENTS:,}, so split it"
             )
     needed = [formula for formula, setting in formulas.items() if setting is None or getattr(spec, setting)]
-    lacking = curved or spec.active_views or Formula.RAY_PROJECTION in formulas
-    return choose(
-        needed,
-        spec.precision,
-        on_cuda=device.is_cuda,
-        numerics=spec.numerics,
-        forced=backend,
-        limits=lambda offered: (
-            "it takes only fixed, flat views" if lacking and offered is Backend.SIMD else None
-        ),
-    )
+    return choose(needed, spec.precision, on_cuda=device.is_cuda, numerics=spec.numerics, forced=backend)
 
 
 def prepare_projection(
@@ -215,8 +204,7 @@ def prepare_projection(
         Formula.PROJECTION_VIEW_VJP: "active_views",
         Formula.PROJECTION_VOLUME_VJP: "active_volume",
     }
-    curved = any(view.curvature for view in views)
-    choice = choose_backend(grid, len(views) * views[0].pixels, spec, formulas, resolved, backend, curved)
+    choice = choose_backend(grid, len(views) * views[0].pixels, spec, formulas, resolved, backend)
     return ProjectionWorkspace(
         grid, geometry if isinstance(geometry, View) else views, spec, resolved, stream, choice
     )

@@ -38,14 +38,14 @@ struct Column {
     }
 
     Column() = default;
-    Column(const Beam& beam, const Axes& axes, double row, double column) {
-        const double start_m = beam.start[axes.name[M]](row, column);
-        const double inverse_m = 1 / beam.direction[axes.name[M]](row, column);
+    Column(const Beam& beam, const Axes& axes, const Place<double>& first) {
+        const double start_m = beam.start[axes.name[M]](first);
+        const double inverse_m = 1 / beam.direction[axes.name[M]](first);
         const auto line = [&](double start, double direction) {
             return Line{start - start_m * (direction * inverse_m), direction * inverse_m};
         };
-        a = line(beam.start[axes.name[A]](row, column), beam.direction[axes.name[A]](row, column));
-        b = line(beam.start[2](row, column), beam.direction[2](row, column));
+        a = line(beam.start[axes.name[A]](first), beam.direction[axes.name[A]](first));
+        b = line(beam.start[2](first), beam.direction[2](first));
         gap = line(beam.start[2].term[2], beam.direction[2].term[2]);
     }
 

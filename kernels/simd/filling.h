@@ -22,13 +22,42 @@ struct Voxels {
         return form == IDENTITY ? stored : form == RAMP ? map.ramp(stored) : map(stored);
     }
 
-    template <int N> DPT_INLINE Vec<float, N> gather(Vec<int, N> index) const {
-        Vec<float, N> stored;
-        if (is_int16)
-            for (int lane = 0; lane < N; ++lane) stored[lane] = as<short>()[index[lane]];
-        else
-            for (int lane = 0; lane < N; ++lane) stored[lane] = as<float>()[index[lane]];
-        return to_field(stored);
+    // Each lane's four voxels at `first` plus 0, `b`, `a` and `a + b`.
+    template <int N> DPT_INLINE Quad<Vec<float, N>> read_faces(const Vec<int, N>& first, i64 a, i64 b) const {
+        if (is_int16 || form != IDENTITY) return read_mapped_faces<N>(first, a, b);
+        if (a != 1) return gather_faces<N>(as<float>(), first, a, b);
+        // One load fetches two neighbours along x. `BrickField` says why the indices are volatile.
+        const volatile unsigned* index = reinterpret_cast<const volatile unsigned*>(&first);
+        Vec<double, N> near, far;
+#pragma unroll
+        for (int lane = 0; lane < N; ++lane) {
+            const u64 i = index[lane];
+            near[lane] = __builtin_bit_cast(double, load<2>(as<float>() + i));
+            far[lane] = __builtin_bit_cast(double, load<2>(as<float>() + b + i));
+        }
+        const auto x = __builtin_bit_cast(Vec<float, 2 * N>, near), y = __builtin_bit_cast(Vec<float, 2 * N>, far);
+        return {{x.even, y.even, x.odd, y.odd}};
+    }
+
+private:
+    template <int N, class T>
+    static DPT_INLINE Quad<Vec<float, N>> gather_faces(const T* voxels, const Vec<int, N>& first, i64 a, i64 b) {
+        const volatile unsigned* index = reinterpret_cast<const volatile unsigned*>(&first);
+        const T* corners[4] = {voxels, voxels + b, voxels + a, voxels + a + b};
+        Quad<Vec<float, N>> face;
+#pragma unroll
+        for (int lane = 0; lane < N; ++lane) {
+            const u64 i = index[lane];
+            for (int j = 0; j < 4; ++j) face.at[j][lane] = corners[j][i];
+        }
+        return face;
+    }
+
+    template <int N>
+    __attribute__((noinline)) Quad<Vec<float, N>> read_mapped_faces(const Vec<int, N>& first, i64 a, i64 b) const {
+        auto face = is_int16 ? gather_faces<N>(as<short>(), first, a, b) : gather_faces<N>(as<float>(), first, a, b);
+        for (auto& corner : face.at) corner = to_field(corner);
+        return face;
     }
 };
 

@@ -20,14 +20,14 @@ struct RayValues {
 
     // Returns whether all that was stored is finite.
     template <int N>
-    DPT_INLINE bool write_depths(const Pixels<N>& pixels, const Chords<N>& chords, Vec<double, N> integral) const {
-        const Vec<double, N> depth = integral * chords.mm_per_step + chords.zero_or_nan;
+    DPT_INLINE bool write(const Pixels<N>& pixels, const Chords<N>& chords, Vec<double, N> values) const {
+        values += chords.zero_or_nan;
         for (int lane = 0; lane < N; ++lane) {
             if (!chords.owned[lane]) continue;
-            if (single) single[pixels.ray[lane]] = float(depth[lane]);
-            else wide[pixels.ray[lane]] = depth[lane];
+            if (single) single[pixels.ray[lane]] = float(values[lane]);
+            else wide[pixels.ray[lane]] = values[lane];
         }
-        return all(~chords.owned | (abs(depth) <= (single ? double(__FLT_MAX__) : __DBL_MAX__)));
+        return all(~chords.owned | (abs(values) <= (single ? double(__FLT_MAX__) : __DBL_MAX__)));
     }
 };
 
@@ -40,66 +40,110 @@ struct DepthClient {
     template <int N, class D>
     DPT_INLINE void end(const Pixels<N>& pixels, const Beam&, const Axes&, const Chords<N>& chords,
                         const Integral<D>& sum) {
-        finite &= depths.write_depths(pixels, chords, sum.value);
+        finite &= depths.write(pixels, chords, sum.value * chords.mm_per_step);
     }
 };
 
-// Sums the twelve partials, or with a `jacobian` writes six local derivatives per ray, and the depths if given.
-template <int N> struct PoseClient {
+// The arrays of a call for derivatives. Those that are given say what is wanted.
+struct Derivatives {
+    RayValues seeds;  // without them, each ray's value is its change along the tangents
+    wp::array_t<double> d_pose, d_views;
+    RayValues values;  // the depths, or those changes
+    double* six;       // per ray: gets the local pose derivatives, or for explicit rays adds those of the ends
+    double *pose_sums, *view_sums;  // twelve partials per tile
+};
+
+// Differentiates one tile.
+template <int N> struct DerivativeClient {
     using D = Vec<double, N>;
     const Scene& scene;
-    RayValues seeds, depths;
-    double* jacobian;
+    const Derivatives& call;
+    int view;
     bool finite = true;
-    D partials[12] = {};
+    D pose_sums[12] = {}, view_sums[12] = {};
 
     template <class Action> DPT_INLINE void begin(const Pixels<N>& pixels, Chords<N>& chords, D, Action&) {
-        if (depths.given()) return;
-        chords.hit &= seeds.read(pixels) != 0;
+        if (call.values.given()) return;
+        chords.hit &= call.seeds.read(pixels) != 0;
         chords.length = chords.hit ? chords.length : D(0);
     }
 
     DPT_INLINE void end(const Pixels<N>& pixels, const Beam& beam, const Axes& axes, const Chords<N>& chords,
                         const Integral<D>& sum) {
         const RayGradient<N> gradient(scene, axes, chords, sum);
-        const D seed = seeds.read(pixels);
+        const D seed = call.seeds.given() ? call.seeds.read(pixels) : D(1);
         const auto counts = chords.owned & (seed != 0) & (chords.hit | (chords.zero_or_nan != 0));
-        D start[3], direction[3], by_start[3], by_direction[3], by_translation[3] = {};
+        const Places<D> at = pixels.locate(beam);
+        // The gradient is in the object frame, and the ray and `by_start` are in the world.
+        D start[3], direction[3], of_start[3], of_direction[3], by_start[3], by_pose[12], by_view[12] = {};
         for (int i = 0; i < 3; ++i) {
-            start[i] = beam.world_start[i](pixels.row, pixels.column);
-            direction[i] = beam.world_direction[i](pixels.row, pixels.column);
-            by_start[i] = counts ? seed * gradient.start[i] : D(0);
-            by_direction[i] = counts ? seed * gradient.direction[i] : D(0);
+            start[i] = beam.world_start[i](at.start), direction[i] = beam.world_direction[i](at.direction);
+            of_start[i] = counts ? seed * gradient.start[i] : D(0);
+            of_direction[i] = counts ? seed * gradient.direction[i] : D(0);
         }
-        D twelve[12];
         for (int i = 0; i < 3; ++i) {
-            for (int j = 0; j < 3; ++j) {
-                twelve[3 * i + j] = start[i] * by_start[j] + direction[i] * by_direction[j];
-                by_translation[i] -= beam.pose[3 * i + j] * by_start[j];
+            for (int j = 0; j < 3; ++j) by_pose[3 * i + j] = start[i] * of_start[j] + direction[i] * of_direction[j];
+            by_start[i] = dot(beam.pose + 3 * i, of_start), by_pose[9 + i] = -by_start[i];
+        }
+        D value = sum.value * chords.mm_per_step;
+        if (call.view_sums || call.d_views.data || scene.explicit_rays) {
+            // Unlike a pose, a view can change the ray's length.
+            const D stretch = (counts & (value != 0)) ? seed * value / dot(direction, direction) : D(0);
+            for (int i = 0; i < 3; ++i) {
+                const D by_direction = dot(beam.pose + 3 * i, of_direction) + stretch * direction[i];
+                by_view[i] = beam.parallel ? by_direction : by_start[i] - by_direction;
+                by_view[3 + i] = beam.parallel ? by_start[i] : by_direction;
             }
-            twelve[9 + i] = by_translation[i];
+            beam.differentiate_steps(at.start, pixels.column, by_view + 3, by_view + 6, by_view + 9);
         }
-        if (jacobian) write_local(pixels, beam.pose, chords, twelve);
-        else
-            for (int k = 0; k < 12; ++k) partials[k] += twelve[k];
-        if (depths.given()) finite &= depths.write_depths(pixels, chords, sum.value);
+        if (call.pose_sums)
+            for (int k = 0; k < 12; ++k) pose_sums[k] += by_pose[k];
+        if (call.view_sums)
+            for (int k = 0; k < 12; ++k) view_sums[k] += by_view[k];
+        if (call.six) {
+            D local[6] = {};
+            if (!scene.explicit_rays) add_local_gradient(beam.pose, by_pose, local);
+            write_six(pixels, chords, scene.explicit_rays ? by_view : local);
+        }
+        if (!call.seeds.given()) value = follow(call.d_pose, by_pose) + follow(call.d_views, by_view);
+        if (call.values.given()) finite &= call.values.write(pixels, chords, value);
+    }
+
+    static void add_up_lanes(const D* sums, double* out) {
+        for (int k = 0; k < 12; ++k) {
+            out[k] = 0;
+            for (int lane = 0; lane < N; ++lane) out[k] += sums[k][lane];
+        }
     }
 
 private:
-    DPT_INLINE void write_local(const Pixels<N>& pixels, const double* rotation, const Chords<N>& chords,
-                                const D (&twelve)[12]) {
-        D local[6] = {};
-        for (int k = 0; k < 3; ++k) {
-            const int p = (k + 1) % 3, q = (k + 2) % 3;
+    // The change along twelve tangents, which are given once, or once per view, or not at all.
+    __attribute__((noinline)) D follow(const wp::array_t<double>& tangents, const D* partials) const {
+        D change = 0;
+        const i64 first = tangents.shape[0] > 12 ? 12 * i64(view) : 0;
+        for (int k = 0; tangents.data && k < 12; ++k) change += partials[k] * tangents.data[first + k];
+        return change;
+    }
+
+    static DPT_INLINE void add_local_gradient(const double* rotation, const D* partials, D* local) {
+        for (int k = 0; k < 3; ++k)
             for (int i = 0; i < 3; ++i) {
-                local[k] += rotation[3 * i + k] * twelve[9 + i];
-                local[3 + k] += rotation[3 * i + q] * twelve[3 * i + p] - rotation[3 * i + p] * twelve[3 * i + q];
+                local[k] += rotation[3 * i + k] * partials[9 + i];
+                local[3 + k] += cross(partials + 3 * i, rotation + 3 * i, k);
+            }
+    }
+
+    __attribute__((noinline)) void write_six(const Pixels<N>& pixels, const Chords<N>& chords, const D* six) {
+#pragma nounroll
+        for (int lane = 0; lane < N; ++lane) {
+            if (!chords.owned[lane]) continue;
+            double* to = call.six + 6 * i64(pixels.ray[lane]);
+            for (int k = 0; k < 6; ++k) {
+                const double value = reinterpret_cast<const double*>(six + k)[lane];
+                to[k] = scene.explicit_rays ? to[k] + value : value;
+                finite &= abs(to[k]) < INFINITE;
             }
         }
-        for (int k = 0; k < 6; ++k) finite &= all(~chords.owned | (abs(local[k]) < INFINITE));
-        for (int lane = 0; lane < N; ++lane)
-            if (chords.owned[lane])
-                for (int k = 0; k < 6; ++k) jacobian[6 * i64(pixels.ray[lane]) + k] = local[k][lane];
     }
 };
 
@@ -141,30 +185,26 @@ DPT_INLINE void each_tile(const wp::array_t<wp::int64>& ticket, const Scene& sce
 // Each of these returns whether all was finite.
 
 template <class Rule, class R>
-bool project_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, wp::vec2i tile_shape,
+bool project_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, const Tiling& tiling,
                    const Voxels& voxels, RayValues depths) {
     Traversal<Rule, Gather<R, false>, Voxels> traversal(scene, voxels);
     DepthClient client{depths};
-    each_tile(ticket, scene, Tiling(scene, tile_shape), [&](const Tile& tile) { traversal.run(tile, client); });
+    each_tile(ticket, scene, tiling, [&](const Tile& tile) { traversal.run(tile, client); });
     return client.finite;
 }
 
 template <class Rule, class R>
-bool differentiate_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, wp::vec2i tile_shape,
-                         const float* mu, RayValues seeds, RayValues depths, double* jacobian, double* partials) {
+bool differentiate_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, const Tiling& tiling,
+                         const float* mu, const Derivatives& call) {
     Traversal<Rule, Gather<R, true>, Voxels> traversal(scene, Voxels(mu));
-    const Tiling tiling(scene, tile_shape);
     bool finite = true;
     each_tile(ticket, scene, tiling, [&](const Tile& tile) {
-        PoseClient<LANES<R>> client{scene, seeds, depths, jacobian};
+        DerivativeClient<LANES<R>> client{scene, call, tile.view};
         traversal.run(tile, client);
         finite &= client.finite;
-        if (jacobian) return;
-        double* sums = partials + 12 * (i64(tile.view) * tiling.down * tiling.across + tile.number);
-        for (int k = 0; k < 12; ++k) {
-            sums[k] = 0;
-            for (int lane = 0; lane < LANES<R>; ++lane) sums[k] += client.partials[k][lane];
-        }
+        const i64 leaf = 12 * (i64(tile.view) * tiling.down * tiling.across + tile.number);
+        if (call.pose_sums) client.add_up_lanes(client.pose_sums, call.pose_sums + leaf);
+        if (call.view_sums) client.add_up_lanes(client.view_sums, call.view_sums + leaf);
     });
     return finite;
 }
@@ -172,10 +212,9 @@ bool differentiate_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scen
 // Threads would race if they shared voxels, so each job owns a run of slabs along `major` and takes every
 // tile through them.
 template <class Rule, class R, class Sum>
-bool scatter_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, wp::vec2i tile_shape, RayValues seeds,
-                   int major, int jobs, Sum* out_mu) {
+bool scatter_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, const Tiling& tiling,
+                   RayValues seeds, int major, int jobs, Sum* out_mu) {
     Traversal<Rule, Scatter<R>, Sum*> traversal(scene, out_mu);
-    const Tiling tiling(scene, tile_shape);
     const i64 size = scene.size[major], slabs = (size - 1 - Rule::FIRST) / Rule::THICKNESS + 1;
     const auto boundary = [&](i64 job) {
         return int(clamp(Rule::FIRST + slabs * job / jobs * Rule::THICKNESS, i64(0), size));

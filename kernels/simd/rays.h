@@ -1,46 +1,13 @@
-// Packets of rays in FP64: from pixels to clipped chords, and from sums along them back to the pose.
+// Packets of rays in FP64: clipping them to chords, and from sums along a chord back to its ray.
 //
 // A ray is described along its major axis m, the one on which it crosses most voxels. The lateral axes
 // are a and b. The chord starts at its end with the lower m, and t is the distance from there along m.
-
-// Vectors wider than a register never cross a library boundary, so their ABI does not matter.
-#pragma clang diagnostic ignored "-Wpsabi"
 
 namespace dpt {
 
 template <class V> DPT_INLINE V ceil(V x) { return __builtin_elementwise_ceil(x); }
 
-constexpr double INFINITE = __builtin_inf();
-
 constexpr int M = 0, A = 1, B = 2;
-
-template <class T, int N = LANES<T>> using Mask = decltype(Vec<T, N>() < Vec<T, N>());
-
-struct Scene {
-    const double* cameras;
-    const wp::vec2d* beams;
-    const double* poses;
-    int pose_stride, view_count, rows, columns, samples;
-    int size[3];
-    double to_index[3][3], origin[3];
-
-    template <class WarpScene>
-    Scene(const WarpScene& scene, const wp::array_t<double>& pose)
-        : cameras(scene.cameras.data),
-          beams(scene.beams.data),
-          poses(pose.data),
-          pose_stride(pose.shape[0] > 12 ? 12 : 0),
-          view_count(scene.beams.shape[0]),
-          rows(scene.rows),
-          columns(scene.columns),
-          samples(scene.samples) {
-        for (int i = 0; i < 3; ++i) {
-            size[i] = scene.size[i];
-            origin[i] = scene.origin[i];
-            for (int j = 0; j < 3; ++j) to_index[i][j] = scene.to_index.data[i][j];
-        }
-    }
-};
 
 // The grid's axes in the order m, a, b. Unless x is the major axis it is a, so that a is contiguous.
 struct Axes {
@@ -49,48 +16,6 @@ struct Axes {
     Axes(const Scene& scene, int major) : name{major, major == 0 ? 1 : 0, major == 2 ? 1 : 2} {
         const int strides[3] = {1, scene.size[0], scene.size[0] * scene.size[1]};
         for (int i = 0; i < 3; ++i) size[i] = scene.size[name[i]], stride[i] = strides[name[i]];
-    }
-};
-
-// One coordinate, as a function of the pixel.
-struct OverPixels {
-    double term[3];
-
-    template <class D> DPT_INLINE D operator()(D row, D column) const {
-        return row * term[2] + (column * term[1] + term[0]);
-    }
-};
-
-// One view's rays `start + s * direction`: in the world less the pose's translation, and in voxel indices.
-struct Beam {
-    OverPixels world_start[3], world_direction[3], start[3], direction[3];
-    double s_least, s_most;
-    const double* pose;
-
-    Beam(const Scene& scene, int view) : pose(scene.poses + i64(view) * scene.pose_stride) {
-        const double* numbers = scene.cameras + i64(view) * 12;
-        const bool parallel = scene.beams[view][0] != 0;
-        s_least = parallel ? -INFINITE : 0, s_most = parallel ? INFINITE : 1;
-        for (int k = 0; k < 3; ++k) {
-            for (int i = 0; i < 3; ++i) {
-                const double beam = k == 0 ? numbers[i] : 0, pixel = numbers[3 + 3 * k + i];
-                world_start[i].term[k] = (parallel ? pixel : beam) - (k == 0 ? pose[9 + i] : 0);
-                world_direction[i].term[k] = parallel ? beam : pixel - beam;
-            }
-            double from[3] = {}, along[3] = {};
-            for (int j = 0; j < 3; ++j) {
-                for (int i = 0; i < 3; ++i) {
-                    from[j] += pose[3 * i + j] * world_start[i].term[k];
-                    along[j] += pose[3 * i + j] * world_direction[i].term[k];
-                }
-                if (k == 0) from[j] -= scene.origin[j];
-            }
-            for (int i = 0; i < 3; ++i) {
-                const double* row = scene.to_index[i];
-                start[i].term[k] = row[0] * from[0] + row[1] * from[1] + row[2] * from[2];
-                direction[i].term[k] = row[0] * along[0] + row[1] * along[1] + row[2] * along[2];
-            }
-        }
     }
 };
 
@@ -111,23 +36,23 @@ template <int N> struct Chords {
     End ends[2];
 
     Chords() = default;
-    DPT_INLINE Chords(const Beam& beam, const Axes& axes, D row, D column) {
+    DPT_INLINE Chords(const Beam& beam, const Axes& axes, const Places<D>& at) {
         D xyz[3], start[3], world_square = 0;
         for (int i = 0; i < 3; ++i) {
-            xyz[i] = beam.direction[i](row, column);
-            const D world = beam.world_direction[i](row, column);
+            xyz[i] = beam.direction[i](at.direction);
+            const D world = beam.world_direction[i](at.direction);
             world_square += world * world;
         }
         const Mask y_beats_x = abs(xyz[1]) > abs(xyz[0]) * TIE;
         const Mask z_wins = abs(xyz[2]) > (y_beats_x ? abs(xyz[1]) : abs(xyz[0])) * TIE;
         owned = axes.name[M] == 2 ? z_wins : axes.name[M] == 1 ? y_beats_x & ~z_wins : ~y_beats_x & ~z_wins;
 
-        End near = {beam.s_least, -1}, far = {beam.s_most, -1};
+        End near = {beam.parallel ? -INFINITE : 0.0, -1}, far = {beam.parallel ? INFINITE : 1.0, -1};
         D inverse_m;
         zero_or_nan = 0;
 #pragma unroll
         for (int i = 0; i < 3; ++i) {
-            start[i] = beam.start[axes.name[i]](row, column);
+            start[i] = beam.start[axes.name[i]](at.start);
             direction[i] = xyz[axes.name[i]];
             zero_or_nan += (start[i] + direction[i]) * 0.0;
             const Mask flat = abs(direction[i]) <= abs(direction[M]) * PARALLEL;
@@ -166,7 +91,7 @@ template <class D> struct Integral {
     D slide[2];                       // for moving each end along the ray, per unit of m
 };
 
-// The derivatives of the depth with respect to a ray's start and direction in the object frame.
+// The derivatives of the depth with respect to a ray's start and direction in the object frame, at a fixed length.
 template <int N> struct RayGradient {
     using D = Vec<double, N>;
     D start[3], direction[3];

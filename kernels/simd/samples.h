@@ -59,43 +59,69 @@ template <class R, class Volume> struct VolumeField {
     static constexpr int first_plane = 0;
     using V = Vec<R>;
     using I = Vec<int, N>;
+
+    // A face that reaches beyond the grid is moved inside, so that its voxels are always the same steps apart.
     struct Cell {
-        I m, face[4];
+        I m, first;
+        V beyond_a, beyond_b;  // where the true face lies, counted from the moved one
     };
 
     const Volume& volume;
-    const Axes& axes;
-    Owned owned;
+    const Axes axes;
+    const Owned owned;
 
     template <class D> DPT_INLINE D corner_near(int, D position) const { return floor(position); }
 
     DPT_INLINE Cell cell(const V (&corner)[3], V a, V b) const { return cell(corner, -corner[M], a, b); }
     DPT_INLINE Cell cell(const V (&corner)[3], V m, V a, V b) const {
         m += corner[M], a += corner[A], b += corner[B];
-        const I a0 = offset(a, A), a1 = offset(a + 1, A), b0 = offset(b, B), b1 = offset(b + 1, B);
-        return {convert<int>(clamp(m, V(-1), V(R(axes.size[M] - 1)))), {a0 + b0, a0 + b1, a1 + b0, a1 + b1}};
+        const V inner_a = move_inside(a, A), inner_b = move_inside(b, B);
+        return {convert<int>(clamp(m, V(-1), V(R(axes.size[M] - 1)))),
+                convert<int>(inner_a) * axes.stride[A] + convert<int>(inner_b) * axes.stride[B], a - inner_a,
+                b - inner_b};
     }
 
     DPT_INLINE Quad<V> read(const Cell& cell, int plane) const {
-        const I m = clamp(cell.m + plane, I(0), I(axes.size[M] - 1)) * axes.stride[M];
+        const auto stored = volume.read_faces(find_plane(cell, plane) * axes.stride[M] + cell.first, step(A), step(B));
         Quad<V> face;
-        for (int j = 0; j < 4; ++j) face.at[j] = convert<R>(volume.gather(m + cell.face[j]));
+        for (int j = 0; j < 4; ++j) face.at[j] = convert<R>(stored.at[j]);
+        each_edge(cell, face, [](V beyond, V& low, V& high) {
+            low = beyond > 0 ? high : low;
+            high = beyond < 0 ? low : high;
+        });
         return face;
     }
-    DPT_INLINE void add(const Cell& cell, int plane, const Quad<V>& face) const {
-        const I m = clamp(cell.m + plane, I(0), I(axes.size[M] - 1));
-        if (!any((m >= owned.low) & (m <= owned.high))) return;
+
+    DPT_INLINE void add(const Cell& cell, int plane, Quad<V> face) const {
+        const I m = find_plane(cell, plane);
+        const V size = abs(face.at[0]) + abs(face.at[1]) + abs(face.at[2]) + abs(face.at[3]);
+        const I wanted = (m >= owned.low) & (m <= owned.high) & convert<int>(size != 0);
+        if (!any(wanted)) return;
+        each_edge(cell, face, [](V beyond, V& low, V& high) {
+            const V both = low + high;
+            low = beyond == 0 ? low : beyond < 0 ? both : V(0);
+            high = beyond == 0 ? high : beyond > 0 ? both : V(0);
+        });
+        const I first = m * axes.stride[M] + cell.first;
+        const i64 a = step(A), b = step(B);
         for (int lane = 0; lane < N; ++lane) {
-            if (m[lane] < owned.low || m[lane] > owned.high) continue;
-            auto* to = volume + i64(m[lane]) * axes.stride[M];
-            for (int j = 0; j < 4; ++j)
-                if (face.at[j][lane] != 0) to[cell.face[j][lane]] += face.at[j][lane];
+            if (!wanted[lane]) continue;
+            auto* to = volume + first[lane];
+            to[0] += face.at[0][lane], to[a] += face.at[2][lane];
+            to[b] += face.at[1][lane], to[a + b] += face.at[3][lane];
         }
     }
 
 private:
-    DPT_INLINE I offset(V x, int axis) const {
-        return convert<int>(clamp(x, V(0), V(R(axes.size[axis] - 1)))) * axes.stride[axis];
+    DPT_INLINE V move_inside(V x, int axis) const { return clamp(x, V(0), V(R(greater(axes.size[axis] - 2, 0)))); }
+    DPT_INLINE int step(int axis) const { return axes.size[axis] > 1 ? axes.stride[axis] : 0; }
+    DPT_INLINE I find_plane(const Cell& cell, int plane) const {
+        return clamp(cell.m + plane, I(0), I(axes.size[M] - 1));
+    }
+
+    template <class Visit> static DPT_INLINE void each_edge(const Cell& cell, Quad<V>& face, Visit visit) {
+        visit(cell.beyond_a, face.at[0], face.at[2]), visit(cell.beyond_a, face.at[1], face.at[3]);
+        visit(cell.beyond_b, face.at[0], face.at[1]), visit(cell.beyond_b, face.at[2], face.at[3]);
     }
 };
 

@@ -5,66 +5,6 @@ namespace dpt {
 // With more voxels than this for each sample, copying a brick costs more than reading the volume.
 constexpr int MOST_VOXELS_PER_SAMPLE = 24;
 
-// A rectangle of one view's pixels.
-struct Tile {
-    int view, number, row, column, rows, columns;
-};
-
-// How views are cut into tiles. `tile_shape` in kernels/projection/simd.py chooses their size.
-struct Tiling {
-    int rows, columns, down, across, views;
-
-    Tiling(const Scene& scene, wp::vec2i shape) : rows(shape[0]), columns(shape[1]), views(scene.view_count) {
-        down = (scene.rows - 1) / rows + 1, across = (scene.columns - 1) / columns + 1;
-    }
-
-    i64 count() const { return i64(down) * across * views; }
-
-    // A band of rows is done in every view before the next band, since an orbit's bands share voxels.
-    Tile operator()(const Scene& scene, i64 job) const {
-        const int x = int(job % across), view = int(job / across % views), y = int(job / across / views);
-        return {view,
-                y * across + x,
-                y * rows,
-                x * columns,
-                lesser(rows, scene.rows - y * rows),
-                lesser(columns, scene.columns - x * columns)};
-    }
-};
-
-// The pixels of one packet. Packets run down the columns of strips of N rows, so that one packet finds
-// most of its voxels where the last left them, in the first cache. Lanes beyond the tile are not `present`.
-template <int N> struct Pixels {
-    Vec<double, N> row, column;
-    Mask<double, N> present;
-    Vec<int, N> ray;
-
-    DPT_INLINE Pixels(const Scene& scene, const Tile& tile, int packet) {
-        const int top = packet / tile.columns * N, height = lesser(N, tile.rows - top);
-        Vec<double, N> number;
-        for (int lane = 0; lane < N; ++lane) number[lane] = lane;
-        number += double(packet % tile.columns * N);
-        present = number < double(height * tile.columns);
-        number = present ? number : 0.0;
-        const Vec<double, N> x = floor((number + 0.5) * (1.0 / height));
-        row = number - x * double(height) + double(tile.row + top), column = x + double(tile.column);
-        ray = convert<int>((row + double(tile.view) * scene.rows) * double(scene.columns) + column);
-    }
-};
-
-// False only if another axis beats `major` at all four corners, and so throughout the tile.
-inline bool may_lead(const Beam& beam, const Tile& tile, int major) {
-    using D = Vec<double, 4>;
-    const D row = D{0, 0, 1, 1} * double(tile.rows - 1) + double(tile.row);
-    const D column = D{0, 1, 0, 1} * double(tile.columns - 1) + double(tile.column);
-    const D own = abs(beam.direction[major](row, column)) * (1 + 1e-9);
-    for (int other = 0; other < 3; ++other) {
-        const D rival = beam.direction[other](row, column);
-        if (all(rival > own) || all(-rival > own)) return false;
-    }
-    return true;
-}
-
 // A thread's working state. It lives on the stack and takes under 1 MB.
 template <class Rule, class Action, class Volume> class Traversal {
     using R = typename Action::Real;
@@ -105,7 +45,9 @@ public:
         in_columns = HAS_COLUMNS && tile.rows % N == 0 && Column::suits(beam, axes);
         for (int i = 0; i < count; ++i) {
             const Pixels<N> pixels(scene, tile, i);
-            Chords<N>& chords = traced[i] = trace(beam, axes, pixels);
+            const Places<D> at = pixels.locate(beam);
+            Chords<N>& chords = traced[i] = {beam, axes, at};
+            chords.owned &= pixels.present, chords.hit &= pixels.present;
             actions[i] = {};
             client.begin(pixels, chords, chords.mm_per_step * Rule::weight(chords, scene.samples), actions[i]);
             Packet<R>& p = packets[i];
@@ -115,7 +57,7 @@ public:
             Rule::prepare(p, chords, scene.samples);
             first = lesser(first, p.first), last = greater(last, p.last);
             if (HAS_COLUMNS && in_columns) {
-                columns[i] = {beam, axes, pixels.row[0], pixels.column[0]};
+                columns[i] = {beam, axes, {at.start.u[0], at.start.v[0], at.start.w[0]}};
                 const R from = __builtin_reduce_min(p.first), to = __builtin_reduce_max(p.last);
                 in_columns = from > to || (columns[i].fits(from) && columns[i].fits(to));
             }
@@ -150,12 +92,6 @@ public:
     }
 
 private:
-    static DPT_INLINE Chords<N> trace(const Beam& beam, const Axes& axes, const Pixels<N>& pixels) {
-        Chords<N> chords(beam, axes, pixels.row, pixels.column);
-        chords.owned &= pixels.present, chords.hit &= pixels.present;
-        return chords;
-    }
-
     // Slabs lie at fixed planes, so the order of a voxel's sums does not depend on who owns it.
     void cross_slabs(const Axes& axes, int count, int from, int to, Owned owned) {
         if (from > to) return;

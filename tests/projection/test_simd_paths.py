@@ -113,7 +113,7 @@ def test_packets_as_wide_as_avx512_agree(monkeypatch):
         return options
 
     monkeypatch.setattr(kernels, "simd_options", wide_options)
-    for name in ("depth_kernel", "pose_kernel", "volume_kernel"):
+    for name in ("depth_kernel", "derivative_kernel", "volume_kernel"):
         monkeypatch.setattr(kernels, name, getattr(kernels, name).__wrapped__)
     scene = SCENES["oblique"]()
     wide, expected = (

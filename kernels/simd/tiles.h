@@ -1,0 +1,101 @@
+// Cutting views, and lists of explicit rays, into tiles, and tiles into packets.
+
+namespace dpt {
+
+// A rectangle of one view's pixels, or a run of explicit rays in their sorted order.
+struct Tile {
+    int view, number, row, column, rows, columns;
+    const u64* order;  // for explicit rays; the low half of each entry is a ray's number
+};
+
+// `Tiling` in kernels/projection/simd.py describes this.
+struct Tiling {
+    int rows, columns, down, across, views;
+    const u64* order;
+
+    template <class WarpTiling>
+    Tiling(const Scene& scene, const WarpTiling& tiling)
+        : rows(tiling.rows),
+          columns(tiling.columns),
+          down((scene.rows - 1) / rows + 1),
+          across((scene.columns - 1) / columns + 1),
+          views(scene.view_count),
+          order(scene.explicit_rays ? reinterpret_cast<const u64*>(tiling.order.data) : nullptr) {}
+
+    i64 count() const { return i64(down) * across * views; }
+
+    // A band of rows is done in every view before the next band, since an orbit's bands share voxels.
+    Tile operator()(const Scene& scene, i64 job) const {
+        const int x = int(job % across), view = int(job / across % views), y = int(job / across / views);
+        return {view,
+                y * across + x,
+                y * rows,
+                x * columns,
+                lesser(rows, scene.rows - y * rows),
+                lesser(columns, scene.columns - x * columns),
+                order};
+    }
+};
+
+// The pixels of one packet. Packets run down the columns of strips of N rows, so that one packet finds
+// most of its voxels where the last left them, in the first cache. Lanes beyond the tile are not `present`.
+template <int N> struct Pixels {
+    using D = Vec<double, N>;
+    D row, column;
+    Mask<double, N> present;
+    Vec<int, N> ray;
+    bool explicit_rays;
+
+    DPT_INLINE Pixels(const Scene& scene, const Tile& tile, int packet) : explicit_rays(tile.order) {
+        const int top = packet / tile.columns * N, height = lesser(N, tile.rows - top);
+        D number;
+        for (int lane = 0; lane < N; ++lane) number[lane] = lane;
+        number += double(packet % tile.columns * N);
+        present = number < double(height * tile.columns);
+        number = present ? number : 0.0;
+        const D x = floor((number + 0.5) * (1.0 / height));
+        row = number - x * double(height) + double(tile.row + top), column = x + double(tile.column);
+        ray = convert<int>((row + double(tile.view) * scene.rows) * double(scene.columns) + column);
+        if (explicit_rays)
+            for (int lane = 0; lane < N; ++lane) ray[lane] = int(tile.order[ray[lane]]);
+    }
+
+    DPT_INLINE Places<D> locate(const Beam& beam) const {
+        if (explicit_rays) return beam.read_rays(ray);
+        const Place<D> at = beam.locate_pixels(row, column);
+        return {at, at};
+    }
+};
+
+// False only if `major` is the major axis of none of the tile's rays.
+inline bool may_lead(const Beam& beam, const Tile& tile, int major) {
+    constexpr double MARGIN = 1 + 1e-9;
+    if (tile.order) {
+        for (int i = 0; i < tile.columns; ++i) {
+            const Place<double> at = beam.read_direction(int(tile.order[tile.column + i]));
+            const auto reach = [&](int axis) { return abs(beam.direction[axis % 3](at)); };
+            const double own = reach(major) * MARGIN, rival = greater(reach(major + 1), reach(major + 2));
+            // A ray that is not finite must reach the axis that reports it.
+            if (!(rival > own && rival < INFINITE)) return true;
+        }
+        return false;
+    }
+    // An axis that beats `major` at all four corners does so throughout a flat tile.
+    using D = Vec<double, 4>;
+    const Place<D> corners = beam.locate_pixels(D{0, 0, 1, 1} * double(tile.rows - 1) + double(tile.row),
+                                                D{0, 1, 0, 1} * double(tile.columns - 1) + double(tile.column));
+    // A curved tile strays from its chord by at most the sagitta.
+    const double arc = (tile.columns - 1) * beam.pitch, sagitta = arc * arc * abs(beam.curvature) / 8;
+    const auto stray = [&](int axis) {
+        const double* term = beam.direction[axis].term;
+        return beam.curvature == 0 ? 0 : sagitta * (abs(term[1]) / beam.pitch + abs(term[3]));
+    };
+    const D own = abs(beam.direction[major](corners)) * MARGIN + stray(major);
+    for (int other = 0; other < 3; ++other) {
+        const D rival = beam.direction[other](corners), needed = own + stray(other);
+        if (all(rival > needed) || all(-rival > needed)) return false;
+    }
+    return true;
+}
+
+}  // namespace dpt
