@@ -145,7 +145,7 @@ DEGENERATE = {
     "direction is zero": (3, slice(0, 3), lambda row: 0),
     "runs along the detector's plane": (3, slice(0, 3), lambda row: row[9:12]),
     "over a full turn": (4, slice(6, 9), lambda row: 1e100 * row[6:9]),
-    "inside the cylinder": (4, slice(0, 3), lambda row: 1e3 * row[0:3]),
+    "turn their backs": (4, slice(0, 3), lambda row: row[0:3] + 1e3 * row[6:9]),
 }
 
 
