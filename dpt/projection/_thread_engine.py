@@ -28,7 +28,7 @@ class ThreadEngine(KernelEngine):
         super()._prepare(allocate)
         self._fp64_sums = None
         if self._needs_fp64_sums:
-            # The pose's leaves are idle during the volume gradient, and under dense rays they outnumber voxels.
+            # The pose's leaves are idle in the volume gradient, and under dense rays they outnumber voxels.
             voxels, leaves = self._grid.voxels, self._tree.leaves
             self._fp64_sums = (
                 leaves.flatten()[:voxels] if leaves.size >= voxels else allocate((voxels,), wp.float64)

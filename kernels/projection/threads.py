@@ -30,8 +30,6 @@ wp.set_module_options({"enable_backward": False})
 
 # What the kernel of per-ray derivatives writes.
 POSE_SENSITIVITIES, END_GRADIENTS, DEPTH_TANGENTS = range(3)
-# Four blocks of 128 threads fit a multiprocessor if each thread has at most 128 registers.
-_OCCUPANCY = (GROUP, 4)
 
 
 @wp.struct
@@ -158,7 +156,7 @@ def partials_kernel(rule: str, real: type) -> wp.Kernel:
     """A tiled kernel: each block sums the partials of GROUP rays of one view, into each output given."""
     differentiate = _differentiator(rule, real)
 
-    @wp.kernel(module="unique", enable_backward=False, launch_bounds=_OCCUPANCY)
+    @wp.kernel(module="unique", enable_backward=False)
     def block_partials(
         scene: Scene,
         pose: wp.array[wp.float64],
@@ -205,7 +203,7 @@ def ray_derivative_kernel(rule: str, real: type) -> wp.Kernel:
     differentiate = _differentiator(rule, real)
 
     # region book:projection-pose-sensitivities
-    @wp.kernel(module="unique", enable_backward=False, launch_bounds=_OCCUPANCY)
+    @wp.kernel(module="unique", enable_backward=False)
     def ray_derivatives(
         first: int,
         scene: Scene,

@@ -1,4 +1,4 @@
-"""What is particular to the kernels with one thread per ray: lanes that share rays, long grids, dense rays."""
+"""What is particular to the kernels with a thread per ray: lanes that share rays, long grids, dense rays."""
 
 import numpy as np
 import pytest
