@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from dpt.cli._messages import defer_warnings
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
+from dpt.cli._priors import add_prior_options, place_priors, read_priors
 from dpt.cli._view_options import add_scan_options, scan_from
 from dpt.contracts import ContractError
 
@@ -107,6 +108,8 @@ def add_parser(commands: Commands) -> None:
         help="resume from this file, and keep it (default: one beside the output, removed on success)",
     )
 
+    add_prior_options(parser)
+
     volume = parser.add_argument_group("volume")
     volume.add_argument("--voxel-size", type=float, metavar="MM", help="default: a pixel's size at the axis")
     volume.add_argument("--size", type=int, nargs=3, metavar=("NX", "NY", "NZ"), help="default: all in view")
@@ -148,12 +151,14 @@ def _run(arguments: argparse.Namespace) -> None:
             if leads:
                 _check_outputs(arguments, picture, checkpoint)
             scan = resources.enter_context(scan_from(arguments, arguments.scan))
+            priors = read_priors(arguments, scan.depths.shape)
             # Only now are the files known that the scan's folder or header led to.
             if leads:
                 _check_outputs(arguments, picture, checkpoint)
         views = _find_axis(scan, arguments, leads) if arguments.find_axis else scan.views
         grid = _choose_grid(views, arguments)
         options: dict[str, Any] = {name: getattr(arguments, name) for name in _PASSED_ON}
+        options |= place_priors(priors, arguments, grid)
         options |= {"checkpoint": checkpoint, "distributed": os.environ.get("WORLD_SIZE", "1") != "1"}
         if arguments.method == "poisson":
             options |= {"counts": scan.counts, "open_beam": scan.open_beam}

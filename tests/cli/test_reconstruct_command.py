@@ -11,6 +11,7 @@ import dpt
 from dpt.cli import _reconstruct
 from dpt.geometry import circular_views
 from dpt.io import load_demo_scan
+from dpt.volumes import GridSpec
 
 ANGLES, CENTRE = 6.0 * np.arange(60), (3, -1, 0)
 
@@ -115,6 +116,70 @@ def test_a_solver_takes_the_grid_asked_for_and_keeps_only_a_named_checkpoint(tmp
     assert volume.grid.shape == (16, 17, 18)
     np.testing.assert_allclose(volume.grid.centre_mm, CENTRE, atol=1e-5)
     assert volume.values[8, 8, 9] == pytest.approx(MU, rel=0.1)
+
+
+def solve(capsys, *words):
+    grid = ("--voxel-size", 2, "--size", 14, 13, 12, "--centre", *CENTRE, "--no-region-of-interest")
+    succeed(capsys, "reconstruct", "scan.npz", "-o", "out.mha", "--method", "sart", *grid, *words)
+    return dpt.load_volume("out.mha")
+
+
+@pytest.mark.parametrize("name", ["stack.npy", "image.png"])
+def test_weights_follow_the_binning_and_leave_spoilt_pixels_out(name, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    depths, kept = dpt.io.load_scan(scan_file(tmp_path)).depths, np.ones((60, 32, 48), bool)
+    kept[:, 15, 21] = False
+    Image.fromarray(kept[0].astype("u1") * 255).save("image.png")
+    if name == "stack.npy":
+        kept[4, :, 27] = False
+        np.save(name, kept)
+    save_scan("scan.npz", np.where(kept, depths, 25), ANGLES, 1.2)
+    volume = solve(capsys, "--weights", name, "--bin", 2, "--every", 2, "--iterations", 3)
+    np.testing.assert_allclose(volume.values[distances_from(volume.grid, CENTRE) < 6], MU, rtol=0.15)
+    command = ("reconstruct", "scan.npz", "--method", "sart", "--weights", name)
+    assert "also an input" in fail(capsys, *command, "-o", "a.nii", "--checkpoint", name)
+
+
+def test_support_and_start_are_resampled_and_bounds_are_kept(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scan_file(tmp_path)
+    # The file's x falls with its index, and its voxels are finer than the result's.
+    mirrored = GridSpec((40, 40, 40), (0.8,) * 3, (17, -16, -15), np.diag([-1, 1, 1]))
+    distances = distances_from(mirrored, CENTRE)
+    dpt.io.save_volume(dpt.Volume((distances < 11).astype("u1"), mirrored, "unknown"), "support.nii")
+    dpt.io.save_volume(dpt.Volume(np.where(distances < 10, 0.0, -1000), mirrored, "hu"), "start.nrrd")
+    volume = solve(capsys, "--support", "support.nii", "--bounds", MU / 10, MU / 2, "--iterations", 1)
+    distances = distances_from(volume.grid, CENTRE)
+    assert not volume.values[distances > 11.7].any() and volume.values[distances < 10.3].min() >= MU / 10
+    assert volume.values.max() == pytest.approx(MU / 2)
+    np.save("support.npy", volume.values > 0)
+    flags = ("--support", "support.npy", "--bounds", "none", "none", "--iterations", 1, "--subsets", 1)
+    started = solve(capsys, "--initial", "start.nrrd", "--units", "hu", "--water-per-mm", MU, *flags)
+    np.testing.assert_allclose(started.values[distances < 7], 0, atol=30)
+    np.testing.assert_array_equal(started.values[volume.values == 0], -1000)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("--weights", "small.npy"), "has shape (2, 3, 4); weights need the size"),
+        (("--weights", "text.npy"), "cannot read text.npy as weights"),
+        (("--weights", "absent.npy"), "absent.npy"),
+        (("--support", "small.npy"), "needs the grid's 48 x 48 x 32 voxels, but has 4 x 3 x 2"),
+        (("--initial", "far.nrrd"), "both must be in one frame"),
+        (("--bounds", 1, 0), "a lowest value under the highest"),
+        (("--bounds", 0, 1, "--method", "fdk"), "takes no bounds"),
+    ],
+)
+def test_a_prior_that_does_not_fit_is_named(words, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("small.npy", np.ones((2, 3, 4)))
+    (tmp_path / "text.npy").write_text("1 2 3 4 5 6")
+    far = dpt.Volume(np.ones((2, 3, 4)), GridSpec((2, 3, 4), (1, 1, 1), (90, 0, 0)), "per_mm")
+    dpt.io.save_volume(far, "far.nrrd")
+    assert message in fail(
+        capsys, "reconstruct", scan_file(tmp_path), "-o", "a.nii", "--method", "tv", *words
+    )
 
 
 @pytest.mark.parametrize(

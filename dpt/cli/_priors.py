@@ -1,0 +1,157 @@
+"""The flags that tell an iterative method what is known: weights, support, bounds and a start."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dpt.contracts import ContractError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from dpt.volumes import GridSpec, Volume
+
+
+def _number_or_none(text: str) -> float | None:
+    try:
+        return None if text.lower() == "none" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number or 'none'") from None
+
+
+def add_prior_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what is known, for the iterative methods")
+    group.add_argument(
+        "--weights",
+        type=Path,
+        metavar="FILE",
+        help="each ray's weight, laid out as the stored projections: one image, or a stack; 0 leaves it out",
+    )
+    group.add_argument(
+        "--support", type=Path, metavar="FILE", help="a volume that is 0 where the result must be 0"
+    )
+    group.add_argument(
+        "--bounds",
+        type=_number_or_none,
+        nargs=2,
+        metavar=("LOWEST", "HIGHEST"),
+        help="on the attenuation, in 1/mm; either may be 'none'",
+    )
+    group.add_argument("--initial", type=Path, metavar="FILE", help="a volume to start from")
+
+
+def read_priors(arguments: argparse.Namespace, scan_shape: tuple[int, ...]) -> dict[str, Any]:
+    """Return keywords for `dpt.reconstruct`, which `place_priors` completes once the grid is known."""
+    return {
+        "weights": arguments.weights and _read_weights(arguments, scan_shape),
+        "support": arguments.support and _read_volume(arguments.support),
+        "bounds": arguments.bounds,
+        "initial": arguments.initial and _read_volume(arguments.initial),
+    }
+
+
+def place_priors(priors: dict[str, Any], arguments: argparse.Namespace, grid: GridSpec) -> dict[str, Any]:
+    """Return the keywords with their volumes as arrays on the grid."""
+    import numpy as np
+
+    from dpt.volumes import looks_like_hu
+
+    placed = dict(priors)
+    if support := priors["support"]:
+        inside = (support.values > 0).view(np.uint8)
+        placed["support"] = _put_on_grid(arguments.support, inside, support.grid, grid, order=0) > 0
+    if initial := priors["initial"]:
+        values = initial.values.astype(np.float32, copy=False)
+        if initial.units == "hu" or (initial.units == "unknown" and looks_like_hu(values)):
+            water = {} if arguments.water_per_mm is None else {"water_per_mm": arguments.water_per_mm}
+            values = initial.attenuation(**water)
+        placed["initial"] = _put_on_grid(arguments.initial, values, initial.grid, grid, order=1)
+    return placed
+
+
+def _read_volume(path: Path) -> Volume:
+    import dpt.io
+
+    try:
+        return dpt.load_volume(path)
+    except dpt.io.MissingArgumentError as request:
+        if "spacing_mm" not in request.missing:
+            raise
+    # Such a file has no position either, so it is taken voxel for voxel.
+    return dpt.load_volume(path, spacing_mm=1)
+
+
+def _put_on_grid(path: Path, values: NDArray, source: GridSpec, grid: GridSpec, *, order: int) -> NDArray:
+    import numpy as np
+    from scipy import ndimage
+
+    # Programs that keep no position put the first voxel at the origin.
+    if not any(source.origin_mm):
+        if values.shape != grid.shape:
+            theirs, ours = (" x ".join(map(str, shape[::-1])) for shape in (values.shape, grid.shape))
+            raise ContractError(
+                f"{path} states no position, so it needs the grid's {ours} voxels, but has {theirs}"
+            )
+        return values
+    flip = [2, 1, 0, 3]
+    to_source = np.linalg.solve(source.affine, grid.affine)[np.ix_(flip, flip)]
+    # Headers round their numbers, which must not blur a volume that is on the grid already.
+    if values.shape == grid.shape and np.allclose(to_source, np.eye(4), rtol=0, atol=0.01 / max(grid.shape)):
+        return values
+    placed = ndimage.affine_transform(values, to_source, 0, grid.shape, order=order, mode="grid-constant")
+    if values.any() and not placed.any():
+        raise ContractError(
+            f"{path} is 0 all over the grid, whose centre is at {grid.centre_mm.round(1).tolist()} mm; its "
+            f"own is at {source.centre_mm.round(1).tolist()} mm, and both must be in one frame"
+        )
+    return placed
+
+
+def _read_images(path: Path) -> NDArray:
+    import numpy as np
+
+    import dpt.io
+    from dpt._whole_files import record_input
+
+    if path.suffix.lower() != ".npy":
+        return dpt.io.load_radiograph(path, pixels="depth").depths
+    # Mapping the file keeps a large stack on disk, and takes the booleans that no image format holds.
+    record_input(path)
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise ContractError(f"cannot read {path} as weights: {error}") from None
+
+
+def _read_weights(arguments: argparse.Namespace, scan_shape: tuple[int, ...]) -> NDArray:
+    """Return the weights, transposed, thinned out and binned as the projections are."""
+    import numpy as np
+
+    weights, (views, rows, columns) = _read_images(arguments.weights), scan_shape
+    stored, factor = weights.shape, arguments.bin
+    if weights.ndim == 2:
+        weights = weights[None]
+    if weights.ndim == 3:
+        if arguments.axis == "horizontal":
+            weights = weights.swapaxes(1, 2)
+        if rows == 1 and len(weights) == 1 and math.ceil(weights.shape[1] / arguments.every) == views:
+            # A fan beam's weights may be laid out as its sinogram.
+            weights = weights.swapaxes(0, 1)
+        weights = weights[:: arguments.every]
+        down = max(min(factor, weights.shape[1]), 1)
+        binned_shape = (weights.shape[1] // down, weights.shape[2] // factor)
+    if weights.ndim != 3 or binned_shape != (rows, columns) or len(weights) not in (1, views):
+        raise ContractError(
+            f"{arguments.weights} has shape {stored}; weights need the size of the stored projections, as "
+            "one image or as one for each projection"
+        )
+    if factor == 1:
+        return weights
+    blocks = (
+        image[: rows * down, : columns * factor].reshape(rows, down, columns, factor) for image in weights
+    )
+    # A binned pixel is no better than its worst part, so a ray that is left out spoils no other.
+    return np.array([block.min(axis=(1, 3)) for block in blocks])
