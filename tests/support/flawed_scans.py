@@ -158,10 +158,16 @@ def _transmit(solids, view, is_polychromatic):
     return np.exp(-depths) @ SHARES if is_polychromatic else np.exp(-depths @ SHARES)
 
 
-def flawed_scan(phantom, flaws=FLAWS, *, columns=96, rows=48, views=120, arc_deg=360, photons=30000, seed=0):
-    """Scan one of `PHANTOMS`, or a list of solids, with some of `FLAWS`. Photon noise is always there."""
+def flawed_scan(
+    phantom, flaws=FLAWS, *, columns=96, rows=48, views=120, arc_deg=360, photons=30000, seed=0, margin=0
+):
+    """Scan one of `PHANTOMS`, or a list of solids, with some of `FLAWS`. Photon noise is always there.
+
+    `margin` adds so many columns on each side of the detector, and leaves the grid as it is.
+    """
     assert set(flaws) <= set(FLAWS)
     rng, voxel = np.random.default_rng(seed), FIELD_MM / columns
+    shape, columns = (rows, columns, columns), columns + 2 * margin
     solids = PHANTOMS[phantom] if isinstance(phantom, str) else phantom
     if "wide" in flaws:
         scale = np.array([WIDENING, WIDENING, 1])
@@ -186,7 +192,6 @@ def flawed_scan(phantom, flaws=FLAWS, *, columns=96, rows=48, views=120, arc_deg
         for level in np.resize([1e-3, 1.5], max(rows * columns // 1000, 2)):
             signal[:, rng.integers(rows), rng.integers(columns)] = level
         signal[:, :, int(0.37 * columns)] *= 0.85
-    shape = (rows, columns, columns)
     grid = GridSpec(shape, (voxel,) * 3, -voxel * (np.array(shape[::-1]) - 1) / 2)
     return FlawedScan(-np.log(signal).astype(np.float32), nominal, true_views, grid, solids)
 
