@@ -18,11 +18,13 @@ from dpt._reconstruction.fbp.filtering import FRAME_ROWS
 from dpt._reconstruction.fbp.splatter import Splatter
 from dpt._reconstruction.field_of_view import require_overlap
 from dpt._reconstruction.method import OVERFLOW
+from dpt._reconstruction.rebinning import Rebinning
 from dpt.backends import Formula
 from dpt.contracts import NumericalError
 from dpt.torch._bridge import WorkspaceCache, as_tensor, borrow, can_check, require_determinism
 from dpt.torch._checks import require_finite
 from dpt.torch._operations import Operation, batch_items
+from dpt.torch._rebinning import TensorRebinning
 from dpt.torch._scenes import Scene, parse_scene
 
 # The filtered pixels that are held at a time.
@@ -35,12 +37,14 @@ class _FdkPair:
     """The stages of `dpt.reconstruct`'s FDK on tensors, in their order and transposed in the opposite one."""
 
     def __init__(self, scene: Scene, window: str, device: wp.Device, stream: wp.Stream | None) -> None:
-        self._design = design = design_fdk(scene.views, scene.grid, window)
+        rebinning = Rebinning(scene.views) if any(view.curvature for view in scene.views) else None
+        self._design = design = design_fdk(rebinning.views if rebinning else scene.views, scene.grid, window)
         require_overlap(scene.grid, scene.views)
         self._views, self._framed = len(scene.views), design.framed_shape(range(design.rows))
         geometry = scene.grid.shape, design.matrices, self._framed
         self._backprojector = Backprojector(*geometry, device=device, stream=stream, backend=scene.backend)
         self._splatter = Splatter(*geometry, device=device, stream=stream, backend=scene.backend)
+        self._rebinning = TensorRebinning(rebinning, self._upload) if rebinning else None
         weights = [design.weights(view, range(design.rows)) for view in range(self._views)]
         # Weights that are the same in every row are kept once.
         shape = np.broadcast_shapes((1, 1), *map(np.shape, weights))
@@ -54,8 +58,8 @@ class _FdkPair:
 
     def _upload(self, values: NDArray) -> Tensor:
         # Warp holds the memory. Cudagraph trees refuse a torch allocation that outlives a warm-up call.
-        array = self._splatter._scratch(values.shape, wp.float32)
-        self._splatter._run.upload(array, values)
+        array = self._splatter._scratch(values.shape, wp.dtype_from_numpy(values.dtype))
+        self._splatter._run.upload(array, np.ascontiguousarray(values))
         return as_tensor(array)
 
     def _move_to(self, stream: wp.Stream) -> None:
@@ -68,12 +72,15 @@ class _FdkPair:
         for first in range(0, self._views, self._batch):
             yield first, images[: self._views - first]
 
-    def _chunks(self, depths: Tensor, first: int, images: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Yield the depths, weights and images of a few views, with the orbit along their last axis."""
-        upright = depths.mT if self._design.orbit.transposed else depths
-        views = slice(first, first + len(images))
-        parts = upright[views], self._weights[views], images[:, 1:-1].mT
-        return zip(*(part.split(self._chunk) for part in parts), strict=True)
+    def _chunks(self, first: int, images: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yield a few views of a batch, and their images without the frame's columns, row by row."""
+        for index, framed in enumerate(images[:, 1:-1].mT.split(self._chunk)):
+            start = first + index * self._chunk
+            yield slice(start, start + len(framed)), framed
+
+    def _turn(self, images: Tensor) -> Tensor:
+        """Put the orbit along the images' last axis, or put it back."""
+        return images.mT if self._design.orbit.transposed else images
 
     def _convolve(self, rows: Tensor) -> Tensor:
         """The filter is even, so it is its own transpose."""
@@ -105,8 +112,9 @@ class _FdkPair:
         design = self._design
         out_volume.zero_()
         for first, images in self._batches(depths):
-            for given, weights, framed in self._chunks(depths, first, images):
-                weighted = self._average_rows(given) * weights
+            for views, framed in self._chunks(first, images):
+                flat = self._rebinning.apply(depths[views], views) if self._rebinning else depths[views]
+                weighted = self._average_rows(self._turn(flat)) * self._weights[views]
                 filtered = self._convolve(pad(weighted, (design.before, 0)) if design.before else weighted)
                 framed[:, FRAME_ROWS:-FRAME_ROWS] = filtered[..., : design.kept]
                 framed[:, 1], framed[:, -2] = filtered[:, 0, : design.kept], filtered[:, -1, : design.kept]
@@ -117,9 +125,10 @@ class _FdkPair:
         columns = slice(self._design.before, self._design.before + self._design.columns)
         for first, images in self._batches(volume):
             self._splatter.splat(borrow(volume), first, len(images), out_images=borrow(images))
-            for result, weights, framed in self._chunks(out_depths, first, images):
+            for views, framed in self._chunks(first, images):
                 filtered = self._convolve(_fold_edge_rows(framed[:, 1:-1], FRAME_ROWS - 1))
-                result.copy_(self._spread_rows(filtered[..., columns] * weights))
+                flat = self._turn(self._spread_rows(filtered[..., columns] * self._weights[views]))
+                out_depths[views] = self._rebinning.transpose(flat, views) if self._rebinning else flat
 
 
 def _fold_edge_rows(images: Tensor, count: int) -> Tensor:

@@ -15,10 +15,10 @@ from dpt.geometry import circular_views
 from dpt.torch import Projector, _fdk
 
 GRID, FULL = centred_grid((9, 7, 8), 1.0), 15.0 * np.arange(24)
+WIDE_FAN = {"source_to_isocentre_mm": 18, "source_to_detector_mm": 30}
 
 
-def scan(angles=FULL, shape=(12, 20), **options):
-    beam = {} if options.get("parallel") else CONE
+def scan(angles=FULL, shape=(12, 20), beam=CONE, **options):
     return circular_views(angles, shape=shape, spacing_mm=(1.3, 1.3), **beam, **options)
 
 
@@ -26,7 +26,8 @@ SCANS = {
     "full": (scan(), GRID),
     "short": (scan(10.0 * np.arange(24)), GRID),
     "offset": (scan(shape=(12, 40), offset_mm=(13, 0)), GRID),
-    "parallel": (scan(FULL / 2, parallel=True), GRID),
+    "cylindrical": (scan(beam=WIDE_FAN, detector_radius_mm=30), GRID),
+    "parallel": (scan(FULL / 2, beam={"parallel": True}), GRID),
     "fan": (scan(shape=(1, 20)), centred_grid((1, 9, 8), 1.0)),
     "thick voxels": (scan(), centred_grid((4, 5, 3), 2.9)),
     "orbit along the rows": ([replace(v, u=v.v, v=v.u, shape=(20, 12)) for v in scan()], GRID),
@@ -77,7 +78,8 @@ def test_it_compiles_to_one_graph():
 
 @pytest.mark.cuda
 def test_the_card_agrees_with_the_cpu_and_owns_up_to_atomics(driver, request):
-    fdk, depths = Projector(GRID, scan()).fdk, random_depths(scan())
+    views, grid = SCANS["cylindrical"]
+    fdk, depths = Projector(grid, views).fdk, random_depths(views)
     expected = value_and_gradient(fdk, depths)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     with LentCard(driver).installed():
