@@ -14,6 +14,7 @@ from dpt._runtime.launcher import Launcher
 from dpt._runtime.threads import get_num_threads
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Formula, Precision
+from dpt.backends._names import by_backend
 from dpt.backends._table import choose
 from dpt.kernels.splatting import simd_splat_kernel, splat_kernel
 
@@ -57,12 +58,9 @@ class _SimdEngine:
         self._run.workers(simd_splat_kernel(), ceil_div(count, group), *arguments, lengthy=lengthy)
 
 
-_ENGINES: dict[Backend, type[_ReferenceEngine | _ThreadEngine | _SimdEngine]] = {
-    Backend.REFERENCE: _ReferenceEngine,
-    Backend.CUDA: _ThreadEngine,
-    Backend.PORTABLE: _ThreadEngine,
-    Backend.SIMD: _SimdEngine,
-}
+_ENGINES: dict[Backend, type[_ReferenceEngine | _ThreadEngine | _SimdEngine]] = by_backend(
+    _ReferenceEngine, _ThreadEngine, _SimdEngine
+)
 
 
 class Splatter(Workspace):
