@@ -106,7 +106,7 @@ class _RefusedGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> Any:
-        raise NotImplementedError(ctx.message)
+        raise RuntimeError(ctx.message)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:

@@ -66,7 +66,7 @@ def _geometry_jvp(
 
 def _refuse_tangents(tangents: Sequence[Tensor | None], message: str) -> None:
     if any(tangent is not None for tangent in tangents):
-        raise NotImplementedError(message)
+        raise RuntimeError(message)
 
 
 class Project(Operation):

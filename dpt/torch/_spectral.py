@@ -139,11 +139,11 @@ class SignalVjp(Operation):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> Any:
-        raise NotImplementedError(_SECOND_ORDER)
+        raise RuntimeError(_SECOND_ORDER)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise NotImplementedError(_SECOND_ORDER)
+        raise RuntimeError(_SECOND_ORDER)
 
 
 @torch.compiler.allow_in_graph

@@ -59,12 +59,12 @@ def test_spectral_tangents_agree_with_reverse_mode(function, differentiate):
 @pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
 @pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
 def test_a_second_spectral_derivative_raises(inner, outer):
-    with pytest.raises(NotImplementedError, match="no second derivatives"):
+    with pytest.raises(RuntimeError, match="no second derivatives"):
         outer(inner(lambda x: bridge.expected_signal(x[None], X[0, :3], SPEC)))(X)
 
 
 def test_the_spectral_gradient_refuses_a_tangent_on_its_seed():
     paths = X[None].clone().requires_grad_()
     signal = bridge.expected_signal(paths, X[0, :3], SPEC)
-    with pytest.raises(NotImplementedError, match="no second derivatives"):
+    with pytest.raises(RuntimeError, match="no second derivatives"):
         by_dual_numbers(lambda seed: torch.autograd.grad(signal, paths, seed)[0])
