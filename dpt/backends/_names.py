@@ -46,6 +46,7 @@ class Formula(StrEnum):
     FDK_BACKPROJECTION_VJP = "fdk_backprojection_vjp"
     TV_STEP = "tv_step"
     H0_EDGES = "h0_edges"
+    H0_POINT_EDGES = "h0_point_edges"
     GRID_H0_PAIRS = "grid_h0_pairs"
 
 
