@@ -1,0 +1,50 @@
+"""A CT volume as the densities that photons are followed through."""
+
+from __future__ import annotations
+
+import numpy as np
+import warp as wp
+from numpy.typing import NDArray
+
+from dpt._runtime.buffers import to_device
+from dpt._runtime.devices import resolve_device
+from dpt._runtime.launcher import Launcher
+from dpt._runtime.voxels import as_stored
+from dpt.kernels.transport.binning import simd_bin_kernel
+from dpt.spectral import Material
+from dpt.spectral._densities import Decomposition
+from dpt.volumes import GridSpec
+
+
+def choose_factors(grid: GridSpec, most_voxels: int) -> NDArray[np.int_]:
+    """Return the sizes (x, y, z) of the smallest near-cubic blocks that number at most `most_voxels`."""
+    sizes, factors = np.array(grid.shape[::-1]), np.ones(3, int)
+    while np.prod(-(-sizes // factors)) > most_voxels:
+        factors[np.argmin(np.where(factors < sizes, (factors + 1) * grid.spacing_mm, np.inf))] += 1
+    return factors
+
+
+def bin_densities(
+    parts: Decomposition, grid: GridSpec, factors: NDArray[np.int_]
+) -> tuple[GridSpec, tuple[Material, ...], NDArray[np.float32]]:
+    """Return a grid of blocks that covers `grid`, the materials present, and their densities (M, blocks).
+
+    Each material keeps its mass. Averaging CT numbers instead would turn bone beside air into water.
+    """
+    sizes = np.array(grid.shape[::-1])
+    covering = tuple((-(-sizes // factors) * factors)[::-1])
+    binned = GridSpec(covering, grid.spacing_mm, grid.origin_mm, grid.orientation).bin(factors)
+    densities = np.empty((len(parts.materials), binned.voxels), np.float32)
+    run, rows = Launcher(resolve_device("cpu")), iter(densities)
+    blocks, status = (wp.vec3i(*sizes.tolist()), wp.vec3i(*factors.tolist())), run.zeros(1, wp.int32)
+    for source in parts.sources:
+        stored = to_device(as_stored(source.values), run.device)
+        for mapping in source.mappings:
+            out, jobs = to_device(next(rows), run.device), binned.shape[0] * binned.shape[1]
+            run.workers(simd_bin_kernel(stored.dtype), jobs, stored, *blocks, mapping, out, status)
+    if status.numpy()[0]:
+        parts.require_finite()
+    # Every material costs time at every step, so those that fill nothing are left out.
+    present = np.flatnonzero(densities.max(axis=1)).tolist() or [0]
+    kept = densities if len(present) == len(densities) else densities[present]
+    return binned, tuple(parts.materials[index] for index in present), kept

@@ -1,0 +1,121 @@
+"""What a transport workspace computes, and how far its beam is opened."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dpt._arguments import Floats, finite_tuple, flag, one_of, positive_number, whole_number
+from dpt._spectrum import Spectrum, detector_response
+from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.geometry._views import as_views
+from dpt.kernels.transport.constants import HIGHEST_KEV, LOWEST_KEV
+from dpt.spectral import Material
+
+METHODS = ("forced", "analogue")
+_MOST_BATCHES = 1024
+
+
+@dataclass(frozen=True, init=False)
+class Collimator:
+    """A rectangular field with sharp edges, measured on the detector. It may reach beyond the detector.
+
+    Args:
+        width_mm: Along `u`, in which the column index grows; on a cylinder, along the arc.
+        height_mm: Along `v`, in which the row index grows.
+        centre_mm: The field's middle from the detector's, along `u` and `v`.
+    """
+
+    width_mm: float
+    height_mm: float
+    centre_mm: tuple[float, ...]
+
+    def __init__(self, width_mm: float, height_mm: float, centre_mm: ArrayLike = (0.0, 0.0)) -> None:
+        object.__setattr__(self, "width_mm", positive_number("width_mm", width_mm))
+        object.__setattr__(self, "height_mm", positive_number("height_mm", height_mm))
+        object.__setattr__(self, "centre_mm", finite_tuple("centre_mm", centre_mm, 2))
+
+    def open_share(self, view: View) -> Floats:
+        """Return the share of each pixel's area that the beam covers, (rows, columns) from 0 to 1."""
+        (view,) = as_views("view", [view])
+        axes = view.shape[::-1], view.spacing_mm, self.centre_mm, (self.width_mm, self.height_mm)
+        shares = []
+        for count, pitch, centre, size in zip(*axes, strict=True):
+            edges = np.arange(count + 1) - count / 2
+            shares.append(np.diff(np.clip(edges, (centre - size / 2) / pitch, (centre + size / 2) / pitch)))
+        return np.outer(shares[1], shares[0])
+
+
+@dataclass(frozen=True, init=False)
+class TransportSpec:
+    """The beam, materials and detector of the transport operator, and its estimator.
+
+    Args:
+        spectrum: The photons per pixel in the open beam, from 0.5 to 800 keV.
+        materials: M entries, each a `dpt.spectral.Material` or a name or formula that it takes. Their own
+            densities play no part, because the voxels hold them.
+        detector: "integrating" sums the photons' energies in keV; "counting" counts them.
+        method: "analogue" scores the photons that happen to reach the detector. "forced" sends weighted
+            ones there from the collisions, which gives the same mean with less noise.
+        by_kind: Whether each view has three images: of one Compton event, of one Rayleigh event, and of
+            more events than one.
+        batches: The standard error comes from the spread of this many groups of histories. Each takes
+            8 bytes for every pixel of one view.
+        active_densities: Whether the densities are differentiated, which takes 8 bytes for each.
+    """
+
+    energies_kev: tuple[float, ...] = field(repr=False)
+    photons: tuple[float, ...] = field(repr=False)
+    materials: tuple[Material, ...]
+    detector: str
+    method: str
+    by_kind: bool
+    batches: int
+    active_densities: bool
+
+    def __init__(
+        self,
+        spectrum: Spectrum,
+        materials: Iterable[Material | str],
+        *,
+        detector: str = "integrating",
+        method: str = "forced",
+        by_kind: bool = False,
+        batches: int = 32,
+        active_densities: bool = True,
+    ) -> None:
+        if not isinstance(spectrum, Spectrum):
+            raise ContractError(f"spectrum is a {type(spectrum).__name__}; a dpt.Spectrum is needed")
+        present = spectrum.photons > 0
+        energies = spectrum.energies_kev[present]
+        detector_response(energies, detector)
+        if (outside := energies[(energies < LOWEST_KEV) | (energies > HIGHEST_KEV)]).size:
+            raise ContractError(
+                f"an energy of {outside[0]:g} keV is outside the scatter tables; "
+                f"{LOWEST_KEV:g} to {HIGHEST_KEV:g} keV is needed"
+            )
+        listed = list(materials) if isinstance(materials, Iterable) and not isinstance(materials, str) else []
+        if not listed:
+            raise ContractError(f"materials is {reprlib.repr(materials)}; a list of one or more is needed")
+        fields = {
+            "energies_kev": tuple(energies.tolist()),
+            "photons": tuple(spectrum.photons[present].tolist()),
+            "materials": tuple(one if isinstance(one, Material) else Material(one, 1.0) for one in listed),
+            "detector": detector,
+            "method": one_of("method", method, METHODS),
+            "by_kind": flag("by_kind", by_kind),
+            "batches": whole_number("batches", batches, least=2, most=_MOST_BATCHES),
+            "active_densities": flag("active_densities", active_densities),
+        }
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+
+def require_spec(spec: object) -> None:
+    if not isinstance(spec, TransportSpec):
+        raise ContractError(f"spec is a {type(spec).__name__}; a TransportSpec is needed")

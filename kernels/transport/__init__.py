@@ -1,0 +1,1 @@
+"""Photon transport's kernels: one thread per history, and the simd kernel."""
