@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from dpt._rendering import render
     from dpt._runtime.threads import get_num_threads, set_num_threads
     from dpt._simulation.job import simulate
+    from dpt._simulation.scatter import Scatter, simulate_scatter
     from dpt._spectrum import Spectrum
     from dpt.io._volumes.volume_files import load_volume
     from dpt.volumes import Volume
@@ -32,6 +33,7 @@ __all__ = [
     "Registration",
     "RotationAxis",
     "SavedReconstruction",
+    "Scatter",
     "Spectrum",
     "Volume",
     "calibrate",
@@ -48,6 +50,7 @@ __all__ = [
     "render",
     "set_num_threads",
     "simulate",
+    "simulate_scatter",
 ]
 
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
@@ -57,6 +60,7 @@ _HOMES = {
     "Registration": "dpt._registration.result",
     "RotationAxis": "dpt._reconstruction.axis",
     "SavedReconstruction": "dpt._reconstruction.to_file",
+    "Scatter": "dpt._simulation.scatter",
     "Spectrum": "dpt._spectrum",
     "Volume": "dpt.volumes",
     "calibrate": "dpt._calibration.job",
@@ -73,6 +77,7 @@ _HOMES = {
     "render": "dpt._rendering",
     "set_num_threads": "dpt._runtime.threads",
     "simulate": "dpt._simulation.job",
+    "simulate_scatter": "dpt._simulation.scatter",
 }
 _MODULES = (
     "backends",
@@ -85,6 +90,7 @@ _MODULES = (
     "spectral",
     "torch",
     "transmission",
+    "transport",
     "volumes",
 )
 

@@ -42,6 +42,8 @@ class Formula(StrEnum):
     TRANSMISSION_VJP = "transmission_vjp"
     SPECTRAL = "spectral"
     SPECTRAL_VJP = "spectral_vjp"
+    TRANSPORT = "transport"
+    TRANSPORT_VJP = "transport_vjp"
     FDK_BACKPROJECTION = "fdk_backprojection"
     FDK_BACKPROJECTION_VJP = "fdk_backprojection_vjp"
     TV_STEP = "tv_step"

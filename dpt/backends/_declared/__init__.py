@@ -1,11 +1,20 @@
 """The rows of the table, a module for each family of formulas."""
 
-from dpt.backends._declared import persistence, physics, projection, reconstruction, registration, splatting
+from dpt.backends._declared import (
+    persistence,
+    physics,
+    projection,
+    reconstruction,
+    registration,
+    splatting,
+    transport,
+)
 from dpt.backends._names import Declaration, Formula
 
 ROWS: dict[Formula, Declaration] = {
     **projection.ROWS,
     **physics.ROWS,
+    **transport.ROWS,
     **registration.ROWS,
     **reconstruction.ROWS,
     **splatting.ROWS,
