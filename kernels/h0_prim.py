@@ -14,26 +14,26 @@ from dpt.kernels.simd import simd_options
 SIMD_MAX_POINTS = 65535
 SIMD_PADDING = 64
 SIMD_ROWS = 8
-_HEADERS = ("h0_keys.h", "h0_symmetry.h", "h0_prim.h")
+_HEADERS = ("h0_keys.h", "h0_sorting.h", "h0_symmetry.h", "h0_prim.h")
 
-_LAST = wp.constant(wp.int64(0x7FFFFFFFFFFFFFFF))
-_IN_TREE = -1
+LAST = wp.constant(wp.int64(0x7FFFFFFFFFFFFFFF))
+IN_TREE = -1
 
 
 @wp.func
-def _earlier(one: wp.vec2l, other: wp.vec2l) -> wp.vec2l:
+def earlier_edge(one: wp.vec2l, other: wp.vec2l) -> wp.vec2l:
     return wp.where(one[0] < other[0] or (one[0] == other[0] and one[1] < other[1]), one, other)
 
 
 @wp.func
-def _code(inside: int, outside: int) -> wp.int64:
+def edge_code(inside: int, outside: int) -> wp.int64:
     """The lowest bit says whether j is the end outside the tree."""
     low = wp.int64(wp.max(inside, outside)) * wp.int64(2) + wp.int64(wp.where(inside < outside, 1, 0))
     return (wp.int64(wp.min(inside, outside)) << wp.int64(32)) | low
 
 
 @wp.func
-def _ends(code: wp.int64) -> wp.vec2i:
+def edge_ends(code: wp.int64) -> wp.vec2i:
     return wp.vec2i(int(code >> wp.int64(32)), int((code >> wp.int64(1)) & wp.int64(0x7FFFFFFF)))
 
 
@@ -52,16 +52,16 @@ def prim_kernel(dtype: type) -> wp.Kernel:
         item, lane = wp.tid()
         # A lane touches only its own points' state, so the reduction is the one barrier needed.
         for point in range(lane, points, wp.block_dim()):
-            keys[item, point] = _LAST
+            keys[item, point] = LAST
             nearest[item, point] = 0
         joined = int(0)
         for edge in range(points - 1):
-            offer = wp.vec2l(_LAST, _LAST)
+            offer = wp.vec2l(LAST, LAST)
             for point in range(lane, points, wp.block_dim()):
                 inside = nearest[item, point]
                 if point == joined:
-                    nearest[item, point] = _IN_TREE
-                elif inside != _IN_TREE:
+                    nearest[item, point] = IN_TREE
+                elif inside != IN_TREE:
                     value = rows[item * points + joined, point]
                     if wp.isnan(value):
                         out_status[0] = 1
@@ -72,10 +72,10 @@ def prim_kernel(dtype: type) -> wp.Kernel:
                         inside = joined
                         keys[item, point] = held
                         nearest[item, point] = inside
-                    offer = _earlier(offer, wp.vec2l(held, _code(inside, point)))
-            winner = wp.tile_reduce(_earlier, wp.tile(offer, preserve_type=True))
+                    offer = earlier_edge(offer, wp.vec2l(held, edge_code(inside, point)))
+            winner = wp.tile_reduce(earlier_edge, wp.tile(offer, preserve_type=True))
             shortest = wp.tile_extract(winner, 0)
-            ends = _ends(shortest[1])
+            ends = edge_ends(shortest[1])
             joined = ends[int(shortest[1] & wp.int64(1))]
             if lane == 0:
                 out_tree[item, edge] = wp.vec2l(
@@ -96,7 +96,7 @@ def sort_edges(first: int, tree: wp.array2d[wp.vec2l], edges: int, out_edges: wp
     for edge in range(edges):
         other = tree[item, edge]
         place += wp.where(other[0] < own[0] or (other[0] == own[0] and other[1] < own[1]), 1, 0)
-    ends = _ends(own[1])
+    ends = edge_ends(own[1])
     out_edges[item, place, 0] = ends[0]
     out_edges[item, place, 1] = ends[1]
 

@@ -1,6 +1,7 @@
-"""H0 persistence of distance matrices and of grids."""
+"""H0 persistence of distance matrices, point clouds and grids."""
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,26 +13,49 @@ def _total_order(values: NDArray) -> NDArray[np.int64]:
     return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
 
 
+def _prim(points: int, row: Callable[[int], NDArray]) -> NDArray[np.int64]:
+    """Return the edges (N - 1, 2), with i < j, as they join the tree. `row(i)` is point i's distances."""
+    outside = np.arange(1, points)
+    nearest = np.zeros_like(outside)
+    held = _total_order(row(0))[outside]
+    edges = np.empty((len(outside), 2), np.int64)
+    for edge in edges:
+        i, j = np.minimum(nearest, outside), np.maximum(nearest, outside)
+        first = np.lexsort((j, i, held))[0]
+        edge[:] = i[first], j[first]
+        joined = outside[first]
+        outside, nearest, held = (np.delete(values, first) for values in (outside, nearest, held))
+        offered = _total_order(row(joined))[outside]
+        nearest[(offered < held) | ((offered == held) & (joined < nearest))] = joined
+        held = np.minimum(held, offered)
+    return edges
+
+
 def spanning_tree(distances: NDArray) -> NDArray[np.int64]:
     """Return the minimum spanning tree's edges (N - 1, 2), with i < j, ascending in (value, i, j).
 
     This is Prim's algorithm from point 0. It reads the rows of the points in the tree, which settles
     the result when the matrix is symmetric only to rounding.
     """
-    keys = _total_order(distances)
-    outside = np.arange(1, len(keys))
-    nearest = np.zeros_like(outside)
-    edges = np.empty((len(outside), 2), np.int64)
-    for edge in edges:
-        i, j = np.minimum(nearest, outside), np.maximum(nearest, outside)
-        first = np.lexsort((j, i, keys[nearest, outside]))[0]
-        edge[:] = i[first], j[first]
-        joined = outside[first]
-        outside, nearest = np.delete(outside, first), np.delete(nearest, first)
-        offered, held = keys[joined, outside], keys[nearest, outside]
-        nearest[(offered < held) | ((offered == held) & (joined < nearest))] = joined
+    edges = _prim(len(distances), distances.__getitem__)
     i, j = edges.T
-    return edges[np.lexsort((j, i, keys[i, j]))]
+    return edges[np.lexsort((j, i, _total_order(distances[i, j])))]
+
+
+def point_spanning_tree(points: NDArray, *, cosine: bool) -> NDArray[np.int64]:
+    """Return `spanning_tree` of the distances between points (N, d). What is not finite counts as 0.
+
+    One minus a cosine is half the squared distance between unit vectors, so those have the same tree.
+    """
+    cloud = np.where(np.isfinite(points), points, 0).astype(np.float64)
+    # A power of two changes no comparison, and keeps the squares within range.
+    largest = np.abs(cloud).max(axis=1 if cosine else None, keepdims=True)
+    cloud = np.ldexp(cloud, 490 - np.frexp(largest)[1])
+    if cosine:
+        cloud /= np.maximum(np.linalg.norm(cloud, axis=1, keepdims=True), 1.0)
+    edges = _prim(len(cloud), lambda point: np.linalg.norm(cloud - cloud[point], axis=1))
+    i, j = edges.T
+    return edges[np.lexsort((j, i, np.linalg.norm(cloud[i] - cloud[j], axis=1)))]
 
 
 def asymmetry(distances: NDArray) -> NDArray[np.float64]:

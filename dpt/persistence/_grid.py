@@ -28,6 +28,13 @@ def grid_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
     return checked_shape(name, sizes, ("nz", "ny", "nx")[-len(sizes) :], "voxels")
 
 
+def refuse_nan(name: str, values: NDArray) -> None:
+    missing = np.isnan(values)
+    if missing.any():
+        place = ", ".join(str(i) for i in np.unravel_index(missing.argmax(), values.shape))
+        raise ContractError(f"{name}[{place}] is NaN; numbers or infinities are needed")
+
+
 class GridH0Workspace(Workspace):
     """The scratch for `grid_h0_pairs`, 16 bytes per voxel. Made by `prepare_grid_h0`.
 
@@ -61,10 +68,7 @@ class GridH0Workspace(Workspace):
         # The scan also stops at infinities, which are allowed.
         self._scan(values, self._immediate)
         if self._take(self._immediate):
-            missing = np.isnan(self._run.download(values)).reshape(self.shape)
-            if missing.any():
-                place = ", ".join(str(i) for i in np.unravel_index(missing.argmax(), self.shape))
-                raise ContractError(f"values[{place}] is NaN; numbers or infinities are needed")
+            refuse_nan("values", self._run.download(values).reshape(self.shape))
 
 
 def prepare_grid_h0(
@@ -140,10 +144,11 @@ class GridBars:
     """The bars of a grid, longest first; bars of equal length are in order of birth voxel.
 
     Attributes:
-        pairs: int64, (bars, 2): the flat indices of the birth and death voxels. The first bar never
-            ends, and its death is -1.
+        pairs: int64, (bars, 2): the flat indices of the birth and death voxels. The first component
+            never ends, and its death is -1. Every hole ends.
         births: FP64, (bars,): the values at the birth voxels.
-        deaths: FP64, (bars,): the values at the death voxels. The first is inf, or -inf for superlevel sets.
+        deaths: FP64, (bars,): the values at the death voxels. That of the first component is inf, or -inf
+            for superlevel sets.
     """
 
     pairs: NDArray[np.int64]
@@ -152,8 +157,9 @@ class GridBars:
 
     @property
     def lengths(self) -> NDArray[np.float64]:
-        """The persistence of each bar, `abs(death - birth)`. The first is inf."""
-        return np.concatenate([[np.inf], np.abs(self.deaths[1:] - self.births[1:])])
+        """The persistence of each bar, `abs(death - birth)`. That of the first component is inf."""
+        with np.errstate(invalid="ignore"):
+            return np.where(self.pairs[:, 1] < 0, np.inf, np.abs(self.deaths - self.births))
 
 
 def grid_h0(

@@ -2,38 +2,6 @@
 
 namespace dpt {
 
-// Sorts without a branch on the data. Returns whichever of the two buffers holds the result.
-template <class Item> const Item* merge_sort(Item* from, Item* to, int count) {
-    for (int width = 1; width < count; width *= 2) {
-        for (int start = 0; start < count; start += 2 * width) {
-            const int middle = lesser(start + width, count), end = lesser(middle + width, count);
-            int left = start, right = middle, out = start;
-            if (end - middle == width) {
-                // Equal halves merge from both ends at once, and neither end can run out.
-                int last_left = middle - 1, last_right = end - 1;
-                for (int back = end - 1; out < back; ++out, --back) {
-                    const Item a = from[left], b = from[right], c = from[last_left], d = from[last_right];
-                    to[out] = lesser(a, b);
-                    to[back] = greater(c, d);
-                    left += a < b, right += !(a < b);
-                    last_left -= c > d, last_right -= !(c > d);
-                }
-                continue;
-            }
-            while (left < middle && right < end) {
-                const Item a = from[left], b = from[right];
-                to[out++] = lesser(a, b);
-                left += a < b, right += !(a < b);
-            }
-            while (left < middle) to[out++] = from[left++];
-            while (right < end) to[out++] = from[right++];
-        }
-        Item* const sorted = to;
-        to = from, from = sorted;
-    }
-    return from;
-}
-
 template <class T> struct Prim {
     static constexpr int L = LANES<T>, GROUP = 4 * L, KEY_BITS = 8 * sizeof(T);
     // No key is below this, so a point in the tree is never updated. One less wraps to the highest key.

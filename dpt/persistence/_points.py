@@ -1,0 +1,224 @@
+"""H0 persistence of point clouds: their minimum spanning trees, with no distance matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import warp as wp
+from numpy.typing import ArrayLike, NDArray
+
+from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
+from dpt._runtime.buffers import STORAGE, Buffer, allocate, flat, to_device
+from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._runtime.reuse import borrow
+from dpt._runtime.threads import get_num_threads
+from dpt._runtime.workspace import Workspace, require_workspace
+from dpt.backends import Backend, Choice, Formula, Precision
+from dpt.backends._declared.persistence import point_method
+from dpt.backends._names import by_backend
+from dpt.backends._table import choose
+from dpt.contracts import ContractError
+from dpt.persistence import _point_engines as engines
+from dpt.persistence._arrays import as_exact_floats
+from dpt.persistence._point_engines import Clouds
+
+METRICS = ("euclidean", "cosine")
+_ENGINES: dict[str, dict[Backend, type[engines.Engine]]] = {
+    "prim": by_backend(engines.ReferenceEngine, engines.ThreadPrim, engines.SimdPrim),
+    "boruvka": by_backend(engines.ReferenceEngine, engines.ThreadBoruvka, engines.SimdBoruvka),
+}
+# Half of what kernels can index, since the tree's runs of slots are powers of two.
+_MOST_COORDINATES = MAX_ELEMENTS // 2
+# The scaling of the points leaves room for the sum of this many squares.
+_MOST_DIMENSIONS = 1 << 22
+# `h0_points` keeps no workspace for more coordinates than this: preparing it is little beside the call.
+_MOST_KEPT = 1 << 19
+
+
+class H0PointsWorkspace(Workspace):
+    """The scratch for `h0_point_edges`, linear in the size of the clouds. Made by `prepare_h0_points`.
+
+    Attributes:
+        batch: The number of clouds, B.
+        points: The points in each, N.
+        dimensions: The coordinates of each point, d.
+        metric: "euclidean" or "cosine".
+        method: "prim" or "boruvka".
+        dtype: The Warp type of the points.
+    """
+
+    _FAULTS = ("points holds NaN or an infinity", "points holds a zero vector, which has no cosine distance")
+
+    def __init__(
+        self, clouds: Clouds, method: str, device: wp.Device, stream: wp.Stream | None, choice: Choice
+    ) -> None:
+        super().__init__(device, stream, choice)
+        self.batch, self.points, self.dimensions = clouds.batch, clouds.points, clouds.dimensions
+        self.metric, self.method, self.dtype = METRICS[clouds.cosine], method, clouds.dtype
+        if clouds.batch and clouds.points > 1:
+            self._engine = _ENGINES[method][choice.backend](clouds, self._run, self._scratch)
+
+    def _name_fault(self, name: str, points: wp.array) -> None:
+        """Raise `ContractError` for the first point that has no distances."""
+        values = self._run.download(points)
+        faulty = ~np.isfinite(values)
+        if faulty.any():
+            item, point, axis = np.unravel_index(faulty.argmax(), values.shape)
+            value = "NaN" if np.isnan(values[item, point, axis]) else values[item, point, axis]
+            raise ContractError(f"{name}[{item}, {point}, {axis}] is {value}; finite coordinates are needed")
+        zero = ~values.any(axis=2)
+        if self.metric == "cosine" and zero.any():
+            item, point = np.unravel_index(zero.argmax(), zero.shape)
+            raise ContractError(
+                f"{name}[{item}, {point}] is a zero vector; the cosine metric needs a direction"
+            )
+
+
+def prepare_h0_points(
+    batch: int,
+    points: int,
+    dimensions: int,
+    *,
+    metric: str = "euclidean",
+    method: str | None = None,
+    precision: Precision | str = "float32",
+    device: DeviceLike = None,
+    stream: wp.Stream | None = None,
+    backend: Backend | str | None = None,
+) -> H0PointsWorkspace:
+    """Choose a back end and a method, load their kernels and allocate the scratch for `h0_point_edges`.
+
+    Args:
+        batch: The number of clouds, B.
+        points: The points in each cloud, N.
+        dimensions: The coordinates of each point, d.
+        metric: "euclidean", or "cosine": one minus the cosine of the angle between two points.
+        method: Forces "prim", which computes every distance, or "boruvka", which searches a k-d tree.
+            None takes the one that was measured faster at these sizes. Their edges are the same.
+        precision: "float32" or "float64": the type of the points, in which distances are compared.
+        device: Where the buffers are. None is CUDA when present, else the CPU.
+        stream: The CUDA stream for all calls. None is the device's current stream.
+        backend: Forces a back end. None takes the first that accepts.
+    """
+    storage = one_of("precision", precision, Precision)
+    clouds = Clouds(
+        whole_number("batch", batch, least=0),
+        whole_number("points", points, least=0),
+        whole_number("dimensions", dimensions, most=_MOST_DIMENSIONS),
+        STORAGE[storage],
+        one_of("metric", metric, METRICS) == "cosine",
+    )
+    if (coordinates := clouds.batch * clouds.slots * clouds.dimensions) > _MOST_COORDINATES:
+        raise ContractError(
+            f"the padded clouds have {coordinates:,} coordinates; the limit is {_MOST_COORDINATES:,}"
+        )
+    resolved = resolve_device(device, stream, backend)
+    choice = choose([Formula.H0_POINT_EDGES], storage, on_cuda=resolved.is_cuda, forced=backend)
+    if method is None:
+        method = point_method(choice.backend, clouds.batch, clouds.points, clouds.dimensions)
+    return H0PointsWorkspace(clouds, one_of("method", method, _ENGINES), resolved, stream, choice)
+
+
+def h0_point_edges(
+    points: wp.array,
+    *,
+    workspace: H0PointsWorkspace,
+    out_edges: wp.array,
+    stream: wp.Stream | None = None,
+    validate: bool = True,
+) -> None:
+    """Find the edges at which the H0 bars of each cloud die: its minimum spanning tree.
+
+    Edges have i < j and ascend in (distance, i, j), which also breaks every tie, as in `h0_edges`. Back
+    ends may differ only where two distances tie within rounding.
+
+    Args:
+        points: (B, N, d), finite, of any scale. Points may repeat.
+        workspace: From `prepare_h0_points`.
+        out_edges: int32 or uint32, (B, N - 1, 2). Empty when N is 0 or 1.
+        stream: None, or the workspace's stream.
+        validate: Refuse NaN, infinities and, under cosine, zero vectors before writing. Without it the
+            call does not synchronise, and those give indices in range and a fault for
+            `workspace.check_status()`.
+    """
+    require_workspace(workspace, H0PointsWorkspace)
+    find_point_edges("points", points, workspace, out_edges, stream, validate)
+
+
+def find_point_edges(
+    name: str,
+    points: wp.array,
+    workspace: H0PointsWorkspace,
+    out_edges: wp.array,
+    stream: wp.Stream | None,
+    validate: bool,
+) -> None:
+    """`h0_point_edges` for an argument called `name`."""
+    batch, count = workspace.batch, workspace.points
+    unsigned = getattr(out_edges, "dtype", None) is wp.uint32
+    workspace._refuse_tape("h0_point_edges")
+    workspace._check_call(
+        stream,
+        [Buffer(name, points, workspace.dtype, [(batch, count, workspace.dimensions)])],
+        [
+            Buffer(
+                "out_edges", out_edges, wp.uint32 if unsigned else wp.int32, [(batch, max(count - 1, 0), 2)]
+            )
+        ],
+    )
+    status = workspace._status(flag("validate", validate))
+    if not out_edges.size:
+        if validate and points.size:
+            workspace._name_fault(name, points)
+        return
+    values = flat(points)
+    workspace._engine.survey(values, status)
+    if validate and workspace._take(status):
+        workspace._name_fault(name, points)
+    workspace._engine.span(values, out_edges.view(wp.int32) if unsigned else out_edges)
+
+
+def require_clouds(name: str, shape: Sequence[int]) -> None:
+    if len(shape) != 3 or shape[2] < 1:
+        hint = f", so pass one cloud as {name}[None]" if len(shape) == 2 else ", with d at least 1"
+        raise ContractError(f"{name} has shape {tuple(shape)}; shape (B, N, d) is needed{hint}")
+
+
+def h0_points(
+    points: ArrayLike,
+    *,
+    metric: str = "euclidean",
+    method: str | None = None,
+    validate: bool = True,
+    device: DeviceLike = None,
+    backend: Backend | str | None = None,
+) -> NDArray[np.uint32]:
+    """Return the edges of `h0_point_edges`, (B, N - 1, 2), for NumPy clouds (B, N, d).
+
+    Types that FP32 cannot hold are compared in FP64. The options are those of `prepare_h0_points`.
+    """
+    clouds = as_exact_floats("points", points)
+    require_clouds("points", clouds.shape)
+    batch, count, dimensions = clouds.shape
+    resolved, precision = resolve_device(device, None, backend), clouds.dtype.name
+
+    def prepare() -> H0PointsWorkspace:
+        return prepare_h0_points(
+            batch,
+            count,
+            dimensions,
+            metric=metric,
+            method=method,
+            precision=precision,
+            device=resolved,
+            backend=backend,
+        )
+
+    key = ("h0_points", clouds.shape, precision, repr((metric, method, backend)), get_num_threads())
+    with borrow(key, resolved, prepare) if clouds.size <= _MOST_KEPT else nullcontext(prepare()) as workspace:
+        edges = allocate((batch, max(count - 1, 0), 2), wp.uint32, resolved)
+        values = to_device(clouds, resolved).reshape(clouds.shape)
+        h0_point_edges(values, workspace=workspace, out_edges=edges, validate=validate)
+        return edges.numpy()
