@@ -1,6 +1,6 @@
 """The H0 deaths of distance matrices as tensors, and a loss that matches them to a reference."""
 
-from functools import partial
+from abc import ABC, abstractmethod
 
 import torch
 import warp as wp
@@ -10,15 +10,16 @@ from dpt.contracts import ContractError
 from dpt.persistence import H0Workspace, prepare_h0
 from dpt.persistence._dense import batch_and_points, find_edges
 from dpt.torch._bridge import WorkspaceCache, can_check, require_tensor, shared
-from dpt.torch._indices import find_indices
+from dpt.torch._indices import empty_edges, index_op
 
 _workspaces: WorkspaceCache[H0Workspace] = WorkspaceCache()
 _ROUNDING = {torch.float64: "float64", torch.float32: "float32", torch.float16: "float16"}
 
 
-def _find_edges(name: str, validate: bool, D: torch.Tensor) -> torch.Tensor:
-    batch, points = batch_and_points(name, D.shape)
-    edges = torch.empty((batch, max(points - 1, 0), 2), dtype=torch.int32, device=D.device)
+@index_op("h0_edges", empty_edges, batched=True)
+def _find_edges(D: torch.Tensor, name: str, validate: bool) -> torch.Tensor:
+    batch, points = D.shape[:2]
+    edges = empty_edges(D, dtype=torch.int32)
     if edges.numel():
         precision = "float64" if D.dtype == torch.float64 else "float32"
 
@@ -36,8 +37,8 @@ def _persistence(name: str, D: torch.Tensor, validate: bool) -> tuple[torch.Tens
     integers = isinstance(D, torch.Tensor) and not (D.is_floating_point() or D.is_complex())
     values = D.double() if integers else D
     require_tensor(name, values)
-    idx = find_indices(partial(_find_edges, name, validate), values)
-    batch, points = D.shape[:2]
+    batch, points = batch_and_points(name, D.shape)
+    idx = _find_edges(values.detach(), name, flag("validate", validate))
     i, j = idx.unbind(2)
     if D.is_contiguous():
         return idx, D.view(batch, points * points).gather(1, j.add(i, alpha=points))
@@ -59,18 +60,49 @@ def h0_persistence(D: torch.Tensor, *, validate: bool = True) -> tuple[torch.Ten
     return _persistence("D", D, validate)
 
 
-class TopoH0Loss(torch.nn.Module):
+class DeathsLoss(torch.nn.Module, ABC):
+    """The mean squared difference between the largest deaths of two batches, whatever they are made of."""
+
+    def __init__(self, top_k: int | None = None, *, validate: bool = True) -> None:
+        super().__init__()
+        self.top_k = None if top_k is None else whole_number("top_k", top_k, most=2**63 - 1)
+        self.validate = flag("validate", validate)
+
+    @abstractmethod
+    def _deaths(self, name: str, batch: torch.Tensor) -> torch.Tensor:
+        """Return the ascending deaths, (B, N - 1), of the argument called `name`."""
+
+    def _compare(self, stem: str, live_batch: torch.Tensor, reference_batch: torch.Tensor) -> torch.Tensor:
+        """Return the loss of the arguments called `stem`_live and `stem`_ref."""
+        live = self._largest(f"{stem}_live", live_batch)
+        reference = self._largest(f"{stem}_ref", reference_batch).detach()
+        if live.shape[0] != 1 and reference.shape[0] != 1 and reference.shape[0] != live.shape[0]:
+            raise ContractError(
+                f"{stem}_ref has shape {tuple(reference_batch.shape)}; a batch of 1 or {len(live)} is needed"
+            )
+        if reference.shape[1] != live.shape[1]:
+            raise ContractError(
+                f"{stem}_live has shape {tuple(live_batch.shape)} and {stem}_ref "
+                f"{tuple(reference_batch.shape)}; the same N is needed, or a top_k of at most "
+                f"{min(live.shape[1], reference.shape[1])}"
+            )
+        reference = reference.to(live.device)
+        # Equal infinities agree, though their difference is NaN.
+        differences = (live - reference).masked_fill(live == reference, 0.0)
+        return differences.square().mean() if differences.numel() else differences.sum()
+
+    def _largest(self, name: str, batch: torch.Tensor) -> torch.Tensor:
+        deaths = self._deaths(name, batch).flip(1)[:, : self.top_k]
+        return deaths.to(torch.promote_types(deaths.dtype, torch.float32))
+
+
+class TopoH0Loss(DeathsLoss):
     """The mean squared difference between the sorted H0 deaths of two batches of distance matrices.
 
     Args:
         top_k: Compare only this many of the largest deaths. None, or more than N - 1, compares all.
         validate: As for `h0_persistence`.
     """
-
-    def __init__(self, top_k: int | None = None, *, validate: bool = True) -> None:
-        super().__init__()
-        self.top_k = None if top_k is None else whole_number("top_k", top_k, most=2**63 - 1)
-        self.validate = flag("validate", validate)
 
     def forward(self, D_live: torch.Tensor, D_ref: torch.Tensor) -> torch.Tensor:
         """Return the loss, a scalar of at least FP32. It is 0 when there are no bars.
@@ -80,22 +112,7 @@ class TopoH0Loss(torch.nn.Module):
             D_ref: (B, N, N) or (1, N, N). It gets no gradient. Its N may differ when both have at
                 least `top_k` bars.
         """
-        live = self._largest("D_live", D_live)
-        reference = self._largest("D_ref", D_ref).detach()
-        if len(live) != 1 and len(reference) not in (1, len(live)):
-            raise ContractError(
-                f"D_ref has shape {tuple(D_ref.shape)}; a batch of 1 or {len(live)} is needed"
-            )
-        if reference.shape[1] != live.shape[1]:
-            raise ContractError(
-                f"D_live has shape {tuple(D_live.shape)} and D_ref {tuple(D_ref.shape)}; "
-                f"the same N is needed, or a top_k of at most {min(live.shape[1], reference.shape[1])}"
-            )
-        reference = reference.to(live.device)
-        # Equal infinities agree, though their difference is NaN.
-        differences = (live - reference).masked_fill(live == reference, 0.0)
-        return differences.square().mean() if differences.numel() else differences.sum()
+        return self._compare("D", D_live, D_ref)
 
-    def _largest(self, name: str, D: torch.Tensor) -> torch.Tensor:
-        deaths = _persistence(name, D, self.validate)[1].flip(1)[:, : self.top_k]
-        return deaths.to(torch.promote_types(deaths.dtype, torch.float32))
+    def _deaths(self, name: str, batch: torch.Tensor) -> torch.Tensor:
+        return _persistence(name, batch, self.validate)[1]

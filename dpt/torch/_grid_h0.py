@@ -1,26 +1,29 @@
-"""The H0 bars of a grid as tensors, and a loss on the number of components."""
+"""The components and holes of a grid as tensors, and a loss on the number of components."""
 
-from functools import partial
+import math
 
 import torch
 import warp as wp
+from torch import Tensor
+from torch.nn.functional import pad
 
-from dpt._arguments import finite_number, flag, whole_number
+from dpt._arguments import ceil_div, finite_number, flag, whole_number
 from dpt.contracts import ContractError
 from dpt.persistence import GridH0Workspace, grid_h0_pairs, prepare_grid_h0
-from dpt.persistence._grid import grid_shape
+from dpt.persistence._grid import grid_shape, refuse_nan
 from dpt.persistence._grid_engines import Filtration
+from dpt.persistence._holes import complement, unframe
 from dpt.torch._bridge import WorkspaceCache, refuse_capture, require_tensor, shared
-from dpt.torch._indices import find_indices
+from dpt.torch._indices import index_op
 
 # Few are kept, because each is four times the size of its volume.
-_workspaces: WorkspaceCache[GridH0Workspace] = WorkspaceCache(capacity=3)
+_workspaces: WorkspaceCache[GridH0Workspace] = WorkspaceCache(capacity=4)
 
 
-def _find_pairs(
-    filtration: str, connectivity: str, threshold: float, validate: bool, values: torch.Tensor
-) -> torch.Tensor:
-    """Return the (birth, death) indices in order of birth."""
+def find_pairs(
+    values: Tensor, filtration: str, connectivity: str, threshold: float, validate: bool
+) -> Tensor:
+    """Return the (birth, death) indices of one grid's components, in order of birth."""
     refuse_capture("the H0 persistence of a grid", values)
     shape = grid_shape("the shape of values", tuple(values.shape))
     precision = "float64" if values.dtype == torch.float64 else "float32"
@@ -47,14 +50,66 @@ def _find_pairs(
     return pairs[: int(count)].long()
 
 
+def _require_grid(values: Tensor) -> None:
+    require_tensor("values", values)
+    if values.ndim not in (2, 3):
+        grid_shape("the shape of values", tuple(values.shape))
+
+
+def _require_options(filtration: str, connectivity: str, threshold: float) -> None:
+    # The check uses NumPy, which cannot be traced. The op makes it again when the graph runs.
+    if not torch.compiler.is_compiling():
+        Filtration.parse(filtration, connectivity, threshold)
+
+
+def _empty_bars(values: Tensor, *options: object) -> Tensor:
+    return values.new_empty((torch.library.get_ctx().new_dynamic_size(), 2), dtype=torch.int64)
+
+
+@index_op("grid_bars", _empty_bars, waits=True)
+def _find_bars(
+    values: Tensor, holes: bool, filtration: str, connectivity: str, threshold: float, validate: bool
+) -> Tensor:
+    """Return the (birth, death) indices of a grid's components or holes, longest first."""
+    if holes:
+        refuse_capture("the holes of a grid", values)
+        shape = grid_shape("the shape of values", tuple(values.shape))
+        if validate and values.isnan().any():
+            refuse_nan("values", values.double().numpy(force=True))
+        outside, *opposite = complement(filtration, connectivity)
+        framed = pad(values, (1, 1) * len(shape), value=outside)
+        pairs = unframe(find_pairs(framed, *opposite, threshold, False), shape)
+        # Only NaN, in an unchecked call, can put a bar in the frame.
+        pairs = pairs.clamp(0, values.numel() - 1)
+        pairs = pairs[pairs[:, 0].argsort(stable=True)]
+    else:
+        pairs = find_pairs(values, filtration, connectivity, threshold, validate)
+    births, deaths = values.reshape(-1)[pairs].double().unbind(1)
+    # Bars from an infinite level are infinitely long too, and must not come before the endless one.
+    lengths = (deaths - births).abs().clamp(max=torch.finfo(torch.float64).max)
+    return pairs[lengths.masked_fill(pairs[:, 1] < 0, torch.inf).argsort(descending=True, stable=True)]
+
+
+def _persistence(
+    values: Tensor, holes: bool, filtration: str, connectivity: str, threshold: float, validate: bool
+) -> tuple[Tensor, Tensor]:
+    _require_grid(values)
+    _require_options(filtration, connectivity, threshold)
+    pairs = _find_bars(
+        values.detach(), holes, filtration, connectivity, float(threshold), flag("validate", validate)
+    )
+    never = -torch.inf if filtration == "superlevel" else torch.inf
+    return pairs, values.reshape(-1)[pairs].masked_fill(pairs < 0, never)
+
+
 def grid_h0_persistence(
-    values: torch.Tensor,
+    values: Tensor,
     *,
     filtration: str = "sublevel",
     connectivity: str = "face",
     threshold: float = 0.0,
     validate: bool = True,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Return the H0 bars of a 2D or 3D tensor, longest first, on its device.
 
     The options are those of `dpt.persistence.prepare_grid_h0`; `validate` refuses NaN.
@@ -64,17 +119,45 @@ def grid_h0_persistence(
         the values there, which carry gradients. The first bar never ends: its death has index -1 and
         the value inf, or -inf for superlevel sets.
     """
-    require_tensor("values", values)
-    pairs = find_indices(partial(_find_pairs, filtration, connectivity, threshold, validate), values)
-    levels = values.reshape(-1)
-    births, deaths = levels.detach()[pairs].double().unbind(1)
-    endless = pairs[:, 1] < 0
-    # Bars from an infinite level are infinitely long too, and must not come before the endless one.
-    lengths = (deaths - births).abs().clamp(max=torch.finfo(torch.float64).max)
-    pairs = pairs[lengths.masked_fill(endless, torch.inf).argsort(descending=True, stable=True)]
-    return pairs, levels[pairs].masked_fill(
-        pairs < 0, -torch.inf if filtration == "superlevel" else torch.inf
-    )
+    return _persistence(values, False, filtration, connectivity, threshold, validate)
+
+
+def grid_hole_persistence(
+    values: Tensor,
+    *,
+    filtration: str = "sublevel",
+    connectivity: str = "face",
+    threshold: float = 0.0,
+    validate: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Return the H1 bars of an image, or the H2 bars of a volume, longest first, on its device.
+
+    Tunnels through a volume, its H1, are not computed. The options are those of
+    `dpt.persistence.grid_holes`; `validate` refuses NaN.
+
+    Returns:
+        `pairs`, int64 (bars, 2): the flat indices of the voxels that close and that fill each hole; and
+        `bars`, (bars, 2): the values there, which carry gradients.
+    """
+    return _persistence(values, True, filtration, connectivity, threshold, validate)
+
+
+def _empty_ends(grids: Tensor, *options: object) -> Tensor:
+    most = ceil_div(math.prod(grids.shape[1:]), 2)
+    return grids.new_empty((grids.shape[0], most, 2), dtype=torch.int64)
+
+
+@index_op("grid_h0_ends", _empty_ends, waits=True)
+def _find_ends(grids: Tensor, filtration: str, connectivity: str, validate: bool, padded: bool) -> Tensor:
+    """Return the (birth, death) indices of each of a batch of grids, in rows that -1 fills to one length.
+
+    A compiled graph needs them `padded` to the most bars that there can be, which no value decides.
+    """
+    found = [find_pairs(grid, filtration, connectivity, 0.0, validate) for grid in grids]
+    ends = _empty_ends(grids) if padded else found[0].new_empty((len(grids), max(map(len, found)), 2))
+    for row, pairs in zip(ends.fill_(-1), found, strict=True):
+        row[: len(pairs)] = pairs
+    return ends
 
 
 class GridH0Loss(torch.nn.Module):
@@ -118,27 +201,27 @@ class GridH0Loss(torch.nn.Module):
         )
         self.validate = flag("validate", validate)
 
-    def forward(self, values: torch.Tensor) -> torch.Tensor:
+    def forward(self, values: Tensor) -> Tensor:
         """Return the loss of `values`: (ny, nx) or (nz, ny, nx), after any batch axes."""
         require_tensor("values", values)
         if self.spatial_dims is None:
-            return self._grid_loss(values)
-        if values.ndim < self.spatial_dims or not values.numel():
+            _require_grid(values)
+            grids = values[None]
+        elif values.ndim < self.spatial_dims or not values.numel():
             raise ContractError(
                 f"values has shape {tuple(values.shape)}; at least one {self.spatial_dims}D grid is needed"
             )
-        grids = values.reshape(-1, *values.shape[-self.spatial_dims :])
-        return torch.stack([self._grid_loss(grid) for grid in grids]).mean()
-
-    def _grid_loss(self, values: torch.Tensor) -> torch.Tensor:
-        pairs = find_indices(
-            partial(_find_pairs, self.filtration, self.connectivity, 0.0, self.validate), values
-        )
-        # The endless bar is always one of those wanted, and is long enough.
-        ends = values.reshape(-1).gather(0, pairs[pairs[:, 1] >= 0].view(-1)).view(-1, 2)
-        births, deaths = ends.to(torch.promote_types(values.dtype, torch.float32)).unbind(1)
-        lengths = (deaths - births).abs()
-        wanted, places = lengths.topk(min(self.components - 1, len(lengths)))
-        missing = self.components - 1 - len(wanted)
-        shortfall = (self.contrast - wanted).clamp(min=0).square().sum() + missing * self.contrast**2
-        return lengths.index_fill(0, places, 0.0).square().sum() + shortfall
+        else:
+            grids = values.reshape(-1, *values.shape[-self.spatial_dims :])
+        options = (self.filtration, self.connectivity, self.validate, torch.compiler.is_compiling())
+        pairs = _find_ends(grids.detach(), *options)
+        ends = grids.flatten(1).gather(1, pairs.clamp(min=0).flatten(1)).view_as(pairs)
+        # The endless bar is always one of those wanted, and is long enough. It counts as padding.
+        ends = ends.to(torch.promote_types(values.dtype, torch.float32)).masked_fill(pairs[..., 1:] < 0, 0.0)
+        lengths = (ends[..., 1] - ends[..., 0]).abs()
+        wanted, places = lengths.topk(min(self.components - 1, lengths.shape[1]))
+        # Sums in FP64 keep a grid's loss from depending on how much padding it has.
+        excess = lengths.scatter(1, places, 0.0).square().sum(1, dtype=torch.float64)
+        shortfall = (self.contrast - wanted).clamp(min=0).square().sum(1, dtype=torch.float64)
+        missing = self.components - 1 - wanted.shape[1]
+        return (excess + shortfall + missing * self.contrast**2).to(lengths.dtype).mean()

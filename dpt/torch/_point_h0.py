@@ -1,0 +1,107 @@
+"""The H0 deaths of point clouds as tensors, and a loss that matches them to a reference."""
+
+import torch
+import warp as wp
+from torch import Tensor
+
+from dpt._arguments import flag, one_of
+from dpt._runtime.threads import get_num_threads
+from dpt.persistence import H0PointsWorkspace, prepare_h0_points
+from dpt.persistence._points import METRICS, find_point_edges, require_clouds
+from dpt.torch._bridge import WorkspaceCache, can_check, require_tensor, shared
+from dpt.torch._dense_h0 import DeathsLoss
+from dpt.torch._indices import empty_edges, index_op
+
+_workspaces: WorkspaceCache[H0PointsWorkspace] = WorkspaceCache()
+
+
+@index_op("h0_point_edges", empty_edges, batched=True)
+def _find_edges(points: Tensor, name: str, metric: str, validate: bool) -> Tensor:
+    batch, count, dimensions = points.shape
+    precision = "float64" if points.dtype == torch.float64 else "float32"
+
+    def prepare(device: wp.Device, stream: wp.Stream | None) -> H0PointsWorkspace:
+        return prepare_h0_points(
+            batch, count, dimensions, metric=metric, precision=precision, device=device, stream=stream
+        )
+
+    edges = empty_edges(points, dtype=torch.int32)
+    if points.numel():
+        key = (batch, count, dimensions, metric, precision, get_num_threads())
+        workspace = _workspaces.get(key, points.device, prepare)
+        clouds = shared(points.to(getattr(torch, precision)))
+        find_point_edges(name, clouds, workspace, shared(edges), None, can_check(validate, points))
+    return edges.long()
+
+
+def _norms(vectors: Tensor, extreme: bool) -> Tensor:
+    """Return the lengths of FP64 vectors, with derivatives of 0 at 0. `extreme` squares may overflow."""
+    if extreme:
+        # A power of two changes no rounding.
+        scales = vectors.detach().abs().amax(-1).log2().floor().clamp(-1000, 1000).exp2()
+        return scales * _norms(vectors / scales[..., None], False)
+    squares = vectors.square().sum(-1)
+    zero = squares == 0
+    return squares.masked_fill(zero, 1.0).sqrt().masked_fill(zero, 0.0)
+
+
+def _persistence(name: str, points: Tensor, metric: str, validate: bool) -> tuple[Tensor, Tensor]:
+    if isinstance(points, Tensor) and not (points.is_floating_point() or points.is_complex()):
+        points = points.double()
+    require_tensor(name, points)
+    require_clouds(name, points.shape)
+    idx = _find_edges(points.detach(), name, metric, validate)
+    # The edges were put in order by their lengths in FP64, which autocast also leaves alone.
+    clouds, extreme = points.double(), points.dtype == torch.float64
+    if metric == "cosine":
+        norms = _norms(clouds, extreme)[..., None]
+        clouds = clouds / norms.masked_fill(norms == 0, 1.0)
+    one, other = (clouds.gather(1, ends[..., None].expand(-1, -1, points.shape[2])) for ends in idx.unbind(2))
+    # Half the squared chord is one minus the cosine, without its cancellation at small angles.
+    deaths = (one - other).square().sum(-1) / 2 if metric == "cosine" else _norms(one - other, extreme)
+    return idx, deaths.to(torch.promote_types(points.dtype, torch.float32))
+
+
+def h0_point_persistence(
+    points: Tensor, *, metric: str = "euclidean", validate: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Return the edges at which the H0 bars of each cloud die, and their lengths, in memory linear in N.
+
+    Args:
+        points: (B, N, d), of any real type and strides. FP64 and integers are compared in FP64.
+        metric: "euclidean", or "cosine": one minus the cosine of the angle between two points.
+        validate: Refuse NaN, infinities and, under cosine, zero vectors. False saves a GPU a synchronisation.
+
+    Returns:
+        `idx`, int64 (B, N - 1, 2), as from `dpt.persistence.h0_point_edges`; and `deaths`, (B, N - 1) and at
+        least FP32, the ascending distances between those points. They carry gradients, which are 0 for an
+        edge between equal points. Both are on the device of `points`.
+    """
+    return _persistence("points", points, one_of("metric", metric, METRICS), flag("validate", validate))
+
+
+class TopoH0PointLoss(DeathsLoss):
+    """`TopoH0Loss` for point clouds: the mean squared difference between their sorted H0 deaths.
+
+    Args:
+        top_k: Compare only this many of the largest deaths. None, or more than N - 1, compares all.
+        metric: "euclidean" or "cosine", for both batches.
+        validate: As for `h0_point_persistence`.
+    """
+
+    def __init__(self, top_k: int | None = None, *, metric: str = "euclidean", validate: bool = True) -> None:
+        super().__init__(top_k, validate=validate)
+        self.metric = one_of("metric", metric, METRICS)
+
+    def forward(self, points_live: Tensor, points_ref: Tensor) -> Tensor:
+        """Return the loss, a scalar of at least FP32. It is 0 when there are no bars.
+
+        Args:
+            points_live: (B, N, d), or (1, N, d) to compare one cloud with every reference.
+            points_ref: (B, N, d) or (1, N, d), with a d of its own. It gets no gradient. Its N may differ
+                when both have at least `top_k` bars.
+        """
+        return self._compare("points", points_live, points_ref)
+
+    def _deaths(self, name: str, batch: Tensor) -> Tensor:
+        return _persistence(name, batch, self.metric, self.validate)[1]
