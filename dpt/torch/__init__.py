@@ -6,9 +6,11 @@ if find_spec("torch") is None:
     raise ImportError("dpt.torch needs the extra 'torch': install dpt-xray[torch]")
 
 from dpt.torch._dense_h0 import TopoH0Loss, h0_persistence
-from dpt.torch._grid_h0 import GridH0Loss, grid_h0_persistence
+from dpt.torch._grid_h0 import GridH0Loss, grid_h0_persistence, grid_hole_persistence
+from dpt.torch._point_h0 import TopoH0PointLoss, h0_point_persistence
 from dpt.torch._projection import Projector, project, project_rays
 from dpt.torch._rigid import se3_exp
+from dpt.torch._segmentation import TopoSegmentationLoss
 from dpt.torch._similarity import ncc
 from dpt.torch._spectral import expected_signal
 
@@ -16,9 +18,13 @@ __all__ = [
     "GridH0Loss",
     "Projector",
     "TopoH0Loss",
+    "TopoH0PointLoss",
+    "TopoSegmentationLoss",
     "expected_signal",
     "grid_h0_persistence",
+    "grid_hole_persistence",
     "h0_persistence",
+    "h0_point_persistence",
     "ncc",
     "project",
     "project_rays",
