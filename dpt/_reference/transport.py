@@ -305,7 +305,12 @@ class Transport:
         return _Photons(histories, position, direction, energy, _skip(stream, 4), none[:, 0], none)
 
     def _fly(self, photons: _Photons, order: int, weight: Floats | float, walking: bool) -> Flights:
-        """Track by Woodcock's method against each cell's bound, or voxel by voxel where that is quicker."""
+        """Track by Woodcock's method against each cell's bound, or voxel by voxel where that is quicker.
+
+        Each proposed collision takes its chance of being real from the weight, and a flight stops when that
+        falls under one random number. For a walk, that is where a real photon collides. For a trial, it is
+        ratio tracking with Russian roulette.
+        """
         lattice, beam = self._lattice, self._beam
         velocity = photons.direction @ beam.to_index.T
         distance, pixel = self._hit(beam.corner + photons.position @ beam.to_frame.T, photons.direction)
@@ -314,12 +319,14 @@ class Transport:
         pace = 1 / np.maximum(np.abs(velocity), c.LEAST_SPEED)
         per_density = self._tables.attenuation[_energy_bin(photons.energy)]
         gone, proposed, voxel = np.zeros(len(end)), np.zeros(len(end)), np.full(len(end), -1)
-        stream, on = photons.stream.copy(), np.arange(len(end))
+        least, luck = 1 if walking else c.LEAST_WEIGHT / beam.trials, _uniform(photons.stream, 0)
+        slack, stream, on = weight / least / luck, _skip(photons.stream, 1), np.arange(len(end))
         while on.size:
             probe = origin[on] + (gone[on, None] + lattice.nudge_mm) * velocity[on]
             here, block = self._cell_at(probe), self._cell_at(probe, c.BLOCK_SHIFT)
             mu = (self._densities[here] * per_density[on]).sum(axis=1)
-            collides = (proposed[on] > 0) & (_uniform(stream[on], 0) * proposed[on] < mu)
+            slack[on] *= np.where(proposed[on] > 0, 1 - mu / proposed[on], 1)
+            collides = slack[on] < 1
             bound = (self._bounds[block] * per_density[on]).sum(axis=1)
             dense = bound * lattice.voxel_mm > 1
             bound = np.fmin(np.fmax(np.where(dense, mu, bound), c.LEAST_MU), c.MOST_MU)
@@ -327,12 +334,13 @@ class Transport:
             inside = probe - (np.clip(probe, 0, lattice.sizes - 1).astype(np.int64) >> shift << shift)
             ahead = np.where(velocity[on] < 0, inside, (1 << shift) - inside)
             face = lattice.nudge_mm + np.maximum((ahead * pace[on]).min(axis=1), 0)
-            free = -np.log(_uniform(stream[on], 1)) / bound
-            stream[on], proposed[on] = _skip(stream[on], 2), np.where(free < face, bound, 0)
+            free = -np.log(_uniform(stream[on], 0)) / bound
+            stream[on], proposed[on] = _skip(stream[on], 1), np.where(free < face, bound, 0)
             voxel[on[collides]] = here[collides]
             gone[on] += np.where(collides, 0, np.minimum(free, face))
             on = on[~collides & (gone[on] < end[on])]
-        weight = np.where((voxel < 0) & (pixel >= 0), weight, 0)
+        scores = (voxel < 0) & (pixel >= 0) & (order > 0) & (walking != bool(beam.trials))
+        weight = np.where(scores, least * np.maximum(slack * luck, 1), 0)
         length = np.where(voxel < 0, np.maximum(end, 0), gone)
         return Flights(
             photons._replace(position=origin, stream=stream), order, walking, length, voxel, pixel, weight
@@ -394,7 +402,7 @@ class Transport:
         """Yield the flights of all the histories, order by order, each followed by its connections."""
         photons, order = self._emit(key, histories), 0
         while len(photons.energy):
-            flights = self._fly(photons, order, float(order > 0 and not self._beam.trials), walking=True)
+            flights = self._fly(photons, order, 1.0, walking=True)
             yield flights
             collides = flights.voxel >= 0
             out_totals[c.ESCAPED if order else c.UNSCATTERED] += photons.energy[~collides].sum()

@@ -15,7 +15,7 @@ from dpt.volumes import GridSpec
 # Importance is smooth, so it has at most 2^4 cells along an axis.
 _IMPORTANCE_BITS = 4
 # The connections tried from a typical collision at the surface. Measured on the chest and on a water body.
-_TRIALS = 12.0
+_TRIALS = 20.0
 _MOST_TRIALS = 1e9
 # About the peak of Compton scatter's phase function, in 1/sr.
 _COMPTON_PEAK = 0.13

@@ -2,7 +2,7 @@
 
 namespace dpt {
 
-constexpr int WIDTH = LANES<float>;
+constexpr int WIDTH = LANES<float>, QUEUE_SLOTS = QUEUE_RECORDS + WIDTH;
 using Reals = Vec<float>;
 using Ints = Vec<int>;
 using Bits = Vec<unsigned>;
@@ -22,15 +22,30 @@ DPT_INLINE unsigned mask_bits(Ints mask) {
 #endif
 }
 
-DPT_INLINE Reals gather(const float* values, Ints index) {
+// `index` is in memory, from which scalar loads take it faster than it can be drawn out of a register.
+DPT_INLINE Reals gather(const float* values, const unsigned* index) {
     Reals found;
 #pragma unroll
-    for (int lane = 0; lane < WIDTH; ++lane) found[lane] = values[unsigned(index[lane])];
+    for (int lane = 0; lane < WIDTH; ++lane) found[lane] = values[index[lane]];
     return found;
 }
 
+DPT_INLINE Quad<Reals> gather_quads(const float* values, const unsigned* index) {
+    return load_quads<WIDTH>([&](int lane) { return values + index[lane]; });
+}
+
+// Indices that the compiler must read back from memory.
+struct Spilled {
+    unsigned lanes[WIDTH];
+
+    DPT_INLINE explicit Spilled(Ints index) {
+        store(lanes, as<Bits>(index));
+        asm("" : "+m"(lanes));
+    }
+};
+DPT_INLINE Reals gather(const float* values, Ints index) { return gather(values, Spilled(index).lanes); }
 DPT_INLINE Quad<Reals> gather_quads(const float* values, Ints index) {
-    return load_quads<WIDTH>([&](int lane) { return values + unsigned(index[lane]); });
+    return gather_quads(values, Spilled(index).lanes);
 }
 
 // Moves the lanes of a mask to the front, in their order.
@@ -71,7 +86,7 @@ template <class Record> struct Queue {
         Reals at[FIELDS];
     };
 
-    alignas(VECTOR_BYTES) float rows[FIELDS][QUEUE_RECORDS + WIDTH] = {};
+    alignas(VECTOR_BYTES) float rows[FIELDS][QUEUE_SLOTS] = {};
     int size = 0;
 
     DPT_INLINE bool full() const { return size > QUEUE_RECORDS - WIDTH; }
@@ -84,12 +99,12 @@ template <class Record> struct Queue {
     }
 
     // Stores the lanes of a mask from `first` on, and returns the end. It may overwrite a whole vector there.
-    DPT_INLINE int put(int first, Ints mask, const Record& record) {
+    template <int Count = FIELDS> DPT_INLINE int put(int first, Ints mask, const Record& record) {
         const unsigned bits = mask_bits(mask);
         const Packer pack(bits);
         const Fields fields = as<Fields>(record);
 #pragma unroll
-        for (int f = 0; f < FIELDS; ++f) store(rows[f] + first, pack(fields.at[f]));
+        for (int f = 0; f < Count; ++f) store(rows[f] + first, pack(fields.at[f]));
         return first + __builtin_popcount(bits);
     }
 

@@ -13,14 +13,18 @@ namespace dpt {
 constexpr int PLANE_SHIFT = 13, ORDER_SHIFT = 15, HISTORY_MASK = (1 << PLANE_SHIFT) - 1;
 static_assert(JOB_HISTORIES <= 1 << PLANE_SHIFT && JOB_HISTORIES % WIDTH == 0);
 
-// `proposed` is the bound under which the last step proposed a collision, or 0. Once a flight has ended in a
-// collision, `proposed` is the attenuation there and `pixel` is the voxel. A trial's tag is its place in `trials`.
+// `proposed` is the bound under which the last step proposed a collision, or 0. Each proposal shrinks `slack`,
+// and the flight stops when that falls below 1. Then `proposed` is the attenuation there and `pixel` is the voxel.
+// A trial's tag is its place in `trials`.
 struct Flight {
-    Triple origin, velocity;
-    Reals gone, end, proposed, energy;
-    Stream stream;
     Ints tag, pixel;
+    Reals energy, slack;
+    Triple origin, velocity;
+    Reals gone, end, proposed;
+    Stream stream;
 };
+// A trial's score needs no more fields than these first ones.
+constexpr int SCORING_FIELDS = 4;
 
 struct Source {
     Triple position, direction;
@@ -31,8 +35,13 @@ struct Source {
 
 // What a trial needs only if it arrives.
 struct Trials {
-    float weight[QUEUE_RECORDS + WIDTH];
-    float tag[QUEUE_RECORDS + WIDTH], site[QUEUE_RECORDS + WIDTH], event[QUEUE_RECORDS + WIDTH];
+    float luck[QUEUE_SLOTS], tag[QUEUE_SLOTS], site[QUEUE_SLOTS], event[QUEUE_SLOTS];
+};
+
+// What each flight of a queue finds just ahead of it.
+struct Surroundings {
+    unsigned voxel[QUEUE_SLOTS], cell[QUEUE_SLOTS], row[QUEUE_SLOTS];
+    float mu[QUEUE_SLOTS], bound[QUEUE_SLOTS], shift[QUEUE_SLOTS];
 };
 
 DPT_INLINE void add_steps(wp::int64* sum, double steps) {
@@ -44,12 +53,13 @@ template <class Medium, class Beam, class Tally> struct Transport {
     const Beam beam;
     const Tally tally;
     const float *densities, *seeds;
-    const float steps;
+    const float steps, least_weight = float(LEAST_WEIGHT) / beam.trials;
 
     Queue<Flight> walks, connections, ended, arrived;
     // Sources whose trials follow the phase function, and those whose trials are aimed.
     Queue<Source> sources[2];
-    Trials trials;
+    alignas(VECTOR_BYTES) Trials trials;
+    alignas(VECTOR_BYTES) Surroundings around;
     wp::int64* images;
     double totals[TOTALS];
 
@@ -65,7 +75,7 @@ template <class Medium, class Beam, class Tally> struct Transport {
     DPT_INLINE const float* density(int material) const { return densities + i64(material) * medium.voxels; }
 
     DPT_INLINE Flight launch(const Triple& position, const Triple& direction, Reals energy, Stream stream, Ints tag) const {
-        Flight f{position, times(beam.to_index, direction), 0, 0, 0, energy, stream, tag, 0};
+        Flight f{tag, 0, energy, 1 / stream.draw(0), position, times(beam.to_index, direction), 0, 0, 0, stream.skip(1)};
         Reals enter = 0, leave = detector().hit(position, direction, f.pixel);
         const auto clip = [&](Reals at, float size, Reals speed) {
             const Reals room = room_ahead(at, Reals(size), speed), pace = pace_of(speed);
@@ -78,50 +88,75 @@ template <class Medium, class Beam, class Tally> struct Transport {
         return f;
     }
 
-    // Steps every flight until it ends. All that leave the grid go to `out`, and those that collide if asked.
-    DPT_STAGE void track(Queue<Flight>& flights, Queue<Flight>& out, bool keep_collided) {
+    // Short loops over the whole queue let the processor overlap their loads, which one long loop does not.
+    DPT_STAGE void look_ahead(const Queue<Flight>& flights, int count) {
         const int materials = medium.materials, stride = medium.stride;
+        for (int first = 0; first < count; first += WIDTH) {
+            const Flight f = flights.get(first);
+            const Voxels index(medium.sizes, advance(f.origin, f.gone + medium.nudge_mm, f.velocity));
+            store(around.voxel + first, as<Bits>(index.cell(medium.sizes, 0)));
+            store(around.cell + first, as<Bits>(index.cell(medium.sizes, BLOCK_SHIFT) * stride));
+            store(around.row + first, as<Bits>(energy_bin(f.energy) * stride));
+        }
+        for (int group = 0; group < stride; group += 4)
+            for (int first = 0; first < count; first += WIDTH) {
+                const auto per_density = gather_quads(medium.attenuation.data + group, around.row + first);
+                const auto highest = gather_quads(medium.cells.data + group, around.cell + first);
+                Reals mu = 0, bound = 0;
+                if (group) mu = load<WIDTH>(around.mu + first), bound = load<WIDTH>(around.bound + first);
+#pragma unroll
+                for (int j = 0; j < 4; ++j) {
+                    if (group + j >= materials) {
+                        store(around.shift + first, highest.at[j]);
+                        break;
+                    }
+                    const unsigned* voxels = around.voxel + first;
+                    // Otherwise the compiler keeps all the indices for the next material, on the stack.
+                    asm volatile("" : "+r"(voxels));
+                    mu += per_density.at[j] * gather(density(group + j), voxels);
+                    bound += per_density.at[j] * highest.at[j];
+                }
+                store(around.mu + first, mu), store(around.bound + first, bound);
+            }
+    }
+
+    // Steps every flight until it ends, and then moves it to `out`, unless it is a trial that has been stopped.
+    DPT_STAGE void track(Queue<Flight>& flights, Queue<Flight>& out, bool walking) {
+        const float nudge_mm = medium.nudge_mm, voxel_mm = medium.voxel_mm;
+        const wp::vec3i sizes = medium.sizes;
+        const bool whole = walking || replaying;
         int done = 0;
         for (int count = flights.size, kept; count; count = kept) {
+            look_ahead(flights, count);
             kept = 0;
             for (int first = 0; first < count; first += WIDTH) {
                 Flight f = flights.get(first);
-                const Triple probe = advance(f.origin, f.gone + medium.nudge_mm, f.velocity);
-                const Voxels index(medium.sizes, probe);
-                const Ints voxel = index.cell(medium.sizes, 0), cell = index.cell(medium.sizes, BLOCK_SHIFT) * stride;
-                const Ints row = energy_bin(f.energy) * stride;
-                Reals mu = 0, bound = 0, shift = 0;
-                for (int group = 0; group < stride; group += 4) {
-                    const auto per_density = gather_quads(medium.attenuation.data + group, row);
-                    const auto highest = gather_quads(medium.cells.data + group, cell);
-#pragma unroll
-                    for (int j = 0; j < 4; ++j) {
-                        if (group + j >= materials) {
-                            shift = highest.at[j];
-                            break;
-                        }
-                        mu += per_density.at[j] * gather(density(group + j), voxel);
-                        bound += per_density.at[j] * highest.at[j];
-                    }
-                }
-                const Ints collides = (f.proposed > 0) & (f.stream.draw(0) * f.proposed < mu);
-                const Ints dense = bound * medium.voxel_mm > 1;
-                bound = clamp(dense ? mu : bound, Reals(float(LEAST_MU)), Reals(float(MOST_MU)));
-                const Ints width = dense ? Ints(1) : Ints(1) << convert<int>(shift);
-                const auto to_face = [&](Reals at, Ints whole, Reals speed) {
-                    return room_ahead(at - convert<float>(whole & -width), convert<float>(width), speed) * pace_of(speed);
+                const Triple probe = advance(f.origin, f.gone + nudge_mm, f.velocity);
+                const Voxels index(sizes, probe);
+                const Reals mu = load<WIDTH>(around.mu + first), highest = load<WIDTH>(around.bound + first);
+                f.slack = f.proposed > 0 ? f.slack * (1 - mu / f.proposed) : f.slack;
+                const Ints stops = f.slack < 1, dense = highest * voxel_mm > 1;
+                const Reals bound = clamp(dense ? mu : highest, Reals(LEAST_MU), Reals(MOST_MU));
+                const Ints width = dense ? Ints(1) : Ints(1) << convert<int>(load<WIDTH>(around.shift + first));
+                const auto to_face = [&](Reals at, Ints voxel, Reals speed) {
+                    return room_ahead(at - convert<float>(voxel & -width), convert<float>(width), speed) /
+                           greater(abs(speed), Reals(LEAST_SPEED));
                 };
                 Reals face = lesser(to_face(probe.x, index.x, f.velocity.x), to_face(probe.y, index.y, f.velocity.y));
-                face = medium.nudge_mm + greater(lesser(face, to_face(probe.z, index.z, f.velocity.z)), Reals(0));
-                const Reals free = -logarithm(f.stream.draw(1)) / bound, gone = f.gone + lesser(free, face);
-                const Ints active = lane_numbers() < count - first, goes_on = ~collides & (gone < f.end);
-                f.stream = f.stream.skip(2);
+                face = nudge_mm + greater(lesser(face, to_face(probe.z, index.z, f.velocity.z)), Reals(0));
+                const Reals free = -logarithm(f.stream.draw(0)) / bound, gone = f.gone + lesser(free, face);
+                const Ints active = lane_numbers() < count - first, goes_on = ~stops & (gone < f.end);
+                f.stream = f.stream.skip(1);
                 Flight last = f;
                 f.gone = gone, f.proposed = free < face ? bound : Reals(0);
                 kept = flights.put(kept, active & goes_on, f);
-                last.gone = collides ? last.gone : greater(f.end, Reals(0));
-                last.proposed = collides ? mu : Reals(0), last.pixel = collides ? voxel : f.pixel;
-                done = out.put(done, active & ~goes_on & (keep_collided ? Ints(-1) : ~collides), last);
+                if (!whole) {
+                    done = out.put<SCORING_FIELDS>(done, active & ~goes_on & ~stops, last);
+                    continue;
+                }
+                last.gone = stops ? last.gone : greater(f.end, Reals(0)), last.proposed = stops ? mu : Reals(0);
+                last.pixel = stops ? as<Ints>(load<WIDTH>(around.voxel + first)) : f.pixel;
+                done = out.put(done, active & ~goes_on & (walking ? Ints(-1) : ~stops), last);
             }
         }
         flights.size = 0, out.size = done;
@@ -176,7 +211,8 @@ template <class Medium, class Beam, class Tally> struct Transport {
             Ints site = 0, event = 0;
             for (int lane = 0; lane < lesser(WIDTH, arrived.size - first); ++lane) {
                 const int slot = f.tag[lane];
-                const float value = arrive(as<int>(trials.tag[slot]), f.pixel[lane], f.energy[lane], trials.weight[slot]);
+                const float weight = greater(f.slack[lane] * trials.luck[slot], 1.0f) * least_weight;
+                const float value = arrive(as<int>(trials.tag[slot]), f.pixel[lane], f.energy[lane], weight);
                 if (replaying)
                     worth[lane] = value, site[lane] = as<int>(trials.site[slot]), event[lane] = as<int>(trials.event[slot]);
             }
@@ -213,14 +249,15 @@ template <class Medium, class Beam, class Tally> struct Transport {
                 weight *= 0.5f * ratio * (1 + ratio * (ratio - turn * (2 - turn))) * factor;
             }
             const Reals energy = greater(s.energy * ratio, Reals(float(LOWEST_KEV)));
-            const Flight f = launch(s.position, direction, energy, s.stream.skip(2), connections.size + lane_numbers());
             const int slot = connections.size;
-            const Ints hits = active & (f.pixel >= 0);
+            Flight f = launch(s.position, direction, energy, s.stream.skip(2), slot + lane_numbers());
+            f.slack *= weight * (1 / least_weight);
+            const Ints hits = active & (f.pixel >= 0) & (f.slack >= 1);
             const Packer pack(mask_bits(hits));
-            store(trials.weight + slot, pack(weight)), store(trials.tag + slot, pack(as<Reals>(s.tag)));
+            store(trials.luck + slot, pack(s.stream.draw(2))), store(trials.tag + slot, pack(as<Reals>(s.tag)));
             if (replaying) store(trials.site + slot, pack(as<Reals>(s.site))), store(trials.event + slot, pack(as<Reals>(event)));
             connections.push(hits, f);
-            store(connections.rows[__builtin_offsetof(Flight, tag) / sizeof(Reals)] + slot, as<Reals>(f.tag));
+            store(connections.rows[0] + slot, as<Reals>(f.tag));
             s.left -= 1, s.stream.counter += 2 * unsigned(BRANCH);
             kept = queue.put(kept, active & (s.left > 0), s);
             if (connections.full()) finish_trials();

@@ -81,6 +81,7 @@ def emit(medium: Medium, beam: Beam, bits: wp.uint64) -> Photon:
     photon.position = beam.to_index * (start - beam.corner)
     photon.direction = wp.normalize(target - start)
     photon.energy = read(medium.lines, line + wp.where(draw(stream, 3) < read(medium.lines, line), 1, 2))
+    photon.weight = 1.0
     photon.stream = skip(stream, 4)
     return photon
 
@@ -206,10 +207,13 @@ def follow_histories(
                 origin = photon.position + span[0] * velocity
                 row = energy_bin(photon.energy) * medium.stride
                 end = wp.min(span[1], distance) - span[0]
-                length, voxel, mu, stream = fly(medium, densities, origin, velocity, end, row, photon.stream)
+                least = wp.where(walking, 1.0, c.LEAST_WEIGHT / beam.trials)
+                length, voxel, found, stream = fly(
+                    medium, densities, origin, velocity, end, row, photon.stream, photon.weight / least
+                )
                 worth = float(0.0)
-                if voxel < 0 and pixel >= 0 and photon.weight > 0.0:
-                    weight = photon.weight * steps
+                if voxel < 0 and pixel >= 0 and (not walking or (order > 0 and beam.trials == 0.0)):
+                    weight = wp.where(walking, 1.0, found * least) * steps
                     score = weight * (medium.response[0] + medium.response[1] * photon.energy)
                     slot = (photon.plane % tally.planes) * pixels + pixel
                     if differentiating:
@@ -238,7 +242,7 @@ def follow_histories(
                     collided.energy = photon.energy
                     collided.stream = stream
                     site = voxel
-                    material = draw_material(medium, densities, voxel, row, draw(stream, 0) * mu)
+                    material = draw_material(medium, densities, voxel, row, draw(stream, 0) * found)
                     order += 1
                     kind = wp.where(beam.trials > 0.0, c.COMPTON, c.MULTIPLE)
                     trial = -1
@@ -268,7 +272,6 @@ def follow_histories(
                 if trying:
                     photon.weight = wp.where(aimed, photon.weight, plan[1]) / plan[0]
                 else:
-                    photon.weight = wp.where(beam.trials > 0.0, 0.0, 1.0)
                     alive = wp.where(outcome < read(medium.kinds, at) + read(medium.kinds, at + 1), 1, 0)
                     absorbed += collided.energy - float(alive) * photon.energy
         if not differentiating:

@@ -107,10 +107,18 @@ def fly(
     end: float,
     row: int,
     start: wp.vec2ui,
+    weight: float,
 ) -> tuple[float, int, float, wp.vec2ui]:
-    """The flight's length, the voxel of its collision or -1, the attenuation there, and the stream after."""
+    """The flight's length, its last voxel or -1 if it gets through, a number, and the stream after it.
+
+    Each proposed collision takes its chance of being real from `weight`, and the flight stops when that
+    falls under one random number. For a weight of 1, that is where a real photon would collide. The number
+    returned is the attenuation there, or else the weight that gets through, which is at least 1.
+    """
     pace = pace_of(velocity)
-    stream = wp.vec2ui(start[0], start[1])
+    luck = draw(start, 0)
+    slack = weight / luck
+    stream = skip(start, 1)
     gone = float(0.0)
     proposed = float(0.0)
     mu = float(0.0)
@@ -128,7 +136,9 @@ def fly(
             per_density = read(medium.attenuation, row + material)
             mu += per_density * read(densities, material * medium.voxels + here)
             bound += per_density * read(medium.cells, cell + material)
-        if proposed > 0.0 and draw(stream, 0) * proposed < mu:
+        if proposed > 0.0:
+            slack *= 1.0 - mu / proposed
+        if slack < 1.0:
             voxel = here
             flying = 0
         else:
@@ -140,11 +150,11 @@ def fly(
             low = wp.vec3(float(index[0] & -width), float(index[1] & -width), float(index[2] & -width))
             ahead = room_ahead(probe - low, wp.vec3(float(width)), velocity)
             face = medium.nudge_mm + wp.max(wp.min(wp.cw_mul(ahead, pace)), 0.0)
-            free = -wp.log(draw(stream, 1)) / bound
+            free = -wp.log(draw(stream, 0)) / bound
             proposed = wp.where(free < face, bound, 0.0)
             gone += wp.min(free, face)
             if not gone < end:
                 gone = wp.max(end, 0.0)
                 flying = 0
-        stream = skip(stream, 2)
-    return gone, voxel, mu, stream
+        stream = skip(stream, 1)
+    return gone, voxel, wp.where(voxel < 0, wp.max(slack * luck, 1.0), mu), stream
