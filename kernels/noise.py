@@ -123,14 +123,21 @@ def draw_deposits(
     mean_counts: wp.array[f32],
     mean_energies: wp.array[f32],
     mean_squares: wp.array[f32],
+    open_shares: wp.array[f32],
     out_energies: wp.array[f32],
 ) -> None:
-    """Draws the summed energy of a pixel's photons. The means are of their count, energy and its square."""
+    """Draws the summed energy of a pixel's photons. The means are of their count, energy and its square.
+
+    A collimator passes `open_shares` of the photons, whatever their energy. Without one the array is empty.
+    """
     pixel = first + wp.tid()
     count_key = random_bits(key, pixel)
     energy_key = random_bits(count_key, -1)
     expected = f64(mean_counts[pixel])
-    count = poisson(count_key, expected)
+    share = f64(1.0)
+    if open_shares.shape[0] > 0:
+        share = f64(open_shares[pixel])
+    count = poisson(count_key, share * expected)
     total = f64(0.0)
     if count > f64(SINGLE_PHOTONS):
         # Given the count, a gamma variate has the sum's mean and variance, and is never negative.
@@ -152,3 +159,27 @@ def draw_deposits(
                 cumulative += f64(photons[energy] * transmitted(paths, table, energy, pixel))
             total += f64(energies[energy])
     out_energies[pixel] = f32(total)
+
+
+@wp.kernel(module="unique", enable_backward=False)
+def add_scattered_deposits(
+    first: int,
+    key: wp.uint64,
+    signal: wp.array[f32],
+    mean_kev: wp.array[f32],
+    spread_kev: wp.array[f32],
+    out_energies: wp.array[f32],
+) -> None:
+    """Adds the summed energy of a pixel's scattered photons, whose mean and spread are those of its view."""
+    pixel = first + wp.tid()
+    view = pixel // (signal.shape[0] // mean_kev.shape[0])
+    mean = f64(mean_kev[view])
+    if mean > f64(0.0):
+        # The primary photons draw from -1 upward, so the two sums are independent.
+        pixel_key = random_bits(key, pixel)
+        count = poisson(random_bits(pixel_key, -2), f64(signal[pixel]) / mean)
+        spread = f64(spread_kev[view]) / mean
+        total = count * mean
+        if count > f64(0.0) and spread > f64(1.0e-3):
+            total *= unit_gamma(random_bits(pixel_key, -3), count / (spread * spread))
+        out_energies[pixel] = out_energies[pixel] + f32(total)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -9,11 +10,13 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import Floats, finite_number, whole_number
+from dpt._arguments import Floats, finite_number, flag, whole_number
 from dpt._runtime.buffers import allocate
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.reuse import borrow
+from dpt._simulation.antiscatter import check_grid_transmission, check_scatter, pass_grid
 from dpt._simulation.detector import make_noise_key, record
+from dpt._simulation.scatter import Scatter, simulate_scatter
 from dpt._spectrum import Spectrum, detector_response
 from dpt.backends import Backend
 from dpt.contracts import ContractError
@@ -25,6 +28,7 @@ from dpt.projection import ProjectionSpec
 from dpt.projection._batches import Batch, Callback, VolumeProjector, split_into_batches
 from dpt.spectral import Material, SpectralSpec, SpectralWorkspace, prepare_spectral
 from dpt.spectral._densities import Decomposition, LabelMaterials
+from dpt.transport import Collimator
 from dpt.volumes import Volume
 
 
@@ -51,6 +55,19 @@ def _borrow_counter(
     return borrow((energies_kev.tobytes(), materials, rays, numerics, str(backend)), device, prepare)
 
 
+def _check_collimator(collimator: Collimator | None, views: Sequence[View]) -> None:
+    if not isinstance(collimator, Collimator | None):
+        raise ContractError(
+            f"collimator is a {type(collimator).__name__}; a dpt.transport.Collimator is needed"
+        )
+    if collimator and not any(collimator.open_share(view).any() for view in views):
+        warnings.warn(
+            "the collimator's field lies beside the detector, so no primary photon is recorded; its centre "
+            "is measured from the detector's middle, in mm",
+            stacklevel=3,
+        )
+
+
 def simulate(
     volume: Volume,
     views: View | Sequence[View],
@@ -62,6 +79,9 @@ def simulate(
     blur_mm: float = 0.0,
     labels: Volume | None = None,
     materials: LabelMaterials | None = None,
+    scatter: bool | Scatter = False,
+    collimator: Collimator | None = None,
+    grid_transmission: ArrayLike = (1.0, 1.0),
     integration: str = "joseph",
     samples_per_ray: int = 500,
     numerics: str = "fast",
@@ -72,7 +92,7 @@ def simulate(
     """Return what a detector records of a CT volume in a beam of many energies. Needs the extra `spectral`.
 
     The volume is split as by `dpt.spectral.basis_densities`. Every pixel gets the same open beam and
-    absorbs all that reaches it. Scatter is not modelled. The last six options are those of `dpt.render`.
+    absorbs all that reaches it. The last six options are those of `dpt.render`.
 
     Args:
         volume: In HU.
@@ -85,10 +105,15 @@ def simulate(
             integrating detector, and leaves that of a counting one independent from pixel to pixel.
         labels: A label map on any grid in the volume's frame.
         materials: The `dpt.spectral.Material`, or its name, that fills each label's voxels.
+        scatter: True adds `dpt.simulate_scatter`'s default estimate, before the noise and the blur. It is
+            the same whatever the `seed`. To choose its options or reuse it, pass that function's result for
+            the same scene, spectrum, detector and collimator.
+        collimator: A `dpt.transport.Collimator`. Outside its field there is only scatter.
+        grid_transmission: The shares of the primary beam and of the scatter that an anti-scatter grid passes.
 
     Returns:
         (rows, columns) for one view, or (V, rows, columns) for a sequence, in keV or photons. Divided by
-        `spectrum.open_beam(detector)`, it is the transmission.
+        `spectrum.open_beam(detector)`, and by a grid's share of the primary beam, it is the transmission.
     """
     listed = as_views("views", views)
     poses = poses_for_views(pose, len(listed))
@@ -98,6 +123,8 @@ def simulate(
     seed = None if seed is None else whole_number("seed", seed, least=0, most=2**64 - 1)
     if finite_number("blur_mm", blur_mm) < 0:
         raise ContractError(f"blur_mm is {blur_mm:g}; 0 or more is needed")
+    _check_collimator(collimator, listed)
+    primary_share, scatter_share = check_grid_transmission(grid_transmission)
     rule = ProjectionSpec(samples_per_ray, active_pose=False, integration=integration, numerics=numerics)
     parts = Decomposition(volume, labels, materials)
     densities = []
@@ -105,9 +132,27 @@ def simulate(
         projector = VolumeProjector(source.values, parts.require_finite)
         densities += [(projector, mapping) for mapping in source.mappings]
     present = spectrum.photons > 0
-    energies, photons = spectrum.energies_kev[present], spectrum.photons[present]
+    energies, photons = spectrum.energies_kev[present], primary_share * spectrum.photons[present]
     device = resolve_device(device, backend=backend)
     images = np.empty((len(listed), *listed[0].shape), np.float32)
+    scattered = None
+    if isinstance(scatter, Scatter):
+        scattered = check_scatter(scatter, images.shape)
+    elif flag("scatter", scatter):
+        scattered = simulate_scatter(
+            volume,
+            listed,
+            spectrum,
+            pose=poses,
+            detector=detector,
+            labels=labels,
+            materials=materials,
+            collimator=collimator,
+            device=device,
+            backend=backend,
+            callback=callback,
+        )
+        callback = None
     blank = np.empty(len(listed), bool)
     for batch in split_into_batches(volume.grid, listed, poses, rule, device, backend, callback):
         with _borrow_counter(batch, energies, parts.materials, backend) as counter:
@@ -115,8 +160,17 @@ def simulate(
             blank[batch.views] = ~paths.numpy().reshape(len(densities), -1, listed[0].pixels).any(axis=(0, 2))
             key = None if seed is None else make_noise_key(seed, batch.views.start * listed[0].pixels)
             images[batch.views] = record(
-                paths, photons, listed[batch.views], counter, detector=detector, key=key, blur_mm=blur_mm
+                paths,
+                photons,
+                listed[batch.views],
+                counter,
+                detector=detector,
+                key=key,
+                blur_mm=blur_mm,
+                collimator=collimator,
+                scatter=scattered and pass_grid(scattered, batch.views, scatter_share),
             )
-    warn_of_misses(volume.grid, listed, poses, blank)
-    warn_of_cut(Volume(volume.values, volume.grid, "hu"), listed, poses)
+    if scatter is not True:
+        warn_of_misses(volume.grid, listed, poses, blank)
+        warn_of_cut(Volume(volume.values, volume.grid, "hu"), listed, poses)
     return images[0] if isinstance(views, View) else images

@@ -1,7 +1,7 @@
-"""The flags that replace `dpt render`'s single energy by a tube's spectrum and a detector."""
+"""The flags that describe a tube's spectrum, a detector, and what stands in the beam."""
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dpt.contracts import ContractError
 
@@ -19,12 +19,8 @@ def _filter(text: str) -> tuple[str, float]:
     raise argparse.ArgumentTypeError(f"{text!r} is not a material and its mm, such as Al:2.5")
 
 
-def add_beam_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "beam",
-        "Without --kvp or --spectrum the beam is 70 keV. With either, which need the extra 'spectral',\n"
-        "optical depth is -log(signal / open beam). Scatter is not modelled.",
-    )
+def _add_model_options(group: argparse._ArgumentGroup) -> None:
+    """Add the flags that simulating scatter and correcting for it share."""
     source = group.add_mutually_exclusive_group()
     source.add_argument("--kvp", type=float, metavar="KV", help="the peak voltage of a tungsten tube")
     source.add_argument("--spectrum", metavar="FILE", help="two columns: keV, and photons per pixel")
@@ -35,6 +31,34 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
         metavar="MATERIAL:MM",
         help="all that the tube's beam passes through; repeat it for several (default: Al:2.5)",
     )
+    group.add_argument("--detector", choices=("integrating", "counting"), help="default: integrating")
+    group.add_argument(
+        "--collimator",
+        type=float,
+        nargs="+",
+        metavar="MM",
+        help="the field's width and height on the detector, and optionally its centre's offsets along them "
+        "(default: just the detector)",
+    )
+    group.add_argument(
+        "--grid-transmission",
+        type=float,
+        nargs=2,
+        metavar=("PRIMARY", "SCATTER"),
+        help="the shares that an anti-scatter grid passes, such as 0.7 0.15 (default: no grid)",
+    )
+
+
+def add_beam_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "beam",
+        "Without --kvp or --spectrum the beam is 70 keV. These flags need the extra 'spectral', and with\n"
+        "them optical depth is -log(signal / open beam).",
+    )
+    _add_model_options(group)
+    group.add_argument(
+        "--scatter", action="store_true", help="add the photons that scatter in the volume, by Monte Carlo"
+    )
     group.add_argument(
         "--photons",
         type=float,
@@ -42,7 +66,6 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
         help="per pixel in the open beam (default: 100000, or the file's)",
     )
     group.add_argument("--seed", type=int, metavar="N", help="adds quantum noise, the same for the same seed")
-    group.add_argument("--detector", choices=("integrating", "counting"), help="default: integrating")
     group.add_argument(
         "--signal",
         action="store_true",
@@ -68,4 +91,26 @@ def spectrum_from(arguments: argparse.Namespace) -> "Spectrum | None":
     for name in ("photons", "seed", "detector", "signal"):
         if getattr(arguments, name) is not None:
             raise ContractError(f"--{name} has a meaning only with --kvp or --spectrum")
-    return None
+    # With the energy at which CT numbers are read, the primary beam gives the plain image.
+    return (
+        Spectrum(70.0, 1e5)
+        if arguments.scatter or arguments.collimator or arguments.grid_transmission
+        else None
+    )
+
+
+def model_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the detector, the collimator and the grid, as the jobs' keywords."""
+    from dpt.transport import Collimator
+
+    field = arguments.collimator
+    if field and len(field) not in (2, 4):
+        raise ContractError(
+            f"--collimator takes a width and a height in mm, and optionally two offsets; it has {len(field)} "
+            f"number{'s' * (len(field) > 1)}"
+        )
+    return {
+        "detector": arguments.detector or "integrating",
+        "collimator": field and Collimator(field[0], field[1], field[2:] or (0, 0)),
+        "grid_transmission": arguments.grid_transmission or (1.0, 1.0),
+    }

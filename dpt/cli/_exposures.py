@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 import dpt
 from dpt import Spectrum
+from dpt.cli._beam_options import model_from
 from dpt.cli._messages import collect_warnings
 from dpt.cli._progress import progress_bar
 from dpt.contracts import ContractError
@@ -98,24 +99,41 @@ def expose(
     }
     if arguments.samples is not None:
         options["samples_per_ray"] = arguments.samples
-    detector = arguments.detector or "integrating"
+    if spectrum is not None:
+        options |= model_from(arguments) | {"scatter": arguments.scatter, "seed": arguments.seed}
     with collect_warnings() as caught, progress_bar("rendering", len(views), unit="view") as report:
         options |= {"pose": poses, "callback": report}
         if spectrum is None:
             images = dpt.render(volume, views, **options)
         else:
-            images = dpt.simulate(volume, views, spectrum, detector=detector, seed=arguments.seed, **options)
+            images = dpt.simulate(volume, views, spectrum, **options)
     others = [warning.message for warning in caught if warning.category is not MissWarning]
     for message in others:
         warnings.warn(message, stacklevel=1)
     if len(others) < len(caught):
         even = bool(np.ptp(images) <= 1e-6 * images.max())
-        _explain_misses(volume.grid, views, poses, may_be_blank=even or arguments.seed is not None)
+        _explain_misses(
+            volume.grid,
+            views,
+            poses,
+            may_be_blank=even or arguments.seed is not None or bool(arguments.collimator),
+        )
     elif not images.any():
         warnings.warn("the output is zero everywhere; check the volume's values and units", stacklevel=1)
     if spectrum is None or arguments.signal:
         return images
-    open_beam = spectrum.open_beam(detector)
+    open_beam = spectrum.open_beam(options["detector"])
     # A pixel that no photon reached counts as half of one; without noise, as the least that FP32 holds.
     floor = np.finfo(np.float32).tiny if arguments.seed is None else 0.5 * open_beam / spectrum.photons.sum()
-    return dpt.counts_to_depths(images, open_beam, floor=float(floor), out=images)
+    # A flat field is taken through the grid, so air keeps a depth of 0.
+    flat = options["grid_transmission"][0] * open_beam
+    return dpt.counts_to_depths(images, flat, floor=float(floor), out=images)
+
+
+def whiten_shutters(depths: NDArray, views: Sequence[View], arguments: argparse.Namespace) -> None:
+    """Set the collimator's shadow to the field's greatest depth, so that the field sets a picture's greys."""
+    collimator = model_from(arguments)["collimator"]
+    shares = [collimator.open_share(view) for view in views]
+    inside = np.array([(share > 0) & (share >= min(share.max(), 0.999)) for share in shares])
+    if inside.any():
+        depths[~inside] = depths[inside].max()

@@ -34,6 +34,7 @@ def add_parser(commands: Commands) -> None:
         "dpt render ct.nii.gz -o ap.png",
         "dpt render dicom_folder --angles 30 -15 --source-to-detector 1200 -o lao.dcm",
         "dpt render ct.nii.gz --kvp 120 --filter Al:2.5 --photons 5000 --seed 1 -o noisy.png",
+        "dpt render ct.nii.gz --kvp 120 --scatter --grid-transmission 0.7 0.15 --collimator 300 250 -o a.png",
         "dpt render ct.nii.gz --orbit 36 -o turn.gif",
         "dpt render ct.nii.gz --geometry views.json --pose pose.json -o depths.tif",
         "dpt render ct.nii.gz --labels labels.nii.gz --names names.csv --keep 'rib_*' -o ribs.png",
@@ -89,7 +90,7 @@ def _save_images(images: NDArray, views: Sequence[View] | None, path: Path) -> s
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from dpt.cli._exposures import check_finite_range, expose, infer_units
+    from dpt.cli._exposures import check_finite_range, expose, infer_units, whiten_shutters
     from dpt.io import save_views
 
     output = check_output(arguments.output, _ARRAYS if arguments.signal else (*_PICTURES, *_ARRAYS, ".dcm"))
@@ -116,6 +117,8 @@ def _run(arguments: argparse.Namespace) -> None:
         spectral=spectrum is not None,
     )
     images = expose(arguments, volume, views, poses, spectrum)
+    if arguments.collimator and output.suffix.lower() in _PICTURES:
+        whiten_shutters(images, views, arguments)
     # First, because RTK's format refuses some views.
     if arguments.save_geometry:
         save_views(views, arguments.save_geometry)
