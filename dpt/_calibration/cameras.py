@@ -11,8 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._reconstruction.orbit import Detectors, UnfitTrajectoryError, dots, fit_orbit, normalise
-from dpt.geometry import View, pack_views, unpack_views
-from dpt.geometry._steps import view_from_steps
+from dpt.geometry import View, pack_views
 
 #: The errors that all views share. A shift is in the pixels of the scan, and the others are in radians.
 SHIFT, ROLL, TILT, SLANT = range(4)
@@ -31,11 +30,13 @@ class Cameras:
     Attributes:
         vectors: (V, 4, 3): the source or the beam's direction, pixel (0, 0), the column step, the row step.
         shape: (rows, columns).
+        curved: Whether they stand for cylindrical views, which can only follow them as rigid bodies.
     """
 
     vectors: Floats
     shape: tuple[int, ...]
     parallel: bool
+    curved: bool
 
     def __len__(self) -> int:
         return len(self.vectors)
@@ -67,9 +68,6 @@ class Cameras:
         scales = self.detectors.image_of(np.zeros(3))[2]
         return np.median(np.linalg.norm(self.vectors[:, 2:], axis=-1) * scales[:, None], axis=0)
 
-    def to_views(self) -> list[View]:
-        return [view_from_steps(*rows, self.shape, parallel=self.parallel) for rows in self.vectors]  # type: ignore[call-arg, misc]
-
     def project(self, points: Floats) -> Floats:
         """Return (V, N, 2), the column and the row of points (N, 3)."""
         matrices = self.detectors.matrices()
@@ -79,7 +77,7 @@ class Cameras:
     def bin(self, down: int, across: int) -> Cameras:
         vectors = self.vectors * np.array([1, 1, across, down])[:, None]
         vectors[:, 1] = self.detectors.points((down - 1) / 2, (across - 1) / 2)
-        return Cameras(vectors, (self.shape[0] // down, self.shape[1] // across), self.parallel)
+        return replace(self, vectors=vectors, shape=(self.shape[0] // down, self.shape[1] // across))
 
     def move(self, twists: Floats) -> Cameras:
         """Return the views of a still object that show what these show of a moving one.
@@ -98,21 +96,49 @@ class Cameras:
         return self.rotate(2 * (self.angles[0] - self.angles)[:, None] * _UP)
 
     def adjust(self, errors: ArrayLike) -> Cameras:
-        """Return the views with a shift, a roll, a tilt and a slant. Only the shift moves the origin's image."""
+        """Return the views with the four errors. Only the shift moves the origin's image."""
         shift, roll, tilt, slant = np.asarray(errors, float)
-        detectors = self.detectors
-        pivots = detectors.points(*detectors.image_of(np.zeros(3))[:2])
+        detectors, inward = self.detectors, self.inward
         across, down = normalise(detectors.column_steps), normalise(detectors.row_steps)
         # With these signs, each angle means the same on the image whichever way the detector is mounted.
         normals = normalise(np.cross(across, down))
+        facing = np.sign(dots(normals, inward))[:, None]
         towards_top = -np.sign(down[:, 2:]) * _UP
-        towards_source = -np.sign(dots(normals, self.inward))[:, None] * normals
+        pivots = detectors.points(*detectors.image_of(np.zeros(3))[:2])
         plane = self.vectors[:, 1:].copy()
-        plane[:, 0] -= pivots + shift * detectors.column_steps
-        plane = _turn(_turn(plane, roll * normals), slant * np.cross(across, towards_source))
+        if self.curved:
+            # A cylinder slides along its arc, which is a turn about the source.
+            steps = detectors.column_steps / np.linalg.norm(pivots - detectors.beams, axis=1, keepdims=True)
+            pivots = detectors.beams
+            plane[:, 0] -= pivots
+            plane = _turn(_turn(plane, shift * np.cross(steps, inward)), roll * facing * inward)
+        else:
+            plane[:, 0] -= pivots + shift * detectors.column_steps
+            plane = _turn(_turn(plane, roll * normals), slant * np.cross(facing * normals, across))
         plane[:, 0] += pivots
         adjusted = replace(self, vectors=np.concatenate([self.vectors[:, :1], plane], axis=1))
-        return adjusted.rotate(tilt * normalise(np.cross(towards_top, self.inward)))
+        return adjusted.rotate(tilt * normalise(np.cross(towards_top, inward)))
+
+
+def _fill_field(cameras: Cameras) -> Floats:
+    halves = np.array(cameras.shape)[[1, 1, 0]] * cameras.pixel_mm[[0, 0, 1]] * (0.24, 0.24, 0.3)
+    return halves * (np.indices((3, 3, 3)).reshape(3, -1).T - 1)
+
+
+def measure_distance(first: Cameras, second: Cameras) -> float:
+    """Return the mean distance in pixels between two images of points in the field of view."""
+    points = _fill_field(first)
+    return float(np.linalg.norm(first.project(points) - second.project(points), axis=-1).mean())
+
+
+def find_mimicking_twists(cameras: Cameras) -> Floats:
+    """Return (V, 6, 4): the twists that move the images as a unit of each shared error does."""
+    points, step = _fill_field(cameras), 1e-6
+    changed = [cameras.move(np.tile(twist, (len(cameras), 1))) for twist in step * np.eye(6)]
+    changed += [cameras.adjust(errors) for errors in step * np.eye(4)]
+    flows = np.stack([each.project(points) - cameras.project(points) for each in changed], axis=-1)
+    flows = flows.reshape(len(cameras), -1, 10)
+    return np.linalg.pinv(flows[..., :6], rcond=1e-5) @ flows[..., 6:]
 
 
 @dataclass(frozen=True)
@@ -130,14 +156,15 @@ class Frame:
     transposed: bool
     irregularity: str | None
 
-    def to_cameras(self, views: Sequence[View]) -> Cameras:
+    def to_cameras(self, views: Sequence[View], *, curved: bool) -> Cameras:
         vectors, parallel = pack_views(views).reshape(-1, 4, 3), views[0].parallel
         vectors = (vectors - self._offsets(parallel)) @ self.axes.T
-        return Cameras(vectors[:, self._order], views[0].shape[:: -1 if self.transposed else 1], parallel)
+        shape = views[0].shape[:: -1 if self.transposed else 1]
+        return Cameras(vectors[:, self._order], shape, parallel, curved)
 
-    def to_views(self, cameras: Cameras, like: Sequence[View]) -> tuple[View, ...]:
-        vectors = cameras.vectors[:, self._order] @ self.axes + self._offsets(cameras.parallel)
-        return tuple(unpack_views(vectors.reshape(-1, 12), like))
+    def to_world(self, cameras: Cameras) -> Floats:
+        """Return the cameras' vectors as the views have them, (V, 4, 3)."""
+        return cameras.vectors[:, self._order] @ self.axes + self._offsets(cameras.parallel)
 
     def to_poses(self, twists: Floats) -> Floats:
         """Return the twists of `Cameras.move` as poses in the world, (V, 4, 4)."""

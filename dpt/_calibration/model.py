@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.fft
 import warp as wp
 
+from dpt._arguments import Floats
 from dpt._calibration.cameras import Cameras
 from dpt._calibration.reduction import Stack
 from dpt._reconstruction.orbit import dots, normalise
-from dpt._runtime.buffers import to_device
+from dpt._runtime.buffers import allocate, to_device
 from dpt.geometry import pack_pose
+from dpt.geometry._steps import view_from_steps
 from dpt.projection import (
     ProjectionSpec,
     prepare_projection,
@@ -30,6 +33,10 @@ STATIONARY_WEIGHT = 0.35
 _CUT_OFF_DEPTH = 0.2
 _CUT_OFF_WIDENING = 1.4
 _MOST_SLICES = 256
+# The weight of the penalty on differences between voxels where the volume is flat, against the data's.
+_SMOOTHING = 0.1
+# A difference counts as an edge, and is spared, from this share of the strong edges' size.
+_EDGE_SHARE = 0.1
 
 
 def _filter_matrix(size: int, *, ramp: bool) -> Stack:
@@ -115,39 +122,71 @@ def make_support(grid: GridSpec) -> Stack:
     return (np.hypot(offsets, offsets[:, None]) <= size / 2 + 0.5).astype(np.float32)
 
 
+class Roughness:
+    """A quadratic penalty that follows total variation near a given volume."""
+
+    def __init__(self, volume: Stack, stiffness: float) -> None:
+        squares = np.zeros_like(volume)
+        for axis in range(3):
+            np.moveaxis(squares, axis, 0)[1:] += np.moveaxis(np.diff(volume, axis=axis), axis, 0) ** 2
+        edge = _EDGE_SHARE**2 * float(np.quantile(squares.ravel()[::7], 0.99)) + 1e-30
+        self._weights = _SMOOTHING * stiffness * np.sqrt(edge / (squares + edge))
+
+    def __call__(self, volume: Stack) -> Stack:
+        """Return the gradient of half the penalty."""
+        gradient = np.zeros_like(volume)
+        for axis in range(3):
+            values, weights, out = (np.moveaxis(each, axis, 0) for each in (volume, self._weights, gradient))
+            flux = values[1:] - values[:-1]
+            flux *= weights[1:]
+            out[1:] += flux
+            out[:-1] -= flux
+        return gradient
+
+
 class Projector:
-    """The projector, from NumPy to NumPy."""
+    """The projector, from NumPy to NumPy. It is prepared once, and aimed again as the cameras change."""
 
     def __init__(self, grid: GridSpec, cameras: Cameras, device: wp.Device) -> None:
-        if not cameras.parallel:
-            # Rays end at their pixels, so a detector near the axis is moved out along them.
-            scale = max(2 * float(cameras.detectors.image_of(np.zeros(3))[2].max()), 1.0)
-            anchors = cameras.vectors[:, :1] * np.array([1, 1, 0, 0])[:, None]
-            cameras = replace(cameras, vectors=anchors + scale * (cameras.vectors - anchors))
         self._grid, self._device, self._shape = grid, device, (len(cameras), *cameras.shape)
-        self._workspace = prepare_projection(grid, cameras.to_views(), _SPEC, device=device)
         self._pose = to_device(pack_pose(np.eye(4)), device)
+        # Rays end at their pixels, so a detector near the axis is moved out along them.
+        self._scale = max(2 * float(cameras.detectors.image_of(np.zeros(3))[2].max()), 1.0)
+        views = [
+            view_from_steps(beam, origin, across, down, cameras.shape, parallel=cameras.parallel)
+            for beam, origin, across, down in self._lengthen(cameras)
+        ]
+        self._workspace = prepare_projection(grid, views, _SPEC, device=device)
+        self.aim(cameras)
+
+    def _lengthen(self, cameras: Cameras) -> Floats:
+        if cameras.parallel:
+            return cameras.vectors
+        anchors = cameras.vectors[:, :1] * np.array([1, 1, 0, 0])[:, None]
+        return anchors + self._scale * (cameras.vectors - anchors)
+
+    def aim(self, cameras: Cameras) -> None:
+        views = to_device(self._lengthen(cameras), self._device)
+        self._arguments: dict[str, Any] = {"workspace": self._workspace, "views": views, "validate": False}
 
     def project(self, volume: Stack) -> Stack:
-        depths = wp.empty(self._workspace.rays, dtype=wp.float32, device=self._device)
-        mu = to_device(volume, self._device)
-        project_optical_depth(mu, self._pose, workspace=self._workspace, out_L=depths, validate=False)
+        depths = allocate(self._workspace.rays, wp.float32, self._device)
+        project_optical_depth(to_device(volume, self._device), self._pose, out_L=depths, **self._arguments)
         return depths.numpy().reshape(self._shape)
 
     def back_project(self, images: Stack) -> Stack:
-        volume = wp.empty(self._grid.voxels, dtype=wp.float32, device=self._device)
+        volume = allocate(self._grid.voxels, wp.float32, self._device)
         seeds = to_device(images, self._device)
-        projection_vjp(
-            None, self._pose, adj_L=seeds, workspace=self._workspace, out_mu=volume, validate=False
-        )
+        projection_vjp(None, self._pose, adj_L=seeds, out_mu=volume, **self._arguments)
         return volume.numpy().reshape(self._grid.shape)
 
-    def differentiate(self, volume: Stack) -> Stack:
-        """Return each image's derivatives by a twist of the object, (V, 6, rows, columns)."""
-        rays = self._workspace.rays
-        jacobian = wp.empty(6 * rays, dtype=wp.float64, device=self._device)
-        mu, seeds = to_device(volume, self._device), wp.ones(rays, dtype=wp.float32, device=self._device)
+    def differentiate(self, volume: Stack) -> tuple[Stack, Stack]:
+        """Return the images, and their derivatives by a twist of the object, (V, 6, rows, columns)."""
+        rays, device = self._workspace.rays, self._device
+        depths, jacobian = allocate(rays, wp.float32, device), allocate(6 * rays, wp.float64, device)
+        mu, seeds = to_device(volume, device), wp.ones(rays, dtype=wp.float32, device=device)
         projection_pose_sensitivities(
-            mu, self._pose, seeds, out_jacobian=jacobian, workspace=self._workspace, validate=False
+            mu, self._pose, seeds, out_jacobian=jacobian, out_L=depths, **self._arguments
         )
-        return np.moveaxis(jacobian.numpy().reshape(*self._shape, 6), -1, 1).astype(np.float32, order="C")
+        derivatives = np.moveaxis(jacobian.numpy().reshape(*self._shape, 6), -1, 1)
+        return depths.numpy().reshape(self._shape), derivatives.astype(np.float32, order="C")

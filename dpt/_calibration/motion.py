@@ -16,10 +16,10 @@ _LEAST_SHARE = 0.01
 
 
 class MotionPrior:
-    """Twists are sums of cosines in time, with one variance per octave for translations and one for rotations.
+    """Twists are sums of cosines in time, with a variance per octave for translations and one for rotations.
 
-    A motion that all views share is a motion of the volume, and moving towards every source alike is a change
-    of its scale. No scan determines these, so the prior excludes them.
+    A motion that all views share is a motion of the volume, and moving towards every source alike is a
+    change of its scale. No scan determines these, so the prior excludes them.
     """
 
     def __init__(self, cameras: Cameras, radius: float) -> None:

@@ -37,7 +37,7 @@ class Match:
 
 
 class _Fans:
-    """Rays at even steps of fan angle (or of offset, in a parallel beam) and at some heights, in every view."""
+    """Rays at even steps of fan angle (or of a parallel beam's offset) and at some heights, in all views."""
 
     def __init__(self, cameras: Cameras, heights: Floats) -> None:
         self.cameras, self._heights = cameras, heights
@@ -83,7 +83,7 @@ class _Fans:
 
 
 class _Sinogram:
-    """Lines in order of angle, and their comparison about a centre that is counted in half steps of the fan."""
+    """Lines in order of angle, compared about a centre that is counted in half steps of the fan."""
 
     def __init__(self, fans: _Fans, lines: Floats) -> None:
         self._fans, self._arc = fans, Arc.of(fans.cameras)
@@ -122,7 +122,7 @@ class _Sinogram:
         return float(agreement), float(np.mean(differences**2, where=seen)), seen.any(axis=0).sum()
 
     def search(self, reach: float, sign: int = 1) -> Match:
-        """Find the axis within `reach` columns. A `sign` of -1 supposes that the scan turned the other way."""
+        """Find the axis within `reach` columns. A `sign` of -1 supposes the other direction of rotation."""
         fans = self._fans.fans
         given, edge = -2 * fans[0] / (fans[1] - fans[0]), int(max(2 * _LEAST_OVERLAP * len(fans), 6))
         centres = np.arange(edge, 2 * len(fans) - 1 - edge)

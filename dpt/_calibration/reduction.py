@@ -15,6 +15,8 @@ from dpt._reconstruction.images import Images
 Stack = NDArray[np.float32]
 
 _MOST_COLUMNS, _MOST_ROWS = 144, 160
+# The finest level takes the longest. With more pixels than this, it has only the rows of the next.
+_MOST_PIXELS = 96 * 64
 # Rows are binned less than columns if that keeps this many.
 _FEWEST_ROWS = 12
 _COARSEST_COLUMNS = 24
@@ -43,13 +45,13 @@ def _find_spikes(image: Stack) -> Stack:
 
 @dataclass(frozen=True)
 class Level:
-    """Binned images (V, rows, columns), and the rows and columns of the scan that make one of their pixels."""
+    """Binned images (V, rows, columns), and the scan's rows and columns in one of their pixels."""
 
     images: Stack
     binning: tuple[int, int]
 
-    def halve(self) -> Level:
-        down = 2 if self.images.shape[1] >= 2 * _FEWEST_ROWS else 1
+    def halve(self, *, keeps_rows: bool) -> Level:
+        down = 1 if keeps_rows or self.images.shape[1] < 2 * _FEWEST_ROWS else 2
         return Level(_bin(self.images, down, 2), (down * self.binning[0], 2 * self.binning[1]))
 
 
@@ -61,8 +63,12 @@ class Reader:
         (rows, columns), (width, height) = cameras.shape, cameras.pixel_mm
         across = ceil_div(columns, _MOST_COLUMNS)
         down = min(round(across * width / height), rows // _FEWEST_ROWS)
-        self._binning = max(down, ceil_div(rows, _MOST_ROWS)), across
-        self._defects = np.zeros((), np.float32)
+        down = max(down, ceil_div(rows, _MOST_ROWS))
+        self._is_squat = (
+            rows // down * (columns // across) > _MOST_PIXELS and columns >= 4 * _COARSEST_COLUMNS
+        )
+        self._binning = down * (1 + self._is_squat), across
+        self._defects, self._scale = np.zeros((), np.float32), 1.0
 
     def read_rows(self, chosen: NDArray, rows: slice) -> Iterator[NDArray]:
         window = (slice(None), rows) if self._transposed else (rows,)
@@ -73,13 +79,16 @@ class Reader:
     def read_binned(self, chosen: NDArray) -> Stack:
         """Return images of the finest level."""
         binned = [_bin(image, *self._binning) for image in self.read_rows(chosen, slice(None))]
-        return np.concatenate(binned) - self._defects
+        return np.concatenate(binned) / self._scale - self._defects
 
     def read_levels(self, chosen: NDArray) -> list[Level]:
-        """Return the levels, coarsest first. Faulty pixels and columns are taken out of all later images too."""
+        """Return the levels, coarsest first. Faulty pixels and columns are taken out of later images too."""
         images = self.read_binned(chosen)
+        # The unit of the depths then does not matter to FP32.
+        self._scale = float(np.abs(images).max()) or 1.0
+        images /= self._scale
         self._defects = _find_spikes(images.mean(axis=0))
         levels = [Level(images - self._defects, self._binning)]
         while levels[0].images.shape[2] >= 2 * _COARSEST_COLUMNS:
-            levels.insert(0, levels[0].halve())
+            levels.insert(0, levels[0].halve(keeps_rows=self._is_squat and len(levels) == 1))
         return levels

@@ -12,8 +12,8 @@ from dpt.geometry import View
 class Calibration:
     """The result of `calibrate`. Printing it gives a line for each finding.
 
-    Each finding is a change to the given views. It is 0 (or False) if the scan shows them to be right, and None
-    if the scan cannot tell. In both cases it is left alone.
+    Each finding is a change to the given views. It is 0 (or False) if the scan shows them to be right, and
+    None if the scan cannot tell. In both cases it is left alone.
 
     Attributes:
         views: The corrected views, or the given ones if the result is not trusted.
