@@ -7,6 +7,7 @@ from dpt.io._geometry.pose_files import load_pose, save_pose
 from dpt.io._geometry.view_files import load_views, save_views
 from dpt.io._images.radiograph_writing import save_radiograph
 from dpt.io._images.radiographs import Radiograph, load_radiograph, load_radiographs
+from dpt.io._mesh_files import load_mesh
 from dpt.io._scans.demo_scan import load_demo_scan
 from dpt.io._scans.scan_arrays import ScanArray
 from dpt.io._scans.scans import OpenScan, Scan, load_scan, open_scan
@@ -24,6 +25,7 @@ __all__ = [
     "identify",
     "load_demo_ct",
     "load_demo_scan",
+    "load_mesh",
     "load_pose",
     "load_radiograph",
     "load_radiographs",

@@ -31,6 +31,13 @@ _PLASTICS = {
     "polystyrene": ("C8H8", 1.06),
     "polyethylene": ("C2H4", 0.94),
 }
+# The alloys of instruments and implants, by their nominal shares of the mass. Steel is the stainless 316L.
+_ALLOYS = {
+    "steel": (dict(Fe=0.655, Cr=0.17, Ni=0.13, Mo=0.025, Mn=0.02), 8.0),
+    "ti-6al-4v": (dict(Ti=0.9, Al=0.06, V=0.04), 4.43),
+    "cobalt-chrome": (dict(Co=0.66, Cr=0.28, Mo=0.06), 8.3),
+    "nitinol": (dict(Ni=0.558, Ti=0.442), 6.45),
+}
 _ALIASES = {
     "aluminium": "aluminum",
     "caesium": "cesium",
@@ -42,6 +49,7 @@ _ALIASES = {
     "ps": "polystyrene",
     "ptfe": "teflon",
     "pvc": "polyvinyl chloride",
+    "stainless steel": "steel",
 }
 # Common formulas that are written in capitals alone, and so look like abbreviations.
 _FORMULAS_IN_CAPITALS = {
@@ -83,7 +91,7 @@ def _known_materials() -> dict[str, tuple[Formula, float | None]]:
     names |= {
         name.casefold(): (entry.formula, entry.density) for name, entry in xraydb.get_materials().items()
     }
-    names |= {"bone": _BONE, **_PLASTICS}
+    names |= {"bone": _BONE, **_PLASTICS, **_ALLOYS}
     return names | {alias: names[name] for alias, name in _ALIASES.items()}
 
 
@@ -157,7 +165,8 @@ class Material:
 
     Args:
         formula: A chemical formula ("Ti", "BaSO4"), a name ("water", "bone", "iodine", "PVC": any element or
-            material of xraydb, and common plastics), or a mixture of those by mass, such as
+            material of xraydb, common plastics, and the alloys "steel" (316L), "Ti-6Al-4V", "cobalt-chrome"
+            and "nitinol"), or a mixture of those by mass, such as
             `{"water": 0.99, "I": 0.01}`. A formula that looks like a slip gets a warning.
         density_g_cm3: Needed unless `formula` is a name or an element's symbol.
 

@@ -1,0 +1,119 @@
+"""Closed surfaces of triangles, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dpt._arguments import Floats, finite_array, real_array
+from dpt.contracts import ContractError
+
+# The two sides of a seam may differ by this share of the mesh's size, as rounding leaves them.
+_SEAM = 2e-6
+# A surface that encloses less than this share of the cube of its size is a sheet.
+_LEAST_VOLUME = 1e-12
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Mesh:
+    """A closed surface of triangles. It may have several shells, which may touch or overlap.
+
+    The solid is what the surface winds around. So shells that face the same way are united, and one that
+    faces the other way inside another is a cavity. An open surface is refused.
+
+    Args:
+        vertices_mm: (N, 3). Those that coincide are merged.
+        triangles: (T, 3), each with the indices of its corners, in the same sense of rotation as its
+            neighbours. Those that have a corner twice are dropped.
+    """
+
+    vertices_mm: Floats
+    triangles: NDArray[np.int32]
+
+    def __init__(self, vertices_mm: ArrayLike, triangles: ArrayLike) -> None:
+        points, corners = finite_array("vertices_mm", vertices_mm), real_array("triangles", triangles)
+        for name, array in (("vertices_mm", points), ("triangles", corners)):
+            if array.ndim != 2 or array.shape[1] != 3 or not array.size:
+                raise ContractError(f"{name} has shape {array.shape}; one or more rows of three are needed")
+        if corners.dtype.kind == "f" or corners.min() < 0 or corners.max() >= len(points):
+            raise ContractError(
+                f"triangles holds {corners.dtype} from {corners.min()} to {corners.max()}; integers from 0 "
+                f"to {len(points) - 1}, which count the vertices, are needed"
+            )
+        corners = _close_seams(points, _drop_collapsed(_find_first_copies(points)[corners]))
+        _require_closed(points, corners)
+        used, indices = np.unique(corners, return_inverse=True)
+        object.__setattr__(self, "vertices_mm", points[used])
+        object.__setattr__(self, "triangles", indices.reshape(-1, 3).astype(np.int32))
+        self.vertices_mm.flags.writeable = self.triangles.flags.writeable = False
+        if not used.size or _encloses_nothing(self.vertices_mm[self.triangles]):
+            raise ContractError("the mesh encloses no volume; a solid with some thickness is needed")
+
+    def __repr__(self) -> str:
+        size = " x ".join(f"{length:.4g}" for length in np.ptp(self.vertices_mm, axis=0))
+        return f"<Mesh of {len(self.triangles):,} triangles, {size} mm>"
+
+
+def _find_first_copies(points: Floats) -> NDArray[np.intp]:
+    """Return for each point the index of the first that equals it."""
+    order = np.lexsort(points.T)
+    is_new = np.r_[True, np.diff(points[order], axis=0).any(axis=1)]
+    firsts = np.empty_like(order)
+    firsts[order] = order[is_new][np.cumsum(is_new) - 1]
+    return firsts
+
+
+def _drop_collapsed(corners: NDArray) -> NDArray:
+    return corners[(corners != np.roll(corners, 1, axis=1)).all(axis=1)]
+
+
+def _find_unmatched_edges(corners: NDArray) -> tuple[NDArray, NDArray]:
+    """Return the edges (E, 2) that triangles pass more often one way than the other, and how much more."""
+    starts, ends = corners.ravel().astype(np.int64), np.roll(corners, 1, axis=1).ravel()
+    keys, edges = np.unique(np.minimum(starts, ends) << 32 | np.maximum(starts, ends), return_inverse=True)
+    surplus = np.bincount(edges, np.sign(ends - starts)).astype(int)
+    return np.column_stack(np.divmod(keys[surplus != 0], 1 << 32)), surplus[surplus != 0]
+
+
+def _close_seams(points: Floats, corners: NDArray) -> NDArray:
+    """Merge the vertices on the rims of holes that differ only by rounding."""
+    rim = np.unique(_find_unmatched_edges(corners)[0])
+    if not rim.size:
+        return corners
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+    from scipy.spatial import KDTree
+
+    # A file's FP32 rounds more coarsely the further the mesh is from the origin.
+    reach = max(_SEAM * np.ptp(points, axis=0).max(), 2 * np.finfo(np.float32).eps * np.abs(points).max())
+    _, nearest = KDTree(points[rim]).query(points[rim], 8, distance_upper_bound=reach)
+    ones, ranks = np.nonzero(nearest < rim.size)
+    links = coo_array((np.ones(ones.size), (ones, nearest[ones, ranks])), (rim.size, rim.size))
+    groups = connected_components(links, directed=False)[1]
+    merged = np.arange(len(points))
+    merged[rim] = rim[np.unique(groups, return_index=True)[1]][groups]
+    return _drop_collapsed(merged[corners])
+
+
+def _require_closed(points: Floats, corners: NDArray) -> None:
+    edges, surplus = _find_unmatched_edges(corners)
+    if not len(edges):
+        return
+    is_open = (surplus % 2).any()
+    faulty = edges[surplus % 2 == 1] if is_open else edges
+    place = ", ".join(f"{round(x, 3) + 0.0:g}" for x in points[faulty[0]].mean(axis=0))
+    where = f"{len(faulty):,} edges, such as at ({place}) mm"
+    if is_open:
+        raise ContractError(f"the mesh is open along {where}; a closed surface is needed, so fill its holes")
+    raise ContractError(
+        f"the mesh's triangles face opposite ways across {where}; unify its normals in a mesh editor"
+    )
+
+
+def _encloses_nothing(corners_mm: Floats) -> bool:
+    a, b, c = (corners_mm - corners_mm.mean(axis=(0, 1))).transpose(1, 0, 2)
+    # Shells that face opposite ways are solids too, so the cones over the triangles count without signs.
+    cones = np.abs(np.einsum("ti,ti->t", a, np.cross(b, c))).sum()
+    return bool(cones <= _LEAST_VOLUME * np.ptp(corners_mm, axis=(0, 1)).max() ** 3)
