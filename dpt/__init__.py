@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from dpt._reconstruction.field_of_view import grid_for
     from dpt._reconstruction.job import Progress, reconstruct
     from dpt._reconstruction.to_file import SavedReconstruction, reconstruct_to_file
-    from dpt._registration.job import register, register_sequence
+    from dpt._registration.calibration import ViewErrors
+    from dpt._registration.job import register, register_bodies, register_sequence
     from dpt._registration.result import Registration
+    from dpt._registration.starts import PickedPoints
+    from dpt._registration.tables import pose_table
     from dpt._rendering import render
     from dpt._runtime.threads import get_num_threads, set_num_threads
     from dpt._simulation.job import simulate
@@ -29,12 +32,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Calibration",
+    "PickedPoints",
     "Progress",
     "Registration",
     "RotationAxis",
     "SavedReconstruction",
     "Scatter",
     "Spectrum",
+    "ViewErrors",
     "Volume",
     "calibrate",
     "counts_to_depths",
@@ -43,9 +48,11 @@ __all__ = [
     "grid_for",
     "linear_operator",
     "load_volume",
+    "pose_table",
     "reconstruct",
     "reconstruct_to_file",
     "register",
+    "register_bodies",
     "register_sequence",
     "render",
     "set_num_threads",
@@ -56,12 +63,14 @@ __all__ = [
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
 _HOMES = {
     "Calibration": "dpt._calibration.result",
+    "PickedPoints": "dpt._registration.starts",
     "Progress": "dpt._reconstruction.job",
     "Registration": "dpt._registration.result",
     "RotationAxis": "dpt._reconstruction.axis",
     "SavedReconstruction": "dpt._reconstruction.to_file",
     "Scatter": "dpt._simulation.scatter",
     "Spectrum": "dpt._spectrum",
+    "ViewErrors": "dpt._registration.calibration",
     "Volume": "dpt.volumes",
     "calibrate": "dpt._calibration.job",
     "counts_to_depths": "dpt._counts",
@@ -70,9 +79,11 @@ _HOMES = {
     "grid_for": "dpt._reconstruction.field_of_view",
     "linear_operator": "dpt._linear_operator",
     "load_volume": "dpt.io._volumes.volume_files",
+    "pose_table": "dpt._registration.tables",
     "reconstruct": "dpt._reconstruction.job",
     "reconstruct_to_file": "dpt._reconstruction.to_file",
     "register": "dpt._registration.job",
+    "register_bodies": "dpt._registration.job",
     "register_sequence": "dpt._registration.job",
     "render": "dpt._rendering",
     "set_num_threads": "dpt._runtime.threads",

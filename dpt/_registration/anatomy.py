@@ -1,11 +1,13 @@
 """The volume as registration needs it: without empty margins, at several resolutions, and as points."""
 
 from collections.abc import Callable
+from functools import cached_property
 from itertools import product
 
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
+from scipy.ndimage import binary_closing, binary_fill_holes
 
 from dpt._arguments import Floats, ceil_div
 from dpt._registration.operators import DeviceVolume
@@ -57,7 +59,7 @@ def _halve(values: Voxels, axes: list[int]) -> Voxels:
     return values * np.float32(0.5 ** len(axes))
 
 
-def _over_slabs(shape: tuple[int, ...], task: Callable[[slice], None]) -> None:
+def over_slabs(shape: tuple[int, ...], task: Callable[[slice], None]) -> None:
     """Share out runs of planes, each of which starts at an even one."""
     step = 2 * max(1, _SLAB // (2 * shape[1] * shape[2]))
     starts = range(0, shape[0], step)
@@ -77,6 +79,7 @@ class Anatomy:
 
     Attributes:
         grid: The grid without its empty margins.
+        unit: The volume's own value of an attenuation of 1 here.
         points: (N, 3) in the object frame, spread as the attenuation is.
         hull: (N, 3) points that enclose all but the faintest parts.
     """
@@ -88,9 +91,35 @@ class Anatomy:
         self._trim(volume)
         self._levels: dict[Halvings, Voxels] = {}
         self._on_device: dict[Halvings, wp.array] = {}
+        self._sample()
 
-        extent = np.multiply(self.grid.shape[::-1], self.grid.spacing_mm)
-        halvings = self._halvings(float(np.prod(extent)) ** (1 / 3) / _POINT_GRID)
+    @property
+    def holds_tissue(self) -> bool:
+        """Whether this is a CT in HU that has not been cut down to its bone."""
+        return self._zero == -1000
+
+    @property
+    def width_mm(self) -> float:
+        """The side of a cube as large as the grid."""
+        return float(np.prod(np.multiply(self.grid.shape[::-1], self.grid.spacing_mm))) ** (1 / 3)
+
+    def contains(self, points: Floats) -> NDArray[np.bool_]:
+        """Return whether each of the points (..., 3), in the object frame, is inside the anatomy."""
+        solid, to_index = self._solid
+        index = np.rint(points @ to_index[:3, :3].T + to_index[:3, 3])[..., ::-1] + 2
+        index = np.clip(index, 0, np.array(solid.shape) - 1).astype(int)
+        return solid[index[..., 0], index[..., 1], index[..., 2]]
+
+    @cached_property
+    def _solid(self) -> tuple[NDArray[np.bool_], Floats]:
+        """The anatomy with its marrow filled in and a margin of two voxels, and the map to its indices."""
+        halvings = self._halvings(self.width_mm / _POINT_GRID / 2)
+        filled = np.pad(self._level(halvings) > 0.2 * self._typical, 2)
+        return binary_fill_holes(filled | binary_closing(filled)), np.linalg.inv(self._grid(halvings).affine)
+
+    def _sample(self) -> None:
+        """Choose the points and the hull."""
+        halvings = self._halvings(self.width_mm / _POINT_GRID)
         coarse, affine = self._level(halvings), self._grid(halvings).affine
         self._typical = float(np.average(coarse, weights=coarse))
         filled = coarse > 0.02 * self._typical
@@ -121,7 +150,7 @@ class Anatomy:
             sheet = self._attenuation(
                 self._values[(slice(None),) * (2 - axis) + (np.s_[-1:] if high else np.s_[:1],)]
             )
-            if sheet.mean() > 0.01 * self._typical:
+            if self._is_cut(sheet):
                 spacing, index = np.array(self.grid.spacing_mm), np.zeros(3)
                 spacing[axis] /= 2
                 index[axis] = self.grid.shape[2 - axis] - 0.75 if high else -0.25
@@ -129,6 +158,9 @@ class Anatomy:
                 grid = GridSpec(sheet.shape, spacing, origin, self.grid.orientation)
                 faces.append(DeviceVolume(grid, to_device(sheet, self._device), self._backend))
         return faces
+
+    def _is_cut(self, sheet: Voxels) -> bool:
+        return bool(sheet.mean() > 0.01 * self._typical)
 
     def _trim(self, volume: Volume) -> None:
         """Find the values' range, and cut off empty margins but for the voxel that interpolation reads."""
@@ -144,14 +176,14 @@ class Anatomy:
                 slab.max(axis=1),
             )
 
-        _over_slabs(values.shape, scan)
+        over_slabs(values.shape, scan)
         low, high = float(least.min()), float(row_most.max())
         if not np.isfinite([low, high]).all():
             raise ContractError("volume holds NaN or infinity; finite values are needed")
         self._zero = _background(volume, low, high)
         if high <= self._zero:
             raise ContractError("volume holds nothing but air; there is nothing to register")
-        self._range = high - self._zero
+        self.unit = high - self._zero
         most = (row_most.max(axis=1), row_most.max(axis=0), column_most.max(axis=0))
         filled = [np.flatnonzero(along > self._zero) for along in most]
         box = tuple(slice(max(indices[0] - 1, 0), indices[-1] + 2) for indices in filled)
@@ -161,7 +193,7 @@ class Anatomy:
 
     def _attenuation(self, values: NDArray) -> Voxels:
         mu = np.subtract(values, self._zero, dtype=np.result_type(values, np.float32), order="C")
-        mu *= 1 / self._range
+        mu *= 1 / self.unit
         return np.maximum(mu, 0, out=mu).astype(np.float32, copy=False)
 
     def _halvings(self, voxel_mm: float) -> Halvings:
@@ -174,22 +206,30 @@ class Anatomy:
         origin = self.grid.affine[:3] @ [*(factors - 1) / 2, 1]
         return GridSpec(shape, factors * self.grid.spacing_mm, origin, self.grid.orientation)
 
+    def _halved_widths(self, halvings: Halvings) -> Floats:
+        """Return the voxels' sides in mm, with 0 for those that are not halved."""
+        return np.where(halvings, 2.0 ** np.array(halvings) * self.grid.spacing_mm, 0)
+
+    def _is_made_from_values(self, finer: Halvings) -> bool:
+        """The first level comes straight from the caller's values, so a full-size copy is rarely made."""
+        return not any(finer)
+
     def _level(self, halvings: Halvings) -> Voxels:
         if halvings in self._levels:
             return self._levels[halvings]
         # Undoing the halving of the widest voxel sides leads through the levels that are wanted later.
-        widths = np.where(halvings, 2.0 ** np.array(halvings) * self.grid.spacing_mm, 0)
+        widths = self._halved_widths(halvings)
         axes = [axis for axis in range(3) if widths[axis] > 0.99 * widths.max()]
         finer = tuple(count - (axis in axes) for axis, count in enumerate(halvings))
-        # The first level comes straight from the caller's values, so a full-size copy is rarely made.
-        source = self._level(finer) if any(finer) else self._values
+        first_level = self._is_made_from_values(finer)
+        source = self._values if first_level else self._level(finer)
         level = np.empty(self._grid(halvings).shape, np.float32)
 
         def fill(planes: slice) -> None:
-            slab = _halve(source[planes] if any(finer) else self._attenuation(source[planes]), axes)
+            slab = _halve(self._attenuation(source[planes]) if first_level else source[planes], axes)
             first = planes.start // 2 if 2 in axes else planes.start
             level[first : first + len(slab)] = slab
 
-        _over_slabs(source.shape, fill)
+        over_slabs(source.shape, fill)
         self._levels[halvings] = level
         return level

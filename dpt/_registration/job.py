@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import reduce
+from numbers import Real
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from dpt._arguments import Floats, finite_array, finite_number
-from dpt._registration import stages
+from dpt._arguments import Floats, finite_array, finite_number, flag, one_of
+from dpt._registration import starts
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.problem import Problem
-from dpt._registration.result import Registration
-from dpt._registration.targets import Target, as_targets
-from dpt._registration.verdict import judge
+from dpt._registration.bone import find_bone
+from dpt._registration.calibration import ViewErrors, sigmas_of
+from dpt._registration.fitting import Body
+from dpt._registration.result import MATCHES, Registration
+from dpt._registration.starts import PickedPoints
+from dpt._registration.targets import BlankImageError, as_targets
+from dpt._registration.tracking import Settings, Tracker, register_together
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt.backends import Backend
 from dpt.contracts import ContractError
@@ -25,76 +31,14 @@ from dpt.geometry._views import views_of_any_shape
 from dpt.volumes import Volume
 
 Images = ArrayLike | Sequence[ArrayLike]
-
-# A frame that keeps this share of the last searched frame's similarity has not lost the anatomy.
-_STILL_ON_TRACK = 0.9
+Initial = ArrayLike | str | PickedPoints | None
 
 
-def _register_by_search(problem: Problem, degrees: float, report: Callable[[str], object]) -> Registration:
-    """Search, refine and judge. A doubt leads to one denser search, and trust to a check for mirroring."""
-    report("searching")
-    ranked = stages.search(problem, degrees)
-    report("refining")
-    refinement = stages.refine(problem, ranked)
-    result = judge(problem, refinement, searched=True)
-    if not result.trusted:
-        report("searching further")
-        poses = [refinement.middle.poses, stages.find_candidates(problem, degrees, stages.DENSE)]
-        report("refining")
-        refinement = stages.refine(problem, stages.rank(problem, np.concatenate(poses)))
-        result = judge(problem, refinement, searched=True)
-    report("checking")
-    if result.trusted and (index := stages.find_mirrored_image(problem, refinement, degrees)) is not None:
-        reason = (
-            f"image {index} matches better when mirrored left to right; it may be flipped, or the start "
-            "may face the wrong way (AP for PA)"
-        )
-        return replace(result, trusted=False, reason=reason)
-    return result
-
-
-@dataclass
-class Tracker:
-    """Registers one body in frame after frame.
-
-    Attributes:
-        pose: The last trusted pose, or the initial one.
-        min_similarity: What each view must reach for a frame to need no search. None until one is trusted.
-    """
-
-    anatomy: Anatomy
-    pose: Floats
-    search_deg: float
-    search_mm: float | None
-    report: Callable[[str], object]
-    min_similarity: Floats | None = None
-
-    def register(self, targets: Sequence[Target]) -> Registration:
-        problem = Problem(self.anatomy, targets, self.pose, self.search_mm)
-        result = self._register_locally(problem)
-        if result is None:
-            result = _register_by_search(problem, self.search_deg, self.report)
-            if result.trusted:
-                self.min_similarity = _STILL_ON_TRACK * np.array(result.similarity)
-        if result.trusted:
-            self.pose = result.pose.copy()
-        return result
-
-    def _register_locally(self, problem: Problem) -> Registration | None:
-        """Optimise from the last pose alone. Return None if a search is allowed and is needed."""
-        may_search = self.search_deg > 0 or self.search_mm != 0
-        if may_search and self.min_similarity is None:
-            return None
-        self.report("refining")
-        refinement = stages.refine(problem, stages.rank(problem, stages.follow_start(problem)))
-        tracked = self.min_similarity is not None and bool(
-            (refinement.similarity >= self.min_similarity).all()
-        )
-        result = judge(problem, refinement, searched=False, tracked=tracked)
-        return result if not may_search or (tracked and result.trusted) else None
-
-
-def _initial_pose(initial: ArrayLike | None) -> Floats:
+def _checked_start(initial: Any, views: Sequence[View]) -> Floats | starts.Start:
+    if isinstance(initial, str):
+        return one_of("initial", initial, starts.NAMES)
+    if isinstance(initial, PickedPoints):
+        return starts.Picks(initial, views)
     pose = np.eye(4)
     if initial is not None:
         given = rigid_matrices("initial", finite_array("initial", initial, (4, 4), (1, 4, 4))).reshape(4, 4)
@@ -103,36 +47,98 @@ def _initial_pose(initial: ArrayLike | None) -> Floats:
     return pose
 
 
-def register_sequence(
-    volume: Volume,
-    frames: Iterable[Images],
-    views: View | Sequence[View],
-    *,
-    initial: ArrayLike | None = None,
-    masks: Images | None = None,
-    search_deg: float = 30.0,
-    search_mm: float | None = None,
-    callback: Callable[[str], object] | None = None,
-    device: DeviceLike = None,
-    backend: Backend | str | None = None,
-) -> Iterator[Registration]:
-    """Register one frame after another, each from the last trusted pose, and yield the results.
+def _listed_starts(initial: Any) -> list[Initial]:
+    """Return one start for all bodies, or one for each. A lone pose is told by its rows of numbers."""
+    listed = [] if isinstance(initial, str) or not np.iterable(initial) else list(initial)
+    rows = all(np.iterable(row) and all(isinstance(one, Real) for one in row) for row in listed)
+    return [initial] if rows else listed
 
-    A frame is searched for only if optimising from that pose loses the match. `frames` holds the `images` of
-    `register` for each moment, and is read as results are asked for. The other arguments are as there.
-    """
-    listed, start = views_of_any_shape("views", views), _initial_pose(initial)
-    if not 0 <= finite_number("search_deg", search_deg) <= 180:
-        raise ContractError(f"search_deg is {search_deg:g}; an angle from 0 to 180 is needed")
-    if search_mm is not None and finite_number("search_mm", search_mm) < 0:
-        raise ContractError(f"search_mm is {search_mm:g}; a distance that is not negative is needed")
-    if not isinstance(frames, Iterable):
-        raise ContractError(f"frames is a {type(frames).__name__}; a sequence of frames is needed")
-    if callback is not None and not callable(callback):
-        raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
-    anatomy = Anatomy(volume, resolve_device(device, backend=backend), backend)
-    tracker = Tracker(anatomy, start, search_deg, search_mm, callback or (lambda stage: None))
-    return (tracker.register(as_targets(images, masks, listed)) for images in frames)
+
+def _checked_volumes(volumes: object) -> list[Volume]:
+    if not isinstance(volumes, Iterable) or isinstance(volumes, str | np.ndarray):
+        raise ContractError(f"volumes is a {type(volumes).__name__}; a dpt.Volume for each body is needed")
+    if not (listed := list(volumes)):
+        raise ContractError("volumes is empty; at least one dpt.Volume is needed")
+    return listed
+
+
+class _Job:
+    """Checks a job's arguments, and registers its bodies in one frame after another."""
+
+    def __init__(
+        self,
+        volumes: Sequence[Volume],
+        views: View | Sequence[View],
+        initial: Sequence[Initial],
+        masks: Images | None,
+        search: tuple[float, float | None],
+        match: str,
+        view_errors: ViewErrors | None,
+        refine_views: bool,
+        callback: Callable[[str], object] | None,
+        device: DeviceLike,
+        backend: Backend | str | None,
+    ) -> None:
+        self._views, self._masks = views_of_any_shape("views", views), masks
+        search_deg, search_mm = search
+        if not 0 <= finite_number("search_deg", search_deg) <= 180:
+            raise ContractError(f"search_deg is {search_deg:g}; an angle from 0 to 180 is needed")
+        if search_mm is not None and finite_number("search_mm", search_mm) < 0:
+            raise ContractError(f"search_mm is {search_mm:g}; a distance that is not negative is needed")
+        if callback is not None and not callable(callback):
+            raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
+        if not isinstance(view_errors, ViewErrors | None):
+            raise ContractError(f"view_errors is a {type(view_errors).__name__}; a dpt.ViewErrors is needed")
+        if flag("refine_views", refine_views) and len(self._views) < 2:
+            raise ContractError("refine_views needs two or more views; an error of one only moves the pose")
+        if refine_views and len(volumes) > 1:
+            raise ContractError(
+                "refine_views needs one body; register the largest, and use its refined_views"
+            )
+        follows_bone = one_of("match", match, MATCHES) == "bone"
+        shared = len(initial) == 1
+        given = [*initial] * len(volumes) if shared else initial
+        if len(given) != len(volumes):
+            raise ContractError(
+                f"initial has {len(given)} starts for {len(volumes)} bodies; give one, or one each"
+            )
+        if shared and len(volumes) > 1 and isinstance(given[0], PickedPoints):
+            raise ContractError(
+                "initial is one set of picked points; a list with a start for each body is needed"
+            )
+        checked = [_checked_start(one, self._views) for one in given]
+        sigmas, report = sigmas_of(view_errors or ViewErrors()), callback or (lambda stage: None)
+        settings = Settings(search_deg, search_mm, sigmas, len(volumes) == 1, refine_views, report)
+        resolved = resolve_device(device, backend=backend)
+
+        def track(volume: Volume, start: Floats | starts.Start) -> Tracker:
+            whole = Anatomy(volume, resolved, backend)
+            return Tracker(Body(whole, find_bone(whole) if follows_bone else None), start, settings)
+
+        self._trackers = list(map(track, volumes, checked))
+        self._assembly = None
+        first, searches = volumes[0], search_deg > 0 or search_mm != 0
+        one_scan = all((volume.grid, volume.units) == (first.grid, first.units) for volume in volumes)
+        if len(volumes) > 1 and one_scan and shared and searches:
+            values = reduce(np.maximum, (volume.values for volume in volumes))
+            self._assembly = track(replace(first, values=values), checked[0])
+
+    def register(self, images: Images) -> list[Registration]:
+        targets = as_targets(images, self._masks, self._views)
+        if len(self._trackers) == 1:
+            return [self._trackers[0].accept(self._trackers[0].find(targets))]
+        results = register_together(self._trackers, targets, self._assembly)
+        if any(result.trusted for result in results):
+            # From here on each body follows its own track.
+            self._assembly = None
+        return results
+
+    def register_frame(self, images: Images) -> list[Registration]:
+        try:
+            return self.register(images)
+        except BlankImageError as blank:
+            reason = f"the frame is blank: {str(blank).partition(';')[0]}"
+            return [tracker.skip(self._views, reason) for tracker in self._trackers]
 
 
 def register(
@@ -140,13 +146,16 @@ def register(
     images: Images,
     views: View | Sequence[View],
     *,
-    initial: ArrayLike | None = None,
+    initial: Initial = None,
     masks: Images | None = None,
     search_deg: float = 30.0,
     search_mm: float | None = None,
     callback: Callable[[str], object] | None = None,
     device: DeviceLike = None,
     backend: Backend | str | None = None,
+    match: str = "bone",
+    view_errors: ViewErrors | None = None,
+    refine_views: bool = False,
 ) -> Registration:
     """Find the rigid pose at which a volume casts the given X-ray images.
 
@@ -155,14 +164,20 @@ def register(
         images: Optical depth (bone bright) with any positive gain and any offset: one (rows, columns) array
             for each view, in a stack or a sequence, or one array for one view.
         views: One view or several, of any shapes.
-        initial: The 4x4 pose to start from, as `render` takes it. The default is the identity.
+        initial: The 4x4 pose to start from, as `render` takes it. The default is the identity. "anywhere"
+            needs no rotation or position. "ap", "pa" and "lateral" say roughly how the first view sees a
+            patient whose CT is in LPS. `PickedPoints` give a few points and their pixels.
         masks: Like `images`, and True for the pixels to use. Instruments and collimators rarely need one.
-        search_deg: How far `initial` may be off about each axis. 180 searches all rotations.
+        search_deg: How far a pose in `initial` may be off about each axis. 180 searches all rotations.
         search_mm: How far it may be off along each axis. The default is 50, but between a sixth of the width
-            of the anatomy in view and all of it. With both at 0 there is no search, only refinement.
+            of the anatomy in view and all of it. With both at 0 the pose is only refined.
         callback: Called with the name of each stage as it begins.
         device: The default is CUDA when present, else the CPU.
         backend: The default is the fastest on the device.
+        match: "bone" gives the pose of the bone, if the volume is a CT in HU that holds some. "all" matches
+            all that the volume holds, which follows the organs if they have moved.
+        view_errors: How well the views are calibrated. The default suits nominal distances.
+        refine_views: Fit two or more views with the pose, and return them as `.refined_views`.
 
     Returns:
         The best pose found, even when it is not to be trusted: look at `.trusted` and `.reason`.
@@ -170,16 +185,76 @@ def register(
     Raises:
         ContractError: For a constant image, an empty volume, or a view that is nowhere near the volume.
     """
-    results = register_sequence(
-        volume,
-        [images],
-        views,
-        initial=initial,
-        masks=masks,
-        search_deg=search_deg,
-        search_mm=search_mm,
-        callback=callback,
-        device=device,
-        backend=backend,
+    options = (match, view_errors, refine_views, callback, device, backend)
+    return _Job([volume], views, [initial], masks, (search_deg, search_mm), *options).register(images)[0]
+
+
+def register_bodies(
+    volumes: Sequence[Volume],
+    images: Images,
+    views: View | Sequence[View],
+    *,
+    initial: Initial | Sequence[Initial] = None,
+    masks: Images | None = None,
+    search_deg: float = 30.0,
+    search_mm: float | None = None,
+    callback: Callable[[str], object] | None = None,
+    device: DeviceLike = None,
+    backend: Backend | str | None = None,
+    match: str = "bone",
+    view_errors: ViewErrors | None = None,
+) -> list[Registration]:
+    """Find the poses of several rigid bodies in the same images, and return a result for each.
+
+    The bodies explain each other's edges, and cannot take the same place. `volumes` holds one for each, in
+    the same units. `initial` is one start for all, or a list with one for each. The rest is as in `register`.
+    """
+    options = (match, view_errors, False, callback, device, backend)
+    job = _Job(
+        _checked_volumes(volumes), views, _listed_starts(initial), masks, (search_deg, search_mm), *options
     )
-    return next(results)
+    return job.register(images)
+
+
+@overload
+def register_sequence(
+    volume: Volume, frames: Iterable[Images], views: View | Sequence[View], **options: Any
+) -> Iterator[Registration]: ...
+
+
+@overload
+def register_sequence(
+    volume: Sequence[Volume], frames: Iterable[Images], views: View | Sequence[View], **options: Any
+) -> Iterator[list[Registration]]: ...
+
+
+def register_sequence(  # type: ignore[misc]
+    volume: Volume | Sequence[Volume],
+    frames: Iterable[Images],
+    views: View | Sequence[View],
+    *,
+    initial: Initial | Sequence[Initial] = None,
+    masks: Images | None = None,
+    search_deg: float = 30.0,
+    search_mm: float | None = None,
+    callback: Callable[[str], object] | None = None,
+    device: DeviceLike = None,
+    backend: Backend | str | None = None,
+    match: str = "bone",
+    view_errors: ViewErrors | None = None,
+    refine_views: bool = False,
+) -> Iterator[Registration] | Iterator[list[Registration]]:
+    """Register one frame after another, each from the last trusted pose, and yield the results.
+
+    A frame is searched for only if optimising from that pose loses the match. `frames` holds the `images` of
+    `register` for each moment, and is read as results are asked for. A blank frame gives an untrusted result.
+    With a list of volumes, each frame gives a list, as in `register_bodies`. The rest is as in `register`.
+    """
+    if not isinstance(frames, Iterable):
+        raise ContractError(f"frames is a {type(frames).__name__}; a sequence of frames is needed")
+    options = ((search_deg, search_mm), match, view_errors, refine_views, callback, device, backend)
+    if isinstance(volume, list | tuple):
+        job = _Job(_checked_volumes(volume), views, _listed_starts(initial), masks, *options)
+        return (job.register_frame(images) for images in frames)
+    job = _Job([volume], views, [initial], masks, *options)  # type: ignore[list-item]
+    return (job.register_frame(images)[0] for images in frames)

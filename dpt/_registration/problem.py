@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.operators import DeviceVolume
-from dpt._registration.targets import Target, pitch_at
+from dpt._registration.operators import DeviceVolume, Projection
+from dpt._registration.targets import Target, crop_view, pitch_at
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._placement import why_all_rays_miss
@@ -21,7 +21,9 @@ from dpt.geometry._placement import why_all_rays_miss
 # The anatomy in view is about this many pixels across at the coarsest level. Each later level doubles it.
 _COARSEST = 32
 _LEVELS = 4
-_USUAL_SEARCH_MM = 50.0
+USUAL_SEARCH_MM = 50.0
+# Bodies that touch share a few coarse voxels. With more of one inside the other, they are in the same place.
+MAX_OVERLAP = 0.25
 
 
 def transform_points(poses: Floats, points: Floats) -> Floats:
@@ -32,18 +34,23 @@ def transform_points(poses: Floats, points: Floats) -> Floats:
 def move_origin(pose: Floats, origin: Floats) -> Floats:
     """Return the same placement as a pose of the frame that has its origin at the object point `origin`."""
     moved = pose.copy()
-    moved[:3, 3] += pose[:3, :3] @ origin
+    moved[..., :3, 3] += pose[..., :3, :3] @ origin
     return moved
+
+
+def point_moves(points: Floats) -> Floats:
+    """Return (N, 3, 6): how a step moves each point."""
+    turns = np.cross(np.eye(3)[None], points[:, None]).swapaxes(1, 2)
+    return np.concatenate([np.broadcast_to(np.eye(3), turns.shape), turns], axis=2)
 
 
 def step_metric(points: Floats, weights: Floats | None = None) -> Floats:
     """Return M for which `step @ M @ step` is the mean square distance that a step moves the points."""
-    turns = np.cross(np.eye(3)[None], points[:, None]).swapaxes(1, 2)
-    moves = np.concatenate([np.broadcast_to(np.eye(3), turns.shape), turns], axis=2)
+    moves = point_moves(points)
     return np.average(moves.swapaxes(1, 2) @ moves, axis=0, weights=weights)
 
 
-def _is_in_view(view: View, points: Floats, margin: Floats | float = 0.0) -> NDArray[np.bool_]:
+def is_in_view(view: View, points: Floats, margin: Floats | float = 0.0) -> NDArray[np.bool_]:
     pixels = view.project(points)
     return ((pixels >= -0.5 - margin) & (pixels <= np.array(view.shape) - 0.5 + margin)).all(axis=-1)
 
@@ -54,6 +61,28 @@ def _shadow_pixels(target: Target, points: Floats) -> float:
     pixels = pixels[np.isfinite(pixels).all(axis=1)]
     area = 4 * np.pi * np.sqrt(abs(np.linalg.det(np.cov(pixels.T)))) if len(pixels) > 2 else np.inf
     return max(min(float(area), float(target.weights.sum())), 1.0)
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Something else in the images, at a pose in its own frame.
+
+    Attributes:
+        sign: -1 takes its shadow out of the others', which makes soft tissue of a CT and its bone.
+        solid: Whether it keeps the anatomy out of its place.
+    """
+
+    anatomy: Anatomy
+    pose: Floats
+    sign: float = 1.0
+    solid: bool = True
+
+    def overlap(self, anatomy: Anatomy, poses: Floats) -> Floats:
+        """Return, for each pose of another body, the larger share of either that is inside the other."""
+        relative = np.linalg.inv(self.pose) @ poses
+        inside = self.anatomy.contains(transform_points(relative, anatomy.points[::10]))
+        around = anatomy.contains(transform_points(np.linalg.inv(relative), self.anatomy.points[::10]))
+        return np.maximum(inside.mean(axis=-1), around.mean(axis=-1))
 
 
 @dataclass(frozen=True)
@@ -69,6 +98,7 @@ class Problem:
     """The anatomy, the targets, and where to start.
 
     Attributes:
+        others: What else is in the images. The levels' targets are without its edges.
         initial: The initial pose, in the volume's own frame.
         centre: The origin of centred poses, in the volume's own frame.
         start: The initial pose, centred.
@@ -81,17 +111,22 @@ class Problem:
     """
 
     def __init__(
-        self, anatomy: Anatomy, targets: Sequence[Target], initial: Floats, search_mm: float | None
+        self,
+        anatomy: Anatomy,
+        targets: Sequence[Target],
+        initial: Floats,
+        search_mm: float | None,
+        others: Sequence[Placed] = (),
     ) -> None:
-        self.anatomy, self.targets, self.initial = anatomy, targets, initial
+        self.anatomy, self.targets, self.initial, self.others = anatomy, targets, initial, others
         self._levels: dict[float, Level] = {}
         world = transform_points(initial, anatomy.points)
         view_counts = np.zeros(len(world))
         for index, target in enumerate(targets):
-            seen = _is_in_view(target.view, world)
+            seen = is_in_view(target.view, world)
             if not seen.any():
-                reach = max(_USUAL_SEARCH_MM, search_mm or 0)
-                seen = _is_in_view(target.view, world, reach / pitch_at(target.view, world.mean(axis=0)))
+                reach = max(USUAL_SEARCH_MM, search_mm or 0)
+                seen = is_in_view(target.view, world, reach / pitch_at(target.view, world.mean(axis=0)))
             if not seen.any():
                 reason = why_all_rays_miss(anatomy.grid, target.view, initial) or "its rays cross only air"
                 raise ContractError(f"view {index} misses the volume at the initial pose: {reason}")
@@ -115,8 +150,24 @@ class Problem:
         self.pixels_mm = [
             max(self.size_mm / _COARSEST / 2**index, self.finest_mm) for index in range(_LEVELS)
         ]
-        usual = float(np.clip(_USUAL_SEARCH_MM, self.size_mm / 6, self.size_mm))
-        self.search_mm = usual if search_mm is None else search_mm
+        self.usual_search_mm = float(np.clip(USUAL_SEARCH_MM, self.size_mm / 6, self.size_mm))
+        self.search_mm = self.usual_search_mm if search_mm is None else search_mm
+
+    def centred(self, poses: Floats) -> Floats:
+        """Return poses of the volume's own frame as centred ones."""
+        return move_origin(poses, self.centre)
+
+    def uncentred(self, poses: Floats) -> Floats:
+        """Return centred poses in the volume's own frame."""
+        return move_origin(poses, -self.centre)
+
+    def keep_vacant(self, poses: Floats) -> Floats:
+        """Return the poses that are not in another body's place, or all if all are."""
+        vacant = np.ones(len(poses), bool)
+        for other in self.others:
+            if other.solid:
+                vacant &= other.overlap(self.anatomy, self.uncentred(poses)) <= MAX_OVERLAP
+        return poses[vacant] if vacant.any() else poses
 
     def level(self, pixel_mm: float) -> Level:
         if pixel_mm not in self._levels:
@@ -127,15 +178,41 @@ class Problem:
                 / 4
             )
             pairs = zip(self.targets, self._pitches, strict=True)
-            self._levels[pixel_mm] = Level(
-                pixel_mm, volume, [target.downsample(pitch, pixel_mm, blur) for target, pitch in pairs]
-            )
+            targets = [target.downsample(pitch, pixel_mm, blur) for target, pitch in pairs]
+            if self.others:
+                targets = [self._explain_others(target, volume, pixel_mm) for target in targets]
+            self._levels[pixel_mm] = Level(pixel_mm, volume, targets)
         return self._levels[pixel_mm]
+
+    def _explain_others(self, target: Target, volume: DeviceVolume, pixel_mm: float) -> Target:
+        hulls = np.vstack([transform_points(other.pose, other.anatomy.hull) for other in self.others])
+        pixels, shape = target.view.project(hulls), np.array(target.view.shape)
+        first = np.clip(np.nan_to_num(pixels.min(axis=0), nan=0) - 4, 0, shape).astype(int)
+        last = np.clip(np.nan_to_num(pixels.max(axis=0), nan=1e6) + 5, 0, shape).astype(int)
+        if (last - first).min() < 4:
+            return target
+        window = [crop_view(target.view, first, last - first)]
+        shadows = [
+            np.float32(other.sign * other.anatomy.unit / self.anatomy.unit)
+            * Projection(other.anatomy.volume_at(pixel_mm, np.zeros(3)), window).render(other.pose[None])[0]
+            for other in self.others
+        ]
+        own = Projection(volume, window).render(self.start[None])[0]
+        return target.explain_away(first, np.sum(shadows, axis=0), own)
 
     def distance_mm(self, first: Floats, second: Floats) -> Floats:
         """Return the RMS distance in mm between the anatomy at two poses, or at stacks that broadcast."""
         difference = first - second
         return np.sqrt(np.abs(((difference @ self._moments) * difference).sum(axis=(-2, -1))))
+
+    def apart_in_images_mm(self, first: Floats, second: Floats) -> float:
+        """Return the mean distance across the rays between two poses, in the view with most."""
+        here, there = transform_points(np.array([first, second]), self.points[::10])
+        shifts = (
+            np.nan_to_num(target.view.project(here) - target.view.project(there)) * pitch
+            for target, pitch in zip(self.targets, self._pitches, strict=True)
+        )
+        return max(float(np.linalg.norm(shift, axis=1).mean()) for shift in shifts)
 
     def pick_distinct(self, poses: Floats, gap_mm: float, count: int) -> list[int]:
         """Return the indices of the first `count` poses that are more than `gap_mm` from all kept before."""

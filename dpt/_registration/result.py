@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import reprlib
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 
-from dpt._arguments import Floats, finite_array, finite_number, flag
+from dpt._arguments import Floats, finite_array, finite_number, flag, one_of
 from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
+from dpt.geometry import View
 from dpt.geometry._se3 import rigid_matrices
-from dpt.io._common.own_json import parse_record, record_text
+from dpt.io._common.own_json import parse_record, record_text, view_records, views_from_records
 from dpt.io._common.reading import PathLike, read_text, reading, suffix
+
+MATCHES = ("bone", "all")
+# Earlier files lack these, and earlier releases ignore them, so the file's version is still 1.
+_LATER_LENGTHS = ("across_mm", "depth_mm")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -20,11 +26,15 @@ class Registration:
     Attributes:
         pose: The 4x4 matrix from the volume's own frame to the world, in mm, as `render` takes it.
         covariance: (6, 6), of (tx, ty, tz, rx, ry, rz) in `pose @ se3_exp(delta)`, in mm and radians. It
-            holds near this pose only, and takes the views' calibration to be exact.
+            holds near this pose only, and includes the errors of the model and of the views' calibration.
         trusted: False if the match is poor, ambiguous, unsettled or too loose.
         reason: Why it is trusted or not, in a sentence.
         similarity: For each view, the mean correlation of rendered and measured edges, up to 1.
         uncertainty_mm: The RMS error that the covariance predicts over the anatomy.
+        across_mm: Its part across the beam: one sigma. NaN if read from a file that lacks it.
+        depth_mm: Its part along the beam, or along the least certain direction when there are several views.
+        matched: "bone" if the pose is that of the bone in a CT that also holds soft tissue, else "all".
+        refined_views: The views that go with the pose, if they are not those that were given.
     """
 
     pose: Floats
@@ -33,6 +43,10 @@ class Registration:
     reason: str
     similarity: tuple[float, ...]
     uncertainty_mm: float
+    across_mm: float = math.nan
+    depth_mm: float = math.nan
+    matched: str = "all"
+    refined_views: tuple[View, ...] | None = field(default=None, repr=False)
 
     def save(self, path: PathLike) -> None:
         """Write every field to a .json file, from which `dpt.io.load_pose` also reads the pose."""
@@ -41,6 +55,7 @@ class Registration:
                 f"cannot write a registration to {path}; a name ending in .json is needed "
                 "(dpt.io.save_pose writes the pose alone as .tfm)"
             )
+        lengths = {name: getattr(self, name) for name in _LATER_LENGTHS}
         text = record_text(
             "pose",
             matrix=finite_array("pose", self.pose, (4, 4)).tolist(),
@@ -48,7 +63,10 @@ class Registration:
             reason=self.reason,
             similarity=tuple(finite_array("similarity", self.similarity).tolist()),
             uncertainty_mm=finite_number("uncertainty_mm", self.uncertainty_mm),
+            **{name: finite_number(name, value) for name, value in lengths.items() if not math.isnan(value)},
+            matched=one_of("matched", self.matched, MATCHES),
             covariance=finite_array("covariance", self.covariance, (6, 6)).tolist(),
+            **({"refined_views": view_records(self.refined_views)} if self.refined_views else {}),
         )
         with whole_file(path) as draft:
             draft.write_text(text, encoding="ascii", newline="\n")
@@ -59,7 +77,8 @@ class Registration:
         text = read_text(path)
         with reading(path, "a registration"):
             record = parse_record(text, "pose")
-            keys = ["matrix" if entry.name == "pose" else entry.name for entry in fields(cls)]
+            needed = (entry.name for entry in fields(cls) if entry.default is MISSING)
+            keys = ["matrix" if name == "pose" else name for name in needed]
             if missing := [key for key in keys if key not in record]:
                 raise ContractError(
                     f"it lacks {', '.join(missing)}, so it is not a whole registration; "
@@ -70,6 +89,11 @@ class Registration:
                 raise ContractError('its "similarity" is not a list; one number per view is needed')
             if not isinstance(record["reason"], str):
                 raise ContractError(f'its "reason" is {reprlib.repr(record["reason"])}; text is needed')
+            across_mm, depth_mm = (
+                finite_number(f'its "{name}"', record[name]) if name in record else math.nan
+                for name in _LATER_LENGTHS
+            )
+            views = record.get("refined_views")
             return cls(
                 pose=rigid_matrices('its "matrix"', finite_array('its "matrix"', record["matrix"], (4, 4))),
                 covariance=finite_array('its "covariance"', record["covariance"], (6, 6)),
@@ -77,4 +101,8 @@ class Registration:
                 reason=record["reason"],
                 similarity=tuple(similarity.tolist()),
                 uncertainty_mm=finite_number('its "uncertainty_mm"', record["uncertainty_mm"]),
+                across_mm=across_mm,
+                depth_mm=depth_mm,
+                matched=one_of('its "matched"', record.get("matched", "all"), MATCHES),
+                refined_views=None if views is None else views_from_records(views),
             )

@@ -21,7 +21,7 @@ Scores = NDArray[np.float32]
 
 # The search reaches this much further than the range stated for each axis. Errors on three axes add up, and
 # turning about another point than the anatomy's centre moves it too.
-_RANGE_FACTOR = 1.65
+RANGE_FACTOR = 1.65
 # An edge has half its unit length squared when its square is this share of the typical one.
 _FLOOR = 0.3
 # The best shifts of a rotation in one view, that are followed along their rays through the other views.
@@ -52,9 +52,9 @@ class SearchSettings:
 
 def rotation_lattice(metric: Floats, degrees: float, step_deg: float) -> Floats:
     """Return (K, 3, 3): a body-centred lattice of rotation vectors, denser about the axes that move most."""
-    radius = min(np.radians(degrees) * _RANGE_FACTOR, np.pi)
+    radius = min(np.radians(degrees) * RANGE_FACTOR, np.pi)
     # The step follows the range a little, so that the count stays within reason.
-    step = np.radians(step_deg) * max(radius / np.radians(30 * _RANGE_FACTOR), 0.1) ** (1 / 3)
+    step = np.radians(step_deg) * max(radius / np.radians(30 * RANGE_FACTOR), 0.1) ** (1 / 3)
     squared_levers, axes = np.linalg.eigh(metric[3:, 3:])
     levers = squared_levers**0.25
     steps = step * np.clip(np.prod(levers) ** (1 / 3) / levers, 0.5, 2)
@@ -64,13 +64,41 @@ def rotation_lattice(metric: Floats, degrees: float, step_deg: float) -> Floats:
     return Rotation.from_rotvec(vectors[np.linalg.norm(vectors, axis=1) <= radius] @ axes.T).as_matrix()
 
 
+def all_rotations(metric: Floats, step_deg: float) -> Floats:
+    """Return (K, 3, 3): even directions for the anatomy's long axis, each with even turns about that axis.
+
+    A lattice of rotation vectors would crowd its points near half a turn, and lose track of that axis.
+    """
+    squared_levers, axes = np.linalg.eigh(metric[3:, 3:])
+    slender = float(np.clip((squared_levers[1:].mean() / squared_levers[0]) ** 0.25, 1, 2.5))
+    tilt, roll = np.radians(step_deg) * slender ** np.array([-1 / 3, 2 / 3])
+    count, rolls = int(np.ceil(4 * np.pi / tilt**2)), int(np.ceil(2 * np.pi / roll))
+    index, golden = np.repeat(np.arange(count), rolls), (np.sqrt(5) - 1) / 2
+    around = 2 * np.pi * golden * index
+    # The turns of neighbouring directions fall between each other.
+    turns = 2 * np.pi * (np.tile(np.arange(rolls), count) + index * np.sqrt(2)) / rolls
+    angles = np.c_[around, np.arccos(1 - (2 * index + 1) / count), turns - around]
+    return Rotation.from_euler("XYX", angles).as_matrix() @ (axes * np.sign(np.linalg.det(axes))).T
+
+
+def poses_around(problem: Problem, start: Floats, degrees: float, step_deg: float) -> Floats:
+    """Return a centred pose turned by each rotation of the lattice."""
+    turns = rotation_lattice(problem.metric, degrees, step_deg)
+    poses = np.tile(start, (len(turns), 1, 1))
+    poses[:, :3, :3] = start[:3, :3] @ turns
+    return poses
+
+
 class _ShiftedView:
     """Scores poses at every shift in one view. The middle of a map is no shift."""
 
-    def __init__(self, problem: Problem, level: Level, target: Target, poses: Floats, detail: float) -> None:
+    def __init__(
+        self, problem: Problem, level: Level, target: Target, poses: Floats, range_mm: float, detail: float
+    ) -> None:
         self.view, self._volume, shape = target.view, level.volume, np.array(target.view.shape)
-        self.centre = target.view.project(problem.start[:3, 3])
-        wanted = _RANGE_FACTOR * problem.search_mm / pitch_at(target.view, problem.start[:3, 3])
+        middle = poses[len(poses) // 2]
+        self.centre = target.view.project(middle[:3, 3])
+        wanted = RANGE_FACTOR * range_mm / pitch_at(target.view, problem.start[:3, 3])
         # Beyond this the anatomy's centre would be far outside the image.
         useful = shape + np.abs(np.nan_to_num(self.centre) - shape / 2)
         self.reach = np.ceil(np.minimum(wanted, useful)).astype(int)
@@ -86,16 +114,15 @@ class _ShiftedView:
             self._edges -= gaussian_filter(self._edges, (0, detail, detail))
         squares = np.square(self._edges).sum(axis=0) + _FLOOR * typical_edge(image, weights)
         self._edges *= edge_weights(weights) / np.sqrt(squares)
-        self._floor = _FLOOR * typical_edge(
-            Projection(level.volume, [self._window]).render(problem.start[None])[0]
-        )
+        self._floor = _FLOOR * typical_edge(Projection(level.volume, [self._window]).render(middle[None])[0])
 
     def score(self, poses: Floats) -> Scores:
         return ShiftScores(self._volume, [self._window] * len(poses))(poses, self._edges, self._floor)
 
-    def look_up(self, maps: Scores, points: Floats) -> Scores:
+    def look_up(self, maps: Scores, centres: Floats, points: Floats) -> Scores:
         """Return the score of moving each pose's centre to its world points, (K, peaks, depths, 3)."""
-        at = np.rint(np.nan_to_num(self.view.project(points) - self.centre, nan=1e6)) + self.reach
+        shifts = self.view.project(points) - self.view.project(centres)[:, None, None]
+        at = np.rint(np.nan_to_num(shifts, nan=1e6)) + self.reach
         inside = np.clip(at, 0, 2 * self.reach).astype(int)
         scores = maps[np.arange(len(maps))[:, None, None], inside[..., 0], inside[..., 1]]
         return np.where((at[..., 0] == inside[..., 0]) & (at[..., 1] == inside[..., 1]), scores, 0)
@@ -123,30 +150,31 @@ def _along_rays(view: View, pixels: Floats, centre: Floats, depths: Floats) -> F
     return nearest[..., None, :] + depths[:, None] * rays[..., None, :]
 
 
-def search_lattice(problem: Problem, level: Level, degrees: float, settings: SearchSettings) -> Floats:
-    """Return distinct poses that match the images well, best first."""
-    turns, centre = rotation_lattice(problem.metric, degrees, settings.step_deg), problem.start[:3, 3]
-    poses = np.tile(problem.start, (len(turns), 1, 1))
-    poses[:, :3, :3] = problem.start[:3, :3] @ turns
-    views = [_ShiftedView(problem, level, target, poses, settings.detail) for target in level.targets]
+def search_shifts(
+    problem: Problem, level: Level, poses: Floats, range_mm: float, settings: SearchSettings
+) -> Floats:
+    """Shift each pose by up to `range_mm` on each axis. Return distinct ones that match well, best first."""
+    views = [_ShiftedView(problem, level, each, poses, range_mm, settings.detail) for each in level.targets]
     # Steps of 0, 1, -1, 2... pixels, so that the nearest wins a tie. One view cannot tell depths apart here.
     count = 2 * max(int(view.reach.max()) for view in views) + 1 if len(views) > 1 else 1
     depths = (np.arange(count) + 1) // 2 * (-1.0) ** np.arange(count) * level.pixel_mm
 
-    candidates, totals = [problem.start[None]], [np.array([np.inf])]
+    candidates, totals = [poses[:1]], [np.array([-np.inf])]
     at_once = max(1, _SCORES_AT_ONCE // sum(view.values_per_pose for view in views))
     for first in range(0, len(poses), at_once):
         batch = poses[first : first + at_once]
-        maps = [view.score(batch) for view in views]
+        maps, centres = [view.score(batch) for view in views], batch[:, :3, 3]
         for leader, own in list(zip(views, maps, strict=True))[:_LEADING_VIEWS]:
-            if np.isnan(leader.centre).any():
+            if np.isnan(pixels := leader.view.project(centres)).any():
                 continue
             places, heights = _find_peaks(own)
-            points = _along_rays(leader.view, leader.centre + places - leader.reach, centre, depths)
+            points = _along_rays(
+                leader.view, pixels[:, None] + places - leader.reach, centres[:, None], depths
+            )
             total = np.repeat(heights[..., None], count, axis=2)
             for view, others in zip(views, maps, strict=True):
                 if view is not leader:
-                    total += view.look_up(others, points)
+                    total += view.look_up(others, centres, points)
             moved = np.repeat(batch, _PEAKS, axis=0)
             moved[:, :3, 3] = points.reshape(-1, count, 3)[
                 np.arange(len(moved)), total.argmax(axis=2).ravel()
@@ -156,4 +184,5 @@ def search_lattice(problem: Problem, level: Level, degrees: float, settings: Sea
     best = np.concatenate(candidates)[
         np.argsort(-np.concatenate(totals), kind="stable")[: 20 * settings.starts]
     ]
+    best = problem.keep_vacant(best)
     return best[problem.pick_distinct(best, _GAP * level.pixel_mm, settings.starts)]

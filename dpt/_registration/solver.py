@@ -56,7 +56,7 @@ def apply_steps(poses: Floats, steps: Floats) -> Floats:
     return poses @ moves
 
 
-def _update_curvature(curvature: Floats, steps: Floats, drops: Floats) -> Floats:
+def update_curvature(curvature: Floats, steps: Floats, drops: Floats) -> Floats:
     """Match the curvature to how the gradient dropped over the last step, by Powell's damped BFGS update.
 
     Gauss-Newton takes all rendered detail to be in the measured image too, so its own steps fall short.
@@ -84,7 +84,7 @@ def optimise(
     steps, drops = np.zeros((2, len(poses), 6))
     for iteration in range(iterations + 1):
         sums = fits.sums
-        curvature = _update_curvature(sums[:, CURVATURE].reshape(-1, 6, 6), steps, drops)
+        curvature = update_curvature(sums[:, CURVATURE].reshape(-1, 6, 6), steps, drops)
         # Damping by the metric treats a turn and a shift alike if they move the anatomy as far.
         stiffness = np.abs(np.einsum("ij,kji->k", np.linalg.inv(problem.metric), curvature)) / 6 + 1e-20
         damped = curvature + (damping * stiffness)[:, None, None] * problem.metric

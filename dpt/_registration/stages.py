@@ -5,29 +5,34 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dpt._arguments import Floats
-from dpt._registration.covariance import covariance, uncertainty_mm
+from dpt._registration.covariance import scatter_mm
 from dpt._registration.objective import Similarity
-from dpt._registration.problem import Problem
-from dpt._registration.search import SearchSettings, search_lattice
+from dpt._registration.problem import USUAL_SEARCH_MM, Problem
+from dpt._registration.search import RANGE_FACTOR, SearchSettings, poses_around, search_shifts
 from dpt._registration.solver import Fits, optimise
 from dpt.kernels.patch_constants import SCORE
 
 # Small patches that count alike reach furthest. Large ones that reward a close match are the most exact.
-_WIDE = Similarity(cell=2, sharpness=0.3)
-_MIDDLE = Similarity(cell=2, sharpness=0.5)
-_EXACT = Similarity(cell=4, sharpness=0.7, discounts_cuts=True)
+WIDE = Similarity(cell=2, sharpness=0.3)
+MIDDLE = Similarity(cell=2, sharpness=0.5)
+EXACT = Similarity(cell=4, sharpness=0.7, discounts_cuts=True)
 
 SPARSE = SearchSettings(step_deg=22, starts=12)
 STANDARD = SearchSettings(step_deg=15.5, starts=32)
 # For anatomy that is faint among clutter.
 DENSE = SearchSettings(step_deg=12, starts=96, pixel=0.7, detail=2.0)
+# For a pose that is nearly right, or a vertebra or a rib away from the right one.
+NEARBY = SearchSettings(step_deg=15.5, starts=12, pixel=0.7, detail=2.0)
+_NEARBY_DEG = 8.0
 
 # Wrong poses stay below this similarity, unless the anatomy is nearly symmetric.
 CONVINCING = 0.8
 # An error under this share of the anatomy's width is less than a view's calibration leaves.
 _CLOSE_ENOUGH = 1 / 3000
+# Below this similarity, still smaller pixels would show only more noise.
+_NOISY = 0.3
 # A rival with less of the best score than this has no chance at a finer level.
-_MIN_RIVAL_SHARE = 0.5
+_MIN_RIVAL_SHARE = 0.45
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Refinement:
     Attributes:
         rival: Its score as a share of the best, or 0 if every start ended at the best.
         rival_mm: How far it is from the best.
+        rival_is_outside: Whether it lies beyond the caller's range, and so could not be the answer.
     """
 
     middle: Fits
@@ -44,6 +50,7 @@ class Refinement:
     finest: Fits
     rival: float
     rival_mm: float
+    rival_is_outside: bool = False
 
     @property
     def similarity(self) -> Floats:
@@ -51,27 +58,64 @@ class Refinement:
         return (self.middle.similarity + self.fine.similarity) / 2
 
 
-def find_candidates(problem: Problem, degrees: float, settings: SearchSettings) -> Floats:
-    """Search, optimise at the coarsest level, and return the best few distinct poses."""
-    level = problem.level(max(problem.pixels_mm[0] * settings.pixel, problem.finest_mm))
-    poses = search_lattice(problem, level, degrees, settings)
+def shortlist(
+    problem: Problem, pixel_mm: float, poses: Floats, range_mm: float, settings: SearchSettings
+) -> Floats:
+    """Shift the poses, optimise the most promising at one coarse level, and return the best distinct few."""
+    level = problem.level(pixel_mm)
+    poses = search_shifts(problem, level, poses, range_mm, settings)
     for iterations, share in ((4, 3), (5, 6)):
-        poses = optimise(problem, level, poses, _WIDE, iterations, 0.05).poses
+        poses = problem.keep_vacant(optimise(problem, level, poses, WIDE, iterations, 0.05).poses)
         poses = poses[problem.pick_distinct(poses, level.pixel_mm, max(settings.starts // share, 3))]
     return poses
+
+
+def find_candidates(
+    problem: Problem,
+    degrees: float,
+    settings: SearchSettings,
+    start: Floats | None = None,
+    range_mm: float | None = None,
+) -> Floats:
+    """Search around a centred pose, by default the problem's start and within its range."""
+    poses = poses_around(problem, problem.start if start is None else start, degrees, settings.step_deg)
+    pixel_mm = max(problem.pixels_mm[0] * settings.pixel, problem.finest_mm)
+    return shortlist(problem, pixel_mm, poses, problem.search_mm if range_mm is None else range_mm, settings)
+
+
+def find_look_alikes(problem: Problem, pose: Floats) -> Floats:
+    """Search near a centred pose, however narrow the caller's range is. A spine repeats itself."""
+    range_mm = min(USUAL_SEARCH_MM, 1.2 * problem.size_mm) / RANGE_FACTOR
+    return find_candidates(problem, _NEARBY_DEG, NEARBY, pose, max(range_mm, problem.size_mm / 12))
 
 
 def follow_start(problem: Problem) -> Floats:
     """Return the start as optimised at the coarsest level, and the start itself in case that misleads."""
     level = problem.level(problem.pixels_mm[0])
-    optimised = optimise(problem, level, problem.start[None], _WIDE, 12, 0.05).poses
+    optimised = optimise(problem, level, problem.start[None], WIDE, 12, 0.05).poses
     poses = np.concatenate([optimised, problem.start[None]])
     return poses[problem.pick_distinct(poses, level.pixel_mm, 2)]
 
 
-def rank(problem: Problem, poses: Floats) -> Fits:
+def rank(problem: Problem, *groups: Floats) -> Fits:
     """Optimise poses at the middle level, where their scores can be compared."""
-    return optimise(problem, problem.level(problem.pixels_mm[1]), poses, _MIDDLE, 6, 0.03)
+    level, poses = problem.level(problem.pixels_mm[1]), problem.keep_vacant(np.concatenate(groups))
+    poses = poses[problem.pick_distinct(poses, level.pixel_mm / 2, len(poses))]
+    return optimise(problem, level, poses, MIDDLE, 6, 0.03)
+
+
+def leaders(problem: Problem, fits: Fits) -> Floats:
+    """Return the best pose and its two closest rivals."""
+    return fits.poses[[0, *_rivals(problem, fits)]]
+
+
+def rival_share(problem: Problem, fits: Fits) -> float:
+    """Return the score of the best other answer as a share of the best, or 0 if there is none."""
+    return max((_score_share(fits, index) for index in _rivals(problem, fits)), default=0.0)
+
+
+def is_convincing(problem: Problem, fits: Fits) -> bool:
+    return bool(fits.similarity.min() > CONVINCING and rival_share(problem, fits) < 0.7)
 
 
 def _score_share(fits: Fits, index: int) -> float:
@@ -81,48 +125,55 @@ def _score_share(fits: Fits, index: int) -> float:
 
 def _rivals(problem: Problem, fits: Fits) -> list[int]:
     """Return the indices of the next two fits that are other answers than the best."""
-    return problem.pick_distinct(fits.poses, _gap_mm(problem), 3)[1:]
+    return problem.pick_distinct(fits.poses, gap_mm(problem), 3)[1:]
 
 
-def _gap_mm(problem: Problem) -> float:
+def gap_mm(problem: Problem) -> float:
     """Closer poses count as the same answer, whose spread the covariance describes."""
     return min(8.0, problem.size_mm / 6)
 
 
 def search(problem: Problem, degrees: float) -> Fits:
-    """Return the ranked poses of a sparse search and, unless its best is convincing, of a denser one."""
-    fits = rank(problem, find_candidates(problem, degrees, SPARSE))
-    if fits.similarity.min() > CONVINCING and all(
-        _score_share(fits, index) < 0.7 for index in _rivals(problem, fits)
-    ):
+    """Return the ranked poses of a sparse search and, unless its best stands out, of a denser one."""
+    fits = rank(problem, problem.start[None], find_candidates(problem, degrees, SPARSE))
+    if is_convincing(problem, fits) or (fits.similarity.min() > 0.45 and rival_share(problem, fits) < 0.55):
         return fits
-    return rank(problem, np.concatenate([fits.poses[:1], find_candidates(problem, degrees, STANDARD)]))
+    return rank(problem, fits.poses[:1], find_candidates(problem, degrees, STANDARD))
 
 
 def refine(problem: Problem, middle: Fits) -> Refinement:
     """Take the best pose to the finest level, and its closest rival to the fine level if it has a chance."""
     indices = _rivals(problem, middle)
     close = [index for index in indices[:1] if _score_share(middle, index) > _MIN_RIVAL_SHARE]
-    fine = optimise(problem, problem.level(problem.pixels_mm[2]), middle.poses[[0, *close]], _EXACT, 6, 0.02)
+    fine = optimise(problem, problem.level(problem.pixels_mm[2]), middle.poses[[0, *close]], EXACT, 6, 0.02)
     finest = fine
-    if uncertainty_mm(problem, covariance(problem, fine)) > _CLOSE_ENOUGH * problem.size_mm:
-        finest = optimise(problem, problem.level(problem.pixels_mm[3]), fine.poses[:1], _EXACT, 10, 0.01)
+    if scatter_mm(problem, fine) > _CLOSE_ENOUGH * problem.size_mm and fine.similarity.max() > _NOISY:
+        finest = optimise(problem, problem.level(problem.pixels_mm[3]), fine.poses[:1], EXACT, 10, 0.01)
 
     rivals = [
         (_score_share(middle, index), float(problem.distance_mm(*middle.poses[[0, index]])))
         for index in indices
     ]
-    if close and (apart_mm := float(problem.distance_mm(*fine.poses))) > _gap_mm(problem):
-        rivals[0] = ((rivals[0][0] + _score_share(fine, 1)) / 2, apart_mm)
+    if close and (apart_mm := float(problem.distance_mm(*fine.poses))) > gap_mm(problem):
+        rivals[0] = ((rivals[0][0] + 2 * _score_share(fine, 1)) / 3, apart_mm)
     elif close:
         # It was only on its way to the best.
         del rivals[0]
     return Refinement(middle, fine, finest, *(rivals[0] if rivals else (0.0, 0.0)))
 
 
-def find_mirrored_image(problem: Problem, refinement: Refinement, degrees: float) -> int | None:
+def _turned_over(problem: Problem, pose: Floats) -> Floats:
+    """Return the pose at which a symmetric anatomy would cast the mirror image in the first view."""
+    view = problem.targets[0].view
+    axis, turned = np.array(view.v), pose.copy()
+    turned[:3, :3] = (2 * np.outer(axis, axis) - np.eye(3)) @ pose[:3, :3]
+    turned[:3, 3] -= 2 * ((pose[:3, 3] - view.centre_mm) @ view._across) * view._across
+    return turned
+
+
+def find_mirrored_image(problem: Problem, middle: Fits, degrees: float) -> int | None:
     """Return the index of a poorly matching image that matches better when mirrored, a common mistake."""
-    alone, middle = len(problem.targets) == 1, refinement.middle
+    alone = len(problem.targets) == 1
     for index in np.argsort(middle.similarity)[:2]:
         convincing = middle.similarity[index] > CONVINCING
         if convincing and not alone:
@@ -132,7 +183,12 @@ def find_mirrored_image(problem: Problem, refinement: Refinement, degrees: float
         other = Problem(problem.anatomy, [mirrored], problem.initial, problem.search_mm)
         # The same pixels make the scores comparable.
         other.pixels_mm = problem.pixels_mm
-        fits = rank(other, find_candidates(other, degrees, SPARSE if convincing else STANDARD))
+        # A search of all rotations answers a mirrored image by turning the patient over.
+        turned = _turned_over(other, other.centred(problem.uncentred(middle.poses[0])))
+        poses = [find_candidates(other, degrees, STANDARD if alone and not convincing else SPARSE)]
+        if alone and not convincing:
+            poses.append(find_candidates(other, _NEARBY_DEG, SPARSE, turned))
+        fits = rank(other, *poses)
         # An image that is freed from the other views gains a little by that alone.
         if fits.sums[0, SCORE] > (1.04 if alone else 1.15) * middle.best_by_view[index, SCORE]:
             return int(index)

@@ -1,11 +1,12 @@
 """The targets of a registration: measured images with their views, checked, downsampled and cropped."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import sparse
+from scipy import fft, sparse
+from scipy.ndimage import uniform_filter
 
 from dpt._arguments import Floats, real_array
 from dpt._reference.registration import edge_weights, edges
@@ -18,6 +19,12 @@ Pair = NDArray[np.int_]
 MIN_SIDE = 12
 # In binned pixels: enough to keep fine detail from aliasing.
 _MIN_BLUR = 0.4
+# In pixels: the side of the squares over which a shadow's gain is taken to be constant.
+_GAIN_SIDE = 13
+
+
+class BlankImageError(ContractError):
+    """An image shows nothing. That is a mistake in one registration, but only a lost frame in a sequence."""
 
 
 def typical_edge(image: Image, weights: Image | None = None) -> float:
@@ -50,6 +57,35 @@ def _binning(size: int, factor: int, sigma: float) -> sparse.csr_array:
     return sparse.csr_array((values, (np.repeat(bins, len(taps)), columns.ravel())), (len(bins), size))
 
 
+def _slopes(image: Image) -> Image:
+    """Return the differences down and across, (2, rows, columns), with zeros at the far borders."""
+    return np.stack([np.diff(image, axis=0, append=image[-1:]), np.diff(image, axis=1, append=image[:, -1:])])
+
+
+def _integrate(slopes: Image) -> Image:
+    """Return the image whose `_slopes` are nearest to these, by a cosine transform."""
+    divergence = np.diff(slopes[0], axis=0, prepend=0) + np.diff(slopes[1], axis=1, prepend=0)
+    down, across = (2 * np.cos(np.pi * np.arange(size) / size) - 2 for size in divergence.shape)
+    factors = np.float32(down[:, None] + across)
+    factors[0, 0] = np.inf
+    return fft.idctn(fft.dctn(np.float32(divergence)) / factors)
+
+
+def _local_gain(image: Image, weights: Image, other: Image, own: Image) -> Image:
+    """Return the gain of `other` at each pixel, when it and `own` are fitted to the image's fine edges."""
+    measured, first, second = (
+        slopes - uniform_filter(slopes, (1, 5, 5)) for slopes in map(_slopes, (image, other, own))
+    )
+    # An instrument's edges are so strong that they would decide the gain all around it.
+    weights = weights / (1 + np.square(measured).sum(axis=0) / (10 * typical_edge(image, weights)))
+    pairs = ((first, first), (second, second), (first, second), (first, measured), (second, measured))
+    aa, bb, ab, am, bm = (uniform_filter(weights * (a * b).sum(axis=0), _GAIN_SIDE) for a, b in pairs)
+    aa, bb = (1.01 * np.float64(sums) + 0.003 * sums.mean() + 1e-30 for sums in (aa, bb))
+    # Neither may cast a negative shadow. Where `own` would, `other` is fitted alone.
+    gain = np.where(bm * aa > am * ab, (am * bb - bm * ab) / (aa * bb - ab * ab), am / aa)
+    return np.float32(uniform_filter(np.maximum(gain, 0), _GAIN_SIDE // 2 | 1))
+
+
 @dataclass(frozen=True)
 class Target:
     """A measured image, how much each pixel counts (from 0 to 1), and the view that made it."""
@@ -73,6 +109,17 @@ class Target:
             # A mean over only one side of a pixel stands for another place than its middle.
             weights = np.clip(2 * covered - 1, 0, 1) ** 2
         return Target(image, weights, crop_view(self.view, (factors - 1) / 2, image.shape, factors))
+
+    def explain_away(self, corner: Pair, other: Image, own: Image) -> "Target":
+        """Return the target without the edges of the shadow `other`, which lies in a window at `corner`.
+
+        Its gain is fitted locally, so nothing is taken away where that shadow is not in the image. `own` is
+        the shadow of what is being registered, whose edges must stay.
+        """
+        image, weights = self.cut_pixels(corner, np.array(other.shape))
+        explained = _integrate(_local_gain(image, weights, other, own) * _slopes(other))
+        margins = np.transpose([corner, np.array(self.view.shape) - corner - other.shape])
+        return replace(self, image=self.image - np.pad(explained, margins, "edge"))
 
     def cut_pixels(self, corner: Pair, shape: Pair) -> tuple[Image, Image]:
         """Return a rectangle of the image and of its weights. Pixels beyond the image have no weight."""
@@ -128,11 +175,11 @@ def as_targets(images: object, masks: object, views: Sequence[View]) -> list[Tar
         values = image if used.all() else image[used]
         low, high = float(values.min()), float(values.max())
         if not np.isfinite(high - low):
-            raise ContractError(
+            raise (ContractError if np.isfinite(values).any() else BlankImageError)(
                 f"images[{index}] holds NaN or infinity; finite values are needed, or a mask over the others"
             )
         if low == high:
-            raise ContractError(f"images[{index}] is {low:g} throughout; an image with contrast is needed")
+            raise BlankImageError(f"images[{index}] is {low:g} throughout; an image with contrast is needed")
         scaled = np.subtract(image, low, dtype=np.result_type(image, np.float32)) / (high - low)
         scaled[~used] = 0
         targets.append(Target(np.ascontiguousarray(scaled, np.float32), used.astype(np.float32), view))

@@ -1,11 +1,17 @@
-"""Whether to trust a pose. This only reads the fits: it starts no search."""
+"""Whether to trust a pose. This only reads the fits: it starts no search.
+
+No reason advises a narrower search or a smaller field. Those hide a rival without making it wrong.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpt._registration.covariance import covariance, principal_stiffness, uncertainty_mm
-from dpt._registration.problem import Problem, move_origin
+from dpt._arguments import Floats
+from dpt._registration.covariance import Calibration, across_and_depth_mm, estimate_spread
+from dpt._registration.problem import Problem
 from dpt._registration.result import Registration
-from dpt._registration.stages import CONVINCING, Refinement
+from dpt._registration.stages import Refinement
 from dpt.geometry._se3 import cross_matrix
 from dpt.kernels.patch_constants import SUPPORT
 
@@ -16,67 +22,140 @@ _MIN_SIMILARITY_WITHOUT_SEARCH = 0.45
 _RIVAL_LIMITS = ((_MIN_SIMILARITY, 0.6), (0.55, 0.85))
 _MIN_SHARE_OF_BEST_VIEW = 0.4
 _MIN_PATCHES = 4
-_MAX_UNCERTAINTY_MM = 3.0
-# One view gets depth from magnification. For a small bone, a mask that is a tenth of a voxel too wide then
-# costs millimetres, and no scatter shows it. This is the most that such an error may be multiplied by.
-_MAX_LEVERAGE = 45
+_MAX_ACROSS_MM = 3.0
+# One view gets depth from magnification, and a small bone shows too little of it. Its turns out of the
+# image's plane are then in doubt too. This is the most doubt in depth, as a share of the anatomy's width.
+_MAX_DEPTH = 1 / 15
+# The variance of a pose that nothing is known of.
+_UNKNOWN = 1e12
 
 
-def _find_doubt(
-    problem: Problem, refinement: Refinement, spread_mm: float, min_similarity: float
-) -> str | None:
-    """Return the first reason for distrust."""
+@dataclass(frozen=True)
+class Attempt:
+    """A fit, with what its verdict needs to know of how it was found.
+
+    Attributes:
+        searched: Whether a search compared it with other poses.
+        tracked: Whether it follows on from a frame in which one did.
+        matched: As in `Registration`.
+        doubt: A reason for distrust that the fit itself does not show.
+        notes: Clauses for the reason of a trusted pose.
+        offset: A centred step by which another sound fit differs, and which adds to the covariance.
+    """
+
+    problem: Problem
+    refinement: Refinement
+    searched: bool
+    tracked: bool = False
+    matched: str = "all"
+    doubt: str | None = None
+    notes: tuple[str, ...] = ()
+    offset: Floats | None = None
+
+    @property
+    def pose(self) -> Floats:
+        """The best pose, in the volume's own frame."""
+        return self.problem.uncentred(self.refinement.finest.poses[0])
+
+    def doubting(self, doubt: str) -> "Attempt":
+        return replace(self, doubt=self.doubt or doubt)
+
+    def noting(self, note: str) -> "Attempt":
+        return replace(self, notes=(*self.notes, note))
+
+
+def is_clear(similarity: Floats, rival: float) -> bool:
+    """Whether every view matches, and no rival comes close."""
+    least = max(_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW * similarity.max())
+    return bool(similarity.min() >= least and rival <= np.interp(similarity.mean(), *_RIVAL_LIMITS))
+
+
+def _doubt_of_match(attempt: Attempt) -> str | None:
+    refinement, what = attempt.refinement, "the bone" if attempt.matched == "bone" else "the volume"
     worst = int(refinement.similarity.argmin())
     similarity = float(refinement.similarity[worst])
     patches = refinement.finest.best_by_view[:, SUPPORT] + refinement.middle.best_by_view[:, SUPPORT]
     if patches.min() < _MIN_PATCHES:
-        return f"view {patches.argmin()} shows too little of the volume where its image has detail"
-    if similarity < max(min_similarity, _MIN_SHARE_OF_BEST_VIEW * refinement.similarity.max()):
+        return f"view {patches.argmin()} shows too little of {what} where its image has detail"
+    compared = attempt.searched or attempt.tracked
+    if not is_clear(refinement.similarity, 0) or (
+        not compared and similarity < _MIN_SIMILARITY_WITHOUT_SEARCH
+    ):
         return (
-            f"image {worst} matches the volume poorly (similarity {similarity:.2f}); the start may be too "
+            f"image {worst} matches {what} poorly (similarity {similarity:.2f}); the start may be too "
             "far off, the image may not belong to its view, or its bone may be dark instead of bright"
         )
-    if refinement.rival > np.interp(refinement.similarity.mean(), *_RIVAL_LIMITS):
+    if refinement.rival > 1 and refinement.rival_is_outside:
         return (
-            f"another pose, {refinement.rival_mm:.0f} mm away, matches almost as well "
+            f"another pose, {refinement.rival_mm:.0f} mm away and outside the search, matches {what} better "
+            f"({refinement.rival:.0%} of the score); widen the search"
+        )
+    if not is_clear(refinement.similarity, refinement.rival):
+        return (
+            f"another pose, {refinement.rival_mm:.0f} mm away, matches {what} almost as well "
             f"({refinement.rival:.0%} of the score, at similarity {similarity:.2f}); "
-            "add a view, or narrow the search"
+            "add a view, or use a larger field"
         )
-    if spread_mm > min(_MAX_UNCERTAINTY_MM, problem.size_mm / 15):
-        within = f"only to about {spread_mm:.2g} mm" if spread_mm < 100 else "in some directions only"
-        return f"the images fix the pose {within}; add a view from another direction"
-    stiffness = principal_stiffness(problem, refinement.finest)[0]
-    if (leverage := np.sqrt(stiffness[-1] / stiffness[0])) > _MAX_LEVERAGE and similarity < CONVINCING:
-        return (
-            f"the anatomy can move {leverage:.0f} times as far along one direction as its image does, so a "
-            "small flaw in the model is a large error; add a view from another direction"
-        )
-    if refinement.finest.remaining_mm[0] > problem.pixels_mm[-1] / 2:
-        return f"the pose had not settled: its next step was {refinement.finest.remaining_mm[0]:.2g} mm"
     return None
 
 
-def judge(problem: Problem, refinement: Refinement, *, searched: bool, tracked: bool = False) -> Registration:
-    """Return the best pose in the volume's own frame, with its covariance and verdict.
+def _doubt_of_precision(attempt: Attempt, of_images: Floats, across_mm: float) -> str | None:
+    problem, finest = attempt.problem, attempt.refinement.finest
+    across, depth = across_and_depth_mm(problem, finest.poses[0], of_images)
+    if across > min(_MAX_ACROSS_MM, problem.size_mm / 15) or depth > _MAX_DEPTH * problem.size_mm:
+        spread_mm = np.hypot(across, depth)
+        within = f"only to about {spread_mm:.2g} mm" if spread_mm < 100 else "in some directions only"
+        return f"the images fix the pose {within}; add a view from another direction"
+    if across_mm > _MAX_ACROSS_MM:
+        return f"the views' calibration leaves {across_mm:.2g} mm of doubt across the beam; calibrate them"
+    if finest.remaining_mm[0] > problem.pixels_mm[-1] / 2 + (depth if len(problem.targets) == 1 else 0):
+        return f"the pose had not settled: its next step was {finest.remaining_mm[0]:.2g} mm"
+    return None
 
-    `searched` says that a search compared it with other poses, and `tracked` that it follows on from a frame
-    in which one did.
-    """
-    centred = covariance(problem, refinement.finest)
-    spread_mm = uncertainty_mm(problem, centred)
-    min_similarity = _MIN_SIMILARITY if searched or tracked else _MIN_SIMILARITY_WITHOUT_SEARCH
-    doubt = _find_doubt(problem, refinement, spread_mm, min_similarity)
-    reason = doubt or f"every image matches (similarity {refinement.similarity.min():.2f} or more)"
-    if searched and not doubt:
+
+def judge(attempt: Attempt, calibration: Calibration) -> Registration:
+    """Return the best pose in the volume's own frame, with its covariance and verdict."""
+    problem, refinement = attempt.problem, attempt.refinement
+    spread = estimate_spread(problem, refinement.finest, refinement.similarity, calibration)
+    centred = spread.total + (0 if attempt.offset is None else np.outer(attempt.offset, attempt.offset))
+    across_mm, depth_mm = across_and_depth_mm(problem, refinement.finest.poses[0], centred)
+    doubt = (
+        _doubt_of_match(attempt) or attempt.doubt or _doubt_of_precision(attempt, spread.of_images, across_mm)
+    )
+    reason = f"every image matches (similarity {refinement.similarity.min():.2f} or more)"
+    if attempt.searched:
         reason += ", and no other pose in the search comes close"
+    notes = list(attempt.notes)
+    if len(problem.targets) == 1 or depth_mm > 3 * across_mm:
+        notes.append(
+            f"it holds to {across_mm:.2g} mm across the beam, and to {depth_mm:.2g} mm in depth "
+            "(add a view from another direction to fix that)"
+        )
     to_own_frame = np.eye(6)
     to_own_frame[:3, 3:] = cross_matrix(problem.centre)
     own = to_own_frame @ centred @ to_own_frame.T
     return Registration(
-        pose=move_origin(refinement.finest.poses[0], -problem.centre),
+        pose=attempt.pose,
         covariance=(own + own.T) / 2,
         trusted=doubt is None,
-        reason=reason,
+        reason=doubt or "; ".join([reason, *notes]),
         similarity=tuple(refinement.similarity.tolist()),
-        uncertainty_mm=spread_mm,
+        uncertainty_mm=float(np.hypot(across_mm, depth_mm)),
+        across_mm=across_mm,
+        depth_mm=depth_mm,
+        matched=attempt.matched,
+    )
+
+
+def without_evidence(pose: Floats, views: int, reason: str) -> Registration:
+    """Return an untrusted result for a frame in which nothing could be fitted."""
+    return Registration(
+        pose=pose.copy(),
+        covariance=_UNKNOWN * np.eye(6),
+        trusted=False,
+        reason=reason,
+        similarity=(0.0,) * views,
+        uncertainty_mm=(2 * _UNKNOWN) ** 0.5,
+        across_mm=_UNKNOWN**0.5,
+        depth_mm=_UNKNOWN**0.5,
     )

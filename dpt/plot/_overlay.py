@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import Floats, finite_array
+from dpt._arguments import Floats, finite_array, one_of
+from dpt.contracts import ContractError
 from dpt.geometry import MissWarning, View
 from dpt.geometry._se3 import rigid_matrices
 from dpt.plot._axes import panels_for
-from dpt.volumes import Volume
+from dpt.volumes import Volume, looks_like_hu
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 _PANEL_PIXELS = 560
 _ORANGE, _GREEN = (1.0, 0.35, 0.1), (0.1, 1.0, 0.3)
+_BODY_COLOURS = (_GREEN, (1.0, 0.85, 0.1), (0.1, 0.8, 1.0), (1.0, 0.3, 0.9), (1.0, 0.2, 0.2), (0.6, 0.5, 1.0))
 
 
 def _trace_edges(depths: NDArray) -> NDArray:
@@ -41,14 +44,34 @@ def _trace_edges(depths: NDArray) -> NDArray:
     return np.clip((crests - low) / max(high - low, 1e-30), 0, 1)
 
 
-def _crop(volume: Volume, image: NDArray, view: View, poses: Floats) -> tuple[NDArray, View]:
-    """Return the part of the image around the volume, at about the size of a panel, and its view."""
+def _matched_part(volume: Volume, match: str) -> Volume:
+    """Return the part of a volume that `dpt.register` matches."""
+    from dpt._registration.anatomy import Anatomy
+    from dpt._registration.bone import find_bone
+    from dpt._registration.result import MATCHES
+    from dpt._runtime.devices import resolve_device
+
+    if not isinstance(volume, Volume):
+        raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
+    in_hu = volume.units == "hu" or (volume.units == "unknown" and looks_like_hu(volume.values))
+    if one_of("match", match, MATCHES) == "all" or not in_hu or not volume.values.max() > 0:
+        return volume
+    whole = Anatomy(volume, resolve_device("cpu"))
+    bone = find_bone(whole)
+    return volume if bone is None else bone.as_volume(2 * whole.width_mm / _PANEL_PIXELS)
+
+
+def _box_corners(volume: Volume, pose: Floats) -> Floats:
+    """Return the world's corners of the box around the voxels that are not background."""
     filled = volume.values > volume.values.min()
     spans = [np.flatnonzero(filled.any(axis=axes)) for axes in ((0, 1), (0, 2), (1, 2))]
-    box = np.stack(np.meshgrid(*(span[[0, -1]] if span.size else [0] for span in spans), [1]), -1).reshape(
-        -1, 4
-    )
-    pixels = view.project(np.vstack([box @ (pose @ volume.grid.affine)[:3].T for pose in poses]))
+    box = np.stack(np.meshgrid(*(span[[0, -1]] if span.size else [0] for span in spans), [1]), -1)
+    return box.reshape(-1, 4) @ (pose @ volume.grid.affine)[:3].T
+
+
+def _crop(image: NDArray, view: View, corners: Floats) -> tuple[NDArray, View]:
+    """Return the part of the image around some world points, at about the size of a panel, and its view."""
+    pixels = view.project(corners)
     shape = np.array(view.shape)
     low, high = np.zeros(2, int), shape
     if np.isfinite(pixels).all():
@@ -64,48 +87,63 @@ def _crop(volume: Volume, image: NDArray, view: View, poses: Floats) -> tuple[ND
 
 
 def overlay(
-    volume: Volume,
+    volume: Volume | Sequence[Volume],
     image: ArrayLike,
     view: View,
     pose: ArrayLike | None = None,
     *,
     ax: Axes | Iterable[Axes] | None = None,
     device: DeviceLike = None,
+    match: str = "bone",
 ) -> list[AxesImage]:
     """Draw the edges of a volume's radiograph over a measured image, to judge a registration by eye.
 
-    The picture is cut to the volume's surroundings. Returns the layer of edges in each panel.
+    The picture is cut to the volume's surroundings. Returns the layer of edges for each pose.
 
     Args:
-        volume: As for `dpt.render`.
+        volume: As for `dpt.render`; or a list of bodies, with a pose and a colour for each, in one panel.
         image: (rows, columns), with bone high.
         view: The image's view.
         pose: A 4x4 matrix, by default the identity; or several, such as before and after, each in a panel
             of its own. The last is green and the others are orange.
         ax: One set of axes per pose.
         device: Where to render.
+        match: As in `dpt.register`: "bone" draws only the bone of a CT in HU, and "all" everything.
     """
     from scipy.ndimage import gaussian_filter
 
     from dpt._rendering import render
 
     poses = rigid_matrices("pose", np.eye(4) if pose is None else pose).reshape(-1, 4, 4)
-    part, part_view = _crop(volume, finite_array("image", image, view.shape), view, poses)
+    if isinstance(volume, list | tuple):
+        if len(volume) != len(poses):
+            raise ContractError(
+                f"pose holds {len(poses)} poses for {len(volume)} volumes; one each is needed"
+            )
+        volumes, colours = [_matched_part(one, match) for one in volume], list(_BODY_COLOURS)
+    else:
+        volumes = [_matched_part(volume, match)] * len(poses)  # type: ignore[arg-type]
+        colours = [_ORANGE] * (len(poses) - 1) + [_GREEN]
+    corners = np.vstack(list(map(_box_corners, volumes, poses)))
+    part, part_view = _crop(finite_array("image", image, view.shape), view, corners)
     with warnings.catch_warnings():
         # A start that is out of view is no news here.
         warnings.simplefilter("ignore", MissWarning)
-        rendered = render(volume, [part_view] * len(poses), poses, device=device)
+        rendered = [
+            render(one, part_view, own, device=device) for one, own in zip(volumes, poses, strict=True)
+        ]
     # Lifting the detail shows bone under both thin and thick tissue.
     detail = part - 0.7 * gaussian_filter(part, max(part.shape) / 16)
     # The middle sets the contrast, since a collimator may cover the corners.
     middle = tuple(slice(size // 6, size - size // 6) for size in detail.shape)
     black, white = np.percentile(detail[middle], (1, 99))
     aspect = view.spacing_mm[1] / view.spacing_mm[0]
-    colours = [_ORANGE] * (len(poses) - 1) + [_GREEN]
-    layers = []
-    for panel, depths, colour in zip(panels_for(ax, 1, len(poses)), rendered, colours, strict=True):
-        edges = np.dstack([np.broadcast_to(colour, (*depths.shape, 3)), _trace_edges(depths)])
+    panels = panels_for(ax, 1, 1 if isinstance(volume, list | tuple) else len(poses))
+    for panel in panels:
         panel.imshow(detail, cmap="gray", vmin=black, vmax=white, origin="upper", aspect=aspect)
-        layers.append(panel.imshow(edges, origin="upper", aspect=aspect))
         panel.set_axis_off()
+    layers = []
+    for depths, panel, colour in zip(rendered, cycle(panels), cycle(colours)):
+        edges = np.dstack([np.broadcast_to(colour, (*depths.shape, 3)), _trace_edges(depths)])
+        layers.append(panel.imshow(edges, origin="upper", aspect=aspect))
     return layers

@@ -34,7 +34,7 @@ def test_a_far_start_ends_at_the_truth(scene, degrees, mm, count, limit_mm):
 
 def test_the_covariance_is_in_the_volumes_own_frame_and_holds_the_truth(scene):
     images, views, truth = scene
-    result = dpt.register(chest(), np.array(images), views)
+    result = dpt.register(chest(), np.array(images), views, view_errors=dpt.ViewErrors(distances=0))
     miss = se3_log(np.linalg.inv(result.pose) @ truth)
     assert miss @ np.linalg.solve(result.covariance, miss) < chi2.ppf(0.999, 6)
     # The origin is 500 mm from the anatomy, so only the right cross terms keep its spread small.

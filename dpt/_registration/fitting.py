@@ -1,0 +1,264 @@
+"""One body in one frame: its best pose near a start, which is that of the bone, with views that agree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from dpt._arguments import Floats
+from dpt._registration import stages
+from dpt._registration.anatomy import Anatomy
+from dpt._registration.calibration import Correction, fit_perspective, fit_views, predict_numbers
+from dpt._registration.covariance import Calibration, edge_errors_mm, scatter_mm
+from dpt._registration.problem import Placed, Problem, is_in_view, transform_points
+from dpt._registration.search import RANGE_FACTOR, SearchSettings
+from dpt._registration.solver import Fits, optimise
+from dpt._registration.targets import Target
+from dpt._registration.verdict import Attempt, is_clear
+from dpt.geometry import View, se3_log
+from dpt.kernels.patch_constants import SCORE
+
+# With the soft tissue explained away, bone that is a vertebra or a rib off stays below this similarity.
+_BONE_CONFIRMS = 0.6
+_DENSER = replace(stages.DENSE, starts=48)
+# A pose outside the caller's range replaces the best inside it only if it scores this many times as much.
+_CLEAR_LEAD = 1.2
+# How free a view's six numbers are when only its magnification is fitted, and when all of them are.
+_MAGNIFICATION = np.array([0.05, 0, 0, 0, 0, 0])
+_EVERYTHING = np.array([0.03, 3, 3, 0.02, 0.02, 0.02])
+# A rigid fit copes with magnifications that are this far off, as nominal ones may be.
+_HARMLESS_SCALE = 0.015
+# Other views that raise the score this many times are not just fitting noise.
+_REAL_GAIN = 1.05
+
+
+@dataclass(frozen=True)
+class Body:
+    """A volume, and its bone if that is what must match."""
+
+    whole: Anatomy
+    bone: Anatomy | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where to look. Poses are in the volume's own frame.
+
+    Attributes:
+        degrees, mm: The range of the search, as `register` takes it.
+        candidates: (K, 4, 4), more poses to compare.
+        looks_around: Whether to look for look-alikes of the best pose, outside the range too.
+        others: The other bodies whose places are known.
+    """
+
+    initial: Floats
+    degrees: float = 0.0
+    mm: float | None = 0.0
+    candidates: Floats = field(default_factory=lambda: np.empty((0, 4, 4)))
+    looks_around: bool = True
+    others: Sequence[Placed] = ()
+    report: Callable[[str], object] = lambda stage: None
+
+    @property
+    def searches(self) -> bool:
+        return self.degrees > 0 or self.mm != 0
+
+
+def _rank_first(problem: Problem, plan: Plan) -> Fits:
+    candidates = problem.centred(plan.candidates)
+    if not plan.searches:
+        return stages.rank(problem, stages.follow_start(problem), candidates)
+    plan.report("searching")
+    fits = stages.search(problem, plan.degrees)
+    return stages.rank(problem, stages.leaders(problem, fits), candidates) if len(candidates) else fits
+
+
+def _look_around(problem: Problem, ranked: Fits, plan: Plan) -> tuple[Fits, tuple[float, float] | None]:
+    """Compare the best pose with its look-alikes.
+
+    Returns the new ranking, and the share and distance of a better pose that is left out as out of range.
+    """
+    for _ in range(2):
+        best = ranked.poses[0]
+        both = stages.rank(problem, stages.leaders(problem, ranked), stages.find_look_alikes(problem, best))
+        apart = problem.distance_mm(both.poses, best)
+        if apart[0] <= stages.gap_mm(problem):
+            return both, None
+        lead = float(both.sums[0, SCORE] / max(both.sums[apart.argmin(), SCORE], 1e-9))
+        moved_mm = np.abs(both.poses[0] - problem.centred(plan.initial))[:3, 3].max()
+        if not plan.searches or (moved_mm > RANGE_FACTOR * problem.search_mm and lead < _CLEAR_LEAD):
+            return ranked, (max(lead, 1.001), float(apart[0]))
+        ranked = both
+    return ranked, None
+
+
+def _settle(
+    problem: Problem, ranked: Fits, plan: Plan, denser: Sequence[SearchSettings]
+) -> tuple[Fits, tuple[float, float] | None]:
+    """Search more densely for as long as there is doubt. Returns as `_look_around` does."""
+    if not plan.looks_around or stages.is_convincing(problem, ranked):
+        return ranked, None
+    ranked, outsider = _look_around(problem, ranked, plan)
+    for settings in denser if plan.searches else ():
+        if is_clear(ranked.similarity, stages.rival_share(problem, ranked)):
+            break
+        plan.report("searching further")
+        found = stages.find_candidates(problem, plan.degrees, settings, problem.centred(plan.initial))
+        best, ranked = ranked.poses[0], stages.rank(problem, stages.leaders(problem, ranked), found)
+        if problem.distance_mm(best, ranked.poses[0]) > stages.gap_mm(problem):
+            ranked, outsider = _look_around(problem, ranked, plan)
+    return ranked, outsider
+
+
+def _refine(problem: Problem, ranked: Fits, outsider: tuple[float, float] | None, plan: Plan) -> Attempt:
+    plan.report("refining")
+    refinement = stages.refine(problem, ranked)
+    if outsider:
+        refinement = replace(refinement, rival=outsider[0], rival_mm=outsider[1], rival_is_outside=True)
+    return Attempt(problem, refinement, plan.searches)
+
+
+def _bone_problem(body: Body, targets: Sequence[Target], plan: Plan, soft: Floats, start: Floats) -> Problem:
+    """Return the problem of the bone alone, in images without the soft tissue at the pose `soft`."""
+    assert body.bone is not None
+    tissue = (Placed(body.whole, soft, solid=False), Placed(body.bone, soft, sign=-1, solid=False))
+    return Problem(body.bone, targets, start, plan.mm, (*plan.others, *tissue))
+
+
+def _if_bone_agrees(whole: Attempt, bones: Problem, fits: Fits) -> Attempt | None:
+    """Return the fit of the whole CT, which is the more exact, if the bone's own is within its scatter."""
+    pose = bones.uncentred(fits.poses[0])
+    apart_mm = float(bones.distance_mm(fits.poses[0], bones.centred(whole.pose)))
+    spread_mm = scatter_mm(bones, fits)
+    if apart_mm > min(max(2.5 * spread_mm, 0.15 * bones.pixels_mm[2]), 0.5 * stages.gap_mm(bones)):
+        return None
+    step = se3_log(np.linalg.inv(whole.refinement.finest.poses[0]) @ whole.problem.centred(pose))
+    # The part of the difference that the bone's scatter does not explain may be a motion of the organs.
+    unexplained = np.sqrt(max(1 - (spread_mm / max(apart_mm, 1e-9)) ** 2, 0))
+    return replace(whole, matched="bone", offset=unexplained * step).noting(
+        "the bone and the soft tissue agree"
+    )
+
+
+def _fit_bone(body: Body, problem: Problem, ranked: Fits, plan: Plan) -> Attempt:
+    """Find the bone's pose, given the whole CT's ranking, whose best may well follow the organs."""
+    assert body.bone is not None
+    targets, whole = problem.targets, None
+    if ranked.similarity.min() > stages.CONVINCING:
+        whole = _refine(problem, ranked, None, plan)
+    soft = whole.pose if whole else problem.uncentred(ranked.poses[0])
+    points = transform_points(soft, body.bone.points)
+    if not all(is_in_view(target.view, points).any() for target in targets):
+        doubt = "no bone is in view at the best pose, and soft tissue may have moved; use a larger field"
+        return (whole or _refine(problem, ranked, None, plan)).doubting(doubt)
+    bones = _bone_problem(body, targets, plan, soft, soft)
+    if whole and is_clear(whole.refinement.similarity, whole.refinement.rival):
+        check = optimise(bones, bones.level(bones.pixels_mm[2]), bones.start[None], stages.EXACT, 2, 0.05)
+        if check.similarity.min() > _BONE_CONFIRMS and (agreed := _if_bone_agrees(whole, bones, check)):
+            return agreed
+
+    plan.report("matching the bone")
+    starts = [problem.uncentred(stages.leaders(problem, ranked)), plan.initial[None], plan.candidates]
+    if not plan.searches:
+        # Without a search the bone goes from the start, and not from where the organs have led.
+        starts[0] = starts[0][
+            problem.distance_mm(problem.centred(starts[0]), problem.start) < problem.size_mm / 6
+        ]
+    first = stages.rank(bones, bones.centred(np.concatenate(starts)))
+    # Organs stay within centimetres of the bone, so if they are found, the look-alikes include its pose.
+    near = ranked.similarity.min() > 0.3 and is_clear(ranked.similarity, stages.rival_share(problem, ranked))
+    found, outsider = _settle(bones, first, plan, [stages.STANDARD] if near else [stages.STANDARD, _DENSER])
+    apart_mm = bones.apart_in_images_mm(found.poses[0], bones.start)
+    if apart_mm > bones.pixels_mm[1]:
+        # The soft tissue's gain is fitted beside the bone, which is now known to be elsewhere.
+        poses = bones.uncentred(stages.leaders(bones, found))
+        bones = _bone_problem(body, targets, plan, soft, poses[0])
+        found = stages.rank(bones, bones.centred(poses[:1] if outsider else poses))
+    attempt = replace(_refine(bones, found, outsider, plan), matched="bone")
+    refinement = attempt.refinement
+    clear = is_clear(refinement.similarity, refinement.rival)
+    if whole and clear and (agreed := _if_bone_agrees(whole, bones, refinement.finest)):
+        return agreed
+    if apart_mm > bones.pixels_mm[2] and ranked.similarity.min() > 0.3:
+        return attempt.noting(
+            f"the pose is that of the bone, and the soft tissue lies {apart_mm:.0f} mm from it"
+        )
+    return attempt.noting("the pose is that of the bone")
+
+
+def fit_body(body: Body, targets: Sequence[Target], plan: Plan) -> tuple[Attempt, Problem]:
+    """Return the best fit with the views as they are, and the problem of the whole volume."""
+    problem = Problem(body.whole, targets, plan.initial, plan.mm, plan.others)
+    ranked = _rank_first(problem, plan)
+    if body.bone is not None:
+        return _fit_bone(body, problem, ranked, plan), problem
+    return _refine(problem, *_settle(problem, ranked, plan, (stages.DENSE,)), plan), problem
+
+
+def with_views(targets: Sequence[Target], views: Sequence[View]) -> list[Target]:
+    return [replace(target, view=view) for target, view in zip(targets, views, strict=True)]
+
+
+def _correct(attempt: Attempt, allowances: Floats) -> Correction:
+    problem = attempt.problem
+    levels = list(zip(problem.pixels_mm, (stages.WIDE, stages.MIDDLE, stages.EXACT), strict=False))
+    levels = levels[1:] if is_clear(attempt.refinement.similarity, attempt.refinement.rival) else levels
+    return fit_views(problem, levels, attempt.refinement.fine, allowances)
+
+
+def _move_to(attempt: Attempt, views: Sequence[View], pose: Floats) -> Attempt:
+    """Refine a centred pose in views that have changed too little to change its rivals."""
+    old = attempt.problem
+    problem = Problem(old.anatomy, with_views(old.targets, views), old.uncentred(pose), 0, old.others)
+    new = stages.refine(problem, stages.rank(problem, problem.start[None]))
+    refinement = replace(attempt.refinement, middle=new.middle, fine=new.fine, finest=new.finest)
+    return replace(attempt, problem=problem, refinement=refinement)
+
+
+def correct_views(
+    body: Body, attempt: Attempt, plan: Plan, sigmas: Floats, *, asked: bool
+) -> tuple[Attempt, Calibration] | None:
+    """Fit two or more views with the pose, and return the attempt in those views.
+
+    Unless that is `asked` for, only magnifications are fitted, and None is returned if they agree.
+    A rigid fit to views that disagree in scale would settle on one end of the anatomy.
+    """
+    problem, refinement = attempt.problem, attempt.refinement
+    allowances = np.maximum(_EVERYTHING, sigmas) if asked else _MAGNIFICATION
+    clear = is_clear(refinement.similarity, refinement.rival)
+    # A model that is a little too wide looks magnified too.
+    of_model = edge_errors_mm(problem, refinement.similarity) / (problem.size_mm / 3)
+    limits = np.hypot(_HARMLESS_SCALE, 2.5 * of_model)
+    # One Gauss-Newton step falls short of a large error.
+    predicted = 3 * np.abs(predict_numbers(problem, refinement.fine, allowances)[:, 0])
+    if not asked and clear and (predicted < limits).all():
+        return None
+    plan.report("calibrating")
+    correction = _correct(attempt, allowances)
+    numbers = correction.numbers
+    if not asked and (correction.gain < _REAL_GAIN or (np.abs(numbers[:, 0]) < limits).all()):
+        return None
+    if correction.gain > _REAL_GAIN:
+        # Wrong views blur the difference between the best pose and its rivals, so those are compared again.
+        again = replace(
+            plan,
+            initial=problem.uncentred(correction.pose),
+            degrees=min(plan.degrees, 10),
+            candidates=problem.uncentred(stages.leaders(problem, refinement.middle)),
+        )
+        attempt = fit_body(body, with_views(problem.targets, correction.views), again)[0]
+        correction = _correct(attempt, allowances)
+        numbers = numbers + correction.numbers
+    attempt = _move_to(attempt, correction.views, correction.pose)
+    if asked:
+        pose = attempt.refinement.fine.poses[0]
+        attempt = _move_to(attempt, fit_perspective(attempt.problem, pose, stages.EXACT), pose)
+        correction = _correct(attempt, allowances)
+        attempt, numbers = _move_to(attempt, correction.views, correction.pose), numbers + correction.numbers
+
+    # What the views have in common cannot be seen, and is taken to be as large as what they differ by.
+    seen = [np.sqrt(2 * np.mean(np.square(part))) for part in np.split(numbers, (1, 3), axis=1)]
+    calibration = Calibration(np.maximum(sigmas, np.repeat(seen, (1, 2, 3))), allowances)
+    changes = ", ".join(f"{1 / (1 + change) - 1:+.1%}" for change in numbers[:, 0])
+    what = "were refined" if asked else "disagree in scale, so they were corrected"
+    return attempt.noting(f"the views {what} (magnification {changes})"), calibration

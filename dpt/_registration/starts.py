@@ -1,0 +1,173 @@
+"""Starts that are no pose: anywhere, roughly a named view, or a few picked points.
+
+Each gives a set of poses that covers what is unknown. The search scores them all, and returns the best few.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dpt._arguments import Floats, finite_array, real_array
+from dpt._registration import stages
+from dpt._registration.anatomy import Anatomy
+from dpt._registration.problem import Placed, Problem, step_metric, transform_points
+from dpt._registration.search import RANGE_FACTOR, SearchSettings, all_rotations
+from dpt._registration.targets import Target, pitch_at
+from dpt.contracts import ContractError
+from dpt.geometry import View
+
+# The directions in which the first view's beam may run through a patient in LPS.
+_BEAMS = {"ap": [(0, 1, 0)], "pa": [(0, -1, 0)], "lateral": [(1, 0, 0), (-1, 0, 0)]}
+NAMES = ("anywhere", *_BEAMS)
+_ROUGHLY_DEG = 45
+# Where one view may hold the anatomy, as shares of the way from the source to the detector. An image that is
+# a tenth too large or small still finds its match.
+_DEPTHS = (0.72, 0.87, 0.59, 0.48)
+# The most pixels across the field, and across the anatomy. The cost grows with the square of each.
+_FIELD_PIXELS, _ANATOMY_PIXELS = 128, 48
+# How well a point can be picked, as a share of the anatomy's radius, and at least in mm.
+_PICKING_SHARE, _PICKING_MM = 0.08, 3.0
+PASSES = (SearchSettings(step_deg=21, starts=48), SearchSettings(step_deg=14, starts=144, detail=2.0))
+
+
+@dataclass(frozen=True, eq=False)
+class PickedPoints:
+    """A start for `register`: points of the volume, and where they are in the images.
+
+    One point fixes the place and leaves all rotations to the search. Three or more fix the rotation too.
+
+    Attributes:
+        points_mm: (N, 3), in the volume's own frame.
+        pixels: (views, N, 2), as (row, column), with NaN where a point was not picked. (N, 2) for one view.
+    """
+
+    points_mm: ArrayLike
+    pixels: ArrayLike
+
+
+def _unit_rays(view: View, pixels: Floats) -> tuple[Floats, Floats]:
+    """Return the rays' starts, and the matrices that take an offset to its part across each ray."""
+    starts, rays = view.rays(pixels[..., 0], pixels[..., 1])
+    rays = rays / np.linalg.norm(rays, axis=-1, keepdims=True)
+    return starts, np.eye(3) - rays[..., :, None] * rays[..., None, :]
+
+
+class Picks:
+    """Checked `PickedPoints`, as pairs of a point and a ray."""
+
+    def __init__(self, picked: PickedPoints, views: Sequence[View]) -> None:
+        points = np.atleast_2d(finite_array("points_mm", picked.points_mm))
+        if points.shape[1:] != (3,) or not len(points):
+            raise ContractError(f"points_mm has shape {points.shape}; (points, 3) is needed")
+        pixels = np.array(real_array("pixels", picked.pixels), np.float64, ndmin=3)
+        if pixels.shape != (len(views), len(points), 2):
+            raise ContractError(
+                f"pixels has shape {np.shape(picked.pixels)}; {(len(views), len(points), 2)} is needed: "
+                "a (row, column) for each view and point, with NaN where a point was not picked"
+            )
+        used = ~np.isnan(pixels).all(axis=2)
+        if not used.any():
+            raise ContractError("pixels is NaN throughout; at least one picked point is needed")
+        for index, view in enumerate(views):
+            own = pixels[index, used[index]]
+            if not ((own >= -0.5) & (own <= np.array(view.shape) - 0.5)).all():
+                raise ContractError(
+                    f"pixels[{index}] has a point outside its image of {view.shape}; (row, column) is needed"
+                )
+        rays = [_unit_rays(view, own[kept]) for view, own, kept in zip(views, pixels, used, strict=True)]
+        self._starts, self._across = (np.concatenate(part) for part in zip(*rays, strict=True))
+        self._points = points[np.nonzero(used)[1]]
+        self.spread_mm = float(np.sqrt(self._points.var(axis=0).sum()))
+
+    def misses_mm(self, poses: Floats) -> Floats:
+        """Return the RMS distance of the points from their rays, for each pose."""
+        offsets = transform_points(poses, self._points) - self._starts
+        return np.sqrt(
+            np.square(np.einsum("nij,...nj->...ni", self._across, offsets)).sum(axis=-1).mean(axis=-1)
+        )
+
+    def place(self, rotations: Floats, anchor: Floats) -> Floats:
+        """Return the poses that put the points nearest their rays, and then nearest `anchor`."""
+        turned, weight = self._points @ rotations.swapaxes(1, 2), 1e-3 * len(self._points)
+        pulls = np.einsum("nij,knj->ki", self._across, self._starts - turned)
+        pulls += weight * (anchor - turned.mean(axis=1))
+        poses = np.tile(np.eye(4), (len(rotations), 1, 1))
+        poses[:, :3, :3] = rotations
+        poses[:, :3, 3] = np.linalg.solve(self._across.sum(axis=0) + weight * np.eye(3), pulls.T).T
+        return poses
+
+
+Start = str | Picks
+
+
+def picking_error_mm(anatomy: Anatomy) -> float:
+    return max(_PICKING_MM, _PICKING_SHARE * float(np.sqrt(anatomy.points.var(axis=0).sum())))
+
+
+def likely_places(views: Sequence[View]) -> Floats:
+    """Return (K, 3): the point where the views' middle rays meet, or points along them if they do not."""
+    middles = [_unit_rays(view, (np.array(view.shape) - 1) / 2) for view in views]
+    total = np.sum([across for _, across in middles], axis=0)
+    if np.linalg.eigvalsh(total)[0] > 0.03:
+        return np.linalg.solve(total, np.sum([across @ start for start, across in middles], axis=0))[None]
+    if views[0].parallel:
+        return views[0].centre_mm[None]
+    return middles[0][0] + np.outer(_DEPTHS, views[0].centre_mm - middles[0][0])
+
+
+def pose_at(anatomy: Anatomy, place: Floats) -> Floats:
+    """Return the pose that puts the middle of the anatomy at a world point, without turning it."""
+    pose = np.eye(4)
+    pose[:3, 3] = place - anatomy.points.mean(axis=0)
+    return pose
+
+
+def _poses_through_points(problem: Problem, picks: Picks, place: Floats, step_deg: float) -> Floats:
+    """Return the rotations that the points allow, from a lattice that is the finer the fewer those are."""
+    metric, error_mm = step_metric(problem.points), picking_error_mm(problem.anatomy)
+    for step in step_deg * np.array([1, 0.6, 0.35]):
+        poses = picks.place(all_rotations(metric, step), place)
+        misses = picks.misses_mm(poses)
+        allowed = np.flatnonzero(misses <= misses.min() + error_mm + 0.4 * np.radians(step) * picks.spread_mm)
+        if len(allowed) > 150:
+            break
+    return problem.centred(poses[allowed])
+
+
+def _turned_poses(problem: Problem, name: str, place: Floats, step_deg: float) -> Floats:
+    rotations = all_rotations(step_metric(problem.points - problem.points.mean(axis=0)), step_deg)
+    if name != "anywhere":
+        view = problem.targets[0].view
+        beam = view.rays(*(np.array(view.shape) - 1) / 2)[1]
+        cosines = (beam / np.linalg.norm(beam)) @ rotations @ np.transpose(_BEAMS[name])
+        rotations = rotations[cosines.max(axis=1) > np.cos(np.radians(_ROUGHLY_DEG))]
+    poses = np.tile(np.eye(4), (len(rotations), 1, 1))
+    poses[:, :3, :3], poses[:, :3, 3] = rotations, place
+    return poses
+
+
+def locate(
+    anatomy: Anatomy,
+    targets: Sequence[Target],
+    start: Start,
+    settings: SearchSettings,
+    others: Sequence[Placed],
+) -> Floats:
+    """Return a few distinct poses, in the volume's own frame, that match the images well, best first."""
+    views = [target.view for target in targets]
+    places = likely_places(views)
+    problem = Problem(anatomy, targets, pose_at(anatomy, places[0]), None, others)
+    field_mm = max(float((pitch_at(view, places[0]) * view.shape).max()) for view in views)
+    width_mm = float(np.sqrt(12 * np.linalg.eigvalsh(np.cov(anatomy.points.T))[1:].mean()))
+    pixel_mm = max(problem.pixels_mm[0], width_mm / _ANATOMY_PIXELS)
+    if isinstance(start, Picks):
+        groups = [_poses_through_points(problem, start, place, settings.step_deg) for place in places]
+        range_mm = 1.5 * picking_error_mm(anatomy)
+    else:
+        groups = [_turned_poses(problem, start, place, settings.step_deg) for place in places]
+        pixel_mm, range_mm = max(pixel_mm, field_mm / _FIELD_PIXELS), field_mm / 2 / RANGE_FACTOR
+    found = [stages.shortlist(problem, pixel_mm, poses, range_mm, settings) for poses in groups if len(poses)]
+    fits = stages.rank(problem, *found)
+    return problem.uncentred(fits.poses[problem.pick_distinct(fits.poses, stages.gap_mm(problem), 5)])

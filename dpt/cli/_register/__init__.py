@@ -1,0 +1,338 @@
+"""`dpt register`: the pose of a CT in X-ray images."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import time
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dpt.cli._messages import collect_warnings
+from dpt.cli._parsers import Commands, add_command
+from dpt.cli._register.outputs import Outputs, draw_overlay
+from dpt.cli._view_options import add_radiograph_options, radiographs_from
+from dpt.cli._volume_options import add_volume_options, volume_from
+from dpt.contracts import ContractError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from dpt import Registration, Volume
+    from dpt.geometry import View
+    from dpt.io import Radiograph
+
+_NAMED_STARTS = ("anywhere", "ap", "pa", "lateral")
+
+
+def add_parser(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "register",
+        "find the pose of a CT in X-ray images",
+        _run,
+        "dpt register ct.nii.gz ap.dcm lateral.dcm -o out",
+        "dpt register ct.nii.gz a.tif b.tif --geometry views.json --initial start.tfm -o out",
+        "dpt register ct.nii.gz side.png --view lateral --pixel-size 0.3 --source-to-detector 1200 \\\n"
+        "    --source-to-isocentre 800 -o out",
+        "dpt register ct.nii.gz cine.dcm --labels labels.nii.gz --keep 75 --search-mm 20 -o out",
+        "dpt register radius.nrrd a.tif b.tif --body ulna.nrrd --initial anywhere --joint radius ulna -o out",
+    )
+    parser.add_argument(
+        "volume", metavar="CT", help="NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy, in any units"
+    )
+    parser.add_argument(
+        "images",
+        nargs="+",
+        metavar="XRAY",
+        help="DICOM, TIFF, PNG or .npy. Images with different views are registered together; images that "
+        "share a view are a sequence, in which each frame starts from the last",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="the folder for pose.json, pose.tfm (for 3D Slicer) and overlay.png; a sequence numbers them",
+    )
+    group = parser.add_argument_group("registration")
+    group.add_argument(
+        "--initial",
+        action="append",
+        metavar="FILE",
+        help="the pose to start from (default: the identity); or anywhere, if nothing is known; or ap, pa or "
+        "lateral, if the first image is roughly that. Repeat it to give one for each body",
+    )
+    group.add_argument(
+        "--point",
+        action="append",
+        type=float,
+        nargs="+",
+        metavar="N",
+        help="in place of --initial, a picked point: X Y Z in the CT, then ROW COLUMN in each view, or "
+        "nan nan where it is hidden. Repeat it for each point",
+    )
+    group.add_argument(
+        "--mask",
+        action="append",
+        metavar="FILE",
+        help="an image that is zero on pixels to ignore; repeat it for each view",
+    )
+    group.add_argument(
+        "--search-deg",
+        type=float,
+        default=30.0,
+        metavar="DEG",
+        help="how far the start may be off about each axis, up to 180 (default: 30)",
+    )
+    group.add_argument(
+        "--search-mm",
+        type=float,
+        metavar="MM",
+        help="and along each axis (default: 50, or less for small anatomy)",
+    )
+    group.add_argument("--device", help="cpu or cuda:N (default: CUDA when present)")
+    group.add_argument("--backend", help="one that `dpt backends` lists (default: the fastest)")
+    group.add_argument(
+        "--match",
+        choices=("bone", "all"),
+        default="bone",
+        help="what must match in a CT in HU (default: bone, since organs move)",
+    )
+    _add_calibration_options(parser)
+    _add_body_options(parser)
+    add_volume_options(parser)
+    add_radiograph_options(parser)
+
+
+def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how well the views are calibrated, as one sigma")
+    for name, unit, default, what in (
+        ("distance", "PERCENT", 0.5, "of the distances from the source"),
+        ("shift", "MM", 0, "of each view's place across its beam"),
+        ("angle", "DEG", 0, "of each view's direction"),
+    ):
+        group.add_argument(
+            f"--{name}-error", type=float, default=default, metavar=unit, help=f"{what} (default: {default})"
+        )
+    group.add_argument(
+        "--refine-views",
+        action="store_true",
+        help="fit two or more views with the pose, and write views.json",
+    )
+
+
+def _add_body_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several bodies, and sequences")
+    group.add_argument(
+        "--body",
+        action="append",
+        metavar="FILE",
+        help="one more volume that moves on its own, named by its file; repeat it for each",
+    )
+    group.add_argument("--separate", action="store_true", help="each word of --keep is a body of its own")
+    group.add_argument(
+        "--joint",
+        action="append",
+        nargs=2,
+        metavar=("PARENT", "CHILD"),
+        help="two bodies' names, for their angles in the table; repeat it for each joint",
+    )
+    group.add_argument(
+        "--table", action="store_true", help="write poses.csv and its plot, as several bodies always do"
+    )
+    group.add_argument("--no-overlays", action="store_true", help="draw no overlays, which is faster")
+
+
+def _group_frames(radiographs: list[Radiograph]) -> tuple[list[View], list[tuple[NDArray, ...]]]:
+    """Return the distinct views, and for each moment one image per view."""
+    by_view: dict[View, list[NDArray]] = {}
+    for radiograph in radiographs:
+        for view, depths in zip(radiograph.views or (), radiograph.depths, strict=True):
+            by_view.setdefault(view, []).append(depths)
+    counts = [len(images) for images in by_view.values()]
+    if len(set(counts)) > 1:
+        raise ContractError(f"the views have {counts} frames; the same number in each is needed")
+    return list(by_view), list(zip(*by_view.values(), strict=True))
+
+
+def _make_masks(paths: list[str] | None, radiographs: list[Radiograph], views: list[View]) -> list[NDArray]:
+    """Return the pixels to use in each view: those that --mask keeps and no frame's file rules out."""
+    import numpy as np
+
+    from dpt.io import load_radiograph
+
+    # A mask's notices about its values and its view would mislead.
+    with collect_warnings():
+        given = [frame != 0 for path in paths or () for frame in load_radiograph(path, pixels="depth").depths]
+    if len(given) not in (0, 1, len(views)):
+        raise ContractError(f"--mask gives {len(given)} images for {len(views)} views; give one, or one each")
+    masks = {view: np.ones(view.shape, bool) for view in views}
+    for view, mask in zip(views, cycle(given)):
+        if mask.shape != view.shape:
+            raise ContractError(f"--mask has shape {mask.shape}, but its image has {view.shape}")
+        masks[view] &= mask
+    for radiograph in radiographs:
+        if radiograph.mask is not None:
+            for view, mask in zip(radiograph.views or (), radiograph.mask, strict=True):
+                masks[view] &= mask
+    return list(masks.values())
+
+
+def _list_bodies(arguments: argparse.Namespace) -> dict[str, tuple[str, dict[str, Any]]]:
+    """Return each body's file and the flags that differ for it, by a name that can be a folder's."""
+    if arguments.separate and not arguments.keep:
+        raise ContractError("--separate needs --labels, and a word of --keep for each body")
+    whole: dict[str, Any] = {"labels": None, "keep": None, "names": None}
+    files = [(arguments.volume, {}), *((path, whole) for path in arguments.body or ())]
+    listed = [
+        (Path(Path(path).absolute().name.removesuffix(".gz")).stem, path, flags) for path, flags in files
+    ]
+    if arguments.separate:
+        listed[:1] = [(word, arguments.volume, {"keep": [word]}) for word in arguments.keep]
+    bodies = {
+        re.sub(r"[^\w-]+", "_", name).strip("_") or "body": (path, flags) for name, path, flags in listed
+    }
+    if len({name.lower() for name in bodies}) < len(listed):
+        names = ", ".join(name for name, _, _ in listed)
+        raise ContractError(f"the bodies are named {names}; a different name for each is needed")
+    for joint in arguments.joint or ():
+        if len(set(joint) & set(bodies)) != 2:
+            raise ContractError(f"--joint is {' '.join(joint)}; two of {', '.join(bodies)} are needed")
+    return bodies
+
+
+def _load_starts(arguments: argparse.Namespace, bodies: int) -> list[Any]:
+    """Return one start for all bodies, or one for each."""
+    import numpy as np
+
+    import dpt
+
+    if arguments.point:
+        if arguments.initial or bodies > 1:
+            raise ContractError(
+                "--point is the start of one body; it cannot go with --initial or more bodies"
+            )
+        if (
+            len(counts := {len(numbers) for numbers in arguments.point}) > 1
+            or min(counts) < 5
+            or min(counts) % 2 == 0
+        ):
+            raise ContractError("each --point needs X Y Z, and then ROW COLUMN for each view")
+        numbers = np.array(arguments.point)
+        return [dpt.PickedPoints(numbers[:, :3], numbers[:, 3:].reshape(len(numbers), -1, 2).swapaxes(0, 1))]
+    starts: list[Any] = []
+    for word in arguments.initial or ():
+        if word.lower() in _NAMED_STARTS and not Path(word).is_file():
+            starts.append(word.lower())
+        elif (pose := dpt.io.load_pose(word)).size != 16:
+            raise ContractError(f"{word} holds {len(pose)} poses; one is needed")
+        else:
+            starts.append(pose.reshape(4, 4))
+    if len(starts) not in (0, 1, bodies):
+        raise ContractError(
+            f"--initial gives {len(starts)} starts for {bodies} bodies; give one, or one each"
+        )
+    return starts or [np.eye(4)]
+
+
+def _load_body(arguments: argparse.Namespace, path: str, flags: dict[str, Any]) -> tuple[Volume, Volume]:
+    """Return the volume to register, and the one to draw."""
+    from dpt.cli._exposures import infer_units
+
+    volume = volume_from(argparse.Namespace(**vars(arguments) | flags), path)
+    shown = infer_units(volume, path, for_picture=True)
+    # Units that were found to be HU have had their notice, and need no second one.
+    return shown if shown.units == "hu" else volume, shown
+
+
+def _register_frames(
+    volumes: Sequence[Volume], frames: Sequence[Sequence[NDArray]], views: list[View], **options: Any
+) -> Iterator[list[Registration]]:
+    """A blank image is a mistake if it is the only frame, and a lost frame if it is not."""
+    import dpt
+
+    if len(frames) > 1:
+        yield from dpt.register_sequence(list(volumes), frames, views, **options)
+    elif len(volumes) == 1:
+        yield [dpt.register(volumes[0], frames[0], views, **options | {"initial": options["initial"][0]})]
+    elif options.pop("refine_views"):
+        raise ContractError("--refine-views needs one body; register the largest, and use its views.json")
+    else:
+        yield dpt.register_bodies(volumes, frames[0], views, **options)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    import numpy as np
+    from tqdm import tqdm
+
+    import dpt
+    from dpt._whole_files import check_writable
+    from dpt.geometry._placement import warn_of_cut
+
+    bodies, views_file = _list_bodies(arguments), arguments.output / "views.json"
+    names, several = list(bodies), len(bodies) > 1
+    wanted = {"overlays": not arguments.no_overlays, "table": arguments.table or several}
+    Outputs(arguments.output, names, 1, **wanted)
+    errors = dpt.ViewErrors(
+        distances=arguments.distance_error / 100,
+        shift_mm=arguments.shift_error,
+        angle_deg=arguments.angle_error,
+    )
+    starts = _load_starts(arguments, len(bodies))
+    volumes, shown = zip(*(_load_body(arguments, *source) for source in bodies.values()), strict=True)
+    before = starts[0] if isinstance(starts[0], np.ndarray) else None
+    centre_mm = (np.eye(4) if before is None else before)[:3] @ [*volumes[0].grid.centre_mm, 1]
+    radiographs = radiographs_from(arguments, arguments.images, centre_mm=centre_mm)
+    views, frames = _group_frames(radiographs)
+    masks = _make_masks(arguments.mask, radiographs, views)
+    outputs = Outputs(arguments.output, names, len(frames), **wanted)
+    if arguments.refine_views and arguments.output.is_dir():
+        check_writable(views_file)
+    if before is not None:
+        warn_of_cut(shown[0], views, before[None])
+
+    passed = ("search_deg", "search_mm", "device", "backend", "match", "refine_views")
+    options = {name: getattr(arguments, name) for name in passed} | {"view_errors": errors, "masks": masks}
+    tqdm.monitor_interval, found = 0, []
+    with tqdm(total=len(frames), unit="frame", disable=None, leave=False) as bar:
+        began = time.perf_counter()
+        for index, results in enumerate(
+            _register_frames(volumes, frames, views, initial=starts, callback=bar.set_description, **options)
+        ):
+            seconds, figure = time.perf_counter() - began, None
+            titles = [
+                f"{f'{name}. ' * several}{'Trusted' if result.trusted else 'NOT TRUSTED'}: {result.reason}."
+                for name, result in zip(names, results, strict=True)
+            ]
+            if wanted["overlays"]:
+                bar.set_description("drawing")
+                images = [np.nan_to_num(image, posinf=0, neginf=0) for image in frames[index]]
+                figure = draw_overlay(shown, images, views, before, results, arguments.device)
+                figure.suptitle("\n".join(titles), wrap=True, fontsize="small" if several else None)
+            outputs.write_frame(index, results, figure)
+            lines = [
+                f"{f'Frame {index}. ' * (len(frames) > 1)}{title}"
+                + f" Uncertainty {result.uncertainty_mm:.2g} mm." * result.trusted
+                for title, result in zip(titles, results, strict=True)
+            ]
+            bar.write("\n".join(lines) + f" ({seconds:.1f} s)")
+            bar.update()
+            found.append(results)
+            before, began = results[0].pose if results[0].trusted else before, time.perf_counter()
+    if wanted["table"]:
+        outputs.write_table(
+            dpt.pose_table(found, dict(zip(names, volumes, strict=True)), joints=arguments.joint or ())
+        )
+    print(outputs.finish())
+    refined = next((first.refined_views for first, *_ in found if first.trusted), None)
+    if arguments.refine_views and refined:
+        dpt.io.save_views(refined, views_file)
+        print(f"Wrote the refined views to {views_file}.")
+    elif arguments.refine_views:
+        print("No views.json was written, since no result is trusted.")
+    if len(frames) > 1 and not wanted["table"]:
+        print("--table gathers the frames in one table, with a plot.")
