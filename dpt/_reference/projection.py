@@ -62,7 +62,7 @@ def _cast(cameras: NDArray, layout: Layout, row: int, column: int) -> NDArray:
     """Return the start and the direction, (..., 6), for cameras (..., 12 or 6), which may be complex."""
     beam, pixel, *steps = np.split(cameras, cameras.shape[-1] // 3, axis=-1)
     if steps and layout.curvature:
-        normal = np.cross(*steps)
+        normal = np.cross(steps[0], steps[1])
         pitch, area = (np.sqrt((v * v).sum(axis=-1, keepdims=True)) for v in (steps[0], normal))
         normal = normal / area * np.sign((normal * (beam - pixel)).sum(axis=-1, keepdims=True).real)
         angle = column * pitch * layout.curvature

@@ -321,7 +321,7 @@ class CylindricalGeometry(_Detector):
         overlap, inside = along[..., :2] @ source[:2], self.radius_mm**2 - source[:2] @ source[:2]
         length = np.sqrt(np.maximum(overlap**2 + inside, 0)) - overlap
         # From a source outside, a ray may miss the cylinder. It ends as a tangent would, off the detector.
-        length = np.maximum(length, np.sqrt(max(-inside, 1e-12)))
+        length = np.maximum(length, np.sqrt(np.maximum(-inside, 1e-12)))
         hit = source + length[..., None] * along
         middle = self._angle((self.shape[1] - 1) / 2)
         turn = (np.arctan2(hit[..., 0], -hit[..., 1]) - middle + np.pi) % (2 * np.pi) - np.pi

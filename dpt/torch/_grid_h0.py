@@ -76,9 +76,9 @@ def _find_bars(
         shape = grid_shape("the shape of values", tuple(values.shape))
         if validate and values.isnan().any():
             refuse_nan("values", values.double().numpy(force=True))
-        outside, *opposite = complement(filtration, connectivity)
+        outside, opposite, dual = complement(filtration, connectivity)
         framed = pad(values, (1, 1) * len(shape), value=outside)
-        pairs = unframe(find_pairs(framed, *opposite, threshold, False), shape)
+        pairs = unframe(find_pairs(framed, opposite, dual, threshold, False), shape)
         # Only NaN, in an unchecked call, can put a bar in the frame.
         pairs = pairs.clamp(0, values.numel() - 1)
         pairs = pairs[pairs[:, 0].argsort(stable=True)]

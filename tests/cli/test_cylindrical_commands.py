@@ -16,7 +16,9 @@ FLAGS = (
 
 def test_a_scan_is_described_and_reconstructed_from_its_radius(tmp_path, capsys):
     distances = {"source_to_isocentre_mm": 100, "source_to_detector_mm": 180, "detector_radius_mm": 80}
-    views = circular_views(4 * np.arange(90), shape=(6, 72), spacing_mm=(2, 2), offset_mm=(-6, 0), **distances)
+    views = circular_views(
+        4 * np.arange(90), shape=(6, 72), spacing_mm=(2, 2), offset_mm=(-6, 0), **distances
+    )
     scan = tmp_path / "scan.npy"
     np.save(scan, ball_depths(views, CENTRE, 11))
     assert "a cylindrical detector of radius 80 mm" in succeed(capsys, "info", scan, *FLAGS.split())[0]
