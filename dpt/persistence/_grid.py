@@ -13,12 +13,16 @@ from numpy.typing import ArrayLike, NDArray
 from dpt._arguments import ceil_div, checked_shape, flag, one_of
 from dpt._runtime.buffers import STORAGE, Buffer, allocate, flat, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._runtime.reuse import borrow
 from dpt._runtime.workspace import Workspace, require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
 from dpt.persistence._arrays import as_exact_floats
 from dpt.persistence._grid_engines import ENGINES, Filtration
+
+# `grid_h0` keeps no workspace for more voxels than this: preparing it is little beside the call.
+_MOST_KEPT = 1 << 18
 
 
 def grid_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
@@ -173,24 +177,52 @@ def grid_h0(
 ) -> GridBars:
     """Return the H0 bars of a 2D or 3D NumPy array. The options are those of `prepare_grid_h0`."""
     grid = as_exact_floats("values", values)
-    workspace = prepare_grid_h0(
-        grid_shape("the shape of values", grid.shape),
-        filtration=filtration,
-        connectivity=connectivity,
-        threshold=threshold,
-        precision=grid.dtype.name,
-        device=device,
-        backend=backend,
+    shape = grid_shape("the shape of values", grid.shape)
+    rule, resolved = (
+        Filtration.parse(filtration, connectivity, threshold),
+        resolve_device(device, None, backend),
     )
+
+    def prepare() -> GridH0Workspace:
+        return prepare_grid_h0(
+            shape,
+            filtration=filtration,
+            connectivity=connectivity,
+            threshold=threshold,
+            precision=grid.dtype.name,
+            device=resolved,
+            backend=backend,
+        )
+
+    if grid.size <= _MOST_KEPT:
+        with borrow(("grid_h0", shape, grid.dtype, rule, repr(backend)), resolved, prepare) as workspace:
+            pairs = _find_pairs(grid, workspace)
+    else:
+        pairs = _find_pairs(grid, prepare())
+    births, deaths = grid.ravel()[pairs.T].astype(np.float64)
+    endless = pairs[:, 1] < 0
+    deaths[endless] = -np.inf if rule.superlevel else np.inf
+    with np.errstate(invalid="ignore"):
+        # Lengths are not negative, so they are ordered as their bits are.
+        keys = -np.abs(deaths - births).view(np.int64)
+    keys[endless] = np.iinfo(np.int64).min
+    order = _sort_stably(keys)
+    return GridBars(pairs.take(order, axis=0), births[order], deaths[order])
+
+
+def _find_pairs(grid: NDArray, workspace: GridH0Workspace) -> NDArray[np.int64]:
     out_pairs = allocate((workspace.max_bars, 2), wp.int32, workspace.device)
     out_count = allocate(1, wp.int32, workspace.device)
     grid_h0_pairs(
         to_device(grid, workspace.device), workspace=workspace, out_pairs=out_pairs, out_count=out_count
     )
-    pairs = out_pairs[: int(out_count.numpy()[0])].numpy().astype(np.int64)
-    births, deaths = grid.ravel()[pairs.T].astype(np.float64)
-    endless = pairs[:, 1] < 0
-    deaths[endless] = -np.inf if filtration == "superlevel" else np.inf
-    with np.errstate(invalid="ignore"):
-        order = np.lexsort((-np.abs(deaths - births), ~endless))
-    return GridBars(pairs[order], births[order], deaths[order])
+    return out_pairs[: int(out_count.numpy()[0])].numpy().astype(np.int64)
+
+
+def _sort_stably(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the stable argsort. NumPy's unstable sorts use vectors, so two of them are the quicker way."""
+    order = keys.argsort()
+    ascending = keys[order]
+    order[1:] |= np.cumsum(ascending[1:] != ascending[:-1]) << 32
+    order.sort()
+    return order & 0xFFFFFFFF

@@ -5,19 +5,22 @@ from scipy import ndimage
 from support.persistence import random_values
 
 from dpt.contracts import ContractError
-from dpt.persistence import grid_h0
-from dpt.torch import GridH0Loss, grid_h0_persistence
+from dpt.persistence import grid_h0, grid_holes
+from dpt.torch import GridH0Loss, grid_h0_persistence, grid_hole_persistence
 
 
 @pytest.mark.parametrize("device", ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("kind", ["smooth", "infinities"])
-def test_every_type_and_layout_matches_the_numpy_bars(device, dtype, kind):
+@pytest.mark.parametrize(
+    ("in_torch", "in_numpy"), [(grid_h0_persistence, grid_h0), (grid_hole_persistence, grid_holes)]
+)
+def test_every_type_and_layout_matches_the_numpy_bars(device, dtype, kind, in_torch, in_numpy):
     volume = torch.tensor(random_values(kind, (6, 7, 8))).to(device, dtype)
     for view in (volume, volume.permute(2, 0, 1), volume[:, 3], volume[::2, :1], volume[0, :1, :1]):
         for options in ({}, {"filtration": "superlevel", "connectivity": "full", "threshold": 0.3}):
-            pairs, bars = grid_h0_persistence(view, **options)
-            expected = grid_h0(view.double().cpu().numpy(), **options)
+            pairs, bars = in_torch(view, **options)
+            expected = in_numpy(view.double().cpu().numpy(), **options)
             assert pairs.device == bars.device == volume.device and bars.dtype == dtype
             assert pairs.tolist() == expected.pairs.tolist()
             assert bars.T.tolist() == [expected.births.tolist(), expected.deaths.tolist()]
@@ -38,6 +41,15 @@ def test_gradcheck_passes_on_the_bars_and_the_loss(shape):
     values = torch.tensor(random_values("smooth", shape, np.float64), requires_grad=True)
     assert torch.autograd.gradcheck(lambda v: grid_h0_persistence(v)[1].flatten()[2:], values)
     assert torch.autograd.gradcheck(GridH0Loss(3, contrast=4.0), values)
+    assert len(grid_hole_persistence(values, connectivity="full")[1])
+    assert torch.autograd.gradcheck(lambda v: grid_hole_persistence(v, connectivity="full")[1], values)
+
+
+@pytest.mark.parametrize("nan", [torch.nan, -torch.nan])
+def test_unchecked_holes_stay_in_range(nan):
+    values = torch.tensor(random_values("smooth", (12, 12)))
+    pairs, _ = grid_hole_persistence(values.masked_fill(values > 1, nan), connectivity="full", validate=False)
+    assert len(pairs) and pairs.min() >= 0 and pairs.max() < 144
 
 
 def test_a_batch_is_the_mean_of_its_grids():
@@ -79,6 +91,9 @@ def test_optimising_the_loss_leaves_the_components_asked_for(shape):
         (lambda: GridH0Loss(1)(torch.zeros(1, 1, 4, 4)), "shape of values"),
         (lambda: GridH0Loss(1, spatial_dims=3)(torch.zeros(4, 4)), "3D grid"),
         (lambda: GridH0Loss(1)(torch.full((2, 2), torch.nan)), r"values\[0, 0\] is NaN"),
+        (lambda: grid_hole_persistence(torch.full((2, 2), torch.nan)), r"values\[0, 0\] is NaN"),
+        (lambda: grid_hole_persistence(torch.zeros(5)), "shape of values"),
+        (lambda: grid_hole_persistence(torch.zeros(5, 5), filtration=None), "filtration"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
