@@ -16,8 +16,18 @@ from dpt.io._common.reading import PathLike, decode_text, existing_path, reading
 _SUFFIXES = (".stl", ".obj", ".ply")
 _STL_HEADER, _STL_TRIANGLE = 84, 50
 _SOLID_LINE = re.compile(r"^[ \t]*((?:end)?solid).*", re.IGNORECASE | re.MULTILINE)
+_COMMA_LINE = re.compile(r"^[ \t]*(?:v|vertex)?[-+.\de \t]+,.*", re.IGNORECASE | re.MULTILINE)
 # No instrument is smaller, and one of half a metre would be this long if its unit were misread.
 _SMALLEST_MM = 0.5
+
+
+def _encode_text(text: str) -> bytes:
+    if "," in text and (found := _COMMA_LINE.search(text)):
+        line = text.count("\n", 0, found.start()) + 1
+        raise ContractError(
+            f"line {line} is {found[0].strip()[:60]!r}; numbers with decimal points and no commas are needed"
+        )
+    return text.encode()
 
 
 def _normalise_stl(content: bytes) -> bytes:
@@ -38,7 +48,7 @@ def _normalise_stl(content: bytes) -> bytes:
     if marks.count("solid") != marks.count("endsolid"):
         raise ContractError("it is truncated: a 'solid' has no 'endsolid'")
     # A solid's name may hold the words that trimesh searches for.
-    return _SOLID_LINE.sub(r"\1", text).encode()
+    return _encode_text(_SOLID_LINE.sub(r"\1", text))
 
 
 def load_mesh(path: PathLike, *, unit_mm: float = 1.0) -> Mesh:
@@ -60,8 +70,10 @@ def load_mesh(path: PathLike, *, unit_mm: float = 1.0) -> Mesh:
     with reading(source, kind[1:].upper()):
         content = source.read_bytes()
         is_ras = b"SPACE=RAS" in content[:512]
-        if kind != ".ply":
-            content = _normalise_stl(content) if kind == ".stl" else decode_text(content).encode()
+        if kind == ".stl":
+            content = _normalise_stl(content)
+        elif kind == ".obj" or b"format binary" not in content[:512]:
+            content = _encode_text(decode_text(content))
         loaded = trimesh.load_mesh(BytesIO(content), kind[1:], process=False, skip_materials=True)
         if not len(loaded.faces):
             raise ContractError("it holds no triangles")

@@ -58,7 +58,7 @@ def load(tmp_path):
         ("a.stl", as_text(SOLID).upper().replace(" ", "\t").encode("utf-16")),
         ("a.stl", as_text(SOLID[:2]) + as_text(SOLID[2:])),
         ("a.obj", OBJ),
-        ("a.ply", PLY),
+        ("a.ply", PLY.replace("\n", "\r")),
     ],
     ids=["binary", "padded", "text", "named", "capitals", "patches", "obj", "ply"],
 )
@@ -91,10 +91,11 @@ def test_slicers_ras_becomes_lps(load):
         ("a.stl", as_binary([]), "no triangles"),
         ("a.stl", as_text([]), "no triangles"),
         ("a.stl", as_binary(SOLID * np.nan), "finite"),
+        ("a.stl", as_text(SOLID).replace(".", ","), "line 4 is .vertex 1,0.*no commas"),
         ("a.stl", "<html></html>", "neither binary STL nor text"),
         ("a.step", "ISO-10303-21;", "must end in one of"),
     ],
-    ids=["open", "cut", "cut text", "empty", "empty text", "nan", "html", "step"],
+    ids=["open", "cut", "cut text", "empty", "empty text", "nan", "commas", "html", "step"],
 )
 def test_a_bad_file_gets_one_line_with_its_name(load, name, content, words):
     with pytest.raises(ContractError, match=f"{name}: .*{words}") as caught:
