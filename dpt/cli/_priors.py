@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from dpt.contracts import ContractError
 
@@ -84,7 +84,9 @@ def _read_volume(path: Path) -> Volume:
     return dpt.load_volume(path, spacing_mm=1)
 
 
-def _put_on_grid(path: Path, values: NDArray, source: GridSpec, grid: GridSpec, *, order: int) -> NDArray:
+def _put_on_grid(
+    path: Path, values: NDArray, source: GridSpec, grid: GridSpec, *, order: Literal[0, 1]
+) -> NDArray:
     import numpy as np
     from scipy import ndimage
 

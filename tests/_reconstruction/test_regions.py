@@ -62,6 +62,15 @@ def test_a_grid_that_holds_the_object_gets_no_coarse_pass():
     np.testing.assert_array_equal(solve(noisy, views, grid, "cgls", iterations=1, device="cpu"), plain)
 
 
+@pytest.mark.parametrize("shape", [(32, 32), (28, 60), (60, 60)], ids=["cut", "cut above", "whole"])
+def test_an_object_that_just_fills_the_grid_gets_no_coarse_pass(shape):
+    views = circular_views(10.0 * np.arange(36), shape=shape, spacing_mm=(1.6, 1.6), **CONE)
+    grid = centred_grid((32, 32, 32), 1)
+    block = dpt.Volume(np.random.default_rng(0).uniform(0, 2 * MU, grid.shape), grid, "per_mm")
+    scan, options = (dpt.render(block, views), views, grid, "cgls"), {"iterations": 1, "device": "cpu"}
+    np.testing.assert_array_equal(solve(*scan, **options), solve(*scan, region_of_interest=False, **options))
+
+
 def test_a_narrow_arc_gives_a_warning_in_place_of_a_guess():
     with pytest.warns(UserWarning, match="matter outside the grid.*too few directions"):
         solve(ROD[:10], VIEWS[:10], REGION, "cgls", iterations=1)

@@ -31,8 +31,8 @@ def touches_faces(support: NDArray[np.bool_]) -> bool:
 
 def _check_bounds(bounds: tuple[float | None, float | None]) -> tuple[float, float]:
     """Return (lowest, highest), with an infinity for None."""
-    pair = list(bounds) if isinstance(bounds, tuple | list | np.ndarray) and np.shape(bounds) == (2,) else []
-    if not pair:
+    pair = np.array(bounds, object)
+    if pair.shape != (2,):
         raise ContractError(f"bounds is {bounds!r}; (lowest, highest) in 1/mm is needed")
     filled = [end if value is None else value for value, end in zip(pair, (-math.inf, math.inf), strict=True)]
     low, high = map(float, check_real("bounds", filled))

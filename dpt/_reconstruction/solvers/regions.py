@@ -17,12 +17,13 @@ from scipy import ndimage
 from dpt._reconstruction.boxes import Box, sub_grid
 from dpt._reconstruction.checkpoints import Checkpoint
 from dpt._reconstruction.field_of_view import extend_rays
-from dpt._reconstruction.images import Images, LazyImages, map_images
+from dpt._reconstruction.images import Images, LazyImages
 from dpt._reconstruction.measurements import Measurements
 from dpt._reconstruction.memory import Budget, Needs
 from dpt._reconstruction.method import Method, Problem, Report
+from dpt._reconstruction.solvers.binning import bin_measurements
 from dpt._reconstruction.solvers.subset_methods import LeastSquaresTv
-from dpt._reconstruction.solvers.surroundings import Surroundings, bin_scan
+from dpt._reconstruction.solvers.surroundings import Surroundings
 from dpt._reconstruction.solvers.system import project_once
 from dpt._runtime.buffers import to_device
 from dpt.geometry import View
@@ -66,16 +67,8 @@ class CoarsePass:
         self.views = extend_rays(problem.views, self.grid, quietly=True)
         factor = int(coarsening * min(problem.grid.spacing_mm) / surroundings.pixel_mm + 0.01)
         every = max(int(len(self.views) / (1.5 * max(self.grid.shape))), 1)
-        views, depths = bin_scan(self.views, problem.measured.depths, every, factor, factor)
+        views, measured = bin_measurements(self.views, problem.measured, every, factor, factor)
         options = replace(LeastSquaresTv.default_options(len(views)), iterations=20)
-        measured = Measurements(depths)
-        if (weights := problem.measured.weights) is not None:
-            products = map_images(np.multiply, problem.measured.depths, weights)
-            sums, totals = (
-                bin_scan(self.views, stack, every, factor, factor)[1] for stack in (products, weights)
-            )
-            means = map_images(lambda sum_, total: sum_ / np.where(total > 0, total, 1), sums, totals)
-            measured = Measurements(means, weights=totals)
         self._solver = LeastSquaresTv(
             Problem(views, self.grid, measured, options, problem.group, problem.backend)
         )
@@ -121,7 +114,7 @@ class RegionSolver(Method):
         self._kind = kind
 
     def _make_solver(self) -> Method:
-        problem, measured = self._problem, self._problem.measured
+        problem, measured, support = self._problem, self._problem.measured, self._problem.support
         depths = self._stack(lambda views: self._crop(measured.depths, views) - self._project_outside(views))
         counts = open_beam = weights = None
         if (all_weights := measured.weights) is not None:
@@ -143,7 +136,7 @@ class RegionSolver(Method):
                 measured=Measurements(depths, counts, open_beam, measured.count_scale, measured, weights),
                 options=replace(problem.options, subsets=self._count_subsets()),
                 start=self._make_start,
-                support=(lambda: self._cut(support())) if (support := problem.support) else None,
+                support=None if support is None else lambda: self._cut(support()),
             )
         )
 

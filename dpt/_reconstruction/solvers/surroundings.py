@@ -3,54 +3,40 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from dpt._arguments import Floats, ceil_div
 from dpt._reconstruction.field_of_view import extend_rays, find_field
-from dpt._reconstruction.images import Images, LazyImages
-from dpt._reconstruction.method import Problem
+from dpt._reconstruction.measurements import Measurements
+from dpt._reconstruction.method import Options, Problem
 from dpt._reconstruction.orbit import Detectors, UnfitTrajectoryError, normalise
+from dpt._reconstruction.processes import ProcessGroup
 from dpt._reconstruction.rebinning import flatten_views
+from dpt._reconstruction.solvers.binning import bin_measurements
+from dpt._reconstruction.solvers.subset_methods import LeastSquaresTv
 from dpt._reconstruction.solvers.system import project_once
-from dpt.geometry import View
+from dpt._runtime.devices import resolve_device
 from dpt.volumes import GridSpec
 
-_SAMPLED_VIEWS = 16
-_SAMPLED_SIDE = 64
+_SAMPLED_VIEWS = 25
+# Along the axis and across it. In a narrow cone, only the very last rows see past the ends of the grid.
+_SAMPLED_SIDES = (96, 40)
 # A ray has crossed matter if its depth exceeds both this share of the usual depth and so many sigma.
 _LEAST_DEPTH, _LEAST_SIGMAS = 0.05, 5
 # The share of all attenuation, or of a border's pixels, that counts as evidence.
 _LEAST_SHARE, _LEAST_BORDER = 0.002, 0.02
 # An object that is wider than the detector is given this many times the field of view's width.
 _WIDENING = 1.5
-
-
-def bin_scan(
-    views: Sequence[View], depths: Images, every: int, rows: int, columns: int
-) -> tuple[list[View], LazyImages]:
-    """Return every so many views, with blocks of so many rows and columns averaged about the middle."""
-    whole = np.array(views[0].shape)
-    factors = np.clip((rows, columns), 1, whole)
-    shape, first = whole // factors, whole % factors // 2
-    window = [
-        slice(start, start + size)
-        for start, size in zip(first.tolist(), (shape * factors).tolist(), strict=True)
-    ]
-    steps: Any = factors[::-1]
-    row, column = first + (factors - 1) / 2
-    binned = [view._resample(row, column, tuple(shape.tolist()), steps) for view in views[::every]]
-
-    def read(chosen: slice, *part: slice) -> NDArray:
-        images = (depths[view : view + 1, *window] for view in range(0, len(views), every)[chosen])
-        blocks = (image.reshape(shape[0], factors[0], shape[1], factors[1]) for image in images)
-        return np.array([block.mean(1, dtype=np.float32).mean(2)[part] for block in blocks])
-
-    return binned, LazyImages((len(binned), *binned[0].shape), read)
+# The trial fits have too few voxels along each axis to hide the outside matter in the grid's faces.
+_TRIAL_SIDE = 16
+_TRIAL = Options(iterations=10, subsets=4)
+# Matter lies outside if the grid alone leaves this many times the error of the grid with its surroundings.
+_LEAST_GAIN = 1.2
 
 
 @dataclass(frozen=True)
@@ -103,9 +89,29 @@ def _cover(grid: GridSpec, low: NDArray, high: NDArray, shape: NDArray) -> GridS
     return GridSpec(tuple(shape.tolist()), ratios * grid.spacing_mm, origin, grid.orientation)
 
 
-def _measure_chords(problem: Problem, views: Sequence[View], low: NDArray, high: NDArray) -> NDArray:
-    box = _cover(problem.grid, low, high, np.ones(3, int))
-    return project_once(problem, box, np.ones(1, np.float32), views)
+def _measure_chords(sample: Problem, low: NDArray, high: NDArray) -> NDArray:
+    box = _cover(sample.grid, low, high, np.ones(3, int))
+    return project_once(sample, box, np.ones(1, np.float32), sample.views)
+
+
+def _measure_misfits(sample: Problem, grid: GridSpec) -> NDArray:
+    """Return each ray's squared error after a fit on `grid`."""
+    values = LeastSquaresTv(replace(sample, grid=grid)).run(lambda *_: False, None)
+    return np.square(project_once(sample, grid, values, sample.views) - sample.measured.depths[:])
+
+
+def _fits_better_around(sample: Problem, low: NDArray, high: NDArray, ray_sets: Sequence[NDArray]) -> bool:
+    """Whether any set of rays is explained better once matter may lie outside the grid too.
+
+    A shadow on the detector's border does not tell, as an object that just fills the grid casts one too.
+    """
+    grid, size = sample.grid, np.array(sample.grid.shape)
+    shape = np.minimum((size + 1) // 2, _TRIAL_SIDE)
+    step = size / shape
+    before, after = (np.minimum(np.ceil(gap / step), np.ceil(shape / 2)) for gap in (-low, high - size))
+    around = _cover(grid, -before * step, size + after * step, (shape + before + after).astype(int))
+    alone, helped = (_measure_misfits(sample, one) for one in (_cover(grid, 0 * size, size, shape), around))
+    return any(alone[rays].sum() > _LEAST_GAIN**2 * helped[rays].sum() for rays in ray_sets)
 
 
 def survey(problem: Problem) -> Surroundings:
@@ -124,18 +130,18 @@ def survey(problem: Problem) -> Surroundings:
     axis, is_all_round = directions[:, 0], bool(spreads[0] < 0.1 and spreads[1] > 0.25)
     along = int(np.argmax(np.abs(axis @ axes)))
 
-    factors = [ceil_div(side, _SAMPLED_SIDE) for side in problem.views[0].shape]
-    views, sample = bin_scan(
-        problem.views, measured.depths, ceil_div(len(problem.views), _SAMPLED_VIEWS), *factors
-    )
-    depths = sample[:].astype(np.float64)
-    usual = np.sum(depths**2) / (np.abs(depths).sum() or 1)
-    noise = measured.noise(weighted=False) / math.sqrt(math.prod(factors))
-    in_shadow = depths > max(_LEAST_DEPTH * usual, _LEAST_SIGMAS * noise)
     rows_rise = (
         np.abs(normalise(detectors.row_steps) @ axis).mean()
         >= np.abs(normalise(detectors.column_steps) @ axis).mean()
     )
+    factors = list(map(ceil_div, problem.views[0].shape, _SAMPLED_SIDES[:: 1 if rows_rise else -1]))
+    views, binned = bin_measurements(
+        problem.views, measured, ceil_div(len(problem.views), _SAMPLED_VIEWS), *factors
+    )
+    depths = binned.depths[:].astype(np.float64)
+    usual = np.sum(depths**2) / (np.abs(depths).sum() or 1)
+    noise = measured.noise(weighted=False) / math.sqrt(math.prod(factors))
+    in_shadow = depths > max(_LEAST_DEPTH * usual, _LEAST_SIGMAS * noise)
     ends, sides = (np.s_[:, [0, -1]], np.s_[:, :, [0, -1]])[:: 1 if rows_rise else -1]
 
     def find_bounds(widening: float) -> tuple[NDArray, NDArray]:
@@ -164,11 +170,25 @@ def survey(problem: Problem) -> Surroundings:
     low, high = np.minimum(low, 0), np.maximum(high, size)
 
     views = list(extend_rays(views, _cover(grid, low, high, size), quietly=True))
-    chords = _measure_chords(problem, views, zero, size)
-    tall_chords = _measure_chords(problem, views, np.where(upright, low, 0), np.where(upright, high, size))
-    is_beside = depths[in_shadow & (chords == 0)].sum() > _LEAST_SHARE * depths[in_shadow].sum()
-    is_long = (in_shadow & (tall_chords > 1.05 * chords))[ends].mean() > _LEAST_BORDER
-    return Surroundings(low, high, float(pixel_mm.min()), bool(is_beside or is_long or is_wide), is_all_round)
+    # The sample is small, and on the CPU it gives every device and process the same answer.
+    options = replace(_TRIAL, subsets=min(_TRIAL.subsets, len(views)))
+    backend = problem.backend if problem.group.device.is_cpu else None
+    sample = Problem(views, grid, binned, options, ProcessGroup(resolve_device("cpu")), backend)
+    chords = _measure_chords(sample, zero, size)
+    # A binned pixel on the edge of the grid's shadow holds rays of both kinds.
+    misses, hits = (ndimage.minimum_filter(rays, (1, 3, 3)) for rays in (chords == 0, chords > 0))
+    has_matter = depths[in_shadow & misses].sum() > _LEAST_SHARE * depths[in_shadow].sum()
+    if not has_matter:
+        tall_chords = _measure_chords(sample, np.where(upright, low, 0), np.where(upright, high, size))
+        leaving = in_shadow & (tall_chords > 1.05 * chords)
+        ray_sets = [leaving & hits] if leaving[ends].mean() > _LEAST_BORDER else []
+        if is_wide or depths[in_shadow & (chords == 0)].sum() > _LEAST_SHARE * depths[in_shadow].sum():
+            ray_sets.append(hits)
+        weights = hits * (np.float32(1) if binned.weights is None else binned.weights[:])
+        sample = replace(sample, measured=Measurements(depths, weights=weights))
+        ray_sets = [rays & (weights > 0) for rays in ray_sets]
+        has_matter = bool(ray_sets) and _fits_better_around(sample, low, high, ray_sets)
+    return Surroundings(low, high, float(pixel_mm.min()), bool(has_matter), is_all_round)
 
 
 def _find_long_sides(detectors: Detectors, centre: Floats, rows_rise: bool) -> NDArray[np.bool_]:
