@@ -24,14 +24,18 @@ if TYPE_CHECKING:
     from dpt._registration.tables import pose_table
     from dpt._rendering import render
     from dpt._runtime.threads import get_num_threads, set_num_threads
+    from dpt._simulation.instruments import Instrument
     from dpt._simulation.job import simulate
     from dpt._simulation.scatter import Scatter, simulate_scatter
     from dpt._spectrum import Spectrum
+    from dpt.geometry._mesh import Mesh
     from dpt.io._volumes.volume_files import load_volume
     from dpt.volumes import Volume
 
 __all__ = [
     "Calibration",
+    "Instrument",
+    "Mesh",
     "PickedPoints",
     "Progress",
     "Registration",
@@ -64,6 +68,8 @@ __all__ = [
 _HOMES = {
     "Calibration": "dpt._calibration.result",
     "PickedPoints": "dpt._registration.starts",
+    "Instrument": "dpt._simulation.instruments",
+    "Mesh": "dpt.geometry._mesh",
     "Progress": "dpt._reconstruction.job",
     "Registration": "dpt._registration.result",
     "RotationAxis": "dpt._reconstruction.axis",

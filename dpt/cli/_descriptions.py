@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt import Spectrum
+from dpt import Mesh, Spectrum
 from dpt.geometry import View, se3_log
 from dpt.geometry._placement import project_box, why_all_rays_miss
 from dpt.io import ScanArray
@@ -159,6 +159,15 @@ def describe_spectrum(spectrum: Spectrum) -> Lines:
         ("energies", f"{energies.size}, {_format_range(energies)} keV"),
         ("mean energy", f"{np.average(energies, weights=spectrum.photons):.4g} keV"),
         ("photons", f"{_format_number(spectrum.photons.sum())} per pixel"),
+    ]
+
+
+def describe_mesh(mesh: Mesh) -> Lines:
+    low, high = mesh.vertices_mm.min(axis=0), mesh.vertices_mm.max(axis=0)
+    return [
+        ("triangles", f"{len(mesh.triangles):,}"),
+        ("extent", f"{_format_sizes(high - low)} mm"),
+        ("centre", f"{_format_point((low + high) / 2)} mm"),
     ]
 
 

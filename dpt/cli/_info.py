@@ -9,7 +9,7 @@ from dpt.cli._view_options import add_image_options, add_scan_layout_options
 from dpt.cli._volume_options import add_volume_options
 from dpt.contracts import ContractError
 
-_KINDS = ("volume", "radiograph", "scan", "geometry", "pose", "spectrum", "structures")
+_KINDS = ("volume", "radiograph", "scan", "geometry", "pose", "spectrum", "structures", "mesh")
 _WIDTH = 110
 
 
@@ -24,7 +24,7 @@ def add_parser(commands: Commands) -> None:
         "dpt info ct.nii.gz --geometry views.json -o scene.png",
     )
     parser.add_argument(
-        "file", metavar="FILE", help="a volume, radiograph, scan, geometry, pose, spectrum or table"
+        "file", metavar="FILE", help="a volume, radiograph, scan, geometry, pose, spectrum, table or mesh"
     )
     parser.add_argument(
         "--as", dest="kind", choices=_KINDS, help="what the file is, where it could be either"

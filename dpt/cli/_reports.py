@@ -88,6 +88,9 @@ _READERS: dict[str, Callable[[argparse.Namespace, bool], Report]] = {
     "structures": lambda arguments, _: Report(
         "a table of structures", describe.describe_structures(dpt.io.load_structures(arguments.file))
     ),
+    "mesh": lambda arguments, _: Report(
+        "a closed mesh", describe.describe_mesh(dpt.io.load_mesh(arguments.file))
+    ),
 }
 # A file that lacks these can still be described in part. Where a distance or a pitch will do, the distance is
 # taken, since it suits pixels of any shape.

@@ -29,7 +29,7 @@ class FileType:
     Attributes:
         format: Such as "NIfTI", "DICOM", "TIFF", "HDF5" or "text".
         kinds: What it may hold, the likeliest first: "volume", "radiograph", "scan", "geometry", "pose",
-            "spectrum" or "structures".
+            "spectrum", "structures" or "mesh".
     """
 
     format: str
@@ -131,10 +131,14 @@ _BY_EXTENSION = {
     **dict.fromkeys(PICTURES, "picture"),
     ".mat": "MATLAB",
     ".npz": "NumPy archive",
+    ".obj": "OBJ",
+    ".ply": "PLY",
+    ".stl": "STL",
     ".tfm": "ITK transform",
     ".txrm": "Zeiss",
 }
 _KINDS: dict[str, Callable[[Path], list[str]]] = {
+    **dict.fromkeys(("OBJ", "PLY", "STL"), lambda _: ["mesh"]),
     "DICOM": _dicom_kinds,
     "HDF5": _hdf5_kinds,
     "ITK transform": lambda _: ["pose"],

@@ -18,9 +18,10 @@ from dpt.contracts import ContractError
 from dpt.geometry import View, pack_pose
 from dpt.kernels.densities import VoxelMap
 from dpt.projection._operators import project_optical_depth
+from dpt.projection._rays import RayWorkspace, project_rays
 from dpt.projection._simd_engine import SimdEngine
 from dpt.projection._spec import ProjectionSpec
-from dpt.projection._workspace import ProjectionWorkspace, prepare_projection
+from dpt.projection._workspace import ProjectionWorkspace, TraversalWorkspace, prepare_projection
 from dpt.volumes import GridSpec
 
 # This bounds the working memory, and is enough to keep a GPU busy.
@@ -80,17 +81,34 @@ class VolumeProjector:
     def project(self, batch: Batch, mapping: VoxelMap, out: wp.array) -> None:
         """Write the projection of the mapped values. Faults wait in the status of the workspace."""
         workspace = batch.workspace
-        if self._stored is None:
-            self._stored = StoredVolume(self._values, workspace.device, workspace.backend)
         if isinstance(workspace._engine, SimdEngine):
-            self._check(self._stored.array, workspace)
-            status = workspace._status(validate=False)
-            workspace._engine.project_stored(self._stored.array, mapping, flat(batch.pose), out, status)
+            stored, status = self._read_in_place(workspace), workspace._status(validate=False)
+            workspace._engine.project_stored(stored, mapping, flat(batch.pose), out, status)
         else:
-            field = self._convert(self._stored, mapping, workspace)
+            field = self._convert(self._store(workspace), mapping, workspace)
             project_optical_depth(field, batch.pose, workspace=workspace, out_L=out, validate=False)
 
-    def _check(self, array: wp.array, workspace: ProjectionWorkspace) -> None:
+    def project_rays(self, workspace: RayWorkspace, rays: wp.array, mapping: VoxelMap, out: wp.array) -> None:
+        """Do as `project` does, along flat FP64 segments in the grid's frame."""
+        if isinstance(workspace._engine, SimdEngine):
+            stored, status = self._read_in_place(workspace), workspace._status(validate=False)
+            workspace._engine.select_cameras(rays)
+            workspace._engine.project_stored(stored, mapping, workspace._identity, out, status)
+        else:
+            field = self._convert(self._store(workspace), mapping, workspace)
+            project_rays(field, rays, workspace=workspace, out_L=out, validate=False)
+
+    def _store(self, workspace: TraversalWorkspace) -> StoredVolume:
+        if self._stored is None:
+            self._stored = StoredVolume(self._values, workspace.device, workspace.backend)
+        return self._stored
+
+    def _read_in_place(self, workspace: TraversalWorkspace) -> wp.array:
+        array = self._store(workspace).array
+        self._check(array, workspace)
+        return array
+
+    def _check(self, array: wp.array, workspace: TraversalWorkspace) -> None:
         if self._checked or array.dtype is wp.int16:
             return
         self._checked = True
@@ -99,7 +117,7 @@ class VolumeProjector:
         except ContractError:
             self._refuse()
 
-    def _convert(self, stored: StoredVolume, mapping: VoxelMap, workspace: ProjectionWorkspace) -> wp.array:
+    def _convert(self, stored: StoredVolume, mapping: VoxelMap, workspace: TraversalWorkspace) -> wp.array:
         """One buffer holds the field of each mapping in turn."""
         if mapping is make_voxel_map() and stored.array.dtype is wp.float32:
             self._check(stored.array, workspace)
