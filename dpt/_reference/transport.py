@@ -132,7 +132,7 @@ def _bits(stream: Streams, index: int) -> NDArray[np.uint32]:
     x = stream[:, 0] + np.uint32(index * c.GOLDEN % 2**32)
     x = (x ^ x >> 16) * np.uint32(c.FIRST_MIX) + stream[:, 1]
     x = (x ^ x >> 15) * np.uint32(c.SECOND_MIX)
-    return x ^ x >> 15
+    return np.asarray(x ^ x >> 15, np.uint32)
 
 
 def _uniform(stream: Streams, index: int) -> Floats:
@@ -231,7 +231,7 @@ class Transport:
         """Give each block the cell around it, with its highest densities, that takes the fewest steps."""
         lattice, blocks = self._lattice, self._cell_corners(c.BLOCK_SHIFT).astype(np.float64)
         highest = self._densities.reshape(*lattice.sizes[::-1], -1)
-        bounds = []
+        bounds: list[Floats] = []
         for shift in lattice.shifts:
             for axis in range(3):
                 starts = np.arange(0, highest.shape[axis], 2 if bounds else 1 << shift)
@@ -338,7 +338,9 @@ class Transport:
             stream[on], proposed[on] = _skip(stream[on], 1), np.where(free < face, bound, 0)
             voxel[on[collides]] = here[collides]
             gone[on] += np.where(collides, 0, np.minimum(free, face))
-            on = on[~collides & (gone[on] < end[on])]
+            # The grid's own face is a cell's too. Rounding must not decide whether one more step follows it.
+            margin = np.where(free < face, 0, lattice.nudge_mm / 2)
+            on = on[~collides & (gone[on] + margin < end[on])]
         scores = (voxel < 0) & (pixel >= 0) & (order > 0) & (walking != bool(beam.trials))
         weight = np.where(scores, least * np.maximum(slack * luck, 1), 0)
         length = np.where(voxel < 0, np.maximum(end, 0), gone)
@@ -349,12 +351,13 @@ class Transport:
     def _draw_turn(self, energy: Floats, material: Integers, kind: Integers | int, share: Floats) -> Floats:
         node, between = np.divmod(_bits_above(energy, c.ENERGY_BITS) / 2**c.NODE_SHIFT, 1)
         step, within = np.divmod(spread_quantile(share) * c.QUANTILES, 1)
-        return sum(
+        corners = [
             (between if above else 1 - between)
             * (within if further else 1 - within)
             * self._tables.quantiles[material, kind, node.astype(int) + above, step.astype(int) + further]
             for above, further in np.ndindex(2, 2)
-        )
+        ]
+        return np.sum(corners, axis=0)
 
     def _scatter(self, photons: _Photons, order: int, kind: Integers | int, turn: Floats) -> _Photons:
         """Return the photons with the energy and the record that an event gives them, not yet turned."""

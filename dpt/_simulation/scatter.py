@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import warp as wp
@@ -199,5 +199,5 @@ def simulate_scatter(
     warn_of_misses(volume.grid, listed, poses, ~signal.any(axis=(1, 2)))
     warn_of_cut(Volume(volume.values, volume.grid, "hu"), listed, poses)
     mean, square = (moments[:, 1:] / np.where(moments[:, :1] > 0, moments[:, :1], 1)).T
-    results = signal, error, counts, mean, np.sqrt(np.maximum(square - mean**2, 0))
+    results: tuple[Any, ...] = signal, error, counts, mean, np.sqrt(np.maximum(square - mean**2, 0))
     return Scatter(*(result[0] if isinstance(views, View) else result for result in results))

@@ -13,6 +13,7 @@ from dpt.torch._rigid import se3_exp
 from dpt.torch._segmentation import TopoSegmentationLoss
 from dpt.torch._similarity import ncc
 from dpt.torch._spectral import expected_signal
+from dpt.torch._transport import scatter_signal
 
 __all__ = [
     "GridH0Loss",
@@ -28,5 +29,6 @@ __all__ = [
     "ncc",
     "project",
     "project_rays",
+    "scatter_signal",
     "se3_exp",
 ]

@@ -13,7 +13,7 @@ from dpt.transport._engines import Results
 from dpt.transport._workspace import TransportWorkspace, checked_histories, make_keys
 
 
-def _warn_of_empty_voxels(densities: wp.array, workspace: TransportWorkspace) -> None:
+def warn_of_empty_voxels(densities: wp.array, workspace: TransportWorkspace) -> None:
     if not workspace._run.download(densities).reshape(-1, workspace.grid.voxels).any(axis=0).all():
         # The filters show a warning from one place once, and this is the place for every call.
         warnings.warn(
@@ -27,14 +27,13 @@ def _bind(
     densities: wp.array,
     workspace: TransportWorkspace,
     histories: int,
-    seeds: tuple[int, int],
+    seed: int,
     validate: bool,
     out_standard_error: wp.array | None = None,
     out_energies: wp.array | None = None,
 ) -> SignalCall:
-    """`seeds` are those of the signal's histories and of the gradient's."""
     engine, count = workspace._engine, checked_histories(histories)
-    keys, gradient_keys = (make_keys(seed, len(workspace.views)) for seed in seeds)
+    keys, gradient_keys = (make_keys(seed, len(workspace.views), gradient) for gradient in (False, True))
 
     def forward(out: Output) -> None:
         engine.load(densities, out.status)
@@ -45,7 +44,7 @@ def _bind(
 
     def vjp(cotangent: wp.array, out: Output) -> None:
         if validate:
-            _warn_of_empty_voxels(densities, workspace)
+            warn_of_empty_voxels(densities, workspace)
         engine.load(densities, out.status)
         engine.differentiate(densities, gradient_keys, count, cotangent, out)
 
@@ -64,7 +63,6 @@ def scatter_signal(
     out_standard_error: wp.array | None = None,
     out_energies: wp.array | None = None,
     seed: int = 0,
-    gradient_seed: int | None = None,
     stream: wp.Stream | None = None,
     tape: wp.Tape | None = None,
     validate: bool = True,
@@ -80,22 +78,19 @@ def scatter_signal(
         out_energies: (V * 3,), the keV of an emitted photon, on average, that the volume absorbs, that leave
             it unscattered, and that leave it scattered.
         seed: The same one gives the same bits, whatever the number of threads.
-        gradient_seed: The seed of the tape step's histories; by default `seed`. A loss that is not linear in
-            the signal needs another, or its gradient is biased by the noise that the two share.
         stream: None, or the workspace's stream.
-        tape: Records one step that adds into `densities.grad`. Only the signal is differentiated.
+        tape: Records one step that adds `scatter_vjp` of the signal alone into `densities.grad`.
         validate: Whether to check the values before and after. Otherwise faults collect until
             `workspace.check_status()`.
     """
     require_workspace(workspace, TransportWorkspace)
-    seeds = seed, seed if gradient_seed is None else gradient_seed
-    call = _bind(densities, workspace, histories, seeds, validate, out_standard_error, out_energies)
-    outputs = [
-        Buffer("out_signal", out_signal, wp.float32, [(call.size,)]),
-        Buffer("out_standard_error", out_standard_error, wp.float32, [(call.size,)]),
-        Buffer("out_energies", out_energies, wp.float32, [(3 * len(workspace.views),)]),
-    ]
-    workspace._check_call(stream, [call.inputs[0].buffer], [one for one in outputs if one.array is not None])
+    call = _bind(densities, workspace, histories, seed, validate, out_standard_error, out_energies)
+    outputs = [Buffer("out_signal", out_signal, wp.float32, [(call.size,)])]
+    if out_standard_error is not None:
+        outputs.append(Buffer("out_standard_error", out_standard_error, wp.float32, [(call.size,)]))
+    if out_energies is not None:
+        outputs.append(Buffer("out_energies", out_energies, wp.float32, [(3 * len(workspace.views),)]))
+    workspace._check_call(stream, [call.inputs[0].buffer], outputs)
     call.write_signal(out_signal, stream, tape, validate)
 
 
@@ -113,12 +108,13 @@ def scatter_vjp(
 ) -> None:
     """Write an unbiased estimate of the gradient of the *expected* signal, by replaying histories.
 
-    It is not the derivative of one seed's image, which changes in steps. In a voxel that holds nothing at
-    all it lacks the scatter that matter would add, and a checked call warns of that. The other arguments are
-    those of `scatter_signal`.
+    It is not the derivative of one seed's image, which changes in steps. Its histories are independent of
+    the signal's for the same seed, so a squared loss gets an unbiased gradient too. In a voxel that holds
+    nothing at all it lacks the scatter that matter would add, and a checked call warns of that. The other
+    arguments are those of `scatter_signal`.
 
     Args:
-        adj_signal: The cotangent of the signal. If it was computed from an image, use another `seed` here.
+        adj_signal: The cotangent of the signal.
         out_densities: Like the densities.
         accumulate: Whether to add to the output.
     """
@@ -126,7 +122,7 @@ def scatter_vjp(
     workspace._refuse_tape("scatter_vjp")
     if not workspace.spec.active_densities:
         raise ContractError("the spec holds the densities fixed; active_densities=True is needed")
-    call = _bind(densities, workspace, histories, (seed, seed), validate)
+    call = _bind(densities, workspace, histories, seed, validate)
     if out_densities is None:
         raise ContractError("no gradient was asked for; out_densities is needed")
     call.write_cotangents(adj_signal, [out_densities], stream, validate, accumulate)

@@ -75,7 +75,7 @@ def describe_view(
     # The kernels try fewer connections the smaller the detector looks. This makes up for that on the whole.
     smallness = np.clip(middle[2] ** 2 / (_COMPTON_PEAK * size.prod()), 1, _MOST_TRIALS)
     return Beam(
-        to_index=np.linalg.inv(to_frame),
+        to_index=np.linalg.inv(to_frame).astype(np.float64),
         to_frame=to_frame,
         corner=corner,
         source=source,

@@ -119,3 +119,10 @@ class TransportSpec:
 def require_spec(spec: object) -> None:
     if not isinstance(spec, TransportSpec):
         raise ContractError(f"spec is a {type(spec).__name__}; a TransportSpec is needed")
+
+
+def require_collimator(collimator: object) -> None:
+    if collimator is not None and not isinstance(collimator, Collimator):
+        raise ContractError(
+            f"collimator is a {type(collimator).__name__}; a dpt.transport.Collimator is needed"
+        )

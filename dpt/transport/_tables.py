@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.constants import Avogadro, physical_constants
 
 from dpt._arguments import Floats
@@ -33,7 +34,7 @@ class _MaterialTables(NamedTuple):
     factors: Floats
 
 
-def _from_bits(first: int, steps: Floats, shift: int) -> Floats:
+def _from_bits(first: int, steps: NDArray[np.floating], shift: int) -> Floats:
     return (first + steps * 2**shift).astype(np.int32).view(np.float32).astype(np.float64)
 
 

@@ -21,7 +21,7 @@ from dpt.geometry._placement import poses_for_views
 from dpt.geometry._views import as_views
 from dpt.transport._engines import Engine, Problem, ReferenceEngine, SimdEngine, ThreadEngine
 from dpt.transport._scenes import describe_grid, describe_view, measure_grid
-from dpt.transport._spec import Collimator, TransportSpec, require_spec
+from dpt.transport._spec import Collimator, TransportSpec, require_collimator, require_spec
 from dpt.transport._tables import make_tables
 from dpt.volumes import GridSpec
 
@@ -35,10 +35,10 @@ def checked_histories(histories: int) -> int:
     return whole_number("histories", histories, least=2, most=MOST_HISTORIES)
 
 
-def make_keys(seed: int, views: int) -> list[int]:
-    """Return each view's key. None is that of the quantum noise with this seed."""
-    sequence = np.random.SeedSequence(whole_number("seed", seed, least=0, most=2**64 - 1), spawn_key=(1,))
-    return sequence.generate_state(views, np.uint64).tolist()
+def make_keys(seed: int, views: int, gradient: bool = False) -> list[int]:
+    """Return each view's key. The signal, its gradient and the quantum noise of one seed share none."""
+    seed = whole_number("seed", seed, least=0, most=2**64 - 1)
+    return np.random.SeedSequence(seed, spawn_key=(1 + gradient,)).generate_state(views, np.uint64).tolist()
 
 
 class TransportWorkspace(Workspace):
@@ -108,10 +108,7 @@ def prepare_cells(
     listed = as_views("views", views)
     require_spec(spec)
     poses = poses_for_views(pose, len(listed))
-    if collimator is not None and not isinstance(collimator, Collimator):
-        raise ContractError(
-            f"collimator is a {type(collimator).__name__}; a dpt.transport.Collimator is needed"
-        )
+    require_collimator(collimator)
     resolved = resolve_device(device, stream, backend)
     formulas = (Formula.TRANSPORT, Formula.TRANSPORT_VJP)
     choice = choose(formulas, Precision.FLOAT32, on_cuda=resolved.is_cuda, numerics="fast", forced=backend)

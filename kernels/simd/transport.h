@@ -145,10 +145,11 @@ template <class Medium, class Beam, class Tally> struct Transport {
                 Reals face = lesser(to_face(probe.x, index.x, f.velocity.x), to_face(probe.y, index.y, f.velocity.y));
                 face = nudge_mm + greater(lesser(face, to_face(probe.z, index.z, f.velocity.z)), Reals(0));
                 const Reals free = -logarithm(f.stream.draw(0)) / bound, gone = f.gone + lesser(free, face);
-                const Ints active = lane_numbers() < count - first, goes_on = ~stops & (gone < f.end);
+                const Ints active = lane_numbers() < count - first, proposes = free < face;
+                const Ints goes_on = ~stops & ((proposes ? gone : gone + 0.5f * nudge_mm) < f.end);
                 f.stream = f.stream.skip(1);
                 Flight last = f;
-                f.gone = gone, f.proposed = free < face ? bound : Reals(0);
+                f.gone = gone, f.proposed = proposes ? bound : Reals(0);
                 kept = flights.put(kept, active & goes_on, f);
                 if (!whole) {
                     done = out.put<SCORING_FIELDS>(done, active & ~goes_on & ~stops, last);

@@ -153,7 +153,8 @@ def fly(
             free = -wp.log(draw(stream, 0)) / bound
             proposed = wp.where(free < face, bound, 0.0)
             gone += wp.min(free, face)
-            if not gone < end:
+            # The grid's own face is a cell's too. Rounding must not decide whether one more step follows it.
+            if not gone + wp.where(free < face, 0.0, 0.5 * medium.nudge_mm) < end:
                 gone = wp.max(end, 0.0)
                 flying = 0
         stream = skip(stream, 1)
