@@ -99,6 +99,7 @@ _HOMES = {
 _MODULES = (
     "backends",
     "contracts",
+    "corrections",
     "geometry",
     "io",
     "persistence",

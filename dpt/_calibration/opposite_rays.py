@@ -48,7 +48,8 @@ class _Fans:
         reach = (rays * cameras.sideways).sum(-1)
         if not cameras.parallel:
             reach = np.arctan2(reach, (rays * cameras.inward).sum(-1))
-        self.fans = np.linspace(*np.median(reach, axis=1), columns)
+        first, last = np.median(reach, axis=1)
+        self.fans = np.linspace(first, last, columns)
         self._matrices, self._inward, self._sideways = detectors.matrices(), cameras.inward, cameras.sideways
 
     def locate(self, view: int, fans: Floats, heights: Floats) -> Floats:

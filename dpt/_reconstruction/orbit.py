@@ -17,6 +17,9 @@ _WOBBLE_OF_HEIGHT = 0.05
 _RADIUS_SPREAD = 0.05
 _PARALLEL_TILT = np.radians(1)
 _STEEPEST_BEAM = np.radians(20)
+# An object that moves makes the views sway about it, while its image keeps its height, unlike in a helix.
+_WIDEST_SWAY = np.radians(6)
+_SWAY_OF_HEIGHT = 0.1
 
 
 class UnfitTrajectoryError(ContractError):
@@ -140,8 +143,11 @@ class Orbit:
         return float(reach.min(axis=0).max()), float(reach.max(axis=0).min())
 
 
-def fit_orbit(views: Sequence[View]) -> Orbit:
-    """Return the circle that the views follow, or raise `UnfitTrajectoryError`."""
+def fit_orbit(views: Sequence[View], *, may_sway: bool = False) -> Orbit:
+    """Return the circle that the views follow, or raise `UnfitTrajectoryError`.
+
+    With `may_sway` they may leave its plane by a few degrees, if they keep looking at its centre.
+    """
     detectors = Detectors.of(views)
     if len(views) < 3:
         raise UnfitTrajectoryError(f"{len(views)} views do not make an orbit")
@@ -156,12 +162,17 @@ def fit_orbit(views: Sequence[View]) -> Orbit:
     )
     if transposed:
         detectors = detectors.transposed()
-    centre, inward = (_parallel_circle if detectors.parallel else _source_circle)(detectors, frame[:2], axis)
+    # A wider sway would carry the rim of the middle slice off the detector.
+    sway = min(_WIDEST_SWAY, detectors.rows / detectors.columns / 2) if may_sway else 0.0
+    fit_circle = _parallel_circle if detectors.parallel else _source_circle
+    centre, inward = fit_circle(detectors, frame[:2], axis, sway)
+    if may_sway and np.ptp(detectors.image_of(centre)[0]) > max(2 * _SWAY_OF_HEIGHT * detectors.rows, 1):
+        raise UnfitTrajectoryError("the beam travels along the axis")
     angles = np.arctan2(-inward @ frame[1], -inward @ frame[0])
     return Orbit(detectors, transposed, axis, centre, inward, angles)
 
 
-def _source_circle(detectors: Detectors, plane: Floats, axis: Floats) -> tuple[Floats, Floats]:
+def _source_circle(detectors: Detectors, plane: Floats, axis: Floats, sway: float) -> tuple[Floats, Floats]:
     mean = detectors.beams.mean(axis=0)
     flat = (detectors.beams - mean) @ plane.T
     solved = np.linalg.lstsq(np.column_stack([2 * flat, np.ones(len(flat))]), dots(flat, flat))[0]
@@ -171,7 +182,8 @@ def _source_circle(detectors: Detectors, plane: Floats, axis: Floats) -> tuple[F
     wobble = np.abs((detectors.beams - centre) @ axis).max()
     magnification = np.linalg.norm(detectors.middles - detectors.beams, axis=1).mean() / radii.mean()
     row_mm = np.linalg.norm(detectors.row_steps, axis=1).mean() / magnification
-    if wobble > min(_WOBBLE_OF_RADIUS * radii.mean(), max(_WOBBLE_OF_HEIGHT * detectors.rows, 0.5) * row_mm):
+    allowed = min(_WOBBLE_OF_RADIUS * radii.mean(), max(_WOBBLE_OF_HEIGHT * detectors.rows, 0.5) * row_mm)
+    if wobble > max(allowed, sway * radii.mean()):
         raise UnfitTrajectoryError(f"the source leaves the plane of its orbit by {wobble:.3g} mm")
     if np.ptp(radii) > _RADIUS_SPREAD * radii.mean():
         raise UnfitTrajectoryError(
@@ -183,15 +195,15 @@ def _source_circle(detectors: Detectors, plane: Floats, axis: Floats) -> tuple[F
     return centre, normalise(spokes)
 
 
-def _parallel_circle(detectors: Detectors, plane: Floats, axis: Floats) -> tuple[Floats, Floats]:
+def _parallel_circle(detectors: Detectors, plane: Floats, axis: Floats, sway: float) -> tuple[Floats, Floats]:
     tilt = np.arcsin(min(np.abs(detectors.beams @ axis).max(), 1))
-    if tilt > _PARALLEL_TILT:
+    if tilt > max(_PARALLEL_TILT, sway):
         raise UnfitTrajectoryError(
             f"the beam leaves the plane of its orbit by {np.degrees(tilt):.3g} degrees"
         )
     heights = detectors.middles @ axis
     row_mm = np.linalg.norm(detectors.row_steps, axis=1).mean()
-    if np.ptp(heights) > 2 * max(_WOBBLE_OF_HEIGHT * detectors.rows, 0.5) * row_mm:
+    if not sway and np.ptp(heights) > 2 * max(_WOBBLE_OF_HEIGHT * detectors.rows, 0.5) * row_mm:
         raise UnfitTrajectoryError(f"the detector travels {np.ptp(heights):.3g} mm along the axis")
     # Directions alone do not place the axis. It is the point that keeps its place on the detector.
     inward = normalise(detectors.beams @ plane.T @ plane)

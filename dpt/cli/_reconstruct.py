@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dpt.cli._auto import Reports, check_auto, correct, save_reports
 from dpt.cli._messages import defer_warnings
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
@@ -23,6 +24,7 @@ from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
     from dpt import Progress, SavedReconstruction
+    from dpt.corrections import CorrectedScan
     from dpt.geometry import View
     from dpt.io import OpenScan
     from dpt.volumes import GridSpec, Volume
@@ -47,7 +49,7 @@ def add_parser(commands: Commands) -> None:
         "reconstruct",
         "turn a measured scan into a volume in 1/mm",
         _run,
-        "dpt reconstruct scan.h5 -o volume.nii.gz --find-axis",
+        "dpt reconstruct scan.h5 -o volume.nii.gz --auto",
         "dpt reconstruct nikon_folder/ -o volume.zarr --memory 4G",
         "dpt reconstruct scan.txrm -o slice.png --slice --bin 2",
         "dpt reconstruct tiffs/ -o volume.tif --scan-angles 0 0.5 --pixel-size 0.2 "
@@ -68,6 +70,12 @@ def add_parser(commands: Commands) -> None:
         metavar="FILE",
         help=".nii, .nii.gz, .nrrd, .mha, .tif or .zarr, with a .png of three slices beside it; or with "
         "--slice, just a .png. A run that is stopped resumes when it is given again",
+    )
+    parser.add_argument(
+        "--auto",
+        action="store_true",
+        help="correct what the data show of bad pixels, rings, drift, misalignment, motion, beam hardening "
+        "and a cut-off object; writes the geometry, and a slice before and after, beside the output",
     )
     parser.add_argument("--device", help="cpu or cuda (default: cuda when present)")
     parser.add_argument(
@@ -131,6 +139,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    import numpy as np
+
     import dpt
 
     # Under torchrun every process runs this, and the first one speaks and writes.
@@ -146,6 +156,7 @@ def _run(arguments: argparse.Namespace) -> None:
         checkpoint = output.with_name(f"{output.name}.checkpoint.npz")
 
     _check_units(arguments, picture)
+    check_auto(arguments)
     with ExitStack() as resources:
         with defer_warnings():
             if leads:
@@ -156,7 +167,14 @@ def _run(arguments: argparse.Namespace) -> None:
             if leads:
                 _check_outputs(arguments, picture, checkpoint)
         views = _find_axis(scan, arguments, leads) if arguments.find_axis else scan.views
-        grid = _choose_grid(views, arguments)
+        corrected = correct(scan, views, leads) if arguments.auto else None
+        grid, depths = _choose_grid(views, corrected, arguments), (corrected or scan).depths
+        if corrected:
+            views = corrected.views
+            if priors["weights"] is not None and np.any(corrected.padding):
+                priors["weights"] = np.pad(priors["weights"], corrected.padding, "edge")
+            if leads:
+                save_reports(corrected, grid, Reports.beside(picture), arguments.device)
         options: dict[str, Any] = {name: getattr(arguments, name) for name in _PASSED_ON}
         options |= place_priors(priors, arguments, grid)
         options |= {"checkpoint": checkpoint, "distributed": os.environ.get("WORLD_SIZE", "1") != "1"}
@@ -170,10 +188,10 @@ def _run(arguments: argparse.Namespace) -> None:
         start = time.perf_counter()
         result: Volume | SavedReconstruction
         if output == picture:
-            result = dpt.reconstruct(scan.depths, views, grid, **options)
+            result = dpt.reconstruct(depths, views, grid, **options)
         else:
             result = dpt.reconstruct_to_file(
-                scan.depths, views, grid, path=output, units=arguments.units, **options
+                depths, views, grid, path=output, units=arguments.units, **options
             )
     if not leads:
         return
@@ -205,15 +223,20 @@ def _check_outputs(arguments: argparse.Namespace, picture: Path, checkpoint: Pat
             f"cannot write a volume to {output}; add --slice for a picture of one slice, or name a .nii, "
             ".nii.gz, .nrrd, .mha, .tif or .zarr"
         )
-    _refuse_clashes(Path(arguments.scan), output, None if output == picture else picture, checkpoint)
+    written = {"the output": output, "the picture": None if output == picture else picture}
+    written["the checkpoint"] = checkpoint
+    if arguments.auto:
+        written["the found geometry"], written["the comparison"] = Reports.beside(picture)
+    _refuse_clashes(Path(arguments.scan), written)
     # A Zarr store is a folder, which the job checks.
-    for path in filter(None, (None if output.is_dir() else output, picture, checkpoint)):
-        check_writable(path)
+    for path in filter(None, written.values()):
+        if not (path == output != picture and path.is_dir()):
+            check_writable(path)
 
 
-def _refuse_clashes(scan: Path, *written: Path | None) -> None:
+def _refuse_clashes(scan: Path, written: dict[str, Path | None]) -> None:
     taken = {scan.resolve(): "the scan"}
-    for role, path in zip(("the output", "the picture", "the checkpoint"), written, strict=True):
+    for role, path in written.items():
         if path is not None and taken.setdefault(path.resolve(), role) != role:
             raise ContractError(f"{path} is both {taken[path.resolve()]} and {role}; name another file")
 
@@ -231,14 +254,15 @@ def _find_axis(scan: OpenScan, arguments: argparse.Namespace, speaks: bool) -> t
     return axis.views
 
 
-def _choose_grid(views: tuple[View, ...], arguments: argparse.Namespace) -> GridSpec:
+def _choose_grid(
+    views: tuple[View, ...], corrected: CorrectedScan | None, arguments: argparse.Namespace
+) -> GridSpec:
     import numpy as np
 
     import dpt
 
-    grid = dpt.grid_for(
-        views, voxel_mm=arguments.voxel_size, sizes=arguments.size, centre_mm=arguments.centre
-    )
+    choices = {"voxel_mm": arguments.voxel_size, "sizes": arguments.size, "centre_mm": arguments.centre}
+    grid = corrected.choose_grid(**choices) if corrected else dpt.grid_for(views, **choices)
     if arguments.slice is None:
         return grid
     # The rotation axis is the grid's axis that the detectors never face.

@@ -8,6 +8,16 @@ from dpt.plot._overlay import overlay
 from dpt.plot._poses import poses
 from dpt.plot._radiographs import radiograph, save_pictures, tone_map
 from dpt.plot._scene import scene
-from dpt.plot._slices import grey_window, slices
+from dpt.plot._slices import before_after, grey_window, slices
 
-__all__ = ["grey_window", "overlay", "poses", "radiograph", "save_pictures", "scene", "slices", "tone_map"]
+__all__ = [
+    "before_after",
+    "grey_window",
+    "overlay",
+    "poses",
+    "radiograph",
+    "save_pictures",
+    "scene",
+    "slices",
+    "tone_map",
+]

@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 from dpt._arguments import ceil_div
 from dpt.contracts import ContractError
 from dpt.plot._axes import panels_for
-from dpt.volumes import Volume
+from dpt.volumes import GridSpec, Volume
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.image import AxesImage
 
     from dpt import SavedReconstruction
+    from dpt._runtime.devices import DeviceLike
+    from dpt.corrections import CorrectedScan
 
 _LABELS = {"per_mm": "attenuation (1/mm)", "hu": "HU", "unknown": "value"}
 _AIR = {"per_mm": 0.0, "hu": -1000.0}
@@ -101,4 +103,40 @@ def slices(volume: Volume | SavedReconstruction, *, ax: Iterable[Axes] | None = 
         panel.set(xlabel=f"{'xyz'[across]} (mm)", ylabel=f"{'xyz'[up]} (mm)")
         images.append(image)
     panels[0].figure.colorbar(images[-1], ax=panels, label=_LABELS[volume.units])
+    return images
+
+
+def before_after(
+    scan: CorrectedScan,
+    grid: GridSpec | None = None,
+    *,
+    ax: Iterable[Axes] | None = None,
+    device: DeviceLike = None,
+) -> list[AxesImage]:
+    """Reconstruct the middle slice of a scan without and with its corrections, and draw both in one window.
+
+    Args:
+        scan: What a function of `dpt.corrections` returns.
+        grid: Whose middle slice is drawn. By default it holds the field of view.
+        ax: Two axes.
+        device: As for `dpt.reconstruct`.
+    """
+    from dpt.corrections._preview import reconstruct_slices
+
+    panels, volumes = panels_for(ax, 1, 2), reconstruct_slices(scan, grid, device)
+    (low, high), grid = grey_window(volumes[1]), volumes[1].grid
+    thin = grid.shape.index(1)
+    across, up = (axis for axis in range(3) if axis != 2 - thin)
+    first = np.linalg.solve(np.reshape(grid.orientation, (3, 3)), grid.origin_mm)
+    left, right, bottom, top = (
+        first[axis] + grid.spacing_mm[axis] * index
+        for axis in (across, up)
+        for index in (-0.5, grid.shape[2 - axis] - 0.5)
+    )
+    images, extent = [], (left, right, bottom, top)
+    for panel, volume, title in zip(panels, volumes, ("before", "after"), strict=True):
+        plane = volume.values.take(0, thin)
+        images.append(panel.imshow(plane, "gray", vmin=low, vmax=high, origin="lower", extent=extent))
+        panel.set(title=title, xlabel=f"{'xyz'[across]} (mm)", ylabel=f"{'xyz'[up]} (mm)")
+    panels[0].figure.colorbar(images[-1], ax=panels, label=_LABELS["per_mm"])
     return images

@@ -202,6 +202,14 @@ def test_other_trajectories_are_refused_with_the_methods_that_serve_them(views, 
         dpt.reconstruct(np.zeros((len(views), 8, 16)), views, GRID)
 
 
+@pytest.mark.parametrize("beam", BEAMS)
+def test_views_that_follow_a_nodding_object_are_served_with_a_warning(beam):
+    nods = Rotation.from_euler("x", 3 * np.sin(np.radians(3 * FULL))[:, None], degrees=True).as_matrix()
+    views = [moved_views([view], nod)[0] for view, nod in zip(scan(beam=beam), nods, strict=True)]
+    with pytest.warns(UserWarning, match="leaves the plane.*only approximate"):
+        assert interior_error(views) < 0.03
+
+
 def test_an_arc_a_little_short_of_the_fan_gives_a_warning():
     views = circular_views(np.arange(187), **SMALL, **CONE)
     with pytest.warns(UserWarning, match="cover 187 degrees"):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -19,7 +20,7 @@ from dpt._reconstruction.fbp.filtering import FRAME_ROWS, FilterDesign, choose_f
 from dpt._reconstruction.fbp.redundancy import classify_scan
 from dpt._reconstruction.memory import Needs
 from dpt._reconstruction.method import Method, Problem, Report
-from dpt._reconstruction.orbit import UnfitTrajectoryError, fit_orbit, normalise
+from dpt._reconstruction.orbit import Orbit, UnfitTrajectoryError, fit_orbit, normalise
 from dpt._reconstruction.processes import ProcessGroup
 from dpt._reconstruction.rebinning import Rebinning
 from dpt._runtime.buffers import allocate, to_device
@@ -37,19 +38,36 @@ _FEWEST_IN_BATCH, _MOST_IN_LARGE_BATCH = 16, 64
 _ROW_ALIGNMENT = 16
 
 
+def _fit_nearest_orbit(views: Sequence[View]) -> tuple[Orbit, str | None]:
+    """Return the orbit, and how the views depart from it if they sway, as those of a moving object do."""
+    try:
+        return fit_orbit(views), None
+    except UnfitTrajectoryError as departure:
+        try:
+            return fit_orbit(views, may_sway=True), str(departure)
+        except UnfitTrajectoryError:
+            raise departure from None
+
+
 def design_fdk(views: Sequence[View], grid: GridSpec, window: str) -> FilterDesign:
     """Return all of FDK that does not depend on the images, or refuse a trajectory that it cannot serve."""
     try:
-        orbit = fit_orbit(views)
+        orbit, departure = _fit_nearest_orbit(views)
         roll = np.arcsin(np.abs(normalise(orbit.detectors.column_steps) @ orbit.axis).max())
         if roll > _STEEPEST_ROLL:
             raise UnfitTrajectoryError(f"the detector is turned by {np.degrees(roll):.0f} degrees")
-        return FilterDesign(orbit, classify_scan(orbit, grid), grid, window)
+        design = FilterDesign(orbit, classify_scan(orbit, grid), grid, window)
     except UnfitTrajectoryError as reason:
         raise ContractError(
             f"method 'fdk' needs a circular orbit, but {reason}; "
             "the methods 'cgls', 'sart', 'tv' and 'poisson' serve any trajectory"
         ) from None
+    if departure:
+        warnings.warn(
+            f"{departure}, so FDK is only approximate; the iterative methods serve any trajectory",
+            stacklevel=2,
+        )
+    return design
 
 
 class Fdk(Method):

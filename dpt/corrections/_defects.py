@@ -1,0 +1,185 @@
+"""The detector's strong, isolated errors: bad pixels, bad columns and specks of dust.
+
+A wire on the axis and a thin tube round it look much like bad columns, but they are their own mirror images.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from scipy import linalg, ndimage, signal, sparse
+
+from dpt._arguments import Floats
+from dpt.corrections._stage import Stage, estimate_spread
+
+BAND_ROWS = 32
+_SAMPLED_VIEWS = 32
+_BAD_SIGMAS = 6.0
+# A peak that is narrower than four times this many columns is no part of a profile's trend.
+_STIFFNESS = 1.2
+# A stripe whose mirror image has this share of its height may be the object.
+_MIRRORED = 0.4
+_CONTINUED = np.array([1, 0, -2, 0, 0, 0, 2, 0, -1])
+_WIDEST_CLUSTER, _WIDEST_BLEMISH = 3, 8
+_FAINTEST_PIXEL, _FAINTEST_STRIPE = 0.015, 0.001
+
+
+def locate_axis(stage: Stage, mean: NDArray) -> NDArray[np.int_]:
+    """Return twice the axis's column in each row, (2, rows): as the views state, and as the mean shows."""
+    doubled = np.full((2, len(mean)), mean.shape[1] - 1)
+    if stage.orbit is not None:
+        doubled[0] = round(2 * np.median(stage.orbit.detectors.image_of(stage.orbit.centre)[1]))
+    for first in range(0, len(mean), BAND_ROWS):
+        profile = ndimage.median_filter(mean[first : first + BAND_ROWS].mean(axis=0), 7, mode="mirror")
+        slopes = np.gradient(profile)
+        doubled[1, first : first + BAND_ROWS] = np.argmin(signal.fftconvolve(slopes, slopes))
+    return doubled
+
+
+class Filling:
+    """Interpolates each bad pixel between the nearest good ones in its row."""
+
+    def __init__(self, bad: NDArray[np.bool_]) -> None:
+        self._rows, self._columns = np.nonzero(bad)
+        width = bad.shape[1]
+        columns = np.arange(width, dtype=np.int32)
+        left = np.maximum.accumulate(np.where(bad, -1, columns), axis=1)[bad]
+        right = np.minimum.accumulate(np.where(bad, width, columns)[:, ::-1], axis=1)[:, ::-1][bad]
+        self._left, self._right = np.where(left < 0, right, left), np.where(right == width, left, right)
+        self._share = (self._columns - self._left) / np.maximum(self._right - self._left, 1)
+
+    def _choose(self, rows: slice) -> tuple[slice, NDArray]:
+        chosen = slice(*np.searchsorted(self._rows, (rows.start, rows.stop)))
+        return chosen, self._rows[chosen] - rows.start
+
+    def interpolate(self, block: NDArray, rows: slice) -> NDArray:
+        """Return (views, bad pixels), for a block that holds these rows of the detector."""
+        chosen, row = self._choose(rows)
+        left, right = block[:, row, self._left[chosen]], block[:, row, self._right[chosen]]
+        return left + self._share[chosen] * (right - left)
+
+    def apply(self, block: NDArray, rows: slice) -> NDArray:
+        chosen, row = self._choose(rows)
+        block[:, row, self._columns[chosen]] = self.interpolate(block, rows)
+        return block
+
+
+def _fit_trend(profile: Floats) -> Floats:
+    """Return the piecewise linear curve of least absolute deviation, which passes under narrow peaks."""
+    bends = sparse.diags_array([1.0, -2.0, 1.0], offsets=[0, 1, 2], shape=(len(profile) - 2, len(profile)))
+    weights, stiffness, least = np.ones(len(profile)), np.full(len(profile) - 2, 4.0), _FAINTEST_STRIPE / 5
+    for _ in range(12):
+        penalty = bends.T @ sparse.diags_array(stiffness) @ bends
+        diagonals = np.array([np.pad(penalty.diagonal(offset), (offset, 0)) for offset in (2, 1, 0)])
+        diagonals[2] += weights
+        trend = linalg.solveh_banded(diagonals, weights * profile)
+        weights, stiffness = 1 / np.hypot(profile - trend, least), _STIFFNESS / np.hypot(bends @ trend, least)
+    return trend
+
+
+def split_rows(count: int) -> list[slice]:
+    """Return the bands in which stripes are sought."""
+    ends = np.linspace(0, count, max(count // BAND_ROWS, 1) + 1).astype(int).tolist()
+    return list(map(slice, ends[:-1], ends[1:]))
+
+
+def _measure_passing_edges(lines: NDArray) -> Floats:
+    """Return what edges that pass in a few views add to the steps of the mean of (views, columns)."""
+    bends = np.sort(np.diff(lines.astype(np.float64), 2), axis=0)
+    usual = bends[len(bends) // 4 : len(bends) - len(bends) // 4].mean(axis=0)
+    return np.cumsum(np.pad(bends.mean(axis=0) - usual, (1, 0)))
+
+
+def find_stripes(halves: NDArray, lines: NDArray, doubled_axes: NDArray) -> NDArray:
+    """Return the depth that a few columns add to most rows of a band, alike in both halves of the scan.
+
+    `lines` is (views, bands, columns), the mean row of each band of `split_rows`.
+    """
+    stripes = np.zeros(halves.shape[1:], np.float32)
+    for index, band in enumerate(split_rows(len(stripes))):
+        steps = np.median(np.diff(halves[:, band]), axis=1).astype(np.float64)
+        steps -= [_measure_passing_edges(half) for half in np.split(lines[:, index], [len(lines) // 2])]
+        profiles = np.cumsum(np.pad(steps, ((0, 0), (1, 0))), axis=1)
+        trends = np.array([_fit_trend(profile) for profile in profiles])
+        first, second = profiles - trends
+        heights, changes = (first + second) / 2, np.abs(first - second) / 2
+        # The trends on the two sides of a stripe meet when they are continued. Those of a wall do not.
+        gaps = np.abs(ndimage.correlate1d(trends.mean(axis=0), _CONTINUED, mode="nearest"))
+        least = np.maximum(3 * np.maximum(changes, gaps), max(4 * estimate_spread(changes), _FAINTEST_STRIPE))
+        axes = doubled_axes[:, [(band.start + band.stop) // 2]]
+        mirrored = np.where(heights > 0, *(_mirror(sign * heights[None], axes)[0] for sign in (1, -1)))
+        stripes[band] = np.where(
+            (np.abs(heights) > least) & (mirrored < _MIRRORED * np.abs(heights)), heights, 0
+        )
+    return stripes
+
+
+def _find_spikes(image: NDArray) -> NDArray[np.bool_]:
+    """Mark short runs along the rows that stand far off two flanks that agree. A tube's wall has none."""
+    steps = np.diff(image, axis=1)
+    steps -= ndimage.median_filter(steps, (1, 7), mode="mirror")
+    level = np.pad(np.cumsum(np.pad(steps, ((0, 0), (1, 0))), axis=1), ((0, 0), (2, 2)), "reflect")
+    spikes = np.zeros(image.shape, bool)
+    for width in range(1, _WIDEST_CLUSTER + 1):
+        far_left, left, *run, right, far_right = np.moveaxis(sliding_window_view(level, width + 4, 1), 2, 0)
+        roughness = np.max(np.abs([left - right, left - far_left, right - far_right]), axis=0)
+        heights = np.abs(run - (left + right) / 2)
+        least = max(
+            _BAD_SIGMAS * estimate_spread(run[width // 2] - (far_left + far_right) / 2), _FAINTEST_PIXEL
+        )
+        is_spike = heights.min(axis=0) > np.maximum(least, 2.5 * roughness)
+        for offset in range(width):
+            spikes[:, offset : offset + is_spike.shape[1]] |= is_spike
+    return spikes & ~spikes.all(axis=1, keepdims=True)
+
+
+def find_bad_pixels(
+    stage: Stage, mean: NDArray, variance: NDArray, doubled_axes: NDArray
+) -> NDArray[np.bool_]:
+    """Mark the pixels that are stuck, that flicker, or that stand far off their neighbours."""
+    spikes = _find_spikes(mean)
+    if spikes.any():
+        # An edge of the object makes a spike in the mean by lingering there, but only in a few views.
+        filling, rows = Filling(spikes), slice(0, len(spikes))
+        blocks = stage.read_blocks(stage.choose_reduction(_SAMPLED_VIEWS, 1, 1)[0])
+        heights = np.concatenate([block[:, spikes] - filling.interpolate(block, rows) for block in blocks])
+        low, high = np.quantile(heights, (0.2, 0.8), axis=0)
+        spikes[spikes] = np.abs(low + high) > high - low
+    usual = ndimage.median_filter(variance, (1, 2 * _WIDEST_CLUSTER + 1), mode="mirror")
+    is_stuck = (variance < 0.01 * usual) & (usual > 1e-8)
+    suspects = spikes | (variance > 25 * np.maximum(usual, 1e-6))
+    has_neighbour = (
+        ndimage.convolve(suspects.astype(np.uint8), np.ones((3, 3), np.uint8), mode="constant") > 1
+    )
+    may_be_object = suspects & (has_neighbour | (len(mean) < 3))
+    bad = is_stuck | (suspects & ~(may_be_object & _mirror(suspects, doubled_axes)))
+    return bad & ~bad.all(axis=1, keepdims=True)
+
+
+def find_blemishes(halves: NDArray, doubled_axes: NDArray) -> NDArray:
+    """Return the depth of small, strong spots such as dust, which the tiles take for the object."""
+    mean = halves.mean(axis=0)
+    if len(mean) < 2 * _WIDEST_BLEMISH:
+        return np.zeros_like(mean)
+    spots = mean - ndimage.median_filter(mean, (1, 2 * _WIDEST_BLEMISH + 1), mode="mirror")
+    least = max(_BAD_SIGMAS * estimate_spread(spots), _FAINTEST_PIXEL)
+    is_spot = np.abs(spots) > least / 2
+    is_mirrored = _mirror(ndimage.maximum_filter1d(is_spot, 5, axis=0), doubled_axes)
+    labels, count = ndimage.label(is_spot, np.ones((3, 3)))
+    is_blemish = np.zeros(count + 1, bool)
+    for label, box in enumerate(ndimage.find_objects(labels), 1):
+        own = labels[box] == label
+        if max(own.shape) <= _WIDEST_BLEMISH and not is_mirrored[box][own].any():
+            height = np.abs(spots[box][own]).max()
+            change = np.ptp(halves[:, *box][:, own].mean(axis=1))
+            is_blemish[label] = height > least and change < 0.3 * height
+    return np.where(ndimage.binary_dilation(is_blemish[labels]), spots, 0)
+
+
+def _mirror(values: NDArray, doubled_axes: NDArray) -> NDArray:
+    """Return the largest value within two columns of each pixel's mirror images about the axes."""
+    near = np.pad(ndimage.maximum_filter1d(values, 5, axis=1), ((0, 0), (1, 1)))
+    columns = np.arange(values.shape[1], dtype=np.int32)
+    opposites = (np.clip(doubled[:, None] - columns + 1, 0, len(columns) + 1) for doubled in doubled_axes)
+    return np.max([np.take_along_axis(near, opposite, 1) for opposite in opposites], axis=0)

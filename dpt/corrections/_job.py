@@ -1,0 +1,129 @@
+"""The corrections as calls: each alone, and all that a scan needs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from numpy.typing import ArrayLike
+
+from dpt._arguments import flag
+from dpt._calibration.job import calibrate
+from dpt._reconstruction.images import check_images
+from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._version import __version__
+from dpt.contracts import ContractError
+from dpt.corrections._drift import level_flux
+from dpt.corrections._hardening import linearise
+from dpt.corrections._result import CorrectedDepths, CorrectedScan
+from dpt.corrections._rings import subtract_rings
+from dpt.corrections._stage import Stage
+from dpt.corrections._truncation import extend_rows
+from dpt.geometry import View
+from dpt.geometry._views import as_views
+
+Correction = Callable[[Stage], Stage]
+
+
+def _run(depths: ArrayLike, views: View | Iterable[View], *corrections: Correction) -> CorrectedScan:
+    listed = as_views("views", views)
+    original = Stage(check_images("depths", depths, listed), listed)
+    is_sideways = original.orbit is not None and original.orbit.transposed
+    stage = original.transpose() if is_sideways else original
+    measured = stage
+    for correct in corrections:
+        stage = correct(stage)
+        measured = measured if any(stage.added_columns) else stage
+    padding = ((0, 0), (0, 0), stage.added_columns)
+    if is_sideways:
+        stage, measured, padding = stage.transpose(), measured.transpose(), ((0, 0), padding[2], (0, 0))
+    # With a fingerprint, a run that was stopped can resume without reading the whole scan to recognise it.
+    source = getattr(depths, "fingerprint", None)
+    applied = [str(finding) for finding in stage.findings if finding.applied]
+    corrected = CorrectedDepths(stage.images, source and f"{source} {__version__} {applied}")
+    return CorrectedScan(corrected, stage.views, measured.views, padding, stage.findings, original)
+
+
+def remove_rings(depths: ArrayLike, views: View | Iterable[View]) -> CorrectedScan:
+    """Fill bad pixels from their neighbours, and remove the errors in each pixel's gain that make rings.
+
+    The findings are "bad pixels", with their number, and "rings", with the RMS error in depth. The arguments
+    are those of `correct_scan`.
+    """
+    return _run(depths, views, subtract_rings)
+
+
+def correct_drift(depths: ArrayLike, views: View | Iterable[View]) -> CorrectedScan:
+    """Level a flux that drifts or flickers, so that air has a depth of 0 in every view.
+
+    The finding is "drift", with the share by which the dimmest view falls short of the brightest. The
+    arguments are those of `correct_scan`.
+    """
+    return _run(depths, views, level_flux)
+
+
+def correct_hardening(
+    depths: ArrayLike, views: View | Iterable[View], *, device: DeviceLike = None
+) -> CorrectedScan:
+    """Undo beam hardening, so that each material is uniform. The views must be calibrated.
+
+    The finding is "hardening", with the share by which the deepest rays are raised. The arguments are those
+    of `correct_scan`.
+    """
+    return _run(depths, views, partial(linearise, device=resolve_device(device)))
+
+
+def extend_detector(
+    depths: ArrayLike, views: View | Iterable[View], *, device: DeviceLike = None
+) -> CorrectedScan:
+    """Continue the rows of an object that is wider than the detector, which removes the bright rim.
+
+    The finding is "truncation", with the share of the rows' ends that are cut off. The views must be
+    calibrated. The arguments are those of `correct_scan`.
+    """
+    return _run(depths, views, partial(extend_rows, device=resolve_device(device)))
+
+
+def correct_scan(
+    depths: ArrayLike, views: View | Iterable[View], *, motion: bool = True, device: DeviceLike = None
+) -> CorrectedScan:
+    """Find and apply every correction that the data show to be needed, as `dpt reconstruct --auto` does.
+
+    In order, they are bad pixels, rings, the geometry, drift, beam hardening and truncation. The finding
+    "geometry" has the axis's shift in pixels. If `dpt.calibrate` does not trust its result, the views stay as
+    they are, with a warning.
+
+    Args:
+        depths: Optical depths, (V, rows, columns), which are not changed. They may stay on disk, as an open
+            scan's, a memory map, or an array of h5py or zarr; only a reduced copy is held in memory.
+        views: One for each image, in the order in which they were taken.
+        motion: Whether to look for motion of the object, which takes the longest.
+        device: For the trial reconstructions. By default CUDA when present, else the CPU.
+    """
+    motion, device = flag("motion", motion), resolve_device(device)
+    # The detector's errors are undone first, then the source's. All but the first need the true geometry.
+    return _run(
+        depths,
+        views,
+        subtract_rings,
+        partial(_correct_geometry, motion=motion, device=device),
+        level_flux,
+        partial(linearise, device=device),
+        partial(extend_rows, device=device),
+    )
+
+
+def _correct_geometry(stage: Stage, motion: bool, device: DeviceLike) -> Stage:
+    try:
+        found = calibrate(CorrectedDepths(stage.images), stage.views, motion=motion, device=device)
+        reason = None if found.trusted else found.reason
+    except ContractError as error:
+        reason = str(error)
+    if reason is not None:
+        warnings.warn(f"the geometry stays as it was given: {reason}", stacklevel=4)
+        return stage.add_finding("geometry", None, f"not determined; {reason}")
+    text, moved = str(found).replace("\n", "\n  "), tuple(found.views) != stage.views
+    stage = replace(stage, views=tuple(found.views))
+    return stage.add_finding("geometry", found.axis_shift_pixels, text, applied=moved)

@@ -1,0 +1,179 @@
+"""Rings and bad pixels: what the detector adds to every view.
+
+Both show in the mean of the views, where whatever turns with the object is blurred. So does an object that
+is centred on the axis, but that has few edges, and they are mirrored about the axis.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from scipy import ndimage, signal
+
+from dpt._reconstruction.orbit import normalise
+from dpt.corrections._defects import (
+    BAND_ROWS,
+    Filling,
+    find_bad_pixels,
+    find_blemishes,
+    find_stripes,
+    locate_axis,
+    split_rows,
+)
+from dpt.corrections._stage import Stage, estimate_spread
+
+_MOST_VIEWS, _LEAST_VIEWS, _LEAST_COLUMNS = 400, 8, 32
+# The mean image is analysed in overlapping square tiles, which start every few pixels.
+_TILE, _STRIDE = 12, 3
+# A tile's coefficient belongs to the object if it is this many times the detector's usual one.
+_OBJECT_SIGMAS = 3.5
+# By chance, stripes reach a correlation of about 0.4 with their best mirror image.
+_MIRRORED = 0.55
+# The mean image's fine detail must be this many times what differs between the halves of the scan.
+_CLEAR_PIXELS, _CLEAR_COLUMNS = 1.2, 2.0
+# A gain error below this leaves no visible ring.
+_LEAST_ERROR = 2e-4
+
+
+def subtract_rings(stage: Stage) -> Stage:
+    """Fill the bad pixels from their neighbours, and subtract each pixel's error in depth."""
+    count, _, columns = stage.images.shape
+    if count < _LEAST_VIEWS or columns < _LEAST_COLUMNS or not _turns(stage):
+        text = (
+            f"not determined; that takes {_LEAST_COLUMNS} columns, and {_LEAST_VIEWS} views in a quarter turn"
+        )
+        return stage.add_finding("bad pixels", None, text).add_finding("rings", None, text)
+    halves, variance, lines = _average_views(stage)
+    doubled_axes = locate_axis(stage, halves.mean(axis=0))
+    stripes = find_stripes(halves, lines, doubled_axes)
+    halves -= stripes
+    bad = find_bad_pixels(stage, halves.mean(axis=0), variance, doubled_axes)
+    filling = Filling(bad)
+    pattern = _estimate_pattern(filling.apply(halves, slice(0, len(bad))), doubled_axes[1])
+    pattern += find_blemishes(halves - pattern, doubled_axes)
+    pattern = np.where(bad, 0, pattern + stripes)
+    size, bad_count = float(pattern.std()), int(bad.sum())
+    has_rings = size > _LEAST_ERROR or bool(stripes[~bad].any())
+    errors = pattern * has_rings
+    if has_rings or bad_count:
+        stage = stage.map_rows(lambda block, _, rows: filling.apply(block - errors[rows], rows))
+    text = f"filled {bad_count:,} from their neighbours" if bad_count else "none found"
+    stage = stage.add_finding("bad pixels", bad_count, text, applied=bad_count > 0)
+    text = f"removed errors of {size:.2%} RMS in the pixels' gain" if has_rings else "none found"
+    return stage.add_finding("rings", size, text, applied=has_rings)
+
+
+def _turns(stage: Stage) -> bool:
+    """Whether the views look from so many sides that their mean blurs the object."""
+    beams = normalise(np.array([view.rays(*np.divide(view.shape, 2))[1] for view in stage.views]))
+    # Directions spread evenly over a quarter turn have a mean of length 0.9.
+    return bool(np.linalg.norm(beams.mean(axis=0)) < 0.91)
+
+
+def _average_views(stage: Stage) -> tuple[NDArray, NDArray, NDArray]:
+    """Return the mean images of the scan's halves, each pixel's variance, and each view's band means."""
+    step = stage.choose_reduction(_MOST_VIEWS, 1, 1)[0]
+    count = len(stage.views[::step])
+    sums, squares = np.zeros((2, *stage.images.shape[1:])), np.zeros(stage.images.shape[1:])
+    images = (image for block in stage.read_blocks(step) for image in block)
+    bands, lines = split_rows(len(squares)), []
+    for index, image in enumerate(images):
+        lines.append([image[band].mean(axis=0) for band in bands])
+        sums[int(index >= count // 2)] += image
+        squares += np.square(image, dtype=np.float64)
+    variance = squares / count - np.square(sums.sum(axis=0) / count)
+    sums /= np.reshape([count // 2, count - count // 2], (2, 1, 1))
+    return sums.astype(np.float32), variance.astype(np.float32), np.array(lines)
+
+
+class _Tiles:
+    """Overlapping tiles of an image, in a basis of polynomials, where smooth shapes have few terms."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.sides = [min(size, _TILE) for size in shape]
+        self.tops, self.lefts = (
+            np.union1d(np.arange(0, size - side, _STRIDE), size - side)
+            for size, side in zip(shape, self.sides, strict=True)
+        )
+        self._down, self._across = (
+            np.linalg.qr(np.polynomial.legendre.legvander(np.linspace(-1, 1, side), side - 1))[0].astype("f4")
+            for side in self.sides
+        )
+
+    def analyse(self, image: NDArray, top: int) -> NDArray:
+        """Return one row of tiles' coefficients: (degree down, tile, degree across)."""
+        band = self._down.T @ image[top : top + self.sides[0]]
+        return sliding_window_view(band, self.sides[1], 1)[:, self.lefts] @ self._across
+
+    def add(self, coefficients: NDArray, top: int, out_image: NDArray) -> None:
+        tiles = np.tensordot(self._down, coefficients @ self._across.T, 1)
+        for offset in range(self.sides[1]):
+            out_image[top : top + self.sides[0], self.lefts + offset] += tiles[..., offset]
+
+    def measure_levels(self, image: NDArray) -> NDArray:
+        """Return each coefficient's standard deviation in the quieter tiles, (degree down, 1, across)."""
+        tops = self.tops[:: len(self.tops) // 48 + 1]
+        sizes = np.abs(np.concatenate([self.analyse(image, top) for top in tops], axis=1))
+        # 38% of a normal variable's values are within half a standard deviation.
+        return 2 * np.quantile(sizes, 0.383, axis=1, keepdims=True).astype(np.float32)
+
+
+def _is_mirrored(mean: NDArray) -> bool:
+    """Whether most of the fine detail along the rows is symmetric, as that of many concentric shells is."""
+    scores = []
+    for first in range(0, len(mean), BAND_ROWS):
+        profile = mean[first : first + BAND_ROWS].mean(axis=0)
+        for _ in range(2):
+            profile = profile - ndimage.gaussian_filter1d(profile, 2.0)
+        detail = np.tanh(profile / max(estimate_spread(profile), 1e-12))
+        products = signal.fftconvolve(detail, detail)
+        energies = signal.fftconvolve(detail**2, np.ones(len(detail)))
+        middle = slice(2 * len(detail) // 3, 4 * len(detail) // 3)
+        scores.append(np.max(products[middle] / np.maximum(energies[middle], 1e-6)))
+    return bool(np.quantile(scores, 0.75) > _MIRRORED)
+
+
+def _subtract_mirror_image(mean: NDArray, doubled_axis: NDArray) -> NDArray | None:
+    """Return one side less the other, where a full turn leaves little of the object but all of the errors."""
+    lefts, rights = (doubled_axis[:, None] - 1) // 2, doubled_axis[:, None] // 2 + 1
+    steps = np.arange(min(lefts.min() + 1, mean.shape[1] - rights.max()))
+    if len(steps) < 3 * _TILE:
+        return None
+    sides = np.take_along_axis(mean, lefts - steps, 1), np.take_along_axis(mean, rights + steps, 1)
+    return (sides[0] - sides[1]) / np.sqrt(2, dtype=np.float32)
+
+
+def _estimate_pattern(halves: NDArray, doubled_axis: NDArray) -> NDArray[np.float32]:
+    """Return each pixel's error in depth, from the mean images of the scan's two halves."""
+    mean, tiles = halves.mean(axis=0), _Tiles(halves.shape[1:])
+    # region book:rings
+    levels = tiles.measure_levels(mean)
+    if (lopsided := _subtract_mirror_image(mean, doubled_axis)) is not None:
+        levels = np.minimum(levels, _Tiles(lopsided.shape).measure_levels(lopsided))
+    if _is_mirrored(mean):
+        # Then only the part that also changes from row to row is known to be the detector's.
+        levels = np.minimum(levels, levels[-1] if len(levels) > 3 else 0)
+    # Noise and the object's texture differ between the halves. The detector's errors do not.
+    changing = tiles.measure_levels((halves[0] - halves[1]) / 2)
+    levels = np.maximum(levels, 1e-9)
+    shares = np.where(levels > 1.5 * changing, 1 - np.square(changing / levels), 0)
+    # A few coefficients pass by chance. Real errors raise most of the fine ones, of pixels or of columns.
+    fine = (levels / np.maximum(changing, 1e-9))[..., _TILE // 3 :]
+    if np.median(fine) < _CLEAR_PIXELS and np.median(fine[0]) < _CLEAR_COLUMNS:
+        return np.zeros_like(mean)
+    # Whatever is smooth, or constant along a row, makes no ring and may be the object.
+    down, _, across = np.indices(levels.shape)
+    shares[(down + across < 3) | (across == 0)] = 0
+    # endregion book:rings
+    pattern, totals = np.zeros((2, *mean.shape), np.float32)
+    for top in tiles.tops if shares.any() else ():
+        coefficients = tiles.analyse(mean, top)
+        ratios = np.minimum(np.square(coefficients / (_OBJECT_SIGMAS * levels)), 1e3)
+        is_error = 1 / (1 + ratios * ratios * ratios)
+        # A tile that holds an edge says less about the pixels beside it than one that holds none.
+        weights = 1 / (1 + ((1 - is_error) * (shares > 0)).sum(axis=(0, 2))) ** 2
+        tiles.add(coefficients * shares * is_error * weights[:, None], top, pattern)
+        for offset in range(tiles.sides[1]):
+            totals[top : top + tiles.sides[0], tiles.lefts + offset] += weights
+    return pattern / np.maximum(totals, 1e-12)
