@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -11,11 +11,12 @@ import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, finite_number, flag, whole_number
-from dpt._runtime.buffers import allocate
+from dpt._runtime.buffers import allocate, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.reuse import borrow
 from dpt._simulation.antiscatter import check_grid_transmission, check_scatter, pass_grid
 from dpt._simulation.detector import make_noise_key, record
+from dpt._simulation.instruments import Instrument, InstrumentSet
 from dpt._simulation.scatter import Scatter, simulate_scatter
 from dpt._spectrum import Spectrum, detector_response
 from dpt.backends import Backend
@@ -79,6 +80,7 @@ def simulate(
     blur_mm: float = 0.0,
     labels: Volume | None = None,
     materials: LabelMaterials | None = None,
+    instruments: Instrument | Iterable[Instrument] = (),
     scatter: bool | Scatter = False,
     collimator: Collimator | None = None,
     grid_transmission: ArrayLike = (1.0, 1.0),
@@ -105,6 +107,8 @@ def simulate(
             integrating detector, and leaves that of a counting one independent from pixel to pixel.
         labels: A label map on any grid in the volume's frame.
         materials: The `dpt.spectral.Material`, or its name, that fills each label's voxels.
+        instruments: Each `dpt.Instrument` replaces what it fills, in the primary beam alone. It may reach
+            outside the grid. Where they overlap, the last one stays.
         scatter: True adds `dpt.simulate_scatter`'s default estimate, before the noise and the blur. It is
             the same whatever the `seed`. To choose its options or reuse it, pass that function's result for
             the same scene, spectrum, detector and collimator.
@@ -127,6 +131,7 @@ def simulate(
     primary_share, scatter_share = check_grid_transmission(grid_transmission)
     rule = ProjectionSpec(samples_per_ray, active_pose=False, integration=integration, numerics=numerics)
     parts = Decomposition(volume, labels, materials)
+    solids = InstrumentSet(instruments, listed, poses)
     densities = []
     for source in parts.sources:
         projector = VolumeProjector(source.values, parts.require_finite)
@@ -155,9 +160,15 @@ def simulate(
         callback = None
     blank = np.empty(len(listed), bool)
     for batch in split_into_batches(volume.grid, listed, poses, rule, device, backend, callback):
-        with _borrow_counter(batch, energies, parts.materials, backend) as counter:
+        with _borrow_counter(batch, energies, parts.materials + solids.materials, backend) as counter:
             paths = _project_materials(densities, batch)
-            blank[batch.views] = ~paths.numpy().reshape(len(densities), -1, listed[0].pixels).any(axis=(0, 2))
+            rows = paths.numpy().reshape(len(densities), -1)
+            blank[batch.views] = ~rows.reshape(len(rows), -1, listed[0].pixels).any(axis=(0, 2))
+            if solids.materials:
+                rows = solids.insert(rows, batch, densities)
+                paths = to_device(rows, device)
+                if scattered:
+                    solids.warn_of_shadows(rows, batch, photons @ energies / photons.sum(), collimator)
             key = None if seed is None else make_noise_key(seed, batch.views.start * listed[0].pixels)
             images[batch.views] = record(
                 paths,
@@ -170,6 +181,7 @@ def simulate(
                 collimator=collimator,
                 scatter=scattered and pass_grid(scattered, batch.views, scatter_share),
             )
+    solids.warn_of_unseen(volume.grid.centre_mm)
     if scatter is not True:
         warn_of_misses(volume.grid, listed, poses, blank)
         warn_of_cut(Volume(volume.values, volume.grid, "hu"), listed, poses)

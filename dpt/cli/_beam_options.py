@@ -1,12 +1,15 @@
 """The flags that describe a tube's spectrum, a detector, and what stands in the beam."""
 
 import argparse
+import math
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
-    from dpt import Spectrum
+    from dpt import Instrument, Spectrum
+    from dpt.spectral import Material
 
 
 def _filter(text: str) -> tuple[str, float]:
@@ -60,6 +63,17 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
         "--scatter", action="store_true", help="add the photons that scatter in the volume, by Monte Carlo"
     )
     group.add_argument(
+        "--instrument",
+        nargs="+",
+        action="append",
+        metavar=("MESH MATERIAL", "POSE"),
+        help="a closed .stl, .obj or .ply in the volume's frame; its material, such as steel or TiO2:4.2 "
+        "(with g/cm3); and optionally a file of poses that move it there. Repeat it for several",
+    )
+    group.add_argument(
+        "--mesh-unit", type=float, metavar="MM", help="the length of the meshes' unit (default: 1)"
+    )
+    group.add_argument(
         "--photons",
         type=float,
         metavar="N",
@@ -92,11 +106,45 @@ def spectrum_from(arguments: argparse.Namespace) -> "Spectrum | None":
         if getattr(arguments, name) is not None:
             raise ContractError(f"--{name} has a meaning only with --kvp or --spectrum")
     # With the energy at which CT numbers are read, the primary beam gives the plain image.
-    return (
-        Spectrum(70.0, 1e5)
-        if arguments.scatter or arguments.collimator or arguments.grid_transmission
-        else None
-    )
+    simulated = ("scatter", "collimator", "grid_transmission", "instrument")
+    return Spectrum(70.0, 1e5) if any(getattr(arguments, name) for name in simulated) else None
+
+
+def _read_material(text: str) -> "Material":
+    from dpt.spectral import Material
+
+    name, has_density, density = text.partition(":")
+    try:
+        g_cm3 = float(density) if has_density else None
+    except ValueError:
+        raise ContractError(f"{text!r} is not a material and its g/cm3, such as TiO2:4.2") from None
+    try:
+        return Material(name, g_cm3)
+    except ContractError as error:
+        raise ContractError(str(error).replace("Material a density_g_cm3", f"it as {name}:G_CM3")) from None
+
+
+def instruments_from(arguments: argparse.Namespace, views: int) -> "list[Instrument]":
+    """Read the meshes, and their poses for so many views. A file that is named twice is read once."""
+    import dpt.io
+
+    unit_mm = 1.0 if arguments.mesh_unit is None else arguments.mesh_unit
+    if arguments.mesh_unit is not None and not arguments.instrument:
+        raise ContractError("--mesh-unit has a meaning only with --instrument")
+    if not 0 < unit_mm < math.inf:
+        raise ContractError(f"--mesh-unit is {unit_mm:g}; a positive length in mm is needed")
+    read_mesh, instruments = cache(dpt.io.load_mesh), []
+    for words in arguments.instrument or ():
+        if len(words) not in (2, 3):
+            raise ContractError(
+                "--instrument takes a mesh, a material and optionally a file of poses; it has "
+                + repr(" ".join(words))
+            )
+        mesh, poses = read_mesh(words[0], unit_mm=unit_mm), dpt.io.load_pose(words[2]) if words[2:] else None
+        instruments.append(dpt.Instrument(mesh, _read_material(words[1]), poses))
+        if views > 1 and (count := instruments[-1].pose.size // 16) not in (1, views):
+            raise ContractError(f"{words[2]} has {count} poses; 1 or {views}, one per view, are needed")
+    return instruments
 
 
 def model_from(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import dpt
-from dpt import Spectrum
+from dpt import Instrument, Spectrum
 from dpt.cli._beam_options import model_from
 from dpt.cli._messages import collect_warnings
 from dpt.cli._progress import progress_bar
@@ -88,6 +88,7 @@ def expose(
     views: Sequence[View],
     poses: NDArray,
     spectrum: Spectrum | None,
+    instruments: Sequence[Instrument],
 ) -> NDArray[np.float32]:
     """Return (V, rows, columns) of optical depth, or of the detector's signal for --signal."""
     if (pixels := sum(view.pixels for view in views)) > _MOST_PIXELS:
@@ -106,7 +107,7 @@ def expose(
         if spectrum is None:
             images = dpt.render(volume, views, **options)
         else:
-            images = dpt.simulate(volume, views, spectrum, **options)
+            images = dpt.simulate(volume, views, spectrum, instruments=instruments, **options)
     others = [warning.message for warning in caught if warning.category is not MissWarning]
     for message in others:
         warnings.warn(message, stacklevel=1)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dpt._whole_files import check_writable, frame_paths, whole_file
-from dpt.cli._beam_options import add_beam_options, spectrum_from
+from dpt.cli._beam_options import add_beam_options, instruments_from, spectrum_from
 from dpt.cli._messages import defer_warnings
 from dpt.cli._outputs import check_output
 from dpt.cli._parsers import Commands, add_command
@@ -35,6 +35,7 @@ def add_parser(commands: Commands) -> None:
         "dpt render dicom_folder --angles 30 -15 --source-to-detector 1200 -o lao.dcm",
         "dpt render ct.nii.gz --kvp 120 --filter Al:2.5 --photons 5000 --seed 1 -o noisy.png",
         "dpt render ct.nii.gz --kvp 120 --scatter --grid-transmission 0.7 0.15 --collimator 300 250 -o a.png",
+        "dpt render ct.nii.gz --kvp 80 --instrument wire.stl steel poses.json -o insertion.gif",
         "dpt render ct.nii.gz --orbit 36 -o turn.gif",
         "dpt render ct.nii.gz --geometry views.json --pose pose.json -o depths.tif",
         "dpt render ct.nii.gz --labels labels.nii.gz --names names.csv --keep 'rib_*' -o ribs.png",
@@ -105,6 +106,11 @@ def _run(arguments: argparse.Namespace) -> None:
             # The reader's notice of NaN would only repeat the refusal.
             check_finite_range(volume, arguments.volume)
         views, poses = scene_from(arguments, volume.grid)
+        instruments = instruments_from(arguments, len(views))
+        if len(views) == 1:
+            # An instrument that moves makes a film from one view, as a volume that moves does.
+            frames = max((one.pose.size // 16 for one in instruments), default=1)
+            views, poses = views * frames, poses.repeat(frames, axis=0)
         # Only now are the frames' names known, and the files that a folder or a header led to.
         for path in frame_paths(output, len(views) if output.suffix.lower() == ".png" else 1):
             check_writable(path)
@@ -116,7 +122,7 @@ def _run(arguments: argparse.Namespace) -> None:
         for_picture=output.suffix.lower() in _PICTURES,
         spectral=spectrum is not None,
     )
-    images = expose(arguments, volume, views, poses, spectrum)
+    images = expose(arguments, volume, views, poses, spectrum, instruments)
     if arguments.collimator and output.suffix.lower() in _PICTURES:
         whiten_shutters(images, views, arguments)
     # First, because RTK's format refuses some views.

@@ -6,7 +6,7 @@ from PIL import Image
 from support.command_line import fail, succeed
 
 import dpt
-from dpt.io import load_views, save_volume
+from dpt.io import load_mesh, load_views, save_pose, save_volume
 from dpt.transport import Collimator
 from dpt.volumes import GridSpec, Volume
 
@@ -69,4 +69,51 @@ def test_a_collimated_picture_keeps_its_contrast(capsys):
     ],
 )
 def test_bad_flags_get_one_line(capsys, flags, words):
+    assert words in fail(capsys, *RENDER, *flags, "-o", "a.npy")
+
+
+@pytest.fixture
+def box(ct):
+    box = pytest.importorskip("trimesh").creation.box((20, 10, 30))
+    box.export("box.stl")
+    type(box)(box.vertices, box.faces[1:]).export("open.stl")
+    poses = np.tile(np.eye(4), (3, 1, 1))
+    poses[:, :3, 3] = ct.grid.centre_mm + np.outer([-20, 0, 20], (1, 0, 0))
+    save_pose(poses, "moves.json")
+    save_pose(poses[0], "place.json")
+    return poses
+
+
+def test_instruments_are_those_of_simulate_and_their_poses_make_a_film(capsys, ct, box):
+    moving = "--instrument", "box.stl", "steel", "moves.json"
+    still = "--instrument", "box.stl", "TiO2:4.2", "place.json"
+    flags = "--mesh-unit", 0.5, "--save-geometry", "g.json"
+    assert "3 views" in succeed(capsys, *RENDER, *moving, *still, *flags, "-o", "a.npy")[0]
+    mesh = load_mesh("box.stl", unit_mm=0.5)
+    both = (
+        dpt.Instrument(mesh, "steel", box),
+        dpt.Instrument(mesh, dpt.spectral.Material("TiO2", 4.2), box[0]),
+    )
+    signal = dpt.simulate(ct, load_views("g.json"), dpt.Spectrum(70, 1), instruments=both)
+    np.testing.assert_allclose(np.load("a.npy"), -np.log(signal / 70), atol=1e-4)
+    assert np.ptp(np.load("a.npy"), axis=0).max() > 2
+
+
+def test_info_says_how_large_a_mesh_is(capsys, box):
+    assert "20 x 10 x 30 mm" in succeed(capsys, "info", "box.stl")[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--instrument", "open.stl", "steel"), "open.stl: the mesh is open along 3 edges"),
+        (("--instrument", "box.stl"), "a mesh, a material"),
+        (("--instrument", "box.stl", "TiO2"), "give it as TiO2:G_CM3"),
+        (("--instrument", "box.stl", "Ti:heavy"), "not a material and its g/cm3"),
+        (("--instrument", "box.stl", "Ti", "moves.json", "--orbit", 2), "moves.json has 3 poses; 1 or 2"),
+        (("--instrument", "box.stl", "Ti", "--mesh-unit", 0), "--mesh-unit is 0"),
+        (("--mesh-unit", 1000), "only with --instrument"),
+    ],
+)
+def test_a_bad_instrument_gets_one_line(capsys, box, flags, words):
     assert words in fail(capsys, *RENDER, *flags, "-o", "a.npy")
