@@ -113,9 +113,9 @@ def camera_gradient(values, grid, device):
     )
 
 
-def random_rays(values, grid, device):
+def random_rays(title, values, grid, device, rule):
     views, mu = orbit(grid, 8, 256), torch.from_numpy(values).to(device)
-    rng, projector = np.random.default_rng(0), dpt.torch.Projector(grid, views[0])
+    rng, projector = np.random.default_rng(0), dpt.torch.Projector(grid, views[0], integration=rule)
     cameras = torch.tensor(dpt.geometry.pack_views(views), dtype=torch.float32, device=device)
 
     def draw(chosen):
@@ -126,7 +126,7 @@ def random_rays(values, grid, device):
         return source, origin + columns * across + rows * down, (view, row, column)
 
     def trace(batches):
-        return lambda: [dpt.torch.project_rays(mu, grid, starts, ends) for starts, ends, _ in batches]
+        return lambda: [dpt.torch.project_rays(mu, grid, *batch[:2], integration=rule) for batch in batches]
 
     of_one, of_all = [draw([view]) for view in range(8)], [draw(range(8)) for _ in range(8)]
     require_close("project_rays", trace(of_all)()[0], projector(mu, views=cameras)[of_all[0][2]], 1e-3)
@@ -135,7 +135,22 @@ def random_rays(values, grid, device):
         "4,096 random rays of one view": trace(of_one),
         "4,096 random rays of eight views": trace(of_all),
     }
-    report("Chest, Joseph's rule", alternate(calls, 9), 8)
+    report(f"{title}, {rule}", alternate(calls, 5), 8)
+
+    # A voxel that is read has a gradient. A cache line holds 16 of them.
+    mu.requires_grad_()
+    for name, depths in zip(
+        calls, (projector(mu), trace(of_one[:1])()[0], trace(of_all[:1])()[0]), strict=True
+    ):
+        lines = torch.autograd.grad(depths.sum(), mu)[0].view(-1, 16).any(1)
+        print(f"  {name:34}reads {lines.float().mean():.0%} of the volume's cache lines")
+
+
+def rays_in_two_volumes(data, device):
+    small = dpt.io.load_demo_ct()
+    for title, volume in {"Chest": chest(data), "Embedded chest": (small.attenuation(), small.grid)}.items():
+        for rule in ("joseph", "midpoint"):
+            random_rays(title, *volume, device, rule)
 
 
 def adjoint_and_fdk(device):
@@ -175,7 +190,7 @@ if __name__ == "__main__":
     parts = {
         "host": lambda: host_time(arguments.device),
         "cameras": lambda: camera_gradient(*chest(arguments.data), arguments.device),
-        "rays": lambda: random_rays(*chest(arguments.data), arguments.device),
+        "rays": lambda: rays_in_two_volumes(arguments.data, arguments.device),
         "scan": lambda: adjoint_and_fdk(arguments.device),
     }
     for part in [arguments.only] if arguments.only else parts:
