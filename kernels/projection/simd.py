@@ -32,7 +32,7 @@ def choose_tile_shape(rows: int, columns: int, explicit: bool) -> tuple[int, int
     """Return the rows and columns of a tile."""
     if explicit:
         # A short list gets smaller tiles, so that every thread has some. They hold whole packets.
-        return 1, min(64 * ((columns + 2047) // 2048), _TILE_RAYS)
+        return 1, min(64 * ((columns + 1023) // 1024), _TILE_RAYS)
     width = min(columns, _TILE_RAYS // min(rows, _TILE_ROWS))
     return min(rows, _TILE_RAYS // width), width
 
