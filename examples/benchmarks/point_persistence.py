@@ -134,8 +134,6 @@ def main():
         against_matrices((1, 4096, 128), options.device, rounds=5)
     if "trees" in parts:
         against_trees("200,000 x 3, Gaussian", gaussian(200_000, 3), options.device)
-        centres = np.tile(30 * gaussian(20, 3), (10_000, 1))
-        against_trees("200,000 x 3, 20 clusters", gaussian(200_000, 3) + centres, options.device)
     if "scaling" in parts:
         scaling(options.device)
     if "methods" in parts:

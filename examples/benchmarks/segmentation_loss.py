@@ -1,10 +1,13 @@
 """TopoSegmentationLoss against torch-topological, forward and backward, on 256x256 images."""
 
+from types import SimpleNamespace
+
+import gudhi
 import measuring
 import numpy as np
 import torch
 from scipy import ndimage
-from torch_topological.nn import CubicalComplex, SummaryStatisticLoss
+from torch_topological.nn import CubicalComplex, SummaryStatisticLoss, cubical_complex
 
 import dpt
 from dpt.torch import TopoSegmentationLoss, grid_h0_persistence, grid_hole_persistence
@@ -15,6 +18,15 @@ OPTIONS = {"filtration": "superlevel", "connectivity": "full"}
 CUBES = CubicalComplex(superlevel=True, dim=2)
 # The peer's cheapest loss: it matches no bars, which its Wasserstein distance would.
 TOTALS = SummaryStatisticLoss("total_persistence", p=2)
+
+
+def make_complex(dimensions, top_dimensional_cells):
+    cells = top_dimensional_cells.numpy(force=True)
+    return gudhi.CubicalComplex(dimensions=list(dimensions), top_dimensional_cells=cells)
+
+
+# The peer hands gudhi a tensor, which gudhi 3.13 refuses. An array is also quicker for it to read.
+cubical_complex.gudhi = SimpleNamespace(CubicalComplex=make_complex)
 
 
 def draw_membranes(batch, blur):
