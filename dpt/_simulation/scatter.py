@@ -34,7 +34,7 @@ from dpt.volumes import Volume
 # Scatter is smooth, so the forced estimator needs few voxels, and few cells along a side of the detector.
 _FORCED_VOXELS, _FORCED_CELLS = 1 << 19, 64
 # By default histories are added until the RMS standard error is this share of the mean signal.
-_DEFAULT_ERROR = 0.01
+_DEFAULT_ERROR = 0.0125
 # The analogue estimator is not smoothed, so its error is taken over this many blocks along a side.
 _ANALOGUE_BLOCKS = 16
 _FIRST_HISTORIES, _MOST_GROWTH, _MOST_WITHOUT_SCORE, _MOST_BY_DEFAULT = 1 << 16, 16, 1 << 24, 1 << 29
@@ -161,7 +161,7 @@ def simulate_scatter(
             at most 2^19 voxels, and smooths the image as far as its noise calls for. "analogue" counts the
             photons that happen to reach each pixel, through the volume as it is.
         histories: The photons followed for each view. By default they are added until the RMS standard error
-            is 1% of the mean signal: of the pixels if forced, and of 16x16 blocks of them if analogue.
+            is 1.25% of the mean signal: of the pixels if forced, and of 16x16 blocks of them if analogue.
         seed: The same one gives the same result, whatever the number of threads.
         collimator: A `dpt.transport.Collimator`. By default the beam covers just the detector.
         callback: Called as `callback(views_done, views)` after each view.
@@ -171,7 +171,7 @@ def simulate_scatter(
     forced = one_of("method", method, METHODS) == "forced"
     histories = None if histories is None else checked_histories(histories)
     parts = Decomposition(volume, labels, materials)
-    factors = choose_factors(volume.grid, _FORCED_VOXELS if forced else MAX_ELEMENTS)
+    factors = choose_factors(volume, _FORCED_VOXELS if forced else MAX_ELEMENTS)
     grid, present, values = bin_densities(parts, volume.grid, factors)
     shape = listed[0].shape
     cells = tuple(min(size, _FORCED_CELLS) for size in shape) if forced else shape

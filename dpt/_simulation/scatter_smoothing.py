@@ -9,8 +9,6 @@ from scipy.interpolate import CubicSpline
 
 from dpt._arguments import Floats
 
-# What smoothing takes from the image is not in the standard error, so it counts for more than noise.
-_BIAS_WEIGHT = 2.0
 _CUTOFFS = 24
 
 
@@ -38,9 +36,9 @@ def smooth(image: Floats, deviations: Floats, cell_mm: Floats) -> tuple[Floats, 
     signal, noise = rows.T @ image @ columns, rows.T @ deviations @ columns
     variance = np.einsum("brc,brc->rc", noise, noise)
     lowest, highest = (3 / (image.shape * cell_mm).max()) ** 2, 16 / cell_mm.min() ** 2
-    ratios = (squares / np.geomspace(lowest, highest, _CUTOFFS)[:, None, None]) ** 2
-    gains = 1 / (1 + ratios * ratios)
-    risks = gains**2 * variance + _BIAS_WEIGHT * (1 - gains) ** 2 * (signal**2 - variance)
+    ratios = squares / np.geomspace(lowest, highest, _CUTOFFS)[:, None, None]
+    gains = 1 / (1 + ratios * ratios * ratios)
+    risks = gains**2 * variance + (1 - gains) ** 2 * (signal**2 - variance)
     gain = gains[np.argmin(risks.sum(axis=(1, 2)))]
     left = rows @ (gain * noise) @ columns.T
     return rows @ (gain * signal) @ columns.T, np.sqrt(np.einsum("brc,brc->rc", left, left))

@@ -6,6 +6,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from dpt._arguments import Floats
 from dpt._runtime.buffers import to_device
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.launcher import Launcher
@@ -13,15 +14,35 @@ from dpt._runtime.voxels import as_stored
 from dpt.kernels.transport.binning import simd_bin_kernel
 from dpt.spectral import Material
 from dpt.spectral._densities import Decomposition
-from dpt.volumes import GridSpec
+from dpt.volumes import GridSpec, Volume
+
+# The most that blocks are stretched along an axis on which the volume changes little.
+_MOST_STRETCH = 3.0
 
 
-def choose_factors(grid: GridSpec, most_voxels: int) -> NDArray[np.int_]:
-    """Return the sizes (x, y, z) of the smallest near-cubic blocks that number at most `most_voxels`."""
+def _grow_blocks(grid: GridSpec, costs: Floats, most_voxels: int) -> NDArray[np.int_]:
+    """`costs` are what it costs to add a voxel to a block's width, along x, y and z."""
     sizes, factors = np.array(grid.shape[::-1]), np.ones(3, int)
     while np.prod(-(-sizes // factors)) > most_voxels:
-        factors[np.argmin(np.where(factors < sizes, (factors + 1) * grid.spacing_mm, np.inf))] += 1
+        factors[np.argmin(np.where(factors < sizes, (factors + 1) * costs, np.inf))] += 1
     return factors
+
+
+def choose_factors(volume: Volume, most_voxels: int) -> NDArray[np.int_]:
+    """Return the sizes (x, y, z) of the smallest blocks of a CT volume that number at most `most_voxels`.
+
+    Blocks blur surfaces, which adds scatter where rays graze them. So they are shortest along the axes that
+    cross the most surfaces, and longest along a body.
+    """
+    spacing = np.array(volume.grid.spacing_mm)
+    x, y, z = cubes = _grow_blocks(volume.grid, spacing, most_voxels)
+    if cubes.max() == 1:
+        return cubes
+    sample = np.fmin(np.fmax(volume.values[::z, ::y, ::x].astype(np.float32), -1000), 1000)
+    surfaces = [np.square(np.diff(sample, axis=axis)).sum() + 1 for axis in (2, 1, 0)] / (cubes * spacing)
+    return _grow_blocks(
+        volume.grid, spacing * np.maximum(surfaces, surfaces.max() / _MOST_STRETCH), most_voxels
+    )
 
 
 def bin_densities(

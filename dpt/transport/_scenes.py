@@ -16,6 +16,8 @@ from dpt.volumes import GridSpec
 _IMPORTANCE_BITS = 4
 # The connections tried from a typical collision at the surface. Measured on the chest and on a water body.
 _TRIALS = 20.0
+# That suits this many pixels. More trials thin each pixel's own noise, but not what a walk gives to all.
+_TYPICAL_PIXELS = 256
 _MOST_TRIALS = 1e9
 # About the peak of Compton scatter's phase function, in 1/sr.
 _COMPTON_PEAK = 0.13
@@ -74,6 +76,7 @@ def describe_view(
         source, lead_mm = axes @ (view._beam - view.centre_mm), 0.0
     # The kernels try fewer connections the smaller the detector looks. This makes up for that on the whole.
     smallness = np.clip(middle[2] ** 2 / (_COMPTON_PEAK * size.prod()), 1, _MOST_TRIALS)
+    fineness = np.clip((np.prod(shape) / _TYPICAL_PIXELS) ** 0.25, 0.5, 2)
     return Beam(
         to_index=np.linalg.inv(to_frame).astype(np.float64),
         to_frame=to_frame,
@@ -86,5 +89,5 @@ def describe_view(
         pixels=np.array(shape[::-1]),
         field_centre=field_centre,
         field_size=field_size,
-        trials=float(forced * _TRIALS * smallness),
+        trials=float(forced * _TRIALS * fineness * smallness),
     )

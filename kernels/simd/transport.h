@@ -40,8 +40,18 @@ struct Trials {
 
 // What each flight of a queue finds just ahead of it.
 struct Surroundings {
-    unsigned voxel[QUEUE_SLOTS], cell[QUEUE_SLOTS], row[QUEUE_SLOTS];
-    float mu[QUEUE_SLOTS], bound[QUEUE_SLOTS], shift[QUEUE_SLOTS];
+    unsigned voxel[QUEUE_SLOTS], cell[QUEUE_SLOTS], row[QUEUE_SLOTS], needed[QUEUE_SLOTS];
+    float mu[QUEUE_SLOTS], bound[QUEUE_SLOTS], shift[QUEUE_SLOTS], per_density[4][QUEUE_SLOTS];
+};
+
+struct Fraction {
+    Reals over, under;
+
+    DPT_INLINE Ints operator<(const Fraction& other) const { return over * other.under < other.over * under; }
+    DPT_INLINE Fraction or_less(const Fraction& other) const {
+        const Ints less = *this < other;
+        return {less ? over : other.over, less ? under : other.under};
+    }
 };
 
 DPT_INLINE void add_steps(wp::int64* sum, double steps) {
@@ -91,6 +101,7 @@ template <class Medium, class Beam, class Tally> struct Transport {
     // Short loops over the whole queue let the processor overlap their loads, which one long loop does not.
     DPT_STAGE void look_ahead(const Queue<Flight>& flights, int count) {
         const int materials = medium.materials, stride = medium.stride;
+        const float voxel_mm = medium.voxel_mm;
         for (int first = 0; first < count; first += WIDTH) {
             const Flight f = flights.get(first);
             const Voxels index(medium.sizes, advance(f.origin, f.gone + medium.nudge_mm, f.velocity));
@@ -98,26 +109,46 @@ template <class Medium, class Beam, class Tally> struct Transport {
             store(around.cell + first, as<Bits>(index.cell(medium.sizes, BLOCK_SHIFT) * stride));
             store(around.row + first, as<Bits>(energy_bin(f.energy) * stride));
         }
-        for (int group = 0; group < stride; group += 4)
-            for (int first = 0; first < count; first += WIDTH) {
-                const auto per_density = gather_quads(medium.attenuation.data + group, around.row + first);
-                const auto highest = gather_quads(medium.cells.data + group, around.cell + first);
-                Reals mu = 0, bound = 0;
-                if (group) mu = load<WIDTH>(around.mu + first), bound = load<WIDTH>(around.bound + first);
-#pragma unroll
-                for (int j = 0; j < 4; ++j) {
-                    if (group + j >= materials) {
-                        store(around.shift + first, highest.at[j]);
-                        break;
-                    }
-                    const unsigned* voxels = around.voxel + first;
-                    // Otherwise the compiler keeps all the indices for the next material, on the stack.
-                    asm volatile("" : "+r"(voxels));
-                    mu += per_density.at[j] * gather(density(group + j), voxels);
-                    bound += per_density.at[j] * highest.at[j];
+        // The bound takes all the materials, so it is found first. The last group's rows stay in `around`.
+        const int last = stride - 4;
+        for (int group = 0; group <= last; group += 4) read_cells(group, count, true);
+        for (int group = last; group >= 0; group -= 4) {
+            if (group != last) read_cells(group, count, false);
+            for (int j = 0; j < lesser(4, materials - group); ++j) {
+                // Voxels miss the caches. One is read only if it decides the step and may hold the material.
+                for (int first = 0; first < count; first += WIDTH) {
+                    const Ints decides = (flights.get(first).proposed > 0) | (load<WIDTH>(around.bound + first) * voxel_mm > 1);
+                    const Ints needed = decides & (load<WIDTH>(around.per_density[j] + first) > 0);
+                    store(around.needed + first, load<WIDTH>(around.voxel + first) & as<Bits>(needed));
                 }
-                store(around.mu + first, mu), store(around.bound + first, bound);
+                const float* values = density(group + j);
+                const bool fresh = group + j == (last < materials ? last : last - 4);
+                for (int first = 0; first < count; first += WIDTH) {
+                    const Reals before = fresh ? Reals(0) : load<WIDTH>(around.mu + first);
+                    store(around.mu + first, before + load<WIDTH>(around.per_density[j] + first) * gather(values, around.needed + first));
+                }
             }
+        }
+    }
+
+    // Looks up four materials. One that a cell lacks gets no attenuation there.
+    DPT_INLINE void read_cells(int group, int count, bool bounding) {
+        const int materials = medium.materials;
+        for (int first = 0; first < count; first += WIDTH) {
+            const auto per_density = gather_quads(medium.attenuation.data + group, around.row + first);
+            const auto highest = gather_quads(medium.cells.data + group, around.cell + first);
+            Reals bound = group ? load<WIDTH>(around.bound + first) : Reals(0);
+#pragma unroll
+            for (int j = 0; j < 4; ++j) {
+                if (group + j >= materials) {
+                    store(around.shift + first, highest.at[j]);
+                    break;
+                }
+                bound += per_density.at[j] * highest.at[j];
+                store(around.per_density[j] + first, highest.at[j] > 0 ? per_density.at[j] : Reals(0));
+            }
+            if (bounding) store(around.bound + first, bound);
+        }
     }
 
     // Steps every flight until it ends, and then moves it to `out`, unless it is a trial that has been stopped.
@@ -138,14 +169,17 @@ template <class Medium, class Beam, class Tally> struct Transport {
                 const Ints stops = f.slack < 1, dense = highest * voxel_mm > 1;
                 const Reals bound = clamp(dense ? mu : highest, Reals(LEAST_MU), Reals(MOST_MU));
                 const Ints width = dense ? Ints(1) : Ints(1) << convert<int>(load<WIDTH>(around.shift + first));
+                // Division is slow, so distances are compared as fractions, and only the shortest is divided out.
                 const auto to_face = [&](Reals at, Ints voxel, Reals speed) {
-                    return room_ahead(at - convert<float>(voxel & -width), convert<float>(width), speed) /
-                           greater(abs(speed), Reals(LEAST_SPEED));
+                    const Reals room = room_ahead(at - convert<float>(voxel & -width), convert<float>(width), speed);
+                    return Fraction{greater(room, Reals(0)), greater(abs(speed), Reals(LEAST_SPEED))};
                 };
-                Reals face = lesser(to_face(probe.x, index.x, f.velocity.x), to_face(probe.y, index.y, f.velocity.y));
-                face = nudge_mm + greater(lesser(face, to_face(probe.z, index.z, f.velocity.z)), Reals(0));
-                const Reals free = -logarithm(f.stream.draw(0)) / bound, gone = f.gone + lesser(free, face);
+                Fraction face = to_face(probe.x, index.x, f.velocity.x).or_less(to_face(probe.y, index.y, f.velocity.y));
+                face = face.or_less(to_face(probe.z, index.z, f.velocity.z));
+                face.over += nudge_mm * face.under;
+                const Fraction free{-logarithm(f.stream.draw(0)), bound}, step = free.or_less(face);
                 const Ints active = lane_numbers() < count - first, proposes = free < face;
+                const Reals gone = f.gone + step.over / step.under;
                 const Ints goes_on = ~stops & ((proposes ? gone : gone + 0.5f * nudge_mm) < f.end);
                 f.stream = f.stream.skip(1);
                 Flight last = f;
@@ -330,7 +364,7 @@ template <class Medium, class Beam, class Tally> struct Transport {
             Reals below = 0, total = 1;
             for (int m = 0; m < medium.materials; ++m) {
                 const Reals per_density = gather(medium.attenuation.data + m, bin * medium.stride);
-                const Reals part = per_density * gather(density(m), voxel);
+                const Reals part = per_density * gather(density(m), voxel & (below <= target));
                 const Ints holds = (part > 0) & (below <= target);
                 material = holds ? m : material, total = holds ? per_density : total, below += part;
             }

@@ -23,7 +23,7 @@ LEAST_MU, MOST_MU = 1e-30, 1e30
 LEAST_SPEED = 1e-12
 
 IMPORTANCE_SAMPLES, LEAST_IMPORTANCE = 32, 0.04
-MOST_TRIALS = 16.0
+MOST_TRIALS = 32.0
 # A trial whose weight falls under this many times 1 / trials plays Russian roulette.
 LEAST_WEIGHT = 0.8
 # The points of a flight at which its attenuation is differentiated.

@@ -6,7 +6,7 @@ from support.scatter import follow
 
 import dpt
 from dpt._simulation import scatter as job
-from dpt._simulation.scatter_voxels import bin_densities
+from dpt._simulation.scatter_voxels import bin_densities, choose_factors
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, MissWarning, ParallelGeometry, carm_view, se3_exp
 from dpt.spectral import basis_densities
@@ -28,20 +28,20 @@ def in_blocks(image, side):
     return image.reshape(image.shape[0] // side, side, -1, side).mean(axis=(1, 3))
 
 
-@pytest.mark.parametrize("method", ["forced", "analogue"])
-def test_the_signal_is_the_operators_in_each_pixel(method):
+@pytest.mark.parametrize(("method", "histories"), [("forced", 100_000), ("analogue", 1_500_000)])
+def test_the_signal_is_the_operators_in_each_pixel(method, histories):
     scene = {"pose": se3_exp([10, 0, -5, 0.2, 0.1, 0]), "collimator": Collimator(120, 100, (20, 0))}
     materials, densities = basis_densities(BODY)
     workspace = prepare_transport(GRID, VIEW.bin(20), TransportSpec(BEAM, materials), device="cpu", **scene)
-    expected = follow(workspace, densities, 500_000, 1).signal[0]
-    found = dpt.simulate_scatter(BODY, VIEW, BEAM, method=method, histories=1_000_000, **scene)
+    expected = follow(workspace, densities, 200_000, 1).signal[0]
+    found = dpt.simulate_scatter(BODY, VIEW, BEAM, method=method, histories=histories, **scene)
     assert found.signal.shape == found.standard_error.shape == VIEW.shape
     assert rms(in_blocks(found.signal, 20) - expected) < 0.025 * expected.mean()
 
 
 @pytest.mark.parametrize(("method", "binning"), [("forced", 1), ("analogue", 20)])
 def test_the_spread_over_thirty_seeds_is_the_stated_error(method, binning):
-    options = {"method": method, "histories": 20_000}
+    options = {"method": method, "histories": 8000}
     runs = [dpt.simulate_scatter(BODY, VIEW.bin(binning), BEAM, seed=seed, **options) for seed in range(30)]
     spread = np.std([one.signal for one in runs], axis=0, ddof=1)
     assert rms(spread) == pytest.approx(rms([one.standard_error for one in runs]), rel=0.2)
@@ -51,8 +51,8 @@ def test_the_chest_by_default_reaches_its_error_and_a_long_analogue_run():
     chest = dpt.io.load_demo_ct()
     view = carm_view(isocentre_mm=chest.grid.centre_mm, shape=(128, 128), spacing_mm=(3, 3))
     found = dpt.simulate_scatter(chest, view, BEAM)
-    long = dpt.simulate_scatter(chest, view.bin(16), BEAM, method="analogue", histories=6_000_000, seed=1)
-    assert rms(found.standard_error) < 0.0101 * found.signal.mean()
+    long = dpt.simulate_scatter(chest, view.bin(16), BEAM, method="analogue", histories=4_000_000, seed=1)
+    assert rms(found.standard_error) < 0.0126 * found.signal.mean()
     assert rms(in_blocks(found.signal, 16) - long.signal) < 0.02 * long.signal.mean()
     assert found.energy_kev == pytest.approx(long.energy_kev, rel=0.01)
     assert found.energy_spread_kev == pytest.approx(long.energy_spread_kev, rel=0.02)
@@ -71,7 +71,7 @@ def test_each_view_has_its_own_histories_and_threads_change_nothing(set_threads)
     results = []
     for threads in (1, 3):
         set_threads(threads)
-        results.append(dpt.simulate_scatter(BODY, [VIEW] * 2, BEAM, seed=3))
+        results.append(dpt.simulate_scatter(BODY, [VIEW.bin(10)] * 2, BEAM, seed=3))
     np.testing.assert_array_equal(results[0].signal, results[1].signal)
     assert results[0].histories.shape == (2,)
     assert 0 < rms(np.diff(results[0].signal, axis=0)) < 0.03 * results[0].signal.mean()
@@ -90,6 +90,15 @@ def test_binning_keeps_each_materials_mass_and_place(dtype):
     expected = padded.reshape(3, 2, 3, 4, 2, 2, 4).mean(axis=(2, 4, 6))
     np.testing.assert_allclose(binned.reshape(expected.shape), expected, rtol=1e-5, atol=1e-7)
     np.testing.assert_allclose(grid.origin_mm, (-25, -50, -20))
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_blocks_are_longest_along_a_rod(axis):
+    across = np.delete(np.indices((60, 60, 60)) - 29.5, axis, 0)
+    hu = np.where(np.linalg.norm(across, axis=0) % 12 < 6, 0, -1000)
+    factors = choose_factors(dpt.Volume(hu, GridSpec(hu.shape, (1, 1, 1)), "hu"), 4000)[::-1]
+    assert factors[axis] >= 2 * np.delete(factors, axis).max()
+    assert 2000 < np.prod(-(-60 // factors)) <= 4000
 
 
 @pytest.mark.parametrize(

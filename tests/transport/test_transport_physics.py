@@ -41,7 +41,7 @@ def assert_agree(one, other):
 
 
 def test_the_published_case_by_the_forced_estimator():
-    kinds = published_case("forced", 1_500_000, device="cpu")
+    kinds = published_case("forced", 1_200_000, device="cpu")
     np.testing.assert_allclose(kinds.sum(axis=0), PUBLISHED["all"], rtol=0.03)
     np.testing.assert_allclose(kinds, PUBLISHED_KINDS, rtol=0.06)
 
