@@ -144,6 +144,11 @@ class Reconstruction:
         if self._fdk is None and (may_reach_out if self._is_region is None else self._is_region):
             found = survey(self._problem)
             if self._is_region or (found.has_matter and found.is_all_round):
+                if found.envelope and self._group.rank == 0:
+                    _log.info(
+                        "The object is wider than the detector, so the level of the result rests on an "
+                        "estimate of its outline."
+                    )
                 return found, choose_coarsening(self._problem, found, self._measure_budget())
             found.warn_if_ignored()
         return Surroundings.of_grid(self._problem), 0

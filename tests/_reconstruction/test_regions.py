@@ -71,6 +71,15 @@ def test_an_object_that_just_fills_the_grid_gets_no_coarse_pass(shape):
     np.testing.assert_array_equal(solve(*scan, **options), solve(*scan, region_of_interest=False, **options))
 
 
+@pytest.mark.parametrize(("centre", "radius"), [((0, 0), 37), ((5, -8), 45), ((2, 1), 80)])
+def test_a_rod_wider_than_the_detector_keeps_its_level(centre, radius, caplog):
+    views = circular_views(6.0 * np.arange(60), shape=(1, 32), spacing_mm=(3.2, 3.2), **CONE)
+    with caplog.at_level("INFO", "dpt"):
+        volume = dpt.reconstruct(rod_depths(views, centre, radius), views, method="sart", iterations=3)
+    np.testing.assert_allclose(volume.values[distances_from(volume.grid, (0, 0, 0)) < 30], MU, rtol=0.02)
+    assert "wider than the detector" in caplog.text
+
+
 def test_a_narrow_arc_gives_a_warning_in_place_of_a_guess():
     with pytest.warns(UserWarning, match="matter outside the grid.*too few directions"):
         solve(ROD[:10], VIEWS[:10], REGION, "cgls", iterations=1)

@@ -7,7 +7,7 @@ margin, which takes up the coarse pass's errors and is then cut off.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import warp as wp
@@ -69,8 +69,9 @@ class CoarsePass:
         every = max(int(len(self.views) / (1.5 * max(self.grid.shape))), 1)
         views, measured = bin_measurements(self.views, problem.measured, every, factor, factor)
         options = replace(LeastSquaresTv.default_options(len(views)), iterations=20)
+        start = None if surroundings.envelope is None else partial(surroundings.envelope.draw, self.grid)
         self._solver = LeastSquaresTv(
-            Problem(views, self.grid, measured, options, problem.group, problem.backend)
+            Problem(views, self.grid, measured, options, problem.group, problem.backend, start)
         )
 
     def needs(self) -> Needs:

@@ -18,6 +18,7 @@ from dpt._reconstruction.orbit import Detectors, UnfitTrajectoryError, normalise
 from dpt._reconstruction.processes import ProcessGroup
 from dpt._reconstruction.rebinning import flatten_views
 from dpt._reconstruction.solvers.binning import bin_measurements
+from dpt._reconstruction.solvers.envelope import Envelope, fit_envelope
 from dpt._reconstruction.solvers.subset_methods import LeastSquaresTv
 from dpt._reconstruction.solvers.system import project_once
 from dpt._runtime.devices import resolve_device
@@ -30,8 +31,9 @@ _SAMPLED_SIDES = (96, 40)
 _LEAST_DEPTH, _LEAST_SIGMAS = 0.05, 5
 # The share of all attenuation, or of a border's pixels, that counts as evidence.
 _LEAST_SHARE, _LEAST_BORDER = 0.002, 0.02
-# An object that is wider than the detector is given this many times the field of view's width.
-_WIDENING = 1.5
+# An object that is wider than the detector is given this many times the field of view's width,
+# or this many times its envelope's if that is more.
+_WIDENING, _ENVELOPE_MARGIN = 1.5, 1.1
 # The trial fits have too few voxels along each axis to hide the outside matter in the grid's faces.
 _TRIAL_SIDE = 16
 _TRIAL = Options(iterations=10, subsets=4)
@@ -49,6 +51,7 @@ class Surroundings:
         pixel_mm: The size of a pixel in the field of view.
         has_matter: Whether the images show matter outside the grid.
         is_all_round: Whether the views go far enough round an axis to tell where that matter lies.
+        envelope: A first guess at an object that is wider than the detector.
     """
 
     low: NDArray[np.int64]
@@ -56,6 +59,7 @@ class Surroundings:
     pixel_mm: float
     has_matter: bool = False
     is_all_round: bool = False
+    envelope: Envelope | None = None
 
     @classmethod
     def of_grid(cls, problem: Problem) -> "Surroundings":
@@ -161,7 +165,8 @@ def survey(problem: Problem) -> Surroundings:
     upright = np.arange(3) == 2 - np.argmax(np.abs(axis @ np.reshape(grid.orientation, (3, 3))))
     # An offset detector always has the object on one side. A grid wider than the field was made to hold it.
     covered_sides = in_shadow[sides].mean(axis=(0, 1) if rows_rise else (0, 2))
-    long_side = _find_long_sides(detectors, axes @ (field_low + field_high) / 2, rows_rise)
+    centre = axes @ (field_low + field_high) / 2
+    long_side = _find_long_sides(detectors, centre, rows_rise)
     is_wide = bool(
         (covered_sides[long_side] > _LEAST_BORDER).any() and (size < 1.1 * (high - low))[~upright].any()
     )
@@ -188,7 +193,13 @@ def survey(problem: Problem) -> Surroundings:
         sample = replace(sample, measured=Measurements(depths, weights=weights))
         ray_sets = [rays & (weights > 0) for rays in ray_sets]
         has_matter = bool(ray_sets) and _fits_better_around(sample, low, high, ray_sets)
-    return Surroundings(low, high, float(pixel_mm.min()), bool(has_matter), is_all_round)
+    envelope = None
+    if has_matter and is_wide and is_all_round:
+        radius = float(np.delete(field_high - field_low, along).max()) / 2
+        envelope = fit_envelope(views, binned, np.roll(axes, 2 - along, axis=1), centre, radius)
+        wider = find_bounds(_ENVELOPE_MARGIN * envelope.reach)
+        low, high = np.minimum(low, wider[0]), np.maximum(high, wider[1])
+    return Surroundings(low, high, float(pixel_mm.min()), bool(has_matter), is_all_round, envelope)
 
 
 def _find_long_sides(detectors: Detectors, centre: Floats, rows_rise: bool) -> NDArray[np.bool_]:
