@@ -75,10 +75,8 @@ def _find_false_levels(levels: Floats, blocks: NDArray, is_air: NDArray) -> NDAr
     is_border, darker_views = np.zeros(len(levels), bool), []
     for view in np.flatnonzero(np.abs(np.diff(levels)) > _LEAST_DIP):
         bright, dark = sorted((view, view + 1), key=levels.__getitem__)
-        if (
-            np.quantile((blocks[dark] - blocks[bright])[is_air[dark]], 0.75)
-            < (levels[dark] - levels[bright]) / 2
-        ):
+        changes = np.abs(blocks[dark] - blocks[bright])[is_air[dark]]
+        if np.median(changes) < (levels[dark] - levels[bright]) / 4:
             is_border[view + 1] = True
             darker_views.append(dark)
     runs = np.cumsum(is_border)

@@ -91,6 +91,14 @@ PHANTOMS = {
         Solid((-0.6, -2.2, -0.5), (3.2, 0.7, 2.6), "mineral", "polymer", -15, is_box=True),
         *_scatter_grains(8, np.array([0, 1.6, 0]), (1.3, 1.3, 4), "polymer", ("air", "mineral")),
     ],
+    # A fruit that ends within the detector's height, with a skin, a stone, a cavity and seeds.
+    "fruit": [
+        Solid((-1.0, -1.2, 0.2), (7.4, 6.6, 3.4), "mineral", turn_deg=70),
+        Solid((-1.0, -1.2, 0.2), (6.9, 6.1, 3.0), "polymer", "mineral", 70),
+        Solid((-3.6, -2.6, 0.3), (2.2, 1.5, 1.4), "mineral", "polymer", -40),
+        Solid((-3.2, 1.6, -0.2), (1.0, 1.4, 1.0), "air", "polymer"),
+        *_scatter_grains(9, np.array([1.7, -0.6, 0.2]), (1.7, 2.4, 1.1), "polymer", ("mineral", "metal")),
+    ],
     # Two tubes and a wire, all on the axis, so that every view is the same.
     "tube": [
         Solid((0, 0, 0), (8.0, 8.0, LONG), "mineral"),
