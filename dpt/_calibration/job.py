@@ -35,6 +35,8 @@ _MOST_STILL_STEPS, _MOST_MOVING_STEPS, _SETTLED_PIXELS = 3, 8, 0.03
 # Motion is believed if it leaves under this share of a still object's misfit: on a level that is coarser than
 # the deciding one, and on that one.
 _GROSS_MOTION, _CLEAR_MOTION = 0.5, 0.9
+# Rotations that move the images by more than this many of the deciding level's pixels are real.
+_SLIGHT_TURNS = 0.3
 # On a full turn, the volume places the axis well enough unless its pixels are binned more than this.
 _POLISHED_BINNING = 4
 
@@ -94,6 +96,7 @@ class _Job:
             if index == 0:
                 self._give_up_symmetric_angles(fit)
             self._fit_level(fit, decides=index == count - 1)
+        self._try_without_turns(fit)
         explained = self._require_prediction()
 
         binning = scan.levels[count - 1].binning[1]
@@ -161,6 +164,24 @@ class _Job:
             self._prior = prior
         else:
             self._estimate, fit.residuals = still, still_residuals
+
+    def _try_without_turns(self, fit: Fit) -> None:
+        """Keep only the translations of a motion if they explain the images as well.
+
+        Slight rotations mimic a distorted volume, so other flaws of the scan make them up.
+        """
+        turning = self._estimate
+        straight = replace(turning, twists=turning.twists * (1, 1, 1, 0, 0, 0))
+        size = measure_distance(turning.apply(self._cameras), straight.apply(self._cameras))
+        if self._prior is None or size > _SLIGHT_TURNS * fit.level.binning[1]:
+            return
+        misfit, residuals = fit.varying_misfit, fit.residuals
+        self._estimate, prior = straight, MotionPrior(self._cameras, self._region.radius, turns=False)
+        self._converge(fit, self._findings.free, prior)
+        if _CLEAR_MOTION * fit.varying_misfit < misfit:
+            self._prior = prior
+        else:
+            self._estimate, fit.residuals = turning, residuals
 
     def _converge(self, fit: Fit, free: list[int], prior: MotionPrior | None) -> None:
         """Take steps until they no longer move the images."""

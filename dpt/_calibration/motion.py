@@ -13,6 +13,8 @@ from dpt._calibration.cameras import Cameras
 _FIRST_GUESS = 0.03
 # However still the object seems, this share of that motion stays possible.
 _LEAST_SHARE = 0.01
+# Rotations that are ruled out keep this share of their size, so that the precision stays finite.
+_PINNED = 1e-4
 
 
 class MotionPrior:
@@ -22,13 +24,14 @@ class MotionPrior:
     change of its scale. No scan determines these, so the prior excludes them.
     """
 
-    def __init__(self, cameras: Cameras, radius: float) -> None:
+    def __init__(self, cameras: Cameras, radius: float, *, turns: bool = True) -> None:
         count = len(cameras)
         self._cosines = scipy.fft.dct(np.eye(count), norm="ortho", axis=0)[1:]
         orders = np.arange(1, count)[:, None]
         octaves = np.log2(orders).astype(int)
         self._groups = 2 * octaves + np.arange(6) // 3
         units = radius ** np.array([1, 1, 1, 0, 0, 0]) * _FIRST_GUESS * np.sqrt(count / 4)
+        units[3:] *= 1 if turns else _PINNED
         self._variances = (units / np.maximum(2.0**octaves / 2, 1)) ** 2
         self._least = _LEAST_SHARE**2 * self._variances
         self._zoom = np.zeros_like(self._variances)
@@ -42,9 +45,8 @@ class MotionPrior:
         stiff = 1e3 / self._least[0]
         blocks = np.zeros((count, 6, count, 6))
         for axis in range(6):
-            blocks[:, axis, :, axis] = (self._cosines.T * inverse[:, axis]) @ self._cosines + stiff[
-                axis
-            ] / count
+            varying = (self._cosines.T * inverse[:, axis]) @ self._cosines
+            blocks[:, axis, :, axis] = varying + stiff[axis] / count
         zoom = (self._cosines.T @ self._zoom).ravel()
         return blocks.reshape(6 * count, -1) + stiff[0] * np.outer(zoom, zoom)
 

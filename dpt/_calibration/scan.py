@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dpt._calibration.cameras import Arc, Cameras, fit_frame
-from dpt._calibration.reduction import Reader, spread
+from dpt._calibration.reduction import Reader, Stack, spread
 from dpt._reconstruction.images import Images
 from dpt._reconstruction.orbit import UnfitTrajectoryError
 from dpt._reconstruction.rebinning import Rebinning, flatten_views
@@ -15,6 +15,8 @@ from dpt.geometry import View, pack_views, unpack_views
 _FITTED_VIEWS = 128
 _FEWEST_VIEWS, _FEWEST_COLUMNS = 24, 24
 _WIDEST_GAP = np.radians(30)
+# Coarse images of neighbouring views that correlate less than this are mostly noise.
+_NOISE = 0.3
 
 
 class UntrustedError(Exception):
@@ -42,6 +44,12 @@ def _check_coverage(cameras: Cameras) -> Arc:
             f"the views travel {travel:.0f} rows along the axis, as in a helix; one orbit is needed"
         )
     return arc
+
+
+def _correlate_neighbours(images: Stack) -> float:
+    """Return how alike the rows of successive images are, from 0 for noise to 1."""
+    rows = images - images.mean(axis=2, keepdims=True)
+    return float(np.vdot(rows[1:], rows[:-1]) / (np.vdot(rows, rows) + 1e-30))
 
 
 class Scan:
@@ -72,6 +80,11 @@ class Scan:
         self.levels = self.reader.read_levels(self.fitted)
         if not np.ptp(self.levels[0].images, axis=2).any():
             raise UntrustedError("the images are blank")
+        if (
+            _correlate_neighbours(self.levels[0].images[np.argsort(self.cameras.angles[self.fitted])])
+            < _NOISE
+        ):
+            raise UntrustedError("no object stands out from the noise")
 
     def to_views(self, cameras: Cameras) -> tuple[View, ...]:
         """Return the scan's views, changed as `cameras` were."""

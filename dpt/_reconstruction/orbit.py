@@ -20,6 +20,8 @@ _STEEPEST_BEAM = np.radians(20)
 # An object that moves makes the views sway about it, while its image keeps its height, unlike in a helix.
 _WIDEST_SWAY = np.radians(6)
 _SWAY_OF_HEIGHT = 0.1
+# With fewer rows, any sway carries the middle slice off the detector.
+_FEWEST_SWAYING_ROWS = 4
 
 
 class UnfitTrajectoryError(ContractError):
@@ -162,8 +164,7 @@ def fit_orbit(views: Sequence[View], *, may_sway: bool = False) -> Orbit:
     )
     if transposed:
         detectors = detectors.transposed()
-    # A wider sway would carry the rim of the middle slice off the detector.
-    sway = min(_WIDEST_SWAY, detectors.rows / detectors.columns / 2) if may_sway else 0.0
+    sway = _WIDEST_SWAY if may_sway and detectors.rows >= _FEWEST_SWAYING_ROWS else 0.0
     fit_circle = _parallel_circle if detectors.parallel else _source_circle
     centre, inward = fit_circle(detectors, frame[:2], axis, sway)
     if may_sway and np.ptp(detectors.image_of(centre)[0]) > max(2 * _SWAY_OF_HEIGHT * detectors.rows, 1):

@@ -84,22 +84,24 @@ def split_rows(count: int) -> list[slice]:
     return list(map(slice, ends[:-1], ends[1:]))
 
 
-def _measure_passing_edges(lines: NDArray) -> Floats:
-    """Return what edges that pass in a few views add to the steps of the mean of (views, columns)."""
+def _measure_passing_edges(mean: NDArray, lines: NDArray) -> Floats:
+    """Return what edges that pass in a few views add to a mean row's steps, from some of its lines."""
     bends = np.sort(np.diff(lines.astype(np.float64), 2), axis=0)
     usual = bends[len(bends) // 4 : len(bends) - len(bends) // 4].mean(axis=0)
-    return np.cumsum(np.pad(bends.mean(axis=0) - usual, (1, 0)))
+    return np.cumsum(np.pad(np.diff(mean.astype(np.float64), 2) - usual, (1, 0)))
 
 
 def find_stripes(halves: NDArray, lines: NDArray, doubled_axes: NDArray) -> NDArray:
     """Return the depth that a few columns add to most rows of a band, alike in both halves of the scan.
 
-    `lines` is (views, bands, columns), the mean row of each band of `split_rows`.
+    `lines` is (views, bands, columns), the mean row of each band of `split_rows` in some views.
     """
     stripes = np.zeros(halves.shape[1:], np.float32)
     for index, band in enumerate(split_rows(len(stripes))):
         steps = np.median(np.diff(halves[:, band]), axis=1).astype(np.float64)
-        steps -= [_measure_passing_edges(half) for half in np.split(lines[:, index], [len(lines) // 2])]
+        steps -= list(
+            map(_measure_passing_edges, halves[:, band].mean(axis=1), np.array_split(lines[:, index], 2))
+        )
         profiles = np.cumsum(np.pad(steps, ((0, 0), (1, 0))), axis=1)
         trends = np.array([_fit_trend(profile) for profile in profiles])
         first, second = profiles - trends
@@ -145,7 +147,7 @@ def find_bad_pixels(
         blocks = stage.read_blocks(stage.choose_reduction(_SAMPLED_VIEWS, 1, 1)[0])
         heights = np.concatenate([block[:, spikes] - filling.interpolate(block, rows) for block in blocks])
         low, high = np.quantile(heights, (0.2, 0.8), axis=0)
-        spikes[spikes] = np.abs(low + high) > high - low
+        spikes[spikes] = np.abs(low + high) > np.maximum(high - low, 1.5 * _FAINTEST_PIXEL)
     usual = ndimage.median_filter(variance, (1, 2 * _WIDEST_CLUSTER + 1), mode="mirror")
     is_stuck = (variance < 0.01 * usual) & (usual > 1e-8)
     suspects = spikes | (variance > 25 * np.maximum(usual, 1e-6))

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy import ndimage, signal
 
+from dpt._arguments import ceil_div
 from dpt._reconstruction.orbit import normalise
 from dpt.corrections._defects import (
     BAND_ROWS,
@@ -24,6 +25,7 @@ from dpt.corrections._defects import (
 from dpt.corrections._stage import Stage, estimate_spread
 
 _MOST_VIEWS, _LEAST_VIEWS, _LEAST_COLUMNS = 400, 8, 32
+_LINE_VIEWS = 128
 # The mean image is analysed in overlapping square tiles, which start every few pixels.
 _TILE, _STRIDE = 12, 3
 # A tile's coefficient belongs to the object if it is this many times the detector's usual one.
@@ -72,14 +74,15 @@ def _turns(stage: Stage) -> bool:
 
 
 def _average_views(stage: Stage) -> tuple[NDArray, NDArray, NDArray]:
-    """Return the mean images of the scan's halves, each pixel's variance, and each view's band means."""
+    """Return the mean images of the scan's halves, each pixel's variance, and some views' bands."""
     step = stage.choose_reduction(_MOST_VIEWS, 1, 1)[0]
     count = len(stage.views[::step])
     sums, squares = np.zeros((2, *stage.images.shape[1:])), np.zeros(stage.images.shape[1:])
     images = (image for block in stage.read_blocks(step) for image in block)
     bands, lines = split_rows(len(squares)), []
     for index, image in enumerate(images):
-        lines.append([image[band].mean(axis=0) for band in bands])
+        if index % ceil_div(count, _LINE_VIEWS) == 0:
+            lines.append([image[band].mean(axis=0) for band in bands])
         sums[int(index >= count // 2)] += image
         squares += np.square(image, dtype=np.float64)
     variance = squares / count - np.square(sums.sum(axis=0) / count)

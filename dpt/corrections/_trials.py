@@ -49,8 +49,10 @@ class Slab:
         self.depths, self._device = np.maximum(np.asarray(self.reduced.images), 0), device
         self.deepest = float(np.quantile(self.depths, 0.995))
         self.fault = None
-        if self.reduced.redundancy is None or self.depths.shape[2] < _FEWEST_COLUMNS:
-            self.fault = "the scan has too few views or columns"
+        if self.depths.shape[2] < _FEWEST_COLUMNS:
+            self.fault = f"that takes {_FEWEST_COLUMNS} columns"
+        elif self.reduced.redundancy is None:
+            self.fault = "the scan has too few views, or the object moves too far along the axis"
         elif self.deepest <= 10 * estimate_noise(np.asarray(self.reduced.images)) + 1e-6:
             self.fault = "no object stands out from the noise near the orbit's plane"
         self.is_cut_off = estimate_extension(self.reduced) is not None

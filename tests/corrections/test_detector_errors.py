@@ -47,7 +47,7 @@ def test_errors_in_each_pixels_gain_are_measured_and_removed(phantom):
 
 def test_a_few_faint_columns_are_levelled():
     clean, errors = scan("part"), np.zeros(SHAPE[2], np.float32)
-    errors[[7, 60, 88, 89, 97]] = 0.008, 0.01, -0.012, -0.012, 0.03
+    errors[[7, 60, 97, 103, 104]] = 0.008, 0.01, 0.03, -0.012, -0.012
     # A faint pair beside a corner of the object cannot be told from it, and must not be made worse.
     hidden = np.isin(np.arange(SHAPE[2]), (45, 46))
     errors[hidden] = -0.012

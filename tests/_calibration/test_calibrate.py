@@ -1,0 +1,150 @@
+"""The scans are exact chords through solids, with faults that the calibration's model did not make."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+from support.flawed_scans import AXIS_OF_WIDTH, ROLL_DEG, flawed_scan
+from support.scans import ball_depths, moved_views
+
+import dpt
+from dpt.contracts import ContractError
+from dpt.geometry import circular_views
+
+SIZE = {"columns": 47, "rows": 20, "views": 40}
+POINTS = np.random.default_rng(0).uniform(-1, 1, (30, 3)) * (5, 5, 3)
+BALLS = [((0.5, -1, 0), 6.5), *((point * 0.8, 1.2) for point in POINTS[:9])]
+CONE = {"spacing_mm": (1.2, 1.2), "source_to_isocentre_mm": 40, "source_to_detector_mm": 120}
+BEAMS = {
+    "cone": CONE,
+    "cylinder": CONE | {"detector_radius_mm": 120},
+    "parallel": {"spacing_mm": (0.4, 0.4), "parallel": True},
+}
+
+
+@cache
+def scan(*flaws, phantom="core", **options):
+    return flawed_scan(phantom, flaws, **SIZE | options)
+
+
+def orbit(beam="cone", arc_deg=360, rows=20, count=40):
+    return circular_views(np.arange(count) * arc_deg / count, shape=(rows, 47), **BEAMS[beam])
+
+
+def scan_balls(views):
+    return sum(ball_depths(views, centre, radius) for centre, radius in BALLS)
+
+
+def measure_miss(views, true_views, points=POINTS):
+    misses = [one.project(points) - true.project(points) for one, true in zip(views, true_views, strict=True)]
+    return np.linalg.norm(misses, axis=-1).mean()
+
+
+def test_the_axis_and_the_roll_are_found_through_other_flaws():
+    flawed = scan("axis", "roll", "rings", "drift", "hardening")
+    found = dpt.calibrate(flawed.depths, flawed.views)
+    assert found.trusted
+    assert found.axis_shift_pixels == pytest.approx(-AXIS_OF_WIDTH * SIZE["columns"], abs=0.1)
+    assert found.roll_deg == pytest.approx(ROLL_DEG, abs=0.2)
+    assert measure_miss(found.views, flawed.true_views) < 0.1
+    assert found.motion is None
+    assert "Axis shift: +" in str(found)
+    assert "Left alone: the distances" in str(found)
+
+
+def test_a_sound_scan_keeps_its_views():
+    sound = scan()
+    found = dpt.calibrate(sound.depths, sound.views, motion=True)
+    assert found.trusted
+    assert found.views == tuple(sound.views)
+    assert (found.axis_shift_pixels, found.motion_pixels) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("beam", "arc_deg", "rows"), [("cone", 220, 1), ("cylinder", 360, 3), ("parallel", 180, 2)]
+)
+def test_the_axis_is_found_in_other_beams_and_few_rows_leave_the_roll_alone(beam, arc_deg, rows):
+    true = orbit(beam, arc_deg, rows, count=60)
+    given = [view._resample(0, 3.4, view.shape) for view in true]
+    found = dpt.calibrate(scan_balls(true), given)
+    assert measure_miss(found.views, true, POINTS * (1, 1, 0)) < 0.2
+    assert found.roll_deg is None
+    assert "fewer than 8 rows" in str(found)
+
+
+def test_a_scan_that_turned_the_other_way_is_found_on_a_detector_on_its_side():
+    true, given = (
+        [replace(view, u=view.v, v=view.u, shape=view.shape[::-1]) for view in orbit(arc_deg=arc_deg)]
+        for arc_deg in (-360, 360)
+    )
+    found = dpt.calibrate(scan_balls(true), given)
+    assert found.reversed
+    assert measure_miss(found.views, true) < 0.1
+
+
+def test_an_axis_that_leans_towards_the_source_is_found():
+    given = orbit()
+    leans = Rotation.from_rotvec(2.5 * np.array([view.u for view in given]), degrees=True).as_matrix()
+    true = [moved_views([view], lean)[0] for view, lean in zip(given, leans, strict=True)]
+    found = dpt.calibrate(scan_balls(true), given)
+    assert abs(found.tilt_deg) == pytest.approx(2.5, abs=0.3)
+    assert measure_miss(found.views, true) < 0.2 * measure_miss(given, true)
+
+
+def test_motion_is_found_and_the_volume_stays_in_place():
+    given, times = orbit(), 2 * np.pi * np.arange(40)[:, None] / 40
+    shifts = 0.4 * np.sin(times * (3, 2, 2) + (0, 1, 2))
+    turns = Rotation.from_rotvec(0.02 * np.cos(times * (2, 3, 1))).as_matrix()
+    true = [moved_views([view], *move)[0] for view, *move in zip(given, turns, shifts, strict=True)]
+    found = dpt.calibrate(scan_balls(true), given, motion=True)
+    assert measure_miss(found.views, true) < 0.25 < measure_miss(given, true) / 3
+    # Seeing the moved object in a given view is seeing the still one in the found view.
+    moved = POINTS @ found.motion[7, :3, :3].T + found.motion[7, :3, 3]
+    np.testing.assert_allclose(given[7].project(moved), found.views[7].project(POINTS), atol=0.2)
+
+
+def test_a_tube_on_the_axis_shows_the_shift_and_not_the_direction():
+    tube = scan("axis", phantom="tube", rows=8)
+    found = dpt.calibrate(tube.depths, tube.views)
+    assert measure_miss(found.views, tube.true_views) < 0.1
+    assert (found.reversed, found.tilt_deg) == (None, None)
+
+
+@pytest.mark.parametrize("motion", [False, True])
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("zeros", "blank"), ("air", "noise"), ("noise", "noise"), ("arc", "half a turn"), ("few", "angles")],
+)
+def test_a_scan_that_shows_nothing_is_not_trusted(name, reason, motion):
+    depths, views = scan().depths, scan().views
+    depths, views = {
+        "zeros": (0 * depths, views),
+        "air": (scan(phantom="nothing").depths, views),
+        "noise": (np.random.default_rng(0).standard_normal(depths.shape), views),
+        "arc": (depths[:12], views[:12]),
+        "few": (depths[::4], views[::4]),
+    }[name]
+    found = dpt.calibrate(depths, views, motion=motion)
+    assert not found.trusted
+    assert reason in found.reason
+    assert found.views == tuple(views)
+
+
+def test_images_in_the_wrong_order_are_not_trusted():
+    depths = np.random.default_rng(0).permutation(scan(phantom="part", rows=4).depths)
+    found = dpt.calibrate(depths, scan(phantom="part", rows=4).views)
+    assert not found.trusted
+    assert "Not trusted, so the views are unchanged" in str(found)
+
+
+def test_bad_arguments_are_refused():
+    depths, views = scan().depths.copy(), scan().views
+    with pytest.raises(ContractError, match="39 images"):
+        dpt.calibrate(depths[1:], views)
+    with pytest.raises(ContractError, match="motion"):
+        dpt.calibrate(depths, views, motion="yes")
+    depths[3, 4, 5] = np.inf
+    with pytest.raises(ContractError, match="view 3"):
+        dpt.calibrate(depths, views)
