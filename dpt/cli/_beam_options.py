@@ -5,6 +5,7 @@ import math
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from dpt.cli._messages import flag_of
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
@@ -22,13 +23,13 @@ def _filter(text: str) -> tuple[str, float]:
     raise argparse.ArgumentTypeError(f"{text!r} is not a material and its mm, such as Al:2.5")
 
 
-def _add_model_options(group: argparse._ArgumentGroup) -> None:
+def _add_model_options(group: argparse._ArgumentGroup, filter_flag: str) -> None:
     """Add the flags that simulating scatter and correcting for it share."""
     source = group.add_mutually_exclusive_group()
     source.add_argument("--kvp", type=float, metavar="KV", help="the peak voltage of a tungsten tube")
     source.add_argument("--spectrum", metavar="FILE", help="two columns: keV, and photons per pixel")
     group.add_argument(
-        "--filter",
+        filter_flag,
         type=_filter,
         action="append",
         metavar="MATERIAL:MM",
@@ -58,7 +59,7 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
         "Without --kvp or --spectrum the beam is 70 keV. These flags need the extra 'spectral', and with\n"
         "them optical depth is -log(signal / open beam).",
     )
-    _add_model_options(group)
+    _add_model_options(group, "--filter")
     group.add_argument(
         "--scatter", action="store_true", help="add the photons that scatter in the volume, by Monte Carlo"
     )
@@ -88,20 +89,54 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def spectrum_from(arguments: argparse.Namespace) -> "Spectrum | None":
-    """Return the spectrum that the flags describe, or None for a single energy."""
+def add_scatter_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("scatter", "These flags need the extra 'spectral'.")
+    group.add_argument(
+        "--scatter",
+        action="store_true",
+        help="remove scatter, simulated by Monte Carlo in a first reconstruction; needs --kvp or --spectrum, "
+        "and writes a slice before and after beside the output",
+    )
+    # In this command --filter is that of the back projection.
+    _add_model_options(group, "--tube-filter")
+
+
+def scatter_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the keywords of `dpt.corrections.correct_scatter`, or none without --scatter."""
+    if not arguments.scatter:
+        for name in ("kvp", "spectrum", "tube_filter", "detector", "collimator", "grid_transmission"):
+            if getattr(arguments, name) is not None:
+                raise ContractError(f"{flag_of(name)} has a meaning only with --scatter")
+        return {}
+    spectrum = _read_spectrum(arguments, "tube_filter", None)
+    if spectrum is None:
+        raise ContractError("--scatter needs the tube's spectrum; give --kvp or --spectrum")
+    return {"spectrum": spectrum, **model_from(arguments)}
+
+
+def _read_spectrum(
+    arguments: argparse.Namespace, filter_name: str, photons: float | None
+) -> "Spectrum | None":
     from dpt import Spectrum
     from dpt.io import load_spectrum
 
+    filters = getattr(arguments, filter_name)
     if arguments.kvp is not None:
-        given = {"filters": arguments.filter, "photons": arguments.photons}
+        given = {"filters": filters, "photons": photons}
         return Spectrum.from_tube(
             arguments.kvp, **{k: value for k, value in given.items() if value is not None}
         )
-    if arguments.filter:
-        raise ContractError("--filter has a meaning only with --kvp")
-    if arguments.spectrum:
-        return load_spectrum(arguments.spectrum, photons=arguments.photons)
+    if filters:
+        raise ContractError(f"{flag_of(filter_name)} has a meaning only with --kvp")
+    return load_spectrum(arguments.spectrum, photons=photons) if arguments.spectrum else None
+
+
+def spectrum_from(arguments: argparse.Namespace) -> "Spectrum | None":
+    """Return the spectrum that the flags describe, or None for a single energy."""
+    from dpt import Spectrum
+
+    if (spectrum := _read_spectrum(arguments, "filter", arguments.photons)) is not None:
+        return spectrum
     for name in ("photons", "seed", "detector", "signal"):
         if getattr(arguments, name) is not None:
             raise ContractError(f"--{name} has a meaning only with --kvp or --spectrum")
