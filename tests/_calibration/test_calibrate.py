@@ -105,6 +105,14 @@ def test_motion_is_found_and_the_volume_stays_in_place():
     np.testing.assert_allclose(given[7].project(moved), found.views[7].project(POINTS), atol=0.2)
 
 
+def test_a_hardened_object_that_only_slides_is_given_no_rotation():
+    given, shifts = orbit(), np.linspace(-0.6, 0.6, 40)[:, None] * (1, -0.5, 0.7)
+    true = [moved_views([view], np.eye(3), shift)[0] for view, shift in zip(given, shifts, strict=True)]
+    found = dpt.calibrate(np.log1p(4 * scan_balls(true)), given, motion=True)
+    assert Rotation.from_matrix(found.motion[:, :3, :3]).magnitude().max() < 1e-4
+    assert measure_miss(found.views, true) < 0.15
+
+
 def test_a_tube_on_the_axis_shows_the_shift_and_not_the_direction():
     tube = scan("axis", phantom="tube", rows=8)
     found = dpt.calibrate(tube.depths, tube.views)

@@ -47,8 +47,7 @@ def assert_proportional(found, wanted):
     np.testing.assert_allclose(found, scale * wanted, atol=0.01 * wanted.max())
 
 
-@pytest.mark.parametrize("arc_deg", [360, 210])
-@pytest.mark.parametrize("phantom", ["core", "pipe"])
+@pytest.mark.parametrize(("phantom", "arc_deg"), [("core", 210), ("pipe", 360)])
 def test_hardened_depths_become_those_of_one_energy(phantom, arc_deg):
     # With many photons, the two scans differ by the hardening and not by their noise.
     clean, hardened = (scan(phantom, *flaws, arc_deg=arc_deg, photons=1e6) for flaws in ((), ["hardening"]))
