@@ -51,9 +51,11 @@ def test_the_chest_by_default_reaches_its_error_and_a_long_analogue_run():
     chest = dpt.io.load_demo_ct()
     view = carm_view(isocentre_mm=chest.grid.centre_mm, shape=(128, 128), spacing_mm=(3, 3))
     found = dpt.simulate_scatter(chest, view, BEAM)
-    long = dpt.simulate_scatter(chest, view.bin(16), BEAM, method="analogue", histories=4_000_000, seed=1)
+    long = dpt.simulate_scatter(chest, view.bin(16), BEAM, method="analogue", histories=5_000_000, seed=1)
     assert rms(found.standard_error) < 0.0126 * found.signal.mean()
-    assert rms(in_blocks(found.signal, 16) - long.signal) < 0.02 * long.signal.mean()
+    # A run that a test can afford has a noise of 2% itself, which is taken out.
+    excess = rms(in_blocks(found.signal, 16) - long.signal) ** 2 - rms(long.standard_error) ** 2
+    assert excess < (0.02 * long.signal.mean()) ** 2
     assert found.energy_kev == pytest.approx(long.energy_kev, rel=0.01)
     assert found.energy_spread_kev == pytest.approx(long.energy_spread_kev, rel=0.02)
 
