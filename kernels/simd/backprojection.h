@@ -45,8 +45,24 @@ DPT_INLINE Floats between_neighbours(const float* values, Ints at, Floats fracti
     return both.even + fraction * (both.odd - both.even);
 }
 
-// Any line under any view: every voxel has its own column, row and depth.
-DPT_INLINE void add_oblique(float* sums, int count, const Image& image, const Line& line) {
+// values[offset] for offsets under WINDOWS * N: a load and a permutation in place of a gather.
+template <int WINDOWS> DPT_INLINE Floats pick(const float* values, Ints offset) {
+    const Floats near = __builtin_shufflevector(load<N>(values), offset);
+    if constexpr (WINDOWS == 1) return near;
+    return offset < N ? near : __builtin_shufflevector(load<N>(values + N), offset);
+}
+
+// Interpolates between the rows `offset` and `offset + 1` of a column.
+template <int WINDOWS> DPT_INLINE Floats between_rows(const float* column, Ints offset, Floats fraction) {
+    const Floats above = pick<WINDOWS>(column, offset);
+    return above + fraction * (pick<WINDOWS>(column + 1, offset) - above);
+}
+
+// Any line under any view: every voxel has its own column, row and depth. Under a detector that is
+// slightly turned, as most are, a vector of voxels stays within three columns and WINDOWS vectors of rows, and
+// permutations give the values that the gathers would. With no windows, it is not tried.
+template <int WINDOWS> DPT_INLINE void add_in_windows(float* sums, int count, const Image& image, const Line& line) {
+    const int last_window = (image.columns - 2) * image.rows - WINDOWS * N - 1;
     const int last_row = image.first_row + image.rows - 1;
     Floats k = line.first_voxel + line.direction * lane_numbers();
     for (int i = 0; i < count; i += N, k += line.direction * N) {
@@ -58,20 +74,34 @@ DPT_INLINE void add_oblique(float* sums, int count, const Image& image, const Li
             clamp((line.start[1] + k * line.step[1]) * inverse, Floats(image.first_row), Floats(last_row));
         const Ints c = lesser(convert<int>(column), Ints(image.columns - 2));
         const Ints r = lesser(convert<int>(row), Ints(last_row - 1));
-        const Ints at = c * image.rows + r - image.first_row;
         const Floats down = row - convert<float>(r);
-        const Floats left = between_neighbours(image.values, at, down);
-        const Floats right = between_neighbours(image.values + image.rows, at, down);
+        const int first_column = lesser<int>(c[0], c[N - 1]), top = lesser<int>(r[0], r[N - 1]);
+        const int window = first_column * image.rows + top - image.first_row;
+        const Ints aside = c - first_column, offset = r - top;
+        Floats left, right;
+        if (WINDOWS && window <= last_window && !any(((aside & ~1) | (offset & -(WINDOWS * N))) != 0)) {
+            const float* values = image.values + window;
+            const Floats middle = between_rows<WINDOWS>(values + image.rows, offset, down);
+            left = aside == 0 ? between_rows<WINDOWS>(values, offset, down) : middle;
+            right = aside == 0 ? middle : between_rows<WINDOWS>(values + 2 * image.rows, offset, down);
+        } else {
+            const Ints at = c * image.rows + r - image.first_row;
+            left = between_neighbours(image.values, at, down);
+            right = between_neighbours(image.values + image.rows, at, down);
+        }
         const Floats value = left + (column - convert<float>(c)) * (right - left);
         store(sums + i, load<N>(sums + i) + value * inverse * inverse);
     }
 }
 
-// values[offset] for offsets under WINDOWS * N: a load and a permutation in place of a gather.
-template <int WINDOWS> DPT_INLINE Floats pick(const float* values, Ints offset) {
-    const Floats near = __builtin_shufflevector(load<N>(values), offset);
-    if constexpr (WINDOWS == 1) return near;
-    return offset < N ? near : __builtin_shufflevector(load<N>(values + N), offset);
+// The steps at voxel 0 only choose the fastest way, since all give the same values.
+DPT_INLINE void add_oblique(float* sums, int count, const Image& image, const Line& line) {
+    const float depth = line.start[2];
+    const auto span = [&](int i) { return (N - 1) * abs(line.step[i] * depth - line.start[i] * line.step[2]); };
+    const float columns = span(0), rows = span(1), pixel = depth * depth;
+    if (!(columns < 1.5f * pixel && rows < (2 * N - 1) * pixel)) add_in_windows<0>(sums, count, image, line);
+    else if (rows < (N - 1) * pixel) add_in_windows<1>(sums, count, image, line);
+    else add_in_windows<2>(sums, count, image, line);
 }
 
 // An upright line under one view: voxel k lies at the row first + k * step, and `blend` holds the rows from

@@ -17,6 +17,7 @@ from dpt.geometry import circular_views
 from dpt.kernels import backprojection, filtering, solvers, total_variation
 
 TILTED = Rotation.from_rotvec([0.3, -0.2, 0.5]).as_matrix()
+LEANING = Rotation.from_rotvec([0.03, -0.04, 0.5]).as_matrix()
 GRIDS = {
     "fine": centred_grid((37, 9, 19), 0.8),
     "a row per voxel": centred_grid((37, 9, 19), 1.0),
@@ -28,6 +29,8 @@ GRIDS = {
     "y along the axis": centred_grid((5, 20, 7), 0.9, np.eye(3)[:, [1, 2, 0]]),
     "x along the axis": centred_grid((5, 7, 20), 0.9, np.eye(3)[:, [2, 0, 1]]),
     "tilted": centred_grid((11, 13, 18), 1.7, TILTED),
+    "leaning, fine": centred_grid((37, 9, 19), 0.8, LEANING),
+    "leaning, past the image's corners": centred_grid((37, 19, 19), 1.5, LEANING),
     "one slice": centred_grid((1, 30, 21), 1.0),
     "one voxel": centred_grid((1, 1, 1), 1.0),
     "behind the source": centred_grid((9, 1, 2), (1000, 1, 1)),
