@@ -228,17 +228,21 @@ class _Job:
     def _report(self, fit: Fit, explained: float) -> Calibration:
         scan, errors = self._scan, self._estimate.errors
         cameras, size, poses = self._all_cameras.adjust(errors), 0.0 if self._seeks_motion else None, None
+        shift, roll, tilt, slant = self._findings.list_sizes(errors)
         if self._prior:
             twists = fit.extend_twists(self._estimate, self._prior, scan.reader, cameras, scan.fitted)
-            size, cameras = measure_distance(cameras, cameras.move(twists)), cameras.move(twists)
-            poses = scan.frame.to_poses(twists)
+            moved, poses = cameras.move(twists), scan.frame.to_poses(twists)
+            if shift is not None:
+                # A motion that circles with the source mimics a shift, and only their sum is well determined.
+                origin = np.zeros((1, 3))
+                shift += float((moved.project(origin) - cameras.project(origin))[..., 0].mean())
+            size, cameras = measure_distance(cameras, moved), moved
         undetermined = self._findings.undetermined
         if not cameras.parallel:
             undetermined.append(
                 "the distances and the detector's lean towards the source, which mainly scale and taper the "
                 "volume"
             )
-        shift, roll, tilt, slant = self._findings.list_sizes(errors)
         return Calibration(
             scan.to_views(cameras) if errors.any() or self._reversed or self._prior else scan.views,
             trusted=True,

@@ -111,6 +111,8 @@ def test_a_hardened_object_that_only_slides_is_given_no_rotation():
     found = dpt.calibrate(np.log1p(4 * scan_balls(true)), given, motion=True)
     assert Rotation.from_matrix(found.motion[:, :3, :3]).magnitude().max() < 1e-4
     assert measure_miss(found.views, true) < 0.15
+    columns = [view.project(np.zeros(3))[1] for view in true]
+    assert found.axis_shift_pixels == pytest.approx(np.mean(columns) - 23, abs=0.1)
 
 
 def test_a_tube_on_the_axis_shows_the_shift_and_not_the_direction():
