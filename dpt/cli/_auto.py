@@ -1,11 +1,11 @@
-"""`dpt reconstruct --auto`: correcting a scan, and reporting what was found."""
+"""`dpt reconstruct --auto` and `--scatter`: correcting a scan, and reporting what was found."""
 
 from __future__ import annotations
 
 import argparse
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.contracts import ContractError
@@ -18,30 +18,36 @@ if TYPE_CHECKING:
 
 
 class Reports(NamedTuple):
-    """The files that --auto writes."""
+    """The files that a correction writes. Only --auto finds a geometry."""
 
-    geometry: Path
+    geometry: Path | None
     comparison: Path
 
     @classmethod
-    def beside(cls, picture: Path) -> Reports:
-        return cls(picture.with_suffix(".geometry.json"), picture.with_suffix(".corrections.png"))
-
-
-def check_auto(arguments: argparse.Namespace) -> None:
-    if arguments.auto and arguments.method == "poisson":
-        raise ContractError(
-            "--auto corrects depths, and --method poisson needs the counts as measured; use --method tv"
+    def beside(cls, picture: Path, is_auto: bool) -> Reports:
+        return cls(
+            picture.with_suffix(".geometry.json") if is_auto else None,
+            picture.with_suffix(".corrections.png"),
         )
 
 
-def correct(scan: OpenScan, views: tuple[View, ...], speaks: bool) -> CorrectedScan:
-    import dpt.corrections
+def check_auto(arguments: argparse.Namespace) -> None:
+    if (arguments.auto or arguments.scatter) and arguments.method == "poisson":
+        flag = "--auto" if arguments.auto else "--scatter"
+        raise ContractError(
+            f"{flag} corrects depths, and --method poisson needs the counts as measured; use --method tv"
+        )
+
+
+def correct(
+    scan: OpenScan, views: tuple[View, ...], is_auto: bool, scatter: dict[str, Any], speaks: bool
+) -> CorrectedScan:
+    from dpt.corrections import correct_scan, correct_scatter
 
     if speaks:
-        print("Looking for flaws in the scan", file=sys.stderr)
+        print("Looking for flaws in the scan" if is_auto else "Simulating the scatter", file=sys.stderr)
     # The CPU sums in a fixed order, so a resumed run and every process of a shared one find the same.
-    corrected = dpt.corrections.correct_scan(scan.depths, views, device="cpu")
+    corrected = (correct_scan if is_auto else correct_scatter)(scan.depths, views, **scatter, device="cpu")
     if speaks:
         print(corrected, flush=True)
     return corrected
@@ -51,8 +57,9 @@ def save_reports(corrected: CorrectedScan, grid: GridSpec, reports: Reports, dev
     import dpt.io
     import dpt.plot
 
-    dpt.io.save_views(corrected.measured_views, reports.geometry)
+    if reports.geometry:
+        dpt.io.save_views(corrected.measured_views, reports.geometry)
     figure = new_figure(15, 7)
     dpt.plot.before_after(corrected, grid, ax=figure.subplots(1, 2), device=device)
     save_figure(figure, reports.comparison)
-    print(f"Wrote {reports.geometry} and {reports.comparison}", flush=True)
+    print(f"Wrote {' and '.join(map(str, filter(None, reports)))}", flush=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dpt.cli._auto import Reports, check_auto, correct, save_reports
+from dpt.cli._beam_options import add_scatter_options, scatter_from
 from dpt.cli._messages import defer_warnings
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
@@ -50,6 +51,7 @@ def add_parser(commands: Commands) -> None:
         "turn a measured scan into a volume in 1/mm",
         _run,
         "dpt reconstruct scan.h5 -o volume.nii.gz --auto",
+        "dpt reconstruct cbct/ --geometry geometry.xml -o volume.nii.gz --scatter --kvp 120",
         "dpt reconstruct nikon_folder/ -o volume.zarr --memory 4G",
         "dpt reconstruct scan.txrm -o slice.png --slice --bin 2",
         "dpt reconstruct tiffs/ -o volume.tif --scan-angles 0 0.5 --pixel-size 0.2 "
@@ -117,6 +119,7 @@ def add_parser(commands: Commands) -> None:
     )
 
     add_prior_options(parser)
+    add_scatter_options(parser)
 
     volume = parser.add_argument_group("volume")
     volume.add_argument("--voxel-size", type=float, metavar="MM", help="default: a pixel's size at the axis")
@@ -157,6 +160,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
     _check_units(arguments, picture)
     check_auto(arguments)
+    scatter = scatter_from(arguments)
     with ExitStack() as resources:
         with defer_warnings():
             if leads:
@@ -167,14 +171,16 @@ def _run(arguments: argparse.Namespace) -> None:
             if leads:
                 _check_outputs(arguments, picture, checkpoint)
         views = _find_axis(scan, arguments, leads) if arguments.find_axis else scan.views
-        corrected = correct(scan, views, leads) if arguments.auto else None
+        corrected = (
+            correct(scan, views, arguments.auto, scatter, leads) if arguments.auto or scatter else None
+        )
         grid, depths = _choose_grid(views, corrected, arguments), (corrected or scan).depths
         if corrected:
             views = corrected.views
             if priors["weights"] is not None and np.any(corrected.padding):
                 priors["weights"] = np.pad(priors["weights"], corrected.padding, "edge")
             if leads:
-                save_reports(corrected, grid, Reports.beside(picture), arguments.device)
+                save_reports(corrected, grid, Reports.beside(picture, arguments.auto), arguments.device)
         options: dict[str, Any] = {name: getattr(arguments, name) for name in _PASSED_ON}
         options |= place_priors(priors, arguments, grid)
         options |= {"checkpoint": checkpoint, "distributed": os.environ.get("WORLD_SIZE", "1") != "1"}
@@ -225,8 +231,8 @@ def _check_outputs(arguments: argparse.Namespace, picture: Path, checkpoint: Pat
         )
     written = {"the output": output, "the picture": None if output == picture else picture}
     written["the checkpoint"] = checkpoint
-    if arguments.auto:
-        written["the found geometry"], written["the comparison"] = Reports.beside(picture)
+    if arguments.auto or arguments.scatter:
+        written["the found geometry"], written["the comparison"] = Reports.beside(picture, arguments.auto)
     _refuse_clashes(Path(arguments.scan), written)
     # A Zarr store is a folder, which the job checks.
     for path in filter(None, written.values()):

@@ -1,6 +1,13 @@
 """Corrections of measured scans, each estimated from the data and applied as the images are read."""
 
-from dpt.corrections._job import correct_drift, correct_hardening, correct_scan, extend_detector, remove_rings
+from dpt.corrections._job import (
+    correct_drift,
+    correct_hardening,
+    correct_scan,
+    correct_scatter,
+    extend_detector,
+    remove_rings,
+)
 from dpt.corrections._result import CorrectedScan
 from dpt.corrections._stage import Finding
 
@@ -10,6 +17,7 @@ __all__ = [
     "correct_drift",
     "correct_hardening",
     "correct_scan",
+    "correct_scatter",
     "extend_detector",
     "remove_rings",
 ]

@@ -7,22 +7,26 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import flag
 from dpt._calibration.job import calibrate
 from dpt._reconstruction.images import check_images
 from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._spectrum import Spectrum
 from dpt._version import __version__
 from dpt.contracts import ContractError
 from dpt.corrections._drift import level_flux
 from dpt.corrections._hardening import linearise
 from dpt.corrections._result import CorrectedDepths, CorrectedScan
 from dpt.corrections._rings import subtract_rings
+from dpt.corrections._scatter import prepare_scatter
 from dpt.corrections._stage import Stage
 from dpt.corrections._truncation import extend_rows
 from dpt.geometry import View
 from dpt.geometry._views import as_views
+from dpt.transport import Collimator
 
 Correction = Callable[[Stage], Stage]
 
@@ -86,8 +90,44 @@ def extend_detector(
     return _run(depths, views, partial(extend_rows, device=resolve_device(device)))
 
 
+def correct_scatter(
+    depths: ArrayLike,
+    views: View | Iterable[View],
+    spectrum: Spectrum,
+    *,
+    detector: str = "integrating",
+    collimator: Collimator | None = None,
+    grid_transmission: ArrayLike = (1.0, 1.0),
+    device: DeviceLike = None,
+) -> CorrectedScan:
+    """Remove the scatter that Monte Carlo finds in a first reconstruction. Needs the extra `spectral`.
+
+    The object is taken to be water and bone, and to continue beyond the field of view. The views must have
+    the detector where it really was. Beam hardening stays. The finding is "scatter", with the ratio to the
+    primary beam that 1% of the pixels exceed. The other arguments are those of `correct_scan`.
+
+    Args:
+        spectrum: The tube's, with all its filters. The number of photons plays no part.
+        detector: "integrating" or "counting".
+        collimator: A `dpt.transport.Collimator`, outside whose field the depths stay as they are. By default
+            the beam covers just these images, so give it if they were cropped.
+        grid_transmission: The shares of the primary beam and of the scatter that an anti-scatter grid passes.
+    """
+    listed, device = as_views("views", views), resolve_device(device)
+    subtract = prepare_scatter(listed[0], spectrum, detector, collimator, grid_transmission, device)
+    return _run(depths, listed, subtract)
+
+
 def correct_scan(
-    depths: ArrayLike, views: View | Iterable[View], *, motion: bool = True, device: DeviceLike = None
+    depths: ArrayLike,
+    views: View | Iterable[View],
+    *,
+    motion: bool = True,
+    spectrum: Spectrum | None = None,
+    detector: str = "integrating",
+    collimator: Collimator | None = None,
+    grid_transmission: ArrayLike = (1.0, 1.0),
+    device: DeviceLike = None,
 ) -> CorrectedScan:
     """Find and apply every correction that the data show to be needed, as `dpt reconstruct --auto` does.
 
@@ -100,9 +140,16 @@ def correct_scan(
             scan's, a memory map, or an array of h5py or zarr; only a reduced copy is held in memory.
         views: One for each image, in the order in which they were taken.
         motion: Whether to look for motion of the object, which takes the longest.
+        spectrum: If it is given, scatter is removed after the drift. It and the next three arguments are
+            those of `correct_scatter`.
         device: For the trial reconstructions. By default CUDA when present, else the CPU.
     """
     motion, device = flag("motion", motion), resolve_device(device)
+    views, scatter = as_views("views", views), []
+    if spectrum is not None:
+        scatter.append(prepare_scatter(views[0], spectrum, detector, collimator, grid_transmission, device))
+    elif detector != "integrating" or collimator is not None or np.any(np.not_equal(grid_transmission, 1)):
+        raise ContractError("detector, collimator and grid_transmission have a meaning only with a spectrum")
     # The detector's errors are undone first, then the source's. All but the first need the true geometry.
     return _run(
         depths,
@@ -110,6 +157,7 @@ def correct_scan(
         subtract_rings,
         partial(_correct_geometry, motion=motion, device=device),
         level_flux,
+        *scatter,
         partial(linearise, device=device),
         partial(extend_rows, device=device),
     )

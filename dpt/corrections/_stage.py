@@ -26,7 +26,7 @@ class Finding:
     """What the data showed of one flaw.
 
     Attributes:
-        name: "bad pixels", "rings", "drift", "geometry", "hardening" or "truncation".
+        name: "bad pixels", "rings", "drift", "geometry", "scatter", "hardening" or "truncation".
         applied: Whether the scan was corrected for it.
         size: How large it is, in the unit that the function which corrects it names; None if the scan
             cannot tell.
