@@ -82,7 +82,10 @@ class Anatomy:
         unit: The volume's own value of an attenuation of 1 here.
         points: (N, 3) in the object frame, spread as the attenuation is.
         hull: (N, 3) points that enclose all but the faintest parts.
+        edge_voxels: How far all its edges may be out of place together, if it explains none of an image.
     """
+
+    edge_voxels = 0.3
 
     def __init__(self, volume: Volume, device: wp.Device, backend: Backend | str | None = None) -> None:
         if not isinstance(volume, Volume):

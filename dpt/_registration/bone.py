@@ -22,6 +22,9 @@ _MIN_SHARE = 1e-3
 class Bone(Anatomy):
     """What a CT attenuates beyond a threshold, on the grid and in the unit of the whole CT."""
 
+    # No mask has moved its edges, and much of what it leaves unexplained belongs to the soft tissue.
+    edge_voxels = 0.15
+
     def __init__(self, whole: Anatomy) -> None:
         self._whole, self._device, self._backend = whole, whole._device, whole._backend
         self.grid, self.unit, self._values = whole.grid, whole.unit, whole._values
@@ -31,9 +34,13 @@ class Bone(Anatomy):
         self._sharp_mm = 0.4 * region_mm
         self._regions = self._halvings(region_mm)
         hu = whole._level(self._regions) * np.float32(self.unit) - 1000
-        even = maximum_filter(minimum_filter(hu, 3), 5)
+        even = maximum_filter(minimum_filter(hu, 3, mode="constant", cval=-1000), 5)
         thresholds = uniform_filter(np.clip(even + _MARGIN_HU, _BONE_HU, _HIGHEST_HU), 3)
         thresholds[uniform_filter(hu, 3) < _SURROUNDINGS_HU] = np.inf
+        # A couch is dense but thin. So is a dry skeleton, which is told by having no body around it.
+        outside = even < _SURROUNDINGS_HU
+        if np.average(outside, weights=hu + 1000) < 0.5:
+            thresholds[outside] = np.inf
         self._thresholds = (thresholds + 1000) / np.float32(self.unit)
 
     def as_volume(self, voxel_mm: float) -> Volume:

@@ -157,6 +157,26 @@ def _moved_view(view: View, motion: Floats) -> View:
     return replace(view, origin_mm=turn @ view.origin_mm + shift, u=turn @ view.u, v=turn @ view.v, **beam)
 
 
+def join_poses(views: Sequence[View], poses: Floats, gain: float) -> Correction | None:
+    """Return the one pose, and the magnifications, that best explain each view's own centred pose.
+
+    There are none if the views look the same way.
+    """
+    centres = poses[:, :3, 3]
+    frames = [beam_axes(view, centre) for view, centre in zip(views, centres, strict=True)]
+    across = np.array([axes[1:].T @ axes[1:] for axes, _ in frames])
+    if np.linalg.eigvalsh(across.sum(axis=0))[0] < 0.03:
+        return None
+    pose, numbers, moved = np.eye(4), np.zeros((len(views), 6)), []
+    pose[:3, :3] = Rotation.from_matrix(poses[:, :3, :3]).mean().as_matrix()
+    pose[:3, 3] = np.linalg.solve(across.sum(axis=0), np.einsum("vij,vj->i", across, centres))
+    for index, ((axis, *_), distance) in enumerate(frames):
+        along, motion = (centres[index] - pose[:3, 3]) @ axis, np.eye(4)
+        numbers[index, 0], motion[:3, 3] = along / distance if distance else 0, -along * axis
+        moved.append(_moved_view(views[index], motion))
+    return Correction(moved, pose, numbers, gain)
+
+
 def _climb(
     problem: Problem,
     freedom: Freedom,

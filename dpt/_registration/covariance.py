@@ -13,8 +13,6 @@ from dpt.kernels.patch_constants import GRADIENT
 # What the model leaves out (hardening, scatter, interpolation) pulls distant blocks the same way, which
 # their scatter cannot show. On simulated X-rays of several anatomies the errors are this much wider.
 _WIDENING = 2.5
-# In voxels: how far all the edges of a model may be out of place together, if it explains none of the image.
-_EDGE_VOXELS = 0.3
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ def scatter_mm(problem: Problem, fits: Fits) -> float:
 def edge_errors_mm(problem: Problem, similarity: Floats) -> Floats:
     """Return how far each view's edges may be out of place together, as with a mask that is too wide."""
     voxel_mm = float(np.prod(problem.anatomy.grid.spacing_mm)) ** (1 / 3)
-    return _EDGE_VOXELS * voxel_mm * np.clip(1 - similarity, 0, 1) ** 1.5
+    return problem.anatomy.edge_voxels * voxel_mm * np.clip(1 - similarity, 0, 1) ** 1.5
 
 
 def estimate_spread(problem: Problem, fits: Fits, similarity: Floats, calibration: Calibration) -> Spread:

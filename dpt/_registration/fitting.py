@@ -2,18 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from dpt._arguments import Floats
 from dpt._registration import stages
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.calibration import Correction, fit_perspective, fit_views, predict_numbers
+from dpt._registration.calibration import (
+    Correction,
+    beam_axes,
+    fit_perspective,
+    fit_views,
+    join_poses,
+    predict_numbers,
+)
 from dpt._registration.covariance import Calibration, edge_errors_mm, scatter_mm
 from dpt._registration.problem import Placed, Problem, is_in_view, transform_points
 from dpt._registration.search import RANGE_FACTOR, SearchSettings
 from dpt._registration.solver import Fits, optimise
-from dpt._registration.targets import Target
+from dpt._registration.targets import Target, pitch_at
 from dpt._registration.verdict import Attempt, is_clear
 from dpt.geometry import View, se3_log
 from dpt.kernels.patch_constants import SCORE
@@ -28,6 +36,8 @@ _MAGNIFICATION = np.array([0.05, 0, 0, 0, 0, 0])
 _EVERYTHING = np.array([0.03, 3, 3, 0.02, 0.02, 0.02])
 # A rigid fit copes with magnifications that are this far off, as nominal ones may be.
 _HARMLESS_SCALE = 0.015
+# Views that seem to be off by more than this show something else.
+_MAX_SCALE = 0.13
 # Other views that raise the score this many times are not just fitting noise.
 _REAL_GAIN = 1.05
 
@@ -93,18 +103,24 @@ def _look_around(problem: Problem, ranked: Fits, plan: Plan) -> tuple[Fits, tupl
 
 
 def _settle(
-    problem: Problem, ranked: Fits, plan: Plan, denser: Sequence[SearchSettings]
+    problem: Problem, ranked: Fits, plan: Plan, denser: Sequence[SearchSettings], near: Floats | None = None
 ) -> tuple[Fits, tuple[float, float] | None]:
-    """Search more densely for as long as there is doubt. Returns as `_look_around` does."""
+    """Search more densely for as long as there is doubt, first around the centred pose `near`.
+
+    Returns as `_look_around` does.
+    """
     if not plan.looks_around or stages.is_convincing(problem, ranked):
         return ranked, None
     ranked, outsider = _look_around(problem, ranked, plan)
-    for settings in denser if plan.searches else ():
+    start = problem.centred(plan.initial)
+    searches = [partial(stages.find_candidates, problem, plan.degrees, each, start) for each in denser]
+    if near is not None:
+        searches.insert(0, partial(stages.find_look_alikes, problem, near, stages.CLOSE))
+    for search in searches if plan.searches else ():
         if is_clear(ranked.similarity, stages.rival_share(problem, ranked)):
             break
         plan.report("searching further")
-        found = stages.find_candidates(problem, plan.degrees, settings, problem.centred(plan.initial))
-        best, ranked = ranked.poses[0], stages.rank(problem, stages.leaders(problem, ranked), found)
+        best, ranked = ranked.poses[0], stages.rank(problem, stages.leaders(problem, ranked), search())
         if problem.distance_mm(best, ranked.poses[0]) > stages.gap_mm(problem):
             ranked, outsider = _look_around(problem, ranked, plan)
     return ranked, outsider
@@ -167,7 +183,7 @@ def _fit_bone(body: Body, problem: Problem, ranked: Fits, plan: Plan) -> Attempt
     first = stages.rank(bones, bones.centred(np.concatenate(starts)))
     # Organs stay within centimetres of the bone, so if they are found, the look-alikes include its pose.
     near = ranked.similarity.min() > 0.3 and is_clear(ranked.similarity, stages.rival_share(problem, ranked))
-    found, outsider = _settle(bones, first, plan, [stages.STANDARD] if near else [stages.STANDARD, _DENSER])
+    found, outsider = _settle(bones, first, plan, [stages.STANDARD if near else _DENSER], bones.start)
     apart_mm = bones.apart_in_images_mm(found.poses[0], bones.start)
     if apart_mm > bones.pixels_mm[1]:
         # The soft tissue's gain is fitted beside the bone, which is now known to be elsewhere.
@@ -206,6 +222,34 @@ def _correct(attempt: Attempt, allowances: Floats) -> Correction:
     return fit_views(problem, levels, attempt.refinement.fine, allowances)
 
 
+def _correct_apart(attempt: Attempt) -> Correction | None:
+    """Register each view alone, where a wrong magnification only changes the depth, and join the poses.
+
+    Together, views that disagree by several percent lead to a pose that suits one and loses the others.
+    """
+    problem, poses, score = attempt.problem, [], 0.0
+    for target in problem.targets:
+        own = Problem(problem.anatomy, [target], attempt.pose, None, problem.others)
+        # The same pixels make the scores comparable.
+        own.pixels_mm = problem.pixels_mm
+        range_mm = _MAX_SCALE * beam_axes(target.view, own.start[:3, 3])[1] / RANGE_FACTOR
+        found = stages.find_candidates(own, 4, stages.CLOSE, own.start, max(range_mm, own.search_mm))
+        fits = stages.rank(own, own.start[None], found)
+        poses.append(problem.centred(own.uncentred(fits.poses[0])))
+        score += fits.sums[0, SCORE]
+    gain = score / max(attempt.refinement.middle.sums[0, SCORE], 1e-9)
+    joined = join_poses([target.view for target in problem.targets], np.array(poses), gain)
+    if joined is None or np.abs(joined.numbers).max() > _MAX_SCALE:
+        return None
+    pairs = zip(joined.views, problem.targets, poses, strict=True)
+    for view, target, pose in pairs:
+        here, there = transform_points(np.array([joined.pose, pose]), problem.points[::10])
+        shifts = (view.project(here) - target.view.project(there)) * pitch_at(target.view, pose[:3, 3])
+        if not np.linalg.norm(shifts, axis=1).mean() < stages.gap_mm(problem):
+            return None
+    return joined
+
+
 def _move_to(attempt: Attempt, views: Sequence[View], pose: Floats) -> Attempt:
     """Refine a centred pose in views that have changed too little to change its rivals."""
     old = attempt.problem
@@ -235,6 +279,10 @@ def correct_views(
         return None
     plan.report("calibrating")
     correction = _correct(attempt, allowances)
+    # With many views no single one decides the depth, and each would cost a search.
+    if not clear and plan.searches and len(problem.targets) <= 3:
+        apart = _correct_apart(attempt)
+        correction = apart if apart and apart.gain > correction.gain else correction
     numbers = correction.numbers
     if not asked and (correction.gain < _REAL_GAIN or (np.abs(numbers[:, 0]) < limits).all()):
         return None

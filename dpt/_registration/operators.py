@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import warp as wp
@@ -40,6 +41,11 @@ def _require_finite(result: NDArray) -> NDArray:
     return result
 
 
+@cache
+def _backend_for(formula: Formula, on_cuda: bool, forced: Backend | str | None) -> Backend:
+    return choose([formula], "float32", on_cuda=on_cuda, numerics="fast", forced=forced).backend
+
+
 class Projection:
     """Projects a volume into views of one shape, with a pose for each."""
 
@@ -47,9 +53,7 @@ class Projection:
 
     def __init__(self, volume: DeviceVolume, views: Sequence[View], *, derivatives: bool = False) -> None:
         self._mu, self._device = volume.mu, wp.get_device(volume.mu.device)
-        self._backend = choose(
-            [self._FORMULA], "float32", on_cuda=self._device.is_cuda, numerics="fast", forced=volume.backend
-        ).backend
+        self._backend = _backend_for(self._FORMULA, self._device.is_cuda, volume.backend)
         spec = ProjectionSpec(1, active_pose=derivatives, integration="joseph", numerics="fast")
         self._workspace = prepare_projection(
             volume.grid, views, spec, device=self._device, backend=volume.backend

@@ -22,6 +22,8 @@ from dpt.geometry._placement import why_all_rays_miss
 _COARSEST = 32
 _LEVELS = 4
 USUAL_SEARCH_MM = 50.0
+# The weight of depth in the distance between two poses that one view sees.
+_DEPTH_WEIGHT = 0.2
 # Bodies that touch share a few coarse voxels. With more of one inside the other, they are in the same place.
 MAX_OVERLAP = 0.25
 
@@ -201,9 +203,18 @@ class Problem:
         return target.explain_away(first, np.sum(shadows, axis=0), own)
 
     def distance_mm(self, first: Floats, second: Floats) -> Floats:
-        """Return the RMS distance in mm between the anatomy at two poses, or at stacks that broadcast."""
+        """Return the RMS distance in mm between the anatomy at two poses, or at stacks that broadcast.
+
+        A shift along the beam of a single view counts for little, since it hardly changes the image.
+        """
         difference = first - second
-        return np.sqrt(np.abs(((difference @ self._moments) * difference).sum(axis=(-2, -1))))
+        squares = ((difference @ self._moments) * difference).sum(axis=(-2, -1))
+        if len(self.targets) == 1:
+            view, middle = self.targets[0].view, (first + second)[..., :3, :] @ self._moments[3] / 2
+            beam = np.array(view._beam) if view.parallel else middle - view._beam
+            along = (difference[..., :3, :] @ self._moments[3] * beam).sum(axis=-1)
+            squares -= (1 - _DEPTH_WEIGHT**2) * along**2 / np.maximum(np.square(beam).sum(axis=-1), 1e-12)
+        return np.sqrt(np.abs(squares))
 
     def apart_in_images_mm(self, first: Floats, second: Floats) -> float:
         """Return the mean distance across the rays between two poses, in the view with most."""

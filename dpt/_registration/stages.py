@@ -23,6 +23,8 @@ STANDARD = SearchSettings(step_deg=15.5, starts=32)
 DENSE = SearchSettings(step_deg=12, starts=96, pixel=0.7, detail=2.0)
 # For a pose that is nearly right, or a vertebra or a rib away from the right one.
 NEARBY = SearchSettings(step_deg=15.5, starts=12, pixel=0.7, detail=2.0)
+# The same with smaller steps and pixels, at which ribs and discs stand out from the organs.
+CLOSE = SearchSettings(step_deg=9, starts=18, pixel=0.5, detail=2.0)
 _NEARBY_DEG = 8.0
 
 # Wrong poses stay below this similarity, unless the anatomy is nearly symmetric.
@@ -33,6 +35,8 @@ _CLOSE_ENOUGH = 1 / 3000
 _NOISY = 0.3
 # A rival with less of the best score than this has no chance at a finer level.
 _MIN_RIVAL_SHARE = 0.45
+# Any pose may reach this share of the best score in a view, so a lower one says no more.
+_CHANCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -83,10 +87,10 @@ def find_candidates(
     return shortlist(problem, pixel_mm, poses, problem.search_mm if range_mm is None else range_mm, settings)
 
 
-def find_look_alikes(problem: Problem, pose: Floats) -> Floats:
+def find_look_alikes(problem: Problem, pose: Floats, settings: SearchSettings = NEARBY) -> Floats:
     """Search near a centred pose, however narrow the caller's range is. A spine repeats itself."""
     range_mm = min(USUAL_SEARCH_MM, 1.2 * problem.size_mm) / RANGE_FACTOR
-    return find_candidates(problem, _NEARBY_DEG, NEARBY, pose, max(range_mm, problem.size_mm / 12))
+    return find_candidates(problem, _NEARBY_DEG, settings, pose, max(range_mm, problem.size_mm / 12))
 
 
 def follow_start(problem: Problem) -> Floats:
@@ -119,8 +123,12 @@ def is_convincing(problem: Problem, fits: Fits) -> bool:
 
 
 def _score_share(fits: Fits, index: int) -> float:
-    scores = fits.sums[:, SCORE]
-    return float(scores[index] / scores[0]) if scores[0] > 0 else 1.0
+    """A pose that moves along one beam keeps that view's score, so a fainter view must have its full say."""
+    best, own = np.array([blocks[[0, index], ..., SCORE].sum(axis=(1, 2)) for blocks in fits.blocks]).T
+    if best.sum() <= 0:
+        return 1.0
+    by_view = np.exp(np.log(np.maximum(own / best, _CHANCE)).mean()) if best.min() > 0 else np.inf
+    return float(min(own.sum() / best.sum(), by_view))
 
 
 def _rivals(problem: Problem, fits: Fits) -> list[int]:

@@ -12,7 +12,7 @@ from dpt._registration.fitting import Body, Plan, correct_views, fit_body, with_
 from dpt._registration.problem import MAX_OVERLAP, Placed, Problem, is_in_view, transform_points
 from dpt._registration.result import Registration
 from dpt._registration.targets import Target
-from dpt._registration.verdict import Attempt, judge, without_evidence
+from dpt._registration.verdict import Attempt, is_clear, judge, without_evidence
 from dpt.geometry import View
 
 # A frame that keeps this share of the last searched frame's similarity has not lost the anatomy.
@@ -21,6 +21,8 @@ _STILL_ON_TRACK = 0.9
 _LOCATED_DEG = 12.0
 # Picked points that a pose misses by this many picking errors speak against it.
 _MAX_PICKING_ERRORS = 2.0
+# Bodies that overlap in the images pull on each other, so they take turns until none moves this far.
+_ROUNDS, _SETTLED_PIXELS = 5, 0.07
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,12 @@ class Finding:
     calibration: Calibration
     result: Registration
 
+    @property
+    def stands_out(self) -> bool:
+        """Whether the match is beyond doubt. It may still be too loose to trust, which no search mends."""
+        refinement = self.attempt.refinement
+        return self.attempt.doubt is None and is_clear(refinement.similarity, refinement.rival)
+
     def doubting(self, doubt: str) -> "Finding":
         result = replace(self.result, trusted=False, reason=doubt) if self.result.trusted else self.result
         return replace(self, attempt=self.attempt.doubting(doubt), result=result)
@@ -70,6 +78,11 @@ class Tracker:
         # What each view must reach for a frame to need no search.
         self._min_similarity: Floats | None = None
 
+    @property
+    def last_seen(self) -> Floats | None:
+        """The last trusted pose."""
+        return None if self._min_similarity is None else self.pose
+
     def find(
         self, targets: Sequence[Target], others: Sequence[Placed] = (), hint: Floats | None = None
     ) -> Finding:
@@ -89,7 +102,7 @@ class Tracker:
         # Points were picked in the first frame, and say nothing of a body that was lost later.
         start = "anywhere" if isinstance(self._start, starts.Picks) and self.pose is not None else self._start
         for search in starts.PASSES:
-            if start is None or (found and found[-1].result.trusted):
+            if start is None or (found and found[-1].stands_out):
                 break
             settings.report("locating")
             poses = starts.locate(self.body.whole, targets, start, search, others)
@@ -176,6 +189,12 @@ class Tracker:
         return finding
 
 
+def _has_moved(before: Finding, after: Finding) -> bool:
+    problem = after.attempt.problem
+    apart_mm = problem.apart_in_images_mm(*problem.centred(np.array([before.result.pose, after.result.pose])))
+    return apart_mm > _SETTLED_PIXELS * problem.pixels_mm[2]
+
+
 def _separate(trackers: Sequence[Tracker], findings: list[Finding]) -> list[Finding]:
     """Distrust a body that has ended in the place of a trusted one."""
     checked = list(findings)
@@ -210,9 +229,9 @@ def register_together(
         for other, tracker in enumerate(trackers):
             if other != index and other in findings and findings[other].result.trusted:
                 placed.append(Placed(tracker.body.whole, findings[other].result.pose))
-            elif other != index and hint is not None:
+            elif other != index and (likely := tracker.last_seen if hint is None else hint) is not None:
                 # It may have moved, so it keeps nothing out. Where it has, its gain is fitted as zero.
-                placed.append(Placed(tracker.body.whole, hint, solid=False))
+                placed.append(Placed(tracker.body.whole, likely, solid=False))
         return placed
 
     def count_trusted() -> int:
@@ -229,8 +248,12 @@ def register_together(
         ):
             known_before[index] = count_trusted()
             findings[index] = trackers[index].find(targets, others_of(index), hint)
-    for index in order:
-        if findings[index].result.trusted and (others := others_of(index)):
-            findings[index] = trackers[index].polish(findings[index], others)
+    for _ in range(_ROUNDS):
+        before = dict(findings)
+        for index in order:
+            if findings[index].stands_out and (others := others_of(index)):
+                findings[index] = trackers[index].polish(findings[index], others)
+        if not any(_has_moved(before[index], findings[index]) for index in order):
+            break
     checked = _separate(trackers, [findings[index] for index in range(len(trackers))])
     return [tracker.accept(finding) for tracker, finding in zip(trackers, checked, strict=True)]

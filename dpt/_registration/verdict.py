@@ -19,7 +19,7 @@ _MIN_SIMILARITY = 0.15
 # Without a search there is no rival to measure against, so the match itself must convince.
 _MIN_SIMILARITY_WITHOUT_SEARCH = 0.45
 # The share of the best score that a rival may have, at two similarities: a faint match needs a longer lead.
-_RIVAL_LIMITS = ((_MIN_SIMILARITY, 0.6), (0.55, 0.85))
+_SIMILARITIES, _RIVAL_LIMITS = (_MIN_SIMILARITY, 0.6), (0.65, 0.85)
 _MIN_SHARE_OF_BEST_VIEW = 0.4
 _MIN_PATCHES = 4
 _MAX_ACROSS_MM = 3.0
@@ -67,7 +67,9 @@ class Attempt:
 def is_clear(similarity: Floats, rival: float) -> bool:
     """Whether every view matches, and no rival comes close."""
     least = max(_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW * similarity.max())
-    return bool(similarity.min() >= least and rival <= np.interp(similarity.mean(), *_RIVAL_LIMITS))
+    return bool(
+        similarity.min() >= least and rival <= np.interp(similarity.mean(), _SIMILARITIES, _RIVAL_LIMITS)
+    )
 
 
 def _doubt_of_match(attempt: Attempt) -> str | None:

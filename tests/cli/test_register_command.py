@@ -1,15 +1,17 @@
 """`dpt register`, from files to files."""
 
+import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from PIL import Image
 from support.command_line import fail, succeed
-from support.registration import chest, error_mm, moved, two_views, xray
+from support.registration import chest, error_mm, moved, pebble, shadows, two_views, xray
 
-from dpt import Registration
+from dpt import Registration, Volume
 from dpt.cli._register import _make_masks
 from dpt.io import Radiograph, load_pose, save_pose, save_views, save_volume
 
@@ -107,3 +109,26 @@ def test_mistakes_get_one_line_and_write_nothing(capsys, words, tmp_path):
     assert "also an input" in fail(
         capsys, "register", "ct.nrrd", "a.npy", "b.npy", "--initial", "out/pose.json", *words
     )
+
+
+def test_labelled_bones_in_a_sequence_give_one_table(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bones = [pebble(0, (-12, 0, 0)), pebble(1, (12, 0, 0))]
+    save_volume(replace(bones[0], values=bones[0].values + bones[1].values), "ct.nrrd")
+    labels = np.uint8(1 + (np.indices(bones[0].grid.shape)[2] >= 20))
+    save_volume(Volume(labels, bones[0].grid, "unknown"), "labels.nrrd")
+    views = two_views(bones[0], 72, 100)
+    frames = [shadows(bones, views, [np.eye(4), moved(bones[1], (bend, 0, 0), 0)]) for bend in (4, 7)]
+    frames.insert(1, np.zeros_like(frames[0]))
+    for index, name in enumerate("ab"):
+        np.save(f"{name}.npy", np.float32(frames)[:, index])
+        save_views(views[index], f"{name}.json")
+    words = "register ct.nrrd a.npy b.npy --geometry a.json --geometry b.json --pixels depth --units per_mm"
+    words += " --labels labels.nrrd --keep 1 2 --separate --search-deg 5 --search-mm 3 --no-overlays -o out"
+    assert "two of 1, 2" in fail(capsys, *words.split(), "--joint", "1", "3")
+    succeed(capsys, *words.split(), "--joint", "1", "2")
+    with (tmp_path / "out/poses.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["1/2.trusted"] for row in rows] == ["1", "0", "1"]
+    np.testing.assert_allclose([float(row["1/2.rx_deg"]) for row in rows[::2]], (4, 7), atol=0.7)
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["1", "2", "poses.csv", "poses.png"]

@@ -52,3 +52,20 @@ def xray(volume, view, pose=None, seed=0):
     primary = 0.6 * np.exp(-0.8 * depths) + 0.4 * np.exp(-1.5 * depths)
     signal = primary + 0.02 * gaussian_filter(primary, view.shape[0] / 8)
     return 7 - 0.3 * np.log(np.random.default_rng(seed).poisson(3e5 * signal) + 1)
+
+
+def pebble(seed, place=(0, 0, 0), size=(9, 7, 13)):
+    """A lumpy ellipsoid with half axes `size` in mm, at `place` on a grid that all pebbles share."""
+    grid = GridSpec((32, 24, 40), (1.5,) * 3, (-29.25, -17.25, -23.25))
+    centres = np.moveaxis(np.indices(grid.shape)[::-1], 0, -1) * 1.5 + grid.origin_mm - place
+    lumps = gaussian_filter(np.random.default_rng(seed).normal(size=grid.shape), 1.3)
+    lumps = np.roll(lumps / lumps.std(), np.rint(np.divide(place, 1.5)).astype(int), axis=(2, 1, 0))
+    inside = np.clip(4 * (1 - np.linalg.norm(centres / size, axis=-1)), 0, 1)
+    return Volume(np.float32(0.03 * inside * np.maximum(1 + 0.7 * lumps, 0)), grid, "per_mm")
+
+
+def shadows(volumes, views, poses, seed=0):
+    """The noisy depths of several bodies together, by another rule than the job's."""
+    pairs = zip(volumes, poses, strict=True)
+    depths = sum(dpt.render(volume, views, pose, integration="cell_gauss") for volume, pose in pairs)
+    return depths + np.random.default_rng(seed).normal(0, 0.004, depths.shape)
