@@ -1,5 +1,8 @@
 """The bone of a CT in HU, found without labels. Organs move after a scan, and bone stays."""
 
+from copy import copy
+from functools import cached_property
+
 import numpy as np
 from scipy.ndimage import maximum_filter, minimum_filter, uniform_filter
 
@@ -31,7 +34,7 @@ class Bone(Anatomy):
         self._levels, self._on_device = {}, {}
         region_mm = min(_REGION_MM, whole.width_mm / 32)
         # Binning further before the threshold would dilute a rib into soft tissue.
-        self._sharp_mm = 0.4 * region_mm
+        self._sharp_mm = 0.6 * region_mm
         self._regions = self._halvings(region_mm)
         hu = whole._level(self._regions) * np.float32(self.unit) - 1000
         even = maximum_filter(minimum_filter(hu, 3, mode="constant", cval=-1000), 5)
@@ -42,6 +45,13 @@ class Bone(Anatomy):
         if np.average(outside, weights=hu + 1000) < 0.5:
             thresholds[outside] = np.inf
         self._thresholds = (thresholds + 1000) / np.float32(self.unit)
+
+    @cached_property
+    def sharper(self) -> "Bone":
+        """The same bone from smaller voxels. It keeps more of thin ribs, and takes longer to make."""
+        bone = copy(self)
+        bone._sharp_mm, bone._levels, bone._on_device = self._sharp_mm / 1.5, {}, {}
+        return bone
 
     def as_volume(self, voxel_mm: float) -> Volume:
         """Return the bone with voxels near `voxel_mm`, in no unit."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from dpt._arguments import Floats
 from dpt._registration import stages
 from dpt._registration.anatomy import Anatomy
+from dpt._registration.bone import Bone
 from dpt._registration.calibration import (
     Correction,
     beam_axes,
@@ -26,8 +27,12 @@ from dpt._registration.verdict import Attempt, is_clear
 from dpt.geometry import View, se3_log
 from dpt.kernels.patch_constants import SCORE
 
-# With the soft tissue explained away, bone that is a vertebra or a rib off stays below this similarity.
-_BONE_CONFIRMS = 0.6
+# Below this similarity of the whole CT, something has moved or is missing, and only the bone is fitted.
+_MAY_BE_RIGID = 0.55
+# The most that the bone's pose may differ from the whole CT's, however uncertain it is.
+_AGREED_PIXELS = 0.3
+# This only confirms a pose, so it saves the cost of finding the scan's cut faces.
+_CHECK = replace(stages.EXACT, discounts_cuts=False)
 _DENSER = replace(stages.DENSE, starts=48)
 # A pose outside the caller's range replaces the best inside it only if it scores this many times as much.
 _CLEAR_LEAD = 1.2
@@ -47,7 +52,7 @@ class Body:
     """A volume, and its bone if that is what must match."""
 
     whole: Anatomy
-    bone: Anatomy | None
+    bone: Bone | None
 
 
 @dataclass(frozen=True)
@@ -134,19 +139,25 @@ def _refine(problem: Problem, ranked: Fits, outsider: tuple[float, float] | None
     return Attempt(problem, refinement, plan.searches)
 
 
-def _bone_problem(body: Body, targets: Sequence[Target], plan: Plan, soft: Floats, start: Floats) -> Problem:
+def _bone_problem(
+    bone: Bone, body: Body, targets: Sequence[Target], plan: Plan, soft: Floats, start: Floats | None = None
+) -> Problem:
     """Return the problem of the bone alone, in images without the soft tissue at the pose `soft`."""
-    assert body.bone is not None
-    tissue = (Placed(body.whole, soft, solid=False), Placed(body.bone, soft, sign=-1, solid=False))
-    return Problem(body.bone, targets, start, plan.mm, (*plan.others, *tissue))
+    tissue = (Placed(body.whole, soft, solid=False), Placed(bone, soft, sign=-1, solid=False))
+    return Problem(bone, targets, soft if start is None else start, plan.mm, (*plan.others, *tissue))
 
 
-def _if_bone_agrees(whole: Attempt, bones: Problem, fits: Fits) -> Attempt | None:
+def _if_bone_agrees(refine_whole: Callable[[], Attempt], bones: Problem, fits: Fits) -> Attempt | None:
     """Return the fit of the whole CT, which is the more exact, if the bone's own is within its scatter."""
-    pose = bones.uncentred(fits.poses[0])
+    pose, limit_mm = bones.uncentred(fits.poses[0]), _AGREED_PIXELS * bones.pixels_mm[2]
+    # Refining the whole CT, whose rough pose the soft tissue has, would not close so wide a gap.
+    if bones.distance_mm(fits.poses[0], bones.centred(bones.others[-1].pose)) > 3 * limit_mm:
+        return None
+    whole, spread_mm = refine_whole(), scatter_mm(bones, fits)
     apart_mm = float(bones.distance_mm(fits.poses[0], bones.centred(whole.pose)))
-    spread_mm = scatter_mm(bones, fits)
-    if apart_mm > min(max(2.5 * spread_mm, 0.15 * bones.pixels_mm[2]), 0.5 * stages.gap_mm(bones)):
+    if apart_mm > min(max(2.5 * spread_mm, limit_mm / 2), limit_mm):
+        return None
+    if not is_clear(whole.refinement.similarity, whole.refinement.rival):
         return None
     step = se3_log(np.linalg.inv(whole.refinement.finest.poses[0]) @ whole.problem.centred(pose))
     # The part of the difference that the bone's scatter does not explain may be a motion of the organs.
@@ -159,18 +170,20 @@ def _if_bone_agrees(whole: Attempt, bones: Problem, fits: Fits) -> Attempt | Non
 def _fit_bone(body: Body, problem: Problem, ranked: Fits, plan: Plan) -> Attempt:
     """Find the bone's pose, given the whole CT's ranking, whose best may well follow the organs."""
     assert body.bone is not None
-    targets, whole = problem.targets, None
-    if ranked.similarity.min() > stages.CONVINCING:
-        whole = _refine(problem, ranked, None, plan)
-    soft = whole.pose if whole else problem.uncentred(ranked.poses[0])
+    targets, soft = problem.targets, problem.uncentred(ranked.poses[0])
+    refine_whole = cache(partial(_refine, problem, ranked, None, plan))
     points = transform_points(soft, body.bone.points)
     if not all(is_in_view(target.view, points).any() for target in targets):
         doubt = "no bone is in view at the best pose, and soft tissue may have moved; use a larger field"
-        return (whole or _refine(problem, ranked, None, plan)).doubting(doubt)
-    bones = _bone_problem(body, targets, plan, soft, soft)
-    if whole and is_clear(whole.refinement.similarity, whole.refinement.rival):
-        check = optimise(bones, bones.level(bones.pixels_mm[2]), bones.start[None], stages.EXACT, 2, 0.05)
-        if check.similarity.min() > _BONE_CONFIRMS and (agreed := _if_bone_agrees(whole, bones, check)):
+        return refine_whole().doubting(doubt)
+    # Organs stay within centimetres of the bone, so if they are found, the look-alikes include its pose.
+    near = ranked.similarity.min() > 0.3 and is_clear(ranked.similarity, stages.rival_share(problem, ranked))
+    rigid = near and ranked.similarity.min() > _MAY_BE_RIGID
+    if rigid and stages.stands_alone(
+        bones := _bone_problem(body.bone, body, targets, plan, soft), bones.start
+    ):
+        check = optimise(bones, bones.level(bones.pixels_mm[2]), bones.start[None], _CHECK, 2, 0.1)
+        if agreed := _if_bone_agrees(refine_whole, bones, check):
             return agreed
 
     plan.report("matching the bone")
@@ -180,20 +193,19 @@ def _fit_bone(body: Body, problem: Problem, ranked: Fits, plan: Plan) -> Attempt
         starts[0] = starts[0][
             problem.distance_mm(problem.centred(starts[0]), problem.start) < problem.size_mm / 6
         ]
+    bones = _bone_problem(body.bone.sharper, body, targets, plan, soft)
     first = stages.rank(bones, bones.centred(np.concatenate(starts)))
-    # Organs stay within centimetres of the bone, so if they are found, the look-alikes include its pose.
-    near = ranked.similarity.min() > 0.3 and is_clear(ranked.similarity, stages.rival_share(problem, ranked))
     found, outsider = _settle(bones, first, plan, [stages.STANDARD if near else _DENSER], bones.start)
     apart_mm = bones.apart_in_images_mm(found.poses[0], bones.start)
     if apart_mm > bones.pixels_mm[1]:
         # The soft tissue's gain is fitted beside the bone, which is now known to be elsewhere.
         poses = bones.uncentred(stages.leaders(bones, found))
-        bones = _bone_problem(body, targets, plan, soft, poses[0])
+        bones = _bone_problem(body.bone.sharper, body, targets, plan, soft, poses[0])
         found = stages.rank(bones, bones.centred(poses[:1] if outsider else poses))
     attempt = replace(_refine(bones, found, outsider, plan), matched="bone")
     refinement = attempt.refinement
     clear = is_clear(refinement.similarity, refinement.rival)
-    if whole and clear and (agreed := _if_bone_agrees(whole, bones, refinement.finest)):
+    if rigid and clear and (agreed := _if_bone_agrees(refine_whole, bones, refinement.finest)):
         return agreed
     if apart_mm > bones.pixels_mm[2] and ranked.similarity.min() > 0.3:
         return attempt.noting(
@@ -208,6 +220,9 @@ def fit_body(body: Body, targets: Sequence[Target], plan: Plan) -> tuple[Attempt
     ranked = _rank_first(problem, plan)
     if body.bone is not None:
         return _fit_bone(body, problem, ranked, plan), problem
+    clear = is_clear(ranked.similarity, stages.rival_share(problem, ranked))
+    if plan.looks_around and plan.searches and clear and not stages.is_convincing(problem, ranked):
+        plan = replace(plan, looks_around=not stages.stands_alone(problem, ranked.poses[0]))
     return _refine(problem, *_settle(problem, ranked, plan, (stages.DENSE,)), plan), problem
 
 

@@ -128,6 +128,18 @@ class _ShiftedView:
         return np.where((at[..., 0] == inside[..., 0]) & (at[..., 1] == inside[..., 1]), scores, 0)
 
 
+def shifted_share(problem: Problem, level: Level, pose: Floats, range_mm: float, gap_mm: float) -> float:
+    """Return the best score of a pose shifted by over `gap_mm`, as a share of its own, in the worst view."""
+    shares = []
+    for target in level.targets:
+        view = _ShiftedView(problem, level, target, pose[None], range_mm, detail=2.0)
+        scores = view.score(pose[None])[0]
+        pixels = np.hypot(*(np.indices(scores.shape) - view.reach[:, None, None]))
+        own, others = scores[pixels < 1.5].max(), scores[pixels > max(gap_mm / level.pixel_mm, 2.5)]
+        shares.append(float(others.max() / own) if own > 0 and others.size else np.inf)
+    return max(shares)
+
+
 def _find_peaks(maps: Scores) -> tuple[NDArray[np.int_], Scores]:
     """Return the (row, column) and the height of each map's highest points that are not neighbours."""
     left, each = maps.copy(), np.arange(len(maps))

@@ -8,7 +8,7 @@ from dpt._arguments import Floats
 from dpt._registration.covariance import scatter_mm
 from dpt._registration.objective import Similarity
 from dpt._registration.problem import USUAL_SEARCH_MM, Problem
-from dpt._registration.search import RANGE_FACTOR, SearchSettings, poses_around, search_shifts
+from dpt._registration.search import RANGE_FACTOR, SearchSettings, poses_around, search_shifts, shifted_share
 from dpt._registration.solver import Fits, optimise
 from dpt.kernels.patch_constants import SCORE
 
@@ -37,6 +37,8 @@ _NOISY = 0.3
 _MIN_RIVAL_SHARE = 0.45
 # Any pose may reach this share of the best score in a view, so a lower one says no more.
 _CHANCE = 0.25
+# A pose that is a vertebra off scores less than some shift of itself, or at best about as much.
+_MAX_SHIFTED_SHARE = 0.65
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,17 @@ def find_candidates(
 
 def find_look_alikes(problem: Problem, pose: Floats, settings: SearchSettings = NEARBY) -> Floats:
     """Search near a centred pose, however narrow the caller's range is. A spine repeats itself."""
-    range_mm = min(USUAL_SEARCH_MM, 1.2 * problem.size_mm) / RANGE_FACTOR
-    return find_candidates(problem, _NEARBY_DEG, settings, pose, max(range_mm, problem.size_mm / 12))
+    return find_candidates(problem, _NEARBY_DEG, settings, pose, _nearby_mm(problem))
+
+
+def stands_alone(problem: Problem, pose: Floats) -> bool:
+    """Whether no shift of a centred pose comes near it in any view. This costs one image for each."""
+    level = problem.level(problem.pixels_mm[2])
+    return shifted_share(problem, level, pose, _nearby_mm(problem), gap_mm(problem)) < _MAX_SHIFTED_SHARE
+
+
+def _nearby_mm(problem: Problem) -> float:
+    return max(min(USUAL_SEARCH_MM, 1.2 * problem.size_mm) / RANGE_FACTOR, problem.size_mm / 12)
 
 
 def follow_start(problem: Problem) -> Floats:

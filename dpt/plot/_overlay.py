@@ -58,7 +58,7 @@ def _matched_part(volume: Volume, match: str) -> Volume:
         return volume
     whole = Anatomy(volume, resolve_device("cpu"))
     bone = find_bone(whole)
-    return volume if bone is None else bone.as_volume(2 * whole.width_mm / _PANEL_PIXELS)
+    return volume if bone is None else bone.sharper.as_volume(2 * whole.width_mm / _PANEL_PIXELS)
 
 
 def _box_corners(volume: Volume, pose: Floats) -> Floats:

@@ -81,9 +81,7 @@ def run_case(data, cache, seed, count, **options):
 
 
 def print_outcomes(rows):
-    print(
-        "\n| Cases | Within 3 mm | Of those, trusted | Over 10 mm, trusted | Worst trusted | CPU; wall |"
-    )
+    print("\n| Cases | Within 3 mm | Of those, trusted | Over 10 mm, trusted | Worst trusted | CPU; wall |")
     groups = {"All": rows}
     for key in ("views", "patient", "kind"):
         for value in sorted(
