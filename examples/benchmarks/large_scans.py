@@ -152,12 +152,15 @@ def run_command(*words):
 
 
 def folder_of_images(folder, arguments, side=2000, count=600):
-    """One 16-bit TIFF of counts, linked under the name of every view."""
+    """One TIFF of counts, linked under the name of every view.
+
+    The counts are FP32, since rounding that is the same in every view would draw rings at the axis.
+    """
     (scan := folder / "scan").mkdir()
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         # A child's peak memory starts at its parent's, so the image is made elsewhere.
         image = pool.apply(make_image, (side,))
-    tifffile.imwrite(folder / "view.tif", np.rint(6e4 * np.exp(-image)).astype(np.uint16))
+    tifffile.imwrite(folder / "view.tif", 6e4 * np.exp(-image))
     for view in range(count):
         (scan / f"view_{view:04}.tif").hardlink_to(folder / "view.tif")
     near, far = DISTANCES.values()
