@@ -23,7 +23,7 @@ def check_grid_transmission(value: ArrayLike) -> tuple[float, float]:
     return primary, scattered
 
 
-def check_scatter(scatter: Scatter, shape: tuple[int, int, int]) -> Scatter:
+def check_scatter(scatter: Scatter, shape: tuple[int, ...]) -> Scatter:
     """Return a caller's scatter with an axis of views, for images of (V, rows, columns)."""
     if np.ndim(scatter.signal) == 2:
         scatter = Scatter(*(np.asarray(getattr(scatter, part.name))[None] for part in fields(Scatter)))

@@ -71,7 +71,7 @@ class Solid:
 
     def find_chords(self, view: View, pose: Floats, owner: int) -> Chords:
         """Return the chords of a view's rays, in order along each. `pose` takes the mesh to the world."""
-        placed, run = pose @ self.frame, Launcher(self._mesh.device)
+        placed, run = pose @ self.frame, Launcher(resolve_device("cpu"))
         pixels = _list_shaded_pixels(view, self.corners_mm @ placed[:3, :3].T + placed[:3, 3])
         crossings = self._cross(_make_camera(view, placed), view.shape[1], pixels, _SLOTS, run)
         crossings.sort()
@@ -113,8 +113,8 @@ def prepare_solid(mesh: Mesh) -> Solid:
 
 def _make_camera(view: View, pose: Floats) -> Camera:
     camera = Camera()
-    camera.rotation, camera.translation = wp.mat33d(pose[:3, :3]), wp.vec3d(pose[:3, 3])
-    vectors = map(wp.vec3d, pack_views(view).reshape(4, 3))
+    camera.rotation, camera.translation = wp.mat33d(*pose[:3, :3].ravel()), wp.vec3d(*pose[:3, 3])
+    vectors = (wp.vec3d(*row) for row in pack_views(view).reshape(4, 3))
     camera.beam, camera.origin, camera.column_step, camera.row_step = vectors
     camera.parallel, camera.curvature = view.parallel, wp.float64(view.curvature)
     return camera

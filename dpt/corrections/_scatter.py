@@ -96,7 +96,7 @@ class _Cells:
         self._reach = _MATCHING_WIDTH * (self._pitches * view.shape).max() / self._pitches
 
     def cover(self, view: View) -> View:
-        return view._resample(*(centres[0] for centres in self._centres), self.shape, self._steps[::-1])
+        return view._resample(self._centres[0][0], self._centres[1][0], self.shape, self._steps[::-1])
 
     def interpolate(self, axis: int, pixels: NDArray) -> NDArray[np.float32]:
         """Return the (pixels, cells) weights that give the values at some rows or columns."""
@@ -131,7 +131,7 @@ def _read_field(stage: Stage, chosen: list[int], field: tuple[slice, slice]) -> 
 
     views = tuple(stage.views[index]._resample(field[0].start, field[1].start, shape) for index in chosen)
     factors = [ceil_div(size, _MOST_PIXELS) for size in shape]
-    reduced = Stage(LazyImages((len(chosen), *shape), read), views).reduce(1, *factors)
+    reduced = Stage(LazyImages((len(chosen), *shape), read), views).reduce(1, factors[0], factors[1])
     axes = zip(field, factors, reduced.images.shape[1:], strict=True)
     return reduced, [part.start + (np.arange(size) + 0.5) * factor - 0.5 for part, factor, size in axes]
 

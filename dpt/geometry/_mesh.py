@@ -88,7 +88,7 @@ def _close_seams(points: Floats, corners: NDArray) -> NDArray:
 
     # A file's FP32 rounds more coarsely the further the mesh is from the origin.
     reach = max(_SEAM * np.ptp(points, axis=0).max(), 2 * np.finfo(np.float32).eps * np.abs(points).max())
-    _, nearest = KDTree(points[rim]).query(points[rim], 8, distance_upper_bound=reach)
+    nearest = np.asarray(KDTree(points[rim]).query(points[rim], 8, distance_upper_bound=reach)[1])
     ones, ranks = np.nonzero(nearest < rim.size)
     links = coo_array((np.ones(ones.size), (ones, nearest[ones, ranks])), (rim.size, rim.size))
     groups = connected_components(links, directed=False)[1]
