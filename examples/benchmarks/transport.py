@@ -48,7 +48,7 @@ def start_geant4(config):
                 print(photons, file=peer.stdin, flush=True)
                 answer = next((line for line in peer.stdout if line.startswith("ran ")), None)
                 if answer is None:
-                    sys.exit("Geant4 stopped. Activate its environment, so that it finds its data.")
+                    sys.exit("Geant4 stopped. If it lacks its data, activate its environment.")
                 return [float(word) for word in answer.split()[1:]]
 
             print(f"Geant4 {ask('--version').strip()}")
@@ -124,11 +124,13 @@ def chest_views(chest, side=512):
     return {"PA": carm_view(0, **detector), "Lateral": carm_view(90, **detector)}
 
 
+def in_cells(image, cells):
+    return image.reshape(cells, len(image) // cells, cells, -1).mean(axis=(1, 3))
+
+
 def compare_chest(chest, device, long_histories):
-    """The long run takes the CT as it is, and is compared in blocks of 16x16 pixels to tame its noise."""
+    """The long run takes the CT as it is. It is compared in 16x16 cells, and in 64x64 less its own noise."""
     simulate = partial(dpt.simulate_scatter, chest, spectrum=dpt.Spectrum.from_tube(120), device=device)
-    print("\n| Chest, 512x512 | Histories | Seconds | Stated error | From the long run | Its own noise |")
-    print("|---|---|---|---|---|---|")
     for name, view in chest_views(chest).items():
         results, seconds = [], []
         for seed in range(6):
@@ -136,14 +138,23 @@ def compare_chest(chest, device, long_histories):
             results.append(simulate(view, seed=seed))
             seconds.append(time.perf_counter() - start)
         stated = np.mean([rms(one.standard_error) / one.signal.mean() for one in results])
-        row = f"| {name} | {np.mean([one.histories for one in results]):,.0f} "
-        row += f"| {statistics.median(seconds[1:]):.3f} | {stated:.2%} "
-        if long_histories:
-            long = simulate(view.bin(16), method="analogue", histories=long_histories, seed=99)
-            blocks = [one.signal.reshape(32, 16, 32, 16).mean(axis=(1, 3)) for one in results]
-            worst = max(rms(one - long.signal) for one in blocks) / long.signal.mean()
-            row += f"| {worst:.2%} at worst | {rms(long.standard_error) / long.signal.mean():.2%} "
-        print(row + "|", flush=True)
+        print(f"\nThe chest, {name}: {statistics.median(seconds[1:]):.2f} s a view, ", end="")
+        print(
+            f"{np.mean([one.histories for one in results]):,.0f} histories, a stated error of {stated:.2%}."
+        )
+        start = time.perf_counter()
+        long = simulate(view.bin(8), method="analogue", histories=long_histories, seed=99)
+        taken, noise, mean = time.perf_counter() - start, rms(long.standard_error), long.signal.mean()
+        print(f"The long run took {taken:.0f} s, and its noise in 16x16 cells is {noise / 4 / mean:.2%}.")
+        coarse = [rms(in_cells(one.signal, 16) - in_cells(long.signal, 16)) for one in results]
+        fine = [
+            np.sqrt(max(rms(in_cells(one.signal, 64) - long.signal) ** 2 - noise**2, 0)) for one in results
+        ]
+        for cells, gaps in (("16x16", coarse), ("64x64, less its noise", fine)):
+            print(
+                f"From it in {cells}: {np.mean(gaps) / mean:.2%}, {max(gaps) / mean:.2%} at worst.",
+                flush=True,
+            )
 
 
 def rms(values):
@@ -154,13 +165,13 @@ def compare_published(device):
     tube = dpt.Spectrum.from_tube(120, filters={"Al": 2.861}, anode_angle_deg=11)
     print("\n| Percent from AAPM Report 195, case 2 | -180, -180 | 0, -180 | -90, -90 | 0, -90 | 0, 0 |")
     print("|---|---|---|---|---|---|")
-    for method, histories in (("forced", 20_000_000), ("analogue", 500_000_000)):
+    for method, histories in (("forced", 2_400_000), ("analogue", 240_000_000)):
         kinds = cases.published_case(method, histories, device=device)
         rows = {
             "all": kinds.sum(axis=0),
             **dict(zip(("compton", "rayleigh", "multiple"), kinds, strict=True)),
         }
-        rows["120 kVp"] = cases.published_case(method, histories // 3, tube, device=device).sum(axis=0)
+        rows["120 kVp"] = cases.published_case(method, histories // 4, tube, device=device).sum(axis=0)
         for name, found in rows.items():
             errors = " | ".join(f"{error:+.1f}" for error in 100 * (found / cases.PUBLISHED[name] - 1))
             print(f"| {method}, {name} | {errors} |", flush=True)
@@ -168,10 +179,10 @@ def compare_published(device):
 
 def compare_gradients():
     print("\n| Gradient | Largest standard error | Largest gap, in standard errors |\n|---|---|---|")
-    for method, histories in (("forced", 4_000_000), ("analogue", 10_000_000)):
+    for method, histories in (("forced", 1_000_000), ("analogue", 5_000_000)):
         for name, compare in (
             ("single", cases.compare_single_scatter),
-            ("all orders", partial(cases.compare_all_orders, step=0.25)),
+            ("all orders", partial(cases.compare_all_orders, step=0.5)),
         ):
             found, expected, error = compare(method, histories)
             gap = np.abs((found - expected) / error).max()
@@ -183,7 +194,7 @@ def main():
     options.add_argument(
         "--parts", nargs="+", default=["slab", "chest"], choices=["slab", "chest", "accuracy"]
     )
-    options.add_argument("--long", type=int, default=400_000_000, help="the long run's histories; 0 for none")
+    options.add_argument("--long", type=int, default=80_000_000, help="the long run's histories")
     arguments = options.parse_args()
     measuring.print_header("Photon transport", arguments.device, "xraylib")
     if "slab" in arguments.parts:

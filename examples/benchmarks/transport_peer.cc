@@ -83,9 +83,9 @@ struct Score : G4UserTrackingAction {
 
 int main() {
     auto manager = new G4RunManager;
-    auto score = new Score;
     manager->SetUserInitialization(new Slab);
     manager->SetUserInitialization(new Livermore);
+    auto score = new Score;
     manager->SetUserAction(new FlatBeam);
     manager->SetUserAction(new NoSecondaries);
     manager->SetUserAction(score);

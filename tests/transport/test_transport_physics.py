@@ -47,7 +47,7 @@ def test_the_published_case_by_the_forced_estimator():
 
 
 def test_the_published_case_by_the_analogue_estimator():
-    """A region's single Rayleigh scatter takes 500 million histories, so the benchmark checks each alone."""
+    """A region's single Rayleigh scatter takes 240 million histories, so the benchmark checks each alone."""
     kinds = published_case("analogue", 12_000_000, device="cpu")
     np.testing.assert_allclose(kinds.sum(axis=0), PUBLISHED["all"], rtol=0.03)
     np.testing.assert_allclose(kinds.sum(axis=1), np.sum(PUBLISHED_KINDS, axis=1), rtol=0.06)
