@@ -81,16 +81,13 @@ def fit_envelope(
             float(np.hypot(*shift[:2]) + max(long, short)),
         )
 
+    def measure_errors(numbers: Floats) -> Floats:
+        return (make(numbers).measure_depths(starts, directions) - depths) / scale
+
     start = np.array([0, 0, 0, 1.4, 1.3, 0.4, 0.01, 0.4])
     lowest = [-_WIDEST / 2] * 3 + [_NARROWEST, _NARROWEST, -np.inf, 0, 0]
     highest = [_WIDEST / 2] * 3 + [_WIDEST, _WIDEST, np.inf, np.inf, np.inf]
-    fit = optimize.least_squares(
-        lambda numbers: (make(numbers).measure_depths(starts, directions) - depths) / scale,
-        start,
-        bounds=(lowest, highest),
-        ftol=1e-4,
-        max_nfev=40,
-    )
+    fit = optimize.least_squares(measure_errors, start, bounds=(lowest, highest), ftol=1e-4, max_nfev=40)
     # An object of several materials has no such sharp outline. What the fit leaves out is spread evenly.
     unexplained = float(np.sqrt(np.mean(fit.fun**2))) * scale / (float(depths.std()) or scale)
     best = make(fit.x)
