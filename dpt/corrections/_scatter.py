@@ -44,6 +44,8 @@ _LEAST_PRIMARY = 0.05
 # Far less than one photon. It keeps the logarithm finite where no history scored.
 _LEAST_SCATTER = 1e-12
 _DENSEST_BONE_HU = 3000
+# Organs are denser than the fat round them by less than this share.
+_HIGHEST_DOME = 0.2
 
 
 @dataclass(frozen=True)
@@ -154,12 +156,12 @@ class _Estimate:
             if field
             else 0
         )
-        self._body = Body(reduced.views, exposure.spectrum, exposure.detector, max(beyond, 0), device)
+        self.body = Body(reduced.views, exposure.spectrum, exposure.detector, max(beyond, 0), device)
         self._depths, self.shares = self._measured, np.ones_like(self._measured)
 
     def improve(self, histories: int) -> tuple[Volume, float]:
         """Return the object that the scatter was simulated in, and by how much the depths then changed."""
-        volume, exposure = self._body.estimate(self._depths), self._exposure
+        volume, exposure = self.body.estimate(self._depths), self._exposure
         require_real_detector(volume, self._key_views)
         found = simulate_scatter(
             volume,
@@ -247,19 +249,25 @@ def _subtract_scatter(stage: Stage, exposure: _Exposure, device: DeviceLike) -> 
             image[:] = _remove(image, is_open[rows] * np.exp((down @ lines)[rows]))[0]
         return block
 
-    _warn_of_misfit(volume, change, estimate.shares)
+    _warn_of_misfit(volume, change, estimate.shares, estimate.body.domes)
     ratio = float(1 / np.quantile(estimate.shares, 0.01) - 1)
     text = f"removed up to {ratio:.3g} times the primary beam, as simulated for {exposure}"
     return stage.map_rows(subtract).add_finding("scatter", ratio, text, applied=True)
 
 
-def _warn_of_misfit(volume: Volume, change: float, shares: NDArray) -> None:
+def _warn_of_misfit(volume: Volume, change: float, shares: NDArray, domes: list[float]) -> None:
     masses = volume.values + 1000.0
     metal = masses[volume.values > _DENSEST_BONE_HU].sum() / (masses.sum() or 1)
     if metal > 0.25:
         warnings.warn(
             f"{metal:.0%} of the object attenuates more than any bone, but its scatter is that of dense "
             "bone, which is too much for metals heavier than aluminium",
+            stacklevel=5,
+        )
+    if domes[-1] > max(domes[0], 0) + _HIGHEST_DOME:
+        warnings.warn(
+            f"without the simulated scatter, the object's middle is {domes[-1]:.0%} denser than its rim; "
+            "if that is wrong, too much was removed: was there a grid, a bow-tie or an earlier correction?",
             stacklevel=5,
         )
     if change > _SETTLED or np.mean(shares <= _LEAST_PRIMARY) > 0.01:

@@ -59,6 +59,9 @@ class Body:
 
     Args:
         overhang_mm: How far the beam reaches beyond these views' rows, on the detector.
+
+    Attributes:
+        domes: For each estimate so far, the share by which its middle is denser than its rim.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class Body:
         self._last: Volume | None = None
         self._region: _Region | None = None
         self._start: NDArray | None = None
+        self.domes: list[float] = []
 
     def estimate(self, depths: NDArray) -> Volume:
         """Return the volume in HU whose primary beam has these depths."""
@@ -100,6 +104,7 @@ class Body:
         if (solid := region.find_solid(densities)).any():
             self._start = solve(support=solid, initial=densities * solid).values
             densities = region.spread_overshoot(self._start)
+        self.domes.append(region.measure_dome(densities))
         self._last = Volume(1000 * (region.continue_ends(densities) - 1), region.grid, "hu")
         return self._last
 
@@ -177,6 +182,13 @@ class _Region:
             excess = np.maximum(densities - limits, 0)
             densities = densities - excess + ndimage.correlate(excess, shares)
         return densities
+
+    def measure_dome(self, densities: NDArray) -> float:
+        """Return the share by which the middle slice's core is denser than its rim, by their medians."""
+        plane = densities.take(densities.shape[self._axis] // 2, self._axis)
+        depths = np.asarray(ndimage.distance_transform_edt(ndimage.binary_fill_holes(plane > 0)))
+        core, rim = plane[depths > 0.6 * depths.max()], plane[(depths > 1) & (depths < 0.35 * depths.max())]
+        return float(np.median(core) / np.median(rim) - 1) if rim.size and np.median(rim) > 0 else 0.0
 
     def continue_ends(self, values: NDArray) -> NDArray:
         """Continue each line along the axis from the last voxels that enough views see."""

@@ -75,6 +75,12 @@ def test_air_stays_air_and_a_perfect_grid_leaves_nothing_to_remove(scan):
     assert not unchanged.findings[0].applied
 
 
+def test_a_grid_that_is_not_stated_is_suspected(scan):
+    behind_grid = -np.log(0.8 * np.exp(-scan[0]) + 0.2 * np.exp(-scan[1]))
+    with pytest.warns(UserWarning, match="denser than its rim.*was there a grid"):
+        correct_scatter(behind_grid, VIEWS, BEAM)
+
+
 def test_metal_is_told(scan):
     with pytest.warns(UserWarning, match="more than any bone"):
         correct_scatter(scan[0] / 2, make_orbit(np.arange(36) * 10.0, (14, 26), 1.0), BEAM)
