@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dpt._arguments import Floats
-from dpt._calibration.cameras import ROLL, SHIFT, SLANT, TILT, Cameras
+from dpt._calibration.cameras import ROLL, SHIFT, SLANT, TILT, Arc, Cameras
 
 _NAMES = ("the axis's shift", "the roll", "the tilt", "the slant")
 _FEWEST_ROWS = 8
@@ -26,7 +26,7 @@ class Findings:
         undetermined: A clause for each thing that the scan cannot determine.
     """
 
-    def __init__(self, cameras: Cameras) -> None:
+    def __init__(self, cameras: Cameras, arc: Arc) -> None:
         self.free = [SHIFT, ROLL, TILT, SLANT]
         self.undetermined: list[str] = []
         self._unknown: set[int] = set()
@@ -35,6 +35,10 @@ class Findings:
             self.give_up([ROLL, TILT, SLANT], f"since the images have fewer than {_FEWEST_ROWS} rows")
         elif cameras.parallel:
             self.give_up([SLANT], "which in a parallel beam only scales the volume")
+            if not arc.is_full:
+                self.give_up(
+                    [TILT], "which in a parallel beam takes a full turn to tell from a leaning object"
+                )
         elif cameras.curved:
             self.give_up([SLANT], "which is not sought on a cylindrical detector")
 

@@ -10,12 +10,12 @@ import warp as wp
 from numpy.typing import ArrayLike
 
 from dpt._arguments import flag
-from dpt._calibration.cameras import SHIFT, SLANT, TILT, measure_distance
+from dpt._calibration.cameras import ROLL, SHIFT, SLANT, TILT, measure_distance
 from dpt._calibration.findings import NEGLIGIBLE_PIXELS, Findings
 from dpt._calibration.fit import Estimate, Fit
-from dpt._calibration.model import find_region
+from dpt._calibration.model import Region, find_region
 from dpt._calibration.motion import MotionPrior
-from dpt._calibration.opposite_rays import polish_axis, search_axis
+from dpt._calibration.opposite_rays import Match, polish_axis, search_axis
 from dpt._calibration.result import Calibration
 from dpt._calibration.scan import Scan, UntrustedError
 from dpt._reconstruction.images import check_images
@@ -25,18 +25,22 @@ from dpt.geometry._views import as_views
 
 # Decisions are taken on the first level that is this wide.
 _DECIDING_COLUMNS = 48
-_LEAST_AGREEMENT, _POLISHING_AGREEMENT = 0.6, 0.9
+_TRIED_AGREEMENT, _LEAST_AGREEMENT, _POLISHING_AGREEMENT = 0.2, 0.6, 0.9
 # One direction of rotation is believed if its mismatch is under this share of the other's.
 _CLEAR_DIRECTION = 0.6
 _LEAST_EXPLAINED = 0.75
 # The tilt and the slant are sought only if this share of their effect differs between views, unlike a ring's.
 _LEAST_VARIATION = 0.5
-_MOST_STILL_STEPS, _MOST_MOVING_STEPS, _SETTLED_PIXELS = 3, 8, 0.03
+_MOST_STILL_STEPS, _MOST_MOVING_STEPS, _SETTLED_PIXELS = 5, 8, 0.03
+# A still object's fit has gone astray if its last step is longer than this, or it needs a larger angle.
+_UNSETTLED_PIXELS, _LARGEST_ANGLE = 0.2, np.radians(10)
 # Motion is believed if it leaves under this share of a still object's misfit: on a level that is coarser than
 # the deciding one, and on that one.
 _GROSS_MOTION, _CLEAR_MOTION = 0.5, 0.9
 # Rotations that move the images by more than this many of the deciding level's pixels are real.
 _SLIGHT_TURNS = 0.3
+# A motion of this many of those pixels gets more steps.
+_LARGE_MOTION, _STRAIGHTENING_STEPS = 0.6, 6
 # On a full turn, the volume places the axis well enough unless its pixels are binned more than this.
 _POLISHED_BINNING = 4
 
@@ -76,16 +80,17 @@ def calibrate(
 class _Job:
     def __init__(self, scan: Scan, seeks_motion: bool, device: wp.Device) -> None:
         self._scan, self._seeks_motion, self._device = scan, seeks_motion, device
-        self._findings = Findings(scan.cameras)
+        self._findings = Findings(scan.cameras, scan.arc)
         self._estimate = Estimate(np.zeros(4), np.zeros((len(scan.fitted), 6)))
         # There is a prior once the object is known to move.
         self._prior: MotionPrior | None = None
-        self._reversed, self._searched_shift = self._search()
-        self._estimate.errors[SHIFT] = self._searched_shift or 0
+        self._last_step = 0.0
+        self._reversed, match = self._search()
         self._all_cameras = scan.cameras.reverse() if self._reversed else scan.cameras
-        self._cameras, coarsest = self._all_cameras[scan.fitted], scan.levels[0]
-        placed = self._estimate.apply(self._cameras).bin(*coarsest.binning)
-        self._region = find_region(placed, coarsest.images)
+        self._cameras = self._all_cameras[scan.fitted]
+        self._searched_shift = match.shift if match.agreement >= _LEAST_AGREEMENT else None
+        self._estimate.errors[SHIFT] = self._choose_start(match)
+        self._region = self._find_region(self._estimate)
 
     def run(self) -> Calibration:
         scan, findings = self._scan, self._findings
@@ -98,27 +103,32 @@ class _Job:
             self._fit_level(fit, decides=index == count - 1)
         self._try_without_turns(fit)
         explained = self._require_prediction()
+        self._require_convergence()
 
         binning = scan.levels[count - 1].binning[1]
         deviations = dict(zip(findings.free, fit.measure_errors(self._estimate, findings.free), strict=True))
         for index in findings.free[1:]:
             findings.judge(index, self._estimate.errors, deviations[index], binning)
+        # A large motion leaves the volume distorted, which small steps undo after the images have settled.
+        is_shaken = self._measure_motion() > _LARGE_MOTION * binning
+        for _ in range(_STRAIGHTENING_STEPS if is_shaken else 0):
+            fit.step(self._estimate, findings.free, self._prior, 8)
         # A still object's few errors gain nothing from the step from two pixels to one.
         if count < len(scan.levels) and (self._prior or binning > 2):
             fit = Fit(scan.levels[-1], self._cameras, self._region, self._device)
             fit.start(self._estimate, 3)
-        for _ in range(2 if self._prior else 1):
+        for _ in range(3 if is_shaken else 2 if self._prior else 1):
             fit.step(self._estimate, findings.free, self._prior, 6)
         deviation = self._polish_shift(deviations[SHIFT])
         findings.judge(SHIFT, self._estimate.errors, deviation, binning)
         return self._report(fit, explained)
 
-    def _search(self) -> tuple[bool | None, float | None]:
-        """Return whether the scan turned the other way, and the axis's shift, if opposite rays tell."""
+    def _search(self) -> tuple[bool | None, Match]:
+        """Return whether the scan turned the other way, if opposite rays tell, and their best match."""
         scan, undetermined = self._scan, self._findings.undetermined
         if scan.frame.irregularity is not None:
             undetermined.append(f"the direction of rotation, since {scan.frame.irregularity}")
-            return None, None
+            return None, Match(0.0, 0.0, np.inf)
         given, other = search_axis(scan.levels[-1], scan.cameras[scan.fitted])
         is_reversed = None
         if scan.cameras.parallel:
@@ -129,11 +139,30 @@ class _Job:
             is_reversed = False
         else:
             undetermined.append("the direction of rotation, since both fit about equally well")
-        if given.agreement >= _LEAST_AGREEMENT:
-            return is_reversed, given.shift
-        if not self._seeks_motion and not scan.arc.is_full:
+        if given.agreement < _LEAST_AGREEMENT and not self._seeks_motion and not scan.arc.is_full:
             raise UntrustedError(f"no place for the axis makes opposite rays agree; {self._advise()}")
-        return is_reversed, None
+        return is_reversed, given
+
+    def _find_region(self, estimate: Estimate) -> Region:
+        coarsest = self._scan.levels[0]
+        placed = estimate.apply(self._cameras).bin(*coarsest.binning)
+        return find_region(placed, coarsest.images)
+
+    def _choose_start(self, match: Match) -> float:
+        """Return the shift to start from. A doubtful match must fit a volume better than the given axis."""
+        coarsest = self._scan.levels[0]
+        if match.agreement >= _LEAST_AGREEMENT:
+            return match.shift
+        if match.agreement < _TRIED_AGREEMENT or abs(match.shift) < coarsest.binning[1]:
+            return 0.0
+
+        def measure_misfit(shift: float) -> float:
+            estimate = replace(self._estimate, errors=shift * np.eye(4)[SHIFT])
+            fit = Fit(coarsest, self._cameras, self._find_region(estimate), self._device)
+            fit.start(estimate, 8)
+            return fit.varying_misfit
+
+        return min(0.0, match.shift, key=measure_misfit)
 
     def _advise(self) -> str:
         advice = "check that the object is in view and stands out from the noise, and that the angles and "
@@ -151,19 +180,26 @@ class _Job:
         """Converge on one level, and keep a motion if it explains the images clearly better."""
         # A coarser level is too blurred for the slant.
         free = [index for index in self._findings.free if decides or index != SLANT]
+        start = self._estimate.errors
         self._converge(fit, free, self._prior)
         if self._prior or not self._seeks_motion:
             return
         still, still_misfit, still_residuals = replace(self._estimate), fit.varying_misfit, fit.residuals
+        if self._last_step > _SETTLED_PIXELS:
+            # A large motion leads the still fit astray.
+            self._estimate.errors = start
         prior = MotionPrior(self._cameras, self._region.radius)
         self._converge(fit, free, prior)
-        moving = self._estimate
-        size = measure_distance(self._cameras.adjust(moving.errors), moving.apply(self._cameras))
         is_clear = fit.varying_misfit < (_CLEAR_MOTION if decides else _GROSS_MOTION) * still_misfit
-        if is_clear and size > NEGLIGIBLE_PIXELS * self._scan.levels[-1].binning[1]:
+        if is_clear and self._measure_motion() > NEGLIGIBLE_PIXELS * self._scan.levels[-1].binning[1]:
             self._prior = prior
         else:
             self._estimate, fit.residuals = still, still_residuals
+
+    def _measure_motion(self) -> float:
+        """Return how far the estimate's motion moves the images, in the scan's pixels."""
+        still = self._cameras.adjust(self._estimate.errors)
+        return measure_distance(still, self._estimate.apply(self._cameras))
 
     def _try_without_turns(self, fit: Fit) -> None:
         """Keep only the translations of a motion if they explain the images as well.
@@ -188,9 +224,20 @@ class _Job:
         for _ in range(_MOST_MOVING_STEPS if prior else _MOST_STILL_STEPS):
             before = self._estimate.apply(self._cameras)
             fit.step(self._estimate, free, prior, 8)
-            moved = measure_distance(before, self._estimate.apply(self._cameras))
-            if moved < _SETTLED_PIXELS * fit.level.binning[1]:
+            moved = measure_distance(before, self._estimate.apply(self._cameras)) / fit.level.binning[1]
+            if prior is None:
+                self._last_step = moved
+            if moved < _SETTLED_PIXELS:
                 break
+
+    def _require_convergence(self) -> None:
+        if (angle := np.abs(self._estimate.errors[ROLL:]).max()) > _LARGEST_ANGLE:
+            raise UntrustedError(
+                f"the fit turns the detector by {np.degrees(angle):.0f} degrees, which is more than a "
+                f"misalignment; {self._advise()}"
+            )
+        if self._prior is None and self._last_step > _UNSETTLED_PIXELS:
+            raise UntrustedError(f"the fit does not settle; {self._advise()}")
 
     def _require_prediction(self) -> float:
         """Return the share of some views' detail that a volume fitted to the others predicts."""

@@ -33,6 +33,8 @@ STATIONARY_WEIGHT = 0.35
 _CUT_OFF_DEPTH = 0.2
 _CUT_OFF_WIDENING = 1.4
 _MOST_SLICES = 256
+# It is not whole, since rows that lie exactly on slices sit on a kink of the interpolation.
+_SPARE_ROWS = 3.3
 # The weight of the penalty on differences between voxels where the volume is flat, against the data's.
 _SMOOTHING = 0.1
 # A difference counts as an edge, and is spared, from this share of the strong edges' size.
@@ -101,7 +103,8 @@ def find_region(cameras: Cameras, images: Stack) -> Region:
     if not cameras.parallel:
         radius = min(radius, 0.9 * np.linalg.norm(detectors.beams[:, :2], axis=1).min())
     climbs = radius * np.abs(rays[..., 2])
-    spare = 0.03 * rows * cameras.pixel_mm[1]
+    # Rays that a roll or a motion carries out of the region would count against it.
+    spare = (_SPARE_ROWS if rows > 1 else 0.03) * cameras.pixel_mm[1]
     return Region(radius, (nearest[..., 2] - climbs).min() - spare, (nearest[..., 2] + climbs).max() + spare)
 
 

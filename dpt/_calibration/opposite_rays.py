@@ -76,11 +76,12 @@ class _Fans:
             places = self.locate(view, self.fans, self._heights) - corner
             values = map_coordinates(image.astype(np.float32), places, order=1, mode="nearest")
             lines.append([band.mean(axis=0) for band in np.array_split(values, min(bands, len(values)))])
-        sharp, smooth = (
-            gaussian_filter1d(np.array(lines), width, mode="nearest")
-            for width in (1.5, max(len(self.fans) / 24, 4))
-        )
-        return (sharp - smooth).swapaxes(1, 2)
+        widths = 1.5, max(len(self.fans) / 24, 4)
+        # The lines keep their slope past the ends, where a cut-off object would otherwise look like an edge.
+        reach = int(3 * widths[1])
+        padded = np.pad(lines, ((0, 0), (0, 0), (reach, reach)), "reflect", reflect_type="odd")
+        sharp, smooth = (gaussian_filter1d(padded, width, mode="nearest") for width in widths)
+        return (sharp - smooth)[..., reach:-reach].swapaxes(1, 2)
 
 
 class _Sinogram:

@@ -35,11 +35,11 @@ def compare(phantom, device):
     # The flawed object is wider, so its flawless scan takes a wider detector.
     best, _ = measure(flawed_scan(phantom, ["wide"], margin=MARGIN, **SIZE), device, corrects=False)
     before, _ = measure(flawed, device, corrects=False)
-    start = time.process_time()
+    start = time.perf_counter()
     after, applied = measure(flawed, device, corrects=True)
     print(
         f"{phantom}, all flaws: {before:.2%}; corrected {after:.2%}, {after / best:.2f}x a flawless scan's "
-        f"{best:.2%}, in {time.process_time() - start:.0f} CPU-seconds ({applied})",
+        f"{best:.2%}, in {time.perf_counter() - start:.0f} s ({applied})",
         flush=True,
     )
 

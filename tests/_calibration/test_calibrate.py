@@ -84,6 +84,32 @@ def test_a_scan_that_turned_the_other_way_is_found_on_a_detector_on_its_side():
     assert measure_miss(found.views, true) < 0.1
 
 
+def test_an_axis_far_from_the_middle_is_found_though_the_object_is_cut_off():
+    whole = scan(columns=64, rows=4)
+    true = [replace(view, shape=(4, 46)) for view in whole.views]
+    found = dpt.calibrate(whole.depths[..., :46], [view._resample(0, 9, view.shape) for view in true])
+    assert found.axis_shift_pixels == pytest.approx(9, abs=0.1)
+
+
+def test_most_of_a_large_roll_is_found_in_half_a_turn_of_a_parallel_beam():
+    given, true = orbit("parallel", 180), []
+    for view in given:
+        u, v = Rotation.from_rotvec(4 * np.cross(view.u, view.v), degrees=True).apply([view.u, view.v])
+        true.append(replace(view, u=u, v=v, origin_mm=view.centre_mm - 0.4 * (23 * u + 9.5 * v)))
+    found = dpt.calibrate(scan_balls(true), given)
+    # Half a turn shows a roll only weakly, since a leaning object mimics much of it.
+    assert 2 < found.roll_deg < 4.5
+    assert measure_miss(found.views, true) < 0.4 * measure_miss(given, true)
+    assert found.tilt_deg is None
+
+
+def test_an_object_that_jitters_along_the_axis_is_followed():
+    given, heights = orbit("parallel", 180), np.random.default_rng(0).normal(0, 0.5, 40)
+    true = [moved_views([view], np.eye(3), (0, 0, -z))[0] for view, z in zip(given, heights, strict=True)]
+    found = dpt.calibrate(scan_balls(true), given, motion=True)
+    np.testing.assert_allclose(found.motion[:, 2, 3], heights - heights.mean(), atol=0.1)
+
+
 def test_an_axis_that_leans_towards_the_source_is_found():
     given = orbit()
     leans = Rotation.from_rotvec(2.5 * np.array([view.u for view in given]), degrees=True).as_matrix()
