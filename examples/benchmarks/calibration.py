@@ -61,7 +61,7 @@ CASES = {case.__name__: case for case in (shaken, still, cylinder, tooth)}
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    options.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for the walnut's motion")
+    options.add_argument("--seeds", type=int, nargs="+", default=[0, 1], help="for the walnut's motion")
     arguments = options.parse_args()
     print_header("Calibration", arguments.device)
     for name in arguments.cases:
