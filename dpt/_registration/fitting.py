@@ -182,7 +182,7 @@ def _fit_bone(body: Body, problem: Problem, ranked: Fits, plan: Plan) -> Attempt
     if rigid and stages.stands_alone(
         bones := _bone_problem(body.bone, body, targets, plan, soft), bones.start
     ):
-        check = optimise(bones, bones.level(bones.pixels_mm[2]), bones.start[None], _CHECK, 2, 0.1)
+        check = optimise(bones, bones.level(bones.pixels_mm[1]), bones.start[None], _CHECK, 2, 0.04)
         if agreed := _if_bone_agrees(refine_whole, bones, check):
             return agreed
 

@@ -18,6 +18,7 @@ from dpt._registration.anatomy import Anatomy
 from dpt._registration.bone import find_bone
 from dpt._registration.calibration import ViewErrors, sigmas_of
 from dpt._registration.fitting import Body
+from dpt._registration.problem import require_in_reach
 from dpt._registration.result import MATCHES, Registration
 from dpt._registration.starts import PickedPoints
 from dpt._registration.targets import BlankImageError, as_targets
@@ -122,9 +123,21 @@ class _Job:
         if len(volumes) > 1 and one_scan and shared and searches:
             values = reduce(np.maximum, (volume.values for volume in volumes))
             self._assembly = track(replace(first, values=values), checked[0])
+        self._search_mm, self._is_checked = search_mm, False
+
+    def _check_starts(self) -> None:
+        # Parts of one scan may lie outside the field, and are then only distrusted.
+        checks = [self._assembly] if self._assembly else self._trackers
+        for index, tracker in enumerate(checks):
+            if tracker.pose is not None:
+                name = f"body {index}" if len(checks) > 1 else "the volume"
+                require_in_reach(name, tracker.body.whole, self._views, tracker.pose, self._search_mm)
+        self._is_checked = True
 
     def register(self, images: Images) -> list[Registration]:
         targets = as_targets(images, self._masks, self._views)
+        if not self._is_checked:
+            self._check_starts()
         if len(self._trackers) == 1:
             return [self._trackers[0].accept(self._trackers[0].find(targets))]
         results = register_together(self._trackers, targets, self._assembly)

@@ -57,6 +57,25 @@ def is_in_view(view: View, points: Floats, margin: Floats | float = 0.0) -> NDAr
     return ((pixels >= -0.5 - margin) & (pixels <= np.array(view.shape) - 0.5 + margin)).all(axis=-1)
 
 
+def _in_reach(view: View, points: Floats, search_mm: float | None) -> NDArray[np.bool_]:
+    """Return which world points are in view or, if none is, which a search could bring there."""
+    if (seen := is_in_view(view, points)).any():
+        return seen
+    return is_in_view(
+        view, points, max(USUAL_SEARCH_MM, search_mm or 0) / pitch_at(view, points.mean(axis=0))
+    )
+
+
+def require_in_reach(
+    name: str, anatomy: Anatomy, views: Sequence[View], initial: Floats, search_mm: float | None
+) -> None:
+    """Refuse a caller's start that a view is nowhere near. A fitted pose there is only distrusted."""
+    for index, view in enumerate(views):
+        if not _in_reach(view, transform_points(initial, anatomy.points), search_mm).any():
+            reason = why_all_rays_miss(anatomy.grid, view, initial) or "its rays cross only air"
+            raise ContractError(f"view {index} misses {name} at the initial pose: {reason}")
+
+
 def _shadow_pixels(target: Target, points: Floats) -> float:
     """Return the area of an even ellipse with the moments of the points' shadow, or the image's if less."""
     pixels = target.view.project(points)
@@ -123,16 +142,7 @@ class Problem:
         self.anatomy, self.targets, self.initial, self.others = anatomy, targets, initial, others
         self._levels: dict[float, Level] = {}
         world = transform_points(initial, anatomy.points)
-        view_counts = np.zeros(len(world))
-        for index, target in enumerate(targets):
-            seen = is_in_view(target.view, world)
-            if not seen.any():
-                reach = max(USUAL_SEARCH_MM, search_mm or 0)
-                seen = is_in_view(target.view, world, reach / pitch_at(target.view, world.mean(axis=0)))
-            if not seen.any():
-                reason = why_all_rays_miss(anatomy.grid, target.view, initial) or "its rays cross only air"
-                raise ContractError(f"view {index} misses the volume at the initial pose: {reason}")
-            view_counts += seen
+        view_counts = np.sum([_in_reach(target.view, world, search_mm) for target in targets], axis=0)
         # The rest of the anatomy counts a little, so that a sliver in view still has a size.
         weights = view_counts**2 + 1e-3
         self.centre = np.average(anatomy.points, axis=0, weights=weights)

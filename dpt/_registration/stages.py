@@ -96,7 +96,7 @@ def find_look_alikes(problem: Problem, pose: Floats, settings: SearchSettings = 
 
 def stands_alone(problem: Problem, pose: Floats) -> bool:
     """Whether no shift of a centred pose comes near it in any view. This costs one image for each."""
-    level = problem.level(problem.pixels_mm[2])
+    level = problem.level(problem.pixels_mm[1])
     return shifted_share(problem, level, pose, _nearby_mm(problem), gap_mm(problem)) < _MAX_SHIFTED_SHARE
 
 

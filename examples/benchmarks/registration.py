@@ -24,7 +24,7 @@ BONES = [*range(25, 51), *range(69, 79), *range(92, 117)]
 PARTS = ("chest", "others", "mistakes", "nanodrr", "wrist")
 HEADINGS = (
     "| Case | Views | Success | Error, median; worst | Successes trusted | Trusted, over 10 mm off "
-    "| Truth in the 95% region |"
+    "| Truth in the 95% region | Median time |"
 )
 
 
@@ -43,11 +43,13 @@ def cases(volume, name, seeds, cache, **detector):
 def accuracy(name, volume, problems, device):
     points = points_of(volume.values > 250, volume.grid)
     for count, mark in MARK_MM.items():
-        rows = []
+        rows, seconds = [], []
         for case in problems:
+            began = time.perf_counter()
             result = dpt.register(
                 volume, case.images[:count], case.views[:count], initial=case.start, device=device
             )
+            seconds.append(time.perf_counter() - began)
             miss = se3_log(np.linalg.inv(result.pose) @ case.truth)
             inside = miss @ np.linalg.solve(result.covariance, miss) < chi2.ppf(0.95, 6)
             rows.append((distance(points, result.pose, case.truth), result.trusted, inside))
@@ -57,7 +59,7 @@ def accuracy(name, volume, problems, device):
             f"| {name} | {count} | {good.sum()} of {len(good)} "
             f"| {np.median(errors):.3f}; {errors.max():.2f} mm "
             f"| {trusted[good].sum()} | {trusted[errors > 10].sum()} of {(errors > 10).sum()} "
-            f"| {inside[good].sum()} of {good.sum()} |",
+            f"| {inside[good].sum()} of {good.sum()} | {np.median(seconds):.2f} s |",
             flush=True,
         )
 

@@ -74,7 +74,7 @@ def run_case(data, cache, seed, count, **options):
     row["errors"] = registration_real.split_error_mm(points, views, result, truth)
     print(
         f"{seed}, {count} views, {name}, {kind}, organs {organs}: {row['off']:.2f} mm, "
-        f"{'trusted' if result.trusted else 'untrusted'}, {cpu:.1f} s of CPU",
+        f"{'trusted' if result.trusted else 'untrusted'}, {cpu:.1f} s of CPU in {wall:.1f} s",
         flush=True,
     )
     return row
@@ -101,7 +101,7 @@ def print_outcomes(rows):
 def main():
     parser = measuring.parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--scenes", type=int, default=54, help="each is registered in one view and in two")
+    parser.add_argument("--scenes", type=int, default=51, help="each is registered in one view and in two")
     parser.add_argument("--cache", type=Path, help="a folder of your own that keeps the simulated images")
     options = parser.parse_args()
     if options.data is None:
@@ -121,7 +121,7 @@ def main():
             pairs = [(row["errors"], row["result"]) for row in kept if row["result"].trusted]
             registration_real.print_error_bars(f"Simulated, {count} views", pairs)
     if "anywhere" in options.parts:
-        cases = [case for case in cases if describe(case[0])[0] != "abdomen slab"][:40]
+        cases = [case for case in cases if describe(case[0])[0] != "abdomen slab"][:24]
         print_outcomes(
             [run_case(data, options.cache, *case, device=device, initial="anywhere") for case in cases]
         )

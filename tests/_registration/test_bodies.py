@@ -7,6 +7,7 @@ from support.registration import error_mm, moved, pebble, shadows, two_views
 
 import dpt
 from dpt.contracts import ContractError
+from dpt.geometry import carm_view
 
 BODIES = {"left": pebble(0, (-12, 0, 0)), "right": pebble(1, (12, 0, 0), (8, 6, 12))}
 VOLUMES = list(BODIES.values())
@@ -67,3 +68,12 @@ def test_a_sequence_gives_joint_angles_and_a_blank_frame_is_one_untrusted_row():
 def test_bad_bodies_are_refused_by_name(volumes, initial, message):
     with pytest.raises(ContractError, match=message):
         dpt.register_bodies(volumes, np.ones((2, 72, 72)), VIEWS, initial=initial)
+
+
+def test_a_body_outside_the_field_is_untrusted_and_a_start_outside_it_is_named():
+    narrow = [carm_view(a, isocentre_mm=(-12, 0, 0), shape=(48, 48), spacing_mm=(0.7, 0.7)) for a in (0, 20)]
+    images = shadows(VOLUMES, narrow, [np.eye(4)] * 2)
+    results = dpt.register_bodies(VOLUMES, images, narrow, search_deg=2, search_mm=2)
+    assert [result.trusted for result in results] == [True, False]
+    with pytest.raises(ContractError, match="view 0 misses body 1"):
+        dpt.register_bodies(VOLUMES, images, narrow, initial=[np.eye(4), moved(VOLUMES[1], (0, 0, 0), 200)])

@@ -11,7 +11,7 @@ from PIL import Image
 from support.command_line import fail, succeed
 from support.registration import chest, error_mm, moved, pebble, shadows, two_views, xray
 
-from dpt import Registration, Volume
+from dpt import Registration, Volume, render
 from dpt.cli._register import _make_masks
 from dpt.io import Radiograph, load_pose, save_pose, save_views, save_volume
 
@@ -132,3 +132,11 @@ def test_labelled_bones_in_a_sequence_give_one_table(capsys, tmp_path, monkeypat
     assert [row["1/2.trusted"] for row in rows] == ["1", "0", "1"]
     np.testing.assert_allclose([float(row["1/2.rx_deg"]) for row in rows[::2]], (4, 7), atol=0.7)
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["1", "2", "poses.csv", "poses.png"]
+
+
+def test_a_file_without_counts_is_one_untrusted_frame(capsys, words):
+    for name, photons in (("lit", 60000), ("dark", 0)):
+        Image.fromarray(np.uint16(photons * np.exp(-render(chest(), VIEWS[0])))).save(f"{name}.png")
+    flags = (3 * "--geometry a.json " + "--units hu --search-deg 0 --search-mm 0 --no-overlays").split()
+    out, _ = succeed(capsys, "register", "ct.nrrd", "lit.png", "dark.png", "lit.png", *flags, "-o", "out")
+    assert "Frame 1. NOT TRUSTED: the frame is blank" in out and "Frame 2. Trusted" in out

@@ -147,6 +147,17 @@ def _add_body_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-overlays", action="store_true", help="draw no overlays, which is faster")
 
 
+def _load_radiographs(arguments: argparse.Namespace, centre_mm: NDArray) -> list[Radiograph]:
+    try:
+        return radiographs_from(arguments, arguments.images, centre_mm=centre_mm)
+    except ContractError as error:
+        if "a blank image" not in str(error) or arguments.flat is not None or len(arguments.images) == 1:
+            raise
+    # A file of zeros shows no open beam, yet it is only a lost frame. Any level serves, as offsets are free.
+    lit = argparse.Namespace(**vars(arguments) | {"flat": 65535.0})
+    return radiographs_from(lit, arguments.images, centre_mm=centre_mm)
+
+
 def _group_frames(radiographs: list[Radiograph]) -> tuple[list[View], list[tuple[NDArray, ...]]]:
     """Return the distinct views, and for each moment one image per view."""
     by_view: dict[View, list[NDArray]] = {}
@@ -286,7 +297,7 @@ def _run(arguments: argparse.Namespace) -> None:
     volumes, shown = zip(*(_load_body(arguments, *source) for source in bodies.values()), strict=True)
     before = starts[0] if isinstance(starts[0], np.ndarray) else None
     centre_mm = (np.eye(4) if before is None else before)[:3] @ [*volumes[0].grid.centre_mm, 1]
-    radiographs = radiographs_from(arguments, arguments.images, centre_mm=centre_mm)
+    radiographs = _load_radiographs(arguments, centre_mm)
     views, frames = _group_frames(radiographs)
     masks = _make_masks(arguments.mask, radiographs, views)
     outputs = Outputs(arguments.output, names, len(frames), **wanted)
