@@ -162,7 +162,8 @@ def rms(values):
 
 
 def compare_published(device):
-    tube = dpt.Spectrum.from_tube(120, filters={"Al": 2.861}, anode_angle_deg=11)
+    # The report's tube has 2.861 mm of aluminium. SpekPy needs 3.45 to reach its half-value layer, 5.01 mm.
+    tube = dpt.Spectrum.from_tube(120, filters={"Al": 3.45}, anode_angle_deg=11)
     print("\n| Percent from AAPM Report 195, case 2 | -180, -180 | 0, -180 | -90, -90 | 0, -90 | 0, 0 |")
     print("|---|---|---|---|---|---|")
     for method, histories in (("forced", 2_400_000), ("analogue", 240_000_000)):
