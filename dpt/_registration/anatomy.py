@@ -118,7 +118,8 @@ class Anatomy:
         """The anatomy with its marrow filled in and a margin of two voxels, and the map to its indices."""
         halvings = self._halvings(self.width_mm / _POINT_GRID / 2)
         filled = np.pad(self._level(halvings) > 0.2 * self._typical, 2)
-        return binary_fill_holes(filled | binary_closing(filled)), np.linalg.inv(self._grid(halvings).affine)
+        to_index = np.linalg.inv(self._grid(halvings).affine).astype(np.float64)
+        return binary_fill_holes(filled | binary_closing(filled)), to_index
 
     def _sample(self) -> None:
         """Choose the points and the hull."""

@@ -8,6 +8,7 @@ which changes the magnification; two ways across it, in mm; and three turns, in 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -148,13 +149,15 @@ def predict_numbers(problem: Problem, fits: Fits, allowances: Floats) -> Floats:
     """Return each view's six numbers as one Gauss-Newton step gives them, which needs no rendering."""
     freedom, sums = Freedom(problem, fits, allowances), fits.best_by_view
     gradient = freedom.gradient(sums, np.zeros(len(freedom.prior)))
-    return freedom.numbers(np.linalg.solve(freedom.curvature(sums), gradient))
+    return freedom.numbers(np.linalg.solve(freedom.curvature(sums), gradient).astype(np.float64))
 
 
 def _moved_view(view: View, motion: Floats) -> View:
     turn, shift = motion[:3, :3], motion[:3, 3]
     beam = {"direction": turn @ view._beam} if view.parallel else {"source_mm": turn @ view._beam + shift}
-    return replace(view, origin_mm=turn @ view.origin_mm + shift, u=turn @ view.u, v=turn @ view.v, **beam)
+    axes = {"u": turn @ view.u, "v": turn @ view.v}
+    changes: dict[str, Any] = {"origin_mm": turn @ view.origin_mm + shift, **axes, **beam}
+    return replace(view, **changes)
 
 
 def join_poses(views: Sequence[View], poses: Floats, gain: float) -> Correction | None:

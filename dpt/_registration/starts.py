@@ -67,7 +67,7 @@ class Picks:
                 f"pixels has shape {np.shape(picked.pixels)}; {(len(views), len(points), 2)} is needed: "
                 "a (row, column) for each view and point, with NaN where a point was not picked"
             )
-        used = ~np.isnan(pixels).all(axis=2)
+        used = np.asarray(~np.isnan(pixels).all(axis=2))
         if not used.any():
             raise ContractError("pixels is NaN throughout; at least one picked point is needed")
         for index, view in enumerate(views):

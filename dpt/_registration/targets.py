@@ -66,7 +66,7 @@ def _integrate(slopes: Image) -> Image:
     """Return the image whose `_slopes` are nearest to these, by a cosine transform."""
     divergence = np.diff(slopes[0], axis=0, prepend=0) + np.diff(slopes[1], axis=1, prepend=0)
     down, across = (2 * np.cos(np.pi * np.arange(size) / size) - 2 for size in divergence.shape)
-    factors = np.float32(down[:, None] + across)
+    factors = (down[:, None] + across).astype(np.float32)
     factors[0, 0] = np.inf
     return fft.idctn(fft.dctn(np.float32(divergence)) / factors)
 
@@ -83,7 +83,7 @@ def _local_gain(image: Image, weights: Image, other: Image, own: Image) -> Image
     aa, bb = (1.01 * np.float64(sums) + 0.003 * sums.mean() + 1e-30 for sums in (aa, bb))
     # Neither may cast a negative shadow. Where `own` would, `other` is fitted alone.
     gain = np.where(bm * aa > am * ab, (am * bb - bm * ab) / (aa * bb - ab * ab), am / aa)
-    return np.float32(uniform_filter(np.maximum(gain, 0), _GAIN_SIDE // 2 | 1))
+    return uniform_filter(np.maximum(gain, 0), _GAIN_SIDE // 2 | 1).astype(np.float32)
 
 
 @dataclass(frozen=True)
