@@ -20,7 +20,7 @@ CIL = np.array([[0.988, 0.963, 0.916], [0.933, 0.892, 0.785], [0.956, 0.918, 0.8
 # The discs are reconstructed on half the segmentation's resolution, in units of solid acrylic.
 SIDE, PIXEL_MM = 256, 2 * 0.1483223
 GRID = GridSpec((1, SIDE, SIDE), (PIXEL_MM,) * 3, (*[-PIXEL_MM * (SIDE - 1) / 2] * 2, 0))
-SETTING = {"method": "tv", "iterations": 200, "subsets": 6, "regularisation": 0.2, "bounds": (0, 0.99)}
+SETTING = {"method": "tv", "iterations": 200, "subsets": 10, "regularisation": 0.12, "bounds": (0, 0.99)}
 # A ray of this depth grazes a disc, further out than any hole.
 GRAZING_DEPTH = 0.25
 ACRYLIC_PER_MM = 0.033
