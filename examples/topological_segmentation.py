@@ -1,7 +1,7 @@
 """Train a small network to segment noisy rings, with and without a loss on components and holes.
 
 Both runs start from the same network, trained on cross-entropy, and then see the same further images.
-By default one seed is trained briefly. `--study` trains three for longer, in about a minute.
+By default one seed is trained briefly. `--study` trains three for longer, in a few minutes.
 """
 
 import argparse
