@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cpu
-BENCHMARKS ?= projection cuda_counts persistence spectral reconstruction topological_prior registration
+BENCHMARKS ?= projection learning cylinders cuda_counts registration registration_hard reconstruction limited_angles \
+	topological_prior large_scans calibration corrections spectral transport scatter_scans persistence \
+	point_persistence segmentation_loss
 
 .PHONY: demo test test-cuda lint book bench check-package check-lowest
 
