@@ -13,6 +13,7 @@ from dpt._arguments import flag
 from dpt._calibration.cameras import ROLL, SHIFT, SLANT, TILT, measure_distance
 from dpt._calibration.findings import NEGLIGIBLE_PIXELS, Findings
 from dpt._calibration.fit import Estimate, Fit
+from dpt._calibration.mirror_images import fit_roll
 from dpt._calibration.model import Region, find_region
 from dpt._calibration.motion import MotionPrior
 from dpt._calibration.opposite_rays import Match, polish_axis, search_axis
@@ -90,6 +91,8 @@ class _Job:
         self._cameras = self._all_cameras[scan.fitted]
         self._searched_shift = match.shift if match.agreement >= _LEAST_AGREEMENT else None
         self._estimate.errors[SHIFT] = self._choose_start(match)
+        if scan.cameras.parallel and not scan.arc.is_full and ROLL in self._findings.free:
+            self._fix_roll()
         self._region = self._find_region(self._estimate)
 
     def run(self) -> Calibration:
@@ -142,6 +145,20 @@ class _Job:
         if given.agreement < _LEAST_AGREEMENT and not self._seeks_motion and not scan.arc.is_full:
             raise UntrustedError(f"no place for the axis makes opposite rays agree; {self._advise()}")
         return is_reversed, given
+
+    def _fix_roll(self) -> None:
+        """Take the roll from opposite views, or else leave it to the volume and say what that costs."""
+        findings, errors, binning = self._findings, self._estimate.errors, self._scan.levels[-1].binning
+        found = fit_roll(self._scan.reader, self._all_cameras, errors, binning)
+        if found is None:
+            findings.undetermined.append(
+                "the roll to better than a third of its size, since the parallel beam makes no full turn and "
+                "opposite views are no mirror images"
+            )
+            return
+        errors[ROLL], deviation = found
+        findings.judge(ROLL, errors, deviation, binning[1])
+        findings.free = [index for index in findings.free if index != ROLL]
 
     def _find_region(self, estimate: Estimate) -> Region:
         coarsest = self._scan.levels[0]

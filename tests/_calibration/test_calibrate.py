@@ -91,16 +91,32 @@ def test_an_axis_far_from_the_middle_is_found_though_the_object_is_cut_off():
     assert found.axis_shift_pixels == pytest.approx(9, abs=0.1)
 
 
-def test_most_of_a_large_roll_is_found_in_half_a_turn_of_a_parallel_beam():
-    given, true = orbit("parallel", 180), []
-    for view in given:
-        u, v = Rotation.from_rotvec(4 * np.cross(view.u, view.v), degrees=True).apply([view.u, view.v])
-        true.append(replace(view, u=u, v=v, origin_mm=view.centre_mm - 0.4 * (23 * u + 9.5 * v)))
-    found = dpt.calibrate(scan_balls(true), given)
-    # Half a turn shows a roll only weakly, since a leaning object mimics much of it.
-    assert 2 < found.roll_deg < 4.5
-    assert measure_miss(found.views, true) < 0.4 * measure_miss(given, true)
+def roll_detector(views, roll_deg):
+    rolled = []
+    for view in views:
+        turn = Rotation.from_rotvec(roll_deg * np.cross(view.u, view.v), degrees=True)
+        u, v = turn.apply([view.u, view.v])
+        rolled.append(replace(view, u=u, v=v, origin_mm=view.centre_mm - 0.4 * (23 * u + 9.5 * v)))
+    return rolled
+
+
+@pytest.mark.parametrize(("arc_deg", "roll_deg", "noise"), [(180, 4, 0), (-180, -1.5, 0.01), (220, 2, 0.01)])
+def test_a_roll_is_found_without_a_full_turn_of_a_parallel_beam(arc_deg, roll_deg, noise):
+    given = orbit("parallel", arc_deg)
+    true = roll_detector(given, roll_deg)
+    depths = scan_balls(true)
+    depths += noise * depths.max() * np.random.default_rng(0).standard_normal(depths.shape)
+    found = dpt.calibrate(depths, given)
+    assert found.roll_deg == pytest.approx(roll_deg, abs=0.2)
     assert found.tilt_deg is None
+
+
+def test_the_doubt_in_a_roll_is_told_where_opposite_views_differ():
+    given = orbit("parallel", 180)
+    depths = scan_balls(given)
+    depths[-2:] *= 0.6
+    found = dpt.calibrate(depths, given)
+    assert any("the roll to better than" in clause for clause in found.undetermined)
 
 
 def test_an_object_that_jitters_along_the_axis_is_followed():
