@@ -71,9 +71,13 @@ def fit_roll(
         # A drift of the flux adds a constant to each image.
         return pair - pair.mean(axis=1, keepdims=True)
 
-    fit = least_squares(lambda change: np.subtract(*sample(change)), np.zeros(3), x_scale="jac", max_nfev=20)
+    def subtract(change: Floats) -> Floats:
+        return np.diff(sample(change), axis=0)[0]
+
+    fit = least_squares(subtract, np.zeros(3), x_scale="jac", max_nfev=20)
     first, opposite = sample(fit.x)
     if not 2 * first @ opposite > _LEAST_AGREEMENT * (first @ first + opposite @ opposite):
         return None
-    variance = _SAMPLES_PER_SPECKLE * np.mean(fit.fun**2) * np.linalg.pinv(fit.jac.T @ fit.jac)[1, 1]
+    jacobian = np.asarray(fit.jac)
+    variance = _SAMPLES_PER_SPECKLE * np.mean(fit.fun**2) * np.linalg.pinv(jacobian.T @ jacobian)[1, 1]
     return float(errors[ROLL] + fit.x[1]), float(np.sqrt(variance))

@@ -45,7 +45,7 @@ def framing_views(
     spacing_mm: ArrayLike | None = None,
     longest_side: int = 1024,
 ) -> tuple[DetectorGeometry, ...]:
-    """Return `carm_view`s about the grid's centre. Whatever is not given is chosen so that all of it shows.
+    """Return C-arm views about the grid's centre. Whatever is not given is chosen so that all of it shows.
 
     Args:
         grid: The volume's grid, in LPS.
