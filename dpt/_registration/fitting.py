@@ -182,9 +182,11 @@ def _fit_bone(body: Body, problem: Problem, ranked: Fits, plan: Plan) -> Attempt
     if rigid and stages.stands_alone(
         bones := _bone_problem(body.bone, body, targets, plan, soft), bones.start
     ):
-        check = optimise(bones, bones.level(bones.pixels_mm[1]), bones.start[None], _CHECK, 2, 0.04)
-        if agreed := _if_bone_agrees(refine_whole, bones, check):
-            return agreed
+        # The coarser level has a quarter of the rays, and is usually exact enough to confirm the pose.
+        for pixel_mm, tolerance in zip(bones.pixels_mm[1:], (0.04, 0.1), strict=False):
+            check = optimise(bones, bones.level(pixel_mm), bones.start[None], _CHECK, 2, tolerance)
+            if agreed := _if_bone_agrees(refine_whole, bones, check):
+                return agreed
 
     plan.report("matching the bone")
     starts = [problem.uncentred(stages.leaders(problem, ranked)), plan.initial[None], plan.candidates]
