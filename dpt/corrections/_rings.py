@@ -22,12 +22,14 @@ from dpt.corrections._defects import (
     locate_axis,
     split_rows,
 )
-from dpt.corrections._stage import Stage, estimate_spread
+from dpt.corrections._stage import Stage, bin_pixels, estimate_spread
 
 _MOST_VIEWS, _LEAST_VIEWS, _LEAST_COLUMNS = 400, 8, 32
 _LINE_VIEWS = 128
 # The mean image is analysed in overlapping square tiles, which start every few pixels.
 _TILE, _STRIDE = 12, 3
+# Errors that span several pixels look smooth within a tile, so binned images are searched first.
+_BINNINGS, _LEAST_BINNED_COLUMNS = (8, 4, 2), 8 * _TILE
 # A tile's coefficient belongs to the object if it is this many times the detector's usual one.
 _OBJECT_SIGMAS = 3.5
 # By chance, stripes reach a correlation of about 0.4 with their best mirror image.
@@ -52,7 +54,7 @@ def subtract_rings(stage: Stage) -> Stage:
     halves -= stripes
     bad = find_bad_pixels(stage, halves.mean(axis=0), variance, doubled_axes)
     filling = Filling(bad)
-    pattern = _estimate_pattern(filling.apply(halves, slice(0, len(bad))), doubled_axes[1])
+    pattern = _estimate_at_all_scales(filling.apply(halves, slice(0, len(bad))), doubled_axes[1])
     pattern += find_blemishes(halves - pattern, doubled_axes)
     pattern = np.where(bad, 0, pattern + stripes)
     size, bad_count = float(pattern.std()), int(bad.sum())
@@ -62,7 +64,8 @@ def subtract_rings(stage: Stage) -> Stage:
         stage = stage.map_rows(lambda block, _, rows: filling.apply(block - errors[rows], rows))
     text = f"filled {bad_count:,} from their neighbours" if bad_count else "none found"
     stage = stage.add_finding("bad pixels", bad_count, text, applied=bad_count > 0)
-    text = f"removed errors of {size:.2%} RMS in the pixels' gain" if has_rings else "none found"
+    removed = f"removed errors of {size:.2%} RMS in the pixels' gain; broad, faint rings can remain"
+    text = removed if has_rings else "none found"
     return stage.add_finding("rings", size, text, applied=has_rings)
 
 
@@ -147,8 +150,23 @@ def _subtract_mirror_image(mean: NDArray, doubled_axis: NDArray) -> NDArray | No
     return (sides[0] - sides[1]) / np.sqrt(2, dtype=np.float32)
 
 
+def _estimate_at_all_scales(halves: NDArray, doubled_axis: NDArray) -> NDArray[np.float32]:
+    """Return each pixel's error in depth, from the broad errors down to those of single pixels."""
+    rows, columns = halves.shape[1:]
+    pattern = np.zeros((rows, columns), np.float32)
+    for across in _BINNINGS:
+        if columns // across < _LEAST_BINNED_COLUMNS:
+            continue
+        down = int(np.clip(rows // (2 * _TILE), 1, across))
+        binned_axis = np.rint((doubled_axis[: rows - down + 1 : down] - across + 1) / across).astype(int)
+        coarse = _estimate_pattern(bin_pixels(halves - pattern, down, across), binned_axis)
+        enlarged = ndimage.zoom(coarse, (down, across), mode="nearest", grid_mode=True)
+        pattern += np.pad(enlarged, ((0, rows % down), (0, columns % across)), "edge")
+    return pattern + _estimate_pattern(halves - pattern, doubled_axis)
+
+
 def _estimate_pattern(halves: NDArray, doubled_axis: NDArray) -> NDArray[np.float32]:
-    """Return each pixel's error in depth, from the mean images of the scan's two halves."""
+    """Return the errors in depth that vary within a tile, from the mean images of the scan's two halves."""
     mean, tiles = halves.mean(axis=0), _Tiles(halves.shape[1:])
     # region book:rings
     levels = tiles.measure_levels(mean)

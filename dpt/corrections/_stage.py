@@ -104,7 +104,7 @@ class Stage:
 
     def reduce(self, step: int, down: int, across: int, rows: slice = slice(None)) -> Stage:
         """Return in memory every `step`-th view of some rows, with blocks of pixels averaged."""
-        images = np.concatenate([_bin_pixels(block, down, across) for block in self.read_blocks(step, rows)])
+        images = np.concatenate([bin_pixels(block, down, across) for block in self.read_blocks(step, rows)])
         first = ((rows.start or 0) + (down - 1) / 2, (across - 1) / 2)
         views = tuple(view._resample(*first, images.shape[1:], (across, down)) for view in self.views[::step])
         return Stage(images, views)
@@ -135,7 +135,7 @@ def ignore_repeated_warnings() -> warnings.catch_warnings[None]:
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
-def _bin_pixels(block: NDArray, down: int, across: int) -> NDArray:
+def bin_pixels(block: NDArray, down: int, across: int) -> NDArray:
     """Average (V, rows, columns) over blocks of pixels, and drop those that fill none."""
     rows, columns = block.shape[1] // down, block.shape[2] // across
     bands = block[:, : rows * down, : columns * across].reshape(len(block), rows, down, -1).mean(axis=2)

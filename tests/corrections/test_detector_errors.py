@@ -45,6 +45,16 @@ def test_errors_in_each_pixels_gain_are_measured_and_removed(phantom):
     assert rms(np.diff(left)) < 0.3 * rms(np.diff(GAINS))
 
 
+@pytest.mark.parametrize("phantom", ["part", "fruit"])
+def test_errors_that_span_several_pixels_are_removed_from_a_fine_detector(phantom):
+    clean = flawed_scan(phantom, ["axis"], views=48, rows=51, columns=403)
+    assert sizes(remove_rings(clean.depths, clean.views)) == {}
+    errors = ndimage.gaussian_filter(np.random.default_rng(2).standard_normal((51, 403), np.float32), 2)
+    errors *= 0.01 / errors.std()
+    left = (remove_rings(clean.depths + errors, clean.views).depths[:] - clean.depths).mean(axis=0)
+    assert rms(np.diff(left)) < 0.4 * rms(np.diff(errors))
+
+
 def test_a_few_faint_columns_are_levelled():
     clean, errors = scan("part"), np.zeros(SHAPE[2], np.float32)
     errors[[7, 60, 97, 103, 104]] = 0.008, 0.01, 0.03, -0.012, -0.012
