@@ -222,6 +222,7 @@ def _check_units(arguments: argparse.Namespace, picture: Path) -> None:
 
 def _check_outputs(arguments: argparse.Namespace, picture: Path, checkpoint: Path | None) -> None:
     from dpt._whole_files import check_writable
+    from dpt.io._slabs.unfinished import choose_store
 
     output = arguments.output
     if output.suffix.lower() == ".png" and arguments.slice is None:
@@ -234,10 +235,8 @@ def _check_outputs(arguments: argparse.Namespace, picture: Path, checkpoint: Pat
     if arguments.auto or arguments.scatter:
         written["the found geometry"], written["the comparison"] = Reports.beside(picture, arguments.auto)
     _refuse_clashes(Path(arguments.scan), written)
-    # A Zarr store is a folder, which the job checks.
     for path in filter(None, written.values()):
-        if not (path == output != picture and path.is_dir()):
-            check_writable(path)
+        (choose_store if path == output != picture else check_writable)(path)
 
 
 def _refuse_clashes(scan: Path, written: dict[str, Path | None]) -> None:

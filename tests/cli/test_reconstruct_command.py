@@ -194,6 +194,7 @@ def test_a_prior_that_does_not_fit_is_named(words, message, tmp_path, capsys, mo
         (("--centre", 0, 0, 900), "no view sees the grid"),
         (("-o", "volume.png"), "cannot write a volume"),
         (("-o", "volume.stl"), "cannot write a volume"),
+        (("-o", "volume.npy", "--auto"), "cannot write a volume"),
         (("--memory", "plenty"), "plenty"),
         (("--bin", 0), "--bin is 0"),
         (("--slice", 900), "no view sees the grid"),
