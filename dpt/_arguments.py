@@ -9,13 +9,11 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dpt._limits import MAX_ELEMENTS
 from dpt.contracts import ContractError
 
 Floats = NDArray[np.float64]
 _Option = TypeVar("_Option", bound=str)
-
-# Kernels index voxels and rays with 32-bit integers.
-MAX_ELEMENTS = 2**31 - 1
 
 
 def ceil_div(count: int, size: int) -> int:
