@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 from scipy.sparse.linalg import LinearOperator
 
-from dpt._runtime.buffers import allocate, to_device
+from dpt._runtime.buffers import to_device
 from dpt._runtime.devices import DeviceLike
+from dpt._solvers.projector import Projector
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View, pack_pose
 from dpt.geometry._views import as_views
-from dpt.projection import ProjectionSpec, prepare_projection, project_optical_depth, projection_vjp
 from dpt.volumes import GridSpec
 
 
@@ -52,37 +53,26 @@ def linear_operator(
     if packed.shape not in ((12,), (len(listed), 12)):
         needed = f"(4, 4) or ({len(listed)}, 4, 4)"
         raise ContractError(f"pose has shape {(*packed.shape[:-1], 4, 4)}; {needed} is needed")
-    spec = ProjectionSpec(
-        samples_per_ray,
-        active_pose=False,
-        active_volume=True,
-        integration=integration,
-        numerics=numerics,
-        signed=True,
-    )
-    workspace = prepare_projection(grid, listed, spec, device=device, backend=backend)
-    poses = to_device(packed, workspace.device)
+    rule = {"samples_per_ray": samples_per_ray, "integration": integration, "numerics": numerics}
+    projector = Projector(grid, listed, device, backend, **rule)
+    projector.aim(pose=np.asarray(np.eye(4) if pose is None else pose))
     # A workspace serves one call at a time.
-    lock = threading.Lock()
+    workspace, lock = projector.workspace, threading.Lock()
 
-    def multiply(vector: NDArray, transposed: bool) -> NDArray:
+    def multiply(operator: Callable[[wp.array], wp.array], vector: NDArray) -> NDArray:
         if vector.dtype.kind not in "biuf":
             raise ContractError(f"the vector has dtype {vector.dtype}; real numbers are needed")
         given = to_device(np.asarray(vector, np.float32), workspace.device)
-        result = allocate(grid.voxels if transposed else workspace.rays, wp.float32, workspace.device)
         with lock:
             workspace._require_values("vector", given)
             workspace.clear_status()
-            if transposed:
-                projection_vjp(None, poses, adj_L=given, workspace=workspace, out_mu=result, validate=False)
-            else:
-                project_optical_depth(given, poses, workspace=workspace, out_L=result, validate=False)
+            result = operator(given)
             workspace.check_status()
             return workspace._run.download(result).astype(np.result_type(vector, np.float32), copy=False)
 
     return LinearOperator(
-        (workspace.rays, grid.voxels),
-        matvec=lambda mu: multiply(mu, False),
-        rmatvec=lambda depths: multiply(depths, True),
+        (projector.rays, grid.voxels),
+        matvec=partial(multiply, projector.apply),
+        rmatvec=partial(multiply, projector.transpose),
         dtype=np.float32,
     )

@@ -1,0 +1,1 @@
+"""The projector as one operator, and solvers that know only operators."""
