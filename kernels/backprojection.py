@@ -1,4 +1,4 @@
-"""The voxel-driven back projector of FDK. Images are stored column by column."""
+"""The voxel-driven back projector of FDK, and its transpose. Images are stored column by column."""
 
 from functools import cache
 
@@ -26,6 +26,7 @@ class Layout:
     sizes: wp.vec3i
     strides: wp.vec3i
     first_voxel: wp.vec3i
+    upright: int  # whether every line keeps to one column and one depth in every view
 
 
 @wp.func
@@ -114,32 +115,74 @@ def backprojection_kernel() -> wp.Kernel:
 
 
 @cache
-def simd_backprojection_kernel() -> wp.Kernel:
-    @wp.func_native(
-        "dpt::back::add_views(ticket, images.data, matrices.data, upright.data, views, layout,"
-        " out_volume.data);"
-    )
-    def add_views(
-        ticket: wp.array[wp.int64],
-        images: wp.array[wp.float32],
-        matrices: wp.array[wp.float64],
-        upright: wp.array[wp.int32],
+def splat_kernel() -> wp.Kernel:
+    """A thread takes one voxel. Neighbours differ along the lines, so they add to neighbouring rows."""
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def splat_voxels(
+        first: int,
+        volume: wp.array[wp.float32],
+        matrices: wp.array[wp.vec4],
         views: int,
         layout: Layout,
-        out_volume: wp.array[wp.float32],
+        out_images: wp.array[wp.float32],
+    ) -> None:
+        thread, sizes = first + wp.tid(), layout.sizes
+        place = wp.vec3i(thread % sizes[0], thread // sizes[0] % sizes[1], thread // sizes[0] // sizes[1])
+        value = volume[wp.dot(place, layout.strides)]
+        if value == 0.0:
+            return
+        index = layout.first_voxel + place
+        voxel = wp.vec4(float(index[0]), float(index[1]), float(index[2]), 1.0)
+        last_column, last_row = layout.columns - 1, layout.rows - 1
+        for view in range(views):
+            matrix = 3 * view
+            inverse = 1.0 / wp.dot(matrices[matrix + 2], voxel)
+            column = wp.dot(matrices[matrix], voxel) * inverse
+            row = wp.dot(matrices[matrix + 1], voxel) * inverse
+            if (
+                inverse > 0.0
+                and column > 0.0
+                and column < float(last_column)
+                and row > 0.0
+                and row < float(last_row)
+            ):
+                for right in range(2):
+                    for down in range(2):
+                        c, r = int(column) + right, int(row) + down
+                        share = (1.0 - wp.abs(column - float(c))) * (1.0 - wp.abs(row - float(r)))
+                        if c > 0 and c < last_column and r > 0 and r < last_row:
+                            pixel = (view * layout.columns + c) * layout.rows + r
+                            wp.atomic_add(out_images, pixel, share * inverse * inverse * value)
+
+    return splat_voxels
+
+
+@cache
+def simd_kernel(transposed: bool) -> wp.Kernel:
+    """Add images into a volume or, if `transposed`, a volume into images."""
+    function, headers = ("splat_views", ["splatting.h"]) if transposed else ("add_views", [])
+
+    @wp.func_native(f"dpt::back::{function}(ticket, given.data, matrices.data, views, layout, out.data);")
+    def add(
+        ticket: wp.array[wp.int64],
+        given: wp.array[wp.float32],
+        matrices: wp.array[wp.float64],
+        views: int,
+        layout: Layout,
+        out: wp.array[wp.float32],
     ) -> None: ...
 
-    @wp.kernel(module="unique", module_options=simd_options("backprojection.h"))
+    @wp.kernel(module="unique", module_options=simd_options("backprojection.h", *headers))
     def simd_backproject(
         worker: int,
         ticket: wp.array[wp.int64],
-        images: wp.array[wp.float32],
+        given: wp.array[wp.float32],
         matrices: wp.array[wp.float64],
-        upright: wp.array[wp.int32],
         views: int,
         layout: Layout,
-        out_volume: wp.array[wp.float32],
+        out: wp.array[wp.float32],
     ) -> None:
-        add_views(ticket, images, matrices, upright, views, layout, out_volume)
+        add(ticket, given, matrices, views, layout, out)
 
     return simd_backproject

@@ -27,6 +27,13 @@ struct Line {
     float first_voxel, direction;  // the voxels are taken from the first, upward (1) or downward (-1)
 };
 
+// The line (wide, deep) of the whole grid under one view's matrix.
+DPT_INLINE Line cast_line(const double* m, int wide, int deep, float first_voxel, float direction) {
+    Line line{{}, {}, first_voxel, direction};
+    for (int i = 0; i < 3; ++i, m += 4) line.start[i] = m[1] * wide + m[2] * deep + m[3], line.step[i] = m[0];
+    return line;
+}
+
 DPT_INLINE Floats lane_numbers() {
     Floats numbers;
     for (int lane = 0; lane < N; ++lane) numbers[lane] = lane;
@@ -211,7 +218,7 @@ DPT_INLINE bool add_upright(float* sums, int count, const Image& image, const Li
 // `layout` is backprojection.py's struct.
 template <class Layout>
 inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images, const double* matrices,
-                      const int* upright, int views, const Layout layout, float* volume) {
+                      int views, const Layout layout, float* volume) {
     const int columns = layout.columns, rows = layout.rows;
     const wp::vec3i sizes = layout.sizes, strides = layout.strides, first = layout.first_voxel;
     alignas(64) float sums[DEEP][WIDE][RUN + N];  // the spare vector keeps the lines out of one cache set
@@ -234,15 +241,9 @@ inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images,
                 for (int a = 0; a < wide; ++a)
                     for (int view = group; view < lesser(group + VIEW_GROUP, views); ++view) {
                         const Image image{images + i64(view) * columns * rows, columns, rows, layout.first_row};
-                        Line line;
-                        line.first_voxel = first[0] + k0 + (downward ? count - 1 : 0);
-                        line.direction = downward ? -1.0f : 1.0f;
-                        for (int i = 0; i < 3; ++i) {
-                            const double* m = matrices + 12 * i64(view) + 4 * i;
-                            line.start[i] = m[1] * (first[1] + a0 + a) + m[2] * (first[2] + b0 + b) + m[3];
-                            line.step[i] = m[0];
-                        }
-                        if (!(upright[view] && rows >= N && add_upright(sums[b][a], padded, image, line, blend)))
+                        const Line line = cast_line(matrices + 12 * i64(view), first[1] + a0 + a, first[2] + b0 + b,
+                                                    first[0] + k0 + (downward ? count - 1 : 0), downward ? -1 : 1);
+                        if (!(layout.upright && rows >= N && add_upright(sums[b][a], padded, image, line, blend)))
                             add_oblique(sums[b][a], padded, image, line);
                     }
 

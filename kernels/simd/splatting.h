@@ -7,6 +7,8 @@ namespace dpt::back {
 constexpr int MARGIN = 6 * N;
 // With fewer rows per voxel than this, a line is not worth treating as upright.
 constexpr float SHALLOWEST = 0.1f;
+// Each group of views passes once over the volume. Larger groups would leave threads idle at the end.
+constexpr int MOST_IN_GROUP = 32;
 
 // Stored column by column.
 struct Canvas {
@@ -119,9 +121,11 @@ DPT_INLINE void clear_border(const Canvas& image) {
 // The images start as zeros. `layout` is backprojection.py's struct, for the whole grid and whole images.
 template <class Layout>
 inline void splat_views(const wp::array_t<wp::int64>& ticket, const float* volume, const double* matrices,
-                        const int* upright, int views, int group, const Layout layout, float* images) {
+                        int views, const Layout layout, float* images) {
     const int columns = layout.columns, rows = layout.rows;
     const wp::vec3i sizes = layout.sizes, strides = layout.strides, first = layout.first_voxel;
+    const int threads = ticket.data[1], rounds = (views - 1) / (threads * MOST_IN_GROUP) + 1;
+    const int group = (views - 1) / (threads * rounds) + 1;
     // A line's margin also serves the end of the line before it.
     constexpr int PITCH = MARGIN + RUN;
     alignas(64) float buffer[DEEP * WIDE * PITCH + MARGIN] = {};
@@ -148,15 +152,10 @@ inline void splat_views(const wp::array_t<wp::int64>& ticket, const float* volum
                         for (int b = 0; b < deep; ++b)
                             for (int a = 0; a < wide; ++a)
                                 for (int view = some; view < lesser(some + VIEW_GROUP, end); ++view) {
-                                    Line line;
-                                    line.first_voxel = first[0] + k0;
-                                    for (int i = 0; i < 3; ++i) {
-                                        const double* m = matrices + 12 * i64(view) + 4 * i;
-                                        line.start[i] = m[1] * (first[1] + a0 + a) + m[2] * (first[2] + b0 + b) + m[3];
-                                        line.step[i] = m[0];
-                                    }
+                                    const Line line = cast_line(matrices + 12 * i64(view), first[1] + a0 + a,
+                                                                first[2] + b0 + b, first[0] + k0, 1);
                                     const float* voxels = line_at(b, a);
-                                    if (!(upright[view] && rows >= N && splat_upright(voxels, count, canvas(view), line)))
+                                    if (!(layout.upright && rows >= N && splat_upright(voxels, count, canvas(view), line)))
                                         splat_oblique(voxels, count, canvas(view), line);
                                 }
                 }

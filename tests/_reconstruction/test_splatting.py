@@ -9,13 +9,12 @@ from support.devices import targets
 from support.scans import CONE, centred_grid
 from support.scenes import assert_close
 
-from dpt._reconstruction.fbp.splatter import Splatter
+from dpt._reconstruction.fbp.backprojector import Backprojector
 from dpt._reconstruction.orbit import Detectors
-from dpt._reference.backprojection import backproject
-from dpt._reference.splatting import splat
+from dpt._reference.backprojection import backproject, splat
 from dpt.backends import Formula, coverage
 from dpt.geometry import circular_views
-from dpt.kernels.splatting import splat_kernel
+from dpt.kernels.backprojection import splat_kernel
 
 UPSIDE_DOWN = np.diag([1, 1, -1])
 GRIDS = {
@@ -39,7 +38,9 @@ def make_scene(grid, rows=45):
 
 
 def run_splatter(volume, matrices, image_shape, backend=None, device="cpu"):
-    splatter = Splatter(volume.shape, matrices, image_shape, device=device, backend=backend)
+    splatter = Backprojector(
+        volume.shape, matrices, image_shape, with_transpose=True, device=device, backend=backend
+    )
     images = wp.full(len(matrices) * np.prod(image_shape).item(), np.nan, dtype=wp.float32, device=device)
     middle, values = 2 * image_shape[0] * image_shape[1], wp.array(volume.ravel(), device=device)
     splatter.splat(values, 0, 2, out_images=images[:middle])

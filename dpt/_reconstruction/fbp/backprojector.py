@@ -1,4 +1,4 @@
-"""The voxel-driven back projection operator of FDK."""
+"""The voxel-driven back projection operator of FDK, and its transpose."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,13 +16,7 @@ from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Formula, Precision
 from dpt.backends._names import by_backend
 from dpt.backends._table import choose
-from dpt.kernels.backprojection import (
-    BLOCK_THREADS,
-    THREAD_RUN,
-    Layout,
-    backprojection_kernel,
-    simd_backprojection_kernel,
-)
+from dpt.kernels import backprojection as kernels
 
 Shape = tuple[int, ...]
 
@@ -42,6 +36,7 @@ class _Scene(NamedTuple):
     image_shape: Shape
     box: Box
     rows: range
+    with_transpose: bool
 
 
 class _ReferenceEngine:
@@ -55,12 +50,16 @@ class _ReferenceEngine:
         added = reference.backproject(stack, self._matrices[first:][:count], shape_of(self._scene.box))
         volume.numpy()[:] += added.ravel()
 
+    def splat(self, volume: wp.array, first: int, count: int, images: wp.array) -> None:
+        values, matrices = volume.numpy().reshape(self._scene.shape), self._matrices[first:][:count]
+        images.numpy()[:] += reference.splat(values, matrices, self._scene.image_shape).ravel()
 
-def _lay_out_lines(scene: _Scene) -> tuple[Any, Floats, Floats]:
+
+def _lay_out_lines(scene: _Scene) -> tuple[Any, Floats]:
     """Order the grid's axes so that lines of voxels lie along the images' columns as well as they can.
 
-    Returns the kernels' layout, their matrices, and for each view a bound on the columns that a line crosses.
-    The choices follow the whole grid and the whole images, so every slab gets the same.
+    Returns the kernels' layout and their matrices. The choices follow the whole grid and the whole images,
+    so every slab gets the same.
     """
     whole, matrices = np.array(scene.shape[::-1]), scene.matrices.copy()
     # Counting voxels from the middle keeps the numbers small, for FP32.
@@ -71,43 +70,54 @@ def _lay_out_lines(scene: _Scene) -> tuple[Any, Floats, Floats]:
     along = min(long_enough, key=lambda axis: drifts[:, axis].mean())
     order = [along, *(axis for axis in range(3) if axis != along)]
     sizes, starts = np.array([(part.stop - part.start, part.start) for part in scene.box[::-1]]).T
-    layout = Layout()
+    layout = kernels.Layout()
+    layout.upright = int(drifts[:, along].max() * whole[along] < _UPRIGHT_DRIFT)
     layout.columns, layout.rows, layout.first_row = scene.image_shape[0], len(scene.rows), scene.rows.start
     layout.sizes, layout.strides, layout.first_voxel = (
         wp.vec3i(*numbers[order].tolist())
         for numbers in (sizes, np.cumprod([1, *sizes[:2]]), starts - (whole - 1) // 2)
     )
-    return layout, np.ascontiguousarray(matrices[:, :, [*order, 3]]), drifts[:, along] * whole[along]
+    return layout, np.ascontiguousarray(matrices[:, :, [*order, 3]])
 
 
 class _ThreadEngine:
     def __init__(self, run: Launcher, scene: _Scene) -> None:
-        self._run, (self._layout, matrices, _) = run, _lay_out_lines(scene)
+        self._run, (self._layout, matrices) = run, _lay_out_lines(scene)
         self._matrices = run.zeros(3 * len(matrices), wp.vec4)
         run.upload(self._matrices, matrices.reshape(-1, 4))
-        if run.load(backprojection_kernel()) not in (1, BLOCK_THREADS):
+        if run.load(kernels.backprojection_kernel()) not in (1, kernels.BLOCK_THREADS):
             raise AssertionError("the back projector's shared memory is sized for another block")
+        if scene.with_transpose:
+            run.load(kernels.splat_kernel())
 
     def add(self, images: wp.array, first: int, count: int, volume: wp.array) -> None:
-        length, wide, deep = self._layout.sizes
-        threads = BLOCK_THREADS * ceil_div(length * ceil_div(wide, THREAD_RUN) * deep, BLOCK_THREADS)
+        (length, wide, deep), block = self._layout.sizes, kernels.BLOCK_THREADS
+        threads = block * ceil_div(length * ceil_div(wide, kernels.THREAD_RUN) * deep, block)
         arguments = (images, self._matrices[3 * first :], count, self._layout, volume)
-        self._run.each(backprojection_kernel(), threads, *arguments, grain=256)
+        self._run.each(kernels.backprojection_kernel(), threads, *arguments, grain=256)
+
+    def splat(self, volume: wp.array, first: int, count: int, images: wp.array) -> None:
+        arguments = (volume, self._matrices[3 * first :], count, self._layout, images)
+        # One thread on the CPU, where Warp's atomics are plain adds.
+        self._run.each(kernels.splat_kernel(), volume.size, *arguments, serial=True)
 
 
 class _SimdEngine:
     def __init__(self, run: Launcher, scene: _Scene) -> None:
-        self._run, (self._layout, matrices, drifts) = run, _lay_out_lines(scene)
-        self._upright = wp.array(drifts < _UPRIGHT_DRIFT, dtype=wp.int32, device=run.device)
+        self._run, (self._layout, matrices) = run, _lay_out_lines(scene)
         self._matrices = wp.array(matrices.ravel(), dtype=wp.float64, device=run.device)
-        run.load(simd_backprojection_kernel())
 
     def add(self, images: wp.array, first: int, count: int, volume: wp.array) -> None:
-        arguments = (images, self._matrices[12 * first :], self._upright[first:], count, self._layout, volume)
+        arguments = (images, self._matrices[12 * first :], count, self._layout, volume)
         lengthy = count * volume.size > _LENGTHY_UPDATES
         self._run.workers(
-            simd_backprojection_kernel(), ceil_div(volume.size, 4096), *arguments, lengthy=lengthy
+            kernels.simd_kernel(False), ceil_div(volume.size, 4096), *arguments, lengthy=lengthy
         )
+
+    def splat(self, volume: wp.array, first: int, count: int, images: wp.array) -> None:
+        arguments = (volume, self._matrices[12 * first :], count, self._layout, images)
+        lengthy = count * volume.size > _LENGTHY_UPDATES
+        self._run.workers(kernels.simd_kernel(True), count, *arguments, lengthy=lengthy)
 
 
 _ENGINES: dict[Backend, type[_ReferenceEngine | _ThreadEngine | _SimdEngine]] = by_backend(
@@ -124,6 +134,7 @@ class Backprojector(Workspace):
         image_shape: (columns, rows), at least two of each.
         box: The part of the volume that is held; by default all of it.
         rows: The rows of the images that are passed; by default all. They must cover the box's shadow.
+        with_transpose: Also prepare `splat`, which takes the whole grid and whole images.
     """
 
     def __init__(
@@ -134,30 +145,39 @@ class Backprojector(Workspace):
         *,
         box: Box | None = None,
         rows: range | None = None,
+        with_transpose: bool = False,
         device: DeviceLike = None,
         stream: wp.Stream | None = None,
         backend: Backend | str | None = None,
     ) -> None:
         resolved = resolve_device(device, stream, backend)
-        formulas = [Formula.FDK_BACKPROJECTION]
+        formulas = [Formula.FDK_BACKPROJECTION, Formula.FDK_BACKPROJECTION_VJP][: 1 + with_transpose]
         choice = choose(
             formulas, Precision.FLOAT32, on_cuda=resolved.is_cuda, numerics="fast", forced=backend
         )
         super().__init__(resolved, stream, choice)
-        self._columns, all_rows = (whole_number("a side of image_shape", n, least=2) for n in image_shape)
+        columns, all_rows = (whole_number("a side of image_shape", n, least=2) for n in image_shape)
         self._matrices = finite_array("matrices", matrices, (len(matrices), 3, 4))
-        scene = _Scene(shape, self._matrices, image_shape, box or whole_box(shape), rows or range(all_rows))
-        self._voxels = whole_number("the number of voxels", math.prod(shape_of(scene.box)))
-        self._rows = len(scene.rows)
+        box, rows = box or whole_box(shape), rows or range(all_rows)
+        self._voxels = whole_number("the number of voxels", math.prod(shape_of(box)))
+        self._pixels = columns * len(rows)
+        scene = _Scene(shape, self._matrices, image_shape, box, rows, with_transpose)
         self._engine = _ENGINES[self.backend](self._run, scene)
+
+    def _describe(self, prefix: str, images: wp.array, first: int, count: int) -> Buffer:
+        whole_number("first", first, least=0, most=len(self._matrices) - 1)
+        whole_number("count", count, most=len(self._matrices) - first)
+        return Buffer(f"{prefix}images", images, wp.float32, [(count * self._pixels,)])
 
     def add(self, images: wp.array, first: int, count: int, *, out_volume: wp.array) -> None:
         """Add views `first` to `first + count`, whose images are flat (count, columns, rows)."""
-        whole_number("first", first, least=0, most=len(self._matrices) - 1)
-        whole_number("count", count, most=len(self._matrices) - first)
-        self._check_call(
-            None,
-            [Buffer("images", images, wp.float32, [(count * self._columns * self._rows,)])],
-            [Buffer("out_volume", out_volume, wp.float32, [(self._voxels,)])],
-        )
+        voxels = Buffer("out_volume", out_volume, wp.float32, [(self._voxels,)])
+        self._check_call(None, [self._describe("", images, first, count)], [voxels])
         self._engine.add(images, first, count, out_volume)
+
+    def splat(self, volume: wp.array, first: int, count: int, *, out_images: wp.array) -> None:
+        """Write the transpose of `add`. It needs `with_transpose`."""
+        voxels = Buffer("volume", volume, wp.float32, [(self._voxels,)])
+        self._check_call(None, [voxels], [self._describe("out_", out_images, first, count)])
+        self._run.zero(out_images)
+        self._engine.splat(volume, first, count, out_images)

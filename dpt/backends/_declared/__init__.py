@@ -1,14 +1,6 @@
 """The rows of the table, a module for each family of formulas."""
 
-from dpt.backends._declared import (
-    persistence,
-    physics,
-    projection,
-    reconstruction,
-    registration,
-    splatting,
-    transport,
-)
+from dpt.backends._declared import persistence, physics, projection, reconstruction, registration, transport
 from dpt.backends._names import Declaration, Formula
 
 ROWS: dict[Formula, Declaration] = {
@@ -17,6 +9,5 @@ ROWS: dict[Formula, Declaration] = {
     **transport.ROWS,
     **registration.ROWS,
     **reconstruction.ROWS,
-    **splatting.ROWS,
     **persistence.ROWS,
 }

@@ -1,8 +1,13 @@
-"""The back projector of FDK, and the dual step of total variation."""
+"""The back projector of FDK, its transpose, and the dual step of total variation."""
 
-from dpt.backends._names import BUILT_IN, Formula, Precision, served_by
+from dataclasses import replace
 
-# Every voxel is written by one thread, which sums in a fixed order.
+from dpt.backends._names import BUILT_IN, Backend, Formula, Precision, served_by
+
+# Every value is written by one thread, which sums in a fixed order.
+_ORDERED = served_by(BUILT_IN, (Precision.FLOAT32,), fast=1e-4)
+_ATOMIC = replace(_ORDERED.cells[Backend.CUDA], reproducible=False, note="sums with atomics")
+
 ROWS = {
     Formula.FDK_BACKPROJECTION: served_by(
         BUILT_IN,
@@ -10,5 +15,6 @@ ROWS = {
         fast=1e-4,
         note="voxels next to a source, whose weight has no bound, are less exact",
     ),
-    Formula.TV_STEP: served_by(BUILT_IN, (Precision.FLOAT32,), fast=1e-4),
+    Formula.FDK_BACKPROJECTION_VJP: replace(_ORDERED, cells={**_ORDERED.cells, Backend.CUDA: _ATOMIC}),
+    Formula.TV_STEP: _ORDERED,
 }
