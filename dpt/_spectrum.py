@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, finite_array, finite_number, one_of, positive_number
+from dpt._limits import Limit
 from dpt.contracts import ContractError
 
 Filters = Mapping[str, float] | Iterable[tuple[str, float]]
 
-MAX_ENERGIES = 16384
 _DETECTORS = ("integrating", "counting")
 # The anodes that SpekPy models, each with its highest voltage.
 _HIGHEST_KVP = {"W": 500, "Mo": 50, "Rh": 50, "Cr": 50, "Cu": 50, "Ag": 50, "Au": 50}
@@ -47,9 +47,9 @@ def suggest_names(name: str, known: Iterable[str]) -> str:
 
 def check_energies(energies_kev: ArrayLike) -> Floats:
     energies = np.atleast_1d(finite_array("energies_kev", energies_kev))
-    if energies.ndim != 1 or not 1 <= energies.size <= MAX_ENERGIES:
+    if energies.ndim != 1 or not 1 <= energies.size <= Limit.ENERGIES.most:
         fault = f"has shape {energies.shape}" if energies.size else "is empty"
-        raise ContractError(f"energies_kev {fault}; a list of 1 to {MAX_ENERGIES:,} energies is needed")
+        raise ContractError(f"energies_kev {fault}; 1 to {Limit.ENERGIES.most:,} energies are needed")
     if energies.min() <= 0:
         raise ContractError(f"energies_kev holds {energies.min():g}; positive energies are needed")
     return energies

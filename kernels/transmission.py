@@ -4,14 +4,6 @@ from functools import cache
 
 import warp as wp
 
-from dpt.kernels.simd import simd_options
-
-RAYS_PER_JOB = 1 << 15
-STRIPES_PER_JOB = 1 << 10
-_SIMD_OPTIONS = simd_options(
-    "exponential.h", "transmission.h", RAYS_PER_JOB=RAYS_PER_JOB, STRIPES_PER_JOB=STRIPES_PER_JOB
-)
-
 
 @cache
 def transmit_kernel(dtype: type) -> wp.Kernel:
@@ -65,59 +57,3 @@ def beam_stripe_kernel(dtype: type) -> wp.Kernel:
         out_partials[stripe] = total
 
     return sum_beam_stripes
-
-
-@cache
-def simd_transmit_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native("return dpt::transmit_jobs(ticket, depths, beam, scale, seeds, accumulate, out);")
-    def transmit_jobs(
-        ticket: wp.array[wp.int64],
-        depths: wp.array[dtype],
-        beam: wp.array[dtype],
-        scale: wp.float64,
-        seeds: wp.array[dtype],
-        accumulate: bool,
-        out: wp.array[dtype],
-    ) -> bool: ...
-
-    @wp.kernel(module="unique", module_options=_SIMD_OPTIONS)
-    def simd_transmit_rays(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        depths: wp.array[dtype],
-        beam: wp.array[dtype],
-        scale: wp.float64,
-        seeds: wp.array[dtype],
-        out_values: wp.array[dtype],
-        out_status: wp.array[wp.int32],
-        accumulate: bool,
-    ) -> None:
-        if not transmit_jobs(ticket, depths, beam, scale, seeds, accumulate, out_values):
-            out_status[0] = 1
-
-    return simd_transmit_rays
-
-
-@cache
-def simd_beam_stripe_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native("dpt::beam_stripe_jobs(ticket, depths, seeds, stripes, out);")
-    def beam_stripe_jobs(
-        ticket: wp.array[wp.int64],
-        depths: wp.array[dtype],
-        seeds: wp.array[dtype],
-        stripes: int,
-        out: wp.array[wp.float64],
-    ) -> None: ...
-
-    @wp.kernel(module="unique", module_options=_SIMD_OPTIONS)
-    def simd_sum_beam_stripes(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        depths: wp.array[dtype],
-        seeds: wp.array[dtype],
-        stripes: int,
-        out_partials: wp.array[wp.float64],
-    ) -> None:
-        beam_stripe_jobs(ticket, depths, seeds, stripes, out_partials)
-
-    return simd_sum_beam_stripes

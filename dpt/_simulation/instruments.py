@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from dpt._arguments import Floats
 from dpt._runtime.buffers import allocate, to_device
 from dpt._simulation.chords import overlay, prepare_solid
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, GeometryNotice, ResultNotice
 from dpt.geometry import View
 from dpt.geometry._mesh import Mesh
 from dpt.geometry._se3 import rigid_matrices
@@ -142,8 +142,10 @@ class InstrumentSet:
         if most > _MOST_STOPPED and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"the instruments stop {most:.0%} of the beam, but the scatter is that of the volume without "
-                "them; to include a large implant in it, give it as labels and materials",
+                ResultNotice(
+                    f"the instruments stop {most:.0%} of the beam, but the scatter is that of the volume "
+                    "without them; to include a large implant in it, give it as labels and materials"
+                ),
                 stacklevel=3,
             )
 
@@ -157,7 +159,9 @@ class InstrumentSet:
                 ", ".join(f"{round(x, 1) + 0.0:g}" for x in point) for point in (centre, volume_centre_mm)
             )
             warnings.warn(
-                f"no ray crosses instrument {index}: it is {size:.3g} "
-                f"mm across and at ({here}) mm in the volume's frame, whose middle is at ({there}) mm",
+                GeometryNotice(
+                    f"no ray crosses instrument {index}: it is {size:.3g} "
+                    f"mm across and at ({here}) mm in the volume's frame, whose middle is at ({there}) mm"
+                ),
                 stacklevel=3,
             )

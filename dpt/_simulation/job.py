@@ -20,7 +20,7 @@ from dpt._simulation.instruments import Instrument, InstrumentSet
 from dpt._simulation.scatter import Scatter, simulate_scatter
 from dpt._spectrum import Spectrum, detector_response
 from dpt.backends import Backend
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, GeometryNotice
 from dpt.geometry import View
 from dpt.geometry._placement import poses_for_views, warn_of_cut, warn_of_misses
 from dpt.geometry._views import as_views
@@ -63,8 +63,10 @@ def _check_collimator(collimator: Collimator | None, views: Sequence[View]) -> N
         )
     if collimator and not any(collimator.open_share(view).any() for view in views):
         warnings.warn(
-            "the collimator's field lies beside the detector, so no primary photon is recorded; its centre "
-            "is measured from the detector's middle, in mm",
+            GeometryNotice(
+                "the collimator's field lies beside the detector, so no primary photon is recorded; its "
+                "centre is measured from the detector's middle, in mm"
+            ),
             stacklevel=3,
         )
 

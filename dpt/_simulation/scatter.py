@@ -20,7 +20,7 @@ from dpt._simulation.scatter_smoothing import enlarge, smooth
 from dpt._simulation.scatter_voxels import bin_densities, choose_factors
 from dpt._spectrum import Spectrum
 from dpt.backends import Backend
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, ResultNotice
 from dpt.geometry import View
 from dpt.geometry._placement import poses_for_views, warn_of_cut, warn_of_misses
 from dpt.geometry._views import as_views
@@ -130,7 +130,7 @@ def _warn_of_limits(workspace: TransportWorkspace, errors: Floats, by_default: b
             "no bound; bin the views, or follow more histories"
         )
     for notice in notices:
-        warnings.warn(notice, stacklevel=3)
+        warnings.warn(ResultNotice(notice), stacklevel=3)
 
 
 def simulate_scatter(

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, finite_array, positive_number
 from dpt._spectrum import spectral_extra, suggest_names
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, InputNotice
 
 Formula = str | Mapping[str, float]
 
@@ -107,8 +107,10 @@ def _warn_if_misread(formula: str, atoms: Mapping[str, float]) -> None:
         names = ", ".join(map(_xraydb().atomic_name, atoms))
         remedy = f"write {similar[0]!r}" if similar else "give the substance's chemical formula"
         warnings.warn(
-            f"material {formula!r} is read as a formula of {names}; if that is wrong, {remedy}, "
-            f"and if it is right, write {f'({spelt})'!r}",
+            InputNotice(
+                f"material {formula!r} is read as a formula of {names}; if that is wrong, {remedy}, "
+                f"and if it is right, write {f'({spelt})'!r}"
+            ),
             stacklevel=4,
         )
 

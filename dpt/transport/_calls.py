@@ -8,7 +8,7 @@ import warp as wp
 from dpt._runtime.buffers import Buffer
 from dpt._runtime.signal_calls import Input, Output, SignalCall
 from dpt._runtime.workspace import require_workspace
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, ResultNotice
 from dpt.transport._engines import Results
 from dpt.transport._workspace import TransportWorkspace, checked_histories, make_keys
 
@@ -17,8 +17,10 @@ def warn_of_empty_voxels(densities: wp.array, workspace: TransportWorkspace) -> 
     if not workspace._run.download(densities).reshape(-1, workspace.grid.voxels).any(axis=0).all():
         # The filters show a warning from one place once, and this is the place for every call.
         warnings.warn(
-            "some voxels are empty; no photon collides there, so their gradient lacks the scatter that "
-            "matter would add. Give those that may fill a small density, or hold them fixed",
+            ResultNotice(
+                "some voxels are empty; no photon collides there, so their gradient lacks the scatter that "
+                "matter would add. Give those that may fill a small density, or hold them fixed"
+            ),
             stacklevel=1,
         )
 

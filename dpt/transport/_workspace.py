@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike
 
-from dpt._arguments import MAX_ELEMENTS, Floats, whole_number
+from dpt._arguments import Floats, whole_number
+from dpt._limits import Limit
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import Workspace
 from dpt._spectrum import detector_response
@@ -26,13 +28,11 @@ from dpt.transport._tables import make_tables
 from dpt.volumes import GridSpec
 
 _ENGINES: dict[Backend, type[Engine]] = by_backend(ReferenceEngine, ThreadEngine, SimdEngine)
-# More would overflow the integer tallies.
-MOST_HISTORIES = 10**11
 
 
 def checked_histories(histories: int) -> int:
-    """One history has no standard error."""
-    return whole_number("histories", histories, least=2, most=MOST_HISTORIES)
+    """One history has no standard error, and more than the limit would overflow the integer tallies."""
+    return whole_number("histories", histories, least=2, most=Limit.HISTORIES.most)
 
 
 def make_keys(seed: int, views: int, gradient: bool = False) -> list[int]:
@@ -70,13 +70,10 @@ class TransportWorkspace(Workspace):
         self.grid, self.views, self.spec, self.dtype = grid, views, spec, wp.float32
         self.shape = (len(views), 3, *cells) if spec.by_kind else (len(views), *cells)
         planes = 3 if spec.by_kind else 1
-        sizes = {
-            "densities": len(spec.materials) * grid.voxels,
-            "tallies": max(spec.batches, len(views)) * planes * cells[0] * cells[1],
-        }
-        for name, size in sizes.items():
-            if size > MAX_ELEMENTS:
-                raise ContractError(f"the problem has {size:,} {name}; the limit is {MAX_ELEMENTS:,}")
+        Limit.ELEMENTS.check(len(spec.materials) * grid.voxels, "the buffer of densities")
+        Limit.ELEMENTS.check(
+            max(spec.batches, len(views)) * planes * math.prod(cells), "the buffer of tallies"
+        )
         beams = [
             describe_view(grid, view, poses[index % len(poses)], collimator, cells, spec.method == "forced")
             for index, view in enumerate(views)
