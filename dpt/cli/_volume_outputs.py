@@ -1,0 +1,113 @@
+"""What `dpt reconstruct` writes: the volume, and a picture beside it."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dpt.cli._outputs import new_figure, save_figure
+from dpt.contracts import ContractError
+
+if TYPE_CHECKING:
+    from dpt import SavedReconstruction, Volume
+    from dpt.io import Scan
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("output")
+    group.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        type=Path,
+        metavar="FILE",
+        help=".nii, .nii.gz, .nrrd, .mha, .tif or .zarr, with a .png of three slices beside it; or with "
+        "--slice, just a .png. A run that is stopped resumes when it is given again",
+    )
+    group.add_argument("--units", choices=("per_mm", "hu"), default="per_mm", help="default: per_mm")
+    group.add_argument(
+        "--water-per-mm", type=float, metavar="MU", help="for hu: water's attenuation (default: at 70 keV)"
+    )
+
+
+class VolumeOutputs:
+    """The files that the flags name.
+
+    Attributes:
+        volume: None if only a picture of one slice is asked for.
+    """
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments, output = arguments, arguments.output
+        name = re.sub(r"(?i)(\.nii\.gz|\.ome\.\w+|\.\w+)?$", ".png", output.name, count=1)
+        self.volume: Path | None = None if output.suffix.lower() == ".png" else output
+        self.picture: Path = output.with_name(name) if self.volume else output
+        if self.volume is None and arguments.slice is None:
+            raise ContractError(
+                f"cannot write a volume to {output}; add --slice for a picture of one slice, or name a .nii, "
+                ".nii.gz, .nrrd, .mha, .tif or .zarr"
+            )
+        if arguments.water_per_mm is not None and arguments.units != "hu":
+            raise ContractError("--water-per-mm only sets the scale of HU; add --units hu")
+        if arguments.units == "hu" and self.volume is None:
+            raise ContractError(
+                "a .png holds grey levels, not HU; write the slice as .tif or .nii, or omit --units"
+            )
+
+    def check(self, others: dict[str, Path | None]) -> None:
+        """Refuse what cannot be written. `others` are the run's further files, by their roles."""
+        from dpt._whole_files import check_writable
+        from dpt.io._slabs.unfinished import choose_store
+
+        written = {
+            "the output": self._arguments.output,
+            "the picture": self.volume and self.picture,
+            **others,
+        }
+        taken = {Path(self._arguments.scan).resolve(): "the scan"}
+        for role, path in written.items():
+            if path is not None and taken.setdefault(path.resolve(), role) != role:
+                raise ContractError(f"{path} is both {taken[path.resolve()]} and {role}; name another file")
+        for path in filter(None, written.values()):
+            (choose_store if path == self.volume else check_writable)(path)
+
+    def keywords(self, scan: Scan) -> dict[str, Any]:
+        """Return the keywords of `reconstruct_to_file` that concern the file."""
+        given = self._arguments.water_per_mm
+        water = {} if given is None else {"water_per_mm": given}
+        return {"path": self.volume, "units": self._arguments.units, **water}
+
+    def finish(self, result: Volume | SavedReconstruction) -> None:
+        (_save_preview if self._arguments.slice is None else _save_slice)(result, self.picture)
+        print(f"Wrote {self.volume} and {self.picture}" if self.volume else f"Wrote {self.picture}")
+
+
+def _save_preview(result: Volume | SavedReconstruction, path: Path) -> None:
+    import dpt.plot
+
+    figure = new_figure(15, 4.8)
+    dpt.plot.slices(result, ax=figure.subplots(1, 3))
+    save_figure(figure, path)
+
+
+def _save_slice(result: Volume | SavedReconstruction, path: Path) -> None:
+    """Write a grid of one slice as 8-bit grey, with one pixel per voxel and the later axis upwards."""
+    import numpy as np
+    from PIL import Image
+
+    import dpt.plot
+    from dpt._whole_files import whole_file
+
+    thin = result.grid.shape.index(1)
+    if isinstance(result, dpt.Volume):
+        plane = result.values.take(0, thin)
+    else:
+        assert result.middle_slices is not None
+        plane = result.middle_slices[thin]
+    low, high = dpt.plot.grey_window(result)
+    levels = np.clip((plane[::-1] - low) * (255 / (high - low)) + 0.5, 0, 255).astype(np.uint8)
+    with whole_file(path) as draft:
+        Image.fromarray(levels).save(draft, format="PNG")
+    print(f"Black is {low:.4g} and white {high:.4g} {'HU' if result.units == 'hu' else 'per mm'}")
