@@ -32,7 +32,7 @@ class Layout(Protocol):
 
 
 @dataclass(frozen=True)
-class Problem:
+class Scene:
     """Everything but the values of mu.
 
     `cameras` is (views, 12), or (rays, 6) for explicit rays, which have one layout. `poses` is (1, 12) or
@@ -73,18 +73,18 @@ def _cast(cameras: NDArray, layout: Layout, row: int, column: int) -> NDArray:
     return np.concatenate([pixel, beam] if layout.parallel else [beam, pixel - beam], axis=-1)
 
 
-def _rays(problem: Problem) -> Iterator[_Ray]:
-    to_index = np.linalg.inv(problem.grid.affine[:3, :3])
-    explicit = problem.cameras.shape[1] == 6
-    for index, layout in enumerate(problem.layouts):
-        pose = problem.poses[index % len(problem.poses)]
+def _rays(scene: Scene) -> Iterator[_Ray]:
+    to_index = np.linalg.inv(scene.grid.affine[:3, :3])
+    explicit = scene.cameras.shape[1] == 6
+    for index, layout in enumerate(scene.layouts):
+        pose = scene.poses[index % len(scene.poses)]
         rotation, translation = pose[:9].reshape(3, 3), pose[9:]
         for row, column in np.ndindex(layout.shape):
-            camera = problem.cameras[column if explicit else index]
+            camera = scene.cameras[column if explicit else index]
             # A tiny imaginary step gives derivatives that are exact to rounding.
             stepped = _cast(camera + 1e-100j * np.eye(len(camera)), layout, row, column)
             origin, along = stepped[0, :3].real - translation, stepped[0, 3:].real
-            start = to_index @ (rotation.T @ origin - problem.grid.origin_mm)
+            start = to_index @ (rotation.T @ origin - scene.grid.origin_mm)
             direction = to_index @ rotation.T @ along
             direction[np.abs(direction) < _PARALLEL * np.abs(direction).max()] = 0
             s_range = (-np.inf, np.inf) if layout.parallel else (0.0, 1.0)
@@ -100,9 +100,9 @@ def _crossings(ray: _Ray, axis: int, planes: NDArray) -> Floats:
     return cuts
 
 
-def _cuts(ray: _Ray, problem: Problem) -> Floats:
+def _cuts(ray: _Ray, scene: Scene) -> Floats:
     """Return the rows (s, motion) that bound the rule's pieces, in order; none when the ray misses."""
-    size = problem.grid.shape[::-1]
+    size = scene.grid.shape[::-1]
     missed = np.zeros((0, 7))
     near, far = (np.array([s, 0, 0, 0, 0, 0, 0]) for s in ray.s_range)
     for axis in range(3):
@@ -116,9 +116,9 @@ def _cuts(ray: _Ray, problem: Problem) -> Floats:
     if not near[0] < far[0] or not ray.direction.any():
         return missed
 
-    if problem.rule == "midpoint":
-        return np.linspace(near, far, problem.samples + 1)
-    if problem.rule == "joseph":
+    if scene.rule == "midpoint":
+        return np.linspace(near, far, scene.samples + 1)
+    if scene.rule == "joseph":
         major = 0
         for axis in (1, 2):
             major = axis if abs(ray.direction[axis]) > abs(ray.direction[major]) * _TIE else major
@@ -132,10 +132,10 @@ def _cuts(ray: _Ray, problem: Problem) -> Floats:
     return np.vstack([near, inner[np.argsort(inner[:, 0])], far])
 
 
-def _nodes(ray: _Ray, problem: Problem) -> tuple[Floats, Floats]:
+def _nodes(ray: _Ray, scene: Scene) -> tuple[Floats, Floats]:
     """Return the rows (s, motion) of the nodes, and the rows (weight in mm, motion) that go with them."""
-    cuts = _cuts(ray, problem)
-    places = (0.5 - 0.5 / np.sqrt(3), 0.5 + 0.5 / np.sqrt(3)) if problem.rule == "cell_gauss" else (0.5,)
+    cuts = _cuts(ray, scene)
+    places = (0.5 - 0.5 / np.sqrt(3), 0.5 + 0.5 / np.sqrt(3)) if scene.rule == "cell_gauss" else (0.5,)
     widths = np.diff(cuts, axis=0)
     weights = widths * np.linalg.norm(ray.world_direction) / len(places)
     return np.vstack([cuts[:-1] + place * widths for place in places]), np.vstack([weights] * len(places))
@@ -161,32 +161,32 @@ def _field(mu: NDArray, ray: _Ray, s: Floats, grid: GridSpec) -> tuple[Floats, F
     return values, gradients
 
 
-def depths(mu: NDArray, problem: Problem) -> Floats:
+def depths(mu: NDArray, scene: Scene) -> Floats:
     """Return the optical depth of every ray, for flat `mu`."""
     result = []
-    for ray in _rays(problem):
-        nodes, weights = _nodes(ray, problem)
-        result.append(weights[:, 0] @ _field(mu, ray, nodes[:, 0], problem.grid)[0])
+    for ray in _rays(scene):
+        nodes, weights = _nodes(ray, scene)
+        result.append(weights[:, 0] @ _field(mu, ray, nodes[:, 0], scene.grid)[0])
     return np.array(result)
 
 
-def volume_vjp(seeds: NDArray, problem: Problem) -> Floats:
+def volume_vjp(seeds: NDArray, scene: Scene) -> Floats:
     """Return the transpose of `depths`, applied to one seed per ray."""
-    result = np.zeros(problem.grid.voxels)
-    for ray, seed in zip(_rays(problem), seeds, strict=True):
-        nodes, weights = _nodes(ray, problem)
-        for voxels, shares, _ in _corners(ray, nodes[:, 0], problem.grid):
+    result = np.zeros(scene.grid.voxels)
+    for ray, seed in zip(_rays(scene), seeds, strict=True):
+        nodes, weights = _nodes(ray, scene)
+        for voxels, shares, _ in _corners(ray, nodes[:, 0], scene.grid):
             np.add.at(result, voxels, seed * weights[:, 0] * shares)
     return result
 
 
-def partials(mu: NDArray, problem: Problem) -> tuple[Floats, Floats]:
+def partials(mu: NDArray, scene: Scene) -> tuple[Floats, Floats]:
     """Return each depth's partials for R, unconstrained, and t, (rays, 12); and for its camera's numbers."""
-    to_index = np.linalg.inv(problem.grid.affine[:3, :3])
+    to_index = np.linalg.inv(scene.grid.affine[:3, :3])
     by_pose, by_camera = [], []
-    for ray in _rays(problem):
-        nodes, weights = _nodes(ray, problem)
-        values, gradients = _field(mu, ray, nodes[:, 0], problem.grid)
+    for ray in _rays(scene):
+        nodes, weights = _nodes(ray, scene)
+        values, gradients = _field(mu, ray, nodes[:, 0], scene.grid)
         ray_moves = np.hstack([gradients, nodes[:, :1] * gradients])
         nodes_slide = (gradients @ ray.direction)[:, None] * nodes[:, 1:]
         by_ray = weights[:, 0] @ (ray_moves + nodes_slide) + values @ weights[:, 1:]

@@ -11,7 +11,7 @@ from dpt._runtime.quotas import memory_left_in_quota
 from dpt._runtime.startup import forked_after_start, hide_native_messages
 from dpt._runtime.startup import start_warp as start_warp
 from dpt.backends import Backend
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, Notice
 
 DeviceLike = wp.Device | str | None
 
@@ -69,7 +69,7 @@ def _default_device(backend: Backend | str | None) -> str:
         if backend is not None:
             raise ContractError(f"the cuda back end cannot be used: {cause}")
         # The filters show a warning from one place once, and this is the place for every job.
-        warnings.warn(f"running on the CPU, because {cause}", stacklevel=1)
+        warnings.warn(Notice(f"running on the CPU, because {cause}"), stacklevel=1)
     return "cpu"
 
 

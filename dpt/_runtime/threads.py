@@ -7,9 +7,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from dpt._arguments import whole_number
+from dpt._limits import Limit
 from dpt._runtime.quotas import cores_in_quota
 
-_MOST_THREADS = 1024
 _size: int | None = None
 
 
@@ -23,7 +23,7 @@ def get_num_threads() -> int:
     setting = os.environ.get("DPT_NUM_THREADS", "").strip()
     if setting:
         number = int(setting) if setting.isdecimal() else setting
-        return whole_number("DPT_NUM_THREADS", number, most=_MOST_THREADS)
+        return whole_number("DPT_NUM_THREADS", number, most=Limit.THREADS.most)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(cores, cores_in_quota()))
 
@@ -31,7 +31,7 @@ def get_num_threads() -> int:
 def set_num_threads(count: int | None) -> None:
     """Set the number of CPU threads, or restore the default with None. Results do not depend on it."""
     global _size
-    _size = None if count is None else whole_number("count", count, most=_MOST_THREADS)
+    _size = None if count is None else whole_number("count", count, most=Limit.THREADS.most)
 
 
 class _Worker:

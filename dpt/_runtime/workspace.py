@@ -5,14 +5,32 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import warp as wp
+from numpy.typing import NDArray
 
-from dpt._arguments import ceil_div
 from dpt._runtime.buffers import Buffer, byte_size, check_buffers, flat
 from dpt._runtime.devices import active_tape
 from dpt._runtime.launcher import Launcher
+from dpt._runtime.threads import get_num_threads, run_on_threads
 from dpt.backends import Backend, Choice
 from dpt.contracts import ContractError, NumericalError
-from dpt.kernels.values import SCAN_JOB, scan_kernel, simd_scan_kernel
+from dpt.kernels.values import scan_kernel
+
+# The values that are read twice while they are in the cache.
+_SCAN_CHUNK = 1 << 18
+
+
+def _all_in_range(values: NDArray, least: float) -> bool:
+    """NumPy's extremes are NaN if any value is, and are found without the GIL."""
+    starts, faults = iter(range(0, values.size, _SCAN_CHUNK)), []
+
+    def scan_chunks(thread: int) -> None:
+        for start in starts:
+            chunk = values[start : start + _SCAN_CHUNK]
+            if not (-math.inf < chunk.min() >= least and chunk.max() < math.inf):
+                faults.append(start)
+
+    run_on_threads(scan_chunks, max(1, min(get_num_threads(), values.size // _SCAN_CHUNK)))
+    return not faults
 
 
 class Workspace:
@@ -113,15 +131,10 @@ class Workspace:
     def _scan(self, array: wp.array, status: wp.array, slot: int = 0, least: float = -math.inf) -> None:
         """Set `status[slot]` if a float array holds a value that is not finite or is below `least`."""
         values = flat(array)
-        if self.device.is_cpu:
-            jobs = ceil_div(values.size, SCAN_JOB)
-            self._run.workers(simd_scan_kernel(values.dtype), jobs, values, least, slot, status)
-        else:
+        if self.device.is_cuda:
             self._run.each(scan_kernel(values.dtype), values.size, values, least, slot, status)
-
-    def _load_scan(self, dtype: type) -> None:
-        """Load what `_scan` needs, for operators whose unchecked calls use it."""
-        self._run.load(simd_scan_kernel(dtype) if self.device.is_cpu else scan_kernel(dtype))
+        elif not _all_in_range(np.asarray(values), least):
+            np.asarray(status)[slot] = 1
 
     def _require_values(self, name: str, array: wp.array, *, signed: bool = True) -> None:
         """Raise `ContractError` for the first value that is not finite or, unless `signed`, is negative."""

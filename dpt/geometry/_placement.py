@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, ceil_div
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, GeometryNotice
 from dpt.geometry._se3 import rigid_matrices
 from dpt.geometry._views import View
 from dpt.volumes import GridSpec, Volume
@@ -19,7 +19,7 @@ _CUT_VIEWS, _CUT_SAMPLES, _DEEP_CUT, _LEAST_CUT_SHARE = 4, 16, 0.75, 0.05
 BOX_EDGES = np.array([pair for pair in combinations(range(8), 2) if (pair[0] ^ pair[1]).bit_count() == 1])
 
 
-class MissWarning(UserWarning):
+class MissWarning(GeometryNotice):
     """Every ray of a view misses the volume."""
 
 
@@ -128,6 +128,7 @@ def warn_of_cut(volume: Volume, views: Sequence[View], poses: Floats) -> None:
             warnings.warn(
                 f"the detector{which} cuts the object, and the {share:.0%} of it behind is not in the image; "
                 "if it is a virtual detector, move it away from the source and scale its pixels to match",
+                GeometryNotice,
                 stacklevel=3,
             )
             return

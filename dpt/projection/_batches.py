@@ -10,15 +10,14 @@ import warp as wp
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt._runtime.buffers import allocate, flat, to_device
+from dpt._runtime.buffers import allocate, to_device
 from dpt._runtime.reuse import borrow
 from dpt._runtime.voxels import StoredVolume, make_voxel_map
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View, pack_pose
 from dpt.kernels.densities import VoxelMap
-from dpt.projection._operators import project_optical_depth
-from dpt.projection._rays import RayWorkspace, project_rays
+from dpt.projection._rays import RayWorkspace
 from dpt.projection._simd_engine import SimdEngine
 from dpt.projection._spec import ProjectionSpec
 from dpt.projection._workspace import ProjectionWorkspace, TraversalWorkspace, prepare_projection
@@ -80,33 +79,28 @@ class VolumeProjector:
 
     def project(self, batch: Batch, mapping: VoxelMap, out: wp.array) -> None:
         """Write the projection of the mapped values. Faults wait in the status of the workspace."""
-        workspace = batch.workspace
-        if isinstance(workspace._engine, SimdEngine):
-            stored, status = self._read_in_place(workspace), workspace._status(validate=False)
-            workspace._engine.project_stored(stored, mapping, flat(batch.pose), out, status)
-        else:
-            field = self._convert(self._store(workspace), mapping, workspace)
-            project_optical_depth(field, batch.pose, workspace=workspace, out_L=out, validate=False)
+        self._project(batch.workspace, batch.pose, None, mapping, out)
 
     def project_rays(self, workspace: RayWorkspace, rays: wp.array, mapping: VoxelMap, out: wp.array) -> None:
         """Do as `project` does, along flat FP64 segments in the grid's frame."""
-        if isinstance(workspace._engine, SimdEngine):
-            stored, status = self._read_in_place(workspace), workspace._status(validate=False)
-            workspace._engine.select_cameras(rays)
-            workspace._engine.project_stored(stored, mapping, workspace._identity, out, status)
-        else:
-            field = self._convert(self._store(workspace), mapping, workspace)
-            project_rays(field, rays, workspace=workspace, out_L=out, validate=False)
+        self._project(workspace, workspace._identity, rays, mapping, out)
 
-    def _store(self, workspace: TraversalWorkspace) -> StoredVolume:
+    def _project(
+        self,
+        workspace: TraversalWorkspace,
+        pose: wp.array,
+        rays: wp.array | None,
+        mapping: VoxelMap,
+        out: wp.array,
+    ) -> None:
         if self._stored is None:
             self._stored = StoredVolume(self._values, workspace.device, workspace.backend)
-        return self._stored
-
-    def _read_in_place(self, workspace: TraversalWorkspace) -> wp.array:
-        array = self._store(workspace).array
-        self._check(array, workspace)
-        return array
+        engine, call = workspace._engine, workspace._begin(None, pose, rays, [], [])
+        if isinstance(engine, SimdEngine):
+            self._check(self._stored.array, workspace)
+            engine.project(call._replace(mu=self._stored.array), out, mapping)
+        else:
+            engine.project(call._replace(mu=self._convert(self._stored, mapping, workspace)), out)
 
     def _check(self, array: wp.array, workspace: TraversalWorkspace) -> None:
         if self._checked or array.dtype is wp.int16:

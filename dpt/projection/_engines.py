@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import warp as wp
@@ -37,6 +37,32 @@ class RayList:
         return 1, self.pixels
 
 
+class Call(NamedTuple):
+    """What every formula takes. The volume gradient alone needs no `mu`."""
+
+    mu: wp.array | None
+    pose: wp.array
+    status: wp.array
+
+
+class RayDerivatives(NamedTuple):
+    """The arrays of a call for each ray's own derivatives. Those that are given say what is wanted.
+
+    Attributes:
+        seeds: A factor for each ray's derivatives.
+        d_pose: Instead of seeds, a tangent shaped like the pose.
+        d_views: Likewise for the views.
+        out_values: The depths, or without seeds their change along the tangents.
+        out_six: Gets each ray's local pose derivatives. For explicit rays, those of the ends are added to it.
+    """
+
+    seeds: wp.array | None = None
+    d_pose: wp.array | None = None
+    d_views: wp.array | None = None
+    out_values: wp.array | None = None
+    out_six: wp.array | None = None
+
+
 class Engine(ABC):
     def __init__(
         self,
@@ -63,52 +89,19 @@ class Engine(ABC):
     def _prepare(self, allocate: Allocate) -> None: ...
 
     @abstractmethod
-    def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None: ...
+    def project(self, call: Call, out_depths: wp.array) -> None: ...
 
     @abstractmethod
     def camera_vjp(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        seeds: wp.array,
-        out_pose: wp.array | None,
-        out_views: wp.array | None,
-        accumulate: bool,
-        status: wp.array,
+        self, call: Call, seeds: wp.array, out_pose: wp.array | None, out_views: wp.array | None, add: bool
     ) -> None:
         """`out_pose` has six numbers per pose for the local gradient, or twelve for the partials."""
 
     @abstractmethod
-    def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None: ...
+    def add_volume_vjp(self, call: Call, seeds: wp.array, out_mu: wp.array) -> None: ...
 
     @abstractmethod
-    def add_ends_vjp(
-        self, mu: wp.array, pose: wp.array, seeds: wp.array, out_rays: wp.array, status: wp.array
-    ) -> None: ...
-
-    @abstractmethod
-    def sensitivities(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        seeds: wp.array,
-        out_jacobian: wp.array,
-        out_depths: wp.array | None,
-        status: wp.array,
-    ) -> None:
-        """Also writes the depths, from the same traversal, if they are asked for."""
-
-    @abstractmethod
-    def jvp(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        d_pose: wp.array | None,
-        d_views: wp.array | None,
-        out_tangents: wp.array,
-        status: wp.array,
-    ) -> None:
-        """Write the change of each depth along tangents shaped like the pose and the views."""
+    def differentiate(self, call: Call, arrays: RayDerivatives) -> None: ...
 
 
 def by_precision(values: wp.array | None) -> tuple[wp.array | None, wp.array | None]:
@@ -167,26 +160,15 @@ class KernelEngine(Engine):
     def _leaves_per_view(self) -> int: ...
 
     @abstractmethod
-    def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
+    def _fill_leaves(self, call: Call, seeds: wp.array) -> None:
         """Write the leaves of both trees, from one traversal."""
 
     def camera_vjp(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        seeds: wp.array,
-        out_pose: wp.array | None,
-        out_views: wp.array | None,
-        accumulate: bool,
-        status: wp.array,
+        self, call: Call, seeds: wp.array, out_pose: wp.array | None, out_views: wp.array | None, add: bool
     ) -> None:
-        self._fill_leaves(mu, pose, seeds, status)
-        for tree, out, per_view in (
-            (self._tree, out_pose, pose.size > 12),
-            (self._view_tree, out_views, True),
-        ):
+        self._fill_leaves(call, seeds)
+        for tree, out in ((self._tree, out_pose), (self._view_tree, out_views)):
             if out is not None:
-                sums = tree.reduce(self._run, per_view=per_view)
-                self._run.each(
-                    finish_sums, len(sums), pose, sums, out.size < sums.size, accumulate, out, status
-                )
+                sums = tree.reduce(self._run, per_view=out is out_views or call.pose.size > 12)
+                is_local = out.size < sums.size
+                self._run.each(finish_sums, len(sums), call.pose, sums, is_local, add, out, call.status)

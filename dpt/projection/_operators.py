@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warp as wp
 
-from dpt._arguments import MAX_ELEMENTS
-from dpt._runtime.buffers import Buffer, flat
+from dpt._limits import Limit
+from dpt._runtime.buffers import Buffer
 from dpt._runtime.workspace import require_workspace
 from dpt.contracts import ContractError
-from dpt.projection._workspace import ProjectionWorkspace, require_volume
+from dpt.projection._engines import RayDerivatives
+from dpt.projection._workspace import ProjectionWorkspace, flat_if_given, require_volume
 
 
-# region book:projection-public-operator
 def project_optical_depth(
     mu: wp.array,
     pose: wp.array,
@@ -37,32 +37,7 @@ def project_optical_depth(
         views: FP64 (V, 12) or flat, as `pack_views` gives, in place of the prepared views' numbers.
     """
     require_workspace(workspace, ProjectionWorkspace)
-    spec, output = workspace.spec, workspace._per_ray("out_L", out_L)
-    workspace._begin(stream, require_volume(mu), pose, views, [], [output])
-    inputs = {
-        "mu": (mu, spec.active_volume),
-        "pose": (pose, spec.active_pose),
-        "views": (views, spec.active_views),
-    }
-    active = {name: array for name, (array, is_active) in inputs.items() if is_active and array is not None}
-    if tape is not None and spec.active_views and views is None:
-        raise ContractError("the spec makes the views active, so a tape needs them as views=")
-    workspace._check_tape(tape, active, output)
-    if validate:
-        workspace._require_values_of(mu, pose, views, [])
-    workspace._engine.project(mu, flat(pose), out_L, workspace._status(validate))
-    workspace._finish(validate)
-
-    def add_gradients() -> None:
-        if validate:
-            workspace._require_values("out_L.grad", out_L.grad)
-        by_mu, by_pose, by_views = (active[name].grad if name in active else None for name in inputs)
-        _vjp(workspace, mu, pose, out_L.grad, by_pose, by_views, by_mu, accumulate=True, validate=validate)
-
-    workspace._record(tape, add_gradients, [mu, pose, *([] if views is None else [views])], active, out_L)
-
-
-# endregion book:projection-public-operator
+    workspace._project(mu, pose, views, out_L, stream, tape, validate)
 
 
 def projection_vjp(
@@ -100,29 +75,19 @@ def projection_vjp(
     workspace._refuse_tape("projection_vjp")
     if out_pose is not None and out_pose_matrix is not None:
         raise ContractError("out_pose and out_pose_matrix were both given; at most one is allowed")
-    outputs = []
-    for name, array, numbers in (("out_pose", out_pose, 6), ("out_pose_matrix", out_pose_matrix, 12)):
-        if array is not None:
-            workspace._require_active(name, "active_pose")
-            outputs.append(workspace._per_pose(name, array, numbers, pose))
-    if out_views is not None:
-        workspace._require_active("out_views", "active_views")
-        outputs.append(workspace._per_view("out_views", out_views))
+    local = workspace._per_pose("out_pose", out_pose, 6, pose)
+    partials = workspace._per_pose("out_pose_matrix", out_pose_matrix, 12, pose)
+    outputs = workspace._active("active_pose", local, partials)
+    outputs += workspace._active("active_views", workspace._per_beam("out_views", out_views))
     if outputs:
         require_volume(mu)
-    if out_mu is not None:
-        workspace._require_active("out_mu", "active_volume")
-        outputs.append(workspace._per_voxel("out_mu", out_mu))
+    outputs += workspace._active("active_volume", workspace._per_voxel("out_mu", out_mu))
     if not outputs:
         raise ContractError("no output was given; out_pose, out_pose_matrix, out_views or out_mu is needed")
-    inputs = [workspace._per_ray("adj_L", adj_L)]
-    workspace._begin(stream, mu, pose, views, inputs, outputs)
-    if validate:
-        workspace._require_values_of(mu, pose, views, inputs)
+    call = workspace._begin(mu, pose, views, [workspace._per_ray("adj_L", adj_L)], outputs, stream, validate)
     by_pose = out_pose if out_pose is not None else out_pose_matrix
-    _vjp(
-        workspace, mu, pose, adj_L, by_pose, out_views, out_mu, accumulate=bool(accumulate), validate=validate
-    )
+    workspace._vjp(call, adj_L, by_pose, out_views, out_mu, bool(accumulate))
+    workspace._finish(validate)
 
 
 def projection_pose_sensitivities(
@@ -152,21 +117,14 @@ def projection_pose_sensitivities(
     """
     require_workspace(workspace, ProjectionWorkspace)
     workspace._refuse_tape("projection_pose_sensitivities")
-    workspace._require_active("out_jacobian", "active_pose")
-    if 6 * workspace.rays > MAX_ELEMENTS:
-        raise ContractError(
-            f"out_jacobian would hold {6 * workspace.rays:,} numbers; the limit is {MAX_ELEMENTS:,}"
-        )
+    numbers = Limit.ELEMENTS.check(6 * workspace.rays, "out_jacobian")
     inputs = [workspace._per_ray("depth_seeds", depth_seeds)]
-    outputs = [Buffer("out_jacobian", out_jacobian, wp.float64, [(6 * workspace.rays,)])]
+    outputs = [Buffer("out_jacobian", out_jacobian, wp.float64, [(numbers,)])]
+    workspace._active("active_pose", *outputs)
     if out_L is not None:
         outputs.append(workspace._per_ray("out_L", out_L))
-    workspace._begin(stream, require_volume(mu), pose, views, inputs, outputs)
-    if validate:
-        workspace._require_values_of(mu, pose, views, inputs)
-    workspace._engine.sensitivities(
-        mu, flat(pose), depth_seeds, out_jacobian, out_L, workspace._status(validate)
-    )
+    call = workspace._begin(require_volume(mu), pose, views, inputs, outputs, stream, validate)
+    workspace._engine.differentiate(call, RayDerivatives(depth_seeds, out_values=out_L, out_six=out_jacobian))
     workspace._finish(validate)
 
 
@@ -199,43 +157,12 @@ def projection_jvp(
     """
     require_workspace(workspace, ProjectionWorkspace)
     workspace._refuse_tape("projection_jvp")
-    inputs = []
-    if d_pose is not None:
-        workspace._require_active("d_pose", "active_pose")
-        inputs.append(workspace._per_pose("d_pose", d_pose, 12, pose))
-    if d_views is not None:
-        workspace._require_active("d_views", "active_views")
-        inputs.append(workspace._per_view("d_views", d_views))
+    inputs = workspace._active("active_pose", workspace._per_pose("d_pose", d_pose, 12, pose))
+    inputs += workspace._active("active_views", workspace._per_beam("d_views", d_views))
     if not inputs:
         raise ContractError("no change was given; d_pose or d_views is needed")
-    workspace._begin(stream, require_volume(mu), pose, views, inputs, [workspace._per_ray("out_L", out_L)])
-    if validate:
-        workspace._require_values_of(mu, pose, views, inputs)
-    status = workspace._status(validate)
-    workspace._engine.jvp(mu, flat(pose), _flat_if_given(d_pose), _flat_if_given(d_views), out_L, status)
-    workspace._finish(validate)
-
-
-def _flat_if_given(array: wp.array | None) -> wp.array | None:
-    return None if array is None else flat(array)
-
-
-def _vjp(
-    workspace: ProjectionWorkspace,
-    mu: wp.array | None,
-    pose: wp.array,
-    seeds: wp.array,
-    out_pose: wp.array | None,
-    out_views: wp.array | None,
-    out_mu: wp.array | None,
-    *,
-    accumulate: bool,
-    validate: bool,
-) -> None:
-    status = workspace._status(validate)
-    if mu is not None and (out_pose is not None or out_views is not None):
-        outputs = _flat_if_given(out_pose), _flat_if_given(out_views)
-        workspace._engine.camera_vjp(mu, flat(pose), seeds, *outputs, accumulate, status)
-    if out_mu is not None:
-        workspace._volume_vjp(pose, seeds, out_mu, accumulate, status)
+    outputs = [workspace._per_ray("out_L", out_L)]
+    call = workspace._begin(require_volume(mu), pose, views, inputs, outputs, stream, validate)
+    arrays = RayDerivatives(None, flat_if_given(d_pose), flat_if_given(d_views), out_L)
+    workspace._engine.differentiate(call, arrays)
     workspace._finish(validate)

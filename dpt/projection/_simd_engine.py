@@ -1,6 +1,8 @@
 """The projector on the simd back end."""
 
-from typing import cast
+from __future__ import annotations
+
+from typing import Any, cast
 
 import numpy as np
 import warp as wp
@@ -10,10 +12,24 @@ from dpt._runtime.threads import get_num_threads
 from dpt._runtime.voxels import make_voxel_map
 from dpt.kernels.densities import VoxelMap
 from dpt.kernels.projection import simd
-from dpt.projection._engines import Allocate, KernelEngine, by_precision
+from dpt.kernels.projection.rays import DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT
+from dpt.projection._engines import Allocate, Call, KernelEngine, RayDerivatives
 
 # A call with more samples may take long enough for Ctrl-C to matter.
 _LENGTHY_SAMPLES = 2**25
+
+
+def _make_task(call: Call, **arrays: Any) -> Any:
+    """Each array goes to the field of its name, or to the one of the two that has its precision."""
+    task = simd.Task()
+    task.pose = call.pose
+    if call.mu is not None:
+        setattr(task, "int16" if call.mu.dtype is wp.int16 else "fp32", call.mu)
+    for name, array in arrays.items():
+        if array is not None and array.size:
+            bits = ("32" if array.dtype is wp.float32 else "64") if name in ("seeds", "out_values") else ""
+            setattr(task, name + bits, array)
+    return task
 
 
 class SimdEngine(KernelEngine):
@@ -40,86 +56,45 @@ class SimdEngine(KernelEngine):
             blocks = ceil_div(self._rays, simd.SORTED_RAYS)
             self._run.workers(simd.simd_sort_rays, blocks, self._scene, pose, self._tiling.order)
 
-    def _over_tiles(self, kernel: wp.Kernel, pose: wp.array, *arguments: object) -> None:
-        self._sort_rays(pose)
+    def _launch(self, kernel: wp.Kernel, jobs: int, call: Call, task: Any, slot: int) -> None:
+        arguments = self._scene, self._tiling, task, slot, call.status
+        self._run.workers(kernel, jobs, *arguments, lengthy=self._lengthy)
+
+    def _over_tiles(self, function: str, call: Call, task: Any, slot: int) -> None:
+        self._sort_rays(call.pose)
         tiles = len(self._views) * self._tiles_per_view
-        self._run.workers(kernel, tiles, self._scene, self._tiling, pose, *arguments, lengthy=self._lengthy)
+        self._launch(simd.tile_kernel(function, *self._variant), tiles, call, task, slot)
 
-    def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
-        self.project_stored(mu, make_voxel_map(), pose, out_depths, status)
+    def project(self, call: Call, out_depths: wp.array, mapping: VoxelMap | None = None) -> None:
+        """The voxels may also be int16. `mapping` is applied as they are copied into bricks."""
+        task = _make_task(call, out_values=out_depths)
+        task.mapping = make_voxel_map() if mapping is None else mapping
+        self._over_tiles("project_tiles", call, task, DEPTH_FAULT)
 
-    def project_stored(
-        self, stored: wp.array, mapping: VoxelMap, pose: wp.array, out_depths: wp.array, status: wp.array
-    ) -> None:
-        """Project a function of FP32 or int16 voxels, which is applied as they are copied into bricks."""
-        voxels = (None, stored) if stored.dtype is wp.int16 else (stored, None)
-        kernel = simd.depth_kernel(*self._variant)
-        self._over_tiles(kernel, pose, *voxels, mapping, *by_precision(out_depths), status)
-
-    def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
-        by_pose, by_view = (
-            tree.leaves if tree.leaves.size else None for tree in (self._tree, self._view_tree)
+    def _fill_leaves(self, call: Call, seeds: wp.array) -> None:
+        task = _make_task(
+            call, seeds=seeds, out_pose_sums=self._tree.leaves, out_view_sums=self._view_tree.leaves
         )
-        self._differentiate(mu, pose, status, seeds=seeds, out_sums=(by_pose, by_view))
+        self._over_tiles("differentiate_tiles", call, task, POSE_FAULT)
 
-    def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
+    def differentiate(self, call: Call, arrays: RayDerivatives) -> None:
+        self._over_tiles("differentiate_tiles", call, _make_task(call, **arrays._asdict()), POSE_FAULT)
+
+    def add_volume_vjp(self, call: Call, seeds: wp.array, out_mu: wp.array) -> None:
         if self._fp64_sums is None:
-            self._scatter(simd.volume_kernel(*self._variant, wp.float32), pose, seeds, out_mu, status)
+            self._scatter(call, seeds, self._variant[1], out_mu)
             return
-        kernel = simd.volume_kernel(self._spec.integration, wp.float64, wp.float64)
         # Nothing here waits or allocates, as both arrays are on the CPU.
         sums, mu = np.asarray(self._fp64_sums), np.asarray(out_mu)
         sums[:] = mu
-        self._scatter(kernel, pose, seeds, self._fp64_sums, status)
+        self._scatter(call, seeds, wp.float64, self._fp64_sums)
         with np.errstate(over="ignore"):
             mu[:] = sums
 
-    def _scatter(
-        self, kernel: wp.Kernel, pose: wp.array, seeds: wp.array, out: wp.array, status: wp.array
-    ) -> None:
-        self._sort_rays(pose)
-        jobs, arguments = get_num_threads(), (self._scene, self._tiling, pose, *by_precision(seeds))
+    def _scatter(self, call: Call, seeds: wp.array, real: type, out: wp.array) -> None:
+        self._sort_rays(call.pose)
+        kernel = simd.tile_kernel("scatter_tiles", self._spec.integration, real, out.dtype)
         for major in range(3):
-            self._run.workers(kernel, jobs, *arguments, major, jobs, out, status, lengthy=self._lengthy)
-
-    def sensitivities(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        seeds: wp.array,
-        out_jacobian: wp.array,
-        out_depths: wp.array | None,
-        status: wp.array,
-    ) -> None:
-        self._differentiate(mu, pose, status, seeds=seeds, out_values=out_depths, out_six=out_jacobian)
-
-    def add_ends_vjp(
-        self, mu: wp.array, pose: wp.array, seeds: wp.array, out_rays: wp.array, status: wp.array
-    ) -> None:
-        self._differentiate(mu, pose, status, seeds=seeds, out_six=out_rays)
-
-    def jvp(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        d_pose: wp.array | None,
-        d_views: wp.array | None,
-        out_tangents: wp.array,
-        status: wp.array,
-    ) -> None:
-        self._differentiate(mu, pose, status, tangents=(d_pose, d_views), out_values=out_tangents)
-
-    def _differentiate(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        status: wp.array,
-        *,
-        seeds: wp.array | None = None,
-        tangents: tuple[wp.array | None, wp.array | None] = (None, None),
-        out_values: wp.array | None = None,
-        out_six: wp.array | None = None,
-        out_sums: tuple[wp.array | None, wp.array | None] = (None, None),
-    ) -> None:
-        inputs, outputs = (*by_precision(seeds), *tangents), (*by_precision(out_values), out_six, *out_sums)
-        self._over_tiles(simd.derivative_kernel(*self._variant), pose, mu, *inputs, *outputs, status)
+            task = _make_task(call, seeds=seeds, out_values=out)
+            task.major = major
+            self._launch(kernel, get_num_threads(), call, task, VOLUME_FAULT)

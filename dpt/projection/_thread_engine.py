@@ -2,13 +2,13 @@
 
 import warp as wp
 
-from dpt._arguments import MAX_ELEMENTS, ceil_div
-from dpt.contracts import ContractError
+from dpt._arguments import ceil_div
+from dpt._limits import Limit
 from dpt.kernels.lanes import WARP
 from dpt.kernels.projection import threads
 from dpt.kernels.projection.threads import DEPTH_TANGENTS, END_GRADIENTS, POSE_SENSITIVITIES
 from dpt.kernels.reductions import GROUP, sum_groups
-from dpt.projection._engines import Allocate, KernelEngine, by_precision
+from dpt.projection._engines import Allocate, Call, KernelEngine, RayDerivatives, by_precision
 
 # Rays in the smallest share that is worth a thread.
 _GRAIN = 256
@@ -21,10 +21,9 @@ class ThreadEngine(KernelEngine):
     def _prepare(self, allocate: Allocate) -> None:
         lanes = WARP if self._run.device.is_cuda else 1
         self._threads = len(self._views) * ceil_div(self._views[0].pixels, lanes) * lanes
-        if self._threads > MAX_ELEMENTS:
-            raise ContractError(
-                f"a call would take {self._threads:,} threads, which is too many; split its views"
-            )
+        Limit.RAYS.check(
+            self._threads, "a call, with each view rounded up to whole warps,", "split its views"
+        )
         super()._prepare(allocate)
         self._fp64_sums = None
         if self._needs_fp64_sums:
@@ -57,20 +56,23 @@ class ThreadEngine(KernelEngine):
     def _over_rays(self, kernel: wp.Kernel, *arguments: object, serial: bool = False) -> None:
         self._run.each(kernel, self._threads, self._scene, *arguments, grain=_GRAIN, serial=serial)
 
-    def project(self, mu: wp.array, pose: wp.array, out_depths: wp.array, status: wp.array) -> None:
-        self._over_rays(threads.depth_kernel(*self._variant), pose, mu, *by_precision(out_depths), status)
+    def project(self, call: Call, out_depths: wp.array) -> None:
+        kernel = threads.depth_kernel(*self._variant)
+        self._over_rays(kernel, call.pose, call.mu, *by_precision(out_depths), call.status)
 
-    def _fill_leaves(self, mu: wp.array, pose: wp.array, seeds: wp.array, status: wp.array) -> None:
+    def _fill_leaves(self, call: Call, seeds: wp.array) -> None:
         kernel, blocks = threads.partials_kernel(*self._variant), len(self._views) * self._leaves_per_view()
-        leaves = self._tree.leaves, self._view_tree.leaves
-        self._run.blocks(kernel, blocks, GROUP, self._scene, pose, mu, *by_precision(seeds), *leaves)
+        arrays = call.pose, call.mu, *by_precision(seeds), self._tree.leaves, self._view_tree.leaves
+        self._run.blocks(kernel, blocks, GROUP, self._scene, *arrays)
 
-    def add_volume_vjp(self, pose: wp.array, seeds: wp.array, out_mu: wp.array, status: wp.array) -> None:
+    def add_volume_vjp(self, call: Call, seeds: wp.array, out_mu: wp.array) -> None:
         sums = out_mu if self._fp64_sums is None else self._fp64_sums
         if sums is not out_mu:
             self._run.zero(sums)
         # One thread on the CPU, where Warp's atomics are plain adds.
-        self._over_rays(self._volume_kernel(), pose, *by_precision(seeds), sums, status, serial=True)
+        self._over_rays(
+            self._volume_kernel(), call.pose, *by_precision(seeds), sums, call.status, serial=True
+        )
         if sums is not out_mu:
             self._run.each(threads.add_rounded, out_mu.size, sums, out_mu)
 
@@ -79,48 +81,9 @@ class ThreadEngine(KernelEngine):
             return threads.volume_kernel(self._spec.integration, wp.float64, wp.float64)
         return threads.volume_kernel(*self._variant)
 
-    def add_ends_vjp(
-        self, mu: wp.array, pose: wp.array, seeds: wp.array, out_rays: wp.array, status: wp.array
-    ) -> None:
-        self._differentiate_rays(END_GRADIENTS, mu, pose, status, seeds=seeds, out_six=out_rays)
-
-    def sensitivities(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        seeds: wp.array,
-        out_jacobian: wp.array,
-        out_depths: wp.array | None,
-        status: wp.array,
-    ) -> None:
-        self._differentiate_rays(
-            POSE_SENSITIVITIES, mu, pose, status, seeds=seeds, out_values=out_depths, out_six=out_jacobian
-        )
-
-    def jvp(
-        self,
-        mu: wp.array,
-        pose: wp.array,
-        d_pose: wp.array | None,
-        d_views: wp.array | None,
-        out_tangents: wp.array,
-        status: wp.array,
-    ) -> None:
-        self._differentiate_rays(
-            DEPTH_TANGENTS, mu, pose, status, tangents=(d_pose, d_views), out_values=out_tangents
-        )
-
-    def _differentiate_rays(
-        self,
-        output: int,
-        mu: wp.array,
-        pose: wp.array,
-        status: wp.array,
-        *,
-        seeds: wp.array | None = None,
-        tangents: tuple[wp.array | None, wp.array | None] = (None, None),
-        out_values: wp.array | None = None,
-        out_six: wp.array | None = None,
-    ) -> None:
-        kernel, inputs = threads.ray_derivative_kernel(*self._variant), (*by_precision(seeds), *tangents)
-        self._over_rays(kernel, output, pose, mu, *inputs, *by_precision(out_values), out_six, status)
+    def differentiate(self, call: Call, arrays: RayDerivatives) -> None:
+        six = END_GRADIENTS if self._explicit else POSE_SENSITIVITIES
+        inputs = call.pose, call.mu, *by_precision(arrays.seeds), arrays.d_pose, arrays.d_views
+        outputs = *by_precision(arrays.out_values), arrays.out_six, call.status
+        kernel = threads.ray_derivative_kernel(*self._variant)
+        self._over_rays(kernel, DEPTH_TANGENTS if arrays.seeds is None else six, *inputs, *outputs)

@@ -15,7 +15,7 @@ import warp as wp
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Formula, coverage
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, Notice
 
 _log = logging.getLogger("dpt")
 
@@ -116,7 +116,7 @@ def require_determinism(what: str, workspace: Workspace, formula: Formula) -> No
     )
     if not torch.is_deterministic_algorithms_warn_only_enabled():
         raise RuntimeError(f"{message}; use CPU tensors, or pass warn_only=True")
-    warnings.warn(message, stacklevel=2)
+    warnings.warn(Notice(message), stacklevel=2)
 
 
 @cache

@@ -37,8 +37,7 @@ def _check(
     tracer: Tracer, name: str, values: Tensor, pose: Tensor | None, beams: Tensor | None, result: Tensor
 ) -> None:
     """Wait once for the faults that the kernels recorded, and name their cause."""
-    if tracer.take_faults(beams):
-        tracer.check_geometry(pose, beams)
+    if tracer.take_faults(pose, beams):
         require_finite(name, values)
         # An earlier unchecked call may have left the fault, so the result has the last word.
         if not result.isfinite().all():
@@ -270,15 +269,7 @@ class GeometryJvp(Operation):
         # The volume and the geometry came through `refuse_gradient`.
         mu, pose, beams, *_ = ctx.saved_tensors
         wanted = (False, False) if seeds is None else ctx.needs_input_grad[3:5]
-        return (
-            None,
-            None,
-            None,
-            *_geometry_vjp(mu, seeds, (pose, beams), ctx.options, wanted),
-            None,
-            None,
-            None,
-        )
+        return *[None] * 3, *_geometry_vjp(mu, seeds, (pose, beams), ctx.options, wanted), *[None] * 3
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:

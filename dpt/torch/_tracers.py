@@ -1,4 +1,4 @@
-"""Prepared projectors that work on tensors: one for views, and one for explicit rays.
+"""The prepared projector on tensors, for views or for explicit rays.
 
 Every tensor here is contiguous and holds one item of a batch. Every call is unchecked, so it does not wait.
 `beams` says where the rays are: twelve numbers per view, six per explicit ray, or None for prepared views.
@@ -6,10 +6,9 @@ Every tensor here is contiguous and holds one item of a batch. Every call is unc
 
 import math
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 import warp as wp
 from torch import Tensor
@@ -17,73 +16,17 @@ from torch import Tensor
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Formula
-from dpt.geometry import pack_pose
+from dpt.contracts import Notice
 from dpt.geometry._packing import check_view_numbers
 from dpt.geometry._se3 import RIGID_TOLERANCE
 from dpt.kernels.poses import pack_kernel, unpack_kernel
 from dpt.kernels.projection.rays import POSE_FAULT
-from dpt.projection import (
-    ProjectionSpec,
-    prepare_projection,
-    prepare_rays,
-    project_optical_depth,
-    project_rays,
-    projection_jvp,
-    projection_vjp,
-    rays_vjp,
-)
+from dpt.projection import ProjectionSpec, prepare_projection, prepare_rays
+from dpt.projection._engines import Call, RayDerivatives
+from dpt.projection._workspace import TraversalWorkspace
 from dpt.torch._bridge import WorkspaceCache, borrow, require_determinism
 from dpt.torch._checks import require_finite, require_rigid
 from dpt.torch._scenes import Scene, parse_scene
-
-
-class Tracer(ABC):
-    """The projector, its transpose, and its derivatives in the geometry."""
-
-    workspace: Workspace
-
-    @abstractmethod
-    def project(self, mu: Tensor, pose: Tensor | None, beams: Tensor | None, out: Tensor) -> None: ...
-
-    @abstractmethod
-    def transpose(self, depths: Tensor, pose: Tensor | None, beams: Tensor | None, out: Tensor) -> None: ...
-
-    @abstractmethod
-    def geometry_vjp(
-        self,
-        mu: Tensor,
-        seeds: Tensor,
-        pose: Tensor | None,
-        beams: Tensor | None,
-        out_pose: Tensor | None,
-        out_beams: Tensor | None,
-    ) -> None: ...
-
-    @abstractmethod
-    def geometry_jvp(
-        self,
-        mu: Tensor,
-        pose: Tensor | None,
-        beams: Tensor | None,
-        d_pose: Tensor | None,
-        d_beams: Tensor | None,
-        out: Tensor,
-    ) -> None: ...
-
-    @abstractmethod
-    def check_geometry(self, pose: Tensor | None, beams: Tensor | None) -> None:
-        """Raise `ContractError` for a fault in the geometry of a whole batch. It copies to the host."""
-
-    def scan(self, values: Tensor) -> None:
-        """Record a fault if a value is not finite."""
-        self.workspace._scan(borrow(values), self.workspace._collected)
-
-    def take_faults(self, beams: Tensor | None) -> bool:
-        """Wait once, and return whether any call recorded a fault since the last time."""
-        return bool(self.workspace._take(self.workspace._collected))
-
-    def _move_to(self, stream: wp.Stream) -> None:
-        self.workspace._move_to(stream)
 
 
 def _borrow_optional(tensor: Tensor | None) -> wp.array | None:
@@ -111,16 +54,20 @@ class _PoseBuffer:
         self._workspace._run.each(unpack_kernel(out.dtype), out.size // 16, self.matching(out_matrices), out)
 
 
-class ViewTracer(Tracer):
+class Tracer:
+    """The projector, its transpose, and its derivatives in the geometry. Explicit rays have no pose."""
+
+    workspace: TraversalWorkspace
+
     def __init__(
         self, scene: Scene, rays: int, spec: ProjectionSpec, device: wp.Device, stream: wp.Stream | None
     ) -> None:
-        self._views = scene.views * (rays // (len(scene.views) * scene.views[0].pixels))
-        self.workspace = self._projection = prepare_projection(
-            scene.grid, self._views, spec, device=device, stream=stream, backend=scene.backend
-        )
-        self._identity = self.workspace._scratch(12, wp.float64)
-        self.workspace._run.upload(self._identity, pack_pose(np.eye(4)))
+        self._views = scene.views and scene.views * (rays // (len(scene.views) * scene.views[0].pixels))
+        where: dict[str, Any] = {"device": device, "stream": stream, "backend": scene.backend}
+        if not self._views:
+            self.workspace = prepare_rays(scene.grid, rays, spec, **where)
+            return
+        self.workspace = prepare_projection(scene.grid, self._views, spec, **where)
         self._poses = _PoseBuffer(self.workspace, len(self._views))
         self._derivatives = _PoseBuffer(self.workspace, len(self._views))
         # Tangents are not rigid, so what packing them reports is never read.
@@ -131,30 +78,22 @@ class ViewTracer(Tracer):
                 self.workspace._run.load(pack_kernel(dtype))
                 self.workspace._run.load(unpack_kernel(dtype))
 
-    def _pack(self, pose: Tensor | None) -> wp.array:
-        return self._identity if pose is None else self._poses.pack(pose, self.workspace._collected)
+    def _move_to(self, stream: wp.Stream) -> None:
+        self.workspace._move_to(stream)
+
+    def _begin(self, mu: Tensor | None, pose: Tensor | None, beams: Tensor | None, depths: Tensor) -> Call:
+        workspace = self.workspace
+        packed = workspace._identity if pose is None else self._poses.pack(pose, workspace._collected)
+        per_ray = [workspace._per_ray("depths", borrow(depths))]
+        return workspace._begin(_borrow_optional(mu), packed, _borrow_optional(beams), per_ray, [])
 
     def project(self, mu: Tensor, pose: Tensor | None, beams: Tensor | None, out: Tensor) -> None:
-        project_optical_depth(
-            borrow(mu),
-            self._pack(pose),
-            views=_borrow_optional(beams),
-            workspace=self._projection,
-            out_L=borrow(out),
-            validate=False,
-        )
+        self.workspace._engine.project(self._begin(mu, pose, beams, out), borrow(out))
 
     def transpose(self, depths: Tensor, pose: Tensor | None, beams: Tensor | None, out: Tensor) -> None:
-        require_determinism("dpt's volume gradient", self.workspace, Formula.PROJECTION_VOLUME_VJP)
-        projection_vjp(
-            None,
-            self._pack(pose),
-            views=_borrow_optional(beams),
-            adj_L=borrow(depths),
-            workspace=self._projection,
-            out_mu=borrow(out),
-            validate=False,
-        )
+        formula = Formula.PROJECTION_VOLUME_VJP if self._views else Formula.RAY_VOLUME_VJP
+        require_determinism("dpt's volume gradient", self.workspace, formula)
+        self.workspace._vjp(self._begin(None, pose, beams, depths), borrow(depths), None, None, borrow(out))
 
     def geometry_vjp(
         self,
@@ -165,16 +104,9 @@ class ViewTracer(Tracer):
         out_pose: Tensor | None,
         out_beams: Tensor | None,
     ) -> None:
-        projection_vjp(
-            borrow(mu),
-            self._pack(pose),
-            views=_borrow_optional(beams),
-            adj_L=borrow(seeds),
-            workspace=self._projection,
-            out_pose_matrix=None if out_pose is None else self._derivatives.matching(out_pose),
-            out_views=_borrow_optional(out_beams),
-            validate=False,
-        )
+        call = self._begin(mu, pose, beams, seeds)
+        by_pose = None if out_pose is None else self._derivatives.matching(out_pose)
+        self.workspace._vjp(call, borrow(seeds), by_pose, _borrow_optional(out_beams), None)
         if out_pose is not None:
             self._derivatives.unpack(out_pose)
 
@@ -187,97 +119,39 @@ class ViewTracer(Tracer):
         d_beams: Tensor | None,
         out: Tensor,
     ) -> None:
-        projection_jvp(
-            borrow(mu),
-            self._pack(pose),
-            views=_borrow_optional(beams),
-            d_pose=None if d_pose is None else self._derivatives.pack(d_pose, self._unread_status),
-            d_views=_borrow_optional(d_beams),
-            workspace=self._projection,
-            out_L=borrow(out),
-            validate=False,
-        )
+        if self._views:
+            packed = None if d_pose is None else self._derivatives.pack(d_pose, self._unread_status)
+            arrays = RayDerivatives(None, packed, _borrow_optional(d_beams), borrow(out))
+            self.workspace._engine.differentiate(self._begin(mu, pose, beams, out), arrays)
+        elif d_beams is not None:
+            # Each depth depends on its own ray alone, so seeds of one give the whole Jacobian.
+            jacobian = torch.empty_like(d_beams)
+            self.geometry_vjp(mu, torch.ones_like(out), None, beams, None, jacobian)
+            out.copy_((jacobian * d_beams).sum(-1))
 
-    def take_faults(self, beams: Tensor | None) -> bool:
-        if beams is None:
-            return super().take_faults(beams)
+    def scan(self, values: Tensor) -> None:
+        """Record a fault if a value is not finite."""
+        self.workspace._scan(borrow(values), self.workspace._collected)
+
+    def take_faults(self, pose: Tensor | None, beams: Tensor | None) -> bool:
+        """Wait once, and return whether any call recorded a fault since the last time.
+
+        A fault in the geometry, which is that of a whole batch, raises `ContractError` instead.
+        """
         # The kernels do not notice a degenerate camera. The wait for the status also covers this copy.
-        cameras = beams.detach().to("cpu", non_blocking=True)
-        faulty = super().take_faults(beams)
-        if faulty:
-            require_finite("views", cameras)
-        check_view_numbers("views", cameras.numpy(), self._views * (beams.numel() // (12 * len(self._views))))
-        return faulty
-
-    def check_geometry(self, pose: Tensor | None, beams: Tensor | None) -> None:
-        if pose is not None:
+        cameras = beams.detach().to("cpu", non_blocking=True) if self._views and beams is not None else None
+        faulty = bool(self.workspace._take(self.workspace._collected))
+        if cameras is not None:
+            if faulty:
+                require_finite("views", cameras)
+            items = cameras.numel() // (12 * len(self._views))
+            check_view_numbers("views", cameras.numpy(), self._views * items)
+        elif faulty and beams is not None:
+            require_finite("starts", beams[..., :3])
+            require_finite("ends", beams[..., 3:])
+        if faulty and pose is not None:
             require_rigid(pose)
-
-
-class RayTracer(Tracer):
-    """Explicit rays lie in the grid's frame, so they have no pose."""
-
-    def __init__(
-        self, scene: Scene, rays: int, spec: ProjectionSpec, device: wp.Device, stream: wp.Stream | None
-    ) -> None:
-        self.workspace = self._rays = prepare_rays(
-            scene.grid, rays, spec, device=device, stream=stream, backend=scene.backend
-        )
-
-    def project(self, mu: Tensor, pose: Tensor | None, beams: Tensor | None, out: Tensor) -> None:
-        assert beams is not None
-        project_rays(borrow(mu), borrow(beams), workspace=self._rays, out_L=borrow(out), validate=False)
-
-    def transpose(self, depths: Tensor, pose: Tensor | None, beams: Tensor | None, out: Tensor) -> None:
-        require_determinism("dpt's volume gradient", self.workspace, Formula.RAY_VOLUME_VJP)
-        assert beams is not None
-        rays_vjp(
-            None,
-            borrow(beams),
-            adj_L=borrow(depths),
-            workspace=self._rays,
-            out_mu=borrow(out),
-            validate=False,
-        )
-
-    def geometry_vjp(
-        self,
-        mu: Tensor,
-        seeds: Tensor,
-        pose: Tensor | None,
-        beams: Tensor | None,
-        out_pose: Tensor | None,
-        out_beams: Tensor | None,
-    ) -> None:
-        assert beams is not None
-        rays_vjp(
-            borrow(mu),
-            borrow(beams),
-            adj_L=borrow(seeds),
-            workspace=self._rays,
-            out_rays=_borrow_optional(out_beams),
-            validate=False,
-        )
-
-    def geometry_jvp(
-        self,
-        mu: Tensor,
-        pose: Tensor | None,
-        beams: Tensor | None,
-        d_pose: Tensor | None,
-        d_beams: Tensor | None,
-        out: Tensor,
-    ) -> None:
-        assert d_beams is not None
-        # Each depth depends on its own ray alone, so seeds of one give the whole Jacobian.
-        jacobian = torch.empty_like(d_beams)
-        self.geometry_vjp(mu, torch.ones_like(out), None, beams, None, jacobian)
-        out.copy_((jacobian * d_beams).sum(-1))
-
-    def check_geometry(self, pose: Tensor | None, beams: Tensor | None) -> None:
-        assert beams is not None
-        require_finite("starts", beams[..., :3])
-        require_finite("ends", beams[..., 3:])
+        return faulty
 
 
 _tracers: WorkspaceCache[Tracer] = WorkspaceCache(16)
@@ -301,9 +175,10 @@ def get_tracer(
             warnings.warn(
                 "an FP64 tensor makes dpt's projector use exact numerics, which are many times slower on "
                 "cards with few FP64 units; pass FP32 tensors, or choose numerics='fast' or 'exact'",
+                Notice,
                 stacklevel=1,
             )
         spec = parsed.spec(double, active_pose=has_pose, active_views=has_beams)
-        return (ViewTracer if parsed.views else RayTracer)(parsed, rays, spec, card, stream)
+        return Tracer(parsed, rays, spec, card, stream)
 
     return _tracers.get((scene, rays, double, has_pose, has_beams), device, prepare)

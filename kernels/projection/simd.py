@@ -5,7 +5,7 @@ from functools import cache
 import warp as wp
 
 from dpt.kernels.densities import VoxelMap
-from dpt.kernels.projection.rays import DEPTH_FAULT, PARALLEL, POSE_FAULT, SHORTEST, TIE, VOLUME_FAULT, Scene
+from dpt.kernels.projection.rays import PARALLEL, SHORTEST, TIE, Scene
 from dpt.kernels.simd import simd_options
 
 _HEADERS = (
@@ -28,6 +28,28 @@ class Tiling:
     order: wp.array[wp.uint64]
 
 
+@wp.struct
+class Task:
+    """The arrays of one call. Each function of projection.h says which it reads; the others are empty."""
+
+    pose: wp.array[wp.float64]
+    # The field is `mapping` of the voxels, which are given in FP32 or in int16.
+    fp32: wp.array[wp.float32]
+    int16: wp.array[wp.int16]
+    mapping: VoxelMap
+    seeds32: wp.array[wp.float32]
+    seeds64: wp.array[wp.float64]
+    d_pose: wp.array[wp.float64]
+    d_views: wp.array[wp.float64]
+    out_values32: wp.array[wp.float32]
+    out_values64: wp.array[wp.float64]
+    out_six: wp.array[wp.float64]
+    out_pose_sums: wp.array2d[wp.float64]
+    out_view_sums: wp.array2d[wp.float64]
+    # The volume gradient takes the rays whose major axis is `major`.
+    major: int
+
+
 def choose_tile_shape(rows: int, columns: int, explicit: bool) -> tuple[int, int]:
     """Return the rows and columns of a tile."""
     if explicit:
@@ -35,16 +57,6 @@ def choose_tile_shape(rows: int, columns: int, explicit: bool) -> tuple[int, int
         return 1, min(64 * ((columns + 1023) // 1024), _TILE_RAYS)
     width = min(columns, _TILE_RAYS // min(rows, _TILE_ROWS))
     return min(rows, _TILE_RAYS // width), width
-
-
-def _options() -> dict[str, object]:
-    tolerances = {"TIE": float(TIE), "PARALLEL": float(PARALLEL), "SHORTEST": float(SHORTEST)}
-    return simd_options(*_HEADERS, TILE_RAYS=_TILE_RAYS, **tolerances)
-
-
-def _call(function: str, rule: str, real: type, arguments: str) -> str:
-    specialised = f"dpt::{function}<dpt::{_RULES[rule]}, wp::{real.__name__}>"
-    return f"const dpt::Scene s(scene, pose); return {specialised}(ticket, s, {{s, tiling}}, {arguments});"
 
 
 @wp.func_native("dpt::sort_rays(ticket, dpt::Scene(scene, pose), (dpt::u64*)out_order.data);")
@@ -65,138 +77,26 @@ def simd_sort_rays(
 
 
 @cache
-def depth_kernel(rule: str, real: type) -> wp.Kernel:
-    """Projects `mapping` of the voxels, which are given in FP32 or in int16."""
-    arguments = "{fp32.data, int16.data, dpt::VoxelMap(mapping)}, {depths32, depths64}"
+def tile_kernel(function: str, rule: str, *types: type) -> wp.Kernel:
+    """Runs a function of projection.h, and sets a slot of the status unless all was finite."""
+    specialised = ", ".join([f"dpt::{_RULES[rule]}", *(f"wp::{each.__name__}" for each in types)])
+    call = f"dpt::{function}<{specialised}>(ticket, s, {{s, tiling}}, task)"
+    tolerances = {"TIE": float(TIE), "PARALLEL": float(PARALLEL), "SHORTEST": float(SHORTEST)}
 
-    @wp.func_native(_call("project_tiles", rule, real, arguments))
-    def project_tiles(
-        ticket: wp.array[wp.int64],
-        scene: Scene,
-        tiling: Tiling,
-        pose: wp.array[wp.float64],
-        fp32: wp.array[wp.float32],
-        int16: wp.array[wp.int16],
-        mapping: VoxelMap,
-        depths32: wp.array[wp.float32],
-        depths64: wp.array[wp.float64],
-    ) -> bool: ...
+    @wp.func_native(f"const dpt::Scene s(scene, task.pose); return {call};")
+    def run_tiles(ticket: wp.array[wp.int64], scene: Scene, tiling: Tiling, task: Task) -> bool: ...
 
-    @wp.kernel(module="unique", module_options=_options())
-    def simd_depths(
+    @wp.kernel(module="unique", module_options=simd_options(*_HEADERS, TILE_RAYS=_TILE_RAYS, **tolerances))
+    def simd_tiles(
         worker: int,
         ticket: wp.array[wp.int64],
         scene: Scene,
         tiling: Tiling,
-        pose: wp.array[wp.float64],
-        fp32: wp.array[wp.float32],
-        int16: wp.array[wp.int16],
-        mapping: VoxelMap,
-        out_depths32: wp.array[wp.float32],
-        out_depths64: wp.array[wp.float64],
+        task: Task,
+        slot: int,
         out_status: wp.array[wp.int32],
     ) -> None:
-        if not project_tiles(ticket, scene, tiling, pose, fp32, int16, mapping, out_depths32, out_depths64):
-            out_status[DEPTH_FAULT] = 1
+        if not run_tiles(ticket, scene, tiling, task):
+            out_status[slot] = 1
 
-    return simd_depths
-
-
-@cache
-def derivative_kernel(rule: str, real: type) -> wp.Kernel:
-    """Writes the outputs that are given. `Derivatives` in kernels/simd/projection.h describes them."""
-    arrays = "{seeds32, seeds64}, d_pose, d_views, {values32, values64}, six.data, by_pose.data, by_view.data"
-
-    @wp.func_native(_call("differentiate_tiles", rule, real, f"mu.data, {{{arrays}}}"))
-    def differentiate_tiles(
-        ticket: wp.array[wp.int64],
-        scene: Scene,
-        tiling: Tiling,
-        pose: wp.array[wp.float64],
-        mu: wp.array[wp.float32],
-        seeds32: wp.array[wp.float32],
-        seeds64: wp.array[wp.float64],
-        d_pose: wp.array[wp.float64],
-        d_views: wp.array[wp.float64],
-        values32: wp.array[wp.float32],
-        values64: wp.array[wp.float64],
-        six: wp.array[wp.float64],
-        by_pose: wp.array2d[wp.float64],
-        by_view: wp.array2d[wp.float64],
-    ) -> bool: ...
-
-    @wp.kernel(module="unique", module_options=_options())
-    def simd_derivatives(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        scene: Scene,
-        tiling: Tiling,
-        pose: wp.array[wp.float64],
-        mu: wp.array[wp.float32],
-        seeds32: wp.array[wp.float32],
-        seeds64: wp.array[wp.float64],
-        d_pose: wp.array[wp.float64],
-        d_views: wp.array[wp.float64],
-        out_values32: wp.array[wp.float32],
-        out_values64: wp.array[wp.float64],
-        out_six: wp.array[wp.float64],
-        out_pose_sums: wp.array2d[wp.float64],
-        out_view_sums: wp.array2d[wp.float64],
-        out_status: wp.array[wp.int32],
-    ) -> None:
-        if not differentiate_tiles(
-            ticket,
-            scene,
-            tiling,
-            pose,
-            mu,
-            seeds32,
-            seeds64,
-            d_pose,
-            d_views,
-            out_values32,
-            out_values64,
-            out_six,
-            out_pose_sums,
-            out_view_sums,
-        ):
-            out_status[POSE_FAULT] = 1
-
-    return simd_derivatives
-
-
-@cache
-def volume_kernel(rule: str, real: type, sums: type) -> wp.Kernel:
-    """Adds the rays whose major axis is `major` into `out_mu`, in `jobs` runs of slabs."""
-
-    @wp.func_native(_call("scatter_tiles", rule, real, "{seeds32, seeds64}, major, jobs, out_mu.data"))
-    def scatter_tiles(
-        ticket: wp.array[wp.int64],
-        scene: Scene,
-        tiling: Tiling,
-        pose: wp.array[wp.float64],
-        seeds32: wp.array[wp.float32],
-        seeds64: wp.array[wp.float64],
-        major: int,
-        jobs: int,
-        out_mu: wp.array[sums],
-    ) -> bool: ...
-
-    @wp.kernel(module="unique", module_options=_options())
-    def simd_volume_vjp(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        scene: Scene,
-        tiling: Tiling,
-        pose: wp.array[wp.float64],
-        seeds32: wp.array[wp.float32],
-        seeds64: wp.array[wp.float64],
-        major: int,
-        jobs: int,
-        out_mu: wp.array[sums],
-        out_status: wp.array[wp.int32],
-    ) -> None:
-        if not scatter_tiles(ticket, scene, tiling, pose, seeds32, seeds64, major, jobs, out_mu):
-            out_status[VOLUME_FAULT] = 1
-
-    return simd_volume_vjp
+    return simd_tiles

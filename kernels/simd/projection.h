@@ -163,14 +163,16 @@ struct VolumeClient {
     template <class... Unused> DPT_INLINE void end(const Unused&...) {}
 };
 
+using Ticket = wp::array_t<wp::int64>;
+
 // Ctrl-C sets the ticket beyond any job's number.
-DPT_INLINE bool is_cancelled(const wp::array_t<wp::int64>& ticket) {
+DPT_INLINE bool is_cancelled(const Ticket& ticket) {
     return __atomic_load_n(ticket.data, __ATOMIC_RELAXED) >= i64(1) << 61;
 }
 
 // Neighbouring tiles share voxels, so a thread takes them in runs, which shrink so that all end together.
 template <class Work>
-DPT_INLINE void each_tile(const wp::array_t<wp::int64>& ticket, const Scene& scene, const Tiling& tiling, Work work) {
+DPT_INLINE void each_tile(const Ticket& ticket, const Scene& scene, const Tiling& tiling, Work work) {
     const i64 count = tiling.count(), workers = ticket.data[1];
     for (;;) {
         const i64 run =
@@ -182,21 +184,23 @@ DPT_INLINE void each_tile(const wp::array_t<wp::int64>& ticket, const Scene& sce
     }
 }
 
-// Each of these returns whether all was finite.
+// Each of these takes the `Task` of kernels/projection/simd.py, and returns whether all was finite.
 
-template <class Rule, class R>
-bool project_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, const Tiling& tiling,
-                   const Voxels& voxels, RayValues depths) {
+template <class Rule, class R, class Task>
+bool project_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
+    const Voxels voxels(task.fp32.data, task.int16.data, VoxelMap(task.mapping));
     Traversal<Rule, Gather<R, false>, Voxels> traversal(scene, voxels);
-    DepthClient client{depths};
+    DepthClient client{{task.out_values32, task.out_values64}};
     each_tile(ticket, scene, tiling, [&](const Tile& tile) { traversal.run(tile, client); });
     return client.finite;
 }
 
-template <class Rule, class R>
-bool differentiate_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, const Tiling& tiling,
-                         const float* mu, const Derivatives& call) {
-    Traversal<Rule, Gather<R, true>, Voxels> traversal(scene, Voxels(mu));
+template <class Rule, class R, class Task>
+bool differentiate_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
+    const Derivatives call = {{task.seeds32, task.seeds64}, task.d_pose, task.d_views,
+                              {task.out_values32, task.out_values64}, task.out_six.data,
+                              task.out_pose_sums.data, task.out_view_sums.data};
+    Traversal<Rule, Gather<R, true>, Voxels> traversal(scene, Voxels(task.fp32.data));
     bool finite = true;
     each_tile(ticket, scene, tiling, [&](const Tile& tile) {
         DerivativeClient<LANES<R>> client{scene, call, tile.view};
@@ -211,15 +215,16 @@ bool differentiate_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scen
 
 // Threads would race if they shared voxels, so each job owns a run of slabs along `major` and takes every
 // tile through them.
-template <class Rule, class R, class Sum>
-bool scatter_tiles(const wp::array_t<wp::int64>& ticket, const Scene& scene, const Tiling& tiling,
-                   RayValues seeds, int major, int jobs, Sum* out_mu) {
+template <class Rule, class R, class Sum, class Task>
+bool scatter_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
+    Sum* out_mu = sizeof(Sum) == 4 ? (Sum*)task.out_values32.data : (Sum*)task.out_values64.data;
     Traversal<Rule, Scatter<R>, Sum*> traversal(scene, out_mu);
+    const int major = task.major, jobs = int(ticket.data[1]);
     const i64 size = scene.size[major], slabs = (size - 1 - Rule::FIRST) / Rule::THICKNESS + 1;
     const auto boundary = [&](i64 job) {
         return int(clamp(Rule::FIRST + slabs * job / jobs * Rule::THICKNESS, i64(0), size));
     };
-    VolumeClient client{seeds};
+    VolumeClient client{{task.seeds32, task.seeds64}};
     for (i64 job; (job = take_job(ticket)) < jobs;) {
         const Owned owned = {boundary(job), boundary(job + 1) - 1};
         if (owned.low > owned.high) continue;

@@ -113,8 +113,7 @@ def test_packets_as_wide_as_avx512_agree(monkeypatch):
         return options
 
     monkeypatch.setattr(kernels, "simd_options", wide_options)
-    for name in ("depth_kernel", "derivative_kernel", "volume_kernel"):
-        monkeypatch.setattr(kernels, name, getattr(kernels, name).__wrapped__)
+    monkeypatch.setattr(kernels, "tile_kernel", kernels.tile_kernel.__wrapped__)
     scene = SCENES["oblique"]()
     wide, expected = (
         outputs(scene.on(b, integration="joseph", numerics="fast")) for b in ("simd", "portable")
