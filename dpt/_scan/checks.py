@@ -36,19 +36,19 @@ def check_real(name: str, values: ArrayLike | None) -> NDArray:
     return real_array(name, values)
 
 
-def check_finite(name: str, block: NDArray, views: slice, rows: slice, columns: slice) -> NDArray:
-    """Return a block of a stack, having refused what is not a finite FP32 number."""
+def find_nonfinite(block: NDArray, *index: slice) -> tuple[float, ...] | None:
+    """Return a block's first value that is no finite FP32 number, with its view, row and column; or None."""
     for number, image in enumerate(block if block.dtype.kind == "f" else ()):
         if not (float(image.min()) >= -_LARGEST and float(image.max()) <= _LARGEST):
-            at = np.argwhere(~(np.abs(image, dtype=np.float64) <= _LARGEST))[0]
-            view, row, column = (
-                part.start + index * part.step
-                for part, index in zip((views, rows, columns), (number, *at), strict=True)
-            )
-            raise ContractError(
-                f"{name} holds {image[tuple(at)]} in view {view}, at row {row} and column {column}; finite "
-                "numbers are needed"
-            )
+            at = (number, *np.argwhere(~(np.abs(image, dtype=np.float64) <= _LARGEST))[0])
+            return block[at], *(part.start + n * part.step for part, n in zip(index, at, strict=True))
+    return None
+
+
+def check_finite(name: str, block: NDArray, *index: slice) -> NDArray:
+    if found := find_nonfinite(block, *index):
+        text = "{} holds {} in view {}, at row {} and column {}; finite numbers are needed"
+        raise ContractError(text.format(name, *found))
     return block
 
 
@@ -106,7 +106,7 @@ def check_images(
             name, block if weights is None else np.where(weights[index] > 0, block, 0), *index
         )
 
-    return replace(source, read=read)
+    return replace(source, read=read, function_of=None)
 
 
 def _check_open_beam(open_beam: ArrayLike, shape: tuple[int, ...]) -> Images:

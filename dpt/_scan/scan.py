@@ -84,16 +84,14 @@ class Scan:
 
     def load(self) -> Self:
         """Read the whole scan into memory."""
-        import psutil
-
-        stacks = {name: images for name in _IMAGES if isinstance(images := getattr(self, name), Stack)}
-        needed = sum(stack.size * stack.dtype.itemsize for stack in stacks.values())
-        if needed > (room := psutil.virtual_memory().available + psutil.swap_memory().free):
-            raise ContractError(
-                f"the scan needs {needed / 1e9:.3g} GB of memory, and {room / 1e9:.3g} GB is free; read it "
-                "on demand with dpt.io.open_scan, or give `binning` or `every`"
-            )
-        loaded: dict[str, Any] = {name: stack.load() for name, stack in stacks.items()}
+        loaded: dict[str, Any] = {}
+        for name in reversed(_IMAGES):
+            images = getattr(self, name)
+            if name == "depths" and getattr(images, "function_of", None):
+                # The counts have just been read, and their files need not be decoded again.
+                function, stacks = images.function_of
+                images = map_images(function, *(loaded["counts"] if s is self.counts else s for s in stacks))
+            loaded[name] = images.load() if isinstance(images, Stack) else images
         return replace(self, resources=ExitStack(), **loaded)
 
     def _map(self, change: Callable[[Stack, str], Stack], views: Any, **others: Any) -> Self:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from dpt.contracts import ContractError
+
 # Work is done on blocks of about this many pixels, which bounds the memory that it takes.
 BLOCK_PIXELS = 1 << 21
 ALL = slice(None)
@@ -34,18 +36,21 @@ def _split_runs(indices: range | NDArray) -> list[range]:
     return [range(run[0], run[-1] + 1, step) for run in np.split(indices, np.flatnonzero(steps != step) + 1)]
 
 
-def bin_pixels(images: NDArray, down: int, across: int, *, add: bool = False) -> NDArray[np.float32]:
+def bin_pixels(
+    images: NDArray, down: int, across: int, *, add: bool = False, by: np.ufunc = np.add
+) -> NDArray[np.float32]:
     """Average, or add, blocks of pixels of (..., rows, columns). Those that fill no block are dropped.
 
     The order of the sums does not depend on the array's shape, so a part gives the same values as the whole.
+    With `add`, another function than the sum may combine them, such as `numpy.minimum`.
     """
     images = images[..., : images.shape[-2] // down * down, : images.shape[-1] // across * across]
     bands = images[..., ::down, :].astype(np.float32)
     for row in range(1, down):
-        bands += images[..., row::down, :]
+        by(bands, images[..., row::down, :], out=bands)
     sums = np.ascontiguousarray(bands[..., ::across])
     for column in range(1, across):
-        sums += bands[..., column::across]
+        by(sums, bands[..., column::across], out=sums)
     return sums if add else np.divide(sums, down * across, out=sums)
 
 
@@ -63,6 +68,7 @@ class Stack:
         reads_whole_images: Whether one row of an image may cost as much as all of them.
         images_per_chunk: How many images are stored together, and so are best read together.
         cost: How many pixels `read` holds for each that it returns.
+        function_of: The arguments of `map_images`, if that made it.
     """
 
     shape: tuple[int, ...]
@@ -73,6 +79,7 @@ class Stack:
     reads_whole_images: bool = True
     images_per_chunk: int = 1
     cost: int = 1
+    function_of: tuple[Callable[..., NDArray], tuple[Images, ...]] | None = None
 
     ndim = 3
 
@@ -147,13 +154,14 @@ class Stack:
             first += len(some)
         return values
 
-    def _part(self, *index: slice) -> NDArray:
+    def part(self, *index: slice) -> NDArray:
+        """Return what three slices choose, without the copy that would let the caller write to it."""
         return self._gather(*(range(size)[part] for size, part in zip(self.shape, index, strict=True)))
 
     def _derive(self, shape: tuple[int, ...], read: Callable, how: str = "", **changes: Any) -> Stack:
         """Return a stack that is read from this one. It has a fingerprint if `how` says all that it does."""
         fingerprint = f"{self.fingerprint} {how}" if self.fingerprint and how else None
-        return replace(self, shape=shape, read=read, fingerprint=fingerprint, **changes)
+        return replace(self, shape=shape, read=read, fingerprint=fingerprint, function_of=None, **changes)
 
     def blocks(self) -> Iterator[tuple[slice, NDArray]]:
         """Yield the images a few at a time, each block after the slice of its views."""
@@ -161,7 +169,15 @@ class Stack:
             yield views, self[views]
 
     def load(self) -> NDArray:
-        """Read everything."""
+        """Read everything, if it fits in memory."""
+        import psutil
+
+        needed = self.size * self.dtype.itemsize
+        if needed > (room := psutil.virtual_memory().available + psutil.swap_memory().free):
+            raise ContractError(
+                f"the images need {needed / 1e9:.3g} GB of memory, and {room / 1e9:.3g} GB is free; read "
+                "them on demand with dpt.io.open_scan, or give `binning` or `every`"
+            )
         return self[:]
 
     def select(self, views: slice | NDArray = ALL, rows: slice = ALL, columns: slice = ALL) -> Stack:
@@ -174,24 +190,28 @@ class Stack:
 
         return self._derive(tuple(map(len, kept)), read, str(kept) if isinstance(views, slice) else "")
 
-    def bin(self, down: int, across: int, *, add: bool = False) -> Stack:
+    def bin(self, down: int, across: int, *, add: bool = False, by: np.ufunc = np.add) -> Stack:
         """Return the FP32 stack of `bin_pixels`."""
+        if down == across == 1:
+            return replace(
+                self, dtype=np.dtype(np.float32), read=lambda *at: np.asarray(self.read(*at), "f4")
+            )
 
         def read(views: slice, rows: slice, columns: slice) -> NDArray:
             window = (slice(part.start * n, part.stop * n) for part, n in ((rows, down), (columns, across)))
-            binned = bin_pixels(self._part(views, *window), down, across, add=add)
-            return _take(binned, slice(0, None, rows.step), slice(0, None, columns.step))
+            binned = bin_pixels(self.part(views, *window), down, across, add=add, by=by)
+            return take(binned, slice(0, None, rows.step), slice(0, None, columns.step))
 
         shape = (len(self), self.shape[1] // down, self.shape[2] // across)
         changes = {"dtype": np.dtype(np.float32), "cost": self.cost * down * across}
-        return self._derive(shape, read, f"bin {down} {across} {add}", **changes)
+        return self._derive(shape, read, f"bin {down} {across} {add} {by}", **changes)
 
     def transpose(self) -> Stack:
         """Return the stack whose rows are the columns of this one."""
         count, height, width = self.shape
 
         def read(views: slice, rows: slice, columns: slice) -> NDArray:
-            return self._part(views, columns, rows).swapaxes(1, 2)
+            return self.part(views, columns, rows).swapaxes(1, 2)
 
         return self._derive((count, width, height), read, "transposed", reads_whole_images=True)
 
@@ -207,8 +227,8 @@ class Stack:
 
         def read(views: slice, rows: slice, columns: slice) -> NDArray:
             band = slice(max(rows.start - halo, 0), min(rows.stop + halo, height))
-            changed = change(np.require(self._part(views, band, ALL), np.float32, "COW"), views, band)
-            return _take(changed, slice(rows.start - band.start, rows.stop - band.start, rows.step), columns)
+            changed = change(np.require(self.part(views, band, ALL), np.float32, "COW"), views, band)
+            return take(changed, slice(rows.start - band.start, rows.stop - band.start, rows.step), columns)
 
         # A change holds a few copies of its block.
         changes = {"dtype": np.dtype(np.float32), "cost": max(self.cost, 4)}
@@ -219,7 +239,7 @@ class Stack:
 Images = NDArray | Stack
 
 
-def _take(block: NDArray, rows: slice, columns: slice) -> NDArray:
+def take(block: NDArray, rows: slice, columns: slice) -> NDArray:
     """Return part of a block; or the block itself, so that whoever gets it need not copy it."""
     part = block[:, rows, columns]
     return block if part.shape == block.shape else part
@@ -230,6 +250,7 @@ def map_images(function: Callable[..., NDArray], *stacks: Images) -> Stack:
     lazy = [Stack.of(stack) for stack in stacks]
 
     def read(*index: slice) -> NDArray:
-        return function(*(stack._part(*index) for stack in lazy))
+        return function(*(stack.part(*index) for stack in lazy))
 
-    return lazy[0]._derive(lazy[0].shape, read, dtype=np.dtype(np.float32))
+    mapped = lazy[0]._derive(lazy[0].shape, read, dtype=np.dtype(np.float32))
+    return replace(mapped, function_of=(function, stacks))

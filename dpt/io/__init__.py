@@ -1,5 +1,8 @@
 """Reading and writing volumes, radiographs, scans and geometry."""
 
+from dpt._scan import Scan
+from dpt._scan import Scan as OpenScan
+from dpt._scan import Stack as ScanArray
 from dpt._whole_files import protect_inputs
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._file_types import FileType, identify
@@ -9,8 +12,7 @@ from dpt.io._images.radiograph_writing import save_radiograph
 from dpt.io._images.radiographs import Radiograph, load_radiograph, load_radiographs
 from dpt.io._mesh_files import load_mesh
 from dpt.io._scans.demo_scan import load_demo_scan
-from dpt.io._scans.scan_arrays import ScanArray
-from dpt.io._scans.scans import OpenScan, Scan, load_scan, open_scan
+from dpt.io._scans.scans import load_scan, open_scan
 from dpt.io._spectrum_files import load_spectrum
 from dpt.io._volumes.structures import load_structures, select_structures
 from dpt.io._volumes.volume_files import load_demo_ct, save_volume

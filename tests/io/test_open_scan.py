@@ -14,10 +14,11 @@ from PIL import Image
 from support.scan_files import CONE, COUNTS, DEPTHS, VIEWS, write_folder, write_txrm
 from support.views import assert_same_rays, write_radiograph
 
+from dpt._scan import stack
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views
 from dpt.io import load_scan, open_scan, save_radiograph, save_views
-from dpt.io._images import image_headers, image_stacks
+from dpt.io._images import image_headers
 from dpt.io._scans import scans
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -32,7 +33,7 @@ def small_limits(monkeypatch):
     """Make these scans large: they are sampled, cut into blocks, and never kept in memory."""
     monkeypatch.setattr(scans, "_SAMPLED_BYTES", 0)
     monkeypatch.setattr(image_headers, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(image_stacks, "_BLOCK_PIXELS", 1000)
+    monkeypatch.setattr(stack, "BLOCK_PIXELS", 1000)
 
 
 def write_each(ending, write):
@@ -145,7 +146,7 @@ def test_a_scan_beyond_the_kernels_limit_opens_and_gives_rows_in_little_memory(t
     for index in range(1, 2200):
         (tmp_path / f"p{index}.tif").hardlink_to(tmp_path / "p0.tif")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(image_stacks, "_BLOCK_PIXELS", 2**21)
+        patch.setattr(stack, "BLOCK_PIXELS", 2**21)
         scan = open_scan(tmp_path, flat=50000, **CIRCLE)
         tracemalloc.start()
         rows = scan.depths[::10, 500:502]

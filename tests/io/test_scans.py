@@ -197,7 +197,8 @@ def test_dead_pixels_are_filled_in_and_zero_counts_stay_finite(tmp_path, kind):
     expected[4:6, 0, 3] = np.log(2 * (FLAT - DARK)[0, 3])
     np.testing.assert_allclose(scan.depths, expected, atol=1e-4)
     assert "2 values have no counts" in scan.notices[0] and "4 dead pixels" in scan.notices[1]
-    assert scan.counts.min() == 0 and scan.open_beam.min() > 0
+    assert scan.counts.min() == -103 and scan.open_beam.min() > 0
+    assert np.count_nonzero(~scan.mask[0]) == 4
 
 
 def test_a_wide_dead_band_takes_the_nearest_live_values(tmp_path):

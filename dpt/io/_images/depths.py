@@ -1,23 +1,263 @@
-"""From the values of images in memory to optical depth."""
+"""From a detector's values to optical depth, a block at a time.
+
+What holds for all the images is decided once, from a sample of them. A depth then depends only on its own
+pixel and, if that is dead, on its neighbours, so it is the same however the images are cut into blocks.
+"""
 
 from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt.io._images.conversion import Conversion
-from dpt.io._images.image_stacks import stack_array
+from dpt._counts import counts_to_depths, default_floor
+from dpt._scan.checks import find_nonfinite
+from dpt._scan.scan import Scan
+from dpt._scan.stack import ALL, Images, Stack, bin_pixels, map_images, take
+from dpt.contracts import ContractError, InputNotice
 
 PIXELS = ("counts", "depth", "log_counts", "scaled_depth")
+
+# No detector measures a beam weakened by e^30, so larger values are not depths.
+_DEEPEST = 30.0
+# A pixel is dead if its signal in the open beam is less than this share of the usual one.
+_DEAD = 0.01
+# Fewer views could all be blocked at one pixel by the object itself.
+VIEWS_TO_JUDGE = 8
+_SAMPLED_VALUES = 2**20
+
+
+def _require_finite(images: Stack) -> Stack:
+    def read(*index: slice) -> NDArray:
+        block = images.read(*index)
+        if found := find_nonfinite(block, *index):
+            raise ContractError(
+                "view {1} holds {0} at row {2}, column {3}; finite values are needed".format(*found)
+            )
+        return block
+
+    return replace(images, read=read, function_of=None)
+
+
+def _broadcast_reference(name: str, image: NDArray, size: tuple[int, ...]) -> NDArray:
+    if image.ndim and image.shape != size:
+        raise ContractError(f"{name} has images of {image.shape}, but the projections have {size}")
+    return np.broadcast_to(image.astype(np.float32, copy=False), size)
+
+
+class _Sample:
+    """What one pass over some of the images shows.
+
+    Attributes:
+        values: About a million values, less the dark field.
+        sides: Those of the first and the last column.
+        zero_counts: (rows, columns), in how many images each pixel is no brighter than the dark field.
+    """
+
+    def __init__(self, images: Stack, dark: NDArray) -> None:
+        stride = (images.size // _SAMPLED_VALUES) | 1
+        self.count, self.lowest, self.highest = len(images), math.inf, -math.inf
+        self.zero_counts = np.zeros(images.shape[1:], np.min_scalar_type(len(images)))
+        values, sides = [], []
+        for _, stored in images.blocks():
+            block = np.subtract(stored, dark, dtype=np.float32)
+            values.append(block.reshape(-1)[::stride].copy())
+            sides.append(block[..., (0, -1)].ravel())
+            self.zero_counts += (block <= 0).sum(axis=0, dtype=self.zero_counts.dtype)
+            self.lowest, self.highest = min(self.lowest, block.min()), max(self.highest, block.max())
+        self.values, self.sides = np.concatenate(values), np.concatenate(sides)
+
+    def looks_like_transmission(self) -> bool:
+        """Flat-corrected images are as common as depths, and as small, but brightest beside the object."""
+        level = float(np.median(self.sides))
+        return 0.8 < level < 1.2 and self.lowest >= 0 and self.values.mean(dtype=np.float64) < 0.98 * level
+
+
+class _DeadPixels:
+    """Gives each dead pixel the mean depth of the live ones around it, or else that of the nearest."""
+
+    def __init__(self, dead: NDArray[np.bool_]) -> None:
+        self._width = dead.shape[1]
+        self._targets = np.flatnonzero(dead)
+        rows, columns = np.divmod(self._targets, self._width)
+        around = np.empty((len(rows), 9), np.int32)
+        for place, (down, right) in enumerate(np.ndindex(3, 3)):
+            at = (rows + down - 1, columns + right - 1)
+            around[:, place] = np.ravel_multi_index(at, dead.shape, mode="clip")
+        live = ~dead.ravel()[around]
+        if (enclosed := ~live.any(axis=1)).any():
+            from scipy.ndimage import distance_transform_edt
+
+            nearest = np.asarray(distance_transform_edt(dead, return_distances=False, return_indices=True))
+            row, column = nearest[:, rows[enclosed], columns[enclosed]]
+            around[enclosed, 0], live[enclosed, 0] = row * self._width + column, True
+        # The sources of target k are sources[starts[k] : starts[k + 1]].
+        self._sources = around[live]
+        self._starts = np.concatenate([[0], np.cumsum(live.sum(axis=1))])
+
+    def fill(self, images: Stack, dark: NDArray, open_beam: NDArray, floor: float) -> Stack:
+        """Return the images less the dark field, with their dead pixels filled."""
+        beam, width = open_beam.reshape(-1), self._width
+
+        def read(views: slice, rows: slice, columns: slice) -> NDArray:
+            first, last = np.searchsorted(self._targets, (rows.start * width, rows.stop * width))
+            targets, starts = self._targets[first:last], self._starts[first : last + 1]
+            sources = self._sources[starts[0] : starts[-1]]
+            top = int(sources.min(initial=rows.start * width)) // width
+            band = slice(top, int(sources.max(initial=rows.stop * width - 1)) // width + 1)
+            with np.errstate(invalid="ignore"):
+                counts = np.subtract(images.part(views, band, ALL), dark[band], dtype=np.float32, order="C")
+            for image in counts.reshape(len(counts), -1) if targets.size else ():
+                depths = counts_to_depths(image[sources - top * width], beam[sources], floor=floor)
+                means = np.add.reduceat(depths, starts[:-1] - starts[0], dtype=np.float64) / np.diff(starts)
+                image[targets - top * width] = beam[targets] * np.exp(-means)
+            return take(counts, slice(rows.start - top, rows.stop - top, rows.step), columns)
+
+        return replace(images, read=read, dtype=np.dtype(np.float32))
+
+
+def _assume_pixels(images: Stack, sample: _Sample, turning: bool, notices: list[str]) -> str:
+    if images.dtype.kind != "f" or np.percentile(sample.values, 99) > _DEEPEST:
+        notices.append("the values are read as counts, with bone dark; if they are not, give `pixels`")
+        return "counts"
+    if turning and images.shape[2] >= 8 and sample.looks_like_transmission():
+        raise ContractError(
+            "its values are near 1 at the sides and lower between, like transmission; give `flat` as 1 "
+            "if so, or else `pixels` as 'depth'"
+        )
+    notices.append("the values are read as optical depth, with bone bright; if they are not, give `pixels`")
+    return "depth"
+
+
+def _find_open_beam(
+    sample: _Sample, flat: NDArray | None, dark: NDArray, turning: bool, notices: list[str]
+) -> tuple[NDArray, NDArray[np.bool_], float]:
+    """Return the open beam, the dead pixels, and the usual level, which the beam is given at those."""
+    if flat is None:
+        # A few hot pixels should not set the level.
+        level = float(np.nanpercentile(sample.values, 99.9, method="higher"))
+        notices.append(f"the open beam is taken to be {level:g}, the brightest level; if not, give `flat`")
+        beam = np.full(dark.shape, level, np.float32)
+    else:
+        beam = np.subtract(_broadcast_reference("flat", flat, dark.shape), dark, order="C")
+    lit = np.isfinite(beam) & (beam > 0) & np.isfinite(dark)
+    if not lit.any():
+        raise ContractError(
+            "the open beam is no brighter than the dark field: a blank image, or flat and dark swapped?"
+        )
+    usual = float(np.percentile(beam[lit], 75, overwrite_input=True))
+    dead = ~lit | (beam < _DEAD * usual)
+    if turning and sample.count >= VIEWS_TO_JUDGE:
+        dead |= sample.zero_counts == sample.count
+    if dead.all():
+        raise ContractError("no pixel is brighter than the dark field")
+    beam[dead] = usual
+    return beam, dead, usual
+
+
+def _report_starvation(counts: Stack) -> Stack:
+    """Return counts that warn, once, when a pixel without any is read."""
+    reported = False
+
+    def read(views: slice, rows: slice, columns: slice) -> NDArray:
+        nonlocal reported
+        block = counts.read(views, rows, columns)
+        if not reported and block.min() <= 0:
+            reported, view = True, range(len(counts))[views][block.min(axis=(1, 2)).argmin()]
+            warnings.warn(
+                InputNotice(f"view {view} has pixels with no counts, whose depth is capped"), stacklevel=2
+            )
+        return block
+
+    return replace(counts, read=read)
+
+
+def convert(
+    values: Images,
+    pixels: str | None,
+    flat: NDArray | None,
+    dark: NDArray | None,
+    notices: list[str],
+    *,
+    sampled: NDArray | None = None,
+    every: int = 1,
+    binning: tuple[int, int] = (1, 1),
+) -> Scan:
+    """Return stored values as a scan that is read on demand, and has no views yet.
+
+    Args:
+        values: (images, rows, columns).
+        pixels: What the values are, or None to tell from them.
+        flat: One number or one image. By default the brightest level.
+        dark: Likewise. By default zero.
+        notices: Gains what was assumed.
+        sampled: For an object that turns, the indices of the images that the decisions rest on. A pixel that
+            never counts is then dead, and not just collimated.
+        every: Keep every so many images.
+        binning: How many (rows, columns) of stored pixels make one pixel of the result.
+    """
+    if flat is not None or dark is not None:
+        if pixels not in (None, "counts"):
+            raise ContractError(
+                f"flat and dark fields correct counts, but the values are {pixels!r}; check `pixels`"
+            )
+        pixels = "counts"
+    stored, turning = _require_finite(Stack.of(values)), sampled is not None
+    offset = _broadcast_reference("dark", np.zeros(()) if dark is None else dark, stored.shape[1:])
+    images = stored.select(slice(None, None, every))
+    with np.errstate(invalid="ignore", over="ignore"):
+        sample = _Sample(stored if sampled is None else stored.select(sampled), offset)
+        pixels = pixels or _assume_pixels(stored, sample, turning, notices)
+        if pixels != "counts":
+            return Scan(_scale(images.bin(*binning), pixels, sample, notices), ())
+        beam, dead, usual = _find_open_beam(sample, flat, offset, turning, notices)
+    floor = float(default_floor(usual))
+    # A binned pixel counts the photons of all its parts. Transmission has none, and stays near 1.
+    add = floor == default_floor(math.inf)
+    lazy = _DeadPixels(dead).fill(images, offset, beam, floor).bin(*binning, add=add)
+    if starved := int(sample.zero_counts.sum(where=~dead, dtype=np.int64)):
+        where = "" if sample.count == len(stored) else f" in a sample of {sample.count} views"
+        cap = np.log(usual / floor)
+        notices.append(f"{starved:,} values{where} have no counts; their depth is capped at about {cap:.1f}")
+    if dead.any():
+        notices.append(f"{np.count_nonzero(dead):,} dead pixels were filled in from their neighbours")
+
+    def to_depths(counts: NDArray, open_beam: NDArray) -> NDArray:
+        # A fraction of a count is only what an averaged dark field leaves over.
+        raised = counts if stored.dtype.kind == "f" else np.maximum(counts, floor)
+        return counts_to_depths(raised, open_beam[0], floor=floor)
+
+    counts, beam = lazy if starved else _report_starvation(lazy), bin_pixels(beam, *binning, add=add)
+    depths = map_images(to_depths, counts, np.broadcast_to(beam, counts.shape))
+    return Scan(
+        replace(depths, fingerprint=counts.fingerprint and f"depths of {counts.fingerprint}"),
+        (),
+        counts,
+        beam,
+        dark=None if dark is None else bin_pixels(offset, *binning, add=add),
+        mask=np.broadcast_to(bin_pixels(dead, *binning) < 0.5, counts.shape) if dead.any() else None,
+    )
 
 
 def convert_to_depths(
     values: NDArray, pixels: str | None, flat: NDArray | None, dark: NDArray | None, notices: list[str]
 ) -> NDArray[np.float32]:
-    """Convert (frames, rows, columns). `flat` and `dark` are each one number or one image."""
-    stack, frames = stack_array(np.asarray(values)), np.arange(len(values))
-    conversion = Conversion(stack, frames, pixels, flat, dark, notices)
-    depths = np.empty(values.shape, np.float32)
-    for chosen, rows in stack.split(*values.shape[:2]):
-        depths[chosen, rows] = conversion.read_depths(frames[chosen], rows)
-    return depths
+    """Convert the (frames, rows, columns) of a radiograph, as `convert` does."""
+    return convert(values, pixels, flat, dark, notices).depths[:]
+
+
+def _scale(images: Stack, pixels: str, sample: _Sample, notices: list[str]) -> Stack:
+    if pixels == "depth":
+        return images
+    notices.append(
+        "the values give optical depth only up to a scale and an offset; it was scaled from 0 to 1"
+    )
+    low, high = np.float32(sample.lowest), np.float32(sample.highest)
+    span = high - low or np.float32(1)
+    scaled = map_images(
+        lambda block: (high - block if pixels == "log_counts" else block - low) / span, images
+    )
+    return replace(scaled, fingerprint=images.fingerprint)

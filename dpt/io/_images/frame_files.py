@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from dpt._scan import Images
 from dpt.contracts import ContractError
 from dpt.io._common.formats import (
     DICOM,
@@ -55,7 +56,7 @@ def interpret_tiff_values(tiff: TiffFile, values: NDArray, notices: list[str]) -
     return calibrate_values(tiff, values, notices)
 
 
-def describe_tiff(tiff: TiffFile, values: NDArray, notices: list[str]) -> Frames:
+def describe_tiff(tiff: TiffFile, values: Images, notices: list[str]) -> Frames:
     """Return (frames, rows, columns) `values` with what the tags say about them."""
     from dpt.io._common.tiff_calibration import read_pixel_size
 

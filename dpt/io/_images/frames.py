@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import finite_number, one_of
+from dpt._scan import Images
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._common.own_json import parse_record, views_from_records
@@ -20,7 +22,7 @@ class Frames:
     """What one or more image files hold.
 
     Attributes:
-        values: (frames, rows, columns).
+        values: (frames, rows, columns): an array, or from `open_images` also a stack that is read on demand.
         pixels: What the values measure, as the `pixels` keyword names it, or None if the file does not say.
         views: One per frame, if the file gives them.
         views_are_whole: Whether they were stored as they are, so that the caller's options change nothing.
@@ -32,7 +34,7 @@ class Frames:
         mask: Shaped like `values`, and False where the file says that a pixel is no measurement.
     """
 
-    values: NDArray
+    values: Any
     pixels: str | None = None
     views: tuple[View, ...] | None = None
     views_are_whole: bool = False
@@ -49,7 +51,7 @@ def as_stack(values: NDArray) -> NDArray:
     return values.reshape(stack_shape(values.shape, values.dtype))
 
 
-def restore_saved_frames(values: NDArray, text: str) -> Frames:
+def restore_saved_frames(values: Images, text: str) -> Frames:
     """Return the depths and views that `save_radiograph` wrote."""
     record = parse_record(text, "radiograph")
     if record.get("shape") != list(values.shape):
@@ -63,7 +65,7 @@ def restore_saved_frames(values: NDArray, text: str) -> Frames:
     step, first = (
         finite_number(name, record.get(name, "missing")) for name in ("depth_step", "depth_at_zero")
     )
-    depths = values if values.dtype.kind == "f" else values * np.float32(step) + np.float32(first)
+    depths = values if values.dtype.kind == "f" else values[:] * np.float32(step) + np.float32(first)
     return Frames(
         depths,
         one_of("its pixels", record.get("pixels", "depth"), PIXELS),

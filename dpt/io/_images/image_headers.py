@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from dpt._arguments import ceil_div, checked_shape
+from dpt._scan import Stack, map_images
 from dpt.contracts import ContractError
 from dpt.io._common.formats import IMAGES, METAIMAGE, PICTURES, PNG_KEY, TIFF, is_dicom
 from dpt.io._common.geometry_options import GeometryOptions
@@ -28,7 +29,7 @@ from dpt.io._images.frame_files import (
     refuse_colour_array,
 )
 from dpt.io._images.frames import Frames
-from dpt.io._images.image_stacks import ImageStack, Indices, join_stacks, stack_array, stack_raw_images
+from dpt.io._images.image_stacks import average, join_stacks, stack_raw_images, stack_rows, unmap
 
 if TYPE_CHECKING:
     from tifffile import TiffFrame, TiffPage
@@ -40,19 +41,6 @@ _TAG_BYTES = 256
 _END_MARKS = {"PNG": b"IEND", "JPEG": b"\xff\xd9"}
 
 
-@dataclass
-class OpenImages:
-    """Images and what their files say. The `values` of `header` have only their shape and type."""
-
-    stack: ImageStack
-    header: Frames
-
-
-def make_placeholder(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray:
-    """Return an array that takes no memory, to stand for values that have not been read."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
-
-
 def check_stack(sizes: tuple[int, ...], dtype: DTypeLike = np.float32) -> tuple[int, ...]:
     """Return (images, rows, columns). Only a single image has to keep within the kernels' limit."""
     count, *size = stack_axes(sizes, dtype)
@@ -60,14 +48,7 @@ def check_stack(sizes: tuple[int, ...], dtype: DTypeLike = np.float32) -> tuple[
     return (count, *checked_shape("its images' shape", size, ("rows", "columns"), "pixels"))
 
 
-def wrap_frames(frames: Frames) -> OpenImages:
-    values = frames.values
-    return OpenImages(
-        stack_array(values), replace(frames, values=make_placeholder(values.shape, values.dtype))
-    )
-
-
-def _stack_tiff_page(path: Path, page: TiffPage | TiffFrame, layout: TiffPage) -> ImageStack:
+def _stack_tiff_page(path: Path, page: TiffPage | TiffFrame, layout: TiffPage) -> Stack:
     """Return one page, of which only the strips or tiles that hold the wanted rows are decoded."""
     absolute = path.absolute()
     (height, width), dtype = layout.shape[-2:], np.dtype(layout.dtype)
@@ -79,7 +60,7 @@ def _stack_tiff_page(path: Path, page: TiffPage | TiffFrame, layout: TiffPage) -
     if len(offsets) != ceil_div(height, segment_rows) * across:
         raise ContractError(f"it is damaged: page {page.index + 1} lacks some of its strips or tiles")
 
-    def read(indices: Indices, rows: slice) -> NDArray:
+    def read(indices: range, rows: slice) -> NDArray:
         first, last = rows.start // segment_rows, ceil_div(rows.stop, segment_rows)
         top = first * segment_rows
         values = np.empty((min(last * segment_rows, height) - top, width), dtype)
@@ -93,10 +74,10 @@ def _stack_tiff_page(path: Path, page: TiffPage | TiffFrame, layout: TiffPage) -
                 values[row - top : row - top + len(part), column : column + part.shape[1]] = part
         return values[None, rows.start - top : rows.stop - top].repeat(len(indices), axis=0)
 
-    return ImageStack((1, height, width), dtype, read, reads_whole_images=segment_rows >= height)
+    return stack_rows((1, height, width), dtype, read, whole=segment_rows >= height)
 
 
-def _open_tiff(path: Path) -> OpenImages | None:
+def _open_tiff(path: Path) -> Frames | None:
     from dpt.io._common.tiff_files import find_series, open_tiff, pages_shape
 
     with open_tiff(path) as tiff:
@@ -125,14 +106,8 @@ def _open_tiff(path: Path) -> OpenImages | None:
         stored = join_stacks(parts)
         notices: list[str] = []
         dtype = interpret_tiff_values(tiff, np.zeros((1, 1, 1), first.dtype), notices).dtype
-        header = describe_tiff(tiff, make_placeholder(stored.shape, dtype), notices)
-        if header.values.dtype != dtype:
-            return None
-
-    def read(indices: Indices, rows: slice) -> NDArray:
-        return interpret_tiff_values(tiff, stored.read(indices, rows), [])
-
-    return OpenImages(replace(stored, dtype=dtype, read=read), header)
+        values = map_images(lambda block: interpret_tiff_values(tiff, block, []), stored)
+        return describe_tiff(tiff, replace(values, dtype=dtype), notices)
 
 
 @lru_cache(1)
@@ -157,31 +132,22 @@ def _decode_file(path: Path, options: GeometryOptions, as_stored: bool, with_vie
     return replace(frames, values=np.stack(filled), mask=None, notices=[*frames.notices, notice])
 
 
-def _stack_decoded_file(path: Path, header: Frames, as_stored: bool = False) -> ImageStack:
-    """Return a stack that decodes the file whenever it is read, and checks it against `header`."""
-    shape, dtype, absolute = header.values.shape, header.values.dtype, path.absolute()
+def _decode_on_demand(path: Path, header: Frames, dtype: DTypeLike, as_stored: bool = False) -> Frames:
+    """Return `header` with values that are decoded whenever they are read, and checked against it."""
+    shape, pixels, absolute = header.values.shape, header.pixels, path.absolute()
 
-    def read(indices: Indices, rows: slice) -> NDArray:
+    def read(*index: slice) -> NDArray:
         frames = _decode_file(absolute, GeometryOptions(), as_stored)
-        values = frames.values
-        if (values.shape, frames.pixels) != (shape, header.pixels) or not np.can_cast(values.dtype, dtype):
+        if (frames.values.shape, frames.pixels) != (shape, pixels) or not np.can_cast(
+            frames.values.dtype, dtype
+        ):
             raise ContractError(f"{path}: its size or its kind of values is not that of the other images")
-        return values[indices, rows].astype(dtype, copy=False)
+        return frames.values[index].astype(dtype, copy=False)
 
-    return ImageStack(shape, dtype, read, reads_whole_images=True)
-
-
-def _open_dicom_like(first: Frames, path: Path, options: GeometryOptions, with_views: bool) -> Frames:
-    """Read the tags of a later file of a series, whose values are taken to be of the first one's kind."""
-    from dpt.io._images.radiograph_dicom import read_dicom
-
-    header = read_dicom(path, options, False, with_views, header_only=True)
-    return replace(
-        header, values=make_placeholder(header.values.shape, first.values.dtype), pixels=first.pixels
-    )
+    return replace(header, values=Stack(shape, read, None, np.dtype(dtype)))
 
 
-def _open_picture(path: Path) -> OpenImages | None:
+def _open_picture(path: Path) -> Frames | None:
     from PIL import Image
 
     with Image.open(path, formats=PICTURE_FORMATS) as image:
@@ -194,11 +160,10 @@ def _open_picture(path: Path) -> OpenImages | None:
         # Without its mark the file is probably cut short, which decoding it will show.
         if mark not in file.read():
             return None
-    header = Frames(make_placeholder((1, height, width), dtype))
-    return OpenImages(_stack_decoded_file(path, header), header)
+    return _decode_on_demand(path, Frames(np.broadcast_to(0, (1, height, width))), dtype)
 
 
-def _open_header(path: Path) -> OpenImages | None:
+def _open_header(path: Path) -> Frames | None:
     """Open a file without decoding it, or return None if its format or its layout does not allow that."""
     ending = suffix(path)
     if is_dicom(path):
@@ -212,21 +177,19 @@ def _open_header(path: Path) -> OpenImages | None:
         values = map_npy(path, notices, check_stack)
         check_stack(values.shape, values.dtype)
         refuse_colour_array(values)
-        return wrap_frames(Frames(values, notices=notices))
+        return Frames(unmap(values), notices=notices)
     if ending in METAIMAGE:
         from dpt.io._volumes.metaimage import read_metaimage
 
         frames = describe_itk_image(read_metaimage(path, may_be_flat=True, mapped=True))
-        return wrap_frames(frames) if isinstance(frames.values, np.memmap) else None
+        return replace(frames, values=unmap(frames.values)) if isinstance(frames.values, np.memmap) else None
     return None
 
 
-def _check_alike(files: Sequence[Path], parts: Sequence[OpenImages]) -> None:
+def _check_alike(files: Sequence[Path], parts: Sequence[Frames]) -> None:
     """Name a file that differs from most of the others."""
-    sizes = [part.stack.shape[1:] for part in parts]
-    kinds = [
-        (part.header.pixels, part.stack.dtype.kind == "f", part.stack.dtype.itemsize == 1) for part in parts
-    ]
+    sizes = [part.values.shape[1:] for part in parts]
+    kinds = [(part.pixels, part.values.dtype.kind == "f", part.values.dtype.itemsize == 1) for part in parts]
     usual_size, usual_kind = Counter(sizes).most_common(1)[0][0], Counter(kinds).most_common(1)[0][0]
     for path, size, kind in zip(files, sizes, kinds, strict=True):
         if size != usual_size:
@@ -239,37 +202,45 @@ def _check_alike(files: Sequence[Path], parts: Sequence[OpenImages]) -> None:
 
 def open_images(
     files: Sequence[Path], options: GeometryOptions, *, as_stored: bool = False, with_views: bool = False
-) -> OpenImages:
+) -> Frames:
     """Open files of one image size as one stack. The keywords are those of `read_frames`."""
-    parts: list[OpenImages] = []
+    parts: list[Frames] = []
+
+    def is_long(frames: Frames) -> bool:
+        return len(files) > 1 and len(files) * frames.values.size * frames.values.dtype.itemsize > _KEPT_BYTES
+
     for path in files:
         with reading(existing_path(path), "an image"):
             part = _open_header(path)
             # A DICOM file that is shorter than the first may be cut short, which only decoding shows.
-            is_long = parts and len(files) * parts[0].header.values.nbytes > _KEPT_BYTES
-            if is_long and is_dicom(path) and path.stat().st_size + _TAG_BYTES >= files[0].stat().st_size:
-                header = _open_dicom_like(parts[0].header, path, options, with_views)
-                part = OpenImages(_stack_decoded_file(path, header, as_stored), header)
+            is_later = parts and is_long(parts[0]) and is_dicom(path)
+            if is_later and path.stat().st_size + _TAG_BYTES >= files[0].stat().st_size:
+                from dpt.io._images.radiograph_dicom import read_dicom
+
+                # Only its tags are read, and its values are taken to be of the first one's kind.
+                tags = replace(
+                    read_dicom(path, options, False, with_views, header_only=True), pixels=parts[0].pixels
+                )
+                part = _decode_on_demand(path, tags, parts[0].values.dtype, as_stored)
         # What a picture's header does not show, such as whether it is in colour, is read from the first.
         if part is None or (not parts and suffix(path) in PICTURES):
-            part = wrap_frames(_decode_file(path, options, as_stored, with_views))
-            if len(files) > 1 and len(files) * part.header.values.nbytes > _KEPT_BYTES:
-                part.stack = _stack_decoded_file(path, part.header, as_stored)
+            part = _decode_file(path, options, as_stored, with_views)
+            if is_long(part):
+                part = _decode_on_demand(path, part, part.values.dtype, as_stored)
         parts.append(part)
     _check_alike(files, parts)
-    if len({part.header.number for part in parts} - {None}) == len(parts):
-        parts.sort(key=lambda part: part.header.number or 0)
-    stack, headers = join_stacks([part.stack for part in parts]), [part.header for part in parts]
-    check_view_count(len(stack))
-    views = tuple(view for header in headers for view in header.views or ())
-    header = replace(
-        headers[0],
-        values=make_placeholder(stack.shape, stack.dtype),
-        views=views if len(views) == len(stack) else None,
-        missing=next((header.missing for header in headers if header.missing), ()),
-        notices=list(dict.fromkeys(notice for header in headers for notice in header.notices)),
+    if len({part.number for part in parts} - {None}) == len(parts):
+        parts.sort(key=lambda part: part.number or 0)
+    values = join_stacks([part.values for part in parts])
+    check_view_count(len(values))
+    views = tuple(view for part in parts for view in part.views or ())
+    return replace(
+        parts[0],
+        values=values,
+        views=views if len(views) == len(values) else None,
+        missing=next((part.missing for part in parts if part.missing), ()),
+        notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
     )
-    return OpenImages(stack, header)
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -279,4 +250,4 @@ def list_images(folder: Path) -> list[Path]:
 
 def average_files(files: Sequence[Path]) -> NDArray[np.float32]:
     """Return the mean of all the images in some files, such as a series of flat fields."""
-    return open_images(files, GeometryOptions()).stack.average()
+    return average(open_images(files, GeometryOptions()).values)

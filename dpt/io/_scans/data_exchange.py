@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
+from dpt.io._images.image_stacks import average
 from dpt.io._scans.hdf5_files import (
     check_written,
     decode,
@@ -22,7 +23,7 @@ from dpt.io._scans.hdf5_files import (
     stack_dataset,
     varies,
 )
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, describe_stack, place_on_circle
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
 
 _ACQUISITION = "process/acquisition"
 # The pixel's size at the sample. Writers have moved it from version to version.
@@ -44,7 +45,7 @@ def _read_reference(file: h5py.File, name: str, kind: str, notices: list[str]) -
     if dataset is not None and dataset.size:
         list_storage(dataset)
         written = dataset.is_virtual or dataset.external or dataset.id.get_storage_size()
-        if written and (image := stack_dataset(dataset, notices).average()).any():
+        if written and (image := average(stack_dataset(dataset, notices))).any():
             return image
     group = f"{_ACQUISITION}/{kind}_fields"
     level = read_numbers(file, f"{group}/{kind}_field_value", f"{group}/value")
@@ -131,18 +132,16 @@ def read_data_exchange(file: h5py.File, request: ScanRequest) -> StoredScan:
     refuse_broken_link(file["exchange"], "data")
     dataset = file["exchange/data"]
     notices: list[str] = []
-    scan = describe_stack(stack_dataset(dataset, notices))
-    scan.files, header = list_storage(dataset), scan.header
+    scan = StoredScan(stack_dataset(dataset, notices), notices=notices, files=list_storage(dataset))
     check_written(dataset)
-    header.notices += notices
     scan.read_flat = partial(_read_reference, file, "data_white", "flat")
     scan.read_dark = partial(_read_reference, file, "data_dark", "dark")
     if request.geometry is None:
-        header.views = place_on_circle(
+        scan.views = place_on_circle(
             request,
-            scan.stack.shape,
-            partial(_read_angles, file, len(scan.stack), header.view_notices),
-            request.options.spacing_mm or _read_pitch(file, header.view_notices),
+            scan.values.shape,
+            partial(_read_angles, file, len(scan.values), scan.view_notices),
+            request.options.spacing_mm or _read_pitch(file, scan.view_notices),
         )
-    _name_unused_records(file, header.notices, header.view_notices)
+    _name_unused_records(file, scan.notices, scan.view_notices)
     return scan

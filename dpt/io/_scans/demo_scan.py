@@ -4,8 +4,8 @@ from importlib import resources
 
 import numpy as np
 
+from dpt._scan import Scan
 from dpt.geometry import circular_views
-from dpt.io._scans.scans import Scan
 
 _DEPTH_PER_LEVEL = np.float32(0.005)
 

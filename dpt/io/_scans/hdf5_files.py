@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats, ceil_div, finite_array
+from dpt._scan import Stack
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import reading
 from dpt.io._common.shapes import MOST_VIEWS
 from dpt.io._images.image_headers import check_stack
-from dpt.io._images.image_stacks import ImageStack, Indices
 
 _SCALING_ATTRIBUTES = {"scale_factor": 1, "scaling_factor": 1, "add_offset": 0, "offset": 0}
 
@@ -126,7 +126,7 @@ def _find_axes(dataset: h5py.Dataset) -> list[int]:
     return [0, 1, 2]
 
 
-def check_written(dataset: h5py.Dataset, frames: Indices | None = None) -> None:
+def check_written(dataset: h5py.Dataset, frames: NDArray | None = None) -> None:
     """Refuse images, by default any, that an aborted scan left out. They would be read as zeros."""
     if dataset.is_virtual or dataset.external:
         return
@@ -159,7 +159,7 @@ def _check_filters(dataset: h5py.Dataset) -> bool:
     return layout.get_nfilters() > 0
 
 
-def stack_dataset(dataset: h5py.Dataset, notices: list[str]) -> ImageStack:
+def stack_dataset(dataset: h5py.Dataset, notices: list[str]) -> Stack:
     """Return a dataset's images, with the axes in the order that its `axes` attribute gives."""
     if not isinstance(dataset, h5py.Dataset):
         raise ContractError(f"{dataset.name} is a group; a dataset of images is needed")
@@ -175,22 +175,15 @@ def stack_dataset(dataset: h5py.Dataset, notices: list[str]) -> ImageStack:
             notices.append(f"the {name} of {dataset.name} was not applied; its values are used as stored")
     compressed, leading = _check_filters(dataset), (0,) * (dataset.ndim - 3)
 
-    def read_run(run: Indices, rows: slice) -> NDArray:
-        if dataset.ndim == 2:
-            return dataset[rows][None]
-        wanted = (slice(run[0], run[-1] + 1, run[1] - run[0] if len(run) > 1 else 1), rows, slice(None))
-        return dataset[(*leading, *(wanted[order.index(axis)] for axis in range(3)))].transpose(order)
-
-    def read(indices: Indices, rows: slice) -> NDArray:
+    def read(*index: slice) -> NDArray:
         if not dataset:
             raise ContractError(f"{path} has been closed; read the scan inside its `with` block")
-        # HDF5 is far quicker with evenly spaced images than with a list of them.
-        steps = np.diff(indices)
-        usual = max(int(np.median(steps)), 1) if steps.size else 1
         with reading(path, "HDF5"):
-            parts = [read_run(run, rows) for run in np.split(indices, np.flatnonzero(steps != usual) + 1)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+            if dataset.ndim == 2:
+                return dataset[index[1:]][None]
+            block = dataset[(*leading, *(index[order.index(axis)] for axis in range(3)))]
+        return block if order == [0, 1, 2] else block.transpose(order)
 
     chunk = [dataset.chunks[axis] for axis in order] if dataset.chunks and three_axes else [1, 1, 1]
     whole = compressed and chunk[0] == 1 and chunk[1] >= shape[1]
-    return ImageStack(shape, dataset.dtype, read, whole, images_per_chunk=chunk[0])
+    return Stack(shape, read, None, dataset.dtype, reads_whole_images=whole, images_per_chunk=chunk[0])

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
+from dpt._scan import Stack
 from dpt.contracts import ContractError
 from dpt.io._common.geometry_options import MissingArgumentError
-from dpt.io._images.image_stacks import ImageStack, Indices
+from dpt.io._images.image_stacks import average
 from dpt.io._scans.hdf5_files import (
     check_written,
     decode,
@@ -26,7 +27,7 @@ from dpt.io._scans.hdf5_files import (
     stack_dataset,
     varies,
 )
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, describe_stack, place_on_circle
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
 
 _PROJECTION, _FLAT, _DARK = 0, 1, 2
 # A beam counts as parallel if its divergence moves no point in view by more than this many pixels.
@@ -82,8 +83,8 @@ def _read_keys(detector: h5py.Group, count: int) -> Floats:
     return keys
 
 
-def _average(frames: ImageStack, chosen: Indices, notices: list[str]) -> NDArray | None:
-    image = frames.select(chosen).average() if chosen.size else None
+def _average(frames: Stack, chosen: NDArray, notices: list[str]) -> NDArray | None:
+    image = average(frames.select(chosen)) if chosen.size else None
     return image if image is not None and image.any() else None
 
 
@@ -207,20 +208,18 @@ def read_nxtomo(
     frames = stack_dataset(dataset, notices)
     keys = _read_keys(detector, len(frames))
     projections = np.flatnonzero(keys == _PROJECTION)
-    scan = describe_stack(frames.select(projections))
-    scan.files, header = list_storage(dataset), scan.header
+    scan = StoredScan(frames.select(projections), notices=notices, files=list_storage(dataset))
     check_written(dataset, projections)
     scan.read_flat = partial(_average, frames, np.flatnonzero(keys == _FLAT))
     scan.read_dark = partial(_average, frames, np.flatnonzero(keys == _DARK))
     _name_unused_values(entry, detector, keys, notices)
-    header.notices += notices
     if request.geometry is None:
-        header.views = place_on_circle(
+        scan.views = place_on_circle(
             request,
-            scan.stack.shape,
-            partial(_read_angles, entry, detector, keys, header.view_notices),
-            *_read_beam(entry, detector, frames.shape[2], request, header.view_notices),
-            mirrored=_read_mirroring(detector, header.view_notices),
+            scan.values.shape,
+            partial(_read_angles, entry, detector, keys, scan.view_notices),
+            *_read_beam(entry, detector, frames.shape[2], request, scan.view_notices),
+            mirrored=_read_mirroring(detector, scan.view_notices),
         )
-        _name_unused_geometry(entry, detector, keys, header.view_notices)
+        _name_unused_geometry(entry, detector, keys, scan.view_notices)
     return scan

@@ -10,9 +10,10 @@ import numpy as np
 import olefile
 from numpy.typing import DTypeLike, NDArray
 
+from dpt._scan import Images
 from dpt.contracts import ContractError
 from dpt.io._common.reading import reading
-from dpt.io._images.image_stacks import ImageStack, Indices, read_exactly, stack_array
+from dpt.io._images.image_stacks import read_exactly, stack_rows
 
 
 class _GrowingTable(array):
@@ -81,7 +82,7 @@ class CompoundFile:
             raise ContractError(f"it is truncated, inside {name}")
         return runs
 
-    def stack_images(self, names: list[str], size: tuple[int, ...], dtype: np.dtype) -> ImageStack:
+    def stack_images(self, names: list[str], size: tuple[int, ...], dtype: np.dtype) -> Images:
         """Return streams that each hold one image of `size` (rows, columns)."""
         row_bytes, path = size[1] * dtype.itemsize, self._path.absolute()
         length = size[0] * row_bytes
@@ -92,10 +93,10 @@ class CompoundFile:
                 raise ContractError(f"{name} has {stored:,} bytes, but an image of {size} has {length:,}")
         # Short streams are packed together inside another one.
         if length < self._file.minisectorcutoff:
-            return stack_array(np.stack([self.read_numbers(name, dtype).reshape(size) for name in names]))
+            return np.stack([self.read_numbers(name, dtype).reshape(size) for name in names])
         layouts = [np.array(self._find_runs(name, length)) for name in names]
 
-        def read(indices: Indices, rows: slice) -> NDArray:
+        def read(indices: range, rows: slice) -> NDArray:
             first, last = rows.start * row_bytes, rows.stop * row_bytes
             content = np.empty((len(indices), last - first), np.uint8)
             with reading(self._path, "a scan"), path.open("rb") as file:
@@ -106,4 +107,4 @@ class CompoundFile:
                             read_exactly(file, offset + low - start, target[low - first : high - first])
             return content.view(dtype).reshape(len(indices), -1, size[1])
 
-        return ImageStack((len(names), *size), dtype, read)
+        return stack_rows((len(names), *size), dtype, read)

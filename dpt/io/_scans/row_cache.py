@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import os
 import shutil
 import tempfile
 import threading
 import warnings
 from contextlib import ExitStack
-from dataclasses import replace
 from io import BufferedRandom
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt.io._images.image_stacks import ImageStack, Indices, read_exactly
+from dpt._scan import Stack
+from dpt.contracts import Notice
+from dpt.io._images.image_stacks import read_exactly, stack_rows
 
 
 def _scratch_folder() -> str:
@@ -28,7 +28,7 @@ def _scratch_folder() -> str:
 class _RowCache:
     """Stores an image the second time that a part of it is read, so that a single slice writes nothing."""
 
-    def __init__(self, images: ImageStack, resources: ExitStack) -> None:
+    def __init__(self, images: Stack, resources: ExitStack) -> None:
         self._images, self._resources = images, resources
         self._row_bytes = images.shape[2] * images.dtype.itemsize
         self._seen = np.zeros(len(images), bool)
@@ -38,7 +38,7 @@ class _RowCache:
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def _open(self) -> BufferedRandom:
-        folder, needed = _scratch_folder(), math.prod(self._images.shape[:2]) * self._row_bytes
+        folder, needed = _scratch_folder(), self._images.size * self._images.dtype.itemsize
         # The result may be bound for the same disk.
         if shutil.disk_usage(folder).free < 2 * needed:
             raise OSError(f"{folder} has less than {2 * needed / 1e9:.3g} GB free")
@@ -56,24 +56,24 @@ class _RowCache:
                 self._offsets[index] = offset
             except OSError as error:
                 self._full = True
-                warnings.warn(
+                notice = Notice(
                     f"the decoded images cannot be kept on disk ({error}), so each is decoded again for "
-                    "every slab; for speed, set TMPDIR to a folder with room",
-                    stacklevel=2,
+                    "every slab; for speed, set TMPDIR to a folder with room"
                 )
+                warnings.warn(notice, stacklevel=2)
 
-    def read(self, indices: Indices, rows: slice) -> NDArray:
+    def read(self, indices: range, rows: slice) -> NDArray:
         # A forked process would share the file's position with its parent.
         if os.getpid() != self._process:
-            return self._images.read(indices, rows)
+            return self._images[indices, rows]
         _, height, width = self._images.shape
         values = np.empty((len(indices), rows.stop - rows.start, width), self._images.dtype)
-        for index, target in zip(indices.tolist(), values, strict=True):
+        for index, target in zip(indices, values, strict=True):
             if self._file is not None and index in self._offsets:
                 with self._lock:
                     read_exactly(self._file, self._offsets[index] + rows.start * self._row_bytes, target)
                 continue
-            image = self._images.read(np.array([index]), slice(0, height))[0]
+            image = self._images[index]
             target[:] = image[rows]
             if len(target) < height:
                 if self._seen[index]:
@@ -82,6 +82,6 @@ class _RowCache:
         return values
 
 
-def cache_rows(images: ImageStack, resources: ExitStack) -> ImageStack:
+def cache_rows(images: Stack, resources: ExitStack) -> Stack:
     """Return a stack that decodes each image at most twice, however many slabs of rows are read from it."""
-    return replace(images, read=_RowCache(images, resources).read) if images.reads_whole_images else images
+    return stack_rows(images.shape, images.dtype, _RowCache(images, resources).read, whole=True)

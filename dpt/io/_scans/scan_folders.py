@@ -156,16 +156,15 @@ def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
 
     with_views = geometry is None and request.scan_angles_deg is None
     opened = open_images(files, request.options, as_stored=request.as_stored, with_views=with_views)
-    opened.header.notices += notices
-    ordered_by_name = opened.header.number is None and opened.header.views is None
+    opened.notices += notices
+    ordered_by_name = opened.number is None and opened.views is None
     if ordered_by_name:
         check_order(files)
     return StoredScan(
-        opened.stack,
-        opened.header,
-        files,
-        partial(_read_references, "flat", flats, white_level),
-        partial(_read_references, "dark", darks, 0),
-        geometry,
-        describe_gap(files, [*references, *skipped]) if ordered_by_name else None,
+        **vars(opened),
+        files=files,
+        read_flat=partial(_read_references, "flat", flats, white_level),
+        read_dark=partial(_read_references, "dark", darks, 0),
+        geometry=geometry,
+        gap=describe_gap(files, [*references, *skipped]) if ordered_by_name else None,
     )

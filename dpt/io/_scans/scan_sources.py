@@ -7,18 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from dpt._scan import Stack
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._common.formats import HDF5
-from dpt.io._common.geometry_options import MissingArgumentError, quote_names
-from dpt.io._common.reading import existing_path, files_in, reading, suffix
+from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, quote_names
+from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix
 from dpt.io._images.image_headers import open_images
 from dpt.io._images.radiographs import ReferenceImages, read_reference, resolve_views
 from dpt.io._scans.scan_folders import GEOMETRY_SUFFIXES, list_candidates, read_folder
 from dpt.io._scans.sinogram_files import read_mat, read_npz
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, move_detector, place_on_circle
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, move_detectors, place_on_circle
 
 
 def _read_hdf5(path: Path, request: ScanRequest) -> StoredScan:
@@ -65,7 +66,7 @@ def read_source(path: Path, request: ScanRequest) -> StoredScan:
         return replace(scan, files=[path, *scan.files], geometry=request.geometry, is_circle=True)
     with_views = request.geometry is None and request.scan_angles_deg is None
     opened = open_images([path], request.options, as_stored=request.as_stored, with_views=with_views)
-    return StoredScan(opened.stack, opened.header, [path], geometry=request.geometry)
+    return StoredScan(**vars(opened), files=[path], geometry=request.geometry)
 
 
 def _place_by_angles(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tuple[View, ...]:
@@ -75,7 +76,7 @@ def _place_by_angles(scan: StoredScan, request: ScanRequest, notices: list[str])
             "files if none is lost"
         )
     options = request.options
-    pitch = options.spacing_mm or scan.header.spacing_mm
+    pitch = options.spacing_mm or scan.spacing_mm
     if pitch is None:
         raise MissingArgumentError("`scan_angles_deg` needs the pitch too; give `spacing_mm`", ["spacing_mm"])
     if options.spacing_mm is None:
@@ -90,22 +91,22 @@ def _place_by_angles(scan: StoredScan, request: ScanRequest, notices: list[str])
     if scan.geometry is not None:
         notices.append(f"the views come from `scan_angles_deg`, and not from {scan.geometry.name}")
     notices += options.unused("spacing_mm", "source_to_isocentre_mm", "source_to_detector_mm")
-    return place_on_circle(request, scan.stack.shape, list, pitch)
+    return place_on_circle(request, scan.values.shape, list, pitch)
 
 
 def find_views(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tuple[View, ...]:
     """Return one view per projection: from the caller's angles, a geometry file, or the scan itself."""
-    header, count = scan.header, len(scan.stack)
+    count = len(scan.values)
     if request.scan_angles_deg is not None and not scan.is_circle:
         return _place_by_angles(scan, request, notices)
-    views, view_notices = resolve_views(header, scan.geometry, request.options)
+    views, view_notices = resolve_views(scan, scan.geometry, request.options)
     if views is None:
-        tags = f"{quote_names(*header.missing)}; or " if header.missing else ""
-        reason = "".join(f": {notice}" for notice in header.view_notices)
+        tags = f"{quote_names(*scan.missing)}; or " if scan.missing else ""
+        reason = "".join(f": {notice}" for notice in scan.view_notices)
         raise MissingArgumentError(
             f"the views are not known{reason}; give {tags}a file as `geometry`; or `scan_angles_deg` with "
             "`spacing_mm`, and for a cone beam `source_to_isocentre_mm` and `source_to_detector_mm`",
-            [*header.missing, "geometry", "scan_angles_deg"],
+            [*scan.missing, "geometry", "scan_angles_deg"],
         )
     if request.horizontal and (scan.geometry is not None or not scan.is_circle):
         raise ContractError(
@@ -132,7 +133,34 @@ def align_axis(views: tuple[View, ...], offset_pixels: float, roll_deg: float) -
         return views
     cosine, sine = np.cos(np.radians(roll_deg)), np.sin(np.radians(roll_deg))
     turn = np.array([[cosine, sine], [-sine, cosine]])
-    return tuple(move_detector(view, turn, (-offset_pixels, 0)) for view in views)
+    return move_detectors(views, turn, (-offset_pixels, 0))
+
+
+def read_weights(given: PathLike | ArrayLike, shape: tuple[int, ...], horizontal: bool) -> Stack:
+    """Return weights that are laid out as the stored projections, as a stack of the upright `shape`."""
+    if not isinstance(given, str | os.PathLike):
+        name, weights = "`weights`", np.asarray(given)
+    elif suffix(name := os.fspath(given)) == ".npy":
+        # Mapping the file keeps a large stack on disk, and takes the booleans that no image format holds.
+        with reading(existing_path(given), "weights"):
+            weights = np.lib.format.open_memmap(given, "r")
+    else:
+        weights = open_images([Path(given)], GeometryOptions(), as_stored=True).values[:]
+    upright = weights[None] if weights.ndim == 2 else weights
+    if upright.ndim == 3:
+        upright = upright.swapaxes(1, 2) if horizontal else upright
+        # A fan beam's weights may be laid out as its sinogram.
+        upright = upright.swapaxes(0, 1) if upright.shape[:2] == (1, shape[0]) and shape[1] == 1 else upright
+    if (
+        upright.shape[1:] != shape[1:]
+        or len(upright) not in (1, shape[0])
+        or upright.dtype.kind not in "biuf"
+    ):
+        raise ContractError(
+            f"{name} has shape {weights.shape}; weights need the size of the stored projections, as one "
+            "image or as one for each projection"
+        )
+    return Stack.of(np.broadcast_to(upright, shape))
 
 
 def read_given_reference(name: str, given: ReferenceImages) -> NDArray | None:

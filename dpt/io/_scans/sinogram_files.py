@@ -16,8 +16,7 @@ from dpt.contracts import ContractError
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import npy_header
 from dpt.io._images.image_headers import check_stack
-from dpt.io._images.image_stacks import stack_array
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, describe_stack, place_on_circle
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, place_on_circle
 
 
 def _build_scan(
@@ -35,15 +34,15 @@ def _build_scan(
         return positive_number(name, np.squeeze(numbers[name]))
 
     values = sinogram[:, None] if sinogram.ndim == 2 else sinogram
-    scan = describe_stack(stack_array(values.reshape(check_stack(values.shape, values.dtype))), "depth")
+    scan = StoredScan(values.reshape(check_stack(values.shape, values.dtype)), "depth")
     if request.geometry is None:
         options = request.options
         near = options.source_to_isocentre_mm or read_length(names[0], "source_to_isocentre_mm")
         far = options.source_to_detector_mm or read_length(names[1], "source_to_detector_mm")
         # A fan beam's one row needs no pitch of its own.
-        pitch_names = names[2:] if scan.stack.shape[1] > 1 else (names[2], names[2])
+        pitch_names = names[2:] if scan.values.shape[1] > 1 else (names[2], names[2])
         pitch = options.spacing_mm or [read_length(name, "spacing_mm") for name in pitch_names]
-        scan.header.views = place_on_circle(request, scan.stack.shape, read_angles_deg, pitch, (near, far))
+        scan.views = place_on_circle(request, scan.values.shape, read_angles_deg, pitch, (near, far))
     return scan
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike, NDArray
 from dpt._arguments import finite_array
 from dpt.contracts import ContractError
 from dpt.geometry import View, circular_views
+from dpt.geometry._trajectory import Trajectory
+from dpt.geometry._vectors import normalise
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
 from dpt.io._images.frames import Frames
-from dpt.io._images.image_headers import make_placeholder
-from dpt.io._images.image_stacks import ImageStack
 
 # It returns one number or one image, or None, and adds to the notices. It is called only if it is needed.
 ReferenceReader = Callable[[list[str]], NDArray | None]
@@ -47,30 +47,22 @@ class ScanRequest:
 
 
 @dataclass
-class StoredScan:
+class StoredScan(Frames):
     """A scan as its files hold it.
 
     Attributes:
-        header: What the files say, as in `OpenImages`.
         files: Those that hold the projections.
         geometry: The geometry file that lies beside them.
         gap: A sentence on the first file that is missing from a numbered series.
         is_circle: Whether the reader places the views itself, with `place_on_circle`.
     """
 
-    stack: ImageStack
-    header: Frames
     files: Sequence[Path] = ()
-    read_flat: ReferenceReader = field(default=lambda notices: None)
-    read_dark: ReferenceReader = field(default=lambda notices: None)
+    read_flat: ReferenceReader = lambda notices: None
+    read_dark: ReferenceReader = lambda notices: None
     geometry: Path | None = None
     gap: str | None = None
     is_circle: bool = False
-
-
-def describe_stack(stack: ImageStack, pixels: str | None = None) -> StoredScan:
-    """Return a scan of which nothing is known yet but its images."""
-    return StoredScan(stack, Frames(make_placeholder(stack.shape, stack.dtype), pixels))
 
 
 def ask_for_pitch(notices: list[str]) -> tuple[float, ...]:
@@ -132,21 +124,22 @@ def place_on_circle(
     )
     if shifts is None and not any(mirrored):
         return views
-    shifts = np.zeros((count, 2)) if shifts is None else shifts
-    signs = np.where(mirrored[order], -1, 1)
-    return tuple(
-        move_detector(view, np.diag(signs), shift[order]) for view, shift in zip(views, shifts, strict=True)
+    return move_detectors(
+        views, np.diag(np.where(mirrored[order], -1, 1)), 0 if shifts is None else shifts[:, order]
     )
 
 
-def move_detector(view: View, new_axes: NDArray, shift_pixels: ArrayLike) -> View:
-    """Turn or mirror a detector about its centre, and then slide it along its new columns and rows.
+def move_detectors(views: Sequence[View], new_axes: NDArray, shifts: ArrayLike) -> tuple[View, ...]:
+    """Turn or mirror detectors about their centres, and then slide them along their new columns and rows.
 
-    The rows of the 2x2 `new_axes` give the new `u` and `v` in terms of the old.
+    The rows of the 2x2 `new_axes` give the new `u` and `v` in terms of the old. `shifts` are in pixels, and
+    broadcast to (views, 2).
     """
-    middle = (np.array(view.shape) - 1) / 2
-    axes = new_axes @ np.array([view._across, view.v])
-    axes /= np.linalg.norm(axes, axis=1, keepdims=True)
-    centred = replace(view, origin_mm=tuple(view.centre_mm), u=axes[0], v=axes[1], shape=(1, 1))
-    row, column = np.flip(shift_pixels) - middle
-    return centred._resample(row, column, view.shape)
+    given = Trajectory.of(views)
+    middle = (np.array(given.shape) - 1) / 2
+    vectors = given.crop(*middle).vectors
+    pitches = np.linalg.norm(vectors[:, 2:], axis=2, keepdims=True)
+    vectors[:, 2:] = pitches * normalise(new_axes @ (vectors[:, 2:] / pitches))
+    return tuple(
+        given.with_vectors(vectors).crop(*(np.broadcast_to(shifts, (len(given), 2))[:, ::-1] - middle).T)
+    )

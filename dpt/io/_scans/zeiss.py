@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats, finite_array
+from dpt._scan import Images
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._images.image_headers import check_stack
-from dpt.io._images.image_stacks import ImageStack
+from dpt.io._images.image_stacks import average
 from dpt.io._scans.ole_files import CompoundFile
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, describe_stack, place_on_circle
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
 
 _TYPES = {2: "i1", 3: "u1", 4: "<i2", 5: "<u2", 6: "<i4", 7: "<u4", 10: "<f4", 11: "<f8"}
 _CONE_BEAM = 1
@@ -33,14 +34,14 @@ def _read_floats(file: CompoundFile, name: str, most: int = 1) -> Floats:
     return finite_array(name, file.read_numbers(name, "<f4")[:most])
 
 
-def _stack_images(file: CompoundFile, names: list[str], *type_names: str) -> ImageStack:
+def _stack_images(file: CompoundFile, names: list[str], *type_names: str) -> Images:
     size = tuple(_read_integer(file, f"ImageInfo/Image{side}") or 0 for side in ("Height", "Width"))
     if (code := _read_integer(file, *type_names)) not in _TYPES:
         raise ContractError(f"its {type_names[0]} is {code}, which is not a type of number that dpt knows")
     return file.stack_images(names, check_stack(size)[1:], np.dtype(_TYPES[code]))
 
 
-def _stack_projections(file: CompoundFile, notices: list[str]) -> ImageStack:
+def _stack_projections(file: CompoundFile, notices: list[str]) -> Images:
     planned = _read_integer(file, "ImageInfo/NoOfImages")
     if planned is None:
         raise ContractError(
@@ -80,7 +81,7 @@ def _read_reference(file: CompoundFile, views: int, notices: list[str]) -> NDArr
             f"the ExpTimes of its images and references run from {times.min():g} to {times.max():g} s, and "
             "they were not scaled to one; air may not have a depth of 0"
         )
-    return _stack_images(file, names, f"{storage}/DataType", f"{storage}/ImageInfo/DataType").average()
+    return average(_stack_images(file, names, f"{storage}/DataType", f"{storage}/ImageInfo/DataType"))
 
 
 def _read_angles(file: CompoundFile, views: int) -> Floats:
@@ -152,17 +153,16 @@ def _read_views(
 def read_txrm(path: Path, request: ScanRequest) -> StoredScan:
     file = request.resources.enter_context(closing(CompoundFile(path)))
     notices: list[str] = []
-    scan = describe_stack(_stack_projections(file, notices))
-    scan.read_flat = partial(_read_reference, file, len(scan.stack))
+    scan = StoredScan(_stack_projections(file, notices), notices=notices)
+    scan.read_flat = partial(_read_reference, file, len(scan.values))
     if (hardening := _read_floats(file, "ReconSettings/BeamHardening")).any():
         notices.append(f"Zeiss's beam hardening correction (BeamHardening {hardening[0]:g}) was not applied")
-    scan.header.notices += notices
     if request.geometry is None:
-        scan.header.views = _read_views(file, scan.stack.shape, request, scan.header.view_notices)
+        scan.views = _read_views(file, scan.values.shape, request, scan.view_notices)
     return scan
 
 
 def average_xrm(path: Path) -> NDArray:
     """Return the mean of the images in an .xrm or .txrm file, such as a reference that was saved apart."""
     with closing(CompoundFile(path)) as file:
-        return _stack_projections(file, []).average()
+        return average(_stack_projections(file, []))
