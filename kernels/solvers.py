@@ -1,12 +1,16 @@
 """The vector updates and the data terms of the iterative solvers.
 
-Each thread takes a share of the items. A kernel that sums adds to one partial sum per thread, and those are
+In a kernel that sums, each thread takes a share of the items and adds to its own partial sum. Those are
 folded in a fixed order, so a result does not depend on the number of threads.
 """
 
 from functools import cache
+from typing import TypeAlias
 
 import warp as wp
+
+Vector: TypeAlias = wp.array[wp.float32]
+Sums: TypeAlias = wp.array[wp.float64]
 
 
 @wp.struct
@@ -34,7 +38,7 @@ def fold_kernel() -> wp.Kernel:
     """Sums each thread's share of `sums` into `out`, and leaves zeros."""
 
     @wp.kernel(module="unique", enable_backward=False)
-    def fold(first: int, shares: Shares, sums: wp.array[wp.float64], out: wp.array[wp.float64]) -> None:
+    def fold(first: int, shares: Shares, sums: Sums, out: Sums) -> None:
         thread = first + wp.tid()
         total = wp.float64(0.0)
         for item in range(_count_items(shares, thread, sums.shape[0])):
@@ -51,23 +55,10 @@ def advance_kernel() -> wp.Kernel:
     """Steps from x along y, by a ratio of two numbers that are still on the device. n / 0 counts as 0."""
 
     @wp.kernel(module="unique", enable_backward=False)
-    def advance(
-        first: int,
-        shares: Shares,
-        x: wp.array[wp.float32],
-        sign: float,
-        numerator: wp.array[wp.float64],
-        denominator: wp.array[wp.float64],
-        y: wp.array[wp.float32],
-        out: wp.array[wp.float32],
-    ) -> None:
-        thread = first + wp.tid()
-        length = wp.where(
-            denominator[0] == wp.float64(0.0), 0.0, sign * wp.float32(numerator[0] / denominator[0])
-        )
-        for item in range(_count_items(shares, thread, out.shape[0])):
-            i = thread * shares.apart + item * shares.stride
-            out[i] = x[i] + length * y[i]
+    def advance(first: int, x: Vector, sign: float, over: Sums, under: Sums, y: Vector, out: Vector) -> None:
+        i = first + wp.tid()
+        length = wp.where(under[0] == wp.float64(0.0), 0.0, sign * wp.float32(over[0] / under[0]))
+        out[i] = x[i] + length * y[i]
 
     return advance
 
@@ -75,17 +66,9 @@ def advance_kernel() -> wp.Kernel:
 @cache
 def multiply_kernel() -> wp.Kernel:
     @wp.kernel(module="unique", enable_backward=False)
-    def multiply(
-        first: int,
-        shares: Shares,
-        x: wp.array[wp.float32],
-        y: wp.array[wp.float32],
-        out: wp.array[wp.float32],
-    ) -> None:
-        thread = first + wp.tid()
-        for item in range(_count_items(shares, thread, out.shape[0])):
-            i = thread * shares.apart + item * shares.stride
-            out[i] = x[i] * y[i]
+    def multiply(first: int, x: Vector, y: Vector, out: Vector) -> None:
+        i = first + wp.tid()
+        out[i] = x[i] * y[i]
 
     return multiply
 
@@ -95,22 +78,13 @@ def hold_kernel() -> wp.Kernel:
     """Clips x to the bounds, and zeroes `move` and `companion` where `move` would take x past one."""
 
     @wp.kernel(module="unique", enable_backward=False)
-    def hold_at_bounds(
-        first: int,
-        shares: Shares,
-        x: wp.array[wp.float32],
-        bounds: wp.vec2,
-        move: wp.array[wp.float32],
-        companion: wp.array[wp.float32],
-    ) -> None:
-        thread = first + wp.tid()
-        for item in range(_count_items(shares, thread, x.shape[0])):
-            i = thread * shares.apart + item * shares.stride
-            value = clip(x[i], bounds)
-            x[i] = value
-            if (value == bounds[0] and move[i] < 0.0) or (value == bounds[1] and move[i] > 0.0):
-                move[i] = 0.0
-                companion[i] = 0.0
+    def hold_at_bounds(first: int, x: Vector, bounds: wp.vec2, move: Vector, companion: Vector) -> None:
+        i = first + wp.tid()
+        value = clip(x[i], bounds)
+        x[i] = value
+        if (value == bounds[0] and move[i] < 0.0) or (value == bounds[1] and move[i] > 0.0):
+            move[i] = 0.0
+            companion[i] = 0.0
 
     return hold_at_bounds
 
@@ -118,19 +92,9 @@ def hold_kernel() -> wp.Kernel:
 @cache
 def combine_kernel() -> wp.Kernel:
     @wp.kernel(module="unique", enable_backward=False)
-    def combine(
-        first: int,
-        shares: Shares,
-        a: float,
-        x: wp.array[wp.float32],
-        b: float,
-        y: wp.array[wp.float32],
-        out: wp.array[wp.float32],
-    ) -> None:
-        thread = first + wp.tid()
-        for item in range(_count_items(shares, thread, out.shape[0])):
-            i = thread * shares.apart + item * shares.stride
-            out[i] = a * x[i] + b * y[i]
+    def combine(first: int, a: float, x: Vector, b: float, y: Vector, out: Vector) -> None:
+        i = first + wp.tid()
+        out[i] = a * x[i] + b * y[i]
 
     return combine
 
@@ -138,19 +102,9 @@ def combine_kernel() -> wp.Kernel:
 @cache
 def descend_kernel() -> wp.Kernel:
     @wp.kernel(module="unique", enable_backward=False)
-    def descend(
-        first: int,
-        shares: Shares,
-        x: wp.array[wp.float32],
-        steps: wp.array[wp.float32],
-        gradient: wp.array[wp.float32],
-        bounds: wp.vec2,
-        out: wp.array[wp.float32],
-    ) -> None:
-        thread = first + wp.tid()
-        for item in range(_count_items(shares, thread, out.shape[0])):
-            i = thread * shares.apart + item * shares.stride
-            out[i] = wp.where(steps[i] == 0.0, 0.0, clip(x[i] - steps[i] * gradient[i], bounds))
+    def descend(first: int, x: Vector, steps: Vector, gradient: Vector, bounds: wp.vec2, out: Vector) -> None:
+        i = first + wp.tid()
+        out[i] = wp.where(steps[i] == 0.0, 0.0, clip(x[i] - steps[i] * gradient[i], bounds))
 
     return descend
 
@@ -160,15 +114,11 @@ def fp64_sum_kernel() -> wp.Kernel:
     """Adds `part` to an FP64 total, or starts the total with it, and leaves the rounded total in `part`."""
 
     @wp.kernel(module="unique", enable_backward=False)
-    def fp64_sum(
-        first: int, shares: Shares, part: wp.array[wp.float32], starts: bool, total: wp.array[wp.float64]
-    ) -> None:
-        thread = first + wp.tid()
-        for item in range(_count_items(shares, thread, part.shape[0])):
-            i = thread * shares.apart + item * shares.stride
-            value = wp.float64(part[i]) + wp.where(starts, wp.float64(0.0), total[i])
-            total[i] = value
-            part[i] = wp.float32(value)
+    def fp64_sum(first: int, part: Vector, starts: bool, total: Sums) -> None:
+        i = first + wp.tid()
+        value = wp.float64(part[i]) + wp.where(starts, wp.float64(0.0), total[i])
+        total[i] = value
+        part[i] = wp.float32(value)
 
     return fp64_sum
 
@@ -176,13 +126,7 @@ def fp64_sum_kernel() -> wp.Kernel:
 @cache
 def dot_kernel() -> wp.Kernel:
     @wp.kernel(module="unique", enable_backward=False)
-    def dot(
-        first: int,
-        shares: Shares,
-        x: wp.array[wp.float32],
-        y: wp.array[wp.float32],
-        out_sums: wp.array[wp.float64],
-    ) -> None:
+    def dot(first: int, shares: Shares, x: Vector, y: Vector, out_sums: Sums) -> None:
         thread = first + wp.tid()
         total = wp.float64(0.0)
         for item in range(_count_items(shares, thread, x.shape[0])):
@@ -199,12 +143,7 @@ def squares_kernel() -> wp.Kernel:
 
     @wp.kernel(module="unique", enable_backward=False)
     def weighted_squares(
-        first: int,
-        shares: Shares,
-        depths: wp.array[wp.float32],
-        measured: wp.array[wp.float32],
-        weights: wp.array[wp.float32],
-        out_sums: wp.array[wp.float64],
+        first: int, shares: Shares, depths: Vector, measured: Vector, weights: Vector, out_sums: Sums
     ) -> None:
         thread = first + wp.tid()
         total = wp.float64(0.0)
@@ -230,11 +169,11 @@ def poisson_kernel() -> wp.Kernel:
     def poisson_deviance(
         first: int,
         shares: Shares,
-        expected: wp.array[wp.float32],
-        counts: wp.array[wp.float32],
-        weights: wp.array[wp.float32],
+        expected: Vector,
+        counts: Vector,
+        weights: Vector,
         trust: float,
-        out_sums: wp.array[wp.float64],
+        out_sums: Sums,
     ) -> None:
         thread = first + wp.tid()
         total = wp.float64(0.0)

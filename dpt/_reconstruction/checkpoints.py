@@ -15,13 +15,13 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._reconstruction.images import Images, split_views
-from dpt._reconstruction.processes import ProcessGroup
+from dpt._scan import Images, split_views
+from dpt._solvers.group import ProcessGroup
+from dpt._solvers.solver import Solver
 from dpt._whole_files import check_writable, whole_file
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -34,19 +34,6 @@ _WORK_PER_WRITE = 30
 _SHORTEST_INTERVAL_S = 1.0
 
 Job = Mapping[str, str | int | float]
-
-
-class Resumable(Protocol):
-    """A solver's state, as flat arrays that do not depend on the number of processes."""
-
-    def state_layout(self) -> Mapping[str, tuple[int, type]]:
-        """Return the length and type of each array."""
-
-    def export_state(self) -> Iterator[tuple[str, NDArray]]:
-        """Yield the arrays on the host, one at a time. All processes must run through it together."""
-
-    def restore_state(self, name: str, values: NDArray) -> None:
-        """Take back one array."""
 
 
 def hash_images(*stacks: Images) -> str:
@@ -128,7 +115,7 @@ class Checkpoint:
                 )
             return int(header["iteration"]), int(header.get("coarsening", 0))
 
-    def resume(self, solver: Resumable) -> int:
+    def resume(self, solver: Solver) -> int:
         """Give the solver the state in the file, if there is one. Returns the iterations done."""
         group = self._group
         done = self._saved_iteration
@@ -145,7 +132,7 @@ class Checkpoint:
             logging.getLogger("dpt").info("Resuming from %s, after iteration %d.", self._path, done)
         return done
 
-    def save(self, solver: Resumable, done: int, *, always: bool) -> None:
+    def save(self, solver: Solver, done: int, *, always: bool) -> None:
         """Write the state, unless the last write was so recent that writing would slow the run."""
         start = time.monotonic()
         if not always and not self._group.total(self._is_first and start >= self._due):

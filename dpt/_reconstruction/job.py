@@ -1,55 +1,36 @@
 """`dpt.reconstruct`."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import flag
 from dpt._reconstruction.boxes import cut_slabs
-from dpt._reconstruction.planning import Progress as Progress
+from dpt._reconstruction.options import Keywords
+from dpt._reconstruction.options import Progress as Progress
 from dpt._reconstruction.planning import Reconstruction
 from dpt._reconstruction.processes import join_group
-from dpt._runtime.devices import DeviceLike
-from dpt.backends import Backend
+from dpt._scan import Scan
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.volumes import GridSpec, Volume
 
 
 def reconstruct(
-    depths: ArrayLike | None,
-    views: View | Iterable[View],
+    depths: Scan | ArrayLike | None,
+    views: View | Iterable[View] | GridSpec | None = None,
     grid: GridSpec | None = None,
     *,
     method: str = "fdk",
-    filter: str | None = None,
-    iterations: int | None = None,
-    subsets: int | None = None,
-    regularisation: float | None = None,
-    counts: ArrayLike | None = None,
-    open_beam: ArrayLike | None = None,
-    callback: Callable[[Progress], object] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    distributed: bool = False,
-    device: DeviceLike = None,
-    backend: Backend | str | None = None,
-    weights: ArrayLike | None = None,
-    support: ArrayLike | None = None,
-    bounds: tuple[float | None, float | None] | None = None,
-    initial: ArrayLike | Volume | None = None,
-    region_of_interest: bool | None = None,
-    memory: int | str | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Volume:
     """Turn projections into a volume of attenuation in 1/mm.
 
     Args:
-        depths: Optical depths, (V, rows, columns). None takes them from `counts`. They may stay on disk, as
-            an open scan's, a memory map, or an array of h5py or zarr; "fdk" reads only the rows needed.
-        views: One for each image.
+        depths: A scan, or optical depths, (V, rows, columns). None takes them from `counts`. They may stay on
+            disk, as a memory map or an array of h5py or zarr; "fdk" reads only the rows needed.
+        views: One for each image. A scan brings its own, and the grid may then take this place.
         grid: Where the voxels are. By default it holds the field of view, at the detector's resolution.
         method: "fdk" is filtered back projection, for a circular orbit with a cone, fan or parallel beam.
             The others serve any trajectory: "cgls" is least squares; "sart" is ordered-subset SART; "tv" is
@@ -86,43 +67,20 @@ def reconstruct(
         ContractError: For images that are not finite or do not match the views, a trajectory that "fdk"
             cannot serve, an option that the method lacks, or a job too large for the memory.
     """
-    with join_group(flag("distributed", distributed), device, backend) as group:
-        job = Reconstruction(
-            depths,
-            views,
-            grid,
-            group,
-            method=method,
-            counts=counts,
-            open_beam=open_beam,
-            callback=callback,
-            memory=memory,
-            backend=backend,
-            filter=filter,
-            iterations=iterations,
-            subsets=subsets,
-            regularisation=regularisation,
-            weights=weights,
-            support=support,
-            bounds=bounds,
-            initial=initial,
-            region_of_interest=region_of_interest,
-            checkpoint=checkpoint,
-        )
+    with join_group(keywords) as group:
+        job = Reconstruction(depths, views, grid, method, keywords, group)
         shortage = job.find_shortage_for_whole()
         if shortage is None:
             return Volume(job.compute_whole(), job.grid, "per_mm")
-        if not job.has_exact_slabs:
+        if not job.method.is_exact_in_boxes:
             raise shortage
         # The host may hold a volume that is too large for the GPU, or for one kernel call.
         try:
             plan = job.plan_slabs(group, 4 * job.grid.voxels)
         except ContractError:
             raise shortage from None
-        values, slabs = (
-            np.empty(job.grid.shape, np.float32),
-            cut_slabs(job.grid.shape, plan.axis, plan.thickness),
-        )
+        values = np.empty(job.grid.shape, np.float32)
+        slabs = cut_slabs(job.grid.shape, plan.axis, plan.thickness)
         for turn, box in enumerate(slabs):
             values[box] = job.compute(box, 0, group, turn=turn, turns=len(slabs))
     return Volume(values, job.grid, "per_mm")

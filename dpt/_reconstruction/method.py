@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
 
 from numpy.typing import NDArray
 
+from dpt._reconstruction.boxes import Box
 from dpt._reconstruction.checkpoints import Checkpoint
-from dpt._reconstruction.measurements import Measurements
-from dpt._reconstruction.memory import Needs
-from dpt._reconstruction.processes import ProcessGroup
+from dpt._reconstruction.memory import Budget, Needs
+from dpt._scan import Scan
+from dpt._solvers.group import ProcessGroup
+from dpt._solvers.solver import Priors
 from dpt.backends import Backend
 from dpt.geometry import View
 from dpt.volumes import GridSpec
@@ -23,57 +25,75 @@ Report = Callable[[int, int, float | None, Callable[[], NDArray]], bool]
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `reconstruct`. A method that does not take one sees the value given here."""
+    """The checked options of `reconstruct`. A method that does not take one sees the value given here."""
 
+    method: str = "fdk"
     filter: str = "ramp"
     iterations: int = 1
     subsets: int = 1
     regularisation: float = 0.0
+    region_of_interest: bool | None = None
+    memory: int | None = None
+    backend: Backend | str | None = None
 
 
 @dataclass(frozen=True)
-class Problem:
-    """The checked arguments of one reconstruction.
+class Task:
+    """A scan, the grid to reconstruct it on, and how."""
 
-    Attributes:
-        start: Returns a solver's first estimate, (nz, ny, nx).
-        support: Returns where the volume may differ from zero, likewise.
-        bounds: On the values inside the support. None leaves them to the method.
-    """
-
-    views: Sequence[View]
+    scan: Scan
     grid: GridSpec
-    measured: Measurements
     options: Options
     group: ProcessGroup
-    backend: Backend | str | None
-    start: Callable[[], NDArray] | None = None
-    support: Callable[[], NDArray] | None = None
-    bounds: tuple[float, float] | None = None
+    priors: Priors = field(default_factory=Priors)
+
+    @property
+    def views(self) -> Sequence[View]:
+        return self.scan.views
+
+    @property
+    def backend(self) -> Backend | str | None:
+        return self.options.backend
+
+    @property
+    def measured(self) -> Scan:
+        return self.scan
+
+    def measure_budget(self) -> Budget:
+        return Budget(self.group.device, self.options.memory)
 
 
-class Method(ABC):
-    """One way to turn a problem into a volume. Making one allocates nothing large.
+Problem = Task
 
-    Attributes:
-        takes: The optional arguments of `reconstruct` that the method accepts.
-        needs_counts: Whether it fits raw counts in place of depths.
-    """
 
-    takes: ClassVar[tuple[str, ...]]
-    needs_counts: ClassVar[bool] = False
+class Part(Protocol):
+    """The work on one box of the grid. Making it allocates nothing large."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-
-    @classmethod
-    def default_options(cls, views: int) -> Options:
-        return Options()
-
-    @abstractmethod
     def needs(self, *, keeps_checkpoint: bool) -> Needs:
         """Return the memory that `run` takes in this process."""
 
-    @abstractmethod
     def run(self, report: Report, checkpoint: Checkpoint | None) -> NDArray:
-        """Return the volume, (nz, ny, nx) in 1/mm, which every process gets whole."""
+        """Return the box, (nz, ny, nx) in 1/mm, which every process gets whole."""
+
+
+class Method(ABC):
+    """One way to turn a scan into a volume.
+
+    Attributes:
+        is_exact_in_boxes: Whether a voxel gets the same bits however the grid is cut.
+        coarsening: How many times coarser the pass is that tells the method what lies outside a box or the
+            grid; 0 for no such pass.
+    """
+
+    is_exact_in_boxes: ClassVar[bool] = True
+    coarsening = 0
+
+    def __init__(self, task: Task) -> None:
+        self._task = self._problem = task
+
+    def choose_coarsening_for_slabs(self) -> int:
+        return 0
+
+    @abstractmethod
+    def restrict(self, box: Box, group: ProcessGroup) -> Part:
+        """Return the work on one box of the grid, whose views `group` shares."""

@@ -4,35 +4,28 @@ import hashlib
 import json
 import logging
 import math
-import os
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import ceil_div, flag
+from dpt._arguments import ceil_div
 from dpt._reconstruction import checkpoints
 from dpt._reconstruction.boxes import Box, cut_slabs, shape_of, sub_grid, whole_box
-from dpt._reconstruction.fbp.fdk import Fdk
-from dpt._reconstruction.field_of_view import extend_rays, grid_for, require_overlap
-from dpt._reconstruction.measurements import check_measurements
-from dpt._reconstruction.memory import Budget, parse_memory
-from dpt._reconstruction.method import OVERFLOW, Method, Problem
-from dpt._reconstruction.methods import METHODS, check_options
-from dpt._reconstruction.processes import ProcessGroup
-from dpt._reconstruction.solvers.priors import check_priors, touches_faces
-from dpt._reconstruction.solvers.regions import CoarsePass, RegionSolver, choose_coarsening
-from dpt._reconstruction.solvers.surroundings import Surroundings, survey
-from dpt.backends import Backend
-from dpt.contracts import ContractError, NumericalError
+from dpt._reconstruction.field_of_view import grid_for, require_overlap
+from dpt._reconstruction.memory import Budget
+from dpt._reconstruction.method import OVERFLOW, Part, Task
+from dpt._reconstruction.options import METHODS, Keywords, Progress, check_options
+from dpt._reconstruction.priors import check_priors
+from dpt._scan import Scan, as_scan
+from dpt._solvers.group import ProcessGroup
+from dpt.contracts import ContractError, NumericalError, ResultNotice
 from dpt.geometry import View
-from dpt.geometry._views import as_views
-from dpt.volumes import GridSpec, Volume
+from dpt.volumes import GridSpec
 
 _log = logging.getLogger("dpt")
 # The simd back projector takes this many planes at a time, on the widest processors.
@@ -44,35 +37,13 @@ _TRIED_SLABS = 7
 _SLAB_SHARE_OF_FREE = 0.75
 
 
-@dataclass(frozen=True)
-class Progress:
-    """What the callback of a reconstruction receives.
-
-    Attributes:
-        done: The views or the iterations that are done, counted over all slabs.
-        total: Those of the whole run.
-        misfit: The root of the data term, as a share of an empty volume's; None for "fdk".
-    """
-
-    done: int
-    total: int
-    misfit: float | None
-    _fetch: Callable[[], NDArray] = field(repr=False)
-    _grid: GridSpec = field(repr=False)
-
-    def volume(self) -> Volume:
-        """Return a copy of the estimate, or of the current slab's. Call it before the callback returns."""
-        return Volume(np.array(self._fetch()), self._grid, "per_mm")
-
-
 class Plan(NamedTuple):
     """How a grid is computed.
 
     Attributes:
         axis: That of (z, y, x) across which it is cut into slabs.
         thickness: The planes in a slab.
-        coarsening: How many times coarser the pass is that tells a solver what lies outside a slab or the
-            grid; 0 for no such pass.
+        coarsening: The method's.
     """
 
     axis: int
@@ -85,96 +56,48 @@ class Reconstruction:
 
     def __init__(
         self,
-        depths: ArrayLike | None,
-        views: View | Iterable[View],
+        depths: Scan | ArrayLike | None,
+        views: View | Iterable[View] | GridSpec | None,
         grid: GridSpec | None,
-        group: ProcessGroup,
-        *,
         method: str,
-        counts: ArrayLike | None,
-        open_beam: ArrayLike | None,
-        callback: Callable[[Progress], object] | None,
-        memory: int | str | None,
-        backend: Backend | str | None,
-        **options: Any,
+        keywords: Keywords,
+        group: ProcessGroup,
     ) -> None:
-        self._group, self._name, self._callback = group, method, callback
-        self._checkpoint_path, self._is_region = options["checkpoint"], options["region_of_interest"]
+        if isinstance(depths, Scan) and isinstance(views, GridSpec) and grid is None:
+            views, grid = None, views
+        given = keywords.get
+        self._group, self._callback, self._checkpoint_path = group, given("callback"), given("checkpoint")
         with group.fail_together("check its input"):
-            self._views = as_views("views", views)
-            checked = check_options(method, len(self._views), **options)
-            if callback is not None and not callable(callback):
-                raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
-            if not isinstance(self._checkpoint_path, str | os.PathLike | None):
-                raise ContractError(
-                    f"checkpoint is a {type(self._checkpoint_path).__name__}; a path is needed"
-                )
-            if self._is_region is not None:
-                self._is_region = flag("region_of_interest", self._is_region)
-            self._limit = None if memory is None else parse_memory(memory)
-            uses_masks = "weights" in METHODS[method].takes
-            measured = check_measurements(
-                self._views, depths, counts, open_beam, options["weights"], uses_masks=uses_masks
-            )
-            self._images = measured.photons() if METHODS[method].needs_counts else (measured.depths,)
+            measured = {name: given(name) for name in ("counts", "open_beam", "weights")}
+            scan = as_scan(depths, views, uses_masks=method != "fdk", **measured)
+            self._options = check_options(method, len(scan.views), keywords)
+            self._images = scan.photons() if method == "poisson" else (scan.depths,)
             if not isinstance(grid, GridSpec | None):
                 raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec or None is needed")
-            self.grid = grid or grid_for(self._views)
-            require_overlap(self.grid, self._views)
-            priors = check_priors(self.grid, options["initial"], options["support"], options["bounds"])
-            self._problem = Problem(self._views, self.grid, measured, checked, group, backend, *priors)
-            # FDK is exact in any box. The other methods need to know what lies outside it.
-            self._fdk = Fdk(self._problem) if METHODS[method] is Fdk else None
-            if self._fdk is None:
-                self._problem = replace(self._problem, views=extend_rays(self._views, self.grid))
-            self._coarse_passes: dict[tuple[int, int], CoarsePass] = {}
-            self._surroundings, self._coarsening = self._survey()
+            self.grid = grid or grid_for(scan.views)
+            require_overlap(self.grid, scan.views)
+            priors = check_priors(self.grid, given("initial"), given("support"), given("bounds"))
+            self._task = Task(scan, self.grid, self._options, group, priors)
+            self.method = METHODS[method][0](self._task)
+            self._coarsening = self.method.coarsening
         if group.size > 1:
             self._require_one_job()
 
-    @property
-    def has_exact_slabs(self) -> bool:
-        """Whether slabs give the very result of the whole grid."""
-        return self._fdk is not None
-
-    def _survey(self) -> tuple[Surroundings, int]:
-        """Return what a coarse pass must cover, and its coarsening if the whole grid needs one."""
-        support = self._problem.support
-        may_reach_out = support is None or touches_faces(support())
-        if self._fdk is None and (may_reach_out if self._is_region is None else self._is_region):
-            found = survey(self._problem)
-            if self._is_region or (found.has_matter and found.is_all_round):
-                if found.envelope and self._group.rank == 0:
-                    _log.info(
-                        "The object is wider than the detector, so the level of the result rests on an "
-                        "estimate of its outline."
-                    )
-                return found, choose_coarsening(self._problem, found, self._measure_budget())
-            found.warn_if_ignored()
-        return Surroundings.of_grid(self._problem), 0
-
-    def _measure_budget(self) -> Budget:
-        return Budget(self._group.device, self._limit)
-
     def _describe(self, images: str) -> dict[str, str | int | float]:
-        return {
-            "method": self._name,
-            "images": images,
-            "views": checkpoints.hash_views(self._views),
-            "grid": checkpoints.hash_grid(self.grid),
-            **asdict(self._problem.options),
-            **self._priors,
-        }
+        names = ("method", "filter", "iterations", "subsets", "regularisation")
+        places = {"views": checkpoints.hash_views(self._task.views), "grid": checkpoints.hash_grid(self.grid)}
+        settings = {name: getattr(self._options, name) for name in names}
+        return {"method": "", "images": images, **places, **settings, **self._priors}
 
     @cached_property
     def _priors(self) -> dict[str, str]:
         """Digests of the weights and of what is known of the volume, for those that were given."""
-        problem = self._problem
-        arrays = {"initial": problem.start, "support": problem.support}
+        priors, weights = self._task.priors, self._task.scan.weights
+        arrays = {"initial": priors.initial, "support": priors.support}
         digests = {name: checkpoints.hash_images(fetch()) for name, fetch in arrays.items() if fetch}
-        if problem.measured.weights is not None:
-            digests["weights"] = checkpoints.hash_images(problem.measured.weights)
-        return {**digests, "bounds": str(problem.bounds)} if problem.bounds else digests
+        if weights is not None:
+            digests["weights"] = checkpoints.hash_images(weights)
+        return {**digests, "bounds": str(priors.bounds)} if priors.bounds else digests
 
     def describe(self) -> dict[str, str | int | float]:
         """Return all that decides the result. Images that offer a fingerprint are not read for it."""
@@ -185,7 +108,7 @@ class Reconstruction:
 
     def _require_one_job(self) -> None:
         # Each machine may have its own copy of a scan on disk, so a few views stand for it.
-        stride = ceil_div(len(self._views), 4)
+        stride = ceil_div(len(self._task.views), 4)
         with self._group.fail_together("read its images"):
             samples = (
                 stack[view : view + 1]
@@ -195,29 +118,23 @@ class Reconstruction:
             job = [
                 self._describe(checkpoints.hash_images(*samples)),
                 self._checkpoint_path is None,
-                self._is_region,
+                self._options.region_of_interest,
             ]
         digest = int.from_bytes(hashlib.sha256(json.dumps(job).encode()).digest()[:6])
         if len(set(self._group.gather(digest))) > 1:
             raise ContractError("the processes were given different images, views, grids or options")
 
-    def _make_method(self, box: Box, coarsening: int, group: ProcessGroup) -> Method:
-        if self._fdk is not None:
-            return self._fdk.restrict(box, group)
-        problem = replace(self._problem, group=group)
-        if not coarsening:
-            return METHODS[self._name](problem)
-        if (coarsening, group.size) not in self._coarse_passes:
-            self._coarse_passes[coarsening, group.size] = CoarsePass(problem, self._surroundings, coarsening)
-        return RegionSolver(problem, METHODS[self._name], box, self._coarse_passes[coarsening, group.size])
+    def _restrict(self, box: Box, coarsening: int, group: ProcessGroup) -> Part:
+        self.method.coarsening = coarsening
+        return self.method.restrict(box, group)
 
     def _find_shortage(self, budget: Budget, plan: Plan, group: ProcessGroup, besides: int) -> str | None:
         """Say what the plan lacks, if the host holds so many bytes besides."""
         slabs = cut_slabs(self.grid.shape, plan.axis, plan.thickness)
         is_whole = len(slabs) == 1
         for index in np.unique(np.linspace(0, len(slabs) - 1, _TRIED_SLABS).round().astype(int)):
-            method = self._make_method(slabs[index], plan.coarsening, group)
-            needs = method.needs(keeps_checkpoint=is_whole and self._checkpoint_path is not None)
+            part = self._restrict(slabs[index], plan.coarsening, group)
+            needs = part.needs(keeps_checkpoint=is_whole and self._checkpoint_path is not None)
             # A GPU's volumes pass through the host one at a time.
             copies = 8 * math.prod(shape_of(slabs[index])) if group.device.is_cuda else 0
             needs = needs._replace(on_host=needs.on_host + copies + besides)
@@ -227,12 +144,12 @@ class Reconstruction:
 
     def _refuse(self, shortage: str, remedy: str) -> ContractError:
         size = " x ".join(map(str, self.grid.shape[::-1]))
-        return ContractError(f"method {self._name!r} on {size} voxels {shortage}; {remedy}")
+        return ContractError(f"method {self._options.method!r} on {size} voxels {shortage}; {remedy}")
 
     def find_shortage_for_whole(self, besides: int = 0) -> ContractError | None:
         """Return why the processes cannot each hold the whole grid, or None if they can."""
         plan = Plan(0, self.grid.shape[0], self._coarsening)
-        shortage = self._find_shortage(self._measure_budget(), plan, self._group, besides)
+        shortage = self._find_shortage(self._task.measure_budget(), plan, self._group, besides)
         if not self._group.total(shortage is not None):
             return None
         return self._refuse(
@@ -245,16 +162,14 @@ class Reconstruction:
 
         A run that goes on from a `saved` plan keeps all of it that affects the result.
         """
+        budget, is_exact = self._task.measure_budget(), self.method.is_exact_in_boxes
         with self._group.fail_together("fit a slab into its memory"):
-            budget = self._measure_budget()
-            coarsening = 0
-            if self._fdk is None:
-                coarsening = self._coarsening or choose_coarsening(self._problem, self._surroundings, budget)
+            coarsening = self.method.choose_coarsening_for_slabs()
         coarsening = saved.coarsening if saved else round(max(self._group.gather(coarsening)))
         axis = saved.axis if saved else self._slab_axis
         planes = self.grid.shape[axis]
         choices = [*range(1, min(planes, _PLANE_GROUP)), *range(_PLANE_GROUP, planes, _PLANE_GROUP), planes]
-        if self._fdk is not None:
+        if is_exact:
             # Processes that work alone get a slab each, if there are planes enough.
             most = _THICKEST_FDK_SLAB if workers is self._group else ceil_div(planes, self._group.size)
             choices = choices[: bisect_left(choices, min(most, _THICKEST_FDK_SLAB)) + 1]
@@ -268,7 +183,7 @@ class Reconstruction:
             fitting = bisect_left(choices, True, key=lambda thickness: find_shortage(thickness) is not None)
             if not fitting:
                 slabs = (
-                    "the slabs that the run began with" if saved and not self._fdk else "the thinnest slabs"
+                    "the slabs that the run began with" if saved and not is_exact else "the thinnest slabs"
                 )
                 raise self._refuse(
                     f"{find_shortage(choices[0])}, in {slabs}",
@@ -276,7 +191,7 @@ class Reconstruction:
                 )
         thickest = round(min(self._group.gather(choices[fitting - 1])))
         count = ceil_div(planes, thickest)
-        if self._fdk is not None and workers is not self._group:
+        if is_exact and workers is not self._group:
             count = self._group.size * ceil_div(count, self._group.size)
         # The thinnest slabs that are no more in number leave no sliver at the end.
         return Plan(axis, choices[bisect_left(choices, ceil_div(planes, count))], coarsening)
@@ -284,7 +199,7 @@ class Reconstruction:
     @cached_property
     def _slab_axis(self) -> int:
         """The axis of the grid that the rays run least along, so that a slab's shadow is a narrow band."""
-        views = self._views[:: ceil_div(len(self._views), 32)]
+        views = self._task.views[:: ceil_div(len(self._task.views), 32)]
         # Points along a ray share a pixel, so the ray's direction is the one in which the image stands still.
         steps = self.grid.centre_mm + np.vstack([np.zeros(3), self.grid.affine[:3, :3].T])
         images = np.nan_to_num([view.project(steps) for view in views])
@@ -301,7 +216,7 @@ class Reconstruction:
                 job = self._describe(checkpoints.hash_images(*self._images))
             del job["filter"], job["iterations"]
             checkpoint = checkpoints.Checkpoint(
-                self._checkpoint_path, job, self._problem.options.iterations, self._group
+                self._checkpoint_path, job, self._options.iterations, self._group
             )
             coarsening = self._agree_with(checkpoint)
             checkpoint.coarsening = coarsening
@@ -314,16 +229,16 @@ class Reconstruction:
         if checkpoint.coarsening is None:
             return self._coarsening
         if bool(checkpoint.coarsening) != bool(self._coarsening):
-            if checkpoint.coarsening or self._is_region:
+            if checkpoint.coarsening or self._options.region_of_interest:
                 raise ContractError(
                     f"{self._checkpoint_path} is the checkpoint of a run that differs in its "
                     "region_of_interest; remove it to start again, or name another file"
                 )
-            warnings.warn(
+            notice = ResultNotice(
                 f"the run in {self._checkpoint_path} ignores the matter outside the grid, and goes on so; "
-                "remove the file to account for it",
-                stacklevel=2,
+                "remove the file to account for it"
             )
+            warnings.warn(notice, stacklevel=2)
         return checkpoint.coarsening
 
     def compute(
@@ -345,7 +260,7 @@ class Reconstruction:
             # Only True stops the run: a callback may well pass on some other function's result.
             return answer is True or answer is np.True_
 
-        values = self._make_method(box, coarsening, workers).run(report, checkpoint)
+        values = self._restrict(box, coarsening, workers).run(report, checkpoint)
         if not (math.isfinite(values.min()) and math.isfinite(values.max())):
             raise NumericalError(OVERFLOW)
         return values

@@ -1,62 +1,25 @@
 """The processes that share a reconstruction."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import ceil_div
-from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt.backends import Backend
+from dpt._arguments import ceil_div, flag
+from dpt._runtime.devices import resolve_device
+from dpt._solvers.group import ProcessGroup as ProcessGroup
 from dpt.contracts import ContractError
 
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _MESSAGE_ITEMS = 1 << 22
 # A process without a slab waits for the others' slabs, which can take longer than torch's half hour.
 _PATIENCE = timedelta(hours=6)
-
-
-class ProcessGroup:
-    """The group of one process, working alone. Its sums change nothing."""
-
-    rank = 0
-    size = 1
-
-    def __init__(self, device: wp.Device) -> None:
-        self.device = device
-
-    def all_reduce(self, array: wp.array) -> None:
-        """Replace an array on the device by its sum over the processes."""
-
-    def sum_on_host(self, values: NDArray) -> NDArray:
-        """Return the sum of a host array over the processes. `values` may be overwritten."""
-        return values
-
-    def total(self, value: float) -> float:
-        return float(self.sum_on_host(np.array([value], np.float64))[0])
-
-    def gather(self, value: float) -> list[float]:
-        """Return every process's value, in order of rank."""
-        return self.sum_on_host(np.where(np.arange(self.size) == self.rank, float(value), 0.0)).tolist()
-
-    def pass_to_first(self, values: NDArray, sender: int) -> None:
-        """Copy the contiguous `values` of process `sender` into those of process 0. Only they call it."""
-
-    @contextmanager
-    def fail_together(self, doing: str) -> Iterator[None]:
-        """Run a block without sums, such that an error in one process ends them all."""
-        try:
-            yield
-        except Exception:
-            self.total(1)
-            raise
-        if self.total(0):
-            raise ContractError(f"another process could not {doing}; see its message")
 
 
 class _TorchGroup(ProcessGroup):
@@ -113,12 +76,11 @@ class _TorchGroup(ProcessGroup):
 
 
 @contextmanager
-def join_group(
-    distributed: bool, device: DeviceLike, backend: Backend | str | None
-) -> Iterator[ProcessGroup]:
+def join_group(keywords: Mapping[str, Any]) -> Iterator[ProcessGroup]:
     """Yield the group. If torch has none, one is started from torchrun's variables, and ended."""
-    resolved = resolve_device(device, None, backend)
-    if not distributed:
+    device = keywords.get("device")
+    resolved = resolve_device(device, None, keywords.get("backend"))
+    if not flag("distributed", keywords.get("distributed", False)):
         yield ProcessGroup(resolved)
         return
     if find_spec("torch") is None:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import ceil_div, flag, one_of, positive_number
+from dpt._arguments import ceil_div, one_of, positive_number
 from dpt._reconstruction.boxes import Box, cut_slabs, shape_of, whole_box
-from dpt._reconstruction.planning import Plan, Progress, Reconstruction
-from dpt._reconstruction.processes import ProcessGroup, join_group
-from dpt._runtime.devices import DeviceLike
-from dpt.backends import Backend
+from dpt._reconstruction.options import Keywords
+from dpt._reconstruction.planning import Plan, Reconstruction
+from dpt._reconstruction.processes import join_group
+from dpt._scan import Scan
+from dpt._solvers.group import ProcessGroup
 from dpt.geometry import View
 from dpt.io._slabs.unfinished import UnfinishedVolume, choose_store, count_held_bytes
-from dpt.volumes import _WATER_PER_MM, GridSpec, Volume
+from dpt.volumes import _WATER_PER_MM, GridSpec
 
 _log = logging.getLogger("dpt")
 
@@ -44,31 +46,15 @@ class SavedReconstruction:
 
 
 def reconstruct_to_file(
-    depths: ArrayLike | None,
-    views: View | Iterable[View],
+    depths: Scan | ArrayLike | None,
+    views: View | Iterable[View] | GridSpec | None = None,
     grid: GridSpec | None = None,
     *,
     path: str | os.PathLike[str],
-    memory: int | str | None = None,
     units: str = "per_mm",
     water_per_mm: float = _WATER_PER_MM,
     method: str = "fdk",
-    filter: str | None = None,
-    iterations: int | None = None,
-    subsets: int | None = None,
-    regularisation: float | None = None,
-    weights: ArrayLike | None = None,
-    support: ArrayLike | None = None,
-    bounds: tuple[float | None, float | None] | None = None,
-    initial: ArrayLike | Volume | None = None,
-    region_of_interest: bool | None = None,
-    counts: ArrayLike | None = None,
-    open_beam: ArrayLike | None = None,
-    callback: Callable[[Progress], object] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    distributed: bool = False,
-    device: DeviceLike = None,
-    backend: Backend | str | None = None,
+    **keywords: Unpack[Keywords],
 ) -> SavedReconstruction:
     """Reconstruct a scan of any size into a file, slab by slab.
 
@@ -79,8 +65,6 @@ def reconstruct_to_file(
     Args:
         path: Ends in .nii, .nii.gz, .nrrd, .mha, .tif, .tiff or .zarr (OME-Zarr, with the extra "zarr").
             The voxels are FP32.
-        memory: The most that the process may hold, in bytes or as a text such as "4G". By default, what
-            is free.
         units: "per_mm" or "hu".
         water_per_mm: For "hu", the attenuation that becomes 0. The default is water at 70 keV.
         callback: As for `reconstruct`. Returning True ends the iterations of one slab.
@@ -96,32 +80,11 @@ def reconstruct_to_file(
     """
     one_of("units", units, ("per_mm", "hu"))
     water = positive_number("water_per_mm", water_per_mm) if units == "hu" else None
-    with join_group(flag("distributed", distributed), device, backend) as group, ExitStack() as cleanup:
+    with join_group(keywords) as group, ExitStack() as cleanup:
         with group.fail_together(f"write {path}"):
             if group.rank == 0:
                 choose_store(path)
-        job = Reconstruction(
-            depths,
-            views,
-            grid,
-            group,
-            method=method,
-            counts=counts,
-            open_beam=open_beam,
-            callback=callback,
-            memory=memory,
-            backend=backend,
-            filter=filter,
-            iterations=iterations,
-            subsets=subsets,
-            regularisation=regularisation,
-            weights=weights,
-            support=support,
-            bounds=bounds,
-            initial=initial,
-            region_of_interest=region_of_interest,
-            checkpoint=checkpoint,
-        )
+        job = Reconstruction(depths, views, grid, method, keywords, group)
         output = None
         with group.fail_together(f"write {path}"):
             if group.rank == 0:
@@ -160,7 +123,7 @@ def _fill(
         _log.info("Resuming from %s, after %d of %d planes.", output.folder, planes, shape[saved.axis])
     if saved and planes == shape[saved.axis]:
         return
-    if not saved and not job.has_exact_slabs and job.find_shortage_for_whole(held) is None:
+    if not saved and not job.method.is_exact_in_boxes and job.find_shortage_for_whole(held) is None:
         start(Plan(0, shape[0], 0))
         add(whole_box(shape), job.compute_whole())
         return
@@ -169,7 +132,7 @@ def _fill(
     plan = job.plan_slabs(alone, held, saved)
     start(plan)
     slabs = cut_slabs(shape, plan.axis, plan.thickness, planes)
-    if output and not job.has_exact_slabs:
+    if output and not job.method.is_exact_in_boxes:
         _log.info(
             "The grid does not fit the memory whole, so it is solved in slabs of %d planes.", plan.thickness
         )

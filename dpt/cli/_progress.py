@@ -1,8 +1,18 @@
-"""Progress bars, on stderr and only when it is a terminal."""
+"""Progress on stderr: a bar on a terminal, and otherwise a line now and then."""
+
+from __future__ import annotations
 
 import shutil
+import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dpt import Progress
+
+_LOG_SECONDS = 60
 
 
 @contextmanager
@@ -34,3 +44,32 @@ def progress_bar(
             bar.update(done - bar.n)
 
         yield report
+
+
+@contextmanager
+def show_progress(method: str) -> Iterator[Callable[[Progress], None]]:
+    """Yield a job's callback. Rates are counted from its first report, which is late in a resumed run."""
+    from tqdm import tqdm
+
+    report, first, started, logged = None, 0, 0.0, 0.0
+    unit = "view" if method == "fdk" else "iteration"
+    with ExitStack() as bars:
+        # This bar shows that the work has begun, until the first report gives the total.
+        bars.enter_context(progress_bar(method, unit=unit))
+
+        def show(progress: Progress) -> None:
+            nonlocal report, first, started, logged
+            now = time.monotonic()
+            if report is None:
+                bars.close()
+                report = bars.enter_context(
+                    progress_bar(method, progress.total, unit=unit, initial=progress.done)
+                )
+                first, started, logged = progress.done, now, now
+            report(progress.done, progress.total)
+            if now - logged >= _LOG_SECONDS and progress.done > first and not sys.stderr.isatty():
+                left = (now - started) * (progress.total - progress.done) / (progress.done - first)
+                share, logged = progress.done / progress.total, now
+                print(f"{method}: {share:.0%} done, {tqdm.format_interval(left)} left", file=sys.stderr)
+
+        yield show

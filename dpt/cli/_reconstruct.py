@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
-import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,21 +14,19 @@ from typing import TYPE_CHECKING, Any
 from dpt.cli._auto import Reports, check_auto, correct, save_reports
 from dpt.cli._beam_options import add_scatter_options, scatter_from
 from dpt.cli._messages import defer_warnings
-from dpt.cli._outputs import new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._priors import add_prior_options, place_priors, read_priors
+from dpt.cli._progress import show_progress
 from dpt.cli._view_options import add_scan_options, scan_from
-from dpt.contracts import ContractError
+from dpt.cli._volume_outputs import VolumeOutputs, add_output_options
 
 if TYPE_CHECKING:
-    from dpt import Progress, SavedReconstruction
+    from dpt import SavedReconstruction
     from dpt.corrections import CorrectedScan
     from dpt.geometry import View
     from dpt.io import OpenScan
     from dpt.volumes import GridSpec, Volume
 
-# Where there is no terminal to draw a bar on, as in a cluster's log, a line is written this often.
-_LOG_SECONDS = 60
 _PASSED_ON = (
     "method",
     "filter",
@@ -64,15 +59,7 @@ def add_parser(commands: Commands) -> None:
         metavar="SCAN",
         help="a folder or stack of projections, .xtekct, .h5, .nxs, .txrm, .npz or .mat",
     )
-    parser.add_argument(
-        "-o",
-        "--output",
-        required=True,
-        type=Path,
-        metavar="FILE",
-        help=".nii, .nii.gz, .nrrd, .mha, .tif or .zarr, with a .png of three slices beside it; or with "
-        "--slice, just a .png. A run that is stopped resumes when it is given again",
-    )
+    add_output_options(parser)
     parser.add_argument(
         "--auto",
         action="store_true",
@@ -133,10 +120,6 @@ def add_parser(commands: Commands) -> None:
         metavar="MM",
         help="only the slice at this position along the rotation axis (default: the middle one)",
     )
-    volume.add_argument("--units", choices=("per_mm", "hu"), default="per_mm", help="default: per_mm")
-    volume.add_argument(
-        "--water-per-mm", type=float, metavar="MU", help="for hu: water's attenuation (default: at 70 keV)"
-    )
     volume.add_argument("--find-axis", action="store_true", help="find the rotation axis from the images")
     add_scan_options(parser)
 
@@ -150,26 +133,23 @@ def _run(arguments: argparse.Namespace) -> None:
     leads = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
     if not leads:
         warnings.simplefilter("ignore", UserWarning)
-    output: Path = arguments.output
-    picture = output.with_name(re.sub(r"(?i)(\.nii\.gz|\.ome\.\w+|\.\w+)?$", ".png", output.name, count=1))
-    if arguments.slice is not None and output.suffix.lower() == ".png":
-        picture = output
-    checkpoint = arguments.checkpoint
+    outputs, checkpoint = VolumeOutputs(arguments), arguments.checkpoint
     if checkpoint is None and arguments.method != "fdk":
-        checkpoint = output.with_name(f"{output.name}.checkpoint.npz")
-
-    _check_units(arguments, picture)
+        checkpoint = arguments.output.with_name(f"{arguments.output.name}.checkpoint.npz")
+    others, picture = {"the checkpoint": checkpoint}, outputs.picture
+    if arguments.auto or arguments.scatter:
+        others["the found geometry"], others["the comparison"] = Reports.beside(picture, arguments.auto)
     check_auto(arguments)
     scatter = scatter_from(arguments)
     with ExitStack() as resources:
         with defer_warnings():
             if leads:
-                _check_outputs(arguments, picture, checkpoint)
+                outputs.check(others)
             scan = resources.enter_context(scan_from(arguments, arguments.scan))
             priors = read_priors(arguments, scan.depths.shape)
             # Only now are the files known that the scan's folder or header led to.
             if leads:
-                _check_outputs(arguments, picture, checkpoint)
+                outputs.check(others)
         views = _find_axis(scan, arguments, leads) if arguments.find_axis else scan.views
         corrected = (
             correct(scan, views, arguments.auto, scatter, leads) if arguments.auto or scatter else None
@@ -186,19 +166,15 @@ def _run(arguments: argparse.Namespace) -> None:
         options |= {"checkpoint": checkpoint, "distributed": os.environ.get("WORLD_SIZE", "1") != "1"}
         if arguments.method == "poisson":
             options |= {"counts": scan.counts, "open_beam": scan.open_beam}
-        if arguments.water_per_mm is not None:
-            options["water_per_mm"] = arguments.water_per_mm
         options["callback"] = resources.enter_context(
-            _show_progress(arguments.method) if leads else nullcontext()
+            show_progress(arguments.method) if leads else nullcontext()
         )
         start = time.perf_counter()
         result: Volume | SavedReconstruction
-        if output == picture:
+        if outputs.volume is None:
             result = dpt.reconstruct(depths, views, grid, **options)
         else:
-            result = dpt.reconstruct_to_file(
-                depths, views, grid, path=output, units=arguments.units, **options
-            )
+            result = dpt.reconstruct_to_file(depths, views, grid, **outputs.keywords(scan), **options)
     if not leads:
         return
     seconds = time.perf_counter() - start
@@ -207,43 +183,7 @@ def _run(arguments: argparse.Namespace) -> None:
     size = " x ".join(map(str, grid.shape[::-1]))
     spacing = " x ".join(f"{step:.4g}" for step in grid.spacing_mm)
     print(f"{arguments.method}: {size} voxels of {spacing} mm from {len(views)} views, in {seconds:.1f} s")
-    (_save_preview if arguments.slice is None else _save_slice)(result, picture)
-    print(f"Wrote {picture}" if output == picture else f"Wrote {output} and {picture}")
-
-
-def _check_units(arguments: argparse.Namespace, picture: Path) -> None:
-    if arguments.water_per_mm is not None and arguments.units != "hu":
-        raise ContractError("--water-per-mm only sets the scale of HU; add --units hu")
-    if arguments.units == "hu" and arguments.output == picture:
-        raise ContractError(
-            "a .png holds grey levels, not HU; write the slice as .tif or .nii, or omit --units"
-        )
-
-
-def _check_outputs(arguments: argparse.Namespace, picture: Path, checkpoint: Path | None) -> None:
-    from dpt._whole_files import check_writable
-    from dpt.io._slabs.unfinished import choose_store
-
-    output = arguments.output
-    if output.suffix.lower() == ".png" and arguments.slice is None:
-        raise ContractError(
-            f"cannot write a volume to {output}; add --slice for a picture of one slice, or name a .nii, "
-            ".nii.gz, .nrrd, .mha, .tif or .zarr"
-        )
-    written = {"the output": output, "the picture": None if output == picture else picture}
-    written["the checkpoint"] = checkpoint
-    if arguments.auto or arguments.scatter:
-        written["the found geometry"], written["the comparison"] = Reports.beside(picture, arguments.auto)
-    _refuse_clashes(Path(arguments.scan), written)
-    for path in filter(None, written.values()):
-        (choose_store if path == output != picture else check_writable)(path)
-
-
-def _refuse_clashes(scan: Path, written: dict[str, Path | None]) -> None:
-    taken = {scan.resolve(): "the scan"}
-    for role, path in written.items():
-        if path is not None and taken.setdefault(path.resolve(), role) != role:
-            raise ContractError(f"{path} is both {taken[path.resolve()]} and {role}; name another file")
+    outputs.finish(result)
 
 
 def _find_axis(scan: OpenScan, arguments: argparse.Namespace, speaks: bool) -> tuple[View, ...]:
@@ -280,63 +220,3 @@ def _choose_grid(
     )
     sizes[along] = 1
     return replace(grid, shape=tuple(sizes[::-1]), origin_mm=tuple(axes @ origin))
-
-
-@contextmanager
-def _show_progress(method: str) -> Iterator[Callable[[Progress], None]]:
-    """Yield a job's callback. Rates are counted from its first report, which is late in a resumed run."""
-    from tqdm import tqdm
-
-    from dpt.cli._progress import progress_bar
-
-    report, first, started, logged = None, 0, 0.0, 0.0
-    unit = "view" if method == "fdk" else "iteration"
-    with ExitStack() as bars:
-        # This bar shows that the work has begun, until the first report gives the total.
-        bars.enter_context(progress_bar(method, unit=unit))
-
-        def show(progress: Progress) -> None:
-            nonlocal report, first, started, logged
-            now = time.monotonic()
-            if report is None:
-                bars.close()
-                report = bars.enter_context(
-                    progress_bar(method, progress.total, unit=unit, initial=progress.done)
-                )
-                first, started, logged = progress.done, now, now
-            report(progress.done, progress.total)
-            if now - logged >= _LOG_SECONDS and progress.done > first and not sys.stderr.isatty():
-                left = (now - started) * (progress.total - progress.done) / (progress.done - first)
-                share, logged = progress.done / progress.total, now
-                print(f"{method}: {share:.0%} done, {tqdm.format_interval(left)} left", file=sys.stderr)
-
-        yield show
-
-
-def _save_preview(result: Volume | SavedReconstruction, path: Path) -> None:
-    import dpt.plot
-
-    figure = new_figure(15, 4.8)
-    dpt.plot.slices(result, ax=figure.subplots(1, 3))
-    save_figure(figure, path)
-
-
-def _save_slice(result: Volume | SavedReconstruction, path: Path) -> None:
-    """Write a grid of one slice as 8-bit grey, with one pixel per voxel and the later axis upwards."""
-    import numpy as np
-    from PIL import Image
-
-    import dpt.plot
-    from dpt._whole_files import whole_file
-
-    thin = result.grid.shape.index(1)
-    if isinstance(result, dpt.Volume):
-        plane = result.values.take(0, thin)
-    else:
-        assert result.middle_slices is not None
-        plane = result.middle_slices[thin]
-    low, high = dpt.plot.grey_window(result)
-    levels = np.clip((plane[::-1] - low) * (255 / (high - low)) + 0.5, 0, 255).astype(np.uint8)
-    with whole_file(path) as draft:
-        Image.fromarray(levels).save(draft, format="PNG")
-    print(f"Black is {low:.4g} and white {high:.4g} {'HU' if result.units == 'hu' else 'per mm'}")

@@ -8,9 +8,8 @@ import pytest
 from support.scans import CONE, MU, ball_depths, centred_grid, distances_from, rod_depths, small_scan
 
 import dpt
-from dpt._reconstruction import planning
+from dpt._reconstruction.iterative import regions
 from dpt._reconstruction.memory import Budget
-from dpt._reconstruction.solvers import regions
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views
 from dpt.io import load_scan
@@ -126,7 +125,7 @@ def test_a_solver_that_does_not_fit_goes_slab_by_slab_and_resumes(tmp_path, monk
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Budget, "find_shortage", allow_few_voxels)
-    monkeypatch.setattr(planning, "choose_coarsening", lambda *_: 2)
+    monkeypatch.setattr(regions, "choose_coarsening", lambda *_: 2)
     with pytest.raises(ContractError, match="slab by slab with reconstruct_to_file"):
         dpt.reconstruct(depths, views, grid, **options)
     with pytest.raises(KeyboardInterrupt):

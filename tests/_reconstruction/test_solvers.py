@@ -9,7 +9,7 @@ from support.scans import CONE, MU, ball_depths, centred_grid, distances_from, s
 
 import dpt
 from dpt._reconstruction import memory
-from dpt._reconstruction.measurements import check_measurements
+from dpt._scan import as_scan
 from dpt.backends import Formula
 from dpt.contracts import ContractError, NumericalError
 from dpt.geometry import circular_views, helical_views
@@ -81,7 +81,7 @@ def least(objective):
 
 def test_tv_reaches_the_minimum_of_its_documented_objective():
     (views, _, matrix, _), depths = tiny_system(), noisy_depths()
-    noise = check_measurements(views, depths.reshape(12, 1, 11), None, None).noise(weighted=False)
+    noise = as_scan(depths.reshape(12, 1, 11), views).noise(weighted=False)
     weight = noise * np.sqrt(matrix.sum() * 1.6 / 2 / 30)
 
     def objective(x, smoothing=1e-9):

@@ -8,7 +8,7 @@ from support.command_line import fail, succeed
 from support.scans import CONE, MU, ball_depths, distances_from, save_scan
 
 import dpt
-from dpt.cli import _reconstruct
+from dpt.cli import _progress
 from dpt.geometry import circular_views
 from dpt.io import load_demo_scan
 from dpt.volumes import GridSpec
@@ -95,8 +95,8 @@ def test_a_slice_lies_across_the_axis_and_may_be_in_hu(tmp_path, capsys):
 
 
 def test_a_log_gets_the_time_left_counted_from_where_a_run_resumed(capsys, monkeypatch):
-    monkeypatch.setattr(_reconstruct, "time", SimpleNamespace(monotonic=iter([0, 30, 100]).__next__))
-    with _reconstruct._show_progress("fdk") as show:
+    monkeypatch.setattr(_progress, "time", SimpleNamespace(monotonic=iter([0, 30, 100]).__next__))
+    with _progress.show_progress("fdk") as show:
         for done in (500, 530, 600):
             show(SimpleNamespace(done=done, total=1000))
     assert capsys.readouterr().err == "fdk: 60% done, 06:40 left\n"

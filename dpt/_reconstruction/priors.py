@@ -1,12 +1,12 @@
 """What a caller knows of the volume beforehand: its support, its bounds and a first estimate."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._reconstruction.images import check_real
+from dpt._scan import check_real
+from dpt._solvers.solver import Priors
 from dpt.contracts import ContractError
 from dpt.volumes import GridSpec, Volume
 
@@ -22,11 +22,6 @@ def _check_support(support: ArrayLike, grid: GridSpec) -> NDArray[np.bool_]:
     if not mask.any():
         raise ContractError("support is False everywhere; it must be True where the object may be")
     return mask
-
-
-def touches_faces(support: NDArray[np.bool_]) -> bool:
-    """Whether the object may go on outside the grid. A single slice has no faces above and below."""
-    return any(support.take([0, -1], axis).any() for axis in range(3) if support.shape[axis] > 1)
 
 
 def _check_bounds(bounds: tuple[float | None, float | None]) -> tuple[float, float]:
@@ -59,11 +54,10 @@ def check_priors(
     initial: ArrayLike | Volume | None,
     support: ArrayLike | None,
     bounds: tuple[float | None, float | None] | None,
-) -> tuple[Callable[[], NDArray] | None, Callable[[], NDArray] | None, tuple[float, float] | None]:
-    """Return a `Problem`'s start, support and bounds."""
+) -> Priors:
     values = None if initial is None else _check_initial(initial, grid)
     mask = None if support is None else _check_support(support, grid)
-    return (
+    return Priors(
         None if values is None else lambda: values,
         None if mask is None else lambda: mask,
         None if bounds is None else _check_bounds(bounds),

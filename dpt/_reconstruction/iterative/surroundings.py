@@ -12,16 +12,16 @@ from scipy import ndimage
 
 from dpt._arguments import Floats, ceil_div
 from dpt._reconstruction.field_of_view import extend_rays, find_field
-from dpt._reconstruction.measurements import Measurements
-from dpt._reconstruction.method import Options, Problem
-from dpt._reconstruction.orbit import Detectors, UnfitTrajectoryError, normalise
-from dpt._reconstruction.processes import ProcessGroup
-from dpt._reconstruction.rebinning import flatten_views
-from dpt._reconstruction.solvers.binning import bin_measurements
-from dpt._reconstruction.solvers.envelope import Envelope, fit_envelope
-from dpt._reconstruction.solvers.subset_methods import LeastSquaresTv
-from dpt._reconstruction.solvers.system import project_once
+from dpt._reconstruction.iterative.envelope import Envelope, fit_envelope
+from dpt._reconstruction.iterative.solving import Solve
+from dpt._reconstruction.method import Options, Task
 from dpt._runtime.devices import resolve_device
+from dpt._scan import Scan
+from dpt._solvers.group import ProcessGroup
+from dpt._solvers.projector import Projector
+from dpt.contracts import GeometryNotice
+from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
+from dpt.geometry._vectors import normalise
 from dpt.volumes import GridSpec
 
 _SAMPLED_VIEWS = 25
@@ -36,7 +36,7 @@ _LEAST_SHARE, _LEAST_BORDER = 0.002, 0.02
 _WIDENING, _ENVELOPE_MARGIN = 1.5, 1.1
 # The trial fits have too few voxels along each axis to hide the outside matter in the grid's faces.
 _TRIAL_SIDE = 16
-_TRIAL = Options(iterations=10, subsets=4)
+_TRIAL = Options("tv", iterations=10, subsets=4)
 # Matter lies outside if the grid alone leaves this many times the error of the grid with its surroundings.
 _LEAST_GAIN = 1.2
 
@@ -62,9 +62,9 @@ class Surroundings:
     envelope: Envelope | None = None
 
     @classmethod
-    def of_grid(cls, problem: Problem) -> "Surroundings":
+    def of_grid(cls, task: Task) -> "Surroundings":
         """Return the surroundings of a grid that holds everything."""
-        grid, view = problem.grid, problem.views[0]
+        grid, view = task.grid, task.views[0]
         moves = view.project(
             grid.centre_mm + np.multiply(min(grid.spacing_mm), np.array([(0, 0, 0), view.u, view.v]))
         )
@@ -78,12 +78,12 @@ class Surroundings:
 
     def warn_if_ignored(self) -> None:
         if self.has_matter and not self.is_all_round:
-            warnings.warn(
+            notice = GeometryNotice(
                 "the rays cross matter outside the grid, which will pile up inside it, and the views cover "
                 "too few directions to place it; use a grid that holds the object, or set "
-                "`region_of_interest`",
-                stacklevel=2,
+                "`region_of_interest`"
             )
+            warnings.warn(notice, stacklevel=2)
 
 
 def _cover(grid: GridSpec, low: NDArray, high: NDArray, shape: NDArray) -> GridSpec:
@@ -93,18 +93,20 @@ def _cover(grid: GridSpec, low: NDArray, high: NDArray, shape: NDArray) -> GridS
     return GridSpec(tuple(shape.tolist()), ratios * grid.spacing_mm, origin, grid.orientation)
 
 
-def _measure_chords(sample: Problem, low: NDArray, high: NDArray) -> NDArray:
-    box = _cover(sample.grid, low, high, np.ones(3, int))
-    return project_once(sample, box, np.ones(1, np.float32), sample.views)
+def _project(sample: Task, grid: GridSpec, values: NDArray) -> NDArray:
+    return Projector(grid, sample.views, sample.group.device, sample.backend).apply(values)
 
 
-def _measure_misfits(sample: Problem, grid: GridSpec) -> NDArray:
+def _measure_chords(sample: Task, low: NDArray, high: NDArray) -> NDArray:
+    return _project(sample, _cover(sample.grid, low, high, np.ones(3, int)), np.ones(1))
+
+
+def _measure_misfits(sample: Task, grid: GridSpec) -> NDArray:
     """Return each ray's squared error after a fit on `grid`."""
-    values = LeastSquaresTv(replace(sample, grid=grid)).run(lambda *_: False, None)
-    return np.square(project_once(sample, grid, values, sample.views) - sample.measured.depths[:])
+    return np.square(_project(sample, grid, Solve(replace(sample, grid=grid)).run()) - sample.scan.depths[:])
 
 
-def _fits_better_around(sample: Problem, low: NDArray, high: NDArray, ray_sets: Sequence[NDArray]) -> bool:
+def _fits_better_around(sample: Task, low: NDArray, high: NDArray, ray_sets: Sequence[NDArray]) -> bool:
     """Whether any set of rays is explained better once matter may lie outside the grid too.
 
     A shadow on the detector's border does not tell, as an object that just fills the grid casts one too.
@@ -118,33 +120,32 @@ def _fits_better_around(sample: Problem, low: NDArray, high: NDArray, ray_sets: 
     return any(alone[rays].sum() > _LEAST_GAIN**2 * helped[rays].sum() for rays in ray_sets)
 
 
-def survey(problem: Problem) -> Surroundings:
+def survey(task: Task) -> Surroundings:
     """Look at a few views for matter outside the grid: in rays that miss it, and on the borders."""
-    grid, measured = problem.grid, problem.measured
+    grid, scan = task.grid, task.scan
     zero, size = np.zeros(3, np.int64), np.array(grid.shape)
     try:
-        flat = flatten_views(problem.views)
-        detectors = Detectors.of(flat)
-        axes, field_low, field_high, pixel_mm = find_field(flat)
+        trajectory = scan.trajectory.flatten()
+        axes, field_low, field_high, pixel_mm = find_field(trajectory)
     except UnfitTrajectoryError:
-        return Surroundings.of_grid(problem)
+        return Surroundings.of_grid(task)
     spreads, directions = np.linalg.eigh(
-        detectors.central_rays.T @ detectors.central_rays / len(problem.views)
+        trajectory.central_rays.T @ trajectory.central_rays / len(task.views)
     )
     axis, is_all_round = directions[:, 0], bool(spreads[0] < 0.1 and spreads[1] > 0.25)
     along = int(np.argmax(np.abs(axis @ axes)))
 
     rows_rise = (
-        np.abs(normalise(detectors.row_steps) @ axis).mean()
-        >= np.abs(normalise(detectors.column_steps) @ axis).mean()
+        np.abs(normalise(trajectory.row_steps) @ axis).mean()
+        >= np.abs(normalise(trajectory.column_steps) @ axis).mean()
     )
-    factors = list(map(ceil_div, problem.views[0].shape, _SAMPLED_SIDES[:: 1 if rows_rise else -1]))
-    views, binned = bin_measurements(
-        problem.views, measured, ceil_div(len(problem.views), _SAMPLED_VIEWS), *factors
+    factors = list(map(ceil_div, task.views[0].shape, _SAMPLED_SIDES[:: 1 if rows_rise else -1]))
+    binned = scan.select(slice(None, None, ceil_div(len(scan.views), _SAMPLED_VIEWS))).bin(
+        *factors, centred=True
     )
     depths = binned.depths[:].astype(np.float64)
     usual = np.sum(depths**2) / (np.abs(depths).sum() or 1)
-    noise = measured.noise(weighted=False) / math.sqrt(math.prod(factors))
+    noise = scan.noise(weighted=False) / math.sqrt(math.prod(factors))
     in_shadow = depths > max(_LEAST_DEPTH * usual, _LEAST_SIGMAS * noise)
     ends, sides = (np.s_[:, [0, -1]], np.s_[:, :, [0, -1]])[:: 1 if rows_rise else -1]
 
@@ -154,7 +155,7 @@ def survey(problem: Problem) -> Surroundings:
         reach[along] = (
             half[along]
             - pixel_mm[along] / 2
-            + _find_steepest(detectors, axis) * np.delete(reach, along).max()
+            + _find_steepest(trajectory, axis) * np.delete(reach, along).max()
         )
         corners = ((field_low + field_high) / 2 + reach * list(product((-1, 1), repeat=3))) @ axes.T
         indices = np.linalg.solve(grid.affine[:3, :3], (corners - grid.origin_mm).T)[::-1] + 0.5
@@ -166,7 +167,7 @@ def survey(problem: Problem) -> Surroundings:
     # An offset detector always has the object on one side. A grid wider than the field was made to hold it.
     covered_sides = in_shadow[sides].mean(axis=(0, 1) if rows_rise else (0, 2))
     centre = axes @ (field_low + field_high) / 2
-    long_side = _find_long_sides(detectors, centre, rows_rise)
+    long_side = _find_long_sides(trajectory, centre, rows_rise)
     is_wide = bool(
         (covered_sides[long_side] > _LEAST_BORDER).any() and (size < 1.1 * (high - low))[~upright].any()
     )
@@ -174,11 +175,12 @@ def survey(problem: Problem) -> Surroundings:
         low, high = find_bounds(_WIDENING)
     low, high = np.minimum(low, 0), np.maximum(high, size)
 
-    views = list(extend_rays(views, _cover(grid, low, high, size), quietly=True))
+    views = tuple(extend_rays(binned.views, _cover(grid, low, high, size), quietly=True))
+    binned = Scan(depths, views, weights=binned.weights)
     # The sample is small, and on the CPU it gives every device and process the same answer.
-    options = replace(_TRIAL, subsets=min(_TRIAL.subsets, len(views)))
-    backend = problem.backend if problem.group.device.is_cpu else None
-    sample = Problem(views, grid, binned, options, ProcessGroup(resolve_device("cpu")), backend)
+    backend = task.backend if task.group.device.is_cpu else None
+    options = replace(_TRIAL, subsets=min(_TRIAL.subsets, len(views)), backend=backend)
+    sample = Task(binned, grid, options, ProcessGroup(resolve_device("cpu")))
     chords = _measure_chords(sample, zero, size)
     # A binned pixel on the edge of the grid's shadow holds rays of both kinds.
     misses, hits = (ndimage.minimum_filter(rays, (1, 3, 3)) for rays in (chords == 0, chords > 0))
@@ -190,32 +192,28 @@ def survey(problem: Problem) -> Surroundings:
         if is_wide or depths[in_shadow & (chords == 0)].sum() > _LEAST_SHARE * depths[in_shadow].sum():
             ray_sets.append(hits)
         weights = hits * (np.float32(1) if binned.weights is None else binned.weights[:])
-        sample = replace(sample, measured=Measurements(depths, weights=weights))
+        sample = replace(sample, scan=replace(binned, weights=weights))
         ray_sets = [rays & (weights > 0) for rays in ray_sets]
         has_matter = bool(ray_sets) and _fits_better_around(sample, low, high, ray_sets)
     envelope = None
     if has_matter and is_wide and is_all_round:
         radius = float(np.delete(field_high - field_low, along).max()) / 2
-        envelope = fit_envelope(views, binned, np.roll(axes, 2 - along, axis=1), centre, radius)
+        envelope = fit_envelope(binned, np.roll(axes, 2 - along, axis=1), centre, radius)
         wider = find_bounds(_ENVELOPE_MARGIN * envelope.reach)
         low, high = np.minimum(low, wider[0]), np.maximum(high, wider[1])
     return Surroundings(low, high, float(pixel_mm.min()), bool(has_matter), is_all_round, envelope)
 
 
-def _find_long_sides(detectors: Detectors, centre: Floats, rows_rise: bool) -> NDArray[np.bool_]:
+def _find_long_sides(trajectory: Trajectory, centre: Floats, rows_rise: bool) -> NDArray[np.bool_]:
     """Return which of the detector's two sides, the first and the last, bound the field of view."""
-    matrices = detectors.matrices() @ [*centre, 1]
+    matrices = trajectory.matrices() @ [*centre, 1]
     place = np.median(matrices[:, 0 if rows_rise else 1] / np.maximum(matrices[:, 2], 1e-12))
-    reaches = np.abs(np.array([0, (detectors.columns if rows_rise else detectors.rows) - 1]) - place)
+    reaches = np.abs(np.array([0, (trajectory.columns if rows_rise else trajectory.rows) - 1]) - place)
     return reaches > 0.9 * reaches.max()
 
 
-def _find_steepest(detectors: Detectors, axis: Floats) -> float:
+def _find_steepest(trajectory: Trajectory, axis: Floats) -> float:
     """Return how far the steepest ray rises along the axis, per mm across it."""
-    corners = np.array(
-        [detectors.points(*c) for c in product((0, detectors.rows - 1), (0, detectors.columns - 1))]
-    )
-    sine = np.abs(
-        normalise(detectors.beams if detectors.parallel else corners - detectors.beams) @ axis
-    ).max()
+    corners = np.array(list(product((0, trajectory.rows - 1), (0, trajectory.columns - 1))))
+    sine = np.abs(trajectory.rays_to(trajectory.points(*corners.T[..., None])) @ axis).max()
     return math.tan(min(math.asin(min(sine, 1)), math.pi / 4))

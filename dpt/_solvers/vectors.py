@@ -1,5 +1,7 @@
 """Flat FP32 vectors on one device."""
 
+from functools import partial
+
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
@@ -28,6 +30,7 @@ class Vectors:
             self._run.zeros(size, wp.float64) for size in (_PARTIAL_SUMS, _FOLDED_SUMS, 1)
         )
         self._sums_in_use = 1
+        self._each = partial(self._run.each, grain=_GRAIN)
 
     def zeros(self, size: int) -> wp.array:
         return self._run.zeros(size, wp.float32)
@@ -40,16 +43,16 @@ class Vectors:
 
     def combine(self, a: float, x: wp.array, b: float, y: wp.array, *, out: wp.array) -> None:
         """out = a x + b y."""
-        self._launch(kernels.combine_kernel(), out.size, a, x, b, y, out)
+        self._each(kernels.combine_kernel(), out.size, a, x, b, y, out)
 
     def advance(
         self, x: wp.array, sign: float, ratio: tuple[wp.array, wp.array], y: wp.array, *, out: wp.array
     ) -> None:
         """out = x + sign * ratio[0] / ratio[1] * y, for FP64 numbers on the device; n / 0 counts as 0."""
-        self._launch(kernels.advance_kernel(), out.size, x, sign, *ratio, y, out)
+        self._each(kernels.advance_kernel(), out.size, x, sign, *ratio, y, out)
 
     def multiply(self, x: wp.array, y: wp.array, *, out: wp.array) -> None:
-        self._launch(kernels.multiply_kernel(), out.size, x, y, out)
+        self._each(kernels.multiply_kernel(), out.size, x, y, out)
 
     def descend(
         self,
@@ -61,17 +64,17 @@ class Vectors:
         out: wp.array,
     ) -> None:
         """out = x - steps * gradient within the bounds, or 0 where the step is."""
-        self._launch(kernels.descend_kernel(), out.size, x, steps, gradient, wp.vec2(*bounds), out)
+        self._each(kernels.descend_kernel(), out.size, x, steps, gradient, wp.vec2(*bounds), out)
 
     def hold_at_bounds(
         self, x: wp.array, bounds: tuple[float, float], move: wp.array, companion: wp.array
     ) -> None:
         """Clip x, and zero `move` and `companion` where `move` would take it past a bound."""
-        self._launch(kernels.hold_kernel(), x.size, x, wp.vec2(*bounds), move, companion)
+        self._each(kernels.hold_kernel(), x.size, x, wp.vec2(*bounds), move, companion)
 
     def add_in_fp64(self, part: wp.array, total: wp.array, *, starts: bool) -> None:
         """Add `part` to the FP64 `total`, or start the total with it. `part` becomes the rounded total."""
-        self._launch(kernels.fp64_sum_kernel(), part.size, part, starts, total)
+        self._each(kernels.fp64_sum_kernel(), part.size, part, starts, total)
 
     def add_to_sum(self, kernel: wp.Kernel, items: wp.array, *arguments: object) -> None:
         """Run a summing kernel of `dpt.kernels.solvers` over `items`, adding to the running sum."""

@@ -1,16 +1,13 @@
 """Conjugate gradients for least squares."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._reconstruction.images import map_images
-from dpt._reconstruction.method import Options, Problem
-from dpt._reconstruction.solvers.solver import Layout, Solver
-from dpt._reconstruction.solvers.system import prepare_systems
+from dpt._scan import map_images
+from dpt._solvers.solver import Layout, Solver, System
 
 # Once the gradient has fallen this far it is rounding error, and further steps along it would diverge.
 _CONVERGED = 1e-14
@@ -30,55 +27,41 @@ class Cgls(Solver):
 
     default_bounds = (-math.inf, math.inf)
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        group, views = problem.group, problem.views
+    def __init__(self, system: System) -> None:
+        group, views = system.group, len(system.depths)
         self._sums_in_fp64 = group.device.is_cpu and _FIXED_BLOCKS % group.size == 0
         blocks = _FIXED_BLOCKS if self._sums_in_fp64 else group.size
-        self._shares = [range(first, len(views), blocks) for first in range(group.rank, blocks, group.size)]
-        self._shape = (len(views), *views[0].shape)
+        super().__init__(
+            system, (range(first, views, blocks) for first in range(group.rank, blocks, group.size))
+        )
 
-    @classmethod
-    def default_options(cls, views: int) -> Options:
-        return Options(iterations=20)
-
-    def _declare_buffers(self) -> Layout:
-        rays = sum(map(len, self._shares)) * self._problem.views[0].pixels
-        problem, layout = self._problem, (rays, np.float32)
-        buffers: Layout = {
-            **dict.fromkeys(("volume", "direction", "gradient"), self._volume_layout),
-            **dict.fromkeys(("residual", "projected"), layout),
-            "gradient_fp64": (problem.grid.voxels if self._sums_in_fp64 else 0, np.float64),
+    def declare_buffers(self) -> Layout:
+        system = self._system
+        volumes = ["volume", "direction", "gradient"] + ["support"] * bool(system.priors.support)
+        rays = ["residual", "projected"] + ["roots"] * (system.weights is not None)
+        return {
+            **dict.fromkeys(volumes, self._all_voxels),
+            **dict.fromkeys(rays + ["measured"] * bool(system.priors.bounds), self._all_rays),
+            "gradient_fp64": (system.grid.voxels if self._sums_in_fp64 else 0, np.float64),
             "numbers": (len(_NUMBERS), np.float64),
         }
-        if problem.measured.weights is not None:
-            buffers["roots"] = layout
-        if problem.support is not None:
-            buffers["support"] = self._volume_layout
-        if problem.bounds is not None:
-            buffers["measured"] = layout
-        return buffers
-
-    def _saved_buffers(self) -> list[str]:
-        return ["volume", "direction"]
 
     def _set_up(self) -> None:
-        problem, buffers, measured = self._problem, self._buffers, self._problem.measured
-        self._systems = prepare_systems(problem, self._shares)
+        system, priors, buffers = self._system, self._system.priors, self._buffers
         self._numbers = {name: buffers["numbers"][index : index + 1] for index, name in enumerate(_NUMBERS)}
-        for system in self._systems:
-            system.load(measured.depths, out=buffers["residual"])
-            if (weights := measured.weights) is not None:
-                system.load(map_images(np.sqrt, weights), out=buffers["roots"])
+        for block in self._blocks:
+            block.load(system.depths, out=buffers["residual"])
+            if system.weights is not None:
+                block.load(map_images(np.sqrt, system.weights), out=buffers["roots"])
         self._weight(buffers["residual"], out=buffers["residual"])
-        if problem.support is not None:
-            buffers["support"].assign(problem.support().ravel().astype(np.float32))
-        if problem.bounds is not None and buffers["measured"].size:
+        if priors.support:
+            buffers["support"].assign(priors.support().ravel().astype(np.float32))
+        if priors.bounds and buffers["measured"].size:
             buffers["measured"].assign(buffers["residual"])
         self._sum_over_rays("residual", "misfit")
         self._first_misfit = float(self._numbers["misfit"].numpy()[0])
-        self._load_start()
-        if problem.start is not None or problem.bounds is not None:
+        self._load_initial()
+        if priors.initial or priors.bounds:
             self._project("volume")
             self._vectors.combine(
                 1.0, buffers["residual"], -1.0, buffers["projected"], out=buffers["residual"]
@@ -95,14 +78,14 @@ class Cgls(Solver):
 
     def _project(self, name: str) -> None:
         projected = self._buffers["projected"]
-        for system in self._systems:
-            system.project(self._buffers[name], out=system.own_part(projected))
+        for block in self._blocks:
+            block.apply(self._buffers[name], out=block.own_part(projected))
         self._weight(projected, out=projected)
 
     def _sum_over_rays(self, name: str, number: str) -> None:
         """Store the sum of a buffer's squares, over all processes, as one of the numbers."""
-        for system in self._systems:
-            part = system.own_part(self._buffers[name])
+        for block in self._blocks:
+            part = block.own_part(self._buffers[name])
             self._vectors.add_dot(part, part)
         self._vectors.store_sum(self._numbers[number])
         self._group.all_reduce(self._numbers[number])
@@ -114,8 +97,8 @@ class Cgls(Solver):
     def _back_project_residual(self) -> None:
         gradient, total = self._buffers["gradient"], self._buffers["gradient_fp64"]
         rays = self._weight(self._buffers["residual"], out=self._buffers["projected"])
-        for index, system in enumerate(self._systems):
-            system.transpose(system.own_part(rays), self._buffers["volume"], out=gradient)
+        for index, block in enumerate(self._blocks):
+            block.transpose(block.own_part(rays), out=gradient)
             if self._sums_in_fp64:
                 self._vectors.add_in_fp64(gradient, total, starts=index == 0)
         if not self._sums_in_fp64:
@@ -129,7 +112,7 @@ class Cgls(Solver):
 
     def _step(self) -> None:
         """Take one step. Its lengths stay on the device, so nothing here waits for it."""
-        vectors, numbers, bounds = self._vectors, self._numbers, self._problem.bounds
+        vectors, numbers, bounds = self._vectors, self._numbers, self._system.priors.bounds
         volume, direction, gradient, residual, projected = (
             self._buffers[name] for name in ("volume", "direction", "gradient", "residual", "projected")
         )
@@ -155,13 +138,13 @@ class Cgls(Solver):
             vectors.advance(residual, -1.0, length, projected, out=residual)
 
     def _hold(self, move: wp.array, companion: wp.array) -> None:
-        volume, bounds = self._buffers["volume"], self._problem.bounds or self.default_bounds
-        self._vectors.hold_at_bounds(volume, bounds, move, companion)
+        volume = self._buffers["volume"]
+        self._vectors.hold_at_bounds(volume, self._bounds, move, companion)
         # The bounds may exclude the zeros outside the support.
         if "support" in self._buffers:
             self._vectors.multiply(volume, self._buffers["support"], out=volume)
 
-    def _iterate(self, done: int) -> float:
+    def iterate(self, done: int) -> float:
         is_moving = not done or self._slope > _CONVERGED * self._first_slope
         if is_moving:
             self._step()
@@ -169,7 +152,7 @@ class Cgls(Solver):
         numbers = dict(zip(_NUMBERS, self._buffers["numbers"].numpy().tolist(), strict=True))
         if is_moving:
             self._slope, self._first_slope = numbers["slope"], self._first_slope or numbers["slope"]
-            if self._problem.bounds and numbers["misfit"] > numbers["last_misfit"]:
+            if self._system.priors.bounds and numbers["misfit"] > numbers["last_misfit"]:
                 self._buffers["direction"].zero_()
         return (
             math.sqrt(numbers["misfit"] / (self._first_misfit or 1))
@@ -178,23 +161,24 @@ class Cgls(Solver):
         )
 
     def state_layout(self) -> Layout:
-        rays = math.prod(self._shape)
-        return {**super().state_layout(), "slopes": (2, np.float64), "residual": (rays, np.float32)}
+        volumes = dict.fromkeys(("volume", "direction"), self._all_voxels)
+        return {**volumes, "slopes": (2, np.float64), "residual": (self._system.depths.size, np.float32)}
 
-    def export_state(self) -> Iterator[tuple[str, NDArray]]:
-        yield from super().export_state()
-        yield "slopes", np.array([self._slope, self._first_slope])
-        whole = np.zeros(self._shape, np.float32)
-        for system in self._systems:
-            residual = system.own_part(self._buffers["residual"])
-            whole[system.views] = residual.numpy().reshape(-1, *self._shape[1:])
-        yield "residual", self._group.sum_on_host(whole).ravel()
+    def _export(self, name: str) -> NDArray:
+        if name == "slopes":
+            return np.array([self._slope, self._first_slope])
+        if name != "residual":
+            return super()._export(name)
+        whole = np.zeros(self._system.depths.shape, np.float32)
+        for block in self._blocks:
+            whole[block.views] = block.own_part(self._buffers[name]).numpy().reshape(-1, *whole.shape[1:])
+        return self._group.sum_on_host(whole).ravel()
 
     def restore_state(self, name: str, values: NDArray) -> None:
         if name == "slopes":
             self._slope, self._first_slope = values.tolist()
         elif name == "residual":
-            for system in self._systems:
-                system.load(values.reshape(self._shape), out=self._buffers["residual"])
+            for block in self._blocks:
+                block.load(values.reshape(self._system.depths.shape), out=self._buffers[name])
         else:
             super().restore_state(name, values)

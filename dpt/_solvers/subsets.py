@@ -9,10 +9,8 @@ import warp as wp
 from numpy.typing import NDArray
 
 from dpt._arguments import ceil_div
-from dpt._reconstruction.method import Problem
-from dpt._reconstruction.solvers.solver import Layout, Solver
-from dpt._reconstruction.solvers.system import System, prepare_systems
-from dpt._reconstruction.solvers.total_variation import TotalVariation, voxel_size_mm
+from dpt._solvers.solver import Block, Layout, Solver, System
+from dpt._solvers.total_variation import TotalVariation, voxel_size_mm
 
 # Dual steps of TV in a pass, at least. They are spread over the subsets.
 _TV_ROUNDS = 6
@@ -20,11 +18,6 @@ _TV_ROUNDS = 6
 _LEAST_CURVATURE = 0.02
 _MOST_MOMENTUM = 0.95
 _DUALS = ["dual_x", "dual_y", "dual_z"]
-
-
-def default_subsets(views: int, most: int) -> int:
-    """A subset needs enough views to stand for the scan, and to outweigh its pass over the volume."""
-    return max(1, min(views // 5, most))
 
 
 class OrderedSubsets(Solver):
@@ -35,76 +28,73 @@ class OrderedSubsets(Solver):
     support. A subclass gives the data term.
     """
 
-    takes: ClassVar[tuple[str, ...]] = (*Solver.takes, "subsets", "regularisation")
     uses_momentum: ClassVar[bool] = True
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        views, subsets, group = range(len(problem.views)), problem.options.subsets, problem.group
+    def __init__(self, system: System) -> None:
+        views, subsets, group = range(len(system.depths)), system.subsets, system.group
         # In bit-reversed order, successive subsets are far apart in angle.
         order = sorted(range(subsets), key=lambda subset: f"{subset:032b}"[::-1])
-        self._shares = [views[subset::subsets][group.rank :: group.size] for subset in order]
-        self._all_rays = (sum(map(len, self._shares)) * problem.views[0].pixels, np.float32)
-        self._subset_rays = (max(map(len, self._shares)) * problem.views[0].pixels, np.float32)
-        self._bounds = problem.bounds or self.default_bounds
-        self._regularised = problem.options.regularisation > 0
+        super().__init__(system, (views[subset::subsets][group.rank :: group.size] for subset in order))
+        self._subset_rays = (max(map(len, self._shares)) * self._pixels, np.float32)
+        self.set_up_bytes = 3 * 4 * self._subset_rays[0]
 
     @abstractmethod
-    def _load_subset(self, system: System, lengths: NDArray) -> NDArray:
+    def _load_subset(self, block: Block, lengths: NDArray) -> NDArray:
         """Load a subset's data, given its rays' lengths. Returns each ray's curvature near the solution."""
 
     @abstractmethod
-    def _differentiate(self, system: System, depths: wp.array, done: int) -> wp.array:
+    def _differentiate(self, block: Block, depths: wp.array, done: int) -> wp.array:
         """Return the data term's gradient in `depths`, which may be overwritten. Sum twice its value."""
 
-    def _declare_buffers(self) -> Layout:
-        volumes = dict.fromkeys((*self._saved_buffers(), "gradient", "steps"), self._volume_layout)
+    def declare_buffers(self) -> Layout:
+        volumes = dict.fromkeys((*self.state_layout(), "gradient", "steps"), self._all_voxels)
         return {**volumes, "measured": self._all_rays, "depths": self._subset_rays}
 
-    def _saved_buffers(self) -> list[str]:
-        names = ["volume", "ahead"] if self.uses_momentum else ["volume"]
-        return names + _DUALS if self._regularised else names
+    def state_layout(self) -> Layout:
+        names = ["volume"] + ["ahead"] * self.uses_momentum + _DUALS * bool(self._system.smoothing)
+        return dict.fromkeys(names, self._all_voxels)
 
-    def _count_set_up_bytes(self) -> int:
-        return 3 * 4 * self._subset_rays[0]
+    def _load_weights(self, block: Block) -> NDArray:
+        """Load a subset's weights, if there are any. Returns values that broadcast against its rays."""
+        if self._system.weights is None:
+            return np.ones(1, np.float32)
+        block.load(self._system.weights, out=self._buffers["weights"])
+        return block.own_part(self._buffers["weights"]).numpy()
 
     def _set_up(self) -> None:
-        problem = self._problem
-        self._systems = prepare_systems(problem, self._shares)
+        system = self._system
         exposure, voxels = self._choose_steps()
-        for system in self._systems:
+        for block in self._blocks:
             self._buffers["depths"].zero_()
-            self._differentiate(system, system.leading_part(self._buffers["depths"]), 0)
+            self._differentiate(block, block.leading_part(self._buffers["depths"]), 0)
         self._first_misfit = self._group.total(self._vectors.read_sum())
-        self._load_start()
+        self._load_initial()
         if self.uses_momentum:
             self._buffers["ahead"].assign(self._buffers["volume"])
-        self._tv_weight = 0.0
-        if self._regularised:
-            # The default weight of TV is the standard deviation that noise gives a voxel's gradient.
-            # A ray's squared weights in the voxels add up to about half its length times a voxel's size.
-            variance = exposure * voxel_size_mm(problem.grid) / 2 / voxels
-            noise = problem.measured.noise(weighted=self.needs_counts) * math.sqrt(variance)
-            self._tv_weight = problem.options.regularisation * noise / len(self._systems)
-            self._tv = TotalVariation(
-                problem.grid, [self._buffers[name] for name in _DUALS], problem.backend, self._bounds
-            )
+        # The default weight of TV is the standard deviation that noise gives a voxel's gradient.
+        # A ray's squared weights in the voxels add up to about half its length times a voxel's size.
+        variance = exposure * voxel_size_mm(system.grid) / 2 / voxels
+        self._tv_weight = system.smoothing * math.sqrt(variance) / len(self._blocks)
+        if self._tv_weight:
+            duals = [self._buffers[name] for name in _DUALS]
+            self._tv = TotalVariation(system.grid, duals, system.backend, self._bounds)
 
     def _choose_steps(self) -> tuple[float, int]:
         """Load the subsets and fill the steps. Returns the sum of W A 1, and the voxels in the support."""
         ones, gradient, steps = (self._buffers[name] for name in ("volume", "gradient", "steps"))
         bound, exposure = steps.numpy(), 0.0
         ones.fill_(1.0)
-        outside = ~self._problem.support().ravel() if self._problem.support else np.zeros(0, int)
+        support = self._system.priors.support
+        outside = ~support().ravel() if support else np.zeros(0, int)
         if outside.size:
             ones.assign((~outside).astype(np.float32))
-        for system in self._systems:
-            rays = system.leading_part(self._buffers["depths"])
-            system.project(ones, out=rays)
+        for block in self._blocks:
+            rays = block.leading_part(self._buffers["depths"])
+            block.apply(ones, out=rays)
             weighted = rays.numpy()
-            weighted *= self._load_subset(system, weighted)
+            weighted *= self._load_subset(block, weighted)
             exposure += float(weighted.sum(dtype=np.float64))
-            system.transpose(self._vectors.to_device(weighted), ones, out=gradient)
+            block.transpose(self._vectors.to_device(weighted), out=gradient)
             self._group.all_reduce(gradient)
             np.maximum(bound, gradient.numpy(), out=bound)
         ones.zero_()
@@ -116,17 +106,17 @@ class OrderedSubsets(Solver):
         return self._group.total(exposure), max(int(np.count_nonzero(bound)), 1)
 
     # region book:ordered-subsets
-    def _iterate(self, done: int) -> float:
+    def iterate(self, done: int) -> float:
         buffers = self._buffers
         volume, gradient, steps = buffers["volume"], buffers["gradient"], buffers["steps"]
         point = buffers["ahead"] if self.uses_momentum else volume
-        for system in self._systems:
-            depths = system.leading_part(buffers["depths"])
-            system.project(point, out=depths)
-            system.transpose(self._differentiate(system, depths, done), point, out=gradient)
+        for block in self._blocks:
+            depths = block.leading_part(buffers["depths"])
+            block.apply(point, out=depths)
+            block.transpose(self._differentiate(block, depths, done), out=gradient)
             self._group.all_reduce(gradient)
             if self._tv_weight:
-                rounds = ceil_div(_TV_ROUNDS, len(self._systems))
+                rounds = ceil_div(_TV_ROUNDS, len(self._blocks))
                 self._tv.descend(point, steps, gradient, self._tv_weight, rounds)
             else:
                 self._vectors.descend(point, steps, gradient, self._bounds, out=point)

@@ -4,7 +4,6 @@ Such a scan leaves open how much of each ray's depth belongs inside the field of
 whatever its start assumed about that, and an empty start spreads the object thinly over all its grid.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,9 +11,8 @@ from numpy.typing import NDArray
 from scipy import optimize
 
 from dpt._arguments import Floats
-from dpt._reconstruction.measurements import Measurements
-from dpt._reconstruction.orbit import dots, normalise
-from dpt.geometry import View
+from dpt._scan import Scan
+from dpt.geometry._vectors import dots
 from dpt.volumes import GridSpec
 
 _FITTED_RAYS = 6000
@@ -54,20 +52,15 @@ class Envelope:
         return np.float32(self.per_mm) * inside
 
 
-def fit_envelope(
-    views: Sequence[View], measured: Measurements, axes: Floats, centre_mm: Floats, radius_mm: float
-) -> Envelope:
+def fit_envelope(scan: Scan, axes: Floats, centre_mm: Floats, radius_mm: float) -> Envelope:
     """Fit a small sample of a scan. The last column of `axes` is the rotation axis."""
-    rays = [view.rays(*np.indices(view.shape)) for view in views]
-    starts, directions = (
-        np.array([np.broadcast_to(pair[part], (*views[0].shape, 3)) for pair in rays]).reshape(-1, 3)
-        for part in (0, 1)
-    )
-    depths = measured.depths[:].ravel().astype(np.float64)
-    usable = np.arange(depths.size) if measured.weights is None else np.flatnonzero(measured.weights[:])
+    views, depths = scan.trajectory, scan.depths[:].ravel().astype(np.float64)
+    pixels = views.points(*np.indices(views.shape)[..., None])
+    starts, directions = (np.moveaxis(each, 2, 0).reshape(-1, 3) for each in (pixels, views.rays_to(pixels)))
+    usable = np.arange(depths.size) if scan.weights is None else np.flatnonzero(scan.weights[:])
     # A regular stride could pick the same few columns in every row.
     chosen = np.random.default_rng(0).permutation(usable)[:_FITTED_RAYS]
-    starts, directions, depths = starts[chosen], normalise(directions[chosen]), depths[chosen]
+    starts, directions, depths = starts[chosen], directions[chosen], depths[chosen]
     scale = float(np.sqrt(np.mean(depths**2)))
 
     def make(numbers: Floats) -> Envelope:
