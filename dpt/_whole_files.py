@@ -6,12 +6,12 @@ import shutil
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, Notice
 
 PathLike = str | os.PathLike[str]
 
@@ -116,6 +116,15 @@ def check_writable(path: PathLike) -> Path:
             f"cannot write {target}: it is write-protected; remove it, or choose another name"
         )
     return target
+
+
+def check_ending(path: PathLike, endings: Collection[str], what: str) -> str:
+    """Return which of `endings` an output's name has, in any case."""
+    for ending in endings:
+        if Path(path).name.lower().endswith(ending):
+            return ending
+    listed = " or ".join(endings) if len(endings) < 3 else f"one of {', '.join(endings)}"
+    raise ContractError(f"cannot write {what} to {path}; a name ending in {listed} is needed")
 
 
 def _remove_drafts_and_stop(number: int, _: object) -> None:
@@ -237,8 +246,7 @@ def remove_stale_frames(path: Path, frames: int, is_own: Callable[[Path], bool])
             if not stale.is_file():
                 break
             if _is_input(stale) or not is_own(stale):
-                warnings.warn(
-                    f"{stale} is not one of the {frames} frames just written; it was kept", stacklevel=3
-                )
+                notice = Notice(f"{stale} is not one of the {frames} frames just written; it was kept")
+                warnings.warn(notice, stacklevel=3)
                 break
             stale.unlink()

@@ -21,7 +21,7 @@ from dpt._arguments import (
     real_array,
     whole_number,
 )
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, InputNotice
 
 __all__ = ["GridSpec"]
 
@@ -181,8 +181,7 @@ class Volume:
                 centre, and 0 outside the label map.
             keep: The ids to keep.
         """
-        if not isinstance(labels, Volume):
-            raise ContractError(f"labels is a {type(labels).__name__}; a dpt.Volume is needed")
+        require_volume(labels, "labels")
         listed = keep if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
         ids = sorted({whole_number("an id in keep", one, least=-(2**62), most=2**62) for one in listed})
         if labels.values.dtype.kind == "f" and any((plane % 1 != 0).any() for plane in labels.values):
@@ -232,19 +231,21 @@ def looks_like_hu(values: NDArray) -> bool:
     return bool(np.mean(sample < -900) > 0.01)
 
 
+def require_volume(volume: object, name: str = "volume") -> Volume:
+    if not isinstance(volume, Volume):
+        raise ContractError(f"{name} is a {type(volume).__name__}; a dpt.Volume is needed")
+    return volume
+
+
 def working_units(volume: Volume) -> str:
     """Return "hu" or "per_mm" for a job that needs physical values."""
-    if not isinstance(volume, Volume):
-        raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
-    if volume.units != "unknown":
+    if require_volume(volume).units != "unknown":
         return volume.units
     if not looks_like_hu(volume.values):
         raise ContractError(
             f"the volume's units are unknown, and its values ({volume.values.min():g} to "
             f"{volume.values.max():g}) do not look like HU; state units 'hu' or 'per_mm'"
         )
-    warnings.warn(
-        "the volume states no units; it holds air at -1000, so it is read as HU (state the units to be sure)",
-        stacklevel=3,
-    )
+    notice = "the volume states no units; it holds air at -1000, so it is read as HU (state them to be sure)"
+    warnings.warn(InputNotice(notice), stacklevel=3)
     return "hu"

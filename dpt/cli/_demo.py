@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+import dpt
+from dpt._whole_files import whole_files
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._view_options import NAMED_VIEWS
 from dpt.contracts import ContractError
@@ -29,23 +31,17 @@ def _run(arguments: argparse.Namespace) -> None:
     import numpy as np
     from PIL import Image
 
-    import dpt
-    from dpt._whole_files import whole_files
-    from dpt.geometry import framing_views
-    from dpt.io import load_demo_ct
-    from dpt.plot import tone_map
-
     folder = Path(arguments.output)
     if folder.exists() and not folder.is_dir():
         raise ContractError(f"{folder} is a file; a folder is needed")
     folder.mkdir(parents=True, exist_ok=True)
-    volume = load_demo_ct()
+    volume = dpt.io.load_demo_ct()
     views = {
-        name: framing_views(volume.grid, [(angle, 0)], mirror=mirror, shape=_SHAPE)[0]
+        name: dpt.geometry.framing_views(volume.grid, [(angle, 0)], mirror=mirror, shape=_SHAPE)[0]
         for name, (angle, mirror) in NAMED_VIEWS.items()
         if name != "pa"
     }
-    ap, lateral = map(tone_map, dpt.render(volume, list(views.values())))
+    ap, lateral = map(dpt.plot.tone_map, dpt.render(volume, list(views.values())))
     pictures = {"ap": ap, "lateral": lateral, "chest": np.hstack([ap, np.pad(lateral, ((0, 0), (8, 0)))])}
     with whole_files([folder / f"{name}.png" for name in pictures]) as drafts:
         for picture, draft in zip(pictures.values(), drafts, strict=True):

@@ -119,24 +119,13 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
     return lines
 
 
-def describe_images(depths: NDArray, noun: str) -> Lines:
-    count, rows, columns = depths.shape
+def describe_images(depths: NDArray | ScanArray, noun: str) -> Lines:
+    """Describe a stack from a few of its images, or from all if it is small."""
+    (count, rows, columns), step = depths.shape, math.ceil(depths.size / _DESCRIBED_PIXELS)
+    sample = f", in one {noun} of every {step}" if step > 1 else ""
     return [
         ("size", f"{count} {noun}{'' if count == 1 else 's'} of {rows} rows x {columns} columns"),
-        ("range", f"{_format_range(depths)} (optical depth)"),
-    ]
-
-
-def describe_scan(depths: ScanArray) -> Lines:
-    """Describe a scan from a few of its projections, or from all if it is small."""
-    step = math.ceil(depths.size / _DESCRIBED_PIXELS)
-    (_, size), (_, span) = describe_images(depths[::step], "projection")
-    if step == 1:
-        return [("size", size), ("range", span)]
-    count, rows, columns = depths.shape
-    return [
-        ("size", f"{count} projections of {rows} rows x {columns} columns"),
-        ("range", f"{span}, in one projection of every {step}"),
+        ("range", f"{_format_range(depths[::step])} (optical depth){sample}"),
     ]
 
 

@@ -10,16 +10,15 @@ from numpy.typing import NDArray
 
 import dpt
 from dpt import Instrument, Spectrum
+from dpt._limits import Limit
 from dpt.cli._beam_options import model_from
 from dpt.cli._messages import collect_warnings
 from dpt.cli._progress import progress_bar
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, InputNotice, ResultNotice
 from dpt.geometry import MissWarning, View
 from dpt.geometry._placement import why_all_rays_miss
 from dpt.volumes import GridSpec, Volume, looks_like_hu
 
-# The readers take no larger stack.
-_MOST_PIXELS = 2**31 - 1
 # Finding out why a view misses is slow, so only so many are asked.
 _VIEWS_ASKED = 8
 # Attenuation is seldom higher, and a CT in HU is seldom so even.
@@ -52,7 +51,9 @@ def infer_units(volume: Volume, path: str, *, for_picture: bool, spectral: bool 
     if volume.units != "unknown":
         return volume
     if looks_like_hu(values):
-        warnings.warn(f"{path} states no units; it holds air at -1000, so it is read as HU", stacklevel=1)
+        warnings.warn(
+            InputNotice(f"{path} states no units; it holds air at -1000, so it is read as HU"), stacklevel=1
+        )
         return Volume(values, volume.grid, "hu")
     doubt = f"{path} states no units, and its values ({low:g} to {high:g}) hold little or no air at -1000"
     if spectral:
@@ -68,7 +69,7 @@ def infer_units(volume: Volume, path: str, *, for_picture: bool, spectral: bool 
         )
     else:
         reading, units = "they are read as HU, in which 0 is water", "hu"
-    warnings.warn(f"{doubt}; {reading} (see --units)", stacklevel=1)
+    warnings.warn(InputNotice(f"{doubt}; {reading} (see --units)"), stacklevel=1)
     return Volume(values, volume.grid, units)
 
 
@@ -79,7 +80,7 @@ def _explain_misses(grid: GridSpec, views: Sequence[View], poses: NDArray, *, ma
     if may_be_blank and all(reasons.values()):
         raise ContractError(f"all rays miss the volume: {reasons[0]}")
     example = next((f"; in view {index}, {reason}" for index, reason in reasons.items() if reason), "")
-    warnings.warn(f"some views miss the volume{example}", stacklevel=1)
+    warnings.warn(MissWarning(f"some views miss the volume{example}"), stacklevel=1)
 
 
 def expose(
@@ -91,10 +92,7 @@ def expose(
     instruments: Sequence[Instrument],
 ) -> NDArray[np.float32]:
     """Return (V, rows, columns) of optical depth, or of the detector's signal for --signal."""
-    if (pixels := sum(view.pixels for view in views)) > _MOST_PIXELS:
-        raise ContractError(
-            f"the images have {pixels:,} pixels; the limit is {_MOST_PIXELS:,}, so split the views"
-        )
+    Limit.RAYS.check(sum(view.pixels for view in views), "the stack of images", "split the views")
     options: dict[str, Any] = {
         name: getattr(arguments, name) for name in ("integration", "numerics", "device", "backend")
     }
@@ -120,7 +118,9 @@ def expose(
             may_be_blank=even or arguments.seed is not None or bool(arguments.collimator),
         )
     elif not images.any():
-        warnings.warn("the output is zero everywhere; check the volume's values and units", stacklevel=1)
+        warnings.warn(
+            ResultNotice("the output is zero everywhere; check the volume's values and units"), stacklevel=1
+        )
     if spectrum is None or arguments.signal:
         return images
     open_beam = spectrum.open_beam(options["detector"])

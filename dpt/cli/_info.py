@@ -1,11 +1,15 @@
 """`dpt info`: what dpt reads from a file."""
 
 import argparse
+import textwrap
 from pathlib import Path
 
+import dpt
+from dpt.cli._outputs import check_output, new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
+from dpt.cli._scan_options import add_scan_layout_options
 from dpt.cli._scene_options import add_scene_options
-from dpt.cli._view_options import add_image_options, add_scan_layout_options
+from dpt.cli._view_options import add_image_options
 from dpt.cli._volume_options import add_volume_options
 from dpt.contracts import ContractError
 
@@ -39,10 +43,6 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    import textwrap
-
-    from dpt import plot
-    from dpt.cli._outputs import check_output, new_figure, save_figure
     from dpt.cli._reports import report_on
 
     path = Path(arguments.file)
@@ -55,7 +55,7 @@ def _run(arguments: argparse.Namespace) -> None:
                 f"{path}: there is no geometry to draw{''.join(f'; {n}' for n in report.notices[-1:])}"
             )
         figure = new_figure(10, 9)
-        plot.scene(report.views, report.grid, report.pose, ax=figure.subplots(2, 2))
+        dpt.plot.scene(report.views, report.grid, report.pose, ax=figure.subplots(2, 2))
         save_figure(figure, arguments.output)
         report.lines.append(("drawing", arguments.output))
     elif report.views and report.grid:

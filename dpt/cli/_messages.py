@@ -3,12 +3,11 @@
 import argparse
 import errno
 import os
-import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from dpt.contracts import ContractError, NumericalError
+from dpt.contracts import ContractError, Notice, NumericalError
 
 # The library's keywords whose flags have another name, as argparse stores it.
 RENAMED = {
@@ -43,14 +42,9 @@ def flag_of(name: str) -> str:
 
 def with_flags(message: object, arguments: argparse.Namespace, renamed: Mapping[str, str] = RENAMED) -> str:
     """Replace the keywords that a message names by the flags that this command has for them."""
-
-    def translate(keyword: re.Match[str]) -> str:
-        name = renamed.get(bare := keyword[0].strip("`"), bare)
-        return flag_of(name) if name in arguments else keyword[0]
-
-    # Keywords come in backticks. One that the error lists as missing needs none, unless it is a plain word.
-    missing = [rf"\b{keyword}\b" for keyword in getattr(message, "missing", ()) if "_" in keyword]
-    return re.sub("|".join([r"`\w+`", *missing]), translate, str(message))
+    notice = Notice(message)
+    names = {keyword: renamed.get(keyword, keyword) for keyword in notice.arguments}
+    return notice.worded({keyword: flag_of(name) for keyword, name in names.items() if name in arguments})
 
 
 def describe_failure(error: Exception, arguments: argparse.Namespace) -> str | None:

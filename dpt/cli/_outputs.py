@@ -8,8 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpt._whole_files import check_writable, protect_inputs, whole_file
-from dpt.contracts import ContractError
+from dpt._whole_files import check_ending, check_writable, protect_inputs, whole_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,12 +28,8 @@ def protect_command_inputs(arguments: argparse.Namespace) -> AbstractContextMana
 
 def check_output(path: str, extensions: Sequence[str]) -> Path:
     """Refuse an output before the work starts."""
-    target = check_writable(path)
-    if target.suffix.lower() not in extensions:
-        raise ContractError(
-            f"cannot write {target}; a name ending in one of {', '.join(extensions)} is needed"
-        )
-    return target
+    check_ending(path, extensions, "this output")
+    return check_writable(path)
 
 
 def new_figure(width: float, height: float) -> Figure:

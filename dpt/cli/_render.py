@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import dpt
 from dpt._whole_files import check_writable, frame_paths, whole_file
 from dpt.cli._beam_options import add_beam_options, instruments_from, spectrum_from
 from dpt.cli._messages import defer_warnings
@@ -18,8 +19,6 @@ from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-    from dpt.geometry import View
 
 _PICTURES = (".png", ".gif")
 _ARRAYS = (".tif", ".tiff", ".npy")
@@ -66,12 +65,9 @@ def add_parser(commands: Commands) -> None:
     group.add_argument("--backend", help="one that `dpt backends` lists (default: the fastest)")
 
 
-def _save_images(images: NDArray, views: Sequence[View] | None, path: Path) -> str:
+def _save_images(images: NDArray, views: Sequence[dpt.geometry.View] | None, path: Path) -> str:
     """Write (V, rows, columns), and return the names written. Without views they are not marked as depths."""
     import numpy as np
-
-    import dpt.io
-    import dpt.plot
 
     squeezed = images if len(images) > 1 else images[0]
     if path.suffix.lower() in _PICTURES:
@@ -92,7 +88,6 @@ def _save_images(images: NDArray, views: Sequence[View] | None, path: Path) -> s
 
 def _run(arguments: argparse.Namespace) -> None:
     from dpt.cli._exposures import check_finite_range, expose, infer_units, whiten_shutters
-    from dpt.io import save_views
 
     output = check_output(arguments.output, _ARRAYS if arguments.signal else (*_PICTURES, *_ARRAYS, ".dcm"))
     if arguments.save_geometry:
@@ -127,7 +122,7 @@ def _run(arguments: argparse.Namespace) -> None:
         whiten_shutters(images, views, arguments)
     # First, because RTK's format refuses some views.
     if arguments.save_geometry:
-        save_views(views, arguments.save_geometry)
+        dpt.io.save_views(views, arguments.save_geometry)
     written = _save_images(images, None if arguments.signal else views, output)
     (rows, columns), count = views[0].shape, f"{len(views)} views of " if len(views) > 1 else ""
     print(f"Wrote {written}: {count}{rows} rows x {columns} columns.")

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 import dpt.io
 from dpt.cli import _descriptions as describe
 from dpt.cli._messages import RENAMED, RENAMED_FOR_VOLUMES, collect_warnings, with_flags
+from dpt.cli._scan_options import scan_from
 from dpt.cli._scene_options import scene_from
-from dpt.cli._view_options import load_images, scan_from, views_from
+from dpt.cli._view_options import load_images, views_from
 from dpt.cli._volume_options import volume_from
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -61,7 +62,7 @@ def _radiograph(arguments: argparse.Namespace, sized: bool) -> Report:
 def _scan(arguments: argparse.Namespace, sized: bool) -> Report:
     try:
         with scan_from(arguments, arguments.file) as scan:
-            report = Report("a scan", describe.describe_scan(scan.depths), list(scan.notices))
+            report = Report("a scan", describe.describe_images(scan.depths, "projection"), list(scan.notices))
         return _with_views(report, scan.views, sized)
     except dpt.io.MissingArgumentError as request:
         if "scan_angles_deg" not in request.missing or arguments.output:

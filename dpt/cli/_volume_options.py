@@ -1,16 +1,10 @@
 """The flags of every command that reads a volume."""
 
-from __future__ import annotations
-
 import argparse
-import warnings
-from typing import TYPE_CHECKING
 
-from dpt.cli._messages import RENAMED_FOR_VOLUMES, collect_warnings, with_flags
+import dpt
+from dpt.cli._messages import RENAMED_FOR_VOLUMES, defer_warnings, with_flags
 from dpt.contracts import ContractError
-
-if TYPE_CHECKING:
-    from dpt import Volume
 
 
 def add_volume_options(parser: argparse.ArgumentParser) -> None:
@@ -33,18 +27,16 @@ def add_volume_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--names", metavar="CSV", help="the label map's ids and names, unless it has its own")
 
 
-def volume_from(arguments: argparse.Namespace, path: str) -> Volume:
+def volume_from(arguments: argparse.Namespace, path: str) -> "dpt.Volume":
     """Load a volume as the flags say."""
-    import dpt.io
-
     if bool(arguments.labels) != bool(arguments.keep) or (arguments.names and not arguments.labels):
         raise ContractError("choosing structures needs both --labels and --keep")
     if arguments.spacing and len(arguments.spacing) not in (1, 3):
         raise ContractError(f"--spacing has {len(arguments.spacing)} numbers; one or three are needed")
     spacing = arguments.spacing * (3 // len(arguments.spacing)) if arguments.spacing else None
-    # Messages are translated here, because elsewhere `spacing_mm` is the size of a pixel.
+    # Errors are translated here, because elsewhere `spacing_mm` is the size of a pixel.
     try:
-        with collect_warnings() as caught:
+        with defer_warnings():
             volume = dpt.load_volume(path, units=arguments.units, spacing_mm=spacing, series=arguments.series)
             if arguments.keep:
                 # --spacing says that the files' own sizes are missing or wrong, so it holds for both.
@@ -54,6 +46,4 @@ def volume_from(arguments: argparse.Namespace, path: str) -> Volume:
     except ContractError as error:
         error.args = (with_flags(error, arguments, RENAMED_FOR_VOLUMES),)
         raise
-    for warning in caught:
-        warnings.warn(with_flags(warning.message, arguments, RENAMED_FOR_VOLUMES), stacklevel=1)
     return volume

@@ -1,7 +1,5 @@
 """Closed surfaces of triangles, as plain data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Telling what a file holds. Extensions are shared, so a little of the content is read."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from contextlib import suppress

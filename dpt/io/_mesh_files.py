@@ -1,7 +1,5 @@
 """Reading a closed surface from STL, OBJ or PLY."""
 
-from __future__ import annotations
-
 import re
 from io import BytesIO
 

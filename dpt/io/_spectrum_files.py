@@ -1,7 +1,5 @@
 """Reading a spectrum from a table of text."""
 
-from __future__ import annotations
-
 import re
 import reprlib
 import unicodedata

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from dpt._whole_files import PathLike, frame_paths, remove_stale_frames, whole_files
+from dpt._whole_files import PathLike, check_ending, frame_paths, remove_stale_frames, whole_files
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
@@ -116,14 +116,12 @@ def save_pictures(depths: ArrayLike, views: View | Iterable[View] | None, path: 
     listed = [None] * len(pictures) if views is None else as_views("views", views)
     if len(listed) != len(pictures) or (listed[0] and listed[0].shape != pictures.shape[1:]):
         raise ContractError(f"depths has shape {pictures.shape}; one view of its size per frame is needed")
-    if target.suffix.lower() == ".gif":
+    if check_ending(path, (".png", ".gif"), "pictures") == ".gif":
         first, *others = map(Image.fromarray, pictures)
         film = {"save_all": True, "append_images": others, "duration": _FRAME_MS, "loop": 0}
         with whole_files([target]) as (draft,):
             first.save(draft, None, **(film if others else {}))
         return [target]
-    if target.suffix.lower() != ".png":
-        raise ContractError(f"cannot write pictures to {path}; a name ending in .png or .gif is needed")
     paths = frame_paths(target, len(pictures))
     with whole_files(paths) as drafts:
         for picture, view, draft in zip(pictures, listed, drafts, strict=True):

@@ -78,6 +78,27 @@ def grey_window(volume: Volume | SavedReconstruction) -> tuple[float, float]:
     return low, high + 0.05 * (high - low) if high > low else low + 1
 
 
+def _draw_planes(
+    panels: list[Axes], planes: list[tuple[int, NDArray]], volume: Volume | SavedReconstruction
+) -> list[AxesImage]:
+    """Draw planes, each across an axis of (z, y, x), on the grid of `volume` and in its window."""
+    grid, (low, high), images = volume.grid, grey_window(volume), []
+    first = np.linalg.solve(np.reshape(grid.orientation, (3, 3)), grid.origin_mm)
+    spans = [
+        (start - step / 2, start + step * (size - 0.5))
+        for start, step, size in zip(first, grid.spacing_mm, grid.shape[::-1], strict=True)
+    ]
+    for panel, (normal, plane) in zip(panels, planes, strict=True):
+        across, up = (axis for axis in range(3) if axis != 2 - normal)
+        extent = (*spans[across], *spans[up])
+        images.append(panel.imshow(plane, "gray", vmin=low, vmax=high, origin="lower", extent=extent))
+        # A slice of a few rows would be a hairline at true scale.
+        panel.set_aspect("equal" if min(plane.shape) > 8 else "auto")
+        panel.set(xlabel=f"{'xyz'[across]} (mm)", ylabel=f"{'xyz'[up]} (mm)")
+    panels[0].figure.colorbar(images[-1], ax=panels, label=_LABELS[volume.units])
+    return images
+
+
 def slices(volume: Volume | SavedReconstruction, *, ax: Iterable[Axes] | None = None) -> list[AxesImage]:
     """Draw the three middle slices to scale, along the grid's own axes, in the `grey_window`.
 
@@ -85,25 +106,8 @@ def slices(volume: Volume | SavedReconstruction, *, ax: Iterable[Axes] | None = 
         volume: In any units; or what `dpt.reconstruct_to_file` returns, whose file is not read.
         ax: Three axes, for the xy, xz and yz planes.
     """
-    grid, panels = volume.grid, panels_for(ax, 1, 3)
-    low, high = grey_window(volume)
-    first = np.linalg.solve(np.reshape(grid.orientation, (3, 3)), grid.origin_mm)
-    spans = [
-        (start - step / 2, start + step * (size - 0.5))
-        for start, step, size in zip(first, grid.spacing_mm, grid.shape[::-1], strict=True)
-    ]
-    images = []
-    planes = map(_shrink, _take_middle_slices(volume))
-    for panel, plane, (across, up) in zip(panels, planes, ((0, 1), (0, 2), (1, 2)), strict=True):
-        image = panel.imshow(
-            plane, cmap="gray", vmin=low, vmax=high, origin="lower", extent=(*spans[across], *spans[up])
-        )
-        # A slice of a few rows would be a hairline at true scale.
-        panel.set_aspect("equal" if min(plane.shape) > 8 else "auto")
-        panel.set(xlabel=f"{'xyz'[across]} (mm)", ylabel=f"{'xyz'[up]} (mm)")
-        images.append(image)
-    panels[0].figure.colorbar(images[-1], ax=panels, label=_LABELS[volume.units])
-    return images
+    planes = enumerate(_take_middle_slices(volume))
+    return _draw_planes(panels_for(ax, 1, 3), [(axis, _shrink(plane)) for axis, plane in planes], volume)
 
 
 def before_after(
@@ -124,19 +128,7 @@ def before_after(
     from dpt.corrections._preview import reconstruct_slices
 
     panels, volumes = panels_for(ax, 1, 2), reconstruct_slices(scan, grid, device)
-    (low, high), grid = grey_window(volumes[1]), volumes[1].grid
-    thin = grid.shape.index(1)
-    across, up = (axis for axis in range(3) if axis != 2 - thin)
-    first = np.linalg.solve(np.reshape(grid.orientation, (3, 3)), grid.origin_mm)
-    left, right, bottom, top = (
-        first[axis] + grid.spacing_mm[axis] * index
-        for axis in (across, up)
-        for index in (-0.5, grid.shape[2 - axis] - 0.5)
-    )
-    images, extent = [], (left, right, bottom, top)
-    for panel, volume, title in zip(panels, volumes, ("before", "after"), strict=True):
-        plane = volume.values.take(0, thin)
-        images.append(panel.imshow(plane, "gray", vmin=low, vmax=high, origin="lower", extent=extent))
-        panel.set(title=title, xlabel=f"{'xyz'[across]} (mm)", ylabel=f"{'xyz'[up]} (mm)")
-    panels[0].figure.colorbar(images[-1], ax=panels, label=_LABELS["per_mm"])
-    return images
+    thin = volumes[1].grid.shape.index(1)
+    for panel, title in zip(panels, ("before", "after"), strict=True):
+        panel.set_title(title)
+    return _draw_planes(panels, [(thin, volume.values.take(0, thin)) for volume in volumes], volumes[1])

@@ -6,12 +6,17 @@ from dpt.contracts import ContractError
 from dpt.io._common.reading import decode_text, files_in, natural_order, read_text, reading, suffix
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_text_is_the_same_however_it_was_saved(encoding, end):
     assert decode_text(f"tête{end}5 µm{end}".encode(encoding)) == "tête\n5 µm\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_is_named(tmp_path, encoding):
+    (tmp_path / "a").write_bytes("tête\n5 µm\n".encode(encoding))
+    with pytest.raises(ContractError, match="UTF-16 with no byte order mark"):
+        read_text(tmp_path / "a")
 
 
 def test_binary_and_long_files_are_not_text(tmp_path):

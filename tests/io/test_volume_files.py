@@ -64,11 +64,11 @@ def test_a_format_that_cannot_show_a_shear_says_so(tmp_path, extension):
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    def interrupted(image, file):
+    def interrupted(header, file):
         file.write(b"half")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(nibabel.Nifti1Image, "to_stream", interrupted)
+    monkeypatch.setattr(nibabel.Nifti1Header, "write_to", interrupted)
     (tmp_path / "a.nii").write_text("old")
     with pytest.raises(KeyboardInterrupt):
         save_volume(oblique_volume(), tmp_path / "a.nii")

@@ -262,7 +262,7 @@ def test_a_data_file_of_twice_the_size_is_noticed(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"compression": "lzw"}, {"byteorder": ">"}, {"bigtiff": True}])
 def test_a_plain_tiff_stack_needs_its_spacing(tmp_path, options):
     tifffile.imwrite(tmp_path / "a.TIF", VALUES, photometric="minisblack", metadata=None, **options)
-    assert "state spacing_mm" in refusal(tmp_path / "a.TIF")
+    assert "state `spacing_mm`" in refusal(tmp_path / "a.TIF")
     volume = dpt.load_volume(tmp_path / "a.TIF", spacing_mm=SPACING, units="hu")
     np.testing.assert_array_equal(volume.values, VALUES)
     assert (volume.grid.spacing_mm, volume.units) == (SPACING, "hu")
@@ -325,7 +325,7 @@ def test_tiff_slices_in_a_folder_are_ordered_as_numbers_and_a_hole_is_named(tmp_
 )
 def test_npy_in_any_layout(tmp_path, values):
     np.save(tmp_path / "a.npy", values)
-    assert "state spacing_mm" in refusal(tmp_path / "a.npy")
+    assert "state `spacing_mm`" in refusal(tmp_path / "a.npy")
     volume = dpt.load_volume(tmp_path / "a.npy", spacing_mm=0.5)
     np.testing.assert_array_equal(volume.values, VALUES)
     assert volume.grid.spacing_mm == (0.5, 0.5, 0.5) and volume.values.flags.writeable

@@ -13,21 +13,6 @@ from pydicom.uid import UID
 from dpt.io._common.formats import has_dicom_mark, is_dicom
 from dpt.io._common.shapes import stack_shape
 
-# The functional group in which an enhanced image keeps each tag.
-_GROUP_OF = {
-    keyword: group
-    for group, keywords in {
-        "CTAcquisitionDetailsSequence": ("GantryDetectorTilt",),
-        "CTImageFrameTypeSequence": ("VolumetricProperties", "VolumeBasedCalculationTechnique"),
-        "FrameContentSequence": ("TemporalPositionIndex", "StackID"),
-        "PixelMeasuresSequence": ("PixelSpacing",),
-        "PixelValueTransformationSequence": ("RescaleSlope", "RescaleIntercept", "RescaleType"),
-        "PlaneOrientationSequence": ("ImageOrientationPatient",),
-        "PlanePositionSequence": ("ImagePositionPatient",),
-    }.items()
-    for keyword in keywords
-}
-
 
 def ignore_pydicom_warnings() -> AbstractContextManager[Any]:
     """pydicom warns of each tag that bends the standard, in every file. dpt checks the tags that it uses."""
@@ -44,16 +29,6 @@ def open_dicom(path: Path, *, pixels: bool) -> Dataset | None:
             return pydicom.dcmread(path, stop_before_pixels=not pixels, force=True)
         restored = io.BytesIO(bytes(128) + b"DICM" + file.read())
     return pydicom.dcmread(restored, stop_before_pixels=not pixels)
-
-
-def frame_tag(dataset: Dataset, frame: int, keyword: str) -> Any:
-    """Return a tag from the frame's functional group, the shared one or the top level; None if empty."""
-    own = (dataset.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
-    holders: list[Dataset] = []
-    for groups in (*own, *(dataset.get("SharedFunctionalGroupsSequence") or [])):
-        holders += (groups.get(_GROUP_OF[keyword]) or []) if keyword in _GROUP_OF else [groups]
-    values = (holder.get(keyword) for holder in (*holders, dataset))
-    return next((value for value in values if value not in (None, "")), None)
 
 
 def frames_shape(dataset: Dataset) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """What every reader shares: one-line refusals, name order, suffixes and text as people save it."""
 
-import json
+import math
 import os
 import re
 import warnings
@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dpt._whole_files import PathLike as PathLike
 from dpt._whole_files import record_input
-from dpt.contracts import ContractError
-
-PathLike = str | os.PathLike[str]
+from dpt.contracts import ContractError, InputNotice
 
 _LONGEST_CAUSE = 300
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 def existing_path(path: PathLike) -> Path:
@@ -60,9 +60,7 @@ def reading(path: PathLike, kind: str = "", *, is_input: bool = True) -> Iterato
             error.args = (f"{path}: {one_line(error)}",)
         raise
     except Exception as error:
-        cause = one_line(getattr(error, "strerror", None) or error) or type(error).__name__
-        if len(cause) > _LONGEST_CAUSE:
-            cause = f"{cause[:_LONGEST_CAUSE]}..."
+        cause = one_line(getattr(error, "strerror", None) or error)[:_LONGEST_CAUSE] or type(error).__name__
         if isinstance(error, EOFError):
             raise ContractError(f"{path}: it is truncated ({cause})") from error
         as_kind = f" as {kind}" if kind else ""
@@ -72,7 +70,7 @@ def reading(path: PathLike, kind: str = "", *, is_input: bool = True) -> Iterato
 def warn_of(path: PathLike, notices: Iterable[str]) -> None:
     """Give a file's notices as warnings, placed at the call of the public function."""
     for notice in notices:
-        warnings.warn(f"{path}: {notice}", stacklevel=3)
+        warnings.warn(InputNotice(f"{path}: {notice}"), stacklevel=3)
 
 
 def suffix(path: PathLike) -> str:
@@ -104,13 +102,13 @@ def files_in(folder: Path, suffixes: Iterable[str] | None = None) -> list[Path]:
 
 
 def decode_text(content: bytes) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a mark, or Windows-1252. Lines end in LF."""
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    """Decode UTF-8, Windows-1252, or UTF-16 or UTF-32 with its mark. Lines end in LF."""
+    from charset_normalizer import from_bytes
+
+    # No threshold, since tables of symbols and numbers look like noise to the library.
+    text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
     # DOS programs end a file with Ctrl-Z.
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    return str(text).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def start_of_text(path: Path) -> str:
@@ -127,5 +125,7 @@ def read_text(path: PathLike, *, most_bytes: int = 64 * 2**20) -> str:
             raise ContractError(f"it has {source.stat().st_size:,} bytes; the limit is {most_bytes:,}")
         text = decode_text(source.read_bytes())
         if "\0" in text:
-            raise ContractError("it holds binary data; a text file is needed")
+            raise ContractError(
+                "it holds binary data, or UTF-16 with no byte order mark; UTF-8 text is needed"
+            )
         return text

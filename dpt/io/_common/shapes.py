@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dpt._arguments import checked_shape
+from dpt._limits import Limit
 from dpt.contracts import ContractError
 
-# Each view is a Python object, so a damaged count must not be believed.
-MOST_VIEWS = 200_000
+MOST_VIEWS = Limit.VIEWS.most
 # The most bytes that one byte of a Deflate stream (gzip or zlib) can become.
 DEFLATE_EXPANSION = 1032
 # An editor or a transfer may add a line end.

@@ -21,14 +21,6 @@ _MOST_EXPANSION: dict[int, int] = {1: 1, 5: 4096, 8: DEFLATE_EXPANSION, 32946: D
 
 
 @contextmanager
-def _report_damage() -> Iterator[None]:
-    try:
-        yield
-    except (tifffile.TiffFileError, struct.error) as error:
-        raise ContractError(f"it is truncated or damaged ({error!s:.200})") from error
-
-
-@contextmanager
 def open_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
     """Open a TIFF. tifffile logs a broken chain of pages and goes on, which would silently lose slices."""
     faults: list[str] = []
@@ -40,14 +32,17 @@ def open_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
 
     log = logging.getLogger("tifffile")
     log.addFilter(note)
-    try:
-        with reading(path, "TIFF"), _report_damage(), tifffile.TiffFile(path) as tiff:
-            if len(tiff.pages) and tiff.series and not faults:
-                yield tiff
-            if faults or not len(tiff.pages):
-                raise ContractError(f"it is truncated or damaged ({faults[0] if faults else 'no pages'})")
-    finally:
-        log.removeFilter(note)
+    with reading(path, "TIFF"):
+        try:
+            with tifffile.TiffFile(path) as tiff:
+                if len(tiff.pages) and tiff.series and not faults:
+                    yield tiff
+                if faults or not len(tiff.pages):
+                    raise tifffile.TiffFileError(faults[0] if faults else "no pages")
+        except (tifffile.TiffFileError, struct.error) as error:
+            raise ContractError(f"it is truncated or damaged ({error!s:.200})") from error
+        finally:
+            log.removeFilter(note)
 
 
 def pages_shape(tiff: tifffile.TiffFile, *, limited: bool = True) -> tuple[int, ...]:

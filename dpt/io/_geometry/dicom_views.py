@@ -1,14 +1,12 @@
 """The views that the tags of a DICOM radiograph describe."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
 
 from dpt.geometry import View
+from dpt.io._common.frame_tags import FrameTags
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
-from dpt.io._geometry.frame_tags import FrameTags
 from dpt.io._geometry.positioner_views import read_positioner_views
 from dpt.io._geometry.rt_image_views import read_rt_image_views
 

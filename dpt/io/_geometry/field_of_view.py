@@ -1,14 +1,12 @@
 """How a DICOM image is turned, flipped and placed on its detector (PS3.3 C.7.6.1.1.1 and C.8.11.4.1.1)."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import View
+from dpt.io._common.frame_tags import FrameTags
 from dpt.io._common.geometry_options import describe_default_orientation
-from dpt.io._geometry.frame_tags import FrameTags
 from dpt.io._geometry.patient_directions import read_orientation
 
 

@@ -1,7 +1,8 @@
 """ITK's linear 3D transforms as 4x4 matrices, from its text and HDF5 files."""
 
 import re
-import warnings
+from functools import reduce
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
 from dpt.io._common.number_tables import one_table, read_blocks
+from dpt.io._common.reading import warn_of
 
 # A transform's kind, such as "Euler3DTransform_double_3_3", its parameters and its fixed parameters.
 _Entry = tuple[str, ArrayLike, ArrayLike]
@@ -81,10 +83,7 @@ def _to_matrix(kind: str, parameters: ArrayLike, fixed_parameters: ArrayLike) ->
 
 def _compose(entries: list[_Entry]) -> Floats:
     """A composite transform applies its last member first."""
-    matrix = np.eye(4)
-    for entry in entries:
-        matrix = matrix @ _to_matrix(*entry)
-    return matrix
+    return reduce(np.matmul, starmap(_to_matrix, entries), np.eye(4))
 
 
 def parse_itk_text(text: str) -> Floats:
@@ -125,7 +124,5 @@ def read_itk_hdf5(path: Path) -> Floats:
     if entries[0][0].startswith("Composite"):
         return _compose(entries[1:])
     if len(entries) > 1:
-        warnings.warn(
-            f"{path}: it holds {len(entries)} separate transforms; the first was used", stacklevel=4
-        )
+        warn_of(path, [f"it holds {len(entries)} separate transforms; the first was used"])
     return _compose(entries[:1])

@@ -1,14 +1,12 @@
 """DICOM's letters for directions in the patient (PS3.3 C.7.6.1.1.1), as vectors in LPS."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats
-from dpt.io._geometry.frame_tags import FrameTags
+from dpt.io._common.frame_tags import FrameTags
 
 AXES = dict(zip("LPHRAF", np.vstack([np.eye(3), -np.eye(3)]), strict=True))
 # A quadruped's directions along the trunk. Those of its limbs and head have no fixed axis.

@@ -1,7 +1,5 @@
 """The views of DX, CR, XA and RF images, enhanced ones included (PS3.3 C.8.7.5, C.8.11.5 and C.8.19.6)."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,18 +8,14 @@ import numpy as np
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View, carm_view
-from dpt.io._common.geometry_options import (
-    GeometryOptions,
-    MissingArgumentError,
-    missing_for_view,
-)
+from dpt.io._common.frame_tags import FrameTags, describe_changing, describe_nonzero
+from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, missing_for_view
 from dpt.io._geometry.field_of_view import (
     describe_field_size,
     read_field_offset,
     read_field_transform,
     read_image_axes,
 )
-from dpt.io._geometry.frame_tags import FrameTags, describe_changing, describe_nonzero
 
 # The primary angle that puts the detector against each side of the patient.
 _PRIMARY_ANGLES = {"PA": 0.0, "LL": 90.0, "AP": 180.0, "RL": -90.0}

@@ -4,8 +4,6 @@ In the room's fixed system, X is to the right of someone facing the gantry, Y is
 up. Every other system equals it while its angles are zero, and every turn is right-handed.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 
@@ -15,8 +13,8 @@ from scipy.spatial.transform import Rotation
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View, carm_view
+from dpt.io._common.frame_tags import FrameTags, describe_changing
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, missing_for_view
-from dpt.io._geometry.frame_tags import FrameTags, describe_changing
 from dpt.io._geometry.patient_directions import AXES, read_orientation
 
 # The side of the patient that is up: supine, prone, and lying on the right or the left side.

@@ -1,7 +1,5 @@
 """RTK's circular geometry XML. It places the detector in mm and leaves its pixels to the images."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches

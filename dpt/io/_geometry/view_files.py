@@ -1,7 +1,5 @@
 """Geometry files, whose format is recognised from their content."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import ceil_div
-from dpt._whole_files import whole_file
+from dpt._whole_files import check_ending, whole_file
 from dpt.contracts import ContractError
 from dpt.geometry import View, view_to_matrix
 from dpt.geometry._matrices import common_target
@@ -122,13 +120,11 @@ def load_views(
 def save_views(views: View | Iterable[View], path: PathLike) -> None:
     """Write views as dpt's .json, which holds any view exactly, or as RTK's .xml."""
     listed = views_of_any_shape("views", views)
-    if suffix(path) == ".json":
+    if check_ending(path, (".json", ".xml"), "views") == ".json":
         text = record_text("views", views=view_records(listed))
-    elif suffix(path) == ".xml":
+    else:
         from dpt.io._geometry.rtk import format_rtk
 
         text = format_rtk(listed)
-    else:
-        raise ContractError(f"cannot write views to {path}; a name ending in .json or .xml is needed")
     with whole_file(path) as draft:
         draft.write_text(text, encoding="ascii", newline="\n")

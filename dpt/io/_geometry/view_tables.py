@@ -1,7 +1,5 @@
 """Views from tables of numbers: projection matrices, ASTRA vectors and K, R, t calibrations."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 

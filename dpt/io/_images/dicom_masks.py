@@ -1,14 +1,12 @@
 """The pixels of a DICOM radiograph that hold no measurement: shuttered, collimated or padded."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt.io._geometry.frame_tags import FrameTags
+from dpt.io._common.frame_tags import FrameTags
 from dpt.io._geometry.rt_image_views import project_to_collimator
 
 Mask = NDArray[np.bool_]

@@ -1,7 +1,5 @@
 """What the values of a DICOM radiograph say about the beam (PS3.3 C.8.7.1.1.2, C.8.11.3.1.2, C.8.19.6.4)."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +8,7 @@ from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut
 
 from dpt.contracts import ContractError
-from dpt.io._geometry.frame_tags import FrameTags
+from dpt.io._common.frame_tags import FrameTags
 
 # These are displayed as the beam is, with bone dark. The rest are displayed as film is, with bone bright.
 _FLUOROSCOPY = ("XA", "RF")

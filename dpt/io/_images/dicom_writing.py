@@ -1,7 +1,5 @@
 """Writing a radiograph as an X-ray angiographic image, with the standard tags for its views."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -17,9 +15,9 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._steps import facing
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
+from dpt.io._common.frame_tags import FrameTags
 from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._geometry.dicom_views import read_dicom_views
-from dpt.io._geometry.frame_tags import FrameTags
 from dpt.io._geometry.patient_directions import spell_direction
 
 # Tags that an angiographic image must have, if only empty.

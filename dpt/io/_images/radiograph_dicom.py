@@ -1,7 +1,5 @@
 """Reading a DICOM radiograph: its values, its mask and its views."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,10 +11,10 @@ from dpt.contracts import ContractError
 from dpt.io._common.dicom_files import frames_shape, ignore_pydicom_warnings, open_dicom, storage_class
 from dpt.io._common.dicom_pixels import check_has_pixels, decode_pixels
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
+from dpt.io._common.frame_tags import FrameTags, read_frame_tags
 from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.shapes import check_view_count
 from dpt.io._geometry.dicom_views import read_dicom_views, read_pitch
-from dpt.io._geometry.frame_tags import FrameTags, read_frame_tags
 from dpt.io._images.dicom_masks import read_mask
 from dpt.io._images.dicom_values import describe_processing, grows_with_beam, interpret_values, rescale
 from dpt.io._images.frames import Frames, restore_saved_frames, to_grey

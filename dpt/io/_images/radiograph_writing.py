@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._whole_files import whole_file
+from dpt._whole_files import check_ending, whole_file
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
 from dpt.io._common.formats import PNG_KEY, RADIOGRAPH_TAG
 from dpt.io._common.own_json import record_text, view_records
-from dpt.io._common.reading import PathLike, suffix
+from dpt.io._common.reading import PathLike
 from dpt.io._images.depths import convert_to_depths
 from dpt.io._images.frames import as_stack
 
@@ -99,9 +99,7 @@ def save_radiograph(depths: ArrayLike, views: View | Iterable[View] | None, path
         views: One for all frames, one for each, or None. Any view is kept exactly.
         path: .tif keeps FP32. .dcm and .png (one frame) keep 16 bits over the range of the depths.
     """
-    write = _WRITERS.get(suffix(path))
-    if write is None:
-        raise ContractError(f"cannot write a radiograph to {path}; one of {', '.join(_WRITERS)} is needed")
+    write = _WRITERS[check_ending(path, _WRITERS, "a radiograph")]
     try:
         stack = convert_to_depths(as_stack(np.asarray(depths)), "depth", None, None, [])
     except ContractError as error:

@@ -1,7 +1,5 @@
 """Radiographs as optical depth, with their views."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace

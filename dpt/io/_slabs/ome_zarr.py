@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._whole_files import check_replaceable_folder, check_writable
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, Notice
 from dpt.io._slabs.stores import SlabStore
 from dpt.io._volumes.volume_headers import UNIT_NAMES
 from dpt.volumes import GridSpec, Volume
@@ -63,6 +63,7 @@ class ZarrStore(SlabStore):
             warnings.warn(
                 "the grid is turned, mirrored or sheared, which OME-Zarr cannot hold; viewers will show it "
                 "along its own axes, and the attribute 'dpt' keeps the geometry (NRRD has no such limit)",
+                Notice,
                 stacklevel=2,
             )
         self._create_level(0, self._grid, axis)
@@ -93,7 +94,7 @@ class ZarrStore(SlabStore):
             finer = coarser
         return grids
 
-    def publish(self, target: Path) -> None:
+    def publish(self) -> None:
         import zarr
 
         datasets = []
@@ -111,8 +112,8 @@ class ZarrStore(SlabStore):
             "dpt": {"version": 1, "affine": self._grid.affine.tolist(), "units": UNIT_NAMES[self._units]},
         }
         zarr.open_group(self.draft, mode="a").attrs.put(attributes)
-        self.check_target(target)
-        real, replaced = Path(os.path.realpath(target)), self.draft.with_name("replaced")
+        self.check_target(self._target)
+        real, replaced = Path(os.path.realpath(self._target)), self.draft.with_name("replaced")
         if real.exists():
             shutil.rmtree(replaced, ignore_errors=True)
             real.rename(replaced)

@@ -8,51 +8,33 @@ Its other members are the volume's three middle slices so far. Nothing in it is 
 import json
 import os
 import shutil
-import sys
 import zipfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from dpt._whole_files import whole_file
+from dpt._whole_files import check_ending, whole_file
 from dpt.contracts import ContractError
 from dpt.io._common.reading import PathLike
 from dpt.io._slabs.ome_zarr import ZarrStore
-from dpt.io._slabs.stores import (
-    CompressedNiftiStore,
-    MetaImageStore,
-    NiftiStore,
-    NrrdStore,
-    SlabStore,
-    TiffStore,
-)
+from dpt.io._slabs.stores import RAW_FORMATS, RawStore, SlabStore
 from dpt.volumes import GridSpec
 
 _FORMAT = "dpt unfinished volume"
 _VERSION = 1
-_STORES: dict[str, type[SlabStore]] = {
-    ".nii": NiftiStore,
-    ".nii.gz": CompressedNiftiStore,
-    ".nrrd": NrrdStore,
-    ".mha": MetaImageStore,
-    ".tif": TiffStore,
-    ".tiff": TiffStore,
-    ".zarr": ZarrStore,
-}
 _LOCK = "dpt.lock"
 
 
 def choose_store(path: PathLike) -> type[SlabStore]:
     """Return the store for a file name, or refuse a path that cannot be written."""
-    for ending, store in _STORES.items():
-        if Path(path).name.lower().endswith(ending):
-            store.check_target(Path(path))
-            return store
-    raise ContractError(f"cannot write a volume to {path}; one of {', '.join(_STORES)} is needed")
+    store = ZarrStore if check_ending(path, (*RAW_FORMATS, ".zarr"), "a volume") == ".zarr" else RawStore
+    store.check_target(Path(path))
+    return store
 
 
 def count_held_bytes(grid: GridSpec) -> int:
@@ -74,46 +56,43 @@ class UnfinishedVolume:
         self._target, self._grid, self._job = Path(path), grid, {"units": units, **job}
         real = Path(os.path.realpath(path))
         self.folder = real.with_name(f"{real.name}.partial")
-        self._store, self._record = choose_store(path)(self.folder, grid, units), self.folder / "record.npz"
+        self._store = choose_store(path)(self._target, self.folder, grid, units, np.float32)
+        self._record, self._lock = self.folder / "record.npz", FileLock(self.folder / _LOCK, timeout=0)
         self.planes = 0
         self.plan: list[int] | None = None
         self.middle_slices: list[NDArray] = []
 
     def __enter__(self) -> Self:
-        is_own = self.folder.is_dir() and ((self.folder / _LOCK).exists() or not any(self.folder.iterdir()))
-        if os.path.lexists(self.folder) and not is_own:
+        # Windows removes a lock's file with the lock.
+        is_own = (self.folder / _LOCK).exists() or (self._record.exists() and self._store.draft.exists())
+        if (
+            os.path.lexists(self.folder)
+            and not is_own
+            and (self.folder.is_file() or any(self.folder.iterdir()))
+        ):
             raise ContractError(f"{self.folder} is in the way of the draft; move it, or choose another name")
         self.folder.mkdir(exist_ok=True)
-        self._lock = (self.folder / _LOCK).open("ab")
-        try:
-            self._take_lock()
+        with ExitStack() as failure:
+            try:
+                failure.enter_context(self._lock)
+            except Timeout:
+                raise ContractError(
+                    f"another run is writing {self._target}; wait for it, or end it"
+                ) from None
+            except OSError:
+                pass  # Some network file systems have no locks.
             # Without its draft, a record is left over from a run that was killed as it ended.
             if self._record.exists() and self._store.draft.exists():
                 self._read_record()
-        except BaseException:
-            self._lock.close()
-            raise
+            failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         if not self.planes:
             self._empty_folder()
-        self._lock.close()
+        self._lock.release()
         if not self.planes:
             shutil.rmtree(self.folder, ignore_errors=True)
-
-    def _take_lock(self) -> None:
-        if sys.platform != "win32":
-            import fcntl
-
-            # Some network file systems have no locks.
-            with suppress(OSError):
-                try:
-                    fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise ContractError(
-                        f"another run is writing {self._target}; wait for it, or end it"
-                    ) from None
 
     def _empty_folder(self) -> None:
         """Remove all but the lock, which marks the folder as dpt's even if this is cut short."""
@@ -187,5 +166,5 @@ class UnfinishedVolume:
 
     def publish(self) -> None:
         """Put the finished volume in its place."""
-        self._store.publish(self._target)
+        self._store.publish()
         self.planes = 0

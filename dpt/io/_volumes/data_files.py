@@ -1,14 +1,23 @@
 """Text headers, and the files of voxels that they describe."""
 
+import bz2
+import gzip
+import math
 import re
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.reading import decode_text
+from dpt.io._common.shapes import HARMLESS_SURPLUS, check_byte_count
 
-_LONGEST_HEADER = 2**22
+_LONGEST_HEADER = _CHUNK = 2**22
 
 
 def split_header(path: Path, last_line: bytes) -> tuple[list[str], int]:
@@ -57,3 +66,51 @@ def find_data_files(header: Path, entry: str, following: Sequence[str], count: i
     if not files or count % len(files):
         raise ContractError(f"it names {len(files)} data files, which cannot share {count:,} voxels equally")
     return files
+
+
+def _decompress(file: BinaryIO, encoding: str, most: float) -> bytearray:
+    """Return a stream's bytes, stopping soon after `most` of them."""
+    content = bytearray()
+    if encoding == "zlib":
+        stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        content += stream.decompress(file.read(), int(most) if most < math.inf else 0)
+        if len(content) < most and not stream.eof:
+            raise EOFError("the compressed data stop before their end")
+    else:
+        members = gzip.open(file) if encoding == "gzip" else bz2.open(file)  # noqa: SIM115
+        while len(content) < most and (chunk := members.read(_CHUNK)):
+            content += chunk
+    return content
+
+
+def read_voxels(
+    path: Path, start: int, skip: int, encoding: str, dtype: np.dtype, count: int, notices: list[str]
+) -> NDArray:
+    """Return the `count` values that are encoded from byte `start` on. Raw ones are mapped, not read.
+
+    `encoding` is "raw", "text", "gzip", "bzip2" or "zlib". The values follow `skip` decoded bytes, or with
+    -1 they are the last.
+    """
+    needed = count * dtype.itemsize
+    with path.open("rb") as file:
+        file.seek(start)
+        if encoding == "text":
+            words = decode_text(file.read()[max(skip, 0) :]).replace(",", " ").split()
+            if len(words) != count:
+                raise ContractError(f"it holds {len(words):,} values, but the header describes {count:,}")
+            return np.array(words, dtype)
+        most = math.inf if skip < 0 else skip + needed + HARMLESS_SURPLUS + 1
+        content = None if encoding == "raw" else _decompress(file, encoding, most)
+    size = path.stat().st_size - start if content is None else len(content)
+    skip = max(size - needed, 0) if skip < 0 else skip
+    check_byte_count(size - skip, needed, notices)
+    if content is None:
+        return np.memmap(path, dtype, "r", start + skip, (count,))
+    return np.frombuffer(content, dtype, count, skip)
+
+
+def join_parts(parts: Iterable[NDArray]) -> NDArray:
+    """Return the values of `read_voxels` as one array in memory, in this machine's byte order."""
+    # Each part is copied at once, since a map holds its file open and a process may open only so many.
+    copies = [np.require(part, part.dtype.newbyteorder("="), "WEA") for part in parts]
+    return copies[0] if len(copies) == 1 else np.concatenate(copies)

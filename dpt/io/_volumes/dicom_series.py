@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dpt._arguments import Floats
+from dpt._limits import Limit
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.dicom_files import open_dicom
@@ -19,7 +20,6 @@ from dpt.io._common.reading import files_in, one_line, reading
 from dpt.io._volumes.dicom_slices import NOT_IMAGE, Slice, find_slices, why_not_a_slice
 from dpt.io._volumes.dicom_values import read_slice_values
 
-_MOST_FILES = 100_000
 _SAME_PLACE_MM = 1e-3
 
 
@@ -34,8 +34,7 @@ def _list_files(folder: Path) -> list[Path]:
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         files += (path for path in files_in(Path(root)) if path.name.upper() != "DICOMDIR")
-        if len(files) > _MOST_FILES:
-            raise ContractError(f"it holds more than {_MOST_FILES:,} files; name the folder of one study")
+        Limit.FILES.check(len(files), "it", "name the folder of one study")
     return files
 
 

@@ -1,7 +1,6 @@
 """The slices in one DICOM file: which images are slices, and where each lies."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from pydicom import Dataset
 
 from dpt._arguments import Floats, finite_array, positive_tuple
 from dpt.contracts import ContractError
-from dpt.io._common.dicom_files import frame_tag, frames_shape, storage_class
+from dpt.io._common.dicom_files import frames_shape, storage_class
+from dpt.io._common.frame_tags import FrameTags, read_frame_tags
 from dpt.io._common.reading import one_line
 
 NOT_IMAGE = "file that is not a DICOM image"
@@ -56,19 +56,13 @@ def why_not_a_slice(dataset: Dataset | None) -> str | None:
         return f"{dataset.Modality} object"
     if dataset.get("SamplesPerPixel", 1) != 1:
         return "colour image"
-    if frame_tag(dataset, 0, "ImagePositionPatient") is None:
+    tags = read_frame_tags(dataset, len(dataset.get("PerFrameFunctionalGroupsSequence") or [0]))[0]
+    if tags.get("ImagePositionPatient") is None:
         return f"2D {dataset.get('Modality', '')} image with no position in the patient"
     for keyword in ("ImageOrientationPatient", "PixelSpacing"):
-        if frame_tag(dataset, 0, keyword) is None:
+        if tags.get(keyword) is None:
             return f"DICOM image that lacks {keyword}"
     return None
-
-
-def _read_tilt(dataset: Dataset, frame: int) -> float:
-    """The tilt only decides on a notice, so a malformed one does not refuse the slice."""
-    with suppress(TypeError, ValueError):
-        return float(frame_tag(dataset, frame, "GantryDetectorTilt"))
-    return 0.0
 
 
 def find_slices(path: Path, dataset: Dataset) -> Iterator[Slice]:
@@ -76,20 +70,19 @@ def find_slices(path: Path, dataset: Dataset) -> Iterator[Slice]:
     if frames > max(len(dataset.get("PerFrameFunctionalGroupsSequence") or []), 1):
         raise ContractError(f"it has {frames:,} frames, but not a position for each")
 
-    def numbers(frame: int, name: str, count: int) -> Floats:
-        value = frame_tag(dataset, frame, name)
-        if value is None:
+    def numbers(tags: FrameTags, name: str, count: int) -> Floats:
+        if (value := tags.get(name)) is None:
             raise ContractError(f"it lacks {name}")
         return finite_array(name, np.array(value, dtype=np.float64), (count,))
 
-    for frame in range(frames):
-        axes = numbers(frame, "ImageOrientationPatient", 6).reshape(2, 3)
+    for frame, tags in enumerate(read_frame_tags(dataset, frames)):
+        axes = numbers(tags, "ImageOrientationPatient", 6).reshape(2, 3)
         if abs(np.linalg.norm(np.cross(*axes)) - 1) > 0.05:
             raise ContractError(
                 f"ImageOrientationPatient is {axes.tolist()}; two perpendicular unit axes are needed"
             )
         # DICOM gives the distance between rows first.
-        pitch = positive_tuple("PixelSpacing", numbers(frame, "PixelSpacing", 2), 2)
+        pitch = positive_tuple("PixelSpacing", numbers(tags, "PixelSpacing", 2), 2)
         passes = ("AcquisitionNumber", "TemporalPositionIdentifier", "TemporalPositionIndex", "StackID")
         yield Slice(
             path,
@@ -97,10 +90,10 @@ def find_slices(path: Path, dataset: Dataset) -> Iterator[Slice]:
             series_uid=str(dataset.get("SeriesInstanceUID") or ""),
             series_number=str(dataset.get("SeriesNumber") or 0).strip(),
             description=one_line(dataset.get("SeriesDescription") or ""),
-            phase=tuple(str(frame_tag(dataset, frame, name)) for name in passes),
+            phase=tuple(str(tags.get(name)) for name in passes),
             shape=tuple(shape),
             steps_mm=axes * (np.array(pitch[::-1]) / np.linalg.norm(axes, axis=1))[:, None],
-            position_mm=numbers(frame, "ImagePositionPatient", 3),
+            position_mm=numbers(tags, "ImagePositionPatient", 3),
             frame_of_reference=str(dataset.get("FrameOfReferenceUID") or ""),
-            gantry_tilt_deg=_read_tilt(dataset, frame),
+            gantry_tilt_deg=tags.number("GantryDetectorTilt") or 0.0,
         )

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut
 
-from dpt._arguments import finite_number
 from dpt.contracts import ContractError
-from dpt.io._common.dicom_files import frame_tag, open_dicom, storage_class
+from dpt.io._common.dicom_files import open_dicom, storage_class
 from dpt.io._common.dicom_pixels import decode_pixels
+from dpt.io._common.frame_tags import FrameTags, read_frame_tags
 from dpt.io._common.reading import one_line, reading
 from dpt.io._volumes.volume_headers import parse_units, rescale
 
@@ -38,14 +38,6 @@ _CAUTIONS = {
 }
 
 
-def _find_cautions(dataset: Dataset, frame: int) -> Iterator[str]:
-    for keyword, meanings in _CAUTIONS.items():
-        value = frame_tag(dataset, frame, keyword) or ()
-        for word in [value] if isinstance(value, str) else value:
-            if word in meanings:
-                yield f"its {keyword} is {word}: {meanings[word]}"
-
-
 def _replace_padding(
     dataset: Dataset, stored: NDArray, values: NDArray, units: str, notices: list[str]
 ) -> NDArray:
@@ -68,20 +60,17 @@ def _replace_padding(
     return values
 
 
-def _rescale_frame(dataset: Dataset, frame: int, stored: NDArray, notices: list[str]) -> tuple[NDArray, str]:
+def _rescale_frame(
+    dataset: Dataset, tags: FrameTags, stored: NDArray, notices: list[str]
+) -> tuple[NDArray, str]:
     """Return one frame's rescaled values and their units."""
-    slope, intercept, kind = (
-        frame_tag(dataset, frame, name) for name in ("RescaleSlope", "RescaleIntercept", "RescaleType")
-    )
-    if slope is not None and not dataset.get("ModalityLUTSequence") and float(slope) == 0:
-        raise ContractError("RescaleSlope is 0, which would erase the image")
-    line = (
-        finite_number("RescaleSlope", float(slope or 1)),
-        finite_number("RescaleIntercept", float(intercept or 0)),
-    )
+    intercept, kind = tags.get("RescaleIntercept"), tags.get("RescaleType")
+    line = (*tags.numbers_or("RescaleSlope", 1).tolist(), *tags.numbers_or("RescaleIntercept", 0).tolist())
     if dataset.get("ModalityLUTSequence"):
         values = apply_modality_lut(stored, dataset)
         kind = dataset.ModalityLUTSequence[0].get("ModalityLUTType")
+    elif line[0] == 0:
+        raise ContractError("RescaleSlope is 0, which would erase the image")
     else:
         values = rescale(stored, *line)
     modality = dataset.get("Modality")
@@ -90,7 +79,7 @@ def _rescale_frame(dataset: Dataset, frame: int, stored: NDArray, notices: list[
     units = "hu" if kind is None and is_ct and intercept is not None else parse_units(str(kind))
     if is_ct and kind is not None and units == "unknown":
         notices.append(f"its RescaleType is {one_line(kind):.20}, so its values were not taken as HU")
-    for mapping in frame_tag(dataset, frame, "RealWorldValueMappingSequence") or ():
+    for mapping in tags.get("RealWorldValueMappingSequence") or ():
         if (mapping.get("RealWorldValueSlope"), mapping.get("RealWorldValueIntercept")) != line:
             label = one_line(mapping.get("LUTLabel") or "unlabelled")
             notices.append(f"its RealWorldValueMappingSequence ({label:.20}) was not applied")
@@ -103,6 +92,9 @@ def read_slice_values(path: Path, notices: list[str]) -> Iterator[tuple[NDArray,
         dataset = open_dicom(path, pixels=True)
         if dataset is None or "Rows" not in dataset:
             raise ContractError("it is truncated, inside its pixel data")
-        for frame, stored in enumerate(decode_pixels(dataset)):
-            notices += _find_cautions(dataset, frame)
-            yield _rescale_frame(dataset, frame, stored, notices)
+        frames = decode_pixels(dataset)
+        for stored, tags in zip(frames, read_frame_tags(dataset, len(frames)), strict=True):
+            for keyword, meanings in _CAUTIONS.items():
+                words = filter(meanings.__contains__, tags.words(keyword))
+                notices += (f"its {keyword} is {word}: {meanings[word]}" for word in words)
+            yield _rescale_frame(dataset, tags, stored, notices)

@@ -31,7 +31,7 @@ def _decode_slices(stack: list[Slice], notices: list[str]) -> Iterator[tuple[int
                 yield indices[frame], values, units
 
 
-def read_dicom(path: Path, series: str | int | None) -> StoredVolume:
+def read_dicom(path: Path, series: str | int | None = None) -> StoredVolume:
     notices: list[str] = []
     with ignore_pydicom_warnings():
         stacks = find_stacks(path.parent if path.name.upper() == "DICOMDIR" else path, notices)

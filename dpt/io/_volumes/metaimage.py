@@ -4,20 +4,17 @@ ITK's reader is not used: it reports a damaged file on stderr from C++, and allo
 """
 
 import math
-import zlib
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
-from dpt.io._common.reading import decode_text
-from dpt.io._common.shapes import HARMLESS_SURPLUS, check_byte_count, volume_shape
-from dpt.io._volumes.data_files import find_data_files, split_header
+from dpt.io._common.shapes import volume_shape
+from dpt.io._volumes.data_files import find_data_files, join_parts, read_voxels, split_header
 from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, parse_units, rescale
-from dpt.volumes import GridSpec, Volume
+from dpt.volumes import GridSpec
 
 _TYPES = {
     "MET_CHAR": "i1",
@@ -92,30 +89,6 @@ def _read_affine(header: _Header, axes: int, notices: list[str]) -> Floats | Non
     return affine
 
 
-def _read_part(
-    path: Path, start: int, header: _Header, dtype: np.dtype, count: int, notices: list[str]
-) -> NDArray:
-    """Return the `count` values that one file holds from byte `start` on, or at its end if that is -1."""
-    needed, size = count * dtype.itemsize, path.stat().st_size
-    with path.open("rb") as file:
-        file.seek(max(start, 0))
-        if not header.flag("BinaryData", default=True):
-            words = decode_text(file.read()).replace(",", " ").split()
-            if len(words) != count:
-                raise ContractError(f"it holds {len(words):,} values, but the header describes {count:,}")
-            return np.array(words, dtype)
-        if header.flag("CompressedData"):
-            stream, most = zlib.decompressobj(zlib.MAX_WBITS | 32), needed + HARMLESS_SURPLUS + 1
-            content = stream.decompress(file.read(), most)
-            if len(content) < most and not stream.eof:
-                raise ContractError("it is truncated: the compressed data stop before their end")
-            check_byte_count(len(content), needed, notices)
-            return np.frombuffer(content, dtype, count)
-    start = max(size - needed, 0) if start == -1 else start
-    check_byte_count(size - start, needed, notices)
-    return np.memmap(path, dtype, "r", start, (count,))
-
-
 def read_metaimage(path: Path, *, may_be_flat: bool = False, mapped: bool = False) -> StoredVolume:
     """Read a file. A 2D image becomes one slice if it `may_be_flat`.
 
@@ -144,27 +117,23 @@ def read_metaimage(path: Path, *, may_be_flat: bool = False, mapped: bool = Fals
     entry, count = header.text("ElementDataFile"), math.prod(shape)
     attached = entry.upper() == "LOCAL"
     files = [path] if attached else find_data_files(path, entry, header.following, count)
-    start = int(header.number("HeaderSize", 0)) or (length if attached else 0)
-    if start < -1:
-        raise ContractError(f"its HeaderSize is {start}; -1 or more is needed")
-    if start == -1 and attached:
-        start = max(length, path.stat().st_size - count * dtype.itemsize)
-    # Each part is copied at once, since a map holds its file open and a process may open only so many.
-    parts = (_read_part(file, start, header, dtype, count // len(files), notices) for file in files)
-    if len(files) > 1 or header.flag("CompressedData"):
+    skip = int(header.number("HeaderSize", 0))
+    if skip < -1:
+        raise ContractError(f"its HeaderSize is {skip}; -1 or more is needed")
+    encoding = "zlib" if header.flag("CompressedData") else "raw"
+    encoding = encoding if header.flag("BinaryData", default=True) else "text"
+    start = skip if skip > 0 else length if attached else 0
+    if len(files) > 1 or encoding != "raw":
         volume_shape(shape[::-1])
-    if mapped and len(files) == 1:
-        values = next(parts).reshape(shape)
-    else:
-        copies = [np.array(part, dtype.newbyteorder("=")) for part in parts]
-        values = (copies[0] if len(copies) == 1 else np.concatenate(copies)).reshape(shape)
+    each, last = count // len(files), -1 if skip < 0 and encoding == "raw" else 0
+    parts = (read_voxels(file, start, last, encoding, dtype, each, notices) for file in files)
+    values = (next(parts) if mapped and len(files) == 1 else join_parts(parts)).reshape(shape)
     slope = header.number("ElementToIntensityFunctionSlope", 1)
     values = rescale(values, slope, header.number("ElementToIntensityFunctionOffset", 0))
     return StoredVolume(values, affine, parse_units(header.text("ElementUnits")), notices)
 
 
-def make_metaimage_header(grid: GridSpec, units: str, dtype: DTypeLike) -> bytes:
-    """Return the header that raw little-endian voxels follow."""
+def start_metaimage(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> int:
     axes = grid.affine[:3, :3].T
     spacing = np.linalg.norm(axes, axis=1)
     fields = {
@@ -181,10 +150,5 @@ def make_metaimage_header(grid: GridSpec, units: str, dtype: DTypeLike) -> bytes
         "ElementType": [next(name for name, code in _TYPES.items() if np.dtype(code) == dtype)],
         "ElementDataFile": ["LOCAL"],
     }
-    return "".join(f"{name} = {' '.join(map(str, words))}\n" for name, words in fields.items()).encode()
-
-
-def write_metaimage(volume: Volume, path: Path) -> None:
-    with path.open("wb") as file:
-        file.write(make_metaimage_header(volume.grid, volume.units, volume.values.dtype))
-        np.ascontiguousarray(volume.values, volume.values.dtype.newbyteorder("<")).tofile(file)
+    lines = (f"{name} = {' '.join(map(str, words))}\n" for name, words in fields.items())
+    return path.write_bytes("".join(lines).encode())

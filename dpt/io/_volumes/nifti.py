@@ -2,14 +2,13 @@
 
 import gzip
 import math
-import warnings
 from pathlib import Path
 from typing import BinaryIO
 
 import nibabel
 import numpy as np
 from nibabel.arrayproxy import ArrayProxy
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
@@ -19,7 +18,7 @@ from dpt.io._common.reading import suffix
 from dpt.io._common.shapes import DEFLATE_EXPANSION, HARMLESS_SURPLUS, check_byte_count, volume_shape
 from dpt.io._volumes.data_files import find_companion
 from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, is_sheared, parse_units, rescale
-from dpt.volumes import GridSpec, Volume
+from dpt.volumes import GridSpec
 
 _HEADERS = {348: nibabel.Nifti1Header, 540: nibabel.Nifti2Header}
 _LENGTH_UNITS = {1: "metres", 3: "microns"}
@@ -145,28 +144,18 @@ def read_nifti(path: Path) -> StoredVolume:
     return StoredVolume(values, affine, units, notices)
 
 
-def make_nifti_header(grid: GridSpec, units: str, dtype: DTypeLike) -> nibabel.Nifti1Header:
-    """Return the header of a single file, with a warning if the grid is sheared."""
+def start_nifti(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> int:
     affine = RAS_TO_LPS @ grid.affine
-    header = nibabel.Nifti1Header() if max(grid.shape) <= _LONGEST_NIFTI1_AXIS else nibabel.Nifti2Header()
+    kind = nibabel.Nifti1Header if max(grid.shape) <= _LONGEST_NIFTI1_AXIS else nibabel.Nifti2Header
+    header = kind(endianness="<")
     header.set_data_shape(grid.shape[::-1])
     header.set_data_dtype(dtype)
     header.set_sform(affine, "scanner")
     # This also sets the voxel size, so it is written even where its code marks it as unknown.
     header.set_qform(affine, "unknown" if is_sheared(affine) else "scanner")
-    if is_sheared(affine):
-        warnings.warn(
-            "the grid is sheared, which NIfTI's sform holds but its qform cannot; programs built on ITK may "
-            "refuse the file (NRRD has no such limit)",
-            stacklevel=4,
-        )
     header.set_xyzt_units("mm")
     header["intent_name"] = UNIT_NAMES.get(units, "")
-    return header
-
-
-def write_nifti(volume: Volume, path: Path) -> None:
-    header = make_nifti_header(volume.grid, volume.units, volume.values.dtype)
-    kind = nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
-    with gzip.GzipFile(path, "wb", 1, mtime=0) if suffix(path) == ".nii.gz" else path.open("wb") as file:
-        kind(volume.values.T, None, header).to_stream(file)
+    header.set_slope_inter(1, 0)
+    with path.open("wb") as file:
+        header.write_to(file)
+    return int(header.get_data_offset())

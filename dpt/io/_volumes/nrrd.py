@@ -1,11 +1,10 @@
-"""NRRD, with its header attached (.nrrd) or detached (.nhdr)."""
+"""NRRD, with its header attached (.nrrd) or detached (.nhdr).
 
-import bz2
-import gzip
-import io
+pynrrd parses the header. Its reader of voxels is not used, since it expands a stream without limit.
+"""
+
 import math
 import re
-from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,18 +16,20 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
-from dpt.io._common.reading import decode_text, suffix
-from dpt.io._common.shapes import check_byte_count, volume_shape
-from dpt.io._volumes.data_files import find_data_files, split_header
+from dpt.io._common.reading import suffix
+from dpt.io._common.shapes import volume_shape
+from dpt.io._volumes.data_files import find_data_files, join_parts, read_voxels, split_header
 from dpt.io._volumes.segments import find_segments, merge_layers
 from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, parse_units
-from dpt.volumes import GridSpec, Volume
+from dpt.volumes import GridSpec
 
 _Header = dict[str, Any]
 
-_DECOMPRESSORS: dict[str, Callable] = {"gz": gzip.open, "gzip": gzip.open, "bz2": bz2.open, "bzip2": bz2.open}
-_TEXT = ("txt", "text", "ascii")
-_CHUNK = 2**22
+_ENCODINGS = {"raw": "raw", "gz": "gzip", "gzip": "gzip", "bz2": "bzip2", "bzip2": "bzip2"}
+_ENCODINGS |= dict.fromkeys(("txt", "text", "ascii"), "text")
+_INTEGERS = ("byte", "short", "longlong", "int8", "int16", "int32", "int64")
+_TYPES = {sign + name: np.dtype(sign + name) for name in _INTEGERS for sign in ("", "u")}
+_TYPES |= {"int": np.dtype("i4"), "uint": np.dtype("u4"), "float": np.dtype("f4"), "double": np.dtype("f8")}
 _DATA_FILE = re.compile(r"(?i)\s*data ?file:")
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 
@@ -65,42 +66,27 @@ def _parse(lines: list[str]) -> tuple[_Header, dict[str, str], list[str]]:
     return header, pairs, lines[end:]
 
 
-def _read_part(path: Path, start: int, header: _Header, count: int, notices: list[str]) -> NDArray:
-    """Return the `count` values that one file holds from byte `start` on."""
-    encoding, skip = header["encoding"].lower(), header.get("byteskip", 0)
-    if encoding not in ("raw", *_TEXT, *_DECOMPRESSORS):
-        raise ContractError(f"its encoding is {encoding!r}; raw, gzip, bzip2 or text is needed")
+def _find_dtype(header: _Header, encoding: str) -> np.dtype:
     kind = header["type"].lower()
-    fields = {
-        "type": "signed char" if kind == "char" else kind,
-        "encoding": "text" if encoding in _TEXT else "raw",
-        "dimension": 1,
-        "sizes": np.array([count]),
-        "byteskip": skip,
-        "endian": header.get("endian", "none").lower(),
-    }
-    # pynrrd is handed plain bytes. On its own it expands a stream without limit, stops after the first
-    # member of one, skips bytes before decompressing as well as after, and refuses a trailing line end.
-    most = math.inf if skip < 0 or encoding in _TEXT else skip + 8 * count + _CHUNK
-    plain = io.BytesIO()
+    # NumPy knows C's names in their short forms.
+    name = re.sub(r"nsigned |signed |_t$|(?<=hort|long) int$| ", "", kind).replace("char", "byte")
+    dtype = _TYPES.get(name)
+    if dtype is None:
+        raise ContractError(f"its type is {kind!r}; an integer type, float or double is needed")
+    endian = header.get("endian", "").lower()
+    if endian not in ("little", "big") and dtype.itemsize > 1 and encoding != "text":
+        raise ContractError("its header lacks an endian of little or big")
+    return dtype.newbyteorder(">" if endian == "big" else "<")
+
+
+def _read_part(path: Path, start: int, header: _Header, count: int, notices: list[str]) -> NDArray:
+    if (encoding := _ENCODINGS.get(header["encoding"].lower())) is None:
+        raise ContractError(f"its encoding is {header['encoding']!r}; raw, gzip, bzip2 or text is needed")
     with path.open("rb") as file:
         file.seek(start)
-        list(islice(file, max(header.get("lineskip", 0), 0)))
-        stream = _DECOMPRESSORS[encoding](file) if encoding in _DECOMPRESSORS else file
-        while plain.tell() < most and (chunk := stream.read(_CHUNK)):
-            plain.write(chunk)
-    content = plain.getvalue()
-    if encoding in _TEXT:
-        content, fields["byteskip"] = decode_text(content[max(skip, 0) :]).replace(",", " ").encode(), 0
-    try:
-        values = nrrd.read_data(fields, io.BytesIO(content))
-    except KeyError:
-        raise ContractError(f"its type is {kind!r}; an integer type, float or double is needed") from None
-    except (ValueError, nrrd.NRRDError) as error:
-        raise ContractError(f"it is truncated, or its header does not fit its voxels ({error})") from error
-    if skip >= 0 and encoding not in _TEXT:
-        check_byte_count(len(content) - skip, values.nbytes, notices)
-    return values.astype(values.dtype.newbyteorder("="), copy=False)
+        start += sum(map(len, islice(file, max(header.get("lineskip", 0), 0))))
+    dtype = _find_dtype(header, encoding)
+    return read_voxels(path, start, header.get("byteskip", 0), encoding, dtype, count, notices)
 
 
 def _find_spatial_axes(header: _Header) -> list[int]:
@@ -169,27 +155,24 @@ def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
     files, start = [path], length
     if "datafile" in header:
         files, start = find_data_files(path, header["datafile"], listed, math.prod(shape)), 0
-    parts = [_read_part(file, start, header, math.prod(shape) // len(files), notices) for file in files]
-    values = (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(shape)
-    values, segments = merge_layers(np.moveaxis(values, -1, 0), names)
+    parts = (_read_part(file, start, header, math.prod(shape) // len(files), notices) for file in files)
+    values, segments = merge_layers(np.moveaxis(join_parts(parts).reshape(shape), -1, 0), names)
     return StoredVolume(values, affine, parse_units(header.get("sampleunits", "")), notices, segments)
 
 
-def make_nrrd_header(grid: GridSpec, units: str) -> _Header:
-    """Return the fields for `nrrd.write`, without an encoding."""
-    header = {
-        "space": "left-posterior-superior",
-        "space directions": grid.affine[:3, :3].T,
-        "space origin": np.array(grid.origin_mm),
-        "space units": ["mm"] * 3,
-        "kinds": ["domain"] * 3,
-    }
-    if units in UNIT_NAMES:
-        header["sample units"] = UNIT_NAMES[units]
-    return header
-
-
-def write_nrrd(volume: Volume, path: Path) -> None:
-    header = make_nrrd_header(volume.grid, volume.units) | {"encoding": "gzip"}
-    with path.open("wb") as file:
-        nrrd.write(file, volume.values, header, compression_level=1, index_order="C")
+def start_nrrd(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> int:
+    lines = [
+        "NRRD0005",
+        f"type: {dtype.name.replace('float32', 'float').replace('float64', 'double')}",
+        "dimension: 3",
+        "space: left-posterior-superior",
+        f"sizes: {nrrd.format_number_list(np.array(grid.shape[::-1]))}",
+        f"space directions: {nrrd.format_matrix(grid.affine[:3, :3].T)}",
+        f"space origin: {nrrd.format_vector(np.array(grid.origin_mm))}",
+        'space units: "mm" "mm" "mm"',
+        "kinds: domain domain domain",
+        *([f"sample units: {UNIT_NAMES[units]}"] if units in UNIT_NAMES else []),
+        "endian: little",
+        "encoding: raw",
+    ]
+    return path.write_bytes(("\n".join(lines) + "\n\n").encode())

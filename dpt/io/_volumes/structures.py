@@ -1,7 +1,5 @@
 """The names of a label map's ids, and choosing structures by them."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re
@@ -17,7 +15,7 @@ from dpt.io._common.formats import NRRD
 from dpt.io._common.reading import PathLike, one_line, read_text, reading, suffix, warn_of
 from dpt.io._volumes.segments import Segment
 from dpt.io._volumes.volume_files import read_with_segments
-from dpt.volumes import Volume
+from dpt.volumes import Volume, require_volume
 
 # In order of preference, for a table that has several.
 _ID_HEADINGS = ("id", "labelid", "labelvalue", "value", "label", "index", "idx", "number")
@@ -153,8 +151,7 @@ def select_structures(
         names: A table of names, as for `load_structures`. By default, the names in the label map's file.
         spacing_mm: The label map's voxel size, as for `load_volume`.
     """
-    if not isinstance(volume, Volume):
-        raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
+    require_volume(volume)
     label_map, segments = read_with_segments(labels, spacing_mm=spacing_mm)
     warn_of(labels, label_map.notices)
     structures = _index_by_name(segments) if names is None else load_structures(names)

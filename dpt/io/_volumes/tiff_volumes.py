@@ -2,9 +2,7 @@
 
 import math
 import re
-import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tifffile
@@ -12,13 +10,14 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
-from dpt.io._common.formats import VOLUME_TAG
+from dpt.io._common.formats import TIFF, VOLUME_TAG
 from dpt.io._common.own_json import parse_record, record_text
+from dpt.io._common.reading import files_in
 from dpt.io._common.shapes import volume_shape
 from dpt.io._common.tiff_calibration import calibrate_values, find_ome_pixels, read_pixel_size
 from dpt.io._common.tiff_files import open_tiff, pages_shape, read_pages
-from dpt.io._volumes.volume_headers import StoredVolume, is_sheared, parse_units
-from dpt.volumes import GridSpec, Volume
+from dpt.io._volumes.volume_headers import StoredVolume, parse_units
+from dpt.volumes import GridSpec
 
 _NOT_SLICES = {"C": "channels", "T": "time points", "A": "angles", "E": "wavelengths", "R": "tiles"}
 
@@ -100,9 +99,9 @@ def read_tiff(path: Path) -> StoredVolume:
         )
 
 
-def read_tiff_slices(files: list[Path]) -> StoredVolume:
-    """Stack one-page files, in the order given."""
-    slices, units = [], set()
+def read_tiff_slices(folder: Path) -> StoredVolume:
+    """Stack a folder's one-page files, in the order of their numbers."""
+    files, slices, units = files_in(folder, TIFF), [], set()
     notices = _check_numbering(files)
     for path in files:
         with open_tiff(path) as tiff:
@@ -129,26 +128,23 @@ def _check_numbering(files: list[Path]) -> list[str]:
     ]
 
 
-def make_tiff_options(grid: GridSpec, units: str) -> dict[str, Any]:
-    """Return keywords for `tifffile.imwrite`: ImageJ's voxel size, and the whole geometry in dpt's tag."""
-    affine = grid.affine
-    if is_sheared(affine):
-        warnings.warn(
-            "the grid is sheared, which TIFF cannot hold; dpt reads the shear back from a tag of its own, "
-            "but other programs will show the volume distorted (NRRD has no such limit)",
-            stacklevel=4,
-        )
-    hx, hy, hz = np.linalg.norm(affine[:3, :3], axis=0).tolist()
-    record = record_text("volume", affine=affine.tolist(), units=units)
-    return {
-        "photometric": "minisblack",
-        "description": tifffile.imagej_description(grid.shape, axes="ZYX", spacing=hz, unit="mm"),
-        "metadata": None,
-        "resolution": (1 / hx, 1 / hy),
-        "resolutionunit": "none",
-        "extratags": [(VOLUME_TAG, "s", 0, record, True)],
-    }
-
-
-def write_tiff(volume: Volume, path: Path) -> None:
-    tifffile.imwrite(path, volume.values, **make_tiff_options(volume.grid, volume.units))
+def start_tiff(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> int:
+    """ImageJ gets the voxel size, and dpt's own tag the whole geometry."""
+    hx, hy, hz = np.linalg.norm(grid.affine[:3, :3], axis=0).tolist()
+    place = tifffile.imwrite(
+        path,
+        shape=grid.shape,
+        dtype=dtype,
+        byteorder="<",
+        photometric="minisblack",
+        description=tifffile.imagej_description(grid.shape, axes="ZYX", spacing=hz, unit="mm"),
+        metadata=None,
+        resolution=(1 / hx, 1 / hy),
+        resolutionunit="none",
+        extratags=[
+            (VOLUME_TAG, "s", 0, record_text("volume", affine=grid.affine.tolist(), units=units), True)
+        ],
+        returnoffset=True,
+    )
+    assert place is not None
+    return place[0]

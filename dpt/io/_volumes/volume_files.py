@@ -1,20 +1,17 @@
-"""Loading and saving volumes, whatever the format.
+"""Loading volumes, whatever the format.
 
 Each format's module is imported when it is needed, since their libraries are slow to import.
 """
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import finite_array, one_of, positive_tuple
-from dpt._whole_files import check_writable, whole_file
 from dpt.contracts import ContractError
 from dpt.io._common.formats import (
     DICOM,
@@ -51,7 +48,14 @@ _NOT_VOLUMES = {
     ".mat": "a MATLAB file, which dpt reads only as a scan",
 }
 _TIFF_FOLDER = "TIFF slices"
-_WRITTEN = (".nii", ".nii.gz", ".nrrd", ".mha", ".tif", ".tiff")
+_READERS = {
+    "DICOM": "dicom_volume:read_dicom",
+    "MetaImage": "metaimage:read_metaimage",
+    "NIfTI": "nifti:read_nifti",
+    "NRRD": "nrrd:read_nrrd",
+    "TIFF": "tiff_volumes:read_tiff",
+    _TIFF_FOLDER: "tiff_volumes:read_tiff_slices",
+}
 _ARCHIVES = (".zip", ".7z", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 # No scanned object is this small, and a patient measured in metres is.
 _SMALLEST_LIKELY_MM = 2.0
@@ -87,37 +91,20 @@ def volume_format(path: Path) -> str:
 
 
 def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:
-    if kind == "DICOM":
-        from dpt.io._volumes.dicom_volume import read_dicom
-
-        return read_dicom(path, series)
-    if series is not None:
+    if series is not None and kind != "DICOM":
         raise ContractError(f"series is {series!r}, but only DICOM has series, and this is {kind}")
-    if kind == "NIfTI":
-        from dpt.io._volumes.nifti import read_nifti
-
-        return read_nifti(path)
-    if kind == "NRRD":
-        from dpt.io._volumes.nrrd import read_nrrd
-
-        return read_nrrd(path)
-    if kind == "MetaImage":
-        from dpt.io._volumes.metaimage import read_metaimage
-
-        return read_metaimage(path)
     if kind == "NumPy":
         notices: list[str] = []
         values = read_npy(path, notices, lambda sizes: volume_shape(without_spare_axes(sizes)[::-1]))
         return StoredVolume(values, None, notices=notices)
-    from dpt.io._volumes.tiff_volumes import read_tiff, read_tiff_slices
-
-    return read_tiff(path) if kind == "TIFF" else read_tiff_slices(files_in(path, TIFF))
+    read = resolve_name(f"dpt.io._volumes.{_READERS[kind]}")
+    return read(path) if series is None else read(path, series)
 
 
 def _make_grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None) -> GridSpec:
     if stored.affine is None:
         if spacing_mm is None:
-            raise MissingArgumentError("it gives no voxel size; state spacing_mm", ["spacing_mm"])
+            raise MissingArgumentError("it gives no voxel size; state `spacing_mm`", ["spacing_mm"])
         return GridSpec(stored.values.shape, spacing_mm)
     affine = finite_array("its geometry", stored.affine)
     steps = np.array(positive_tuple("its voxel size", np.linalg.norm(affine[:3, :3], axis=0), 3))
@@ -205,45 +192,6 @@ def load_demo_ct() -> Volume:
         return read_with_segments(path, units="hu")[0]
 
 
-def check_volume_output(path: PathLike) -> Path:
-    """Refuse a path that `save_volume` would refuse, before the work that makes the volume."""
-    if suffix(path) not in _WRITTEN:
-        raise ContractError(f"cannot write a volume to {path}; one of {', '.join(_WRITTEN)} is needed")
-    return check_writable(path)
-
-
-def _import_writer(kind: str) -> Callable[[Volume, Path], None]:
-    if kind == "NIfTI":
-        from dpt.io._volumes.nifti import write_nifti
-
-        return write_nifti
-    if kind == "NRRD":
-        from dpt.io._volumes.nrrd import write_nrrd
-
-        return write_nrrd
-    if kind == "MetaImage":
-        from dpt.io._volumes.metaimage import write_metaimage
-
-        return write_metaimage
-    from dpt.io._volumes.tiff_volumes import write_tiff
-
-    return write_tiff
-
-
 def save_volume(volume: Volume, path: PathLike) -> None:
-    """Write a volume with its geometry and units, whole or not at all.
-
-    Args:
-        volume: Its values keep their type, except that bool becomes uint8 and FP16 becomes FP32.
-        path: Ends in .nii, .nii.gz, .nrrd, .mha, .tif or .tiff. A sheared grid comes back from each, but
-            NIfTI and TIFF warn that other programs may not see the shear.
-    """
-    if not isinstance(volume, Volume):
-        raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
-    target = check_volume_output(path)
-    dtype = volume.values.dtype.newbyteorder("=")
-    if dtype.kind in "bf":
-        dtype = np.dtype("u1" if dtype.kind == "b" else "f4" if dtype.itemsize <= 4 else "f8")
-    stored = dataclasses.replace(volume, values=volume.values.astype(dtype, copy=False))
-    with whole_file(target) as draft:
-        _import_writer(_FORMATS[suffix(target)])(stored, draft)
+    """See `dpt.io._slabs.saving`."""
+    resolve_name("dpt.io._slabs.saving:save_volume")(volume, path)

@@ -1,6 +1,4 @@
-"""The DICOM tags that hold for each frame of a radiograph."""
-
-from __future__ import annotations
+"""The DICOM tags that hold for each frame of an image."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -73,7 +71,9 @@ def _group_items(groups: Iterable[Dataset]) -> list[Dataset]:
     """Return the holders of functional groups, and the one item of each group in them."""
     items = []
     for holder in groups:
-        items += [holder, *(group.value[0] for group in holder if group.VR == "SQ" and group.value)]
+        # Some vendors repeat standard tags in private groups, with other meanings.
+        public = (group for group in holder if group.VR == "SQ" and not group.is_private)
+        items += [holder, *(group.value[0] for group in public if group.value)]
     return items
 
 
@@ -96,10 +96,8 @@ def describe_nonzero(frames: Sequence[FrameTags], *keywords: str) -> list[str]:
     notices = []
     for keyword in keywords:
         values = (frame.numbers(keyword) for frame in frames)
-        if (
-            value := next((each for each in values if each is not None and np.abs(each).max() > 0.05), None)
-        ) is not None:
-            shown = ", ".join(f"{number:g}" for number in value)
+        if nonzero := [each for each in values if each is not None and np.abs(each).max() > 0.05]:
+            shown = ", ".join(f"{number:g}" for number in nonzero[0])
             notices.append(f"its {keyword}, {shown}, is not applied; for an exact view, give `geometry`")
     return notices
 
