@@ -19,10 +19,13 @@ PHOTONS = 100_000
 
 @dataclass
 class Case:
+    """`paths` is (views, 3, rows, columns): the g/cm^2 of water, bone and steel that made the images."""
+
     views: list
     images: np.ndarray
     truth: np.ndarray
     start: np.ndarray
+    paths: np.ndarray
 
 
 def motion(rng, centre, degrees, mm):
@@ -102,8 +105,6 @@ def make_case(volume, seed, *, centre=None, project=None, degrees=30, mm=50, **d
         )
         for radius, length in ((field / 80, 0.3), (field / 400, 0.4))
     ]
-    images = [
-        exposure(rng, water[i], bone[i], 0.787 * steel(view, rods), view.spacing_mm[0])
-        for i, view in enumerate(views)
-    ]
-    return Case(views, np.array(images), truth, start)
+    paths = [(water[i], bone[i], 0.787 * steel(view, rods)) for i, view in enumerate(views)]
+    images = [exposure(rng, *own, view.spacing_mm[0]) for own, view in zip(paths, views, strict=True)]
+    return Case(views, np.array(images), truth, start, np.float32(paths))
