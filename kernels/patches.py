@@ -14,7 +14,7 @@ from dpt.kernels.patch_constants import (
     CORRELATION,
     CURVATURE_START,
     GRADIENT_START,
-    MIN_STIFFNESS,
+    MIN_CORRELATION,
     SCORE,
     SUPPORT,
 )
@@ -138,20 +138,20 @@ def patch_terms(
     most = wp.sqrt(moving * fixed) * scale
     correlation = wp.clamp(covariance[0, 1] * scale, -most, most)
     share = weight / float(4 * cell * cell)
-    slack = 1.0 / (1.0 - sharpness * correlation)
-    # The slope of the score: a patch that matches pulls harder than one that an instrument crosses.
-    pull = share * slack * slack
-    stiffness = pull * per_moving * wp.max(correlation, MIN_STIFFNESS * most)
-    out_terms[block, SCORE, slot] = wp.float64(share * correlation * slack)
+    boost = 1.0 / (1.0 - sharpness * correlation)
+    # The derivative of the score: a patch that matches counts for more than one that an instrument crosses.
+    influence = share * boost * boost
+    factor = influence * per_moving * wp.max(correlation, MIN_CORRELATION * most)
+    out_terms[block, SCORE, slot] = wp.float64(share * correlation * boost)
     out_terms[block, CORRELATION, slot] = wp.float64(share * correlation)
     out_terms[block, SUPPORT, slot] = wp.float64(share * most)
     for i in range(6):
         along = covariance[0, 2 + i] * per_moving
-        slope = scale * (covariance[1, 2 + i] - covariance[0, 1] * along)
-        out_terms[block, GRADIENT_START + i, slot] = wp.float64(pull * slope)
+        gradient = scale * (covariance[1, 2 + i] - covariance[0, 1] * along)
+        out_terms[block, GRADIENT_START + i, slot] = wp.float64(influence * gradient)
         for j in range(6):
-            bend = covariance[2 + i, 2 + j] - along * covariance[0, 2 + j]
-            out_terms[block, CURVATURE_START + 6 * i + j, slot] = wp.float64(stiffness * bend)
+            curvature = covariance[2 + i, 2 + j] - along * covariance[0, 2 + j]
+            out_terms[block, CURVATURE_START + 6 * i + j, slot] = wp.float64(factor * curvature)
     # endregion book:registration-patch
 
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats, ceil_div
-from dpt.kernels.patch_constants import BLOCK, MIN_STIFFNESS, SUMS
+from dpt.kernels.patch_constants import BLOCK, MIN_CORRELATION, SUMS
 
 
 def edges(image: NDArray) -> NDArray:
@@ -41,14 +41,14 @@ def _patch_terms(values: Floats, weights: Floats, floors: tuple[float, float], s
     # The floors keep a patch that is nearly flat from counting as a whole one.
     length = np.sqrt(flat[:, 0] @ flat[:, 0] + floors[0])
     moving, fixed = flat[:, 0] / length, flat[:, 1] / np.sqrt(flat[:, 1] @ flat[:, 1] + floors[1])
-    slopes = flat[:, 2:] / length
-    across = slopes - np.outer(moving, moving @ slopes)
+    derivatives = flat[:, 2:] / length
+    across = derivatives - np.outer(moving, moving @ derivatives)
 
     correlation, most = moving @ fixed, float(np.linalg.norm(moving) * np.linalg.norm(fixed))
     score = correlation / (1 - sharpness * correlation)
-    pull = 1 / (1 - sharpness * correlation) ** 2
-    gradient = pull * fixed @ across
-    curvature = pull * max(correlation, MIN_STIFFNESS * most) * slopes.T @ across
+    influence = 1 / (1 - sharpness * correlation) ** 2
+    gradient = influence * fixed @ across
+    curvature = influence * max(correlation, MIN_CORRELATION * most) * derivatives.T @ across
     return weights.mean() * np.r_[score, correlation, most, gradient, curvature.ravel()]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 import numpy as np
 import warp as wp
@@ -20,8 +20,7 @@ from dpt.kernels.patch_constants import BLOCK, SUMS
 from dpt.kernels.stripes import stripe_total_kernel
 
 
-@dataclass(frozen=True)
-class PatchSettings:
+class PatchSettings(NamedTuple):
     """The settings of the similarity, as `dpt._reference.registration.patch_sums` takes them."""
 
     floors: tuple[float, float]
@@ -50,7 +49,7 @@ class ReferenceEngine(Engine):
     def sum_patches(self, images: list[wp.array], settings: PatchSettings, out_sums: wp.array) -> None:
         stacks = (as_floats(image).reshape(*images[0].shape, -1) for image in images)
         sums: list[Floats] = [
-            reference.patch_sums(depths, jacobian, target, weights[..., 0], *astuple(settings))
+            reference.patch_sums(depths, jacobian, target, weights[..., 0], *settings)
             for depths, jacobian, target, weights in zip(*stacks, strict=True)
         ]
         out_sums.numpy()[:] = np.ravel(sums)

@@ -12,17 +12,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from dpt._arguments import Floats, finite_array, finite_number, flag, one_of
+from dpt._arguments import Floats, finite_array, one_of
 from dpt._registration import starts
 from dpt._registration.anatomy import Anatomy
 from dpt._registration.bone import find_bone
-from dpt._registration.calibration import ViewErrors, sigmas_of
-from dpt._registration.fitting import Body
-from dpt._registration.problem import require_in_reach
-from dpt._registration.result import MATCHES, Registration
+from dpt._registration.calibration import ViewErrors
+from dpt._registration.fitting import RigidBody
+from dpt._registration.options import Images, Options
+from dpt._registration.problem import make_poses, require_in_reach
+from dpt._registration.result import Registration
 from dpt._registration.starts import PickedPoints
 from dpt._registration.targets import BlankImageError, as_targets
-from dpt._registration.tracking import Settings, Tracker, register_together
+from dpt._registration.tracking import Tracker, register_together
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt.backends import Backend
 from dpt.contracts import ContractError
@@ -31,7 +32,6 @@ from dpt.geometry._se3 import rigid_matrices
 from dpt.geometry._views import views_of_any_shape
 from dpt.volumes import Volume
 
-Images = ArrayLike | Sequence[ArrayLike]
 Initial = ArrayLike | str | PickedPoints | None
 
 
@@ -40,12 +40,11 @@ def _checked_start(initial: Any, views: Sequence[View]) -> Floats | starts.Start
         return one_of("initial", initial, starts.NAMES)
     if isinstance(initial, PickedPoints):
         return starts.Picks(initial, views)
-    pose = np.eye(4)
-    if initial is not None:
-        given = rigid_matrices("initial", finite_array("initial", initial, (4, 4), (1, 4, 4))).reshape(4, 4)
-        # A rotation from FP32 is rigid only to rounding, which would stay in every result.
-        pose[:3, :3], pose[:3, 3] = Rotation.from_matrix(given[:3, :3]).as_matrix(), given[:3, 3]
-    return pose
+    if initial is None:
+        return np.eye(4)
+    given = rigid_matrices("initial", finite_array("initial", initial, (4, 4), (1, 4, 4))).reshape(4, 4)
+    # A rotation from FP32 is rigid only to rounding, which would stay in every result.
+    return make_poses(Rotation.from_matrix(given[:3, :3]).as_matrix(), given[:3, 3])
 
 
 def _listed_starts(initial: Any) -> list[Initial]:
@@ -71,32 +70,15 @@ class _Job:
         volumes: Sequence[Volume],
         views: View | Sequence[View],
         initial: Sequence[Initial],
-        masks: Images | None,
-        search: tuple[float, float | None],
-        match: str,
-        view_errors: ViewErrors | None,
-        refine_views: bool,
-        callback: Callable[[str], object] | None,
-        device: DeviceLike,
-        backend: Backend | str | None,
+        options: Options,
     ) -> None:
-        self._views, self._masks = views_of_any_shape("views", views), masks
-        search_deg, search_mm = search
-        if not 0 <= finite_number("search_deg", search_deg) <= 180:
-            raise ContractError(f"search_deg is {search_deg:g}; an angle from 0 to 180 is needed")
-        if search_mm is not None and finite_number("search_mm", search_mm) < 0:
-            raise ContractError(f"search_mm is {search_mm:g}; a distance that is not negative is needed")
-        if callback is not None and not callable(callback):
-            raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
-        if not isinstance(view_errors, ViewErrors | None):
-            raise ContractError(f"view_errors is a {type(view_errors).__name__}; a dpt.ViewErrors is needed")
-        if flag("refine_views", refine_views) and len(self._views) < 2:
+        self._views, self._options = views_of_any_shape("views", views), options
+        if options.refine_views and len(self._views) < 2:
             raise ContractError("refine_views needs two or more views; an error of one only moves the pose")
-        if refine_views and len(volumes) > 1:
+        if options.refine_views and len(volumes) > 1:
             raise ContractError(
                 "refine_views needs one body; register the largest, and use its refined_views"
             )
-        follows_bone = one_of("match", match, MATCHES) == "bone"
         shared = len(initial) == 1
         given = [*initial] * len(volumes) if shared else initial
         if len(given) != len(volumes):
@@ -108,22 +90,21 @@ class _Job:
                 "initial is one set of picked points; a list with a start for each body is needed"
             )
         checked = [_checked_start(one, self._views) for one in given]
-        sigmas, report = sigmas_of(view_errors or ViewErrors()), callback or (lambda stage: None)
-        settings = Settings(search_deg, search_mm, sigmas, len(volumes) == 1, refine_views, report)
-        resolved = resolve_device(device, backend=backend)
+        device = resolve_device(options.device, backend=options.backend)
 
         def track(volume: Volume, start: Floats | starts.Start) -> Tracker:
-            whole = Anatomy(volume, resolved, backend)
-            return Tracker(Body(whole, find_bone(whole) if follows_bone else None), start, settings)
+            whole = Anatomy(volume, device, options.backend)
+            body = RigidBody(whole, find_bone(whole) if options.match == "bone" else None)
+            return Tracker(body, start, options, alone=len(volumes) == 1)
 
         self._trackers = list(map(track, volumes, checked))
         self._assembly = None
-        first, searches = volumes[0], search_deg > 0 or search_mm != 0
+        first, searches = volumes[0], options.search_deg > 0 or options.search_mm != 0
         one_scan = all((volume.grid, volume.units) == (first.grid, first.units) for volume in volumes)
         if len(volumes) > 1 and one_scan and shared and searches:
             values = reduce(np.maximum, (volume.values for volume in volumes))
             self._assembly = track(replace(first, values=values), checked[0])
-        self._search_mm, self._is_checked = search_mm, False
+        self._is_checked = False
 
     def _check_starts(self) -> None:
         # Parts of one scan may lie outside the field, and are then only distrusted.
@@ -131,11 +112,11 @@ class _Job:
         for index, tracker in enumerate(checks):
             if tracker.pose is not None:
                 name = f"body {index}" if len(checks) > 1 else "the volume"
-                require_in_reach(name, tracker.body.whole, self._views, tracker.pose, self._search_mm)
+                require_in_reach(name, tracker.body.whole, self._views, tracker.pose, self._options.search_mm)
         self._is_checked = True
 
     def register(self, images: Images) -> list[Registration]:
-        targets = as_targets(images, self._masks, self._views)
+        targets = as_targets(images, self._options.masks, self._views)
         if not self._is_checked:
             self._check_starts()
         if len(self._trackers) == 1:
@@ -198,8 +179,10 @@ def register(
     Raises:
         ContractError: For a constant image, an empty volume, or a view that is nowhere near the volume.
     """
-    options = (match, view_errors, refine_views, callback, device, backend)
-    return _Job([volume], views, [initial], masks, (search_deg, search_mm), *options).register(images)[0]
+    options = Options(
+        masks, search_deg, search_mm, callback, device, backend, match, view_errors, refine_views
+    )
+    return _Job([volume], views, [initial], options).register(images)[0]
 
 
 def register_bodies(
@@ -208,25 +191,16 @@ def register_bodies(
     views: View | Sequence[View],
     *,
     initial: Initial | Sequence[Initial] = None,
-    masks: Images | None = None,
-    search_deg: float = 30.0,
-    search_mm: float | None = None,
-    callback: Callable[[str], object] | None = None,
-    device: DeviceLike = None,
-    backend: Backend | str | None = None,
-    match: str = "bone",
-    view_errors: ViewErrors | None = None,
+    **options: Any,
 ) -> list[Registration]:
     """Find the poses of several rigid bodies in the same images, and return a result for each.
 
     The bodies explain each other's edges, and cannot take the same place. `volumes` holds one for each, in
     the same units. `initial` is one start for all, or a list with one for each. The rest is as in `register`.
     """
-    options = (match, view_errors, False, callback, device, backend)
-    job = _Job(
-        _checked_volumes(volumes), views, _listed_starts(initial), masks, (search_deg, search_mm), *options
+    return _Job(_checked_volumes(volumes), views, _listed_starts(initial), Options(**options)).register(
+        images
     )
-    return job.register(images)
 
 
 @overload
@@ -241,21 +215,13 @@ def register_sequence(
 ) -> Iterator[list[Registration]]: ...
 
 
-def register_sequence(  # type: ignore[misc]
+def register_sequence(
     volume: Volume | Sequence[Volume],
     frames: Iterable[Images],
     views: View | Sequence[View],
     *,
     initial: Initial | Sequence[Initial] = None,
-    masks: Images | None = None,
-    search_deg: float = 30.0,
-    search_mm: float | None = None,
-    callback: Callable[[str], object] | None = None,
-    device: DeviceLike = None,
-    backend: Backend | str | None = None,
-    match: str = "bone",
-    view_errors: ViewErrors | None = None,
-    refine_views: bool = False,
+    **options: Any,
 ) -> Iterator[Registration] | Iterator[list[Registration]]:
     """Register one frame after another, each from the last trusted pose, and yield the results.
 
@@ -265,9 +231,8 @@ def register_sequence(  # type: ignore[misc]
     """
     if not isinstance(frames, Iterable):
         raise ContractError(f"frames is a {type(frames).__name__}; a sequence of frames is needed")
-    options = ((search_deg, search_mm), match, view_errors, refine_views, callback, device, backend)
     if isinstance(volume, list | tuple):
-        job = _Job(_checked_volumes(volume), views, _listed_starts(initial), masks, *options)
+        job = _Job(_checked_volumes(volume), views, _listed_starts(initial), Options(**options))
         return (job.register_frame(images) for images in frames)
-    job = _Job([volume], views, [initial], masks, *options)  # type: ignore[list-item]
+    job = _Job([volume], views, [initial], Options(**options))  # type: ignore[list-item]
     return (job.register_frame(images)[0] for images in frames)

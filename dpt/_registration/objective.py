@@ -1,4 +1,4 @@
-"""Setting up the similarity of a batch of poses: which pixels to render, and how much each counts."""
+"""Patchwise gradient correlation for a batch of poses: which pixels to render, and how much each counts."""
 
 from dataclasses import dataclass, replace
 
@@ -9,8 +9,8 @@ from scipy.ndimage import maximum_filter, uniform_filter
 from dpt._arguments import Floats
 from dpt._reference.registration import edges
 from dpt._registration.engines import PatchSettings
-from dpt._registration.operators import NormalEquations, Projection
-from dpt._registration.problem import Level, Problem
+from dpt._registration.operators import NormalEquations
+from dpt._registration.problem import PoseProblem, PyramidLevel
 from dpt._registration.targets import Image, Pair, Target, crop_view, typical_edge
 
 # A patch counts half when its edges vary by this share of the image's typical edge, both squared.
@@ -36,7 +36,7 @@ class Similarity:
     discounts_cuts: bool = False
 
 
-def _windows(problem: Problem, target: Target, poses: Floats, cell: int) -> tuple[Pair, Pair]:
+def _windows(problem: PoseProblem, target: Target, poses: Floats, cell: int) -> tuple[Pair, Pair]:
     """Return a corner for each pose and one shape, such that each window holds that pose's shadow.
 
     Corners are multiples of `cell`, so windows have the same patches where they overlap.
@@ -57,7 +57,7 @@ def _texture(image: NDArray[np.float32]) -> Image:
 
 
 def _discount_cut_faces(
-    problem: Problem, target: Target, poses: Floats, corners: Pair, rendered: Image
+    problem: PoseProblem, target: Target, poses: Floats, corners: Pair, rendered: Image
 ) -> Target:
     """Lower the weights where the rendered edges come from the ends of the scan.
 
@@ -70,7 +70,7 @@ def _discount_cut_faces(
         return target
     shape = rendered.shape[1:]
     views = [crop_view(target.view, corner, shape) for corner in corners]
-    cuts = np.sum([Projection(face, views).render(poses) for face in faces], axis=0)
+    cuts = np.sum([face.render(views, poses) for face in faces], axis=0)
     # One map for all poses keeps their scores comparable.
     shares = np.zeros(target.view.shape, np.float32)
     for (row, column), whole, cut in zip(corners, rendered, cuts, strict=True):
@@ -81,7 +81,7 @@ def _discount_cut_faces(
 
 
 def prepare_objective(
-    problem: Problem, level: Level, poses: Floats, similarity: Similarity
+    problem: PoseProblem, level: PyramidLevel, poses: Floats, similarity: Similarity
 ) -> list[NormalEquations]:
     """Return an operator for each view, for poses that stay near `poses`."""
     operators = []
@@ -89,22 +89,15 @@ def prepare_objective(
         corners, shape = _windows(problem, target, poses, similarity.cell)
         count = len(poses) if similarity.discounts_cuts else 1
         views = [crop_view(target.view, corner, shape) for corner in corners[:count]]
-        rendered, first = (
-            Projection(level.volume, views).render(poses[:count]),
-            target.crop(corners[0], shape),
-        )
+        rendered, first = level.volume.render(views, poses[:count]), target.crop(corners[0], shape)
         floors = (_FLOOR * typical_edge(rendered[0]), _FLOOR * typical_edge(first.image, first.weights))
         if similarity.discounts_cuts:
             target = _discount_cut_faces(problem, target, poses, corners, rendered)
         cropped = {tuple(corner): target.crop(corner, shape) for corner in np.unique(corners, axis=0)}
         windows = [cropped[tuple(corner)] for corner in corners]
+        images, weights = np.array([(window.image, window.weights) for window in windows]).swapaxes(0, 1)
+        settings = PatchSettings(floors, similarity.cell, similarity.sharpness)
         operators.append(
-            NormalEquations(
-                level.volume,
-                [window.view for window in windows],
-                np.array([window.image for window in windows]),
-                np.array([window.weights for window in windows]),
-                PatchSettings(floors, similarity.cell, similarity.sharpness),
-            )
+            NormalEquations(level.volume, [one.view for one in windows], images, weights, settings)
         )
     return operators

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.operators import DeviceVolume, Projection
+from dpt._registration.operators import DeviceVolume
 from dpt._registration.targets import Target, crop_view, pitch_at
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -33,11 +33,16 @@ def transform_points(poses: Floats, points: Floats) -> Floats:
     return points @ poses[..., :3, :3].swapaxes(-1, -2) + poses[..., None, :3, 3]
 
 
+def make_poses(rotations: Floats, translations: Floats) -> Floats:
+    """Return (..., 4, 4) for rotations (..., 3, 3) and translations that broadcast against them."""
+    poses = np.tile(np.eye(4), (*rotations.shape[:-2], 1, 1))
+    poses[..., :3, :3], poses[..., :3, 3] = rotations, translations
+    return poses
+
+
 def move_origin(pose: Floats, origin: Floats) -> Floats:
     """Return the same placement as a pose of the frame that has its origin at the object point `origin`."""
-    moved = pose.copy()
-    moved[..., :3, 3] += pose[..., :3, :3] @ origin
-    return moved
+    return make_poses(pose[..., :3, :3], pose[..., :3, 3] + pose[..., :3, :3] @ origin)
 
 
 def point_moves(points: Floats) -> Floats:
@@ -57,13 +62,25 @@ def is_in_view(view: View, points: Floats, margin: Floats | float = 0.0) -> NDAr
     return ((pixels >= -0.5 - margin) & (pixels <= np.array(view.shape) - 0.5 + margin)).all(axis=-1)
 
 
+def across_rays(rays: Floats) -> Floats:
+    """Return the matrices (..., 3, 3) that take an offset to its part across each ray."""
+    return np.eye(3) - rays[..., :, None] * rays[..., None, :] / np.square(rays).sum(axis=-1)[..., None, None]
+
+
+def triangulate(starts: Floats, rays: Floats) -> Floats | None:
+    """Return the point nearest to some lines, or None if they are within about 15 degrees of each other."""
+    across = across_rays(rays)
+    if np.linalg.eigvalsh(across.sum(axis=0))[0] < 0.03:
+        return None
+    return np.linalg.solve(across.sum(axis=0), np.einsum("vij,vj->i", across, starts))
+
+
 def _in_reach(view: View, points: Floats, search_mm: float | None) -> NDArray[np.bool_]:
     """Return which world points are in view or, if none is, which a search could bring there."""
     if (seen := is_in_view(view, points)).any():
         return seen
-    return is_in_view(
-        view, points, max(USUAL_SEARCH_MM, search_mm or 0) / pitch_at(view, points.mean(axis=0))
-    )
+    reach_mm = max(USUAL_SEARCH_MM, search_mm or 0)
+    return is_in_view(view, points, reach_mm / pitch_at(view, points.mean(axis=0)))
 
 
 def require_in_reach(
@@ -107,7 +124,7 @@ class Placed:
 
 
 @dataclass(frozen=True)
-class Level:
+class PyramidLevel:
     """The volume and the targets at one resolution. `pixel_mm` is measured at the anatomy."""
 
     pixel_mm: float
@@ -115,7 +132,7 @@ class Level:
     targets: list[Target]
 
 
-class Problem:
+class PoseProblem:
     """The anatomy, the targets, and where to start.
 
     Attributes:
@@ -140,7 +157,8 @@ class Problem:
         others: Sequence[Placed] = (),
     ) -> None:
         self.anatomy, self.targets, self.initial, self.others = anatomy, targets, initial, others
-        self._levels: dict[float, Level] = {}
+        self.views = [target.view for target in targets]
+        self._levels: dict[float, PyramidLevel] = {}
         world = transform_points(initial, anatomy.points)
         view_counts = np.sum([_in_reach(target.view, world, search_mm) for target in targets], axis=0)
         # The rest of the anatomy counts a little, so that a sliver in view still has a size.
@@ -165,6 +183,18 @@ class Problem:
         self.usual_search_mm = float(np.clip(USUAL_SEARCH_MM, self.size_mm / 6, self.size_mm))
         self.search_mm = self.usual_search_mm if search_mm is None else search_mm
 
+    def with_targets(
+        self,
+        targets: Sequence[Target],
+        initial: Floats,
+        search_mm: float | None,
+        others: Sequence[Placed] = (),
+    ) -> "PoseProblem":
+        """Return a problem with the same pixels, which makes the scores comparable."""
+        other = PoseProblem(self.anatomy, targets, initial, search_mm, others)
+        other.pixels_mm = self.pixels_mm
+        return other
+
     def centred(self, poses: Floats) -> Floats:
         """Return poses of the volume's own frame as centred ones."""
         return move_origin(poses, self.centre)
@@ -181,19 +211,16 @@ class Problem:
                 vacant &= other.overlap(self.anatomy, self.uncentred(poses)) <= MAX_OVERLAP
         return poses[vacant] if vacant.any() else poses
 
-    def level(self, pixel_mm: float) -> Level:
+    def level(self, pixel_mm: float) -> PyramidLevel:
         if pixel_mm not in self._levels:
             volume = self.anatomy.volume_at(pixel_mm, self.centre)
             # Binning to a width h and then interpolating blur with the variances h^2 / 12 and h^2 / 6.
-            blur = (
-                float(np.mean(np.square(volume.grid.spacing_mm) - np.square(self.anatomy.grid.spacing_mm)))
-                / 4
-            )
+            blur = np.mean(np.square(volume.grid.spacing_mm) - np.square(self.anatomy.grid.spacing_mm)) / 4
             pairs = zip(self.targets, self._pitches, strict=True)
             targets = [target.downsample(pitch, pixel_mm, blur) for target, pitch in pairs]
             if self.others:
                 targets = [self._explain_others(target, volume, pixel_mm) for target in targets]
-            self._levels[pixel_mm] = Level(pixel_mm, volume, targets)
+            self._levels[pixel_mm] = PyramidLevel(pixel_mm, volume, targets)
         return self._levels[pixel_mm]
 
     def _explain_others(self, target: Target, volume: DeviceVolume, pixel_mm: float) -> Target:
@@ -206,10 +233,10 @@ class Problem:
         window = [crop_view(target.view, first, last - first)]
         shadows = [
             np.float32(other.sign * other.anatomy.unit / self.anatomy.unit)
-            * Projection(other.anatomy.volume_at(pixel_mm, np.zeros(3)), window).render(other.pose[None])[0]
+            * other.anatomy.volume_at(pixel_mm, np.zeros(3)).render(window, other.pose[None])[0]
             for other in self.others
         ]
-        own = Projection(volume, window).render(self.start[None])[0]
+        own = volume.render(window, self.start[None])[0]
         return target.explain_away(first, np.sum(shadows, axis=0), own)
 
     def distance_mm(self, first: Floats, second: Floats) -> Floats:
@@ -220,7 +247,7 @@ class Problem:
         difference = first - second
         squares = ((difference @ self._moments) * difference).sum(axis=(-2, -1))
         if len(self.targets) == 1:
-            view, middle = self.targets[0].view, (first + second)[..., :3, :] @ self._moments[3] / 2
+            view, middle = self.views[0], (first + second)[..., :3, :] @ self._moments[3] / 2
             beam = np.array(view._beam) if view.parallel else middle - view._beam
             along = (difference[..., :3, :] @ self._moments[3] * beam).sum(axis=-1)
             squares -= (1 - _DEPTH_WEIGHT**2) * along**2 / np.maximum(np.square(beam).sum(axis=-1), 1e-12)

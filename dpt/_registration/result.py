@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import reprlib
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from dpt._arguments import Floats, finite_array, finite_number, flag, one_of
 from dpt._whole_files import whole_file
@@ -15,8 +16,6 @@ from dpt.io._common.own_json import parse_record, record_text, view_records, vie
 from dpt.io._common.reading import PathLike, read_text, reading, suffix
 
 MATCHES = ("bone", "all")
-# Earlier files lack these, and earlier releases ignore them, so the file's version is still 1.
-_LATER_LENGTHS = ("across_mm", "depth_mm")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,9 +29,8 @@ class Registration:
         trusted: False if the match is poor, ambiguous, unsettled or too loose.
         reason: Why it is trusted or not, in a sentence.
         similarity: For each view, the mean correlation of rendered and measured edges, up to 1.
-        uncertainty_mm: The RMS error that the covariance predicts over the anatomy.
-        across_mm: Its part across the beam: one sigma. NaN if read from a file that lacks it.
-        depth_mm: Its part along the beam, or along the least certain direction when there are several views.
+        across_mm: The RMS error across the beam that the covariance predicts over the anatomy: one sigma.
+        depth_mm: The same along the beam, or along the least certain direction when there are several views.
         matched: "bone" if the pose is that of the bone in a CT that also holds soft tissue, else "all".
         refined_views: The views that go with the pose, if they are not those that were given.
     """
@@ -42,11 +40,15 @@ class Registration:
     trusted: bool
     reason: str
     similarity: tuple[float, ...]
-    uncertainty_mm: float
-    across_mm: float = math.nan
-    depth_mm: float = math.nan
+    across_mm: float
+    depth_mm: float
     matched: str = "all"
     refined_views: tuple[View, ...] | None = field(default=None, repr=False)
+
+    @cached_property
+    def uncertainty_mm(self) -> float:
+        """`across_mm` and `depth_mm` together. A file that holds only this loads with those as NaN."""
+        return math.hypot(self.across_mm, self.depth_mm)
 
     def save(self, path: PathLike) -> None:
         """Write every field to a .json file, from which `dpt.io.load_pose` also reads the pose."""
@@ -55,7 +57,7 @@ class Registration:
                 f"cannot write a registration to {path}; a name ending in .json is needed "
                 "(dpt.io.save_pose writes the pose alone as .tfm)"
             )
-        lengths = {name: getattr(self, name) for name in _LATER_LENGTHS}
+        lengths = {"across_mm": self.across_mm, "depth_mm": self.depth_mm}
         text = record_text(
             "pose",
             matrix=finite_array("pose", self.pose, (4, 4)).tolist(),
@@ -77,8 +79,7 @@ class Registration:
         text = read_text(path)
         with reading(path, "a registration"):
             record = parse_record(text, "pose")
-            needed = (entry.name for entry in fields(cls) if entry.default is MISSING)
-            keys = ["matrix" if name == "pose" else name for name in needed]
+            keys = ("matrix", "covariance", "trusted", "reason", "similarity", "uncertainty_mm")
             if missing := [key for key in keys if key not in record]:
                 raise ContractError(
                     f"it lacks {', '.join(missing)}, so it is not a whole registration; "
@@ -89,20 +90,21 @@ class Registration:
                 raise ContractError('its "similarity" is not a list; one number per view is needed')
             if not isinstance(record["reason"], str):
                 raise ContractError(f'its "reason" is {reprlib.repr(record["reason"])}; text is needed')
-            across_mm, depth_mm = (
+            across_mm, depth_mm, uncertainty_mm = (
                 finite_number(f'its "{name}"', record[name]) if name in record else math.nan
-                for name in _LATER_LENGTHS
+                for name in ("across_mm", "depth_mm", "uncertainty_mm")
             )
             views = record.get("refined_views")
-            return cls(
+            result = cls(
                 pose=rigid_matrices('its "matrix"', finite_array('its "matrix"', record["matrix"], (4, 4))),
                 covariance=finite_array('its "covariance"', record["covariance"], (6, 6)),
                 trusted=flag('its "trusted"', record["trusted"]),
                 reason=record["reason"],
                 similarity=tuple(similarity.tolist()),
-                uncertainty_mm=finite_number('its "uncertainty_mm"', record["uncertainty_mm"]),
                 across_mm=across_mm,
                 depth_mm=depth_mm,
                 matched=one_of('its "matched"', record.get("matched", "all"), MATCHES),
                 refined_views=None if views is None else views_from_records(views),
             )
+        vars(result)["uncertainty_mm"] = uncertainty_mm
+        return result

@@ -1,6 +1,7 @@
 """The search for starting poses: a lattice of rotations, rendered once per view and tried at every shift.
 
-Moving the anatomy across the beam only shifts its image, near enough, so translations need no rendering.
+Moving the anatomy across the beam only shifts its image, near enough, so translations need no rendering:
+they are scored by the cross-correlation of normalised gradient fields.
 """
 
 from dataclasses import dataclass
@@ -12,8 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._reference.registration import edge_weights, edges
-from dpt._registration.operators import Projection, ShiftScores
-from dpt._registration.problem import Level, Problem
+from dpt._registration.problem import PoseProblem, PyramidLevel
 from dpt._registration.targets import Target, crop_view, pitch_at, typical_edge
 from dpt.geometry import View
 
@@ -81,19 +81,17 @@ def all_rotations(metric: Floats, step_deg: float) -> Floats:
     return Rotation.from_euler("XYX", angles).as_matrix() @ (axes * np.sign(np.linalg.det(axes))).T
 
 
-def poses_around(problem: Problem, start: Floats, degrees: float, step_deg: float) -> Floats:
-    """Return a centred pose turned by each rotation of the lattice."""
-    turns = rotation_lattice(problem.metric, degrees, step_deg)
-    poses = np.tile(start, (len(turns), 1, 1))
-    poses[:, :3, :3] = start[:3, :3] @ turns
-    return poses
-
-
 class _ShiftedView:
     """Scores poses at every shift in one view. The middle of a map is no shift."""
 
     def __init__(
-        self, problem: Problem, level: Level, target: Target, poses: Floats, range_mm: float, detail: float
+        self,
+        problem: PoseProblem,
+        level: PyramidLevel,
+        target: Target,
+        poses: Floats,
+        range_mm: float,
+        detail: float,
     ) -> None:
         self.view, self._volume, shape = target.view, level.volume, np.array(target.view.shape)
         middle = poses[len(poses) // 2]
@@ -114,10 +112,10 @@ class _ShiftedView:
             self._edges -= gaussian_filter(self._edges, (0, detail, detail))
         squares = np.square(self._edges).sum(axis=0) + _FLOOR * typical_edge(image, weights)
         self._edges *= edge_weights(weights) / np.sqrt(squares)
-        self._floor = _FLOOR * typical_edge(Projection(level.volume, [self._window]).render(middle[None])[0])
+        self._floor = _FLOOR * typical_edge(level.volume.render([self._window], middle[None])[0])
 
     def score(self, poses: Floats) -> Scores:
-        return ShiftScores(self._volume, [self._window] * len(poses))(poses, self._edges, self._floor)
+        return self._volume.score_shifts([self._window] * len(poses), poses, self._edges, self._floor)
 
     def look_up(self, maps: Scores, centres: Floats, points: Floats) -> Scores:
         """Return the score of moving each pose's centre to its world points, (K, peaks, depths, 3)."""
@@ -128,7 +126,9 @@ class _ShiftedView:
         return np.where((at[..., 0] == inside[..., 0]) & (at[..., 1] == inside[..., 1]), scores, 0)
 
 
-def shifted_share(problem: Problem, level: Level, pose: Floats, range_mm: float, gap_mm: float) -> float:
+def shifted_share(
+    problem: PoseProblem, level: PyramidLevel, pose: Floats, range_mm: float, gap_mm: float
+) -> float:
     """Return the best score of a pose shifted by over `gap_mm`, as a share of its own, in the worst view."""
     shares = []
     for target in level.targets:
@@ -163,7 +163,7 @@ def _along_rays(view: View, pixels: Floats, centre: Floats, depths: Floats) -> F
 
 
 def search_shifts(
-    problem: Problem, level: Level, poses: Floats, range_mm: float, settings: SearchSettings
+    problem: PoseProblem, level: PyramidLevel, poses: Floats, range_mm: float, settings: SearchSettings
 ) -> Floats:
     """Shift each pose by up to `range_mm` on each axis. Return distinct ones that match well, best first."""
     views = [_ShiftedView(problem, level, each, poses, range_mm, settings.detail) for each in level.targets]

@@ -1,5 +1,6 @@
 """Levenberg-Marquardt on a batch of poses, which maximise the similarity side by side."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._registration.objective import Similarity, prepare_objective
-from dpt._registration.problem import Level, Problem
+from dpt._registration.problem import PoseProblem, PyramidLevel, make_poses
 from dpt.kernels.patch_constants import CORRELATION, CURVATURE, GRADIENT, SCORE, SUPPORT
 
 # In pixels: the longest step, beyond which the images no longer change linearly.
@@ -20,18 +21,15 @@ class Fits:
 
     Attributes:
         poses: (K, 4, 4), centred.
+        scores: (K,), over all views.
         blocks: For each view, the sums of `NormalEquations` at those poses.
         remaining_mm: (K,) how far each would move in its next step.
     """
 
     poses: Floats
+    scores: Floats
     blocks: list[Floats]
     remaining_mm: Floats
-
-    @property
-    def sums(self) -> Floats:
-        """The sums over all blocks and views, (K, SUMS)."""
-        return np.sum([blocks.sum(axis=(1, 2)) for blocks in self.blocks], axis=0)
 
     @property
     def best_by_view(self) -> Floats:
@@ -43,20 +41,13 @@ class Fits:
         """The first pose's mean correlation in each view, (V,), over the patches that hold edges."""
         return self.best_by_view[:, CORRELATION] / np.maximum(self.best_by_view[:, SUPPORT], 1e-9)
 
-    def sort_by_score(self) -> "Fits":
-        """Return the fits with the best first."""
-        order = np.argsort(-self.sums[:, SCORE], kind="stable")
-        return Fits(self.poses[order], [blocks[order] for blocks in self.blocks], self.remaining_mm[order])
-
 
 def apply_steps(poses: Floats, steps: Floats) -> Floats:
     """Move each pose in its own frame. To first order this is `pose @ exp(step^)`."""
-    moves = np.tile(np.eye(4), (len(steps), 1, 1))
-    moves[:, :3, :3], moves[:, :3, 3] = Rotation.from_rotvec(steps[:, 3:]).as_matrix(), steps[:, :3]
-    return poses @ moves
+    return poses @ make_poses(Rotation.from_rotvec(steps[:, 3:]).as_matrix(), steps[:, :3])
 
 
-def update_curvature(curvature: Floats, steps: Floats, drops: Floats) -> Floats:
+def _update_curvature(curvature: Floats, steps: Floats, drops: Floats) -> Floats:
     """Match the curvature to how the gradient dropped over the last step, by Powell's damped BFGS update.
 
     Gauss-Newton takes all rendered detail to be in the measured image too, so its own steps fall short.
@@ -73,37 +64,71 @@ def update_curvature(curvature: Floats, steps: Floats, drops: Floats) -> Floats:
     )
 
 
+def split_sums(sums: Floats) -> list[Floats]:
+    """Return the scores (...), gradients (..., 6) and symmetric curvatures (..., 6, 6) of sums."""
+    curvatures = sums[..., CURVATURE].reshape(*sums.shape[:-1], 6, 6)
+    return [sums[..., SCORE], sums[..., GRADIENT], (curvatures + curvatures.swapaxes(-1, -2)) / 2]
+
+
 # region book:registration-levenberg-marquardt
-def optimise(
-    problem: Problem, level: Level, poses: Floats, similarity: Similarity, iterations: int, tolerance: float
-) -> Fits:
-    """Return the fits, best first, once no step would exceed `tolerance` pixels or after `iterations`."""
-    views = prepare_objective(problem, level, poses, similarity)
-    fits = Fits(poses.copy(), [view(poses) for view in views], np.zeros(len(poses)))
-    damping, reach = np.full(len(poses), 1e-3), np.full(len(poses), 2 * level.pixel_mm)
-    steps, drops = np.zeros((2, len(poses), 6))
+def maximise(
+    evaluate: Callable[[Floats], list[Floats]],
+    advance: Callable[[Floats, Floats], Floats],
+    points: Floats,
+    metric: Floats,
+    iterations: int,
+    tolerance: float,
+) -> list[Floats]:
+    """Climb from K points, until no step would exceed `tolerance` pixels or for `iterations`.
+
+    `evaluate` gives their scores, gradients and curvatures, and then anything else. `metric` gives a step's
+    squared length in pixels. Returns the next steps' lengths, the points, and what `evaluate` gave there.
+    """
+    kept = [points.copy(), *evaluate(points)]
+    points, scores, gradients, curvatures = kept[:4]
+    damping, reach = np.full(len(points), 1e-3), np.full(len(points), 2.0)
+    steps, drops = np.zeros((2, *gradients.shape))
     for iteration in range(iterations + 1):
-        sums = fits.sums
-        curvature = update_curvature(sums[:, CURVATURE].reshape(-1, 6, 6), steps, drops)
+        curvature = _update_curvature(curvatures, steps, drops)
         # Damping by the metric treats a turn and a shift alike if they move the anatomy as far.
-        stiffness = np.abs(np.einsum("ij,kji->k", np.linalg.inv(problem.metric), curvature)) / 6 + 1e-20
-        damped = curvature + (damping * stiffness)[:, None, None] * problem.metric
-        steps = np.linalg.solve(damped, sums[:, GRADIENT, None])[..., 0]
-        lengths = np.sqrt(np.einsum("ki,ij,kj->k", steps, problem.metric, steps))
-        fits.remaining_mm[:] = np.minimum(lengths, reach)
-        if iteration == iterations or fits.remaining_mm.max() < tolerance * level.pixel_mm:
+        typical = np.abs(np.einsum("ij,kji->k", np.linalg.inv(metric), curvature)) / len(metric) + 1e-20
+        damped = curvature + (damping * typical)[:, None, None] * metric
+        steps = np.linalg.solve(damped, gradients[..., None])[..., 0]
+        lengths = np.sqrt(np.einsum("ki,ij,kj->k", steps, metric, steps))
+        allowed = np.minimum(lengths, reach)
+        if iteration == iterations or allowed.max() < tolerance:
             break
 
-        steps *= (fits.remaining_mm / np.maximum(lengths, 1e-30))[:, None]
-        moved = apply_steps(fits.poses, steps)
-        trial = Fits(moved, [view(moved) for view in views], lengths)
-        better = trial.sums[:, SCORE] > sums[:, SCORE]
-        drops = sums[:, GRADIENT] - trial.sums[:, GRADIENT]
-        for kept, tried in zip([fits.poses, *fits.blocks], [trial.poses, *trial.blocks], strict=True):
-            kept[better] = tried[better]
+        steps *= (allowed / np.maximum(lengths, 1e-30))[:, None]
+        trial = [moved := advance(points, steps), *evaluate(moved)]
+        better, drops = trial[1] > scores, gradients - trial[2]
+        for old, new in zip(kept, trial, strict=True):
+            old[better] = new[better]
         damping = np.where(better, np.maximum(damping / 4, 1e-6), damping * 4)
-        reach = np.where(better, np.minimum(2 * reach, _LONGEST_STEP * level.pixel_mm), fits.remaining_mm / 2)
-    return fits.sort_by_score()
+        reach = np.where(better, np.minimum(2 * reach, _LONGEST_STEP), allowed / 2)
+    return [allowed, *kept]
 
 
 # endregion book:registration-levenberg-marquardt
+
+
+def optimise(
+    problem: PoseProblem,
+    level: PyramidLevel,
+    poses: Floats,
+    similarity: Similarity,
+    iterations: int,
+    tolerance: float,
+) -> Fits:
+    """`maximise` the similarity of centred poses, and return the fits with the best first."""
+    views = prepare_objective(problem, level, poses, similarity)
+
+    def evaluate(poses: Floats) -> list[Floats]:
+        blocks = [view(poses) for view in views]
+        return [*split_sums(np.sum([each.sum(axis=(1, 2)) for each in blocks], axis=0)), *blocks]
+
+    metric = problem.metric / level.pixel_mm**2
+    found = maximise(evaluate, apply_steps, poses, metric, iterations, tolerance)
+    order = np.argsort(-found[2], kind="stable")
+    remaining, poses, scores, _, _, *blocks = (each[order] for each in found)
+    return Fits(poses, scores, blocks, remaining * level.pixel_mm)

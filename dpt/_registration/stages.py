@@ -7,8 +7,14 @@ import numpy as np
 from dpt._arguments import Floats
 from dpt._registration.covariance import scatter_mm
 from dpt._registration.objective import Similarity
-from dpt._registration.problem import USUAL_SEARCH_MM, Problem
-from dpt._registration.search import RANGE_FACTOR, SearchSettings, poses_around, search_shifts, shifted_share
+from dpt._registration.problem import USUAL_SEARCH_MM, PoseProblem, make_poses
+from dpt._registration.search import (
+    RANGE_FACTOR,
+    SearchSettings,
+    rotation_lattice,
+    search_shifts,
+    shifted_share,
+)
 from dpt._registration.solver import Fits, optimise
 from dpt.kernels.patch_constants import SCORE
 
@@ -29,6 +35,9 @@ _NEARBY_DEG = 8.0
 
 # Wrong poses stay below this similarity, unless the anatomy is nearly symmetric.
 CONVINCING = 0.8
+_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW = 0.15, 0.4
+# The share of the best score that a rival may have, at two similarities: a faint match needs a longer lead.
+_SIMILARITIES, _RIVAL_LIMITS = (_MIN_SIMILARITY, 0.6), (0.65, 0.85)
 # An error under this share of the anatomy's width is less than a view's calibration leaves.
 _CLOSE_ENOUGH = 1 / 3000
 # Below this similarity, still smaller pixels would show only more noise.
@@ -63,9 +72,20 @@ class Refinement:
         """One number per view. The finest level is left out, as noise dominates it in a real image."""
         return (self.middle.similarity + self.fine.similarity) / 2
 
+    @property
+    def is_clear(self) -> bool:
+        return is_clear(self.similarity, self.rival)
+
+
+def is_clear(similarity: Floats, rival: float) -> bool:
+    """Whether every view matches, and no rival comes close."""
+    least = max(_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW * similarity.max())
+    most = np.interp(similarity.mean(), _SIMILARITIES, _RIVAL_LIMITS)
+    return bool(similarity.min() >= least and rival <= most)
+
 
 def shortlist(
-    problem: Problem, pixel_mm: float, poses: Floats, range_mm: float, settings: SearchSettings
+    problem: PoseProblem, pixel_mm: float, poses: Floats, range_mm: float, settings: SearchSettings
 ) -> Floats:
     """Shift the poses, optimise the most promising at one coarse level, and return the best distinct few."""
     level = problem.level(pixel_mm)
@@ -77,34 +97,37 @@ def shortlist(
 
 
 def find_candidates(
-    problem: Problem,
+    problem: PoseProblem,
     degrees: float,
     settings: SearchSettings,
     start: Floats | None = None,
     range_mm: float | None = None,
 ) -> Floats:
     """Search around a centred pose, by default the problem's start and within its range."""
-    poses = poses_around(problem, problem.start if start is None else start, degrees, settings.step_deg)
+    start = problem.start if start is None else start
+    poses = make_poses(
+        start[:3, :3] @ rotation_lattice(problem.metric, degrees, settings.step_deg), start[:3, 3]
+    )
     pixel_mm = max(problem.pixels_mm[0] * settings.pixel, problem.finest_mm)
     return shortlist(problem, pixel_mm, poses, problem.search_mm if range_mm is None else range_mm, settings)
 
 
-def find_look_alikes(problem: Problem, pose: Floats, settings: SearchSettings = NEARBY) -> Floats:
+def find_look_alikes(problem: PoseProblem, pose: Floats, settings: SearchSettings = NEARBY) -> Floats:
     """Search near a centred pose, however narrow the caller's range is. A spine repeats itself."""
     return find_candidates(problem, _NEARBY_DEG, settings, pose, _nearby_mm(problem))
 
 
-def stands_alone(problem: Problem, pose: Floats) -> bool:
+def stands_alone(problem: PoseProblem, pose: Floats) -> bool:
     """Whether no shift of a centred pose comes near it in any view. This costs one image for each."""
     level = problem.level(problem.pixels_mm[1])
     return shifted_share(problem, level, pose, _nearby_mm(problem), gap_mm(problem)) < _MAX_SHIFTED_SHARE
 
 
-def _nearby_mm(problem: Problem) -> float:
+def _nearby_mm(problem: PoseProblem) -> float:
     return max(min(USUAL_SEARCH_MM, 1.2 * problem.size_mm) / RANGE_FACTOR, problem.size_mm / 12)
 
 
-def follow_start(problem: Problem) -> Floats:
+def follow_start(problem: PoseProblem) -> Floats:
     """Return the start as optimised at the coarsest level, and the start itself in case that misleads."""
     level = problem.level(problem.pixels_mm[0])
     optimised = optimise(problem, level, problem.start[None], WIDE, 12, 0.05).poses
@@ -112,29 +135,33 @@ def follow_start(problem: Problem) -> Floats:
     return poses[problem.pick_distinct(poses, level.pixel_mm, 2)]
 
 
-def rank(problem: Problem, *groups: Floats) -> Fits:
+def rank(problem: PoseProblem, *groups: Floats) -> Fits:
     """Optimise poses at the middle level, where their scores can be compared."""
     level, poses = problem.level(problem.pixels_mm[1]), problem.keep_vacant(np.concatenate(groups))
     poses = poses[problem.pick_distinct(poses, level.pixel_mm / 2, len(poses))]
     return optimise(problem, level, poses, MIDDLE, 6, 0.03)
 
 
-def leaders(problem: Problem, fits: Fits) -> Floats:
+def leaders(problem: PoseProblem, fits: Fits) -> Floats:
     """Return the best pose and its two closest rivals."""
     return fits.poses[[0, *_rivals(problem, fits)]]
 
 
-def rival_share(problem: Problem, fits: Fits) -> float:
+def rival_share(problem: PoseProblem, fits: Fits) -> float:
     """Return the score of the best other answer as a share of the best, or 0 if there is none."""
     return max((_score_share(fits, index) for index in _rivals(problem, fits)), default=0.0)
 
 
-def is_convincing(problem: Problem, fits: Fits) -> bool:
+def leads_clearly(problem: PoseProblem, fits: Fits) -> bool:
+    return is_clear(fits.similarity, rival_share(problem, fits))
+
+
+def is_convincing(problem: PoseProblem, fits: Fits) -> bool:
     return bool(fits.similarity.min() > CONVINCING and rival_share(problem, fits) < 0.7)
 
 
 def _score_share(fits: Fits, index: int) -> float:
-    """A pose that moves along one beam keeps that view's score, so a fainter view must have its full say."""
+    """A pose that moves along one beam keeps that view's score, so the views are also weighted equally."""
     best, own = np.array([blocks[[0, index], ..., SCORE].sum(axis=(1, 2)) for blocks in fits.blocks]).T
     if best.sum() <= 0:
         return 1.0
@@ -142,17 +169,17 @@ def _score_share(fits: Fits, index: int) -> float:
     return float(min(own.sum() / best.sum(), by_view))
 
 
-def _rivals(problem: Problem, fits: Fits) -> list[int]:
+def _rivals(problem: PoseProblem, fits: Fits) -> list[int]:
     """Return the indices of the next two fits that are other answers than the best."""
     return problem.pick_distinct(fits.poses, gap_mm(problem), 3)[1:]
 
 
-def gap_mm(problem: Problem) -> float:
+def gap_mm(problem: PoseProblem) -> float:
     """Closer poses count as the same answer, whose spread the covariance describes."""
     return min(8.0, problem.size_mm / 6)
 
 
-def search(problem: Problem, degrees: float) -> Fits:
+def search(problem: PoseProblem, degrees: float) -> Fits:
     """Return the ranked poses of a sparse search and, unless its best stands out, of a denser one."""
     fits = rank(problem, problem.start[None], find_candidates(problem, degrees, SPARSE))
     if is_convincing(problem, fits) or (fits.similarity.min() > 0.45 and rival_share(problem, fits) < 0.55):
@@ -160,7 +187,7 @@ def search(problem: Problem, degrees: float) -> Fits:
     return rank(problem, fits.poses[:1], find_candidates(problem, degrees, STANDARD))
 
 
-def refine(problem: Problem, middle: Fits) -> Refinement:
+def refine(problem: PoseProblem, middle: Fits) -> Refinement:
     """Take the best pose to the finest level, and its closest rival to the fine level if it has a chance."""
     indices = _rivals(problem, middle)
     close = [index for index in indices[:1] if _score_share(middle, index) > _MIN_RIVAL_SHARE]
@@ -181,16 +208,14 @@ def refine(problem: Problem, middle: Fits) -> Refinement:
     return Refinement(middle, fine, finest, *(rivals[0] if rivals else (0.0, 0.0)))
 
 
-def _turned_over(problem: Problem, pose: Floats) -> Floats:
+def _turned_over(problem: PoseProblem, pose: Floats) -> Floats:
     """Return the pose at which a symmetric anatomy would cast the mirror image in the first view."""
-    view = problem.targets[0].view
-    axis, turned = np.array(view.v), pose.copy()
-    turned[:3, :3] = (2 * np.outer(axis, axis) - np.eye(3)) @ pose[:3, :3]
-    turned[:3, 3] -= 2 * ((pose[:3, 3] - view.centre_mm) @ view._across) * view._across
-    return turned
+    view = problem.views[0]
+    aside = ((pose[:3, 3] - view.centre_mm) @ view._across) * view._across
+    return make_poses((2 * np.outer(view.v, view.v) - np.eye(3)) @ pose[:3, :3], pose[:3, 3] - 2 * aside)
 
 
-def find_mirrored_image(problem: Problem, middle: Fits, degrees: float) -> int | None:
+def find_mirrored_image(problem: PoseProblem, middle: Fits, degrees: float) -> int | None:
     """Return the index of a poorly matching image that matches better when mirrored, a common mistake."""
     alone = len(problem.targets) == 1
     for index in np.argsort(middle.similarity)[:2]:
@@ -199,9 +224,7 @@ def find_mirrored_image(problem: Problem, middle: Fits, degrees: float) -> int |
             break
         target = problem.targets[index]
         mirrored = replace(target, image=target.image[:, ::-1].copy(), weights=target.weights[:, ::-1].copy())
-        other = Problem(problem.anatomy, [mirrored], problem.initial, problem.search_mm)
-        # The same pixels make the scores comparable.
-        other.pixels_mm = problem.pixels_mm
+        other = problem.with_targets([mirrored], problem.initial, problem.search_mm)
         # A search of all rotations answers a mirrored image by turning the patient over.
         turned = _turned_over(other, other.centred(problem.uncentred(middle.poses[0])))
         poses = [find_candidates(other, degrees, STANDARD if alone and not convincing else SPARSE)]
@@ -209,6 +232,6 @@ def find_mirrored_image(problem: Problem, middle: Fits, degrees: float) -> int |
             poses.append(find_candidates(other, _NEARBY_DEG, SPARSE, turned))
         fits = rank(other, *poses)
         # An image that is freed from the other views gains a little by that alone.
-        if fits.sums[0, SCORE] > (1.04 if alone else 1.15) * middle.best_by_view[index, SCORE]:
+        if fits.scores[0] > (1.04 if alone else 1.15) * middle.best_by_view[index, SCORE]:
             return int(index)
     return None

@@ -12,7 +12,15 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats, finite_array, real_array
 from dpt._registration import stages
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.problem import Placed, Problem, step_metric, transform_points
+from dpt._registration.problem import (
+    Placed,
+    PoseProblem,
+    across_rays,
+    make_poses,
+    step_metric,
+    transform_points,
+    triangulate,
+)
 from dpt._registration.search import RANGE_FACTOR, SearchSettings, all_rotations
 from dpt._registration.targets import Target, pitch_at
 from dpt.contracts import ContractError
@@ -47,13 +55,6 @@ class PickedPoints:
     pixels: ArrayLike
 
 
-def _unit_rays(view: View, pixels: Floats) -> tuple[Floats, Floats]:
-    """Return the rays' starts, and the matrices that take an offset to its part across each ray."""
-    starts, rays = view.rays(pixels[..., 0], pixels[..., 1])
-    rays = rays / np.linalg.norm(rays, axis=-1, keepdims=True)
-    return starts, np.eye(3) - rays[..., :, None] * rays[..., None, :]
-
-
 class Picks:
     """Checked `PickedPoints`, as pairs of a point and a ray."""
 
@@ -76,27 +77,25 @@ class Picks:
                 raise ContractError(
                     f"pixels[{index}] has a point outside its image of {view.shape}; (row, column) is needed"
                 )
-        rays = [_unit_rays(view, own[kept]) for view, own, kept in zip(views, pixels, used, strict=True)]
-        self._starts, self._across = (np.concatenate(part) for part in zip(*rays, strict=True))
+        rays = [view.rays(*own[kept].T) for view, own, kept in zip(views, pixels, used, strict=True)]
+        self._starts, self._rays = (np.concatenate(part) for part in zip(*rays, strict=True))
         self._points = points[np.nonzero(used)[1]]
         self.spread_mm = float(np.sqrt(self._points.var(axis=0).sum()))
 
     def misses_mm(self, poses: Floats) -> Floats:
         """Return the RMS distance of the points from their rays, for each pose."""
         offsets = transform_points(poses, self._points) - self._starts
-        return np.sqrt(
-            np.square(np.einsum("nij,...nj->...ni", self._across, offsets)).sum(axis=-1).mean(axis=-1)
-        )
+        squares = np.einsum("...ni,nij,...nj->...n", offsets, across_rays(self._rays), offsets)
+        return np.sqrt(np.abs(squares).mean(axis=-1))
 
     def place(self, rotations: Floats, anchor: Floats) -> Floats:
         """Return the poses that put the points nearest their rays, and then nearest `anchor`."""
         turned, weight = self._points @ rotations.swapaxes(1, 2), 1e-3 * len(self._points)
-        pulls = np.einsum("nij,knj->ki", self._across, self._starts - turned)
-        pulls += weight * (anchor - turned.mean(axis=1))
-        poses = np.tile(np.eye(4), (len(rotations), 1, 1))
-        poses[:, :3, :3] = rotations
-        poses[:, :3, 3] = np.linalg.solve(self._across.sum(axis=0) + weight * np.eye(3), pulls.T).T
-        return poses
+        across = across_rays(self._rays)
+        sums = np.einsum("nij,knj->ki", across, self._starts - turned) + weight * (
+            anchor - turned.mean(axis=1)
+        )
+        return make_poses(rotations, np.linalg.solve(across.sum(axis=0) + weight * np.eye(3), sums.T).T)
 
 
 Start = str | Picks
@@ -108,23 +107,18 @@ def picking_error_mm(anatomy: Anatomy) -> float:
 
 def likely_places(views: Sequence[View]) -> Floats:
     """Return (K, 3): the point where the views' middle rays meet, or points along them if they do not."""
-    middles = [_unit_rays(view, (np.array(view.shape) - 1) / 2) for view in views]
-    total = np.sum([across for _, across in middles], axis=0)
-    if np.linalg.eigvalsh(total)[0] > 0.03:
-        return np.linalg.solve(total, np.sum([across @ start for start, across in middles], axis=0))[None]
-    if views[0].parallel:
-        return views[0].centre_mm[None]
-    return middles[0][0] + np.outer(_DEPTHS, views[0].centre_mm - middles[0][0])
+    starts, rays = np.array([view.rays(*(np.array(view.shape) - 1) / 2) for view in views]).swapaxes(0, 1)
+    if (place := triangulate(starts, rays)) is not None:
+        return place[None]
+    return starts[:1] if views[0].parallel else starts[0] + np.outer(_DEPTHS, rays[0])
 
 
 def pose_at(anatomy: Anatomy, place: Floats) -> Floats:
     """Return the pose that puts the middle of the anatomy at a world point, without turning it."""
-    pose = np.eye(4)
-    pose[:3, 3] = place - anatomy.points.mean(axis=0)
-    return pose
+    return make_poses(np.eye(3), place - anatomy.points.mean(axis=0))
 
 
-def _poses_through_points(problem: Problem, picks: Picks, place: Floats, step_deg: float) -> Floats:
+def _poses_through_points(problem: PoseProblem, picks: Picks, place: Floats, step_deg: float) -> Floats:
     """Return the rotations that the points allow, from a lattice that is the finer the fewer those are."""
     metric, error_mm = step_metric(problem.points), picking_error_mm(problem.anatomy)
     for step in step_deg * np.array([1, 0.6, 0.35]):
@@ -136,16 +130,14 @@ def _poses_through_points(problem: Problem, picks: Picks, place: Floats, step_de
     return problem.centred(poses[allowed])
 
 
-def _turned_poses(problem: Problem, name: str, place: Floats, step_deg: float) -> Floats:
+def _turned_poses(problem: PoseProblem, name: str, place: Floats, step_deg: float) -> Floats:
     rotations = all_rotations(step_metric(problem.points - problem.points.mean(axis=0)), step_deg)
     if name != "anywhere":
-        view = problem.targets[0].view
+        view = problem.views[0]
         beam = view.rays(*(np.array(view.shape) - 1) / 2)[1]
         cosines = (beam / np.linalg.norm(beam)) @ rotations @ np.transpose(_BEAMS[name])
         rotations = rotations[cosines.max(axis=1) > np.cos(np.radians(_ROUGHLY_DEG))]
-    poses = np.tile(np.eye(4), (len(rotations), 1, 1))
-    poses[:, :3, :3], poses[:, :3, 3] = rotations, place
-    return poses
+    return make_poses(rotations, place)
 
 
 def locate(
@@ -158,7 +150,7 @@ def locate(
     """Return a few distinct poses, in the volume's own frame, that match the images well, best first."""
     views = [target.view for target in targets]
     places = likely_places(views)
-    problem = Problem(anatomy, targets, pose_at(anatomy, places[0]), None, others)
+    problem = PoseProblem(anatomy, targets, pose_at(anatomy, places[0]), None, others)
     field_mm = max(float((pitch_at(view, places[0]) * view.shape).max()) for view in views)
     width_mm = float(np.sqrt(12 * np.linalg.eigvalsh(np.cov(anatomy.points.T))[1:].mean()))
     pixel_mm = max(problem.pixels_mm[0], width_mm / _ANATOMY_PIXELS)

@@ -57,14 +57,14 @@ def _binning(size: int, factor: int, sigma: float) -> sparse.csr_array:
     return sparse.csr_array((values, (np.repeat(bins, len(taps)), columns.ravel())), (len(bins), size))
 
 
-def _slopes(image: Image) -> Image:
+def _gradients(image: Image) -> Image:
     """Return the differences down and across, (2, rows, columns), with zeros at the far borders."""
     return np.stack([np.diff(image, axis=0, append=image[-1:]), np.diff(image, axis=1, append=image[:, -1:])])
 
 
-def _integrate(slopes: Image) -> Image:
-    """Return the image whose `_slopes` are nearest to these, by a cosine transform."""
-    divergence = np.diff(slopes[0], axis=0, prepend=0) + np.diff(slopes[1], axis=1, prepend=0)
+def _integrate(gradients: Image) -> Image:
+    """Return the image whose `_gradients` are nearest to these: Poisson's equation, by cosine transform."""
+    divergence = np.diff(gradients[0], axis=0, prepend=0) + np.diff(gradients[1], axis=1, prepend=0)
     down, across = (2 * np.cos(np.pi * np.arange(size) / size) - 2 for size in divergence.shape)
     factors = (down[:, None] + across).astype(np.float32)
     factors[0, 0] = np.inf
@@ -74,7 +74,7 @@ def _integrate(slopes: Image) -> Image:
 def _local_gain(image: Image, weights: Image, other: Image, own: Image) -> Image:
     """Return the gain of `other` at each pixel, when it and `own` are fitted to the image's fine edges."""
     measured, first, second = (
-        slopes - uniform_filter(slopes, (1, 5, 5)) for slopes in map(_slopes, (image, other, own))
+        gradients - uniform_filter(gradients, (1, 5, 5)) for gradients in map(_gradients, (image, other, own))
     )
     # An instrument's edges are so strong that they would decide the gain all around it.
     weights = weights / (1 + np.square(measured).sum(axis=0) / (10 * typical_edge(image, weights)))
@@ -117,7 +117,7 @@ class Target:
         the shadow of what is being registered, whose edges must stay.
         """
         image, weights = self.cut_pixels(corner, np.array(other.shape))
-        explained = _integrate(_local_gain(image, weights, other, own) * _slopes(other))
+        explained = _integrate(_local_gain(image, weights, other, own) * _gradients(other))
         margins = np.transpose([corner, np.array(self.view.shape) - corner - other.shape])
         return replace(self, image=self.image - np.pad(explained, margins, "edge"))
 

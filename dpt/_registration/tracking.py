@@ -1,18 +1,19 @@
 """Bodies in frame after frame: when to search, how bodies make room for each other, and what to remember."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 
 from dpt._arguments import Floats
 from dpt._registration import stages, starts
-from dpt._registration.covariance import Calibration
-from dpt._registration.fitting import Body, Plan, correct_views, fit_body, with_views
-from dpt._registration.problem import MAX_OVERLAP, Placed, Problem, is_in_view, transform_points
+from dpt._registration.fitting import RigidBody, SearchPlan, correct_views, fit_body, with_views
+from dpt._registration.options import Options
+from dpt._registration.problem import MAX_OVERLAP, Placed, PoseProblem, is_in_view, transform_points
 from dpt._registration.result import Registration
 from dpt._registration.targets import Target
-from dpt._registration.verdict import Attempt, is_clear, judge, without_evidence
+from dpt._registration.verdict import Attempt, without_evidence
 from dpt.geometry import View
 
 # A frame that keeps this share of the last searched frame's similarity has not lost the anatomy.
@@ -25,43 +26,6 @@ _MAX_PICKING_ERRORS = 2.0
 _ROUNDS, _SETTLED_PIXELS = 5, 0.07
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What the caller asked for.
-
-    Attributes:
-        sigmas: One sigma of each of a view's six numbers.
-        corrects_views: Whether views that disagree in scale may be corrected.
-        refines_views: Whether all of their numbers are to be fitted.
-    """
-
-    search_deg: float
-    search_mm: float | None
-    sigmas: Floats
-    corrects_views: bool
-    refines_views: bool
-    report: Callable[[str], object]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """An attempt, the calibration that it ended with, and its verdict."""
-
-    attempt: Attempt
-    calibration: Calibration
-    result: Registration
-
-    @property
-    def stands_out(self) -> bool:
-        """Whether the match is beyond doubt. It may still be too loose to trust, which no search mends."""
-        refinement = self.attempt.refinement
-        return self.attempt.doubt is None and is_clear(refinement.similarity, refinement.rival)
-
-    def doubting(self, doubt: str) -> "Finding":
-        result = replace(self.result, trusted=False, reason=doubt) if self.result.trusted else self.result
-        return replace(self, attempt=self.attempt.doubting(doubt), result=result)
-
-
 class Tracker:
     """Registers one body in frame after frame.
 
@@ -69,11 +33,15 @@ class Tracker:
         pose: The last trusted pose, or the initial one. None if that was no pose and none is trusted yet.
     """
 
-    def __init__(self, body: Body, initial: Floats | starts.Start, settings: Settings) -> None:
-        self.body, self._settings = body, settings
+    def __init__(
+        self, body: RigidBody, initial: Floats | starts.Start, options: Options, *, alone: bool
+    ) -> None:
+        """Only a body that is `alone` may correct the views."""
+        self.body, self._options, self._alone = body, options, alone
         self.pose = initial if isinstance(initial, np.ndarray) else None
         self._start = None if isinstance(initial, np.ndarray) else initial
-        self._calibration = Calibration(settings.sigmas, np.zeros(6))
+        self._sigmas = options.sigmas
+        self._allowances: Floats | None = None
         self._views: tuple[View, ...] | None = None
         # What each view must reach for a frame to need no search.
         self._min_similarity: Floats | None = None
@@ -85,87 +53,69 @@ class Tracker:
 
     def find(
         self, targets: Sequence[Target], others: Sequence[Placed] = (), hint: Floats | None = None
-    ) -> Finding:
+    ) -> Attempt:
         """Try the last pose alone, then a search around it or around `hint`, then one from no pose."""
         targets = with_views(targets, self._views) if self._views else targets
-        settings, pose = self._settings, self.pose if hint is None else hint
-        found: list[Finding] = []
+        options, pose = self._options, self.pose if hint is None else hint
+        base = SearchPlan(np.eye(4), self._sigmas, others=others, report=options.report)
+        found: list[Attempt] = []
         if pose is not None and (self._start is None or self._is_seen(targets, pose)):
-            plan = Plan(pose, settings.search_deg, settings.search_mm, others=others, report=settings.report)
+            plan = replace(base, initial=pose, degrees=options.search_deg, mm=options.search_mm)
             if self._min_similarity is not None:
                 attempt = fit_body(self.body, targets, replace(plan, degrees=0, mm=0, looks_around=False))[0]
-                if (attempt.refinement.similarity >= self._min_similarity).all():
-                    finding = self._judge(replace(attempt, tracked=True), self._calibration)
-                    if finding.result.trusted:
-                        return finding
+                attempt = replace(attempt, tracked=True, allowances=self._allowances)
+                if (attempt.refinement.similarity >= self._min_similarity).all() and attempt.result.trusted:
+                    return attempt
             found.append(self._search(targets, plan))
         # Points were picked in the first frame, and say nothing of a body that was lost later.
         start = "anywhere" if isinstance(self._start, starts.Picks) and self.pose is not None else self._start
         for search in starts.PASSES:
             if start is None or (found and found[-1].stands_out):
                 break
-            settings.report("locating")
+            options.report("locating")
             poses = starts.locate(self.body.whole, targets, start, search, others)
-            earlier = np.reshape([finding.attempt.pose for finding in found], (-1, 4, 4))
-            plan = Plan(poses[0], _LOCATED_DEG, None, np.concatenate([poses, earlier]), others=others)
-            found.append(
-                self._check_points(self._search(targets, replace(plan, report=settings.report)), start)
-            )
+            candidates = np.array([*poses, *(attempt.pose for attempt in found)])
+            plan = replace(base, initial=poses[0], degrees=_LOCATED_DEG, mm=None, candidates=candidates)
+            found.append(self._check_points(self._search(targets, plan), start))
         return found[-1]
 
-    def polish(self, finding: Finding, others: Sequence[Placed]) -> Finding:
+    def polish(self, old: Attempt, others: Sequence[Placed]) -> Attempt:
         """Refine a pose and weigh its rivals again, among bodies that have been placed since it was found."""
-        old = finding.attempt
         rivals = old.problem.uncentred(stages.leaders(old.problem, old.refinement.middle))
-        plan = Plan(old.pose, candidates=rivals, looks_around=False, others=others)
+        plan = SearchPlan(old.pose, old.sigmas, candidates=rivals, looks_around=False, others=others)
         attempt = fit_body(self.body, old.problem.targets, plan)[0]
-        attempt = replace(attempt, searched=old.searched, tracked=old.tracked, doubt=old.doubt)
-        return self._judge(attempt, finding.calibration)
+        return replace(attempt, searched=old.searched, tracked=old.tracked, doubt=old.doubt)
 
-    def accept(self, finding: Finding) -> Registration:
-        """Remember a frame's finding if it is trusted, and return its result."""
-        result = finding.result
+    def accept(self, attempt: Attempt) -> Registration:
+        """Remember a frame's fit if it is trusted, and return its result."""
+        result = attempt.result
         if result.trusted:
-            self.pose, self._views, self._calibration = (
-                result.pose.copy(),
-                result.refined_views,
-                finding.calibration,
-            )
-            if finding.attempt.searched or self._min_similarity is None:
+            self.pose, self._views = result.pose.copy(), result.refined_views
+            self._sigmas, self._allowances = attempt.sigmas, attempt.allowances
+            if attempt.searched or self._min_similarity is None:
                 self._min_similarity = _STILL_ON_TRACK * np.array(result.similarity)
         return result
 
     def skip(self, views: Sequence[View], reason: str) -> Registration:
         """Return the result of a frame that shows nothing."""
-        pose = (
-            self.pose
-            if self.pose is not None
-            else starts.pose_at(self.body.whole, starts.likely_places(views)[0])
-        )
+        if (pose := self.pose) is None:
+            pose = starts.pose_at(self.body.whole, starts.likely_places(views)[0])
         return without_evidence(pose, len(views), reason)
 
     def _is_seen(self, targets: Sequence[Target], pose: Floats) -> bool:
         points = transform_points(pose, self.body.whole.points)
         return all(is_in_view(target.view, points).any() for target in targets)
 
-    def _judge(self, attempt: Attempt, calibration: Calibration) -> Finding:
-        views = (
-            tuple(target.view for target in attempt.problem.targets) if calibration.allowances.any() else None
-        )
-        return Finding(attempt, calibration, replace(judge(attempt, calibration), refined_views=views))
-
-    def _search(self, targets: Sequence[Target], plan: Plan) -> Finding:
-        settings, calibration = self._settings, self._calibration
+    def _search(self, targets: Sequence[Target], plan: SearchPlan) -> Attempt:
         attempt, whole = fit_body(self.body, targets, plan)
-        if len(targets) > 1 and settings.corrects_views and not self._views:
-            corrected = correct_views(self.body, attempt, plan, settings.sigmas, asked=settings.refines_views)
-            if corrected:
-                attempt, calibration = corrected
-                whole = Problem(self.body.whole, attempt.problem.targets, attempt.pose, plan.mm, plan.others)
-        finding = self._judge(attempt, calibration)
-        if not (finding.result.trusted and plan.searches):
-            return finding
-        settings.report("checking")
+        attempt = replace(attempt, allowances=self._allowances)
+        corrects = len(targets) > 1 and self._alone and not self._views
+        if corrects and (better := correct_views(self.body, attempt, plan, asked=self._options.refine_views)):
+            attempt = better
+            whole = PoseProblem(self.body.whole, attempt.problem.targets, attempt.pose, plan.mm, plan.others)
+        if not (attempt.result.trusted and plan.searches):
+            return attempt
+        plan.report("checking")
         if attempt.problem.anatomy is self.body.whole:
             whole, middle = attempt.problem, attempt.refinement.middle
         else:
@@ -173,41 +123,38 @@ class Tracker:
             poses = [attempt.pose, *(other.pose for other in attempt.problem.others if other.sign < 0)]
             middle = stages.rank(whole, whole.centred(np.array(poses)))
         if (index := stages.find_mirrored_image(whole, middle, plan.degrees)) is not None:
-            return finding.doubting(
+            return attempt.doubting(
                 f"image {index} matches better when mirrored left to right; it may be flipped, or the start "
                 "may face the wrong way (AP for PA)"
             )
-        return finding
+        return attempt
 
-    def _check_points(self, finding: Finding, start: starts.Start) -> Finding:
+    def _check_points(self, attempt: Attempt, start: starts.Start) -> Attempt:
         if isinstance(start, starts.Picks):
-            miss_mm = float(start.misses_mm(finding.result.pose))
+            miss_mm = float(start.misses_mm(attempt.pose))
             if miss_mm > _MAX_PICKING_ERRORS * starts.picking_error_mm(self.body.whole):
-                return finding.doubting(
+                return attempt.doubting(
                     f"the best match puts the picked points {miss_mm:.0f} mm from their pixels; check them"
                 )
-        return finding
+        return attempt
 
 
-def _has_moved(before: Finding, after: Finding) -> bool:
-    problem = after.attempt.problem
-    apart_mm = problem.apart_in_images_mm(*problem.centred(np.array([before.result.pose, after.result.pose])))
+def _has_moved(before: Attempt, after: Attempt) -> bool:
+    problem = after.problem
+    apart_mm = problem.apart_in_images_mm(*problem.centred(np.array([before.pose, after.pose])))
     return apart_mm > _SETTLED_PIXELS * problem.pixels_mm[2]
 
 
-def _separate(trackers: Sequence[Tracker], findings: list[Finding]) -> list[Finding]:
+def _separate(trackers: Sequence[Tracker], attempts: list[Attempt]) -> list[Attempt]:
     """Distrust a body that has ended in the place of a trusted one."""
-    checked = list(findings)
-    for index, (tracker, finding) in enumerate(zip(trackers, findings, strict=True)):
-        for other, (neighbour, found) in enumerate(zip(trackers, findings, strict=True)):
-            if other == index or not found.result.trusted:
-                continue
-            overlap = Placed(neighbour.body.whole, found.result.pose).overlap(
-                tracker.body.whole, finding.result.pose
+    checked = list(attempts)
+    for index, other in permutations(range(len(trackers)), 2):
+        placed = Placed(trackers[other].body.whole, attempts[other].pose)
+        overlap = placed.overlap(trackers[index].body.whole, attempts[index].pose)
+        if attempts[other].result.trusted and overlap > MAX_OVERLAP:
+            checked[index] = attempts[index].doubting(
+                f"it takes the place of body {other}: {overlap:.0%} of one is inside the other"
             )
-            if overlap > MAX_OVERLAP:
-                doubt = f"it takes the place of body {other}: {overlap:.0%} of one is inside the other"
-                checked[index] = replace(finding, result=replace(finding.result, trusted=False, reason=doubt))
     return checked
 
 
@@ -221,21 +168,21 @@ def register_together(
     """
     hint = None
     if assembly is not None and (together := assembly.find(targets)).result.trusted:
-        hint = together.result.pose
-    findings: dict[int, Finding] = {}
+        hint = together.pose
+    attempts: dict[int, Attempt] = {}
 
     def others_of(index: int) -> list[Placed]:
         placed = []
         for other, tracker in enumerate(trackers):
-            if other != index and other in findings and findings[other].result.trusted:
-                placed.append(Placed(tracker.body.whole, findings[other].result.pose))
+            if other != index and other in attempts and attempts[other].result.trusted:
+                placed.append(Placed(tracker.body.whole, attempts[other].pose))
             elif other != index and (likely := tracker.last_seen if hint is None else hint) is not None:
                 # It may have moved, so it keeps nothing out. Where it has, its gain is fitted as zero.
                 placed.append(Placed(tracker.body.whole, likely, solid=False))
         return placed
 
     def count_trusted() -> int:
-        return sum(finding.result.trusted for finding in findings.values())
+        return sum(attempt.result.trusted for attempt in attempts.values())
 
     # A large body has the fewest look-alikes.
     order = sorted(
@@ -243,17 +190,17 @@ def register_together(
     )
     known_before: dict[int, int] = {}
     for index in order * 2:
-        if index not in findings or (
-            not findings[index].result.trusted and count_trusted() > known_before[index]
+        if index not in attempts or (
+            not attempts[index].result.trusted and count_trusted() > known_before[index]
         ):
             known_before[index] = count_trusted()
-            findings[index] = trackers[index].find(targets, others_of(index), hint)
+            attempts[index] = trackers[index].find(targets, others_of(index), hint)
     for _ in range(_ROUNDS):
-        before = dict(findings)
+        before = dict(attempts)
         for index in order:
-            if findings[index].stands_out and (others := others_of(index)):
-                findings[index] = trackers[index].polish(findings[index], others)
-        if not any(_has_moved(before[index], findings[index]) for index in order):
+            if attempts[index].stands_out and (others := others_of(index)):
+                attempts[index] = trackers[index].polish(attempts[index], others)
+        if not any(_has_moved(before[index], attempts[index]) for index in order):
             break
-    checked = _separate(trackers, [findings[index] for index in range(len(trackers))])
-    return [tracker.accept(finding) for tracker, finding in zip(trackers, checked, strict=True)]
+    checked = _separate(trackers, [attempts[index] for index in range(len(trackers))])
+    return [tracker.accept(attempt) for tracker, attempt in zip(trackers, checked, strict=True)]

@@ -4,23 +4,20 @@ No reason advises a narrower search or a smaller field. Those hide a rival witho
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from dpt._arguments import Floats
-from dpt._registration.covariance import Calibration, across_and_depth_mm, estimate_spread
-from dpt._registration.problem import Problem
+from dpt._registration.covariance import across_and_depth_mm, estimate_covariances
+from dpt._registration.problem import PoseProblem
 from dpt._registration.result import Registration
-from dpt._registration.stages import Refinement
+from dpt._registration.stages import Refinement, is_clear
 from dpt.geometry._se3 import cross_matrix
 from dpt.kernels.patch_constants import SUPPORT
 
-_MIN_SIMILARITY = 0.15
 # Without a search there is no rival to measure against, so the match itself must convince.
 _MIN_SIMILARITY_WITHOUT_SEARCH = 0.45
-# The share of the best score that a rival may have, at two similarities: a faint match needs a longer lead.
-_SIMILARITIES, _RIVAL_LIMITS = (_MIN_SIMILARITY, 0.6), (0.65, 0.85)
-_MIN_SHARE_OF_BEST_VIEW = 0.4
 _MIN_PATCHES = 4
 _MAX_ACROSS_MM = 3.0
 # One view gets depth from magnification, and a small bone shows too little of it. Its turns out of the
@@ -35,6 +32,8 @@ class Attempt:
     """A fit, with what its verdict needs to know of how it was found.
 
     Attributes:
+        sigmas: One sigma of each of a view's six numbers, before any fit.
+        allowances: How free each of them was, if the views were fitted.
         searched: Whether a search compared it with other poses.
         tracked: Whether it follows on from a frame in which one did.
         matched: As in `Registration`.
@@ -43,9 +42,11 @@ class Attempt:
         offset: A centred step by which another sound fit differs, and which adds to the covariance.
     """
 
-    problem: Problem
+    problem: PoseProblem
     refinement: Refinement
+    sigmas: Floats
     searched: bool
+    allowances: Floats | None = None
     tracked: bool = False
     matched: str = "all"
     doubt: str | None = None
@@ -57,19 +58,20 @@ class Attempt:
         """The best pose, in the volume's own frame."""
         return self.problem.uncentred(self.refinement.finest.poses[0])
 
+    @property
+    def stands_out(self) -> bool:
+        """Whether the match is beyond doubt. It may still be too loose to trust, which no search mends."""
+        return self.doubt is None and self.refinement.is_clear
+
+    @cached_property
+    def result(self) -> Registration:
+        return _judge(self)
+
     def doubting(self, doubt: str) -> "Attempt":
         return replace(self, doubt=self.doubt or doubt)
 
     def noting(self, note: str) -> "Attempt":
         return replace(self, notes=(*self.notes, note))
-
-
-def is_clear(similarity: Floats, rival: float) -> bool:
-    """Whether every view matches, and no rival comes close."""
-    least = max(_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW * similarity.max())
-    return bool(
-        similarity.min() >= least and rival <= np.interp(similarity.mean(), _SIMILARITIES, _RIVAL_LIMITS)
-    )
 
 
 def _doubt_of_match(attempt: Attempt) -> str | None:
@@ -92,7 +94,7 @@ def _doubt_of_match(attempt: Attempt) -> str | None:
             f"another pose, {refinement.rival_mm:.0f} mm away and outside the search, matches {what} better "
             f"({refinement.rival:.0%} of the score); widen the search"
         )
-    if not is_clear(refinement.similarity, refinement.rival):
+    if not refinement.is_clear:
         return (
             f"another pose, {refinement.rival_mm:.0f} mm away, matches {what} almost as well "
             f"({refinement.rival:.0%} of the score, at similarity {similarity:.2f}); "
@@ -115,15 +117,17 @@ def _doubt_of_precision(attempt: Attempt, of_images: Floats, across_mm: float) -
     return None
 
 
-def judge(attempt: Attempt, calibration: Calibration) -> Registration:
+def _judge(attempt: Attempt) -> Registration:
     """Return the best pose in the volume's own frame, with its covariance and verdict."""
     problem, refinement = attempt.problem, attempt.refinement
-    spread = estimate_spread(problem, refinement.finest, refinement.similarity, calibration)
-    centred = spread.total + (0 if attempt.offset is None else np.outer(attempt.offset, attempt.offset))
-    across_mm, depth_mm = across_and_depth_mm(problem, refinement.finest.poses[0], centred)
-    doubt = (
-        _doubt_of_match(attempt) or attempt.doubt or _doubt_of_precision(attempt, spread.of_images, across_mm)
+    of_images, of_views = estimate_covariances(
+        problem, refinement.finest, refinement.similarity, attempt.sigmas, attempt.allowances
     )
+    centred = (
+        of_images + of_views + (0 if attempt.offset is None else np.outer(attempt.offset, attempt.offset))
+    )
+    across_mm, depth_mm = across_and_depth_mm(problem, refinement.finest.poses[0], centred)
+    doubt = _doubt_of_match(attempt) or attempt.doubt or _doubt_of_precision(attempt, of_images, across_mm)
     reason = f"every image matches (similarity {refinement.similarity.min():.2f} or more)"
     if attempt.searched:
         reason += ", and no other pose in the search comes close"
@@ -142,10 +146,10 @@ def judge(attempt: Attempt, calibration: Calibration) -> Registration:
         trusted=doubt is None,
         reason=doubt or "; ".join([reason, *notes]),
         similarity=tuple(refinement.similarity.tolist()),
-        uncertainty_mm=float(np.hypot(across_mm, depth_mm)),
         across_mm=across_mm,
         depth_mm=depth_mm,
         matched=attempt.matched,
+        refined_views=None if attempt.allowances is None else tuple(problem.views),
     )
 
 
@@ -157,7 +161,6 @@ def without_evidence(pose: Floats, views: int, reason: str) -> Registration:
         trusted=False,
         reason=reason,
         similarity=(0.0,) * views,
-        uncertainty_mm=(2 * _UNKNOWN) ** 0.5,
         across_mm=_UNKNOWN**0.5,
         depth_mm=_UNKNOWN**0.5,
     )

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, finite_array, one_of
+from dpt._scan import bin_pixels
 from dpt.contracts import ContractError
 from dpt.geometry import MissWarning, View
 from dpt.geometry._se3 import rigid_matrices
@@ -81,9 +82,7 @@ def _crop(image: NDArray, view: View, corners: Floats) -> tuple[NDArray, View]:
     size = high - low
     factor = int(np.clip(round(size.max() / _PANEL_PIXELS), 1, max(size.min() // 12, 1)))
     part = view._resample(low[0], low[1], tuple(size)).bin(factor)
-    rows, columns = part.shape
-    blocks = image[low[0] : low[0] + rows * factor, low[1] : low[1] + columns * factor]
-    return blocks.reshape(rows, factor, columns, factor).mean(axis=(1, 3)), part
+    return bin_pixels(image[low[0] : high[0], low[1] : high[1]], factor, factor), part
 
 
 def overlay(

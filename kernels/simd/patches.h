@@ -87,17 +87,17 @@ struct Block {
                     scale = __builtin_sqrtf(per_moving / (fixed + in.floors[FIXED]));
         const float most = __builtin_sqrtf(moving * fixed) * scale;
         const float correlation = clamp(covariance[MOVING][FIXED] * scale, -most, most);
-        const float share = weight / (4 * in.cell * in.cell), slack = 1 / (1 - in.sharpness * correlation);
-        const float pull = share * slack * slack;
-        totals.score += share * correlation * slack;
+        const float share = weight / (4 * in.cell * in.cell), boost = 1 / (1 - in.sharpness * correlation);
+        const float influence = share * boost * boost;
+        totals.score += share * correlation * boost;
         totals.correlation += share * correlation;
         totals.support += share * most;
         const Channels along = covariance[MOVING] * per_moving;
-        totals.gradient += pull * scale * (covariance[FIXED] - covariance[MOVING][FIXED] * along);
-        const float stiffness = pull * per_moving * greater(correlation, float(MIN_STIFFNESS) * most);
+        totals.gradient += influence * scale * (covariance[FIXED] - covariance[MOVING][FIXED] * along);
+        const float factor = influence * per_moving * greater(correlation, float(MIN_CORRELATION) * most);
 #pragma unroll
         for (int k = 0; k < 6; ++k)
-            totals.curvature[k] += stiffness * (covariance[POSE + k] - along * covariance[MOVING][POSE + k]);
+            totals.curvature[k] += factor * (covariance[POSE + k] - along * covariance[MOVING][POSE + k]);
     }
 };
 

@@ -22,6 +22,12 @@ def test_the_file_of_the_first_released_command_opens():
     assert result.reason.startswith("every image matches")
 
 
+def test_a_file_with_one_error_bar_keeps_it_when_saved_again(tmp_path):
+    dpt.Registration.load(VERSION_1).save(tmp_path / "again.json")
+    again = dpt.Registration.load(tmp_path / "again.json")
+    assert again.uncertainty_mm == 0.25 and np.isnan([again.across_mm, again.depth_mm]).all()
+
+
 def test_every_field_comes_back_exactly_and_the_file_is_also_a_pose(tmp_path):
     saved = dpt.Registration(
         pose=se3_exp([1, -200, 3, 0.1, 0.2, -2]),
@@ -29,7 +35,8 @@ def test_every_field_comes_back_exactly_and_the_file_is_also_a_pose(tmp_path):
         trusted=False,
         reason='a "rival" 5° away',
         similarity=(1 / 3,),
-        uncertainty_mm=1e12 / 7,
+        across_mm=1e12 / 7,
+        depth_mm=0.1,
     )
     saved.save(tmp_path / "result.json")
     np.testing.assert_equal(vars(dpt.Registration.load(tmp_path / "result.json")), vars(saved))
@@ -64,5 +71,5 @@ def test_a_refused_save_writes_nothing(tmp_path):
     with pytest.raises(ContractError, match=r"ending in \.json"):
         result.save(tmp_path / "pose.tfm")
     with pytest.raises(ContractError, match="uncertainty_mm holds nan"):
-        replace(result, uncertainty_mm=np.nan).save(tmp_path / "pose.json")
+        replace(result, across_mm=np.nan).save(tmp_path / "pose.json")
     assert not list(tmp_path.iterdir())

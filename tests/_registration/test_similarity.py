@@ -9,7 +9,7 @@ from support.devices import targets
 
 from dpt._reference import registration as reference
 from dpt._registration.engines import PatchSettings
-from dpt._registration.operators import DeviceVolume, NormalEquations, Projection, ShiftScores
+from dpt._registration.operators import DeviceVolume, NormalEquations
 from dpt.backends import Formula, coverage
 from dpt.geometry import carm_view, se3_exp
 from dpt.kernels import patches, shifts
@@ -28,7 +28,7 @@ def volume(backend="reference", device="cpu"):
 
 def normal_equations(backend, device, cell):
     rng = np.random.default_rng(1)
-    images = Projection(volume("simd"), VIEWS).render(POSES[::-1]) + rng.normal(size=(2, 13, 22))
+    images = volume("simd").render(VIEWS, POSES[::-1]) + rng.normal(size=(2, 13, 22))
     weights = rng.random(images.shape)
     weights[0, :6, :9] = 0
     return NormalEquations(
@@ -48,8 +48,8 @@ def test_normal_equations_agree_with_the_reference(backend, device, cell):
 @pytest.mark.parametrize(("backend", "device"), targets(Formula.PROJECTION_SHIFT_SCORES, reference=False))
 def test_shift_scores_agree_with_the_reference(backend, device):
     measured = np.random.default_rng(2).normal(size=(2, 12 + 6, 21 + 18)).astype(np.float32)
-    expected = ShiftScores(volume(), VIEWS)(POSES, measured, 0.5)
-    found = ShiftScores(volume(backend, device), VIEWS)(POSES, measured, 0.5)
+    expected = volume().score_shifts(VIEWS, POSES, measured, 0.5)
+    found = volume(backend, device).score_shifts(VIEWS, POSES, measured, 0.5)
     assert found.shape == (2, 7, 19)
     tolerance = coverage(backend, Formula.PROJECTION_SHIFT_SCORES).tolerance["fast"]
     np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())

@@ -59,7 +59,13 @@ def test_frames_that_share_views_are_a_sequence(capsys, words):
 def test_a_shorter_sequence_leaves_no_stale_frames(capsys, words, tmp_path):
     (tmp_path / "out").mkdir()
     stale = Registration(
-        pose=np.eye(4), covariance=np.eye(6), trusted=True, reason="", similarity=(1.0,), uncertainty_mm=0.1
+        pose=np.eye(4),
+        covariance=np.eye(6),
+        trusted=True,
+        reason="",
+        similarity=(1.0,),
+        across_mm=0.1,
+        depth_mm=0.1,
     )
     for index in range(3):
         stale.save(f"out/pose_00{index}.json")

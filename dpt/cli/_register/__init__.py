@@ -270,8 +270,6 @@ def _register_frames(
         yield from dpt.register_sequence(list(volumes), frames, views, **options)
     elif len(volumes) == 1:
         yield [dpt.register(volumes[0], frames[0], views, **options | {"initial": options["initial"][0]})]
-    elif options.pop("refine_views"):
-        raise ContractError("--refine-views needs one body; register the largest, and use its views.json")
     else:
         yield dpt.register_bodies(volumes, frames[0], views, **options)
 

@@ -1,0 +1,50 @@
+"""What the caller of a registration job asked for, checked once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from numpy.typing import ArrayLike
+
+from dpt._arguments import Floats, finite_number, flag, one_of
+from dpt._registration.calibration import ViewErrors, sigmas_of
+from dpt._registration.result import MATCHES
+from dpt._runtime.devices import DeviceLike
+from dpt.backends import Backend
+from dpt.contracts import ContractError
+
+Images = ArrayLike | Sequence[ArrayLike]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `register`, but for `initial`."""
+
+    masks: Images | None = None
+    search_deg: float = 30.0
+    search_mm: float | None = None
+    callback: Callable[[str], object] | None = None
+    device: DeviceLike = None
+    backend: Backend | str | None = None
+    match: str = "bone"
+    view_errors: ViewErrors | None = None
+    refine_views: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= finite_number("search_deg", self.search_deg) <= 180:
+            raise ContractError(f"search_deg is {self.search_deg:g}; an angle from 0 to 180 is needed")
+        if self.search_mm is not None and finite_number("search_mm", self.search_mm) < 0:
+            raise ContractError(f"search_mm is {self.search_mm:g}; a distance that is not negative is needed")
+        if self.callback is not None and not callable(self.callback):
+            raise ContractError(f"callback is a {type(self.callback).__name__}; a function is needed")
+        if not isinstance(errors := self.view_errors, ViewErrors | None):
+            raise ContractError(f"view_errors is a {type(errors).__name__}; a dpt.ViewErrors is needed")
+        one_of("match", self.match, MATCHES)
+        flag("refine_views", self.refine_views)
+
+    @property
+    def sigmas(self) -> Floats:
+        return sigmas_of(self.view_errors or ViewErrors())
+
+    def report(self, stage: str) -> None:
+        if self.callback is not None:
+            self.callback(stage)
