@@ -1,7 +1,5 @@
 """Checking a caller's images, once, at the edge of a job."""
 
-from __future__ import annotations
-
 import mmap
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

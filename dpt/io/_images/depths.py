@@ -4,8 +4,6 @@ What holds for all the images is decided once, from a sample of them. A depth th
 pixel and, if that is dead, on its neighbours, so it is the same however the images are cut into blocks.
 """
 
-from __future__ import annotations
-
 import math
 import warnings
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Images as a file holds them, before they become optical depth."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

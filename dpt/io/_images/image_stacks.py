@@ -1,7 +1,5 @@
 """Stacks of images that stay in their files until some of their rows are asked for."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from io import BufferedIOBase
 from itertools import groupby

@@ -1,7 +1,5 @@
 """Data Exchange HDF5, as the Advanced Photon Source writes it and dxchange reads it."""
 
-from __future__ import annotations
-
 import re
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Telling from their names which files are the projections, in what order, and whether one is missing."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What Data Exchange and NeXus share: opening HDF5, its text and units, and its images as a stack."""
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -11,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats, ceil_div, finite_array
+from dpt._limits import Limit
 from dpt._scan import Stack
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import reading
-from dpt.io._common.shapes import MOST_VIEWS
 from dpt.io._images.image_headers import check_stack
 
 _SCALING_ATTRIBUTES = {"scale_factor": 1, "scaling_factor": 1, "add_offset": 0, "offset": 0}
@@ -47,7 +45,7 @@ def find_numbers(group: h5py.Group, *names: str) -> h5py.Dataset | None:
     for name in names:
         dataset = group.get(name)
         numeric = isinstance(dataset, h5py.Dataset) and dataset.dtype.kind in "biuf"
-        if numeric and 0 < (dataset.size or 0) <= MOST_VIEWS:
+        if numeric and 0 < (dataset.size or 0) <= Limit.VIEWS.most:
             return dataset
     return None
 

@@ -1,7 +1,5 @@
 """NeXus files with an image key: NXtomo, and the looser layout that Diamond Light Source writes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from functools import partial

@@ -1,7 +1,5 @@
 """A scratch file that lets a few rows be read from images that can only be decoded whole."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

@@ -1,7 +1,5 @@
 """Choosing the reader for a scan, and settling its views and its flat and dark fields."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from pathlib import Path

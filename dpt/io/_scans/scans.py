@@ -1,7 +1,5 @@
 """Measured scans as optical depth, with their views: read whole, or opened to be read on demand."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import warnings
@@ -15,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import finite_number, finite_tuple, one_of, positive_number, whole_number
 from dpt._scan import Scan, Stack
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, InputNotice
 from dpt.geometry._trajectory import Trajectory
 from dpt.io._common.geometry_options import check_options
 from dpt.io._common.reading import PathLike, existing_path, reading, warn_of
@@ -177,7 +175,7 @@ def open_scan(
 
 def load_scan(path: PathLike, **options: Any) -> Scan:
     """Read a scan into memory. It takes the arguments of `open_scan`."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with warnings.catch_warnings(action="ignore", category=InputNotice):
         scan = open_scan(path, **options)
     with scan, reading(path, "a scan"):
         notices = tuple(notice for notice in scan.notices if not notice.startswith(_HELD))

@@ -1,7 +1,5 @@
 """Optical depths in one file with their geometry: diffct's .npz and Helsinki's .mat. Both are read whole."""
 
-from __future__ import annotations
-
 import math
 import zipfile
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Zeiss Xradia's .txrm. The format is not published; directions follow the Core Imaging Library's reader."""
 
-from __future__ import annotations
-
 from contextlib import closing
 from functools import partial
 from itertools import count, takewhile
