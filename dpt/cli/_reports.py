@@ -34,8 +34,7 @@ class Report:
 def _volume(arguments: argparse.Namespace, sized: bool) -> Report:
     volume = volume_from(arguments, arguments.file)
     title = f"a volume ({dpt.io.identify(arguments.file).format})"
-    report = Report(title, describe.describe_volume(volume, sized=sized))
-    report.notices += (with_flags(notice, arguments, RENAMED_FOR_VOLUMES) for notice in volume.notices)
+    report = Report(title, describe.describe_volume(volume, sized=sized), list(volume.notices))
     flags = ("geometry", "view", "angles", "orbit", "pose", "output", "detector_size", "pixel_size")
     if sized and any(
         getattr(arguments, name) is not None for name in (*flags, "source_to_detector", "source_to_isocentre")

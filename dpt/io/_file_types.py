@@ -124,32 +124,22 @@ def _identify_folder(path: Path) -> FileType:
 
 
 _BY_EXTENSION = {
-    **dict.fromkeys(_GEOMETRIES + _TABLES, "text"),
-    **dict.fromkeys(HDF5, "HDF5"),
-    **dict.fromkeys(PICTURES, "picture"),
-    ".mat": "MATLAB",
-    ".npz": "NumPy archive",
-    ".obj": "OBJ",
-    ".ply": "PLY",
-    ".stl": "STL",
-    ".tfm": "ITK transform",
-    ".txrm": "Zeiss",
+    **dict.fromkeys(PICTURES, FileType("picture", ("radiograph",))),
+    **{f".{name.lower()}": FileType(name, ("mesh",)) for name in ("OBJ", "PLY", "STL")},
+    ".mat": FileType("MATLAB", ("scan", "pose")),
+    ".npz": FileType("NumPy archive", ("scan",)),
+    ".tfm": FileType("ITK transform", ("pose",)),
+    ".txrm": FileType("Zeiss", ("scan",)),
 }
-_KINDS: dict[str, Callable[[Path], list[str]]] = {
-    **dict.fromkeys(("OBJ", "PLY", "STL"), lambda _: ["mesh"]),
+_BY_CONTENT: dict[str, Callable[[Path], list[str]]] = {
     "DICOM": _dicom_kinds,
     "HDF5": _hdf5_kinds,
-    "ITK transform": lambda _: ["pose"],
-    "MATLAB": lambda _: ["scan", "pose"],
     "MetaImage": _header_kinds,
     "NIfTI": lambda _: ["volume"],
     "NRRD": _header_kinds,
     "NumPy": _array_kinds,
-    "NumPy archive": lambda _: ["scan"],
-    "picture": lambda _: ["radiograph"],
     "text": _text_kinds,
     "TIFF": _tiff_kinds,
-    "Zeiss": lambda _: ["scan"],
 }
 
 
@@ -163,6 +153,10 @@ def identify(path: PathLike) -> FileType:
     with reading(source):
         if source.is_dir():
             return _identify_folder(source)
-        name = _BY_EXTENSION.get(suffix(source)) or volume_format(source)
+        if (ending := suffix(source)) in _BY_EXTENSION:
+            return _BY_EXTENSION[ending]
+        name = (
+            "text" if ending in _GEOMETRIES + _TABLES else "HDF5" if ending in HDF5 else volume_format(source)
+        )
     with reading(source, name):
-        return FileType(name, tuple(_KINDS[name](source)))
+        return FileType(name, tuple(_BY_CONTENT[name](source)))

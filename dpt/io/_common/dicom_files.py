@@ -10,7 +10,7 @@ import pydicom
 from pydicom import Dataset
 from pydicom.uid import UID
 
-from dpt.io._common.formats import has_dicom_mark, is_dicom
+from dpt.io._common.formats import is_dicom, read_start
 from dpt.io._common.shapes import stack_shape
 
 
@@ -23,12 +23,10 @@ def open_dicom(path: Path, *, pixels: bool) -> Dataset | None:
     """Return a file's data set, or None if it is not DICOM."""
     if not is_dicom(path):
         return None
-    with path.open("rb") as file:
-        # The mark may have lost its preamble.
-        if has_dicom_mark(path) or file.read(4) != b"DICM":
-            return pydicom.dcmread(path, stop_before_pixels=not pixels, force=True)
-        restored = io.BytesIO(bytes(128) + b"DICM" + file.read())
-    return pydicom.dcmread(restored, stop_before_pixels=not pixels)
+    # The mark may have lost its preamble.
+    bare = (start := read_start(path)).startswith(b"DICM") and start[128:132] != b"DICM"
+    source = io.BytesIO(bytes(128) + path.read_bytes()) if bare else path
+    return pydicom.dcmread(source, stop_before_pixels=not pixels, force=True)
 
 
 def frames_shape(dataset: Dataset) -> tuple[int, ...]:

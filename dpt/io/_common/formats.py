@@ -61,10 +61,6 @@ def read_start(path: Path) -> bytes:
         return file.read(1024)
 
 
-def has_dicom_mark(path: Path) -> bool:
-    return read_start(path)[128:132] == b"DICM"
-
-
 def is_dicom(path: Path) -> bool:
     """Whether a file has DICOM's mark, or starts with an element, as old and script-made files do."""
     start = read_start(path)
@@ -93,12 +89,12 @@ def refuse_unread_format(path: Path) -> None:
 def marked_volume_format(path: Path) -> str | None:
     """Name the format that a file's first bytes declare. Browsers rename "ct.nii.gz" to "ct.nii (1).gz"."""
     start = read_start(path)
+    if start[128:132] == b"DICM":
+        return "DICOM"
     if start.startswith(b"NRRD000"):
         return "NRRD"
     if re.match(rb"(ObjectType|NDims) *=", start):
         return "MetaImage"
     with suppress(zlib.error):
         start = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(start, 348)
-    if start[344:348] == b"n+1\0" or start[4:8] == b"n+2\0":
-        return "NIfTI"
-    return "DICOM" if has_dicom_mark(path) else None
+    return "NIfTI" if start[344:348] == b"n+1\0" or start[4:8] == b"n+2\0" else None

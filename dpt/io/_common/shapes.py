@@ -10,8 +10,6 @@ from dpt._limits import Limit
 from dpt.contracts import ContractError
 
 MOST_VIEWS = Limit.VIEWS.most
-# The most bytes that one byte of a Deflate stream (gzip or zlib) can become.
-DEFLATE_EXPANSION = 1032
 # An editor or a transfer may add a line end.
 HARMLESS_SURPLUS = 2
 

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.reading import reading
-from dpt.io._common.shapes import DEFLATE_EXPANSION, volume_shape, without_spare_axes
+from dpt.io._common.shapes import volume_shape, without_spare_axes
 
 # What one byte can become: uncompressed, in LZW, in Deflate under its two numbers, and in PackBits.
-_MOST_EXPANSION: dict[int, int] = {1: 1, 5: 4096, 8: DEFLATE_EXPANSION, 32946: DEFLATE_EXPANSION, 32773: 64}
+_MOST_EXPANSION: dict[int, int] = {1: 1, 5: 4096, 8: 1032, 32946: 1032, 32773: 64}
 
 
 @contextmanager

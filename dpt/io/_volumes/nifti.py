@@ -3,20 +3,18 @@
 import gzip
 import math
 from pathlib import Path
-from typing import BinaryIO
 
 import nibabel
 import numpy as np
-from nibabel.arrayproxy import ArrayProxy
-from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry._views import RAS_TO_LPS
+from dpt.io._common.formats import read_start
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import suffix
-from dpt.io._common.shapes import DEFLATE_EXPANSION, HARMLESS_SURPLUS, check_byte_count, volume_shape
-from dpt.io._volumes.data_files import find_companion
+from dpt.io._common.shapes import volume_shape
+from dpt.io._volumes.data_files import find_companion, join_parts, read_voxels
 from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, is_sheared, parse_units, rescale
 from dpt.volumes import GridSpec
 
@@ -27,11 +25,9 @@ _SCANNER_FRAME = 1
 _LONGEST_NIFTI1_AXIS = 32767
 
 
-def _open(path: Path) -> BinaryIO | gzip.GzipFile:
+def _is_packed(path: Path) -> bool:
     """Browsers unpack or rename files, so the content decides. A .img starts with voxels of any value."""
-    with path.open("rb") as file:
-        packed = suffix(path) != ".img" and file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if packed else path.open("rb")
+    return suffix(path) != ".img" and read_start(path).startswith(b"\x1f\x8b")
 
 
 def _find_partner(path: Path, extension: str) -> Path:
@@ -40,13 +36,13 @@ def _find_partner(path: Path, extension: str) -> Path:
 
 
 def _read_header(path: Path) -> nibabel.Nifti1Header:
-    with _open(path) as file:
+    with gzip.open(path) if _is_packed(path) else path.open("rb") as file:
         block = file.read(max(_HEADERS))
     for length, kind in _HEADERS.items():
-        for order, code in (("little", "<"), ("big", ">")):
+        for code in "<>":
             if block[:4] == np.array(length, f"{code}i4").tobytes():
                 if len(block) < length:
-                    raise ContractError(f"it is truncated, inside its {order}-endian header")
+                    raise ContractError("it is truncated, inside its header")
                 # nibabel's checks would replace a missing voxel size by 1, and print.
                 return kind(block[:length], code, check=False)
     raise ContractError("it does not begin with a NIfTI header")
@@ -100,24 +96,6 @@ def _read_affine(header: nibabel.Nifti1Header, shape: tuple[int, ...], notices: 
     return affine if _is_usable(affine) else None
 
 
-def _read_voxels(
-    path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int, notices: list[str]
-) -> NDArray:
-    needed = math.prod(shape) * dtype.itemsize
-    with _open(path) as file:
-        # nibabel allocates all that the header claims before it reads.
-        expansion = DEFLATE_EXPANSION if isinstance(file, gzip.GzipFile) else 1
-        if offset + needed > expansion * path.stat().st_size:
-            raise ContractError(f"it is truncated: the header describes {needed:,} bytes of voxels")
-        try:
-            values = ArrayProxy(file, (shape, dtype, offset), mmap=False, order="C").get_unscaled()
-        except OSError as error:
-            raise ContractError(f"it is truncated or damaged ({error})") from error
-        # Reading on to the end of a gzip stream is what checks its checksum.
-        check_byte_count(needed + len(file.read(HARMLESS_SURPLUS + 1)), needed, notices)
-    return values.astype(dtype.newbyteorder("="), copy=False)
-
-
 def read_nifti(path: Path) -> StoredVolume:
     paired = suffix(path).startswith((".hdr", ".img"))
     header = _read_header(_find_partner(path, ".hdr") if paired else path)
@@ -134,7 +112,10 @@ def read_nifti(path: Path) -> StoredVolume:
 
     data = _find_partner(path, ".img") if paired else path
     offset = max(header.get_data_offset(), 0 if paired else header.single_vox_offset)
-    values = _read_voxels(data, shape, dtype, offset, notices)
+    encoding = "gzip" if _is_packed(data) else "raw"
+    values = join_parts([read_voxels(data, 0, offset, encoding, dtype, math.prod(shape), notices)]).reshape(
+        shape
+    )
     # As in the reference library, a number that is not finite counts as zero, and a slope of zero as none.
     scaling = [float(header[name]) for name in ("scl_slope", "scl_inter")]
     slope, intercept = np.nan_to_num(scaling, posinf=0, neginf=0).tolist()
