@@ -4,26 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
-from itertools import product
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import MAX_ELEMENTS, Floats, finite_array, positive_number, whole_number
-from dpt._reconstruction.orbit import (
-    Detectors,
-    Orbit,
-    UnfitTrajectoryError,
-    dots,
-    fit_orbit,
-    normalise,
-)
-from dpt._reconstruction.rebinning import flatten_views
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, GeometryNotice
 from dpt.geometry import View
 from dpt.geometry._placement import project_box
 from dpt.geometry._steps import facing
-from dpt.geometry._views import as_views
+from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
+from dpt.geometry._vectors import dots, normalise
 from dpt.volumes import GridSpec
 
 
@@ -44,7 +35,7 @@ def grid_for(
         sizes: The numbers of voxels, (nx, ny, nz).
         centre_mm: The middle of the grid, in the world.
     """
-    views = as_views("views", views)
+    views = Trajectory.of(views)
     if voxel_mm is not None:
         positive_number("the voxel size", voxel_mm)
     centre = None if centre_mm is None else finite_array("the centre", centre_mm, (3,))
@@ -75,63 +66,51 @@ def grid_for(
 
 def find_field(views: Sequence[View]) -> tuple[Floats, Floats, Floats, Floats]:
     """Return the field of view's axes (as columns), its bounds along them, and a pixel's size there."""
-    views = flatten_views(views)
-    try:
-        orbit = fit_orbit(views)
-    except UnfitTrajectoryError:
-        return _any_field(Detectors.of(views))
-    return _orbit_field(orbit)
+    flat = Trajectory.of(views).flatten()
+    if flat.axis.irregularity:
+        return _any_field(flat)
+    return _orbit_field(flat.along_orbit())
 
 
-def _slide_to_centre(detectors: Detectors, centre: Floats) -> tuple[Floats, Floats]:
-    """Return the detectors' corners (4, V, 3) and (column, row) pitches, slid along the rays to `centre`."""
-    edges = product((-0.5, detectors.rows - 0.5), (-0.5, detectors.columns - 0.5))
-    corners = np.array([detectors.points(row, column) for row, column in edges])
-    pitches = np.linalg.norm([detectors.column_steps, detectors.row_steps], axis=-1)
-    if detectors.parallel:
-        slid = corners + dots(centre - corners, detectors.beams)[..., None] * detectors.beams
-        return slid, np.median(pitches, axis=1)
-    depths = detectors.image_of(centre)[2]
-    return detectors.beams + depths[:, None] * (corners - detectors.beams), np.median(
-        pitches * depths, axis=1
-    )
+def _slide_to_centre(views: Trajectory) -> Floats:
+    """Return the detectors' corners (4, V, 3), slid along their rays to the middle of the scan."""
+    edges = np.array([[0, 0, 1, 1], [0, 1, 0, 1]]) * np.array(views.shape)[:, None] - 0.5
+    corners, centre = views.points(*edges[..., None]), views.axis.centre
+    if views.parallel:
+        return corners + dots(centre - corners, views.beams)[..., None] * views.beams
+    return views.beams + views.image_of(centre)[2][:, None] * (corners - views.beams)
 
 
-def _orbit_field(orbit: Orbit) -> tuple[Floats, Floats, Floats, Floats]:
+def _orbit_field(views: Trajectory) -> tuple[Floats, Floats, Floats, Floats]:
     """Return the axes, bounds and spacing of the cylinder that the detector's longer side sweeps."""
-    along = int(np.argmax(np.abs(orbit.axis)))
-    axes = np.eye(3)
+    direction, centre, axes = views.axis.direction, views.axis.centre, np.eye(3)
+    along = int(np.argmax(np.abs(direction)))
     # The world's axes are kept, unless the orbit's is so far from them that its plane would miss a slice.
-    if np.arccos(min(abs(orbit.axis[along]), 1)) > min(
-        0.02, 0.1 * orbit.detectors.rows / orbit.detectors.columns
-    ):
-        axis = orbit.axis * np.sign(orbit.axis[along])
+    if np.arccos(min(abs(direction[along]), 1)) > min(0.02, 0.1 * views.rows / views.columns):
+        axis = direction * np.sign(direction[along])
         following = normalise(np.cross(axis, np.cross(axes[(along + 1) % 3], axis)))
         axes = np.roll(np.column_stack([axis, following, np.cross(axis, following)]), along, axis=1)
-    corners, (column_mm, row_mm) = _slide_to_centre(orbit.detectors, orbit.centre)
-    radius = np.median(np.abs(dots(corners - orbit.centre, orbit.sideways)).max(axis=0))
+    corners = _slide_to_centre(views)
+    radius = np.median(np.abs(dots(corners - centre, views.sideways)).max(axis=0))
     heights = corners @ axes[:, along]
-    low, high, spacing = orbit.centre @ axes - radius, orbit.centre @ axes + radius, np.full(3, column_mm)
+    low, high = centre @ axes - radius, centre @ axes + radius
     low[along], high[along] = np.median(heights.min(axis=0)), np.median(heights.max(axis=0))
-    spacing[along] = row_mm
-    return axes, low, high, spacing
+    return axes, low, high, views.pixel_mm[(np.arange(3) == along).astype(int)]
 
 
-def _any_field(detectors: Detectors) -> tuple[Floats, Floats, Floats, Floats]:
-    """Return a box round the detectors' shadows at the point where the central rays come closest."""
-    rays = detectors.central_rays
-    across = np.eye(3) - rays[:, :, None] * rays[:, None, :]
-    if np.linalg.eigvalsh(across.mean(axis=0))[0] < 1e-4:
+def _any_field(views: Trajectory) -> tuple[Floats, Floats, Floats, Floats]:
+    """Return a box round the detectors' shadows at the middle of the scan."""
+    rays = views.central_rays
+    if np.linalg.eigvalsh(rays.T @ rays / len(rays))[-1] > 1 - 1e-4:
         raise UnfitTrajectoryError("the views all look the same way")
-    centre = np.linalg.solve(across.sum(axis=0), np.einsum("vij,vj->i", across, detectors.middles))
-    corners, pitches = _slide_to_centre(detectors, centre)
+    corners = _slide_to_centre(views)
     low, high = corners.min(axis=(0, 1)), corners.max(axis=(0, 1))
     # Views from a narrow range of angles say little about depth, so it gets the detector's width.
     width = np.ptp(corners, axis=0).max()
     deepest = np.argmax(np.abs(rays).mean(axis=0))
     spare = max(width - (high - low)[deepest], 0) / 2
     low[deepest], high[deepest] = low[deepest] - spare, high[deepest] + spare
-    return np.eye(3), low, high, np.full(3, pitches[0] if detectors.rows == 1 else pitches.min())
+    return np.eye(3), low, high, np.full(3, views.pixel_mm[0] if views.rows == 1 else views.pixel_mm.min())
 
 
 def require_overlap(grid: GridSpec, views: Sequence[View]) -> None:
@@ -167,8 +146,10 @@ def extend_rays(views: Sequence[View], grid: GridSpec, *, quietly: bool = False)
         behind = (depths.max() - 1) / np.ptp(depths[np.argmax(depths.max(axis=1))])
         if behind > 0.25 and not quietly:
             warnings.warn(
-                f"the detector cuts the grid, and no ray reaches {min(behind, 1):.0%} of its depth; "
-                "if the detector is a virtual one, move it beyond the object and scale its pixels to match",
+                GeometryNotice(
+                    f"the detector cuts the grid, and no ray reaches {min(behind, 1):.0%} of its depth; if "
+                    "the detector is a virtual one, move it beyond the object and scale its pixels to match"
+                ),
                 stacklevel=2,
             )
         return views

@@ -170,16 +170,18 @@ class Trajectory(Sequence[View]):
         return matrices
 
     def _trace(self, points: Floats) -> tuple[Floats, Floats]:
-        """Return the (row, column), (V, N, 2), and the depths (V, N) of points (N, 3)."""
+        """Return the (row, column), (V, N, 2), and the depths (V, N) of points (N, 3) or (V, N, 3)."""
         if self.curved:
-            return np.array([view.project(points) for view in self]), np.array(
-                [v._depth(points) for v in self]
+            pairs = list(zip(self, np.broadcast_to(points, (len(self), *points.shape[-2:])), strict=True))
+            return np.array([v.project(own) for v, own in pairs]), np.array(
+                [v._depth(own) for v, own in pairs]
             )
-        scaled = np.column_stack([points, np.ones(len(points))]) @ self.matrices().swapaxes(1, 2)
+        matrices = self.matrices().swapaxes(1, 2)
+        scaled = points @ matrices[:, :3] + matrices[:, 3:]
         return scaled[..., 1::-1] / np.where(scaled[..., 2:] > 0, scaled[..., 2:], np.nan), scaled[..., 2]
 
     def project(self, points: Floats) -> Floats:
-        """Return (V, N, 2), the row and the column of points (N, 3); NaN for those behind the source."""
+        """Return (V, N, 2), the row and the column of points (..., N, 3); NaN behind the source."""
         return self._trace(points)[0]
 
     def image_of(self, point: Floats) -> tuple[Floats, Floats, Floats]:
@@ -313,5 +315,12 @@ class Trajectory(Sequence[View]):
         return np.arctan2(dots(points - self.beams, self.sideways), dots(points - self.beams, self.inward))
 
     def middle_row(self) -> Floats:
-        """For each view, the row nearest to the plane of the orbit."""
-        return np.clip(self.image_of(self.axis.centre)[0], 0, self.rows - 1)
+        """For each view, the row nearest to the plane of the orbit; a column, if the axis is transposed."""
+        side = int(self.axis.transposed)
+        return np.clip(self.image_of(self.axis.centre)[side], 0, self.shape[side] - 1)
+
+    def fan_edges(self, margin: float = 0.5) -> Floats:
+        """Return the fan coordinates (2, V) of the ends of that row, `margin` past their pixels' centres."""
+        side = int(self.axis.transposed)
+        ends = np.array([[-margin], [self.shape[1 - side] - 1 + margin]])
+        return self.fan_coordinates(self.points(*(self.middle_row(), ends)[:: 1 - 2 * side]))
