@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from dpt.geometry import View
-    from dpt.io import OpenScan, Radiograph
+    from dpt.io import Radiograph, Scan
 
 # The detector's primary angle, and whether the picture is mirrored to put the patient's left on the right.
 NAMED_VIEWS = {"ap": (180.0, True), "pa": (0.0, False), "lateral": (90.0, False)}
@@ -250,10 +250,32 @@ def radiographs_from(
     return images
 
 
-def scan_from(arguments: argparse.Namespace, path: str) -> OpenScan:
+def scan_from(arguments: argparse.Namespace, path: str) -> Scan:
     """Open a scan as the flags say."""
     from dpt.io import open_scan
 
     circle = ("scan_angles_deg", "detector_radius_mm", "source_to_isocentre_mm")
     layout = ("axis", "axis_offset_pixels", "axis_roll_deg", "binning", "every")
     return open_scan(path, **_keywords(arguments, "geometry", "pixels", "flat", "dark", *circle, *layout))
+
+
+def add_trajectory_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for `place_views`."""
+    group = parser.add_argument_group("rotation axis")
+    group.add_argument("--find-axis", action="store_true", help="find the rotation axis from the images")
+
+
+def place_views(arguments: argparse.Namespace, scan: Scan, speaks: bool) -> Scan:
+    """Return the scan with the views that its images show."""
+    import dpt
+
+    if not arguments.find_axis:
+        return scan
+    axis = dpt.find_axis(scan)
+    if speaks:
+        offset = arguments.axis_offset + axis.shift_pixels * arguments.bin
+        print(
+            f"The rotation axis is at column {axis.column:.2f}, {axis.shift_pixels:+.2f} from the geometry's "
+            f"(--axis-offset {offset:.2f})"
+        )
+    return replace(scan, views=axis.views)
