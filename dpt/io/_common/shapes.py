@@ -9,7 +9,6 @@ from dpt._arguments import checked_shape
 from dpt._limits import Limit
 from dpt.contracts import ContractError
 
-MOST_VIEWS = Limit.VIEWS.most
 # An editor or a transfer may add a line end.
 HARMLESS_SURPLUS = 2
 
@@ -62,5 +61,5 @@ def stack_shape(sizes: tuple[int, ...], dtype: DTypeLike = np.float32) -> tuple[
 
 
 def check_view_count(count: int) -> None:
-    if not 1 <= count <= MOST_VIEWS:
-        raise ContractError(f"it has {count:,} views; from 1 to {MOST_VIEWS:,} are needed")
+    if not 1 <= count <= Limit.VIEWS.most:
+        raise ContractError(f"it has {count:,} views; from 1 to {Limit.VIEWS.most:,} are needed")

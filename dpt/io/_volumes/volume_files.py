@@ -190,8 +190,3 @@ def load_demo_ct() -> Volume:
     """
     with resources.as_file(resources.files("dpt") / "data" / "ct_small.nii.gz") as path:
         return read_with_segments(path, units="hu")[0]
-
-
-def save_volume(volume: Volume, path: PathLike) -> None:
-    """See `dpt.io._slabs.saving`."""
-    resolve_name("dpt.io._slabs.saving:save_volume")(volume, path)
