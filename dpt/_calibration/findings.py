@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from dpt._arguments import Floats
-from dpt._calibration.cameras import ROLL, SHIFT, SLANT, TILT, Arc, Cameras
+from dpt._model.alignment import ROLL, SHIFT, SLANT, TILT
+from dpt.geometry._trajectory import Trajectory
 
 _NAMES = ("the axis's shift", "the roll", "the tilt", "the slant")
 _FEWEST_ROWS = 8
@@ -26,20 +27,20 @@ class Findings:
         undetermined: A clause for each thing that the scan cannot determine.
     """
 
-    def __init__(self, cameras: Cameras, arc: Arc) -> None:
+    def __init__(self, views: Trajectory, *, curved: bool) -> None:
         self.free = [SHIFT, ROLL, TILT, SLANT]
         self.undetermined: list[str] = []
         self._unknown: set[int] = set()
-        self._negligible = NEGLIGIBLE_PIXELS * np.array([1, 2 / max(cameras.shape), 0, 0])
-        if cameras.shape[0] < _FEWEST_ROWS:
+        self._negligible = NEGLIGIBLE_PIXELS * np.array([1, 2 / max(views.shape), 0, 0])
+        if views.shape[0] < _FEWEST_ROWS:
             self.give_up([ROLL, TILT, SLANT], f"since the images have fewer than {_FEWEST_ROWS} rows")
-        elif cameras.parallel:
+        elif views.parallel:
             self.give_up([SLANT], "which in a parallel beam only scales the volume")
-            if not arc.is_full:
+            if not views.arc.is_full:
                 self.give_up(
                     [TILT], "which in a parallel beam takes a full turn to tell from a leaning object"
                 )
-        elif cameras.curved:
+        elif curved:
             self.give_up([SLANT], "which is not sought on a cylindrical detector")
 
     def give_up(self, indices: list[int], reason: str) -> None:

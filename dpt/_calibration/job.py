@@ -10,20 +10,24 @@ import warp as wp
 from numpy.typing import ArrayLike
 
 from dpt._arguments import flag
-from dpt._calibration.cameras import ROLL, SHIFT, SLANT, TILT, measure_distance
+from dpt._calibration.checks import UntrustedError, check_contrast, check_coverage
 from dpt._calibration.findings import NEGLIGIBLE_PIXELS, Findings
-from dpt._calibration.fit import Estimate, Fit
 from dpt._calibration.mirror_images import fit_roll
-from dpt._calibration.model import Region, find_region
-from dpt._calibration.motion import MotionPrior
-from dpt._calibration.opposite_rays import Match, polish_axis, search_axis
 from dpt._calibration.result import Calibration
-from dpt._calibration.scan import Scan, UntrustedError
-from dpt._reconstruction.images import check_images
+from dpt._model.alignment import ROLL, SHIFT, SLANT, TILT, measure_distance, reverse, to_poses
+from dpt._model.coarse_volume import Region, find_region
+from dpt._model.geometry_fit import Estimate, Fit
+from dpt._model.motion import MotionPrior
+from dpt._model.pyramid import read_levels, spread
+from dpt._reconstruction.opposite_rays import Match, polish_axis, search_axis
+from dpt._reconstruction.rebinning import Rebinning
 from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._scan import Scan, Stack, as_scan
+from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.geometry._views import as_views
+from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 
+_FITTED_VIEWS = 128
 # Decisions are taken on the first level that is this wide.
 _DECIDING_COLUMNS = 48
 _TRIED_AGREEMENT, _LEAST_AGREEMENT, _POLISHING_AGREEMENT = 0.2, 0.6, 0.9
@@ -47,7 +51,11 @@ _POLISHED_BINNING = 4
 
 
 def calibrate(
-    depths: ArrayLike, views: Iterable[View], *, motion: bool = False, device: DeviceLike = None
+    depths: ArrayLike | Scan,
+    views: Iterable[View] | None = None,
+    *,
+    motion: bool = False,
+    device: DeviceLike = None,
 ) -> Calibration:
     """Correct the views of a scan from its own projections, with no phantom.
 
@@ -57,7 +65,7 @@ def calibrate(
     Args:
         depths: Optical depths, (V, rows, columns), over at least half a turn. They may have rings, drift and
             beam hardening, and the object may be larger than the detector. An array on disk is read a view at
-            a time.
+            a time. A scan may stand for the depths and the views.
         views: One for each image, on one orbit: cone, fan or parallel beams, on flat or cylindrical
             detectors.
         motion: Also find a rigid motion of the object for each view. The views must be in order of time.
@@ -70,36 +78,53 @@ def calibrate(
     Raises:
         ContractError: For depths that are not finite or do not match the views, or views of several kinds.
     """
-    listed, motion = as_views("views", views), flag("motion", motion)
-    images, resolved = check_images("depths", depths, listed), resolve_device(device, None, None)
+    scan, motion = as_scan(depths, views), flag("motion", motion)
     try:
-        return _Job(Scan(images, listed), motion, resolved).run()
+        return _Job(scan, motion, resolve_device(device)).run()
     except UntrustedError as reason:
-        return Calibration(listed, False, str(reason))
+        return Calibration(scan.views, False, str(reason))
 
 
 class _Job:
+    """Works on flat images in the frame of their orbit. Those of a cylindrical detector are rebinned."""
+
     def __init__(self, scan: Scan, seeks_motion: bool, device: wp.Device) -> None:
-        self._scan, self._seeks_motion, self._device = scan, seeks_motion, device
-        self._findings = Findings(scan.cameras, scan.arc)
-        self._estimate = Estimate(np.zeros(4), np.zeros((len(scan.fitted), 6)))
+        self._given, self._seeks_motion, self._device = scan.trajectory, seeks_motion, device
+        try:
+            self._flat = self._given.flatten()
+            views = self._all_views = self._flat.upright()
+        except UnfitTrajectoryError as reason:
+            raise ContractError(f"views cannot be calibrated, because {reason}") from None
+        check_coverage(views)
+        curved, self._fitted = self._given.curved, np.arange(len(views))
+        if len(views) > _FITTED_VIEWS:
+            # An arc's only opposite rays are at its ends.
+            self._fitted = np.union1d(spread(len(views), _FITTED_VIEWS - 2), views.arc.order[[0, -1]])
+        flat = Rebinning(scan.views).wrap(scan.depths) if curved else scan.depths
+        depths = Stack(flat.shape, lambda *index: flat[index])
+        self._depths = depths.transpose() if self._flat.axis.transposed else depths
+        self._levels, self._finest = read_levels(self._depths, views, self._fitted)
+        check_contrast(self._levels[0].images[np.argsort(views.angles[self._fitted])])
+
+        self._findings = Findings(views, curved=curved)
+        self._estimate = Estimate(np.zeros(4), np.zeros((len(self._fitted), 6)), curved=curved)
         # There is a prior once the object is known to move.
         self._prior: MotionPrior | None = None
         self._last_step = 0.0
         self._reversed, match = self._search()
-        self._all_cameras = scan.cameras.reverse() if self._reversed else scan.cameras
-        self._cameras = self._all_cameras[scan.fitted]
+        self._all_views = reverse(views) if self._reversed else views
+        self._views = self._all_views[self._fitted]
         self._searched_shift = match.shift if match.agreement >= _LEAST_AGREEMENT else None
         self._estimate.errors[SHIFT] = self._choose_start(match)
-        if scan.cameras.parallel and not scan.arc.is_full and ROLL in self._findings.free:
+        if views.parallel and not views.arc.is_full and ROLL in self._findings.free:
             self._fix_roll()
         self._region = self._find_region(self._estimate)
 
     def run(self) -> Calibration:
-        scan, findings = self._scan, self._findings
-        count = 1 + sum(level.images.shape[2] < _DECIDING_COLUMNS for level in scan.levels[:-1])
-        for index, level in enumerate(scan.levels[:count]):
-            fit = Fit(level, self._cameras, self._region, self._device)
+        findings = self._findings
+        count = 1 + sum(level.images.shape[2] < _DECIDING_COLUMNS for level in self._levels[:-1])
+        for index, level in enumerate(self._levels[:count]):
+            fit = Fit(level, self._views, self._region, self._device)
             fit.start(self._estimate, 6)
             if index == 0:
                 self._give_up_symmetric_angles(fit)
@@ -108,7 +133,7 @@ class _Job:
         explained = self._require_prediction()
         self._require_convergence()
 
-        binning = scan.levels[count - 1].binning[1]
+        binning = self._levels[count - 1].binning[1]
         deviations = dict(zip(findings.free, fit.measure_errors(self._estimate, findings.free), strict=True))
         for index in findings.free[1:]:
             findings.judge(index, self._estimate.errors, deviations[index], binning)
@@ -117,8 +142,8 @@ class _Job:
         for _ in range(_STRAIGHTENING_STEPS if is_shaken else 0):
             fit.step(self._estimate, findings.free, self._prior, 8)
         # A still object's few errors gain nothing from the step from two pixels to one.
-        if count < len(scan.levels) and (self._prior or binning > 2):
-            fit = Fit(scan.levels[-1], self._cameras, self._region, self._device)
+        if count < len(self._levels) and (self._prior or binning > 2):
+            fit = Fit(self._levels[-1], self._views, self._region, self._device)
             fit.start(self._estimate, 3)
         for _ in range(3 if is_shaken else 2 if self._prior else 1):
             fit.step(self._estimate, findings.free, self._prior, 6)
@@ -128,13 +153,14 @@ class _Job:
 
     def _search(self) -> tuple[bool | None, Match]:
         """Return whether the scan turned the other way, if opposite rays tell, and their best match."""
-        scan, undetermined = self._scan, self._findings.undetermined
-        if scan.frame.irregularity is not None:
-            undetermined.append(f"the direction of rotation, since {scan.frame.irregularity}")
+        views, level, undetermined = self._all_views, self._levels[-1], self._findings.undetermined
+        if views.axis.irregularity is not None:
+            undetermined.append(f"the direction of rotation, since {views.axis.irregularity}")
             return None, Match(0.0, 0.0, np.inf)
-        given, other = search_axis(scan.levels[-1], scan.cameras[scan.fitted])
+        matches = search_axis(level.images, views[self._fitted].bin(*level.binning))
+        given, other = (replace(match, shift=level.binning[1] * match.shift) for match in matches)
         is_reversed = None
-        if scan.cameras.parallel:
+        if views.parallel:
             undetermined.append("the direction of rotation, which in a parallel beam only mirrors the volume")
         elif other.mismatch < _CLEAR_DIRECTION * given.mismatch and other.agreement >= _LEAST_AGREEMENT:
             is_reversed, given = True, other
@@ -142,14 +168,14 @@ class _Job:
             is_reversed = False
         else:
             undetermined.append("the direction of rotation, since both fit about equally well")
-        if given.agreement < _LEAST_AGREEMENT and not self._seeks_motion and not scan.arc.is_full:
+        if given.agreement < _LEAST_AGREEMENT and not self._seeks_motion and not views.arc.is_full:
             raise UntrustedError(f"no place for the axis makes opposite rays agree; {self._advise()}")
         return is_reversed, given
 
     def _fix_roll(self) -> None:
         """Take the roll from opposite views, or else leave it to the volume and say what that costs."""
-        findings, errors, binning = self._findings, self._estimate.errors, self._scan.levels[-1].binning
-        found = fit_roll(self._scan.reader, self._all_cameras, errors, binning)
+        findings, errors, binning = self._findings, self._estimate.errors, self._levels[-1].binning
+        found = fit_roll(self._finest, self._all_views, errors, binning)
         if found is None:
             findings.undetermined.append(
                 "the roll to better than a third of its size, since the parallel beam makes no full turn and "
@@ -161,13 +187,13 @@ class _Job:
         findings.free = [index for index in findings.free if index != ROLL]
 
     def _find_region(self, estimate: Estimate) -> Region:
-        coarsest = self._scan.levels[0]
-        placed = estimate.apply(self._cameras).bin(*coarsest.binning)
+        coarsest = self._levels[0]
+        placed = estimate.apply(self._views).bin(*coarsest.binning)
         return find_region(placed, coarsest.images)
 
     def _choose_start(self, match: Match) -> float:
         """Return the shift to start from. A doubtful match must fit a volume better than the given axis."""
-        coarsest = self._scan.levels[0]
+        coarsest = self._levels[0]
         if match.agreement >= _LEAST_AGREEMENT:
             return match.shift
         if match.agreement < _TRIED_AGREEMENT or abs(match.shift) < coarsest.binning[1]:
@@ -175,7 +201,7 @@ class _Job:
 
         def measure_misfit(shift: float) -> float:
             estimate = replace(self._estimate, errors=shift * np.eye(4)[SHIFT])
-            fit = Fit(coarsest, self._cameras, self._find_region(estimate), self._device)
+            fit = Fit(coarsest, self._views, self._find_region(estimate), self._device)
             fit.start(estimate, 8)
             return fit.varying_misfit
 
@@ -205,18 +231,18 @@ class _Job:
         if self._last_step > _SETTLED_PIXELS:
             # A large motion leads the still fit astray.
             self._estimate.errors = start
-        prior = MotionPrior(self._cameras, self._region.radius)
+        prior = MotionPrior(self._views, self._region.radius)
         self._converge(fit, free, prior)
         is_clear = fit.varying_misfit < (_CLEAR_MOTION if decides else _GROSS_MOTION) * still_misfit
-        if is_clear and self._measure_motion() > NEGLIGIBLE_PIXELS * self._scan.levels[-1].binning[1]:
+        if is_clear and self._measure_motion() > NEGLIGIBLE_PIXELS * self._levels[-1].binning[1]:
             self._prior = prior
         else:
             self._estimate, fit.residuals = still, still_residuals
 
     def _measure_motion(self) -> float:
         """Return how far the estimate's motion moves the images, in the scan's pixels."""
-        still = self._cameras.adjust(self._estimate.errors)
-        return measure_distance(still, self._estimate.apply(self._cameras))
+        still = self._estimate.apply(self._views, moves=False)
+        return measure_distance(still, self._estimate.apply(self._views))
 
     def _try_without_turns(self, fit: Fit) -> None:
         """Keep only the translations of a motion if they explain the images as well.
@@ -225,11 +251,11 @@ class _Job:
         """
         turning = self._estimate
         straight = replace(turning, twists=turning.twists * (1, 1, 1, 0, 0, 0))
-        size = measure_distance(turning.apply(self._cameras), straight.apply(self._cameras))
+        size = measure_distance(turning.apply(self._views), straight.apply(self._views))
         if self._prior is None or size > _SLIGHT_TURNS * fit.level.binning[1]:
             return
         misfit, residuals = fit.varying_misfit, fit.residuals
-        self._estimate, prior = straight, MotionPrior(self._cameras, self._region.radius, turns=False)
+        self._estimate, prior = straight, MotionPrior(self._views, self._region.radius, turns=False)
         self._converge(fit, self._findings.free, prior)
         if _CLEAR_MOTION * fit.varying_misfit < misfit:
             self._prior = prior
@@ -239,9 +265,9 @@ class _Job:
     def _converge(self, fit: Fit, free: list[int], prior: MotionPrior | None) -> None:
         """Take steps until they no longer move the images."""
         for _ in range(_MOST_MOVING_STEPS if prior else _MOST_STILL_STEPS):
-            before = self._estimate.apply(self._cameras)
+            before = self._estimate.apply(self._views)
             fit.step(self._estimate, free, prior, 8)
-            moved = measure_distance(before, self._estimate.apply(self._cameras)) / fit.level.binning[1]
+            moved = measure_distance(before, self._estimate.apply(self._views)) / fit.level.binning[1]
             if prior is None:
                 self._last_step = moved
             if moved < _SETTLED_PIXELS:
@@ -258,12 +284,12 @@ class _Job:
 
     def _require_prediction(self) -> float:
         """Return the share of some views' detail that a volume fitted to the others predicts."""
-        level, is_held = self._scan.levels[0], np.arange(len(self._cameras)) % 8 == 4
+        level, is_held = self._levels[0], np.arange(len(self._views)) % 8 == 4
         fitted, held = (
-            Fit(replace(level, images=level.images[part]), self._cameras[part], self._region, self._device)
+            Fit(replace(level, images=level.images[part]), self._views[part], self._region, self._device)
             for part in (~is_held, is_held)
         )
-        estimate = Estimate(self._estimate.errors, self._estimate.twists[~is_held])
+        estimate = Estimate(self._estimate.errors, self._estimate.twists[~is_held], curved=self._given.curved)
         fitted.start(estimate, 16)
         explained = held.measure_explained(replace(estimate, twists=self._estimate.twists[is_held]))
         if not explained >= _LEAST_EXPLAINED:
@@ -275,40 +301,54 @@ class _Job:
 
     def _polish_shift(self, deviation: float) -> float:
         """Place the axis by opposite rays where they beat the volume, and return its standard error."""
-        errors, binning = self._estimate.errors, self._scan.levels[-1].binning[1]
+        errors, binning = self._estimate.errors, self._levels[-1].binning[1]
         if self._prior or self._searched_shift is None:
             return deviation
-        if not self._scan.arc.is_full:
+        if not self._all_views.arc.is_full:
             # Without a full turn, a volume can take up most of a shift.
             errors[SHIFT], deviation = self._searched_shift, 0.05 * binning
         elif binning <= _POLISHED_BINNING:
             return deviation
-        match = polish_axis(self._scan.reader, self._all_cameras.adjust(errors), 2 * binning)
+        match = polish_axis(self._depths, self._estimate.apply(self._all_views, moves=False), 2 * binning)
         if match.agreement < _POLISHING_AGREEMENT:
             return deviation
         errors[SHIFT] += match.shift
         return 0.0
 
+    def _to_world(self, views: Trajectory) -> tuple[View, ...]:
+        """Return the given views, changed as the flat and upright `views` were."""
+        changed = self._flat.from_upright(views)
+        if not self._given.curved:
+            return tuple(changed)
+        # Each flat view has moved as a rigid body, and takes its cylinder along.
+        before, after = (
+            np.stack([v.origins - v.beams, v.column_steps, v.row_steps], 1) for v in (self._flat, changed)
+        )
+        turned = self._given.transform(np.linalg.solve(before, after).swapaxes(1, 2))
+        return tuple(turned.transform(np.eye(3), changed.beams - turned.beams))
+
     def _report(self, fit: Fit, explained: float) -> Calibration:
-        scan, errors = self._scan, self._estimate.errors
-        cameras, size, poses = self._all_cameras.adjust(errors), 0.0 if self._seeks_motion else None, None
+        errors, views = self._estimate.errors, self._estimate.apply(self._all_views, moves=False)
+        size, poses = 0.0 if self._seeks_motion else None, None
         shift, roll, tilt, slant = self._findings.list_sizes(errors)
         if self._prior:
-            twists = fit.extend_twists(self._estimate, self._prior, scan.reader, cameras, scan.fitted)
-            moved, poses = cameras.move(twists), scan.frame.to_poses(twists)
+            poses = to_poses(
+                fit.extend_twists(self._estimate, self._prior, self._finest, views, self._fitted)
+            )
+            moved, frame = views.move(poses), self._flat.axis.frame
             if shift is not None:
                 # A motion that circles with the source mimics a shift, and only their sum is well determined.
                 origin = np.zeros((1, 3))
-                shift += float((moved.project(origin) - cameras.project(origin))[..., 0].mean())
-            size, cameras = measure_distance(cameras, moved), moved
+                shift += float((moved.project(origin) - views.project(origin))[..., 1].mean())
+            size, views, poses = measure_distance(views, moved), moved, np.linalg.inv(frame) @ poses @ frame
         undetermined = self._findings.undetermined
-        if not cameras.parallel:
+        if not views.parallel:
             undetermined.append(
                 "the distances and the detector's lean towards the source, which mainly scale and taper the "
                 "volume"
             )
         return Calibration(
-            scan.to_views(cameras) if errors.any() or self._reversed or self._prior else scan.views,
+            self._to_world(views) if errors.any() or self._reversed or self._prior else tuple(self._given),
             trusted=True,
             reason=f"a volume fitted to most views predicts {explained:.1%} of the others' coarse detail",
             axis_shift_pixels=shift,

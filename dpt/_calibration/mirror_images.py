@@ -10,8 +10,9 @@ from scipy.ndimage import gaussian_filter, map_coordinates
 from scipy.optimize import least_squares
 
 from dpt._arguments import Floats
-from dpt._calibration.cameras import ROLL, SHIFT, Arc, Cameras
-from dpt._calibration.reduction import Reader
+from dpt._model.alignment import ROLL, SHIFT, adjust
+from dpt._scan import Stack
+from dpt.geometry._trajectory import Trajectory
 
 # In binned pixels. Near the image's border the blur follows the rows, which would pull the roll towards 0.
 _BLUR, _BORDER = 1.0, 2
@@ -21,25 +22,25 @@ _LEAST_AGREEMENT = 0.95
 
 
 def fit_roll(
-    reader: Reader, cameras: Cameras, errors: Floats, binning: tuple[int, int]
+    finest: Stack, views: Trajectory, errors: Floats, binning: tuple[int, int]
 ) -> tuple[float, float] | None:
     """Return the roll and its standard error in radians, or None if the views are no mirror images.
 
-    `errors` is the start, and `binning` is that of the reader's finest level.
+    `errors` is the start, and `binning` is that of the `finest` level's images.
     """
-    arc = Arc.of(cameras)
+    arc = views.arc
     # A scan that ends short of half a turn is extrapolated equally at both ends, so that the errors cancel.
     angles = (arc.angles[-1] + np.array([-np.pi, np.pi])) / 2
     before = np.clip(np.searchsorted(arc.angles, angles) - 1, 0, len(arc.angles) - 2)
     shares = ((angles - arc.angles[before]) / np.diff(arc.angles)[before])[:, None]
     chosen = arc.order[np.concatenate([before, before + 1])]
-    images = gaussian_filter(reader.read_binned(chosen).astype(float), _BLUR, mode="nearest", axes=(1, 2))
-    ends = cameras[chosen]
+    images = gaussian_filter(finest[chosen].astype(float), _BLUR, mode="nearest", axes=(1, 2))
+    ends = views[chosen]
     shape = np.array(images.shape[1:])[:, None]
 
     # The points lie in the plane through the axis that faces the first view, and cover its image.
-    binned = ends.adjust(errors).bin(*binning)
-    points = binned[:1].detectors.points(*np.indices(images.shape[1:]).reshape(2, -1, 1))[:, 0]
+    binned = adjust(ends, errors).bin(*binning)
+    points = binned[:1].points(*np.indices(images.shape[1:]).reshape(2, -1, 1))[:, 0]
     offsets = (points @ binned.sideways[0])[:, None]
     # Each view has such a plane, and those of the later two are mirrored.
     sideways = binned.sideways * np.array([1, -1, 1, -1])[:, None]
@@ -49,7 +50,7 @@ def fit_roll(
         """Return the points' rows and columns, (4, 2, N), for a change of shift, roll and height."""
         changed = errors.copy()
         changed[[SHIFT, ROLL]] += change[:2]
-        matrices = ends.adjust(changed).bin(*binning).detectors.matrices()
+        matrices = adjust(ends, changed).bin(*binning).matrices()
         scaled = matrices[..., :3] @ points.swapaxes(1, 2) + matrices[..., 3:]
         places = scaled[:, 1::-1] / scaled[:, 2:]
         # A stage that has sunk meanwhile must not pass for a roll.

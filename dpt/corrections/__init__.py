@@ -8,8 +8,7 @@ from dpt.corrections._job import (
     extend_detector,
     remove_rings,
 )
-from dpt.corrections._result import CorrectedScan
-from dpt.corrections._stage import Finding
+from dpt.corrections._result import CorrectedScan, Finding
 
 __all__ = [
     "CorrectedScan",

@@ -10,8 +10,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy import linalg, ndimage, signal, sparse
 
-from dpt._arguments import Floats
-from dpt.corrections._stage import Stage, estimate_spread
+from dpt._arguments import Floats, ceil_div
+from dpt._model.statistics import estimate_spread
+from dpt._scan import Scan, Stack
+from dpt.corrections._extension import is_circular
 
 BAND_ROWS = 32
 _SAMPLED_VIEWS = 32
@@ -25,11 +27,11 @@ _WIDEST_CLUSTER, _WIDEST_BLEMISH = 3, 8
 _FAINTEST_PIXEL, _FAINTEST_STRIPE = 0.015, 0.001
 
 
-def locate_axis(stage: Stage, mean: NDArray) -> NDArray[np.int_]:
+def locate_axis(scan: Scan, mean: NDArray) -> NDArray[np.int_]:
     """Return twice the axis's column in each row, (2, rows): as the views state, and as the mean shows."""
     doubled = np.full((2, len(mean)), mean.shape[1] - 1)
-    if stage.orbit is not None:
-        doubled[0] = round(2 * np.median(stage.orbit.detectors.image_of(stage.orbit.centre)[1]))
+    if is_circular(scan):
+        doubled[0] = round(2 * np.median(scan.trajectory.image_of(scan.trajectory.axis.centre)[1]))
     for first in range(0, len(mean), BAND_ROWS):
         profile = ndimage.median_filter(mean[first : first + BAND_ROWS].mean(axis=0), 7, mode="mirror")
         slopes = np.gradient(profile)
@@ -136,16 +138,14 @@ def _find_spikes(image: NDArray) -> NDArray[np.bool_]:
     return spikes & ~spikes.all(axis=1, keepdims=True)
 
 
-def find_bad_pixels(
-    stage: Stage, mean: NDArray, variance: NDArray, doubled_axes: NDArray
-) -> NDArray[np.bool_]:
+def find_bad_pixels(scan: Scan, mean: NDArray, variance: NDArray, doubled_axes: NDArray) -> NDArray[np.bool_]:
     """Mark the pixels that are stuck, that flicker, or that stand far off their neighbours."""
     spikes = _find_spikes(mean)
     if spikes.any():
         # An edge of the object makes a spike in the mean by lingering there, but only in a few views.
         filling, rows = Filling(spikes), slice(0, len(spikes))
-        blocks = stage.read_blocks(stage.choose_reduction(_SAMPLED_VIEWS, 1, 1)[0])
-        heights = np.concatenate([block[:, spikes] - filling.interpolate(block, rows) for block in blocks])
+        blocks = Stack.of(scan.depths).select(np.s_[:: ceil_div(len(scan.views), _SAMPLED_VIEWS)]).blocks()
+        heights = np.concatenate([block[:, spikes] - filling.interpolate(block, rows) for _, block in blocks])
         low, high = np.quantile(heights, (0.2, 0.8), axis=0)
         spikes[spikes] = np.abs(low + high) > np.maximum(high - low, 1.5 * _FAINTEST_PIXEL)
     usual = ndimage.median_filter(variance, (1, 2 * _WIDEST_CLUSTER + 1), mode="mirror")

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import interpolate, signal
+from scipy import signal
 
 from dpt._arguments import Floats
-from dpt.corrections._stage import Stage, estimate_noise, estimate_spread
+from dpt._model.statistics import estimate_noise, estimate_spread
+from dpt._reconstruction.opposite_rays import find_opposites
+from dpt._scan import Scan
+from dpt.corrections._extension import is_circular
+from dpt.corrections._result import CorrectedScan
 
 _BLOCKS = (32, 64)
 # Air is sought among the brightest blocks of each view, and must fill about this share of them.
@@ -18,21 +22,21 @@ _LEAST_CHANGE, _LEAST_DIP = 0.002, 0.01
 _FLICKER_VIEWS, _FLICKER_WINDOW = 90, 11
 
 
-def level_flux(stage: Stage) -> Stage:
+def level_flux(scan: CorrectedScan) -> CorrectedScan:
     """Subtract from each view the depth that it shows where nothing is in the beam."""
-    coarse = stage.shrink(len(stage.views), *_BLOCKS)
-    levels, method = _measure_air(np.asarray(coarse.images)), "from the air beside the object"
+    coarse = scan.shrink(len(scan.views), *_BLOCKS)
+    levels, method = _measure_air(np.asarray(coarse.depths)), "from the air beside the object"
     if levels is None:
         levels, method = _compare_opposite_rays(coarse), "from opposite rays, as no air is in view"
     if levels is None:
-        return stage.add_finding("drift", None, "not determined; that takes air in view, or a full turn")
+        return scan._add_finding("drift", None, "not determined; that takes air in view, or a full turn")
     size = float(-np.expm1(-np.ptp(levels)))
     if not levels.any():
-        return stage.add_finding("drift", size, "none found")
+        return scan._add_finding("drift", size, "none found")
     offsets = levels.astype(np.float32)[:, None, None]
     text = f"the flux varies by {size:.1%} and averages {np.exp(-levels).mean():.1%} of the flat field's"
-    stage = stage.map_rows(lambda block, views, _: block - offsets[views])
-    return stage.add_finding("drift", size, f"{text}; levelled {method}", applied=True)
+    scan = scan.map_rows(lambda block, views, _: block - offsets[views])
+    return scan._add_finding("drift", size, f"{text}; levelled {method}", applied=True)
 
 
 def _measure_air(blocks: NDArray) -> Floats | None:
@@ -83,11 +87,11 @@ def _find_false_levels(levels: Floats, blocks: NDArray, is_air: NDArray) -> NDAr
     return np.isin(runs, runs[darker_views])
 
 
-def _compare_opposite_rays(coarse: Stage) -> Floats | None:
+def _compare_opposite_rays(coarse: Scan) -> Floats | None:
     """Return each view's depth of air relative to the first's, from lines that are measured twice."""
-    orbit, blocks = coarse.orbit, np.asarray(coarse.images, np.float64)
+    views, blocks = coarse.trajectory, np.asarray(coarse.depths, np.float64)
     count, _, columns = blocks.shape
-    if orbit is None or not coarse.is_full_turn or count < 16 or columns < 8:
+    if not is_circular(coarse) or not views.arc.is_full or count < 16 or columns < 8:
         return None
     flicker = np.zeros(count)
     if count >= _FLICKER_VIEWS:
@@ -95,25 +99,18 @@ def _compare_opposite_rays(coarse: Stage) -> Floats | None:
         means = blocks.mean(axis=(1, 2))
         rough = means - signal.savgol_filter(means, _FLICKER_WINDOW, 3)
         flicker = rough if estimate_spread(rough) > _LEAST_CHANGE else flicker
-    row = round(float(np.median(orbit.middle_row())))
-    points = [orbit.detectors.points(row, column) for column in range(columns)]
-    fans = np.array([np.median(orbit.fan_coordinates(point)) for point in points])
-    shared = np.abs(fans) < min(-fans.min(), fans.max())
+    row = round(float(np.median(views.middle_row())))
+    fans = np.median(views.fan_coordinates(views.points(row, np.arange(columns)[:, None])), axis=1)
+    shared, order = np.abs(fans) < min(-fans.min(), fans.max()), np.argsort(fans)
     if not shared.any():
         return None
-    angles, order = np.unique(orbit.angles, return_index=True)
-    angles, order = (
-        np.r_[angles[-1] - 2 * np.pi, angles, angles[0] + 2 * np.pi],
-        np.r_[order[-1], order, order[0]],
-    )
-    turns = np.pi + (0 if orbit.detectors.parallel else 2 * fans[shared])
-    opposite = np.broadcast_arrays(
-        (orbit.angles[:, None] + turns + np.pi) % (2 * np.pi) - np.pi, -fans[shared]
-    )
+    before, after, share, _ = find_opposites(views, fans[shared], np.arange(count))
+    lanes = np.arange(shared.sum())
 
     def subtract_opposite(sinogram: Floats) -> Floats:
-        table = interpolate.RegularGridInterpolator((angles, fans), sinogram[order], bounds_error=False)
-        return np.nanmean(sinogram[:, shared] - table(tuple(opposite)), axis=1)
+        mirrored = np.array([np.interp(-fans[shared], fans[order], line[order]) for line in sinogram])
+        opposite = (1 - share) * mirrored[before, lanes] + share * mirrored[after, lanes]
+        return np.mean(sinogram[:, shared] - opposite, axis=1)
 
     powers = np.linspace(0, 1, count)[:, None] ** (1, 2)
     terms = np.column_stack([subtract_opposite(np.outer(power, np.ones(columns))) for power in powers.T])

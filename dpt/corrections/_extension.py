@@ -6,14 +6,18 @@ exact for an elliptical cylinder, and a bulge of -1 gives the straight line of a
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
 from dpt._arguments import Floats
-from dpt.corrections._stage import Stage, estimate_noise
+from dpt._model.statistics import estimate_noise
+from dpt._scan import Scan
+
+AnyScan = TypeVar("AnyScan", bound=Scan)
 
 # A row is cut off if its end is deeper than this share of the scan's largest depths.
 _CUT_OFF = 0.08
@@ -24,6 +28,14 @@ _LONGEST = 0.75
 # A detector whose sides differ more than this was offset on purpose, to widen the field of view.
 _OFFSET = 0.75
 _BULGES = np.linspace(-1, 3, 17)
+
+
+def is_circular(scan: Scan) -> bool:
+    """Whether flat views follow a circle, from which they may sway a little."""
+    views = scan.trajectory
+    if views.curved or views.are_parallel.any() != views.are_parallel.all() or len(views) < 3:
+        return False
+    return views.axis.irregularity is None or views.axis.sways
 
 
 def _shape_profile(position: NDArray, bulge: NDArray) -> NDArray:
@@ -47,10 +59,15 @@ class Extension:
     bulges: Floats
     share: float
 
-    def apply(self, stage: Stage, step: int = 1, down: int = 1) -> Stage:
-        """Extend a stage that has `step` views and `down` rows for each of those measured here."""
-        count, height, width = stage.images.shape
-        pads = before, after = tuple(int(np.ceil(width * side.max())) for side in self.lengths)
+    def count_columns(self, scan: Scan) -> tuple[int, int]:
+        """Return how many columns are added before and after those of a scan."""
+        before, after = np.ceil(scan.depths.shape[2] * self.lengths.max(axis=(1, 2)))
+        return int(before), int(after)
+
+    def apply(self, scan: AnyScan, step: int = 1, down: int = 1) -> AnyScan:
+        """Extend a scan that has `step` views and `down` rows for each of those measured here."""
+        count, height, width = scan.depths.shape
+        pads = self.count_columns(scan)
         places = np.arange(count) / step, (np.arange(height) - (down - 1) / 2) / down
 
         def extend(block: NDArray, views: slice, rows: slice) -> NDArray:
@@ -65,16 +82,12 @@ class Extension:
                 wings.append(block[..., -side, None] * _shape_profile(positions, bulges))
             return np.concatenate([wings[0][..., ::-1], block, wings[1]], axis=2)
 
-        shape = (height, width + before + after)
-        views = tuple(view._resample(0, -before, shape) for view in stage.views)
-        return replace(
-            stage.map_rows(extend, widening=before + after), views=views, added_columns=(before, after)
-        )
+        return scan.map_rows(extend, added_columns=pads)
 
 
-def estimate_extension(reduced: Stage, scale: float = 1.0) -> Extension | None:
+def estimate_extension(reduced: Scan, scale: float = 1.0) -> Extension | None:
     """Return how the rows of a reduced scan in memory continue, or None if they end in air."""
-    depths = np.asarray(reduced.images, np.float64)
+    depths = np.asarray(reduced.depths, np.float64)
     width = depths.shape[2]
     if width < 16:
         return None
@@ -101,14 +114,14 @@ def estimate_extension(reduced: Stage, scale: float = 1.0) -> Extension | None:
     return Extension(lengths / width, _match_slope(slopes, lengths), float(is_cut.mean()))
 
 
-def _find_overlapping_side(reduced: Stage) -> int | None:
+def _find_overlapping_side(reduced: Scan) -> int | None:
     """Return the side of an offset detector whose missing rays are measured half a turn later."""
-    orbit, redundancy = reduced.orbit, reduced.redundancy
-    if orbit is None or redundancy is None or redundancy.kind != "offset":
+    views = reduced.trajectory
+    if not is_circular(reduced) or not views.arc.is_full:
         return None
-    if abs(redundancy.short_side) > _OFFSET * abs(redundancy.long_side):
-        return None
-    return int(np.median(orbit.detectors.image_of(orbit.centre)[1]) > orbit.detectors.columns / 2)
+    column = np.median(views.image_of(views.axis.centre)[1]) + 0.5
+    sides = column, views.columns - column
+    return None if min(sides) > _OFFSET * max(sides) else int(np.argmin(sides))
 
 
 def _fit_polynomials(values: Floats, degree: int) -> Floats:
@@ -135,9 +148,7 @@ def _fit_outline(inwards: Floats, slopes: Floats, width: int) -> Floats:
     return np.clip(lengths, 1, _LONGEST * width)
 
 
-def _equalise_totals(
-    reduced: Stage, depths: Floats, edges: Floats, slopes: Floats, lengths: Floats
-) -> Floats:
+def _equalise_totals(reduced: Scan, depths: Floats, edges: Floats, slopes: Floats, lengths: Floats) -> Floats:
     """Change the lengths so that a band of rows adds up to the same in every view, as a whole object does."""
     width = depths.shape[2]
 
@@ -157,15 +168,15 @@ def _equalise_totals(
     return lengths
 
 
-def _measure_magnification(reduced: Stage, depths: Floats) -> Floats:
+def _measure_magnification(reduced: Scan, depths: Floats) -> Floats:
     """Return (V, 1): how much larger the object's centre of mass is imaged than a point on the axis."""
-    orbit = reduced.orbit
-    if orbit is None or orbit.detectors.parallel:
+    views = reduced.trajectory
+    if not is_circular(reduced) or views.parallel:
         return np.ones((len(depths), 1))
     profiles = np.maximum(depths.mean(axis=1), 1e-9)
     middles = profiles @ np.arange(profiles.shape[1]) / profiles.sum(axis=1)
-    fans = orbit.fan_coordinates(orbit.detectors.points(orbit.middle_row(), middles))
-    terms = np.column_stack([orbit.sideways, np.ones(len(fans))])
+    fans = views.fan_coordinates(views.points(views.middle_row(), middles))
+    terms = np.column_stack([views.sideways, np.ones(len(fans))])
     # The centre of mass, in units of the source's distance from the axis.
     centre = np.linalg.lstsq(terms, fans, rcond=1e-3)[0][:3]
-    return 1 / (1 + orbit.inward @ centre)[:, None]
+    return 1 / (1 + views.inward @ centre)[:, None]

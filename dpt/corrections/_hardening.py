@@ -11,9 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import ceil_div
+from dpt._model.statistics import estimate_spread
+from dpt._reconstruction.fbp.redundancy import classify_scan
+from dpt._reconstruction.orbit import fit_orbit
 from dpt._runtime.devices import DeviceLike
-from dpt.corrections._stage import NEEDS_CIRCLE, Stage, estimate_spread
-from dpt.corrections._trials import MOST_GAIN, Slab, find_most_uniform
+from dpt.corrections._result import CorrectedScan
+from dpt.corrections._trials import (
+    MOST_GAIN,
+    NEEDS_CIRCLE,
+    Slab,
+    find_most_uniform,
+    ignore_repeated_notices,
+    suits_fdk,
+)
 
 # A gain is the share by which the deepest rays are raised. A smaller one than this changes nothing visible.
 _LEAST_GAIN = 0.03
@@ -26,17 +36,17 @@ _SUM_ERROR = 0.001
 _HARMONICS = np.array([2, 4, 6, 8])
 
 
-def linearise(stage: Stage, device: DeviceLike) -> Stage:
+def linearise(scan: CorrectedScan, device: DeviceLike) -> CorrectedScan:
     """Raise the larger depths, if the scan shows that the beam hardened."""
-    if stage.redundancy is None:
-        return stage.add_finding("hardening", None, f"not determined; {NEEDS_CIRCLE}")
-    slab = Slab(stage, device)
+    if not suits_fdk(scan):
+        return scan._add_finding("hardening", None, f"not determined; {NEEDS_CIRCLE}")
+    slab = Slab(scan, device)
     gain, evidence = (None, slab.fault) if slab.fault else _estimate_gain(slab)
     if gain is None:
-        return stage.add_finding("hardening", None, f"not determined; {evidence}")
+        return scan._add_finding("hardening", None, f"not determined; {evidence}")
     if gain < _LEAST_GAIN:
-        return stage.add_finding("hardening", 0.0, "none found")
-    strength, noise = np.float32(gain / slab.deepest), np.float32(_estimate_open_beam_noise(stage))
+        return scan._add_finding("hardening", 0.0, "none found")
+    strength, noise = np.float32(gain / slab.deepest), np.float32(_estimate_open_beam_noise(scan))
 
     def add_square(block: NDArray, *_: slice) -> NDArray:
         for image in block:
@@ -44,7 +54,7 @@ def linearise(stage: Stage, device: DeviceLike) -> Stage:
         return block
 
     text = f"raised a depth of {slab.deepest:.2f} by {gain:.0%}, and smaller ones by less; {evidence}"
-    return stage.map_rows(add_square, halo=1).add_finding("hardening", gain, text, applied=True)
+    return scan.map_rows(add_square, halo=1)._add_finding("hardening", gain, text, applied=True)
 
 
 def _estimate_gain(slab: Slab) -> tuple[float | None, str]:
@@ -69,12 +79,13 @@ def _estimate_gain(slab: Slab) -> tuple[float | None, str]:
 
 def _balance_sums(slab: Slab) -> tuple[float, float]:
     """Return the gain at which parallel rays add up to the same in all directions, and its standard error."""
-    orbit, redundancy = slab.reduced.orbit, slab.reduced.redundancy
-    if orbit is None or redundancy is None or slab.is_cut_off:
+    if slab.is_cut_off:
         return 0.0, np.inf
+    with ignore_repeated_notices():
+        redundancy = classify_scan(orbit := fit_orbit(slab.reduced.views, may_sway=True))
     count, _, columns = slab.depths.shape
     middle = orbit.middle_row()
-    depths = np.asarray(slab.reduced.images, np.float64)[np.arange(count), np.rint(middle).astype(int)]
+    depths = np.asarray(slab.reduced.depths, np.float64)[np.arange(count), np.rint(middle).astype(int)]
     fans = orbit.fan_coordinates(orbit.detectors.points(middle, np.arange(columns)[:, None])).T
     turns = np.zeros_like(fans) if orbit.detectors.parallel else fans
     shares = np.array(
@@ -92,11 +103,11 @@ def _balance_sums(slab: Slab) -> tuple[float, float]:
     return gain, float(np.hypot(np.linalg.norm(found + gain * change), _SUM_ERROR)) / size
 
 
-def _estimate_open_beam_noise(stage: Stage) -> float:
+def _estimate_open_beam_noise(scan: CorrectedScan) -> float:
     """Return the noise of a depth of 0. That of photons grows as exp(depth / 2)."""
     spreads = []
-    for block in stage.read_blocks(ceil_div(len(stage.views), 4)):
-        rows = block[:, :: ceil_div(block.shape[1], 64)]
+    for view in range(0, len(scan.views), ceil_div(len(scan.views), 4)):
+        rows = scan.depths[view, :: ceil_div(scan.depths.shape[1], 64)]
         spreads.append(estimate_spread(np.diff(rows, 2) * np.exp(-np.clip(rows[..., 1:-1], 0, 20) / 2)))
     return float(np.median(spreads) / np.sqrt(6))
 

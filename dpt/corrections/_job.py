@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 
 import numpy as np
@@ -12,88 +12,82 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import flag
 from dpt._calibration.job import calibrate
-from dpt._reconstruction.images import check_images
 from dpt._runtime.devices import DeviceLike, resolve_device
+from dpt._scan import Scan, Stack, as_scan
 from dpt._spectrum import Spectrum
 from dpt._version import __version__
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, ResultNotice
 from dpt.corrections._drift import level_flux
+from dpt.corrections._extension import is_circular
 from dpt.corrections._hardening import linearise
-from dpt.corrections._result import CorrectedDepths, CorrectedScan
+from dpt.corrections._result import CorrectedScan
 from dpt.corrections._rings import subtract_rings
 from dpt.corrections._scatter import prepare_scatter
-from dpt.corrections._stage import Stage
 from dpt.corrections._truncation import extend_rows
 from dpt.geometry import View
-from dpt.geometry._views import as_views
 from dpt.transport import Collimator
 
-Correction = Callable[[Stage], Stage]
+Depths = ArrayLike | Scan
+Views = View | Iterable[View] | None
 
 
-def _run(depths: ArrayLike, views: View | Iterable[View], *corrections: Correction) -> CorrectedScan:
-    listed = as_views("views", views)
-    original = Stage(check_images("depths", depths, listed), listed)
-    is_sideways = original.orbit is not None and original.orbit.transposed
-    stage = original.transpose() if is_sideways else original
-    measured = stage
+def _run(given: Scan, *corrections: Callable[[CorrectedScan], CorrectedScan]) -> CorrectedScan:
+    """Apply corrections to images whose columns are counted along the orbit, if there is one."""
+    parts = {part.name: getattr(given, part.name) for part in fields(Scan)}
+    scan = CorrectedScan(**parts, original=given, measured_views=given.views)
+    is_sideways = is_circular(given) and given.trajectory.axis.transposed
+    scan = scan.transpose() if is_sideways else scan
     for correct in corrections:
-        stage = correct(stage)
-        measured = measured if any(stage.added_columns) else stage
-    padding = ((0, 0), (0, 0), stage.added_columns)
+        scan = correct(scan)
     if is_sideways:
-        stage, measured, padding = stage.transpose(), measured.transpose(), ((0, 0), padding[2], (0, 0))
+        scan = replace(scan.transpose(), padding=((0, 0), scan.padding[2], (0, 0)))
     # With a fingerprint, a run that was stopped can resume without reading the whole scan to recognise it.
-    source = getattr(depths, "fingerprint", None)
-    applied = [str(finding) for finding in stage.findings if finding.applied]
-    corrected = CorrectedDepths(stage.images, source and f"{source} {__version__} {applied}")
-    return CorrectedScan(corrected, stage.views, measured.views, padding, stage.findings, original)
+    source = getattr(given.depths, "fingerprint", None)
+    applied = [str(finding) for finding in scan.findings if finding.applied]
+    depths = replace(Stack.of(scan.depths), fingerprint=source and f"{source} {__version__} {applied}")
+    return scan.with_depths(depths) if applied else replace(scan, depths=depths)
 
 
-def remove_rings(depths: ArrayLike, views: View | Iterable[View]) -> CorrectedScan:
+def remove_rings(depths: Depths, views: Views = None) -> CorrectedScan:
     """Fill bad pixels from their neighbours, and remove the errors in each pixel's gain that make rings.
 
     The findings are "bad pixels", with their number, and "rings", with the RMS error in depth. The arguments
     are those of `correct_scan`.
     """
-    return _run(depths, views, subtract_rings)
+    return _run(as_scan(depths, views), subtract_rings)
 
 
-def correct_drift(depths: ArrayLike, views: View | Iterable[View]) -> CorrectedScan:
+def correct_drift(depths: Depths, views: Views = None) -> CorrectedScan:
     """Level a flux that drifts or flickers, so that air has a depth of 0 in every view.
 
     The finding is "drift", with the share by which the dimmest view falls short of the brightest. The
     arguments are those of `correct_scan`.
     """
-    return _run(depths, views, level_flux)
+    return _run(as_scan(depths, views), level_flux)
 
 
-def correct_hardening(
-    depths: ArrayLike, views: View | Iterable[View], *, device: DeviceLike = None
-) -> CorrectedScan:
+def correct_hardening(depths: Depths, views: Views = None, *, device: DeviceLike = None) -> CorrectedScan:
     """Undo beam hardening, so that each material is uniform. The views must be calibrated.
 
     The finding is "hardening", with the share by which the deepest rays are raised. The arguments are those
     of `correct_scan`.
     """
-    return _run(depths, views, partial(linearise, device=resolve_device(device)))
+    return _run(as_scan(depths, views), partial(linearise, device=resolve_device(device)))
 
 
-def extend_detector(
-    depths: ArrayLike, views: View | Iterable[View], *, device: DeviceLike = None
-) -> CorrectedScan:
+def extend_detector(depths: Depths, views: Views = None, *, device: DeviceLike = None) -> CorrectedScan:
     """Continue the rows of an object that is wider than the detector, which removes the bright rim.
 
     The finding is "truncation", with the share of the rows' ends that are cut off. The views must be
     calibrated. The arguments are those of `correct_scan`.
     """
-    return _run(depths, views, partial(extend_rows, device=resolve_device(device)))
+    return _run(as_scan(depths, views), partial(extend_rows, device=resolve_device(device)))
 
 
 def correct_scatter(
-    depths: ArrayLike,
-    views: View | Iterable[View],
-    spectrum: Spectrum,
+    depths: Depths,
+    views: Views = None,
+    spectrum: Spectrum | None = None,
     *,
     detector: str = "integrating",
     collimator: Collimator | None = None,
@@ -113,14 +107,14 @@ def correct_scatter(
             the beam covers just these images, so give it if they were cropped.
         grid_transmission: The shares of the primary beam and of the scatter that an anti-scatter grid passes.
     """
-    listed, device = as_views("views", views), resolve_device(device)
-    subtract = prepare_scatter(listed[0], spectrum, detector, collimator, grid_transmission, device)
-    return _run(depths, listed, subtract)
+    scan, device = as_scan(depths, views), resolve_device(device)
+    subtract = prepare_scatter(scan.views[0], spectrum, detector, collimator, grid_transmission, device)
+    return _run(scan, subtract)
 
 
 def correct_scan(
-    depths: ArrayLike,
-    views: View | Iterable[View],
+    depths: Depths,
+    views: Views = None,
     *,
     motion: bool = True,
     spectrum: Spectrum | None = None,
@@ -137,7 +131,8 @@ def correct_scan(
 
     Args:
         depths: Optical depths, (V, rows, columns), which are not changed. They may stay on disk, as an open
-            scan's, a memory map, or an array of h5py or zarr; only a reduced copy is held in memory.
+            scan's, a memory map, or an array of h5py or zarr; only a reduced copy is held in memory. A scan
+            may stand for the depths and the views.
         views: One for each image, in the order in which they were taken.
         motion: Whether to look for motion of the object, which takes the longest.
         spectrum: If it is given, scatter is removed after the drift. It and the next three arguments are
@@ -145,15 +140,16 @@ def correct_scan(
         device: For the trial reconstructions. By default CUDA when present, else the CPU.
     """
     motion, device = flag("motion", motion), resolve_device(device)
-    views, scatter = as_views("views", views), []
+    scan, scatter = as_scan(depths, views), []
     if spectrum is not None:
-        scatter.append(prepare_scatter(views[0], spectrum, detector, collimator, grid_transmission, device))
+        scatter.append(
+            prepare_scatter(scan.views[0], spectrum, detector, collimator, grid_transmission, device)
+        )
     elif detector != "integrating" or collimator is not None or np.any(np.not_equal(grid_transmission, 1)):
         raise ContractError("detector, collimator and grid_transmission have a meaning only with a spectrum")
     # The detector's errors are undone first, then the source's. All but the first need the true geometry.
     return _run(
-        depths,
-        views,
+        scan,
         subtract_rings,
         partial(_correct_geometry, motion=motion, device=device),
         level_flux,
@@ -163,15 +159,18 @@ def correct_scan(
     )
 
 
-def _correct_geometry(stage: Stage, motion: bool, device: DeviceLike) -> Stage:
+def _correct_geometry(scan: CorrectedScan, motion: bool, device: DeviceLike) -> CorrectedScan:
     try:
-        found = calibrate(CorrectedDepths(stage.images), stage.views, motion=motion, device=device)
+        found = calibrate(scan, motion=motion, device=device)
         reason = None if found.trusted else found.reason
     except ContractError as error:
         reason = str(error)
     if reason is not None:
-        warnings.warn(f"the geometry stays as it was given: {reason}", stacklevel=4)
-        return stage.add_finding("geometry", None, f"not determined; {reason}")
-    text, moved = str(found).replace("\n", "\n  "), tuple(found.views) != stage.views
-    stage = replace(stage, views=tuple(found.views))
-    return stage.add_finding("geometry", found.axis_shift_pixels, text, applied=moved)
+        warnings.warn(ResultNotice(f"the geometry stays as it was given: {reason}"), stacklevel=4)
+        return scan._add_finding("geometry", None, f"not determined; {reason}")
+    text, moved = str(found).replace("\n", "\n  "), found.views != scan.views
+    scan = replace(scan, views=found.views)
+    if moved:
+        is_sideways = is_circular(scan.original) and scan.original.trajectory.axis.transposed
+        scan = replace(scan, measured_views=(scan.transpose() if is_sideways else scan).views)
+    return scan._add_finding("geometry", found.axis_shift_pixels, text, applied=moved)

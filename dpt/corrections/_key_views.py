@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 from scipy.interpolate import RBFInterpolator
 
 from dpt._arguments import Floats
-from dpt.geometry import View
+from dpt.geometry._trajectory import Trajectory
 
 # Travelling one detector's height along the axis counts as turning by this many radians.
 _TURN_PER_HEIGHT = 0.3
 
 
-def _find_central_ray(view: View) -> Floats:
-    direction = view.rays((view.shape[0] - 1) / 2, (view.shape[1] - 1) / 2)[1]
-    return direction / np.linalg.norm(direction)
-
-
-def locate_views(views: Sequence[View]) -> Floats:
+def locate_views(views: Trajectory) -> Floats:
     """Return a point for each view. The distance between two is about the angle between the views."""
-    rays, centres = np.array([_find_central_ray(view) for view in views]), [view.centre_mm for view in views]
+    rays, centres = views.central_rays, views.middles
     across, down = np.array([view._across for view in views]), np.array([view.v for view in views])
     width, height = np.multiply(views[0].shape[::-1], views[0].spacing_mm)
     moves = centres - np.mean(centres, axis=0)

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from dpt._arguments import ceil_div
 from dpt._reconstruction.job import reconstruct
 from dpt._runtime.devices import DeviceLike
+from dpt._scan import Scan
 from dpt.contracts import ContractError
-from dpt.corrections._result import CorrectedDepths, CorrectedScan
-from dpt.corrections._stage import Stage, ignore_repeated_warnings
+from dpt.corrections._result import CorrectedScan
+from dpt.corrections._trials import ignore_repeated_notices
 from dpt.volumes import GridSpec, Volume
 
 _WIDEST_SLICE = 768
@@ -27,25 +28,19 @@ def reconstruct_slices(scan: CorrectedScan, grid: GridSpec | None, device: Devic
     if not isinstance(grid, GridSpec | None):
         raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec or None is needed")
     grid = grid or scan.choose_grid()
-    # The rotation axis is the grid's axis that the detectors never face.
-    normals = np.cross([view.u for view in scan.views], [view.v for view in scan.views])
-    along = int(np.argmin(np.square(normals @ np.reshape(grid.orientation, (3, 3))).sum(axis=0)))
-    stages = scan._original, Stage(scan.depths._images, scan.views)
-    with ignore_repeated_warnings():
+    along = int(np.argmax(np.abs(scan.trajectory.axis.direction @ np.reshape(grid.orientation, (3, 3)))))
+    stages = scan.original, scan
+    with ignore_repeated_notices():
         try:
             thin = _coarsen(grid, ceil_div(max(grid.shape), _WIDEST_SLICE), along)
-            return [
-                reconstruct(CorrectedDepths(one.images), one.views, thin, device=device) for one in stages
-            ]
+            return [reconstruct(one.depths, one.views, thin, device=device) for one in stages]
         except ContractError:
             return [_solve_slice(stage, grid, along, device) for stage in stages]
 
 
-def _solve_slice(stage: Stage, grid: GridSpec, along: int, device: DeviceLike) -> Volume:
-    factor, reduced = ceil_div(max(grid.shape), _ITERATIVE[2]), stage.shrink(*_ITERATIVE)
-    whole = reconstruct(
-        reduced.images[:], reduced.views, _coarsen(grid, factor), method="sart", device=device
-    )
+def _solve_slice(scan: Scan, grid: GridSpec, along: int, device: DeviceLike) -> Volume:
+    factor, reduced = ceil_div(max(grid.shape), _ITERATIVE[2]), scan.shrink(*_ITERATIVE)
+    whole = reconstruct(reduced.depths, reduced.views, _coarsen(grid, factor), method="sart", device=device)
     values = whole.values.take([whole.values.shape[2 - along] // 2], 2 - along)
     return Volume(values, _coarsen(grid, factor, along), "per_mm")
 

@@ -2,90 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
-import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike
 
 from dpt._reconstruction.field_of_view import grid_for
-from dpt._reconstruction.images import Images, split_views
-from dpt.corrections._stage import Finding, Stage
+from dpt._scan import Scan
 from dpt.geometry import View
 from dpt.volumes import GridSpec
 
 # A corrected geometry sets the grid only if it widens the field of view by more than this.
 _WIDER_FIELD = 1.15
-# Each correction copies its block, so a block is kept this many times smaller than the reader's.
-_COPIES = 4
 
 
-class CorrectedDepths:
-    """(views, rows, columns) FP32 depths that are read and corrected when they are indexed.
-
-    It takes integers and slices, and returns a new NumPy array. A value is the same however it is asked for.
-    Threads may share it. `numpy.asarray` reads everything.
-    """
-
-    dtype = np.dtype(np.float32)
-    ndim = 3
-
-    def __init__(self, images: Images, fingerprint: str | None = None) -> None:
-        self._images, self.shape, self.fingerprint = images, images.shape, fingerprint
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[NDArray]:
-        return (self[index] for index in range(len(self)))
-
-    def __repr__(self) -> str:
-        return f"CorrectedDepths(shape={self.shape}, dtype=float32)"
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray:
-        if copy is False:
-            raise ValueError("corrected depths are computed when they are read, which always makes a copy")
-        return np.asarray(self[:], dtype)
-
-    def __getitem__(self, key: Any) -> NDArray:
-        keys = list(key) if isinstance(key, tuple) else [key]
-        dots = next((place for place, part in enumerate(keys) if part is Ellipsis), len(keys))
-        keys[dots : dots + 1] = [slice(None)] * (3 - len(keys) + (dots < len(keys)))
-        if len(keys) != 3 or not all(isinstance(part, slice | int | np.integer) for part in keys):
-            raise IndexError("corrected depths take three integers or slices; for more, use numpy.asarray")
-        chosen = [range(size)[part] for size, part in zip(self.shape, keys, strict=True)]
-        spans = [part if isinstance(part, range) else range(part, part + 1) for part in chosen]
-        values = np.empty([len(span) for span in spans], np.float32)
-        if values.size:
-            signs = tuple(slice(None, None, 1 if span.step > 0 else -1) for span in spans)
-            views, *pixels = (span[sign] for span, sign in zip(spans, signs, strict=True))
-            rows, columns = (slice(span.start, span[-1] + 1, span.step) for span in pixels)
-            for block in split_views(views, _COPIES * (rows.stop - rows.start) * self.shape[2]):
-                read, first = self._images[block, rows, columns], views.index(block.start)
-                values[signs][first : first + len(read)] = read
-        return values[tuple(slice(None) if isinstance(part, range) else 0 for part in chosen)]
-
-
-@dataclass(frozen=True, eq=False)
-class CorrectedScan:
-    """A scan with its corrections, ready for `dpt.reconstruct`. Printing it lists the findings.
+@dataclass(frozen=True)
+class Finding:
+    """What the data showed of one flaw.
 
     Attributes:
-        depths: (views, rows, columns), corrected when they are indexed, so an open scan must stay open.
-            `numpy.asarray` reads them all. They have more columns if the object was wider than the detector.
-        views: One for each image of `depths`.
+        name: "bad pixels", "rings", "drift", "geometry", "scatter", "hardening" or "truncation".
+        applied: Whether the scan was corrected for it.
+        size: How large it is, in the unit that the function which corrects it names; None if the scan
+            cannot tell.
+        text: The same in words.
+    """
+
+    name: str
+    applied: bool
+    size: float | None
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.text}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CorrectedScan(Scan):
+    """A scan with its corrections, ready for `dpt.reconstruct`. Printing it lists the findings.
+
+    Its `depths` are corrected when they are indexed, so an open scan must stay open; `numpy.asarray` reads
+    them all. They have more columns if the object was wider than the detector.
+
+    Attributes:
+        original: The scan as it was given.
         measured_views: The geometry that was found, for the images as they were measured.
         padding: What was added to the three axes of the depths, as `numpy.pad` takes it, such as for weights.
         findings: One for each flaw that was looked for.
     """
 
-    depths: CorrectedDepths
-    views: tuple[View, ...] = field(repr=False)
-    measured_views: tuple[View, ...] = field(repr=False)
-    padding: tuple[tuple[int, int], ...]
-    findings: tuple[Finding, ...]
-    _original: Stage = field(repr=False)
+    original: Scan
+    measured_views: tuple[View, ...]
+    padding: tuple[tuple[int, int], ...] = ((0, 0), (0, 0), (0, 0))
+    findings: tuple[Finding, ...] = ()
+
+    def _add_finding(self, name: str, size: float | None, text: str, *, applied: bool = False) -> Self:
+        return replace(self, findings=(*self.findings, Finding(name, applied, size, text)))
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.findings))
@@ -104,6 +77,6 @@ class CorrectedScan:
         """
         given, found = (
             grid_for(views, voxel_mm=voxel_mm, sizes=sizes, centre_mm=centre_mm)
-            for views in (self._original.views, self.measured_views)
+            for views in (self.original.views, self.measured_views)
         )
         return found if found.voxels > _WIDER_FIELD**2 * given.voxels else given

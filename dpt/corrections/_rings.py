@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from scipy import ndimage, signal
 
 from dpt._arguments import ceil_div
-from dpt._reconstruction.orbit import normalise
+from dpt._model.statistics import estimate_spread
+from dpt._scan import Stack, bin_pixels
 from dpt.corrections._defects import (
     BAND_ROWS,
     Filling,
@@ -22,7 +23,7 @@ from dpt.corrections._defects import (
     locate_axis,
     split_rows,
 )
-from dpt.corrections._stage import Stage, bin_pixels, estimate_spread
+from dpt.corrections._result import CorrectedScan
 
 _MOST_VIEWS, _LEAST_VIEWS, _LEAST_COLUMNS = 400, 8, 32
 _LINE_VIEWS = 128
@@ -40,19 +41,21 @@ _CLEAR_PIXELS, _CLEAR_COLUMNS = 1.2, 2.0
 _LEAST_ERROR = 2e-4
 
 
-def subtract_rings(stage: Stage) -> Stage:
+def subtract_rings(scan: CorrectedScan) -> CorrectedScan:
     """Fill the bad pixels from their neighbours, and subtract each pixel's error in depth."""
-    count, _, columns = stage.images.shape
-    if count < _LEAST_VIEWS or columns < _LEAST_COLUMNS or not _turns(stage):
+    count, _, columns = scan.depths.shape
+    # The mean of the views must blur the object. Directions over a quarter turn have a mean of length 0.9.
+    turns = np.linalg.norm(scan.trajectory.central_rays.mean(axis=0)) < 0.91
+    if count < _LEAST_VIEWS or columns < _LEAST_COLUMNS or not turns:
         text = (
             f"not determined; that takes {_LEAST_COLUMNS} columns, and {_LEAST_VIEWS} views in a quarter turn"
         )
-        return stage.add_finding("bad pixels", None, text).add_finding("rings", None, text)
-    halves, variance, lines = _average_views(stage)
-    doubled_axes = locate_axis(stage, halves.mean(axis=0))
+        return scan._add_finding("bad pixels", None, text)._add_finding("rings", None, text)
+    halves, variance, lines = _average_views(scan)
+    doubled_axes = locate_axis(scan, halves.mean(axis=0))
     stripes = find_stripes(halves, lines, doubled_axes)
     halves -= stripes
-    bad = find_bad_pixels(stage, halves.mean(axis=0), variance, doubled_axes)
+    bad = find_bad_pixels(scan, halves.mean(axis=0), variance, doubled_axes)
     filling = Filling(bad)
     pattern = _estimate_at_all_scales(filling.apply(halves, slice(0, len(bad))), doubled_axes[1])
     pattern += find_blemishes(halves - pattern, doubled_axes)
@@ -61,27 +64,20 @@ def subtract_rings(stage: Stage) -> Stage:
     has_rings = size > _LEAST_ERROR or bool(stripes[~bad].any())
     errors = pattern * has_rings
     if has_rings or bad_count:
-        stage = stage.map_rows(lambda block, _, rows: filling.apply(block - errors[rows], rows))
+        scan = scan.map_rows(lambda block, _, rows: filling.apply(block - errors[rows], rows))
     text = f"filled {bad_count:,} from their neighbours" if bad_count else "none found"
-    stage = stage.add_finding("bad pixels", bad_count, text, applied=bad_count > 0)
+    scan = scan._add_finding("bad pixels", bad_count, text, applied=bad_count > 0)
     removed = f"removed errors of {size:.2%} RMS in the pixels' gain; broad, faint rings can remain"
     text = removed if has_rings else "none found"
-    return stage.add_finding("rings", size, text, applied=has_rings)
+    return scan._add_finding("rings", size, text, applied=has_rings)
 
 
-def _turns(stage: Stage) -> bool:
-    """Whether the views look from so many sides that their mean blurs the object."""
-    beams = normalise(np.array([view.rays(*np.divide(view.shape, 2))[1] for view in stage.views]))
-    # Directions spread evenly over a quarter turn have a mean of length 0.9.
-    return bool(np.linalg.norm(beams.mean(axis=0)) < 0.91)
-
-
-def _average_views(stage: Stage) -> tuple[NDArray, NDArray, NDArray]:
+def _average_views(scan: CorrectedScan) -> tuple[NDArray, NDArray, NDArray]:
     """Return the mean images of the scan's halves, each pixel's variance, and some views' bands."""
-    step = stage.choose_reduction(_MOST_VIEWS, 1, 1)[0]
-    count = len(stage.views[::step])
-    sums, squares = np.zeros((2, *stage.images.shape[1:])), np.zeros(stage.images.shape[1:])
-    images = (image for block in stage.read_blocks(step) for image in block)
+    chosen = Stack.of(scan.depths).select(np.s_[:: ceil_div(len(scan.views), _MOST_VIEWS)])
+    count = len(chosen)
+    sums, squares = np.zeros((2, *scan.depths.shape[1:])), np.zeros(scan.depths.shape[1:])
+    images = (image for _, block in chosen.blocks() for image in block)
     bands, lines = split_rows(len(squares)), []
     for index, image in enumerate(images):
         if index % ceil_div(count, _LINE_VIEWS) == 0:

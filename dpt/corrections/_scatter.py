@@ -15,15 +15,16 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.interpolate import make_interp_spline
 
 from dpt._arguments import Floats, ceil_div
-from dpt._reconstruction.images import LazyImages
 from dpt._runtime.devices import DeviceLike
+from dpt._scan import Scan
 from dpt._simulation.antiscatter import check_grid_transmission
 from dpt._simulation.scatter import simulate_scatter
 from dpt._spectrum import Spectrum
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, ResultNotice
 from dpt.corrections._key_views import locate_views, spread_views, weigh_keys
+from dpt.corrections._result import CorrectedScan
 from dpt.corrections._scatter_body import Body, require_real_detector
-from dpt.corrections._stage import Stage, ignore_repeated_warnings
+from dpt.corrections._trials import ignore_repeated_notices
 from dpt.geometry import View
 from dpt.transport import Collimator, TransportSpec
 from dpt.volumes import Volume
@@ -65,7 +66,7 @@ class _Exposure:
     across: tuple[float, ...]
 
     def turn_to(self, view: View) -> _Exposure:
-        """Return the same for the first view of a stage, whose images may have been transposed."""
+        """Return the same for the first view of a scan, whose images may have been transposed."""
         field = self.collimator
         if field is None or abs(np.dot(view.u, self.across)) > abs(np.dot(view.v, self.across)):
             return self
@@ -123,34 +124,31 @@ def _find_field(view: View, collimator: Collimator | None) -> tuple[slice, slice
     return slice(int(rows[0]), int(rows[-1]) + 1), slice(int(columns[0]), int(columns[-1]) + 1)
 
 
-def _read_field(stage: Stage, chosen: list[int], field: tuple[slice, slice]) -> tuple[Stage, list[Floats]]:
+def _read_field(scan: Scan, chosen: list[int], field: tuple[slice, slice]) -> tuple[Scan, list[Floats]]:
     """Return the field of some views with its pixels binned, and their rows and columns in the scan."""
-    shape = tuple(part.stop - part.start for part in field)
-
-    def read(views: slice, rows: slice, columns: slice) -> NDArray:
-        images = [stage.images[index : index + 1, field[0], field[1]] for index in chosen[views]]
-        return np.concatenate(images)[:, rows, columns]
-
-    views = tuple(stage.views[index]._resample(field[0].start, field[1].start, shape) for index in chosen)
-    factors = [ceil_div(size, _MOST_PIXELS) for size in shape]
-    reduced = Stage(LazyImages((len(chosen), *shape), read), views).reduce(1, factors[0], factors[1])
-    axes = zip(field, factors, reduced.images.shape[1:], strict=True)
+    reduced = (
+        Scan(scan.depths, scan.views)
+        .select(np.array(chosen), *field)
+        .shrink(len(chosen), *[_MOST_PIXELS] * 2)
+    )
+    factors = [ceil_div(part.stop - part.start, _MOST_PIXELS) for part in field]
+    axes = zip(field, factors, reduced.depths.shape[1:], strict=True)
     return reduced, [part.start + (np.arange(size) + 0.5) * factor - 0.5 for part, factor, size in axes]
 
 
 class _Estimate:
     """The scatter of some key views, as `logs` (keys, rows, columns) of its share of the flat field."""
 
-    def __init__(self, stage: Stage, exposure: _Exposure, device: DeviceLike) -> None:
+    def __init__(self, scan: CorrectedScan, exposure: _Exposure, device: DeviceLike) -> None:
         self._exposure, self._device = exposure, device
-        view, places, field = stage.views[0], locate_views(stage.views), exposure.collimator
+        view, places, field = scan.views[0], locate_views(scan.trajectory), exposure.collimator
         read = spread_views(places, _READ_REACH, _MOST_READ)
         self._keys = spread_views(places[read], _KEY_REACH, _MOST_KEYS)
         self.weights = weigh_keys(places[read][self._keys], places).astype(np.float32)
         self.cells, self.field = _Cells(view), _find_field(view, field)
-        self._key_views = [self.cells.cover(stage.views[read[key]]) for key in self._keys]
-        reduced, self._pixels = _read_field(stage, read, self.field)
-        self._read_weights, self._measured = self.weights[read], np.asarray(reduced.images)
+        self._key_views = [self.cells.cover(scan.views[read[key]]) for key in self._keys]
+        reduced, self._pixels = _read_field(scan, read, self.field)
+        self._read_weights, self._measured = self.weights[read], np.asarray(reduced.depths)
         beyond = (
             field.height_mm / 2 + abs(field.centre_mm[1]) - view.shape[0] * view.spacing_mm[1] / 2
             if field
@@ -205,13 +203,15 @@ class _Estimate:
 
 def prepare_scatter(
     first: View,
-    spectrum: Spectrum,
+    spectrum: Spectrum | None,
     detector: str,
     collimator: Collimator | None,
     grid_transmission: ArrayLike,
     device: DeviceLike,
-) -> Callable[[Stage], Stage]:
+) -> Callable[[CorrectedScan], CorrectedScan]:
     """Check the options before any work is done, and return the correction of a scan with this first view."""
+    if spectrum is None:
+        raise ContractError("`spectrum` is missing; scatter is simulated for the tube's dpt.Spectrum")
     TransportSpec(spectrum, ["water"], detector=detector)
     if not isinstance(collimator, Collimator | None):
         raise ContractError(
@@ -224,22 +224,20 @@ def prepare_scatter(
     return partial(_subtract_scatter, exposure=exposure, device=device)
 
 
-def _subtract_scatter(stage: Stage, exposure: _Exposure, device: DeviceLike) -> Stage:
+def _subtract_scatter(scan: CorrectedScan, exposure: _Exposure, device: DeviceLike) -> CorrectedScan:
     """Leave the depths of the primary beam. Pixels outside a collimator's field stay as they are."""
     if not exposure.scatter_share:
-        return stage.add_finding("scatter", 0.0, "none passes the grid")
-    estimate = _Estimate(stage, exposure.turn_to(stage.views[0]), device)
-    with ignore_repeated_warnings():
+        return scan._add_finding("scatter", 0.0, "none passes the grid")
+    estimate = _Estimate(scan, exposure.turn_to(scan.views[0]), device)
+    with ignore_repeated_notices():
         for _ in range(_MOST_ROUNDS):
             if estimate.improve(_TRIAL_HISTORIES)[1] < _SETTLED:
                 break
         growth = max((estimate.depth_error / _DEPTH_ERROR) ** 2, 1)
         volume, change = estimate.improve(int(min(growth * _TRIAL_HISTORIES, _MOST_HISTORIES)))
     logs, weights, cells = estimate.logs, estimate.weights, estimate.cells
-    down, across = (
-        cells.interpolate(axis, np.arange(size)) for axis, size in enumerate(stage.views[0].shape)
-    )
-    is_open = np.zeros(stage.views[0].shape, np.float32)
+    down, across = (cells.interpolate(axis, np.arange(size)) for axis, size in enumerate(scan.views[0].shape))
+    is_open = np.zeros(scan.views[0].shape, np.float32)
     is_open[estimate.field] = 1
 
     def subtract(block: NDArray, views: slice, rows: slice) -> NDArray:
@@ -252,7 +250,7 @@ def _subtract_scatter(stage: Stage, exposure: _Exposure, device: DeviceLike) -> 
     _warn_of_misfit(volume, change, estimate.shares, estimate.body.domes)
     ratio = float(1 / np.quantile(estimate.shares, 0.01) - 1)
     text = f"removed up to {ratio:.3g} times the primary beam, as simulated for {exposure}"
-    return stage.map_rows(subtract).add_finding("scatter", ratio, text, applied=True)
+    return scan.map_rows(subtract)._add_finding("scatter", ratio, text, applied=True)
 
 
 def _warn_of_misfit(volume: Volume, change: float, shares: NDArray, domes: list[float]) -> None:
@@ -262,17 +260,20 @@ def _warn_of_misfit(volume: Volume, change: float, shares: NDArray, domes: list[
         warnings.warn(
             f"{metal:.0%} of the object attenuates more than any bone, but its scatter is that of dense "
             "bone, which is too much for metals heavier than aluminium",
+            ResultNotice,
             stacklevel=5,
         )
     if domes[-1] > max(domes[0], 0) + _HIGHEST_DOME:
         warnings.warn(
             f"without the simulated scatter, the object's middle is {domes[-1]:.0%} denser than its rim; "
             "if that is wrong, too much was removed: was there a grid, a bow-tie or an earlier correction?",
+            ResultNotice,
             stacklevel=5,
         )
     if change > _SETTLED or np.mean(shares <= _LEAST_PRIMARY) > 0.01:
         warnings.warn(
             "the simulated scatter leaves almost no primary beam in a part of the scan, so the correction is "
             "unreliable there; check the spectrum, the distances, and whether a grid was used",
+            ResultNotice,
             stacklevel=5,
         )

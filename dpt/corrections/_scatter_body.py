@@ -14,11 +14,11 @@ from dpt._reconstruction.field_of_view import grid_for
 from dpt._reconstruction.job import reconstruct
 from dpt._rendering import render
 from dpt._runtime.devices import DeviceLike
+from dpt._scan import Scan
 from dpt._simulation.job import simulate
 from dpt._spectrum import Spectrum, detector_response
 from dpt.contracts import ContractError
 from dpt.corrections._extension import estimate_extension
-from dpt.corrections._stage import Stage
 from dpt.geometry import View
 from dpt.geometry._steps import facing
 from dpt.spectral import Material
@@ -82,7 +82,7 @@ class Body:
 
     def estimate(self, depths: NDArray) -> Volume:
         """Return the volume in HU whose primary beam has these depths."""
-        scan = Stage(self._water.measure(depths) - self._find_excess(), self._views)
+        scan = Scan(self._water.measure(depths) - self._find_excess(), self._views)
         if extension := estimate_extension(scan):
             scan = extension.apply(scan)
         if self._region is None or self._region.views != scan.views:
@@ -91,7 +91,7 @@ class Body:
         region = self._region
         solve = partial(
             reconstruct,
-            scan.images[:],
+            scan.depths[:],
             scan.views,
             region.grid,
             method="sart",

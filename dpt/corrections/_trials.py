@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,11 +10,14 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from dpt._arguments import Floats, ceil_div
+from dpt._model.statistics import estimate_noise, estimate_spread
+from dpt._reconstruction.fbp.fdk import design_fdk
 from dpt._reconstruction.field_of_view import grid_for
 from dpt._reconstruction.job import reconstruct
 from dpt._runtime.devices import DeviceLike
-from dpt.corrections._extension import estimate_extension
-from dpt.corrections._stage import Stage, estimate_noise, estimate_spread, ignore_repeated_warnings
+from dpt._scan import Scan
+from dpt.contracts import ContractError, GeometryNotice
+from dpt.corrections._extension import estimate_extension, is_circular
 
 _VIEWS, _COLUMNS, _SLICES = 200, 128, 8
 _FEWEST_COLUMNS = 32
@@ -25,49 +29,64 @@ _FEWEST_VOXELS = 20
 _AIR = 0.05
 MOST_GAIN = 1.5
 _SCALES = (0.1, 2.5)
+NEEDS_CIRCLE = "that takes a flat detector on a circular orbit, over half a turn and the fan"
+
+
+def ignore_repeated_notices() -> warnings.catch_warnings[None]:
+    """Silence what a trial says of the views, which the caller's own reconstruction says again."""
+    return warnings.catch_warnings(action="ignore", category=GeometryNotice)
+
+
+def suits_fdk(scan: Scan) -> bool:
+    """Whether a circular scan measures every line through its field of view."""
+    try:
+        with ignore_repeated_notices():
+            return is_circular(scan) and bool(design_fdk(scan.views, grid_for(scan.views), "ramp"))
+    except ContractError:
+        return False
 
 
 class Slab:
-    """A reduced copy of the rows about the orbit's plane, for a stage that has a `redundancy`.
+    """A reduced copy of the rows about the orbit's plane, for a scan that `suits_fdk`.
 
     Attributes:
         deepest: The depth that few rays exceed.
         fault: A clause on why trials would show nothing, or None.
     """
 
-    def __init__(self, stage: Stage, device: DeviceLike) -> None:
-        assert stage.orbit is not None
-        detectors, (_, height, width) = stage.orbit.detectors, stage.images.shape
-        step, across = ceil_div(len(stage.views), _VIEWS), ceil_div(width, _COLUMNS)
+    def __init__(self, scan: Scan, device: DeviceLike) -> None:
+        views, (_, height, width) = scan.trajectory, scan.depths.shape
+        across = ceil_div(width, _COLUMNS)
         reach = min(height, _SLICES * 4 * across) / 2
-        if not detectors.parallel:
-            distance = np.linalg.norm(detectors.middles[0] - detectors.beams[0])
-            reach = max(min(reach, _STEEPEST_CONE * distance / np.linalg.norm(detectors.row_steps[0])), 1)
-        middle = np.median(stage.orbit.middle_row()) + 0.5
+        if not views.parallel:
+            distance = np.linalg.norm(views.middles[0] - views.beams[0])
+            reach = max(min(reach, _STEEPEST_CONE * distance / np.linalg.norm(views.row_steps[0])), 1)
+        middle = np.median(views.middle_row()) + 0.5
         rows = slice(max(round(middle - reach), 0), min(round(middle + reach), height))
-        self.reduced = stage.reduce(step, ceil_div(rows.stop - rows.start, _SLICES), across, rows)
-        self.depths, self._device = np.maximum(np.asarray(self.reduced.images), 0), device
+        self.reduced = Scan(scan.depths, scan.views).select(rows=rows).shrink(_VIEWS, _SLICES, _COLUMNS)
+        self.depths, self._device = np.maximum(np.asarray(self.reduced.depths), 0), device
         self.deepest = float(np.quantile(self.depths, 0.995))
         self.fault = None
         if self.depths.shape[2] < _FEWEST_COLUMNS:
             self.fault = f"that takes {_FEWEST_COLUMNS} columns"
-        elif self.reduced.redundancy is None:
+        elif not suits_fdk(self.reduced):
             self.fault = "the scan has too few views, or the object moves too far along the axis"
-        elif self.deepest <= 10 * estimate_noise(np.asarray(self.reduced.images)) + 1e-6:
+        elif self.deepest <= 10 * estimate_noise(np.asarray(self.reduced.depths)) + 1e-6:
             self.fault = "no object stands out from the noise near the orbit's plane"
         self.is_cut_off = estimate_extension(self.reduced) is not None
 
     def reconstruct(self, gain: float, scale: float) -> Floats:
         """Return slices, with the deepest rays raised by `gain`, and cut-off rows `scale` times as long."""
-        assert self.reduced.orbit is not None
         squares = np.square(self.depths) / self.deepest
-        trial = replace(self.reduced, images=np.asarray(self.reduced.images) + gain * squares)
+        trial = replace(self.reduced, depths=np.asarray(self.reduced.depths) + gain * squares)
         if self.is_cut_off and (extension := estimate_extension(trial, scale)) is not None:
             trial = extension.apply(trial)
         grid = grid_for(self.reduced.views)
-        with ignore_repeated_warnings():
-            volume = reconstruct(trial.images[:], trial.views, grid, filter="hann", device=self._device)
-        along = 2 - int(np.argmax(np.abs(self.reduced.orbit.axis @ np.reshape(grid.orientation, (3, 3)))))
+        with ignore_repeated_notices():
+            volume = reconstruct(trial.depths[:], trial.views, grid, filter="hann", device=self._device)
+        along = 2 - int(
+            np.argmax(np.abs(self.reduced.trajectory.axis.direction @ np.reshape(grid.orientation, (3, 3))))
+        )
         # Dividing by the mean slope keeps noise and streaks at one size, so that they favour no trial.
         slices = np.moveaxis(volume.values, along, 0) / (1 + 2 * gain * squares.mean() / self.depths.mean())
         # Some views miss the outermost slices.

@@ -58,7 +58,7 @@ def test_a_scan_on_disk_is_corrected_alike_and_never_read_whole(monkeypatch):
             return block
 
     expected, original = corrected_in_memory().depths[:], flawed().depths.copy()
-    monkeypatch.setattr("dpt._reconstruction.images.BLOCK_PIXELS", 10_000)
+    monkeypatch.setattr("dpt._scan.stack.BLOCK_PIXELS", 10_000)
     corrected = correct_in_turn(OnDisk(), flawed().views)
     np.testing.assert_array_equal(corrected.depths, expected)
     np.testing.assert_array_equal(flawed().depths, original)

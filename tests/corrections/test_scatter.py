@@ -12,6 +12,7 @@ from dpt.contracts import ContractError
 from dpt.corrections import _scatter, _scatter_body, correct_scan, correct_scatter
 from dpt.corrections._key_views import locate_views, spread_views, weigh_keys
 from dpt.geometry import circular_views, helical_views
+from dpt.geometry._trajectory import Trajectory
 from dpt.io import save_radiograph
 from dpt.transport import Collimator
 
@@ -22,7 +23,10 @@ BODY = make_body(voxel_mm=6)
 
 
 @pytest.fixture(autouse=True)
-def _coarse_estimates(monkeypatch):
+def _coarse_estimates(monkeypatch, request):
+    """Keep the tests quick, but for that of the command, which runs as it does for users."""
+    if "the_command" in request.node.name:
+        return
     monkeypatch.setattr(_scatter, "_MOST_HISTORIES", 1 << 16)
     monkeypatch.setattr(_scatter, "_KEY_REACH", np.radians(25))
     monkeypatch.setattr(_scatter_body, "_VOXELS_ACROSS", 36)
@@ -103,7 +107,9 @@ def test_auto_removes_scatter_before_it_looks_for_hardening(scan):
 def test_key_views_interpolate_along_a_helix():
     angles = np.arange(0, 1080, 2.0)
     geometry = {"source_to_isocentre_mm": 600, "source_to_detector_mm": 1000, "spacing_mm": (10, 10)}
-    places = locate_views(helical_views(angles, rise_per_turn_mm=80, shape=(8, 80), **geometry))
+    places = locate_views(
+        Trajectory.of(helical_views(angles, rise_per_turn_mm=80, shape=(8, 80), **geometry))
+    )
     keys = spread_views(places, np.radians(8), 192)
     values = np.cos(np.radians(2 * angles)) + angles / 500
     assert len(keys) < len(angles) / 4

@@ -1,13 +1,8 @@
-"""Gauss-Newton steps that fit the volume and the geometry together.
-
-Fitting the two in turn stalls or drifts, because the volume takes up much of any error in the geometry.
-Here each step solves for both: conjugate gradients run over the volume, and the geometry, which has few
-numbers, is eliminated from their equations exactly.
-"""
+"""The volume and the geometry, fitted together to band-passed depths."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,19 +11,22 @@ import warp as wp
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats, ceil_div
-from dpt._calibration.cameras import SLANT, Cameras, find_mimicking_twists
-from dpt._calibration.model import (
+from dpt._model.alignment import SLANT, adjust, find_equivalent_twists, to_poses
+from dpt._model.coarse_volume import (
     STATIONARY_WEIGHT,
     BandPass,
-    Projector,
     Region,
     Roughness,
     damp_stationary,
     make_support,
     resample,
 )
-from dpt._calibration.motion import MotionPrior, invert
-from dpt._calibration.reduction import Level, Reader, Stack
+from dpt._model.motion import MotionPrior
+from dpt._model.pyramid import Level
+from dpt._scan import Stack
+from dpt._solvers.gauss_newton import LargeBlock, dot, estimate_covariance, invert, solve_step
+from dpt._solvers.projector import Projector
+from dpt.geometry._trajectory import Trajectory
 
 # Residuals are correlated between pixels and between views, so this many count as one measurement.
 _CORRELATED_PIXELS = 30
@@ -37,30 +35,40 @@ _OUTLIER_RMS = 6
 _LIKELY_ANGLE = np.radians(3)
 _DIFFERENCE_PIXELS = 0.04
 _SECTORS, _BANDS = 8, 4
-_MIMICKING_ITERATIONS = 5
+_GAUGE_ITERATIONS = 5
 _MATCHING_STEPS, _MATCHED_VOXELS = 4, 0.2
 
 
 @dataclass
 class Estimate:
-    """The errors that all views share (4,), the twists of the object (V, 6), and the volume."""
+    """The errors that all views share (4,), the twists of the object (V, 6), and the volume.
+
+    `curved` is that of `adjust`.
+    """
 
     errors: Floats
     twists: Floats
-    volume: Stack = field(default_factory=lambda: np.zeros((1, 1, 1), np.float32))
+    volume: NDArray = field(default_factory=lambda: np.zeros((1, 1, 1), np.float32))
+    curved: bool = False
 
-    def apply(self, cameras: Cameras) -> Cameras:
-        return cameras.adjust(self.errors).move(self.twists)
-
-
-def _dot(first: NDArray, second: NDArray) -> float:
-    return float(np.vdot(first, second))
+    def apply(self, views: Trajectory, *, moves: bool = True) -> Trajectory:
+        still = adjust(views, self.errors, curved=self.curved)
+        return still.move(to_poses(self.twists)) if moves else still
 
 
-def _measure_variation(images: Stack) -> float:
+def _lengthen(views: Trajectory) -> Trajectory:
+    """Rays end at their pixels, so a detector near the axis is moved out along them."""
+    if views.parallel:
+        return views
+    anchors = views.vectors[:, :1] * np.array([1, 1, 0, 0])[:, None]
+    scale = max(2 * float(views.image_of(np.zeros(3))[2].max()), 1.0)
+    return views.with_vectors(anchors + scale * (views.vectors - anchors))
+
+
+def _measure_variation(images: NDArray) -> float:
     """Return the share of the images' energy that is not in their mean."""
     mean = images.mean(axis=0)
-    return 1 - len(images) * _dot(mean, mean) / (_dot(images, images) + 1e-30)
+    return 1 - len(images) * dot(mean, mean) / (dot(images, images) + 1e-30)
 
 
 class _Jacobian:
@@ -71,17 +79,17 @@ class _Jacobian:
         own: (V, 6, pixels), by each view's twist, before `damp_stationary`. (V, 0, pixels) holds them fixed.
     """
 
-    def __init__(self, shared: Stack, own: Stack) -> None:
+    def __init__(self, shared: NDArray, own: NDArray) -> None:
         self._shared, self._own = shared, own
 
-    def apply(self, change: Floats) -> Stack:
+    def apply(self, change: Floats) -> NDArray:
         shared, own = np.split(change.astype(np.float32), [len(self._shared)])
         images = np.tensordot(shared, self._shared, 1)
         if own.size:
             images += damp_stationary((own.reshape(-1, 1, 6) @ self._own)[:, 0])
         return images
 
-    def transpose(self, images: Stack) -> Floats:
+    def transpose(self, images: NDArray) -> Floats:
         flat = images.reshape(len(images), -1)
         parts = [np.tensordot(self._shared, flat, 2), (self._own @ damp_stationary(flat)[:, :, None]).ravel()]
         return np.concatenate(parts, dtype=np.float64)
@@ -102,42 +110,45 @@ class Fit:
         residuals: The filtered images that the last step left unexplained.
     """
 
-    def __init__(self, level: Level, cameras: Cameras, region: Region, device: wp.Device) -> None:
-        self.level, self._cameras, self._device = level, cameras, device
-        binned = cameras.bin(*level.binning)
+    def __init__(self, level: Level, views: Trajectory, region: Region, device: wp.Device) -> None:
+        self.level, self._views, self._device = level, views, device
+        binned = views.bin(*level.binning)
         self._grid, self._band_pass = region.make_grid(binned), BandPass(binned.shape)
-        self._support, self._projector = make_support(self._grid), Projector(self._grid, binned, device)
+        self._support, self._projector = make_support(self._grid), self._prepare(binned)
         self._data = self.residuals = self._band_pass(level.images)
         rows, columns = binned.shape
         # For each shared error, the size that moves the image by about one of this level's pixels.
         self._units = np.array([level.binning[1], 4 / max(rows, columns), 4 / columns, 16 / columns])
-        self._stiffness = 0.0
+        self._curvature = 0.0
 
     @property
     def varying_misfit(self) -> float:
         """The residuals' energy, without the part that all views share, over the filtered images'."""
-        misfit = _dot(self.residuals, self.residuals) / _dot(self._data, self._data)
+        misfit = dot(self.residuals, self.residuals) / dot(self._data, self._data)
         return misfit * _measure_variation(self.residuals)
 
     def measure_explained(self, estimate: Estimate) -> float:
         """Return the share of the filtered images' energy that an estimate explains."""
         residuals = self._data - self._predict(estimate)
-        return 1 - _dot(residuals, residuals) / (_dot(self._data, self._data) + 1e-30)
+        return 1 - dot(residuals, residuals) / (dot(self._data, self._data) + 1e-30)
 
     def measure_variations(self, estimate: Estimate, indices: Sequence[int]) -> dict[int, float]:
         """Return for some errors how much of their effect differs between views."""
         derivatives = self._differentiate_errors(estimate, indices, self._predict(estimate))
         return dict(zip(indices, map(_measure_variation, derivatives), strict=True))
 
-    def _place(self, estimate: Estimate) -> Cameras:
-        return estimate.apply(self._cameras).bin(*self.level.binning)
+    def _prepare(self, views: Trajectory) -> Projector:
+        return Projector(self._grid, _lengthen(views), self._device, active_pose=True)
+
+    def _place(self, estimate: Estimate) -> Trajectory:
+        return estimate.apply(self._views).bin(*self.level.binning)
 
     def _aim(self, estimate: Estimate) -> Projector:
-        self._projector.aim(self._place(estimate))
+        self._projector.aim(views=_lengthen(self._place(estimate)).vectors)
         return self._projector
 
-    def _predict(self, estimate: Estimate) -> Stack:
-        return self._band_pass(self._aim(estimate).project(estimate.volume))
+    def _predict(self, estimate: Estimate) -> NDArray:
+        return self._band_pass(self._aim(estimate).apply(estimate.volume))
 
     def start(self, estimate: Estimate, iterations: int) -> None:
         """Bring the estimate's volume to this level, and fit it with the geometry held."""
@@ -150,7 +161,7 @@ class Fit:
         """Improve the volume, the `free` errors and, if there is a prior for them, the twists."""
         predicted = self._predict(estimate)
         residuals = self._data - predicted
-        variance = _dot(residuals, residuals) / residuals.size
+        variance = dot(residuals, residuals) / residuals.size
         limit = _OUTLIER_RMS * variance**0.5
         np.clip(residuals, -limit, limit, out=residuals)
 
@@ -161,26 +172,19 @@ class Fit:
             values = np.append(values, estimate.twists)
         jacobian = self._differentiate(estimate, free, predicted, moves=prior is not None)
         noise = _CORRELATED_PIXELS * variance + 1e-30
-        inverse = invert(jacobian.make_normal_matrix() + noise * precision)
-        change = inverse @ (jacobian.transpose(residuals) - noise * precision @ values)
-        residuals -= jacobian.apply(change).reshape(residuals.shape)
-
-        def eliminate(images: Stack) -> Floats:
-            taken = inverse @ jacobian.transpose(images)
-            images -= jacobian.apply(taken).reshape(images.shape)
-            return taken
-
-        volume = estimate.volume.copy()
-        change -= self._solve(estimate, volume, residuals, iterations, eliminate if change.size else None)
-        self.residuals, estimate.volume = residuals, volume
+        volume = self._model_volume(estimate, estimate.volume)
+        step = solve_step(
+            residuals, jacobian if values.size else None, noise * precision, values, volume, iterations
+        )
+        self.residuals, estimate.volume, change = step.residuals, step.values, step.change
         estimate.errors = estimate.errors.copy()
         estimate.errors[list(free)] += change[: len(free)]
         if prior is not None:
             estimate.twists = estimate.twists + change[len(free) :].reshape(-1, 6)
-            prior.learn(estimate.twists, noise * inverse[len(free) :, len(free) :])
+            prior.learn(estimate.twists, noise * step.covariance[len(free) :, len(free) :])
 
     def _differentiate(
-        self, estimate: Estimate, free: Sequence[int], predicted: Stack, *, moves: bool
+        self, estimate: Estimate, free: Sequence[int], predicted: NDArray, *, moves: bool
     ) -> _Jacobian:
         if not moves:
             own = np.zeros((len(predicted), 0, predicted[0].size), np.float32)
@@ -188,7 +192,9 @@ class Fit:
         own = self._differentiate_twists(self._aim(estimate), estimate.volume)[1]
         # Twists mimic all errors but the slant, so only the prior can tell them apart. If the two derivatives
         # were computed separately, the fit would run away along the slight difference between them.
-        twists = find_mimicking_twists(estimate.apply(self._cameras)).astype(np.float32)
+        twists = find_equivalent_twists(estimate.apply(self._views), curved=estimate.curved).astype(
+            np.float32
+        )
         shared = [
             self._differentiate_errors(estimate, [index], predicted)[0]
             if index == SLANT
@@ -197,12 +203,13 @@ class Fit:
         ]
         return _Jacobian(np.array(shared), own)
 
-    def _differentiate_twists(self, projector: Projector, volume: Stack) -> tuple[Stack, Stack]:
+    def _differentiate_twists(self, projector: Projector, volume: NDArray) -> tuple[NDArray, NDArray]:
         """Return the images, and the derivatives of each filtered image, (V, 6, pixels)."""
         images, derivatives = projector.differentiate(volume)
+        derivatives = np.moveaxis(derivatives, -1, 1).astype(np.float32, order="C")
         return images, self._band_pass.filter_each(derivatives).reshape(len(images), 6, -1)
 
-    def _differentiate_errors(self, estimate: Estimate, free: Sequence[int], predicted: Stack) -> Stack:
+    def _differentiate_errors(self, estimate: Estimate, free: Sequence[int], predicted: NDArray) -> NDArray:
         """Return the derivatives of the `predicted` images, (K, V, pixels).
 
         A difference costs one projection, which is less than an exact derivative does.
@@ -214,44 +221,22 @@ class Fit:
             images[:] = (changed - predicted) / float(change[index])
         return derivatives.reshape(len(free), len(predicted), predicted[0].size)
 
-    def _solve(
-        self,
-        estimate: Estimate,
-        volume: Stack,
-        residuals: Stack,
-        iterations: int,
-        eliminate: Callable[[Stack], Floats] | None = None,
-    ) -> Floats | float:
-        """Run conjugate gradients on `volume` and `residuals`, in place, with the estimate's views and edges.
+    def _model_volume(self, estimate: Estimate, values: NDArray) -> LargeBlock:
+        """Return the volume as a block of unknowns, with the estimate's views and edges."""
+        projector, edges = self._aim(estimate), estimate.volume
 
-        Returns how much less the geometry has to change after them.
-        """
-        band_pass, projector = self._band_pass, self._aim(estimate)
-        taken: Floats | float = 0.0
-        direction, last_square, roughness = np.zeros_like(volume), np.inf, None
-        for _ in range(iterations):
-            descent = projector.back_project(band_pass(residuals)) * self._support
-            if not self._stiffness:
-                images = band_pass(projector.project(descent))
-                self._stiffness = _dot(images, images) / (_dot(descent, descent) + 1e-30)
-            if roughness is None:
-                roughness = Roughness(estimate.volume if estimate.volume.any() else descent, self._stiffness)
-                slope = roughness(volume)
-            descent -= slope * self._support
-            square = _dot(descent, descent)
-            if square == 0:
-                break
-            direction *= square / last_square
-            direction += descent
-            images, bend = band_pass(projector.project(direction)), roughness(direction)
-            whole = images.copy() if eliminate else images
-            change = eliminate(images) if eliminate else 0.0
-            length, last_square = square / (_dot(whole, images) + _dot(direction, bend)), square
-            volume += length * direction
-            slope += length * bend
-            residuals -= length * images
-            taken = taken + length * change
-        return taken
+        def apply(volume: NDArray) -> NDArray:
+            return self._band_pass(projector.apply(volume))
+
+        def transpose(images: NDArray) -> NDArray:
+            return projector.transpose(self._band_pass(images)) * self._support
+
+        if not self._curvature:
+            descent = transpose(self._data - apply(edges))
+            images, edges = apply(descent), edges if edges.any() else descent
+            self._curvature = dot(images, images) / (dot(descent, descent) + 1e-30)
+        roughness = Roughness(edges, self._curvature)
+        return LargeBlock(values, apply, transpose, lambda volume: roughness(volume) * self._support)
 
     def measure_errors(self, estimate: Estimate, free: Sequence[int]) -> Floats:
         """Return the standard errors of the `free` errors, after a step.
@@ -261,18 +246,19 @@ class Fit:
         """
         evidence = self._differentiate_errors(estimate, free, self._predict(estimate))
         evidence = evidence.reshape(-1, *self._data.shape)
+        volume = self._model_volume(estimate, np.zeros_like(estimate.volume))
         for images in evidence:
-            self._solve(estimate, np.zeros_like(estimate.volume), images, _MIMICKING_ITERATIONS)
+            images[:] = solve_step(images, large=volume, iterations=_GAUGE_ITERATIONS).residuals
         information = np.tensordot(evidence, evidence, ((1, 2, 3), (1, 2, 3))).astype(np.float64)
-        least = 1e-9 * _dot(self._data, self._data) / self._units[list(free)] ** 2
+        least = 1e-9 * dot(self._data, self._data) / self._units[list(free)] ** 2
         inverse = invert(information + np.diag(least))
         evidence *= self.residuals
-        views, rows, columns = self._data.shape
+        count, rows, columns = self._data.shape
         distances = np.abs(
-            np.arange(columns) - self._place(estimate).project(np.zeros((1, 3)))[..., 0].mean()
+            np.arange(columns) - self._place(estimate).project(np.zeros((1, 3)))[..., 1].mean()
         )
         bands = np.arange(rows) * _BANDS // rows
-        sectors = np.arange(views) * _SECTORS // views
+        sectors = np.arange(count) * _SECTORS // count
         radii = (distances * _SECTORS / (distances.max() + 1)).astype(int)
         # Motion differs between sectors of the orbit. Rings are the same in all, and differ between radii.
         partitions = (
@@ -282,32 +268,34 @@ class Fit:
         variances = np.zeros(len(free))
         for products, parts in partitions:
             scores = np.array([np.bincount(parts.ravel(), product.ravel()) for product in products])
-            variances += scores.shape[1] * (inverse @ scores).var(axis=1)
+            variances += np.diag(estimate_covariance(inverse, scores.T))
         return np.sqrt(variances)
 
     def extend_twists(
-        self, estimate: Estimate, prior: MotionPrior, reader: Reader, cameras: Cameras, fitted: NDArray
+        self, estimate: Estimate, prior: MotionPrior, finest: Stack, views: Trajectory, fitted: NDArray
     ) -> Floats:
-        """Return twists for all of the scan's `cameras`, which have the shared errors already.
+        """Return twists for all of the scan's `views`, which have the shared errors already.
 
         Those that are not among the `fitted` indices are interpolated, and then matched with the volume.
         """
-        everyone, binning = np.arange(len(cameras)), self.level.binning
+        everyone, binning = np.arange(len(views)), self.level.binning
         twists = np.column_stack([np.interp(everyone, fitted, part) for part in estimate.twists.T])
         others = np.setdiff1d(everyone, fitted)
         if not others.size:
             return twists
-        stationary = (self.level.images - self._aim(estimate).project(estimate.volume)).mean(axis=0)
+        stationary = (self.level.images - self._aim(estimate).apply(estimate.volume)).mean(axis=0)
         precision = np.diag(_CORRELATED_PIXELS * np.mean(self.residuals**2) / prior.jitter)
         for block in np.array_split(others, ceil_div(len(others), len(fitted))):
-            images, start = reader.read_binned(block) - stationary, twists[block]
-            projector = Projector(self._grid, cameras[block].bin(*binning), self._device)
+            images, start = finest[block] - stationary, twists[block]
+            projector = self._prepare(views[block].bin(*binning))
             for _ in range(_MATCHING_STEPS):
-                projector.aim(cameras[block].move(twists[block]).bin(*binning))
+                projector.aim(
+                    views=_lengthen(views[block].move(to_poses(twists[block])).bin(*binning)).vectors
+                )
                 predicted, own = self._differentiate_twists(projector, estimate.volume)
                 residuals = self._band_pass.filter_each(images - predicted).reshape(len(block), -1, 1)
-                pulls = own @ residuals - precision @ (twists[block] - start)[..., None]
-                change = np.linalg.solve(own @ own.swapaxes(1, 2) + precision, pulls)[..., 0]
+                gradients = own @ residuals - precision @ (twists[block] - start)[..., None]
+                change = np.linalg.solve(own @ own.swapaxes(1, 2) + precision, gradients)[..., 0]
                 twists[block] += change
                 if np.abs(change[:, :3]).max() < _MATCHED_VOXELS * self._grid.spacing_mm[0]:
                     break

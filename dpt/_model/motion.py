@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 import scipy.fft
-import scipy.linalg
 
 from dpt._arguments import Floats
-from dpt._calibration.cameras import Cameras
+from dpt.geometry._trajectory import Trajectory
 
 # The motion that is expected at first, as a share of the field's radius.
 _FIRST_GUESS = 0.03
@@ -24,8 +23,8 @@ class MotionPrior:
     change of its scale. No scan determines these, so the prior excludes them.
     """
 
-    def __init__(self, cameras: Cameras, radius: float, *, turns: bool = True) -> None:
-        count = len(cameras)
+    def __init__(self, views: Trajectory, radius: float, *, turns: bool = True) -> None:
+        count = len(views)
         self._cosines = scipy.fft.dct(np.eye(count), norm="ortho", axis=0)[1:]
         orders = np.arange(1, count)[:, None]
         octaves = np.log2(orders).astype(int)
@@ -35,8 +34,8 @@ class MotionPrior:
         self._variances = (units / np.maximum(2.0**octaves / 2, 1)) ** 2
         self._least = _LEAST_SHARE**2 * self._variances
         self._zoom = np.zeros_like(self._variances)
-        if not cameras.parallel:
-            self._zoom[:, :3] = self._cosines @ cameras.vectors[:, 0]
+        if not views.parallel:
+            self._zoom[:, :3] = self._cosines @ views.beams
             self._zoom /= np.linalg.norm(self._zoom)
 
     def make_precision(self) -> Floats:
@@ -66,10 +65,3 @@ class MotionPrior:
     def jitter(self) -> Floats:
         """The variance of each part of a twist from one view to the next, (6,)."""
         return self._variances[-1]
-
-
-def invert(matrix: Floats) -> Floats:
-    """Invert a positive definite matrix whose rows have different units."""
-    scales = 1 / np.sqrt(np.diag(matrix))
-    scales = np.outer(scales, scales)
-    return scales * scipy.linalg.inv(scales * matrix + 1e-9 * np.eye(len(matrix)))

@@ -3,29 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import scipy.fft
-import warp as wp
+from numpy.typing import NDArray
 
-from dpt._arguments import Floats
-from dpt._calibration.cameras import Cameras
-from dpt._calibration.reduction import Stack
-from dpt._reconstruction.orbit import dots, normalise
-from dpt._runtime.buffers import allocate, to_device
-from dpt.geometry import pack_pose
-from dpt.geometry._steps import view_from_steps
-from dpt.projection import (
-    ProjectionSpec,
-    prepare_projection,
-    project_optical_depth,
-    projection_pose_sensitivities,
-    projection_vjp,
-)
+from dpt.geometry._trajectory import Trajectory
+from dpt.geometry._vectors import dots
 from dpt.volumes import GridSpec
 
-_SPEC = ProjectionSpec(1, active_volume=True, integration="joseph", numerics="fast", signed=True)
 _BLUR_PIXELS = 0.8
 # Rings and an uneven beam are the same in all views, so what all views share counts this much less.
 STATIONARY_WEIGHT = 0.35
@@ -41,7 +27,7 @@ _SMOOTHING = 0.1
 _EDGE_SHARE = 0.1
 
 
-def _filter_matrix(size: int, *, ramp: bool) -> Stack:
+def _filter_matrix(size: int, *, ramp: bool) -> NDArray:
     """Return a blur, or a blur times the root of the ramp, with the ends reflected. It is symmetric."""
     frequencies = np.arange(size) / (2 * size)
     gains = np.exp(-2 * (np.pi * _BLUR_PIXELS * frequencies) ** 2) * (np.sqrt(frequencies) if ramp else 1)
@@ -61,14 +47,14 @@ class BandPass:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._down, self._across = _filter_matrix(shape[0], ramp=False), _filter_matrix(shape[1], ramp=True)
 
-    def filter_each(self, images: Stack) -> Stack:
+    def filter_each(self, images: NDArray) -> NDArray:
         return self._down @ (images.reshape(-1, images.shape[-1]) @ self._across).reshape(images.shape)
 
-    def __call__(self, images: Stack) -> Stack:
+    def __call__(self, images: NDArray) -> NDArray:
         return damp_stationary(self.filter_each(images))
 
 
-def damp_stationary(images: Stack) -> Stack:
+def damp_stationary(images: NDArray) -> NDArray:
     return images - (1 - STATIONARY_WEIGHT) * images.mean(axis=0)
 
 
@@ -80,19 +66,19 @@ class Region:
     bottom: float
     top: float
 
-    def make_grid(self, cameras: Cameras) -> GridSpec:
+    def make_grid(self, views: Trajectory) -> GridSpec:
         sides = np.array([2 * self.radius, 2 * self.radius, self.top - self.bottom])
-        sizes = np.maximum(np.rint(sides / cameras.pixel_mm[[0, 0, 1]]), 1).astype(int)
-        sizes[2] = min(sizes[2], _MOST_SLICES) if cameras.shape[0] > 1 else 1
+        sizes = np.maximum(np.rint(sides / views.pixel_mm[[0, 0, 1]]), 1).astype(int)
+        sizes[2] = min(sizes[2], _MOST_SLICES) if views.shape[0] > 1 else 1
         spacing = sides / sizes
         return GridSpec(tuple(sizes[::-1].tolist()), spacing, spacing / 2 - (*sides[:2] / 2, -self.bottom))
 
 
-def find_region(cameras: Cameras, images: Stack) -> Region:
+def find_region(views: Trajectory, images: NDArray) -> Region:
     """Return the field of view, widened if the object leaves it, and as tall as the rays reach."""
-    detectors, (rows, columns) = cameras.detectors, cameras.shape
-    corners = np.array([detectors.points(r, c) for c in (-0.5, columns - 0.5) for r in (-0.5, rows - 0.5)])
-    rays = normalise(detectors.beams + 0 * corners if cameras.parallel else corners - detectors.beams)
+    rows, columns = views.shape
+    corners = np.array([views.points(r, c) for c in (-0.5, columns - 0.5) for r in (-0.5, rows - 0.5)])
+    rays = views.rays_to(corners)
     rays /= np.linalg.norm(rays[..., :2], axis=-1, keepdims=True)
     nearest = corners - dots(corners[..., :2], rays[..., :2])[..., None] * rays
     reaches = np.median(np.linalg.norm(nearest[..., :2], axis=-1), axis=1).reshape(2, 2).mean(axis=1)
@@ -100,15 +86,15 @@ def find_region(cameras: Cameras, images: Stack) -> Region:
     edges = [edge for edge, reach in zip((0, -1), reaches, strict=True) if reach > 0.8 * reaches.max()]
     is_cut_off = np.quantile(images[..., edges], 0.95) > _CUT_OFF_DEPTH * np.quantile(images, 0.99)
     radius = reaches.max() * (_CUT_OFF_WIDENING if is_cut_off else 1)
-    if not cameras.parallel:
-        radius = min(radius, 0.9 * np.linalg.norm(detectors.beams[:, :2], axis=1).min())
+    if not views.parallel:
+        radius = min(radius, 0.9 * np.linalg.norm(views.beams[:, :2], axis=1).min())
     climbs = radius * np.abs(rays[..., 2])
     # Rays that a roll or a motion carries out of the region would count against it.
-    spare = (_SPARE_ROWS if rows > 1 else 0.03) * cameras.pixel_mm[1]
+    spare = (_SPARE_ROWS if rows > 1 else 0.03) * views.pixel_mm[1]
     return Region(radius, (nearest[..., 2] - climbs).min() - spare, (nearest[..., 2] + climbs).max() + spare)
 
 
-def resample(volume: Stack, shape: tuple[int, ...]) -> Stack:
+def resample(volume: NDArray, shape: tuple[int, ...]) -> NDArray:
     """Interpolate a volume onto another grid of the same region."""
     for size in shape:
         old = len(volume)
@@ -118,7 +104,7 @@ def resample(volume: Stack, shape: tuple[int, ...]) -> Stack:
     return volume
 
 
-def make_support(grid: GridSpec) -> Stack:
+def make_support(grid: GridSpec) -> NDArray:
     """Return (ny, nx): 1 inside the region's cylinder, and 0 outside."""
     size = grid.shape[2]
     offsets = np.arange(size) - (size - 1) / 2
@@ -128,14 +114,14 @@ def make_support(grid: GridSpec) -> Stack:
 class Roughness:
     """A quadratic penalty that follows total variation near a given volume."""
 
-    def __init__(self, volume: Stack, stiffness: float) -> None:
+    def __init__(self, volume: NDArray, curvature: float) -> None:
         squares = np.zeros_like(volume)
         for axis in range(3):
             np.moveaxis(squares, axis, 0)[1:] += np.moveaxis(np.diff(volume, axis=axis), axis, 0) ** 2
         edge = _EDGE_SHARE**2 * float(np.quantile(squares.ravel()[::7], 0.99)) + 1e-30
-        self._weights = _SMOOTHING * stiffness * np.sqrt(edge / (squares + edge))
+        self._weights = _SMOOTHING * curvature * np.sqrt(edge / (squares + edge))
 
-    def __call__(self, volume: Stack) -> Stack:
+    def __call__(self, volume: NDArray) -> NDArray:
         """Return the gradient of half the penalty."""
         gradient = np.zeros_like(volume)
         for axis in range(3):
@@ -145,51 +131,3 @@ class Roughness:
             out[1:] += flux
             out[:-1] -= flux
         return gradient
-
-
-class Projector:
-    """The projector, from NumPy to NumPy. It is prepared once, and aimed again as the cameras change."""
-
-    def __init__(self, grid: GridSpec, cameras: Cameras, device: wp.Device) -> None:
-        self._grid, self._device, self._shape = grid, device, (len(cameras), *cameras.shape)
-        self._pose = to_device(pack_pose(np.eye(4)), device)
-        # Rays end at their pixels, so a detector near the axis is moved out along them.
-        self._scale = max(2 * float(cameras.detectors.image_of(np.zeros(3))[2].max()), 1.0)
-        views = [
-            view_from_steps(beam, origin, across, down, cameras.shape, parallel=cameras.parallel)
-            for beam, origin, across, down in self._lengthen(cameras)
-        ]
-        self._workspace = prepare_projection(grid, views, _SPEC, device=device)
-        self.aim(cameras)
-
-    def _lengthen(self, cameras: Cameras) -> Floats:
-        if cameras.parallel:
-            return cameras.vectors
-        anchors = cameras.vectors[:, :1] * np.array([1, 1, 0, 0])[:, None]
-        return anchors + self._scale * (cameras.vectors - anchors)
-
-    def aim(self, cameras: Cameras) -> None:
-        views = to_device(self._lengthen(cameras), self._device)
-        self._arguments: dict[str, Any] = {"workspace": self._workspace, "views": views, "validate": False}
-
-    def project(self, volume: Stack) -> Stack:
-        depths = allocate(self._workspace.rays, wp.float32, self._device)
-        project_optical_depth(to_device(volume, self._device), self._pose, out_L=depths, **self._arguments)
-        return depths.numpy().reshape(self._shape)
-
-    def back_project(self, images: Stack) -> Stack:
-        volume = allocate(self._grid.voxels, wp.float32, self._device)
-        seeds = to_device(images, self._device)
-        projection_vjp(None, self._pose, adj_L=seeds, out_mu=volume, **self._arguments)
-        return volume.numpy().reshape(self._grid.shape)
-
-    def differentiate(self, volume: Stack) -> tuple[Stack, Stack]:
-        """Return the images, and their derivatives by a twist of the object, (V, 6, rows, columns)."""
-        rays, device = self._workspace.rays, self._device
-        depths, jacobian = allocate(rays, wp.float32, device), allocate(6 * rays, wp.float64, device)
-        mu, seeds = to_device(volume, device), wp.ones(rays, dtype=wp.float32, device=device)
-        projection_pose_sensitivities(
-            mu, self._pose, seeds, out_jacobian=jacobian, out_L=depths, **self._arguments
-        )
-        derivatives = np.moveaxis(jacobian.numpy().reshape(*self._shape, 6), -1, 1)
-        return depths.numpy().reshape(self._shape), derivatives.astype(np.float32, order="C")

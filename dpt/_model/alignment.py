@@ -1,0 +1,80 @@
+"""The changes that calibration makes to flat views that turn about the z axis, round the origin."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
+
+from dpt._arguments import Floats
+from dpt.geometry._trajectory import Trajectory
+from dpt.geometry._vectors import dots, normalise
+
+#: The errors that all views share. A shift is in the pixels of the scan, and the others are in radians.
+SHIFT, ROLL, TILT, SLANT = range(4)
+_UP = np.array([0.0, 0.0, 1.0])
+
+
+def _turn(vectors: Floats, rotation_vectors: Floats) -> Floats:
+    """Turn each view's vectors (V, n, 3) by its own rotation (V, 3)."""
+    return vectors @ Rotation.from_rotvec(-rotation_vectors).as_matrix()
+
+
+def to_poses(twists: Floats) -> Floats:
+    """Return (V, 4, 4) for twists (V, 6), which turn by their last three numbers and then translate."""
+    poses = np.tile(np.eye(4), (len(twists), 1, 1))
+    poses[:, :3, :3], poses[:, :3, 3] = Rotation.from_rotvec(twists[:, 3:]).as_matrix(), twists[:, :3]
+    return poses
+
+
+def reverse(views: Trajectory) -> Trajectory:
+    """Return the views of a scan that turns the other way from its first view."""
+    return views.with_vectors(_turn(views.vectors, 2 * (views.angles[0] - views.angles)[:, None] * _UP))
+
+
+def adjust(views: Trajectory, errors: ArrayLike, *, curved: bool = False) -> Trajectory:
+    """Return the views with the four errors. Only the shift moves the origin's image.
+
+    Args:
+        curved: Whether they stand for cylindrical views, which can only follow them as rigid bodies.
+    """
+    shift, roll, tilt, slant = np.asarray(errors, float)
+    inward, across, down = views.inward, normalise(views.column_steps), normalise(views.row_steps)
+    # With these signs, each angle means the same on the image whichever way the detector is mounted.
+    normals = normalise(np.cross(across, down))
+    facing = np.sign(dots(normals, inward))[:, None]
+    towards_top = -np.sign(down[:, 2:]) * _UP
+    pivots, plane = views.points(*views.image_of(np.zeros(3))[:2]), views.vectors[:, 1:].copy()
+    if curved:
+        # A cylinder slides along its arc, which is a turn about the source.
+        steps = views.column_steps / np.linalg.norm(pivots - views.beams, axis=1, keepdims=True)
+        pivots = views.beams
+        plane[:, 0] -= pivots
+        plane = _turn(_turn(plane, shift * np.cross(steps, inward)), roll * facing * inward)
+    else:
+        plane[:, 0] -= pivots + shift * views.column_steps
+        plane = _turn(_turn(plane, roll * normals), slant * np.cross(facing * normals, across))
+    plane[:, 0] += pivots
+    vectors = np.concatenate([views.vectors[:, :1], plane], axis=1)
+    return views.with_vectors(_turn(vectors, tilt * np.cross(towards_top, inward)))
+
+
+def _fill_field(views: Trajectory) -> Floats:
+    halves = np.array(views.shape)[[1, 1, 0]] * views.pixel_mm[[0, 0, 1]] * (0.24, 0.24, 0.3)
+    return halves * (np.indices((3, 3, 3)).reshape(3, -1).T - 1)
+
+
+def measure_distance(first: Trajectory, second: Trajectory) -> float:
+    """Return the mean distance in pixels between two images of points in the field of view."""
+    points = _fill_field(first)
+    return float(np.linalg.norm(first.project(points) - second.project(points), axis=-1).mean())
+
+
+def find_equivalent_twists(views: Trajectory, *, curved: bool) -> Floats:
+    """Return (V, 6, 4): the twists that move the images as a unit of each shared error does."""
+    points, step = _fill_field(views), 1e-6
+    changed = [views.move(pose) for pose in to_poses(step * np.eye(6))]
+    changed += [adjust(views, errors, curved=curved) for errors in step * np.eye(4)]
+    flows = np.stack([each.project(points) - views.project(points) for each in changed], axis=-1)
+    flows = flows.reshape(len(views), -1, 10)
+    return np.linalg.pinv(flows[..., :6], rcond=1e-5) @ flows[..., 6:]

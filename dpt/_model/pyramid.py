@@ -1,0 +1,62 @@
+"""A scan at the few sizes at which its geometry is fitted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpt._arguments import ceil_div
+from dpt._scan import Stack, bin_pixels
+from dpt.geometry._trajectory import Trajectory
+
+_MOST_COLUMNS, _MOST_ROWS = 144, 160
+# The finest level takes the longest. With more pixels than this, it has only the rows of the next.
+_MOST_PIXELS = 96 * 64
+# Rows are binned less than columns if that keeps this many.
+_FEWEST_ROWS = 12
+_COARSEST_COLUMNS = 24
+
+
+def spread(count: int, most: int) -> NDArray:
+    """Return at most `most` indices below `count`, evenly spaced, with the first and the last."""
+    return np.rint(np.linspace(0, count - 1, min(count, most))).astype(int)
+
+
+def _find_spikes(image: NDArray) -> NDArray:
+    """Return how far each pixel stands out from its row, seen from the left, the right and both sides.
+
+    The three disagree at an edge or on a smooth peak, which are therefore kept.
+    """
+    bends = np.diff(np.pad(image, ((0, 0), (2, 2)), "reflect"), 2)
+    heights = np.array([bends[:, :-2], -bends[:, 1:-1] / 2, bends[:, 2:]])
+    return np.maximum(heights.min(axis=0), 0) + np.minimum(heights.max(axis=0), 0)
+
+
+@dataclass(frozen=True)
+class Level:
+    """Binned images (V, rows, columns), and the scan's rows and columns in one of their pixels."""
+
+    images: NDArray
+    binning: tuple[int, int]
+
+
+def read_levels(depths: Stack, views: Trajectory, chosen: NDArray) -> tuple[list[Level], Stack]:
+    """Return the levels of some views, coarsest first, and the finest level's images of all the views."""
+    (rows, columns), (width, height) = views.shape, views.pixel_mm
+    across = ceil_div(columns, _MOST_COLUMNS)
+    down = max(min(round(across * width / height), rows // _FEWEST_ROWS), ceil_div(rows, _MOST_ROWS))
+    is_large = rows // down * (columns // across) > _MOST_PIXELS and columns >= 4 * _COARSEST_COLUMNS
+    down *= 1 + is_large
+    binned = depths.bin(down, across)
+    images = binned[chosen]
+    # The unit of the depths then does not matter to FP32.
+    scale = float(np.abs(images).max()) or 1.0
+    defects = _find_spikes(images.mean(axis=0))
+    levels = [Level((images - defects) / scale, (down, across))]
+    while (finer := levels[0]).images.shape[2] >= 2 * _COARSEST_COLUMNS:
+        down = 1 if (is_large and len(levels) == 1) or finer.images.shape[1] < 2 * _FEWEST_ROWS else 2
+        binning = (down * finer.binning[0], 2 * finer.binning[1])
+        levels.insert(0, Level(bin_pixels(finer.images, down, 2), binning))
+    return levels, binned.map_rows(lambda block, _, rows: (block - defects[rows]) / scale)
