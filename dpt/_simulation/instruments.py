@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats
 from dpt._runtime.buffers import allocate, to_device
-from dpt._simulation.chords import overlay, prepare_solid
 from dpt.contracts import ContractError, GeometryNotice, ResultNotice
 from dpt.geometry import View
 from dpt.geometry._mesh import Mesh
@@ -20,6 +19,7 @@ from dpt.geometry._se3 import rigid_matrices
 from dpt.kernels.densities import VoxelMap
 from dpt.projection import prepare_rays
 from dpt.projection._batches import Batch, VolumeProjector
+from dpt.projection._chords import overlay, prepare_solid
 from dpt.spectral import Material
 from dpt.transport import Collimator
 
