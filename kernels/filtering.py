@@ -1,17 +1,17 @@
-"""The weights and the ramp filter of FDK, for a GPU. `FilterDesign` gives the maths."""
+"""The rebinning, the weights and the filter of FDK, each with its transpose. `FdkDesign` gives the maths."""
 
 from functools import cache
 
 import warp as wp
 
-# A warp weights a patch this many rows high, so that it uses most of each sector that it reads or writes.
-PATCH_ROWS = 4
 # A thread of the convolution sums this many columns, which share its loads.
 CONVOLVED_RUN = 16
 _Run = wp.types.vector(CONVOLVED_RUN, wp.float32)
 _Taps = wp.types.vector(2 * CONVOLVED_RUN, wp.float32)
-# The kinds of redundancy weight.
-CONSTANT, PARKER, OFFSET = 0, 1, 2
+# A warp takes a patch this many rows high, so that it uses most of each sector that it reads or writes.
+PATCH_ROWS = 4
+# On the CPU, a thread takes a run of rows in one column, which share their set-up and a cache line.
+CPU_ROWS = 16
 
 
 @wp.func_native("return values.data[index];")
@@ -19,129 +19,211 @@ def load(values: wp.array[wp.float32], index: int) -> float:
     """Read a contiguous array without Warp's strides and negative indices."""
 
 
+@wp.func_native("values.data[index] = value;")
+def _store(values: wp.array[wp.float32], index: int, value: float) -> None: ...
+
+
+@wp.func_native("#ifdef __CUDA_ARCH__\nreturn true;\n#else\nreturn false;\n#endif\n")
+def _is_on_cuda() -> bool: ...
+
+
+@wp.func
+def _find_pixels(thread: int, columns: int, rows: int) -> tuple[int, int, int, int]:
+    """Return a thread's view, its column, and the start and the end of its rows."""
+    patch = wp.where(_is_on_cuda(), PATCH_ROWS, 1)
+    run = wp.where(_is_on_cuda(), 1, CPU_ROWS)
+    down = (rows + patch * run - 1) // (patch * run)
+    rest = thread // patch // columns
+    row = (rest % down * patch + thread % patch) * run
+    return rest // down, thread // patch % columns, row, wp.min(row + run, rows)
+
+
+@cache
+def _tap_function(transposed: bool) -> wp.Function:
+    """Return `tap(values, index, weight, seed)`: a term of a weighted sum, or that term's transpose."""
+
+    @wp.func
+    def gather(values: wp.array[wp.float32], index: int, weight: float, seed: float) -> float:
+        return weight * load(values, index)
+
+    @wp.func
+    def scatter(values: wp.array[wp.float32], index: int, weight: float, seed: float) -> float:
+        wp.atomic_add(values, index, weight * seed)
+        return 0.0
+
+    return scatter if transposed else gather
+
+
+@wp.func
+def _keys(gap: float) -> float:
+    """Keys' cubic convolution kernel, for gaps from 0 to 2."""
+    return wp.where(
+        gap < 1.0, (1.5 * gap - 2.5) * gap * gap + 1.0, ((2.5 - 0.5 * gap) * gap - 4.0) * gap + 2.0
+    )
+
+
+@cache
+def rebinning_kernel(transposed: bool = False) -> wp.Kernel:
+    """Resamples images, cubically along the rows and linearly between them. Edge pixels are held.
+
+    `places[kinds[view], column]` is the source's column, its row under row 0, and its rows per row. The
+    windows hold the first row, the rows and the columns of the two arrays.
+    """
+    tap = _tap_function(transposed)
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def rebin_columns(
+        first: int,
+        places: wp.array[wp.vec3],
+        kinds: wp.array[wp.int32],
+        first_view: int,
+        held: wp.vec3i,
+        made: wp.vec3i,
+        source: wp.array[wp.float32],
+        target: wp.array[wp.float32],
+    ) -> None:
+        slot, column, start, end = _find_pixels(first + wp.tid(), made[2], made[1])
+        place = places[kinds[first_view + slot] * made[2] + column]
+        left = wp.floor(place[0])
+        part = place[0] - left
+        weights = wp.vec4(_keys(1.0 + part), _keys(part), _keys(1.0 - part), _keys(2.0 - part))
+        for row in range(start, end):
+            at = wp.clamp(
+                place[1] + float(made[0] + row) * place[2], float(held[0]), float(held[0] + held[1] - 1)
+            )
+            down = at - float(int(at))
+            above = (slot * held[1] + int(at) - held[0]) * held[2]
+            below = above + wp.where(down > 0.0, held[2], 0)
+            index = (slot * made[1] + row) * made[2] + column
+            seed = float(0.0)
+            if wp.static(transposed):
+                seed = load(target, index)
+            total = float(0.0)
+            for i in range(4):
+                c = wp.clamp(int(left) + i - 1, 0, held[2] - 1)
+                total += tap(source, above + c, weights[i] * (1.0 - down), seed)
+                total += tap(source, below + c, weights[i] * down, seed)
+            if wp.static(not transposed):
+                _store(target, index, total)
+
+    return rebin_columns
+
+
 @wp.struct
 class Weighting:
-    """How to turn a band of depths into weighted images, (views, padded_columns, rows).
+    """How to turn depths (views, read_rows, columns) into weighted images, which are stored by columns.
 
-    `strides` are those of the depths' view, row and column. The depths hold `read_rows` rows from
-    `first_read_row`, which reach past the band as far as `row_taps` needs. The redundancy is a number for
-    CONSTANT, (arc, 0, 0) for PARKER, and (side, overlap, blend) for OFFSET.
+    The depths start at `first_read_row` and the images at `first_row`. `layout` holds the index of the
+    images' first pixel, and their strides from view to view and from column to column. `shares` has a row of
+    `share_nodes` for each view, or one for all, evenly over the slopes from `-reach` to `reach`.
     """
 
     components: wp.array[wp.mat33]
     scales: wp.array[wp.float32]
-    travelled: wp.array[wp.float32]
+    shares: wp.array[wp.float32]
     row_taps: wp.array[wp.float32]
-    strides: wp.vec3i
+    share_nodes: int
+    reach: float
     first_read_row: int
     read_rows: int
     first_row: int
     rows: int
     columns: int
-    padded_columns: int
+    layout: wp.vec3i
     parallel: bool
-    kind: int
-    redundancy: wp.vec3
 
 
 @wp.func
-def _rise(share: float) -> float:
-    # The series of sin(x) to x^11, as the library's sine needs local memory for large arguments.
-    x = 0.5 * wp.pi * wp.clamp(share, 0.0, 1.0)
-    sine = 1.0
-    for n in range(5):
-        sine = 1.0 - sine * x * x * wp.static(1.0 / ((10 - 2 * n) * (11 - 2 * n)))
-    return x * sine * x * sine
-
-
-@wp.func
-def _share(w: Weighting, view: int, fan: float) -> float:
-    if w.kind == PARKER:
-        arc, before = w.redundancy[0], w.travelled[view]
-        spare = (arc - wp.pi) / 2.0
-        opening = _rise(before / wp.max(2.0 * (spare - fan), 1.0e-6))
-        return opening * _rise((arc - before) / wp.max(2.0 * (spare + fan), 1.0e-6))
-    if w.kind == OFFSET:
-        along, overlap, blend = w.redundancy[0] * fan, w.redundancy[1], w.redundancy[2]
-        return (_rise((along + overlap) / blend) + _rise((along - overlap) / blend + 1.0)) / 2.0
-    return w.redundancy[0]
+def _weigh_ray(w: Weighting, view: int, ray: wp.vec3, column_step: wp.vec3) -> float:
+    weight, slope = load(w.scales, view), ray[0]
+    if not w.parallel:
+        weight *= ray[1] / (wp.length(ray) * wp.abs(ray[1] * column_step[0] - ray[0] * column_step[1]))
+    if w.share_nodes == 1:
+        return weight * load(w.shares, 0)
+    if not w.parallel:
+        slope /= ray[1]
+    at = wp.clamp(0.5 + 0.5 * slope / w.reach, 0.0, 0.99999) * float(w.share_nodes - 1)
+    index = wp.where(w.shares.shape[0] > w.share_nodes, view * w.share_nodes, 0) + int(at)
+    return weight * wp.lerp(load(w.shares, index), load(w.shares, index + 1), at - float(int(at)))
 
 
 @cache
-def weighting_kernel() -> wp.Kernel:
+def weighting_kernel(transposed: bool = False) -> wp.Kernel:
+    tap = _tap_function(transposed)
+
     @wp.kernel(module="unique", enable_backward=False)
     def weight_depths(
         first: int,
         w: Weighting,
-        depths: wp.array[wp.float32],
         first_view: int,
-        view_step: int,
-        out_weighted: wp.array[wp.float32],
+        depths: wp.array[wp.float32],
+        weighted: wp.array[wp.float32],
     ) -> None:
-        thread = first + wp.tid()
-        down = (w.rows + PATCH_ROWS - 1) // PATCH_ROWS
-        row = thread % PATCH_ROWS
-        column = thread // PATCH_ROWS % w.padded_columns
-        rest = thread // PATCH_ROWS // w.padded_columns
-        row += rest % down * PATCH_ROWS
-        slot = rest // down
-        if row >= w.rows or column >= w.columns:
-            return
-        depth = float(0.0)
-        top = w.first_row + row - w.row_taps.shape[0] // 2 - w.first_read_row
-        for tap in range(w.row_taps.shape[0]):
-            index = wp.vec3i(slot, wp.clamp(top + tap, 0, w.read_rows - 1), column)
-            depth += load(w.row_taps, tap) * load(depths, wp.dot(index, w.strides))
-        view = first_view + slot * view_step
-        ray = w.components[view] * wp.vec3(1.0, float(column), float(w.first_row + row))
-        weight = w.scales[view]
-        if w.parallel:
-            weight *= _share(w, view, ray[0])
-        else:
-            weight *= _share(w, view, wp.atan2(ray[0], ray[1])) * ray[1] / wp.length(ray)
-        out_weighted[(slot * w.padded_columns + column) * w.rows + row] = weight * depth
+        slot, column, start, end = _find_pixels(first + wp.tid(), w.columns, w.rows)
+        parts = w.components[first_view + slot]
+        column_step = wp.vec3(parts[0, 1], parts[1, 1], 0.0)
+        taps = w.row_taps.shape[0]
+        for row in range(start, end):
+            # Rows past the detector's are copies of its edge rows.
+            own = wp.clamp(w.first_row + row - w.first_read_row, 0, w.read_rows - 1)
+            ray = parts * wp.vec3(1.0, float(column), float(w.first_read_row + own))
+            weight = _weigh_ray(w, first_view + slot, ray, column_step)
+            index = wp.dot(w.layout, wp.vec3i(1, slot, column)) + row
+            seed = float(0.0)
+            if wp.static(transposed):
+                seed = weight * load(weighted, index)
+            total = float(0.0)
+            for i in range(taps):
+                near = slot * w.read_rows + wp.clamp(own + i - taps // 2, 0, w.read_rows - 1)
+                total += tap(depths, near * w.columns + column, load(w.row_taps, i), seed)
+            if wp.static(not transposed):
+                _store(weighted, index, weight * total)
 
     return weight_depths
 
 
 @cache
-def convolution_kernel() -> wp.Kernel:
-    """Convolves along the columns directly, which costs far less than the back projection that follows.
+def convolution_kernel(transposed: bool = False) -> wp.Kernel:
+    """Convolves along the columns directly, which on a GPU costs far less than the back projection.
 
-    Column j gets the sum over c of weighted[c] * taps[padded_columns + j - c]. The images get a frame: one
-    column on either side, and a copy of the edge rows followed by one row, of which this writes the copies.
+    Column j gets the sum over c of source[c] * taps[middle + j - c]. The layouts are as in `Weighting`, and
+    `sizes` holds the source's columns, the target's, and the rows. Unless it is `transposed`, the source
+    has zeros up to a whole run of columns.
     """
 
     @wp.kernel(module="unique", enable_backward=False)
     def convolve_columns(
         first: int,
-        weighted: wp.array[wp.float32],
         taps: wp.array[wp.float32],
-        padded_columns: int,
-        rows: int,
-        kept_columns: int,
-        out_images: wp.array[wp.float32],
+        sizes: wp.vec3i,
+        source: wp.array[wp.float32],
+        source_layout: wp.vec3i,
+        target: wp.array[wp.float32],
+        target_layout: wp.vec3i,
     ) -> None:
         thread = first + wp.tid()
-        runs = (kept_columns + CONVOLVED_RUN - 1) // CONVOLVED_RUN
-        row = thread % (rows + 2)
-        column = thread // (rows + 2) % runs * CONVOLVED_RUN
-        slot = thread // (rows + 2) // runs
-        source = slot * padded_columns * rows + wp.clamp(row - 1, 0, rows - 1)
+        runs = (sizes[1] + CONVOLVED_RUN - 1) // CONVOLVED_RUN
+        row = thread % sizes[2]
+        column = thread // sizes[2] % runs * CONVOLVED_RUN
+        slot = thread // sizes[2] // runs
+        start = source_layout[0] + slot * source_layout[1] + row
+        middle = taps.shape[0] // 2 + column
         sums = _Run()
         window = _Taps()
         for i in range(CONVOLVED_RUN):
-            window[i] = load(taps, padded_columns + column + i)
-        for block in range(0, padded_columns, CONVOLVED_RUN):
+            window[i] = load(taps, middle + i)
+        for block in range(0, sizes[0], CONVOLVED_RUN):
             for i in range(CONVOLVED_RUN):
                 window[CONVOLVED_RUN + i] = window[i]
-                window[i] = load(taps, padded_columns + column - block - CONVOLVED_RUN + i)
+                window[i] = load(taps, middle - block - CONVOLVED_RUN + i)
             for c in range(CONVOLVED_RUN):
-                value = load(weighted, source + (block + c) * rows)
+                value = float(0.0)
+                if wp.static(not transposed) or block + c < sizes[0]:
+                    value = load(source, start + (block + c) * source_layout[2])
                 for i in range(CONVOLVED_RUN):
                     sums[i] += value * window[CONVOLVED_RUN + i - c]
         for i in range(CONVOLVED_RUN):
-            if column + i < kept_columns:
-                out_images[(slot * (kept_columns + 2) + column + i + 1) * (rows + 4) + row + 1] = sums[i]
+            if column + i < sizes[1]:
+                _store(target, wp.dot(target_layout, wp.vec3i(1, slot, column + i)) + row, sums[i])
 
     return convolve_columns

@@ -31,8 +31,8 @@ def test_fdk_filters_on_the_device_as_on_the_host(name, monkeypatch):
     )
     scan = (depths, views, centred_grid((9, 10, 11), voxel_mm))
     expected = dpt.reconstruct(*scan, filter="cosine", device="cpu").values
-    transform, sizes = scipy.fft.rfft, []
-    monkeypatch.setattr(scipy.fft, "rfft", lambda values: sizes.append(values.ndim) or transform(values))
+    transform, sizes = scipy.fft.fft, []
+    monkeypatch.setattr(scipy.fft, "fft", lambda values: sizes.append(values.ndim) or transform(values))
     found = dpt.reconstruct(*scan, filter="cosine", device="cuda").values
     np.testing.assert_allclose(found, expected, atol=1e-4 * expected.max())
     assert set(sizes) == {1}

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt._reconstruction.orbit import Orbit, UnfitTrajectoryError
+from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 from dpt.volumes import GridSpec
 
 # A gap between views is a missing arc when it is both this wide and far wider than the others.
@@ -48,10 +48,10 @@ class Redundancy:
     blend: float = 0.0
 
     # region book:redundancy
-    def shares(self, view: int, fan: NDArray) -> NDArray | float:
+    def shares(self, view: int | NDArray, fan: NDArray) -> NDArray | float:
         """Return the share of rays at fan coordinates `fan`. Rays along one line add up to 1."""
         if self.travelled is not None:
-            before, spare = float(self.travelled[view]), (self.arc - np.pi) / 2
+            before, spare = self.travelled[view], (self.arc - np.pi) / 2
             opening = _rise(before / np.maximum(2 * (spare - fan), 1e-6))
             return opening * _rise((self.arc - before) / np.maximum(2 * (spare + fan), 1e-6))
         if self.kind == "offset":
@@ -97,9 +97,9 @@ class _Circle:
         return self._by_view(np.cumsum(np.append(self.step / 2, self.gaps[:-1])))
 
 
-def classify_scan(orbit: Orbit, grid: GridSpec | None = None) -> Redundancy:
+def classify_scan(orbit: Trajectory, grid: GridSpec | None = None) -> Redundancy:
     """Classify a scan by its arc and its detector, or raise `UnfitTrajectoryError`."""
-    low, high = orbit.fan_reach()
+    low, high = orbit.fan_edges().min(axis=0).max(), orbit.fan_edges().max(axis=0).min()
     if not low < 0 < high:
         raise UnfitTrajectoryError("the rotation axis does not fall on the detector in every view")
     short, long = sorted((low, high), key=abs)
@@ -107,7 +107,7 @@ def classify_scan(orbit: Orbit, grid: GridSpec | None = None) -> Redundancy:
     circle = _Circle(orbit.angles, 2 * np.pi)
     if not circle.is_open or (offset and circle.widest <= _WIDEST_BRIDGE):
         circle.refuse_holes(circle.gaps)
-        pixel, excess = (high - low) / orbit.detectors.columns, abs(long) - abs(short)
+        pixel, excess = (high - low) / orbit.columns, abs(long) - abs(short)
         if offset and abs(short) < _NARROW_OVERLAP_PIXELS * pixel:
             warnings.warn(
                 f"the detector reaches only {abs(short) / pixel:.1f} pixels past the rotation axis, so FDK "
@@ -122,7 +122,7 @@ def classify_scan(orbit: Orbit, grid: GridSpec | None = None) -> Redundancy:
     covered = f"the views cover {np.degrees(arc):.0f} degrees"
     if offset:
         raise UnfitTrajectoryError(f"{covered}, and an offset detector needs a full turn")
-    if orbit.detectors.parallel:
+    if orbit.parallel:
         folded = _Circle(orbit.angles, np.pi)
         if folded.is_open:
             raise UnfitTrajectoryError(f"{covered}, and a parallel beam needs 180")
@@ -139,9 +139,9 @@ def classify_scan(orbit: Orbit, grid: GridSpec | None = None) -> Redundancy:
     return Redundancy("short", circle.widths(circle.step), short, long, circle.travelled(), arc)
 
 
-def _half_fan_of(grid: GridSpec | None, orbit: Orbit) -> float:
+def _half_fan_of(grid: GridSpec | None, orbit: Trajectory) -> float:
     if grid is None:
         return np.inf
-    reach = np.linalg.norm(np.cross(grid.corners_mm - orbit.centre, orbit.axis), axis=1).max()
-    radius = np.linalg.norm(orbit.detectors.beams - orbit.centre, axis=1).min()
+    reach = np.linalg.norm(np.cross(grid.corners_mm - orbit.axis.centre, orbit.axis.direction), axis=1).max()
+    radius = np.linalg.norm(orbit.beams - orbit.axis.centre, axis=1).min()
     return float(np.arcsin(min(reach / radius, 1)))
