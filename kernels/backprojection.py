@@ -140,13 +140,8 @@ def splat_kernel() -> wp.Kernel:
             inverse = 1.0 / wp.dot(matrices[matrix + 2], voxel)
             column = wp.dot(matrices[matrix], voxel) * inverse
             row = wp.dot(matrices[matrix + 1], voxel) * inverse
-            if (
-                inverse > 0.0
-                and column > 0.0
-                and column < float(last_column)
-                and row > 0.0
-                and row < float(last_row)
-            ):
+            is_inside = column > 0.0 and column < float(last_column) and row > 0.0 and row < float(last_row)
+            if inverse > 0.0 and is_inside:
                 for right in range(2):
                     for down in range(2):
                         c, r = int(column) + right, int(row) + down

@@ -144,35 +144,9 @@ DPT_INLINE void resample(float* sums, int count, const Line& line, const Rows& r
 }
 // endregion book:upright-line
 
-// The same, for about one row per voxel and no row clamped. Each lane's row is then within LAGS of a plain
-// load's, so selections among shifted loads take the place of the permutations. `anchors` holds the row of
-// the lane that lags most.
-template <int LAGS>
-DPT_INLINE void resample_near_unit(float* sums, int count, const Line& line, const Rows& rows, const int* anchors,
-                                   int anchor_lane) {
-    Floats k = line.first_voxel + line.direction * lane_numbers();
-    const float stride = line.direction * N;
-    const Ints lanes = convert<int>(lane_numbers()) - anchor_lane;
-    const float* blend = rows.blend - anchor_lane;
-    for (int i = 0; i < count; i += N, k += stride, ++anchors) {
-        const Floats row = rows.first + k * rows.step;
-        const Ints r = convert<int>(row);
-        const float* window = blend + (*anchors - rows.low);
-        Floats above = load<N>(window), below = load<N>(window + 1);
-        for (int lag = 0; lag < LAGS; ++lag) {
-            const Ints later = r > lanes + lag + *anchors;
-            above = later ? below : above;
-            below = later ? load<N>(window + lag + 2) : below;
-        }
-        store(sums + i, load<N>(sums + i) + above + (row - convert<float>(r)) * (below - above));
-    }
-}
-
 // The most rows between one voxel and the next for which a vector of voxels stays in its windows.
 template <int WINDOWS> constexpr float STEEPEST = (WINDOWS * N - 1.01f) / (N - 1);
 constexpr int BLEND = int(STEEPEST<2> * RUN) + 6 * N;
-// How far from one row per voxel a step may be, for a vector of voxels to stay within its lags.
-template <int LAGS> constexpr float NEAR_UNIT = (LAGS - 0.01f) / (N - 1);
 
 // A line along the detector's columns has one column and one depth. Its two columns are blended once.
 DPT_INLINE bool add_upright(float* sums, int count, const Image& image, const Line& line, float* blend) {
@@ -197,21 +171,12 @@ DPT_INLINE bool add_upright(float* sums, int count, const Image& image, const Li
         store(blend + r - low, left_share * load<N>(at) + right_share * load<N>(at + image.rows));
     }
 
-    const float rise = line.direction * step, excess = rise - 1.0f;
-    // Just under one row per voxel, rounding could give the lowest lag to any lane.
-    const bool is_plain = from >= image.first_row && to <= last_row && (excess >= 0.0f || excess < -2e-3f);
-    const bool is_near_unit = is_plain && excess >= -NEAR_UNIT<1> && excess <= NEAR_UNIT<2>;
+    const float rise = line.direction * step;
     const Rows rows{blend, first, step, low, high};
-    const int lane = (is_near_unit ? excess : rise) >= 0.0f ? 0 : N - 1;
     alignas(64) int found[RUN / N];
-    find_rows(found, count, line, rows, lane);
-    if (!is_near_unit) {
-        if (abs(rise) <= STEEPEST<1>) resample<1>(sums, count, line, rows, found);
-        else resample<2>(sums, count, line, rows, found);
-    } else {
-        if (excess <= NEAR_UNIT<1>) resample_near_unit<1>(sums, count, line, rows, found, lane);
-        else resample_near_unit<2>(sums, count, line, rows, found, lane);
-    }
+    find_rows(found, count, line, rows, rise >= 0.0f ? 0 : N - 1);
+    if (abs(rise) <= STEEPEST<1>) resample<1>(sums, count, line, rows, found);
+    else resample<2>(sums, count, line, rows, found);
     return true;
 }
 

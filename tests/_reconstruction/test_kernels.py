@@ -3,18 +3,16 @@ import pytest
 import warp as wp
 from scipy.spatial.transform import Rotation
 from support.cubins import compiled_resources
-from support.devices import DEVICES, targets
+from support.devices import targets
 from support.scans import CONE, centred_grid
 
 from dpt._reconstruction.fbp.backprojector import Backprojector
-from dpt._reconstruction.orbit import Detectors
-from dpt._reconstruction.solvers.total_variation import TotalVariation
-from dpt._reconstruction.solvers.vectors import Vectors
 from dpt._reference.backprojection import backproject
 from dpt.backends import Formula, coverage
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views
-from dpt.kernels import backprojection, filtering, solvers, total_variation
+from dpt.geometry._trajectory import Trajectory
+from dpt.kernels import backprojection, filtering
 
 TILTED = Rotation.from_rotvec([0.3, -0.2, 0.5]).as_matrix()
 LEANING = Rotation.from_rotvec([0.03, -0.04, 0.5]).as_matrix()
@@ -40,7 +38,7 @@ GRIDS = {
 def scene(grid, count=11, shape=(45, 26)):
     views = circular_views(7 + 33 * np.arange(count), shape=shape, spacing_mm=(1.6, 1.6), **CONE)
     images = np.random.default_rng(1).standard_normal((count, *shape[::-1]), np.float32)
-    return images, Detectors.of(views).matrices() @ grid.affine
+    return images, Trajectory.of(views).matrices() @ grid.affine
 
 
 def back_projected(images, matrices, grid, backend=None, device="cpu"):
@@ -67,7 +65,7 @@ def test_back_projection_agrees_with_the_reference(backend, device, name, rows):
 def test_the_reference_reads_a_ramp_where_the_voxel_projects():
     grid, (view,) = GRIDS["fine"], circular_views([0], shape=(80, 60), spacing_mm=(1, 1), **CONE)
     columns, rows = np.indices((60, 80))
-    found = backproject([columns + 100 * rows], Detectors.of([view]).matrices() @ grid.affine, grid.shape)
+    found = backproject([columns + 100 * rows], Trajectory.of([view]).matrices() @ grid.affine, grid.shape)
     row, column = view.project(grid.origin_mm)
     assert found[0, 0, 0] == pytest.approx((column + 100 * row) * (320 / (200 + grid.origin_mm[1])) ** 2)
 
@@ -90,68 +88,10 @@ def test_a_batch_of_the_wrong_length_is_refused():
         projector.add(wp.array(images[0].ravel(), device="cpu"), 0, 2, out_volume=volume)
 
 
-def tv_descent(grid, start, steps, gradient, weight, rounds, backend=None, device="cpu"):
-    arrays = [wp.array(np.float32(values).ravel(), device=device) for values in (start, steps, gradient)]
-    dual = [wp.zeros_like(arrays[0]) for _ in range(3)]
-    TotalVariation(grid, dual, backend).descend(*arrays, weight, rounds)
-    return arrays[0].numpy()
-
-
-@pytest.mark.parametrize(("backend", "device"), targets(Formula.TV_STEP, reference=False))
-@pytest.mark.parametrize("shape", [(5, 6, 37), (1, 9, 16), (7, 1, 17), (4, 5, 1), (1, 1, 1)])
-def test_the_tv_step_agrees_with_the_reference(backend, device, shape):
-    random = np.random.default_rng(2)
-    case = (centred_grid(shape, (1, 1.5, 2)), *random.uniform(0.1, 1, (2, *shape)), random.normal(size=shape))
-    expected = tv_descent(*case, 0.2, 3, "reference")
-    tolerance = coverage(backend, Formula.TV_STEP).tolerance["fast"] * expected.max()
-    np.testing.assert_allclose(tv_descent(*case, 0.2, 3, backend, device), expected, atol=tolerance, rtol=0)
-
-
-def test_tv_closes_a_step_by_the_weight_over_each_side_s_length():
-    edge = np.repeat([1.0, 3.0], [4, 8])
-    found = tv_descent(centred_grid((1, 1, 12), 1), edge, np.ones(12), np.zeros(12), 0.8, 300)
-    np.testing.assert_allclose(found, np.repeat([1 + 0.8 / 4, 3 - 0.8 / 8], [4, 8]), atol=1e-4)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("size", [0, 1, 1025, 600_001])
-def test_vector_updates_reach_every_item(device, size):
-    vectors = Vectors(wp.get_device(device))
-    x, y = np.random.default_rng(3).standard_normal((2, size), np.float32)
-    first, second, out = vectors.to_device(x), vectors.to_device(y), vectors.zeros(size)
-    assert vectors.dot(first, second) == pytest.approx(x.astype(float) @ y.astype(float), rel=1e-11)
-    vectors.combine(2.0, first, -0.5, second, out=out)
-    np.testing.assert_allclose(out.numpy(), 2 * x - 0.5 * y, atol=1e-6)
-    vectors.descend(first, second, second, out=out)
-    np.testing.assert_allclose(out.numpy(), np.maximum(x - y * y, 0), atol=1e-6)
-
-
-def test_the_interleaved_shares_of_a_gpu_reach_every_item():
-    shares = solvers.Shares()
-    shares.length, shares.apart, shares.stride = 4, 1, 3
-    x, sums = wp.array(2.0 ** np.arange(10), dtype=wp.float32, device="cpu"), wp.zeros(3, wp.float64, "cpu")
-    Vectors(x.device)._run.each(solvers.dot_kernel(), 3, shares, x, wp.ones_like(x), sums)
-    assert sums.numpy().tolist() == [0b1001001001, 0b0010010010, 0b0100100100]
-
-
 @pytest.mark.cubin
 @pytest.mark.parametrize(
     "factory",
-    [
-        backprojection.backprojection_kernel,
-        total_variation.primal_kernel,
-        total_variation.dual_kernel,
-        filtering.weighting_kernel,
-        filtering.convolution_kernel,
-        solvers.fold_kernel,
-        solvers.advance_kernel,
-        solvers.combine_kernel,
-        solvers.descend_kernel,
-        solvers.fp64_sum_kernel,
-        solvers.dot_kernel,
-        solvers.squares_kernel,
-        solvers.poisson_kernel,
-    ],
+    [backprojection.backprojection_kernel, filtering.weighting_kernel, filtering.convolution_kernel],
 )
 def test_cuda_kernels_compile_and_stay_in_registers(factory, tmp_path):
     for usage in compiled_resources(factory(), tmp_path):

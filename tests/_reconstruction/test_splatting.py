@@ -10,10 +10,10 @@ from support.scans import CONE, centred_grid
 from support.scenes import assert_close
 
 from dpt._reconstruction.fbp.backprojector import Backprojector
-from dpt._reconstruction.orbit import Detectors
 from dpt._reference.backprojection import backproject, splat
 from dpt.backends import Formula, coverage
 from dpt.geometry import circular_views
+from dpt.geometry._trajectory import Trajectory
 from dpt.kernels.backprojection import splat_kernel
 
 UPSIDE_DOWN = np.diag([1, 1, -1])
@@ -34,7 +34,7 @@ GRIDS = {
 def make_scene(grid, rows=45):
     views = circular_views(7 + 33 * np.arange(5), shape=(rows, 26), spacing_mm=(1.6, 1.6), **CONE)
     volume = np.random.default_rng(1).standard_normal(grid.shape, np.float32)
-    return volume, Detectors.of(views).matrices() @ grid.affine, (26, rows)
+    return volume, Trajectory.of(views).matrices() @ grid.affine, (26, rows)
 
 
 def run_splatter(volume, matrices, image_shape, backend=None, device="cpu"):

@@ -1,5 +1,0 @@
-"""The transpose of FDK's back projection operator."""
-
-from dpt._reconstruction.fbp.backprojector import Backprojector
-
-Splatter = Backprojector
