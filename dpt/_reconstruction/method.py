@@ -55,15 +55,8 @@ class Task:
     def backend(self) -> Backend | str | None:
         return self.options.backend
 
-    @property
-    def measured(self) -> Scan:
-        return self.scan
-
     def measure_budget(self) -> Budget:
         return Budget(self.group.device, self.options.memory)
-
-
-Problem = Task
 
 
 class Part(Protocol):
@@ -89,7 +82,7 @@ class Method(ABC):
     coarsening = 0
 
     def __init__(self, task: Task) -> None:
-        self._task = self._problem = task
+        self._task = task
 
     def choose_coarsening_for_slabs(self) -> int:
         return 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -43,10 +42,9 @@ def add_prior_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--initial", type=Path, metavar="FILE", help="a volume to start from")
 
 
-def read_priors(arguments: argparse.Namespace, scan_shape: tuple[int, ...]) -> dict[str, Any]:
+def read_priors(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return keywords for `dpt.reconstruct`, which `place_priors` completes once the grid is known."""
     return {
-        "weights": arguments.weights and _read_weights(arguments, scan_shape),
         "support": arguments.support and _read_volume(arguments.support),
         "bounds": arguments.bounds,
         "initial": arguments.initial and _read_volume(arguments.initial),
@@ -110,50 +108,3 @@ def _put_on_grid(
             f"own is at {source.centre_mm.round(1).tolist()} mm, and both must be in one frame"
         )
     return placed
-
-
-def _read_images(path: Path) -> NDArray:
-    import numpy as np
-
-    import dpt.io
-    from dpt._whole_files import record_input
-
-    if path.suffix.lower() != ".npy":
-        return dpt.io.load_radiograph(path, pixels="depth").depths
-    # Mapping the file keeps a large stack on disk, and takes the booleans that no image format holds.
-    record_input(path)
-    try:
-        return np.lib.format.open_memmap(path, "r")
-    except ValueError as error:
-        raise ContractError(f"cannot read {path} as weights: {error}") from None
-
-
-def _read_weights(arguments: argparse.Namespace, scan_shape: tuple[int, ...]) -> NDArray:
-    """Return the weights, transposed, thinned out and binned as the projections are."""
-    import numpy as np
-
-    weights, (views, rows, columns) = _read_images(arguments.weights), scan_shape
-    stored, factor = weights.shape, arguments.bin
-    if weights.ndim == 2:
-        weights = weights[None]
-    if weights.ndim == 3:
-        if arguments.axis == "horizontal":
-            weights = weights.swapaxes(1, 2)
-        if rows == 1 and len(weights) == 1 and math.ceil(weights.shape[1] / arguments.every) == views:
-            # A fan beam's weights may be laid out as its sinogram.
-            weights = weights.swapaxes(0, 1)
-        weights = weights[:: arguments.every]
-        down = max(min(factor, weights.shape[1]), 1)
-        binned_shape = (weights.shape[1] // down, weights.shape[2] // factor)
-    if weights.ndim != 3 or binned_shape != (rows, columns) or len(weights) not in (1, views):
-        raise ContractError(
-            f"{arguments.weights} has shape {stored}; weights need the size of the stored projections, as "
-            "one image or as one for each projection"
-        )
-    if factor == 1:
-        return weights
-    blocks = (
-        image[: rows * down, : columns * factor].reshape(rows, down, columns, factor) for image in weights
-    )
-    # A binned pixel is no better than its worst part, so a ray that is left out spoils no other.
-    return np.array([block.min(axis=(1, 3)) for block in blocks])

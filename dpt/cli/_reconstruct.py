@@ -6,37 +6,26 @@ import argparse
 import os
 import time
 import warnings
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dpt.cli._auto import Reports, check_auto, correct, save_reports
-from dpt.cli._beam_options import add_scatter_options, scatter_from
+from dpt.cli._auto import add_auto_options, correct_from, plan_auto, write_reports
 from dpt.cli._messages import defer_warnings
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._priors import add_prior_options, place_priors, read_priors
 from dpt.cli._progress import show_progress
-from dpt.cli._view_options import add_scan_options, scan_from
+from dpt.cli._scan_options import add_scan_options, scan_from
+from dpt.cli._view_options import add_trajectory_options, place_views
 from dpt.cli._volume_outputs import VolumeOutputs, add_output_options
 
 if TYPE_CHECKING:
     from dpt import SavedReconstruction
-    from dpt.corrections import CorrectedScan
-    from dpt.geometry import View
-    from dpt.io import OpenScan
+    from dpt._scan import Scan
     from dpt.volumes import GridSpec, Volume
 
-_PASSED_ON = (
-    "method",
-    "filter",
-    "iterations",
-    "subsets",
-    "regularisation",
-    "region_of_interest",
-    "device",
-    "memory",
-)
+_PASSED_ON = ("filter", "iterations", "subsets", "regularisation", "region_of_interest", "device", "memory")
 
 
 def add_parser(commands: Commands) -> None:
@@ -60,12 +49,7 @@ def add_parser(commands: Commands) -> None:
         help="a folder or stack of projections, .xtekct, .h5, .nxs, .txrm, .npz or .mat",
     )
     add_output_options(parser)
-    parser.add_argument(
-        "--auto",
-        action="store_true",
-        help="correct what the data show of bad pixels, rings, drift, misalignment, motion, beam hardening "
-        "and a cut-off object; writes the geometry, and a slice before and after, beside the output",
-    )
+    add_auto_options(parser)
     parser.add_argument("--device", help="cpu or cuda (default: cuda when present)")
     parser.add_argument(
         "--memory",
@@ -106,7 +90,6 @@ def add_parser(commands: Commands) -> None:
     )
 
     add_prior_options(parser)
-    add_scatter_options(parser)
 
     volume = parser.add_argument_group("volume")
     volume.add_argument("--voxel-size", type=float, metavar="MM", help="default: a pixel's size at the axis")
@@ -120,13 +103,11 @@ def add_parser(commands: Commands) -> None:
         metavar="MM",
         help="only the slice at this position along the rotation axis (default: the middle one)",
     )
-    volume.add_argument("--find-axis", action="store_true", help="find the rotation axis from the images")
     add_scan_options(parser)
+    add_trajectory_options(parser)
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    import numpy as np
-
     import dpt
 
     # Under torchrun every process runs this, and the first one speaks and writes.
@@ -136,45 +117,34 @@ def _run(arguments: argparse.Namespace) -> None:
     outputs, checkpoint = VolumeOutputs(arguments), arguments.checkpoint
     if checkpoint is None and arguments.method != "fdk":
         checkpoint = arguments.output.with_name(f"{arguments.output.name}.checkpoint.npz")
-    others, picture = {"the checkpoint": checkpoint}, outputs.picture
-    if arguments.auto or arguments.scatter:
-        others["the found geometry"], others["the comparison"] = Reports.beside(picture, arguments.auto)
-    check_auto(arguments)
-    scatter = scatter_from(arguments)
+    others = {"the checkpoint": checkpoint, **plan_auto(arguments, outputs.picture)}
+    options: dict[str, Any] = {name: getattr(arguments, name) for name in ("method", *_PASSED_ON)}
+    options |= {"checkpoint": checkpoint, "distributed": os.environ.get("WORLD_SIZE", "1") != "1"}
     with ExitStack() as resources:
         with defer_warnings():
             if leads:
                 outputs.check(others)
-            scan = resources.enter_context(scan_from(arguments, arguments.scan))
-            priors = read_priors(arguments, scan.depths.shape)
+            measured = resources.enter_context(scan_from(arguments, arguments.scan))
+            priors = read_priors(arguments)
+            if arguments.method == "poisson":
+                measured.photons()
             # Only now are the files known that the scan's folder or header led to.
             if leads:
                 outputs.check(others)
-        views = _find_axis(scan, arguments, leads) if arguments.find_axis else scan.views
-        corrected = (
-            correct(scan, views, arguments.auto, scatter, leads) if arguments.auto or scatter else None
-        )
-        grid, depths = _choose_grid(views, corrected, arguments), (corrected or scan).depths
-        if corrected:
-            views = corrected.views
-            if priors["weights"] is not None and np.any(corrected.padding):
-                priors["weights"] = np.pad(priors["weights"], corrected.padding, "edge")
-            if leads:
-                save_reports(corrected, grid, Reports.beside(picture, arguments.auto), arguments.device)
-        options: dict[str, Any] = {name: getattr(arguments, name) for name in _PASSED_ON}
-        options |= place_priors(priors, arguments, grid)
-        options |= {"checkpoint": checkpoint, "distributed": os.environ.get("WORLD_SIZE", "1") != "1"}
-        if arguments.method == "poisson":
-            options |= {"counts": scan.counts, "open_beam": scan.open_beam}
-        options["callback"] = resources.enter_context(
-            show_progress(arguments.method) if leads else nullcontext()
-        )
+        measured = place_views(arguments, measured, leads)
+        scan = correct_from(arguments, measured, leads)
+        grid = _choose_grid(scan, arguments)
+        if leads and scan is not measured:
+            write_reports(arguments, scan, grid, outputs.picture)
+        options |= place_priors(priors, arguments, grid) | {"weights": arguments.weights and scan.weights}
+        if leads:
+            options["callback"] = resources.enter_context(show_progress(arguments.method))
         start = time.perf_counter()
         result: Volume | SavedReconstruction
         if outputs.volume is None:
-            result = dpt.reconstruct(depths, views, grid, **options)
+            result = dpt.reconstruct(scan, grid, **options)
         else:
-            result = dpt.reconstruct_to_file(depths, views, grid, **outputs.keywords(scan), **options)
+            result = dpt.reconstruct_to_file(scan, grid, **outputs.keywords(scan), **options)
     if not leads:
         return
     seconds = time.perf_counter() - start
@@ -182,37 +152,26 @@ def _run(arguments: argparse.Namespace) -> None:
         checkpoint.unlink(missing_ok=True)
     size = " x ".join(map(str, grid.shape[::-1]))
     spacing = " x ".join(f"{step:.4g}" for step in grid.spacing_mm)
-    print(f"{arguments.method}: {size} voxels of {spacing} mm from {len(views)} views, in {seconds:.1f} s")
+    print(
+        f"{arguments.method}: {size} voxels of {spacing} mm from {len(scan.views)} views, in {seconds:.1f} s"
+    )
     outputs.finish(result)
 
 
-def _find_axis(scan: OpenScan, arguments: argparse.Namespace, speaks: bool) -> tuple[View, ...]:
-    import dpt
-
-    axis = dpt.find_axis(scan.depths, scan.views)
-    if speaks:
-        offset = arguments.axis_offset + axis.shift_pixels * arguments.bin
-        print(
-            f"The rotation axis is at column {axis.column:.2f}, {axis.shift_pixels:+.2f} from the geometry's "
-            f"(--axis-offset {offset:.2f})"
-        )
-    return axis.views
-
-
-def _choose_grid(
-    views: tuple[View, ...], corrected: CorrectedScan | None, arguments: argparse.Namespace
-) -> GridSpec:
+def _choose_grid(scan: Scan, arguments: argparse.Namespace) -> GridSpec:
     import numpy as np
 
     import dpt
 
     choices = {"voxel_mm": arguments.voxel_size, "sizes": arguments.size, "centre_mm": arguments.centre}
-    grid = corrected.choose_grid(**choices) if corrected else dpt.grid_for(views, **choices)
+    grid = (
+        scan.choose_grid(**choices) if hasattr(scan, "choose_grid") else dpt.grid_for(scan.views, **choices)
+    )
     if arguments.slice is None:
         return grid
     # The rotation axis is the grid's axis that the detectors never face.
     axes = np.reshape(grid.orientation, (3, 3))
-    normals = np.cross([view.u for view in views], [view.v for view in views])
+    normals = np.cross(scan.trajectory.column_steps, scan.trajectory.row_steps)
     along = int(np.argmin(np.square(normals @ axes).sum(axis=0)))
     origin, sizes = np.linalg.solve(axes, grid.origin_mm), list(grid.shape[::-1])
     origin[along] = (

@@ -163,7 +163,7 @@ def test_support_and_start_are_resampled_and_bounds_are_kept(tmp_path, capsys, m
     ("words", "message"),
     [
         (("--weights", "small.npy"), "has shape (2, 3, 4); weights need the size"),
-        (("--weights", "text.npy"), "cannot read text.npy as weights"),
+        (("--weights", "text.npy"), "text.npy: cannot be read as weights"),
         (("--weights", "absent.npy"), "absent.npy"),
         (("--support", "small.npy"), "needs the grid's 48 x 48 x 32 voxels, but has 4 x 3 x 2"),
         (("--initial", "far.nrrd"), "both must be in one frame"),
