@@ -4,7 +4,7 @@ from functools import cache
 
 import warp as wp
 
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 VOXELS_PER_JOB = 1 << 19
 
@@ -50,23 +50,17 @@ def convert_kernel(dtype: type) -> wp.Kernel:
 
 @cache
 def simd_convert_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native("return dpt::convert_jobs(ticket, stored, dpt::VoxelMap(mapping), out);")
-    def convert_jobs(
-        ticket: wp.array[wp.int64], stored: wp.array[dtype], mapping: VoxelMap, out: wp.array[wp.float32]
-    ) -> bool: ...
-
     options = simd_options("exponential.h", "voxel_map.h", "densities.h", VOXELS_PER_JOB=VOXELS_PER_JOB)
 
-    @wp.kernel(module="unique", module_options=options)
+    @simd_kernel(
+        "if (!dpt::convert_jobs(ticket, stored, dpt::VoxelMap(mapping), out_values)) out_status.data[0] = 1;",
+        options,
+    )
     def simd_convert_voxels(
-        worker: int,
-        ticket: wp.array[wp.int64],
         stored: wp.array[dtype],
         mapping: VoxelMap,
         out_values: wp.array[wp.float32],
         out_status: wp.array[wp.int32],
-    ) -> None:
-        if not convert_jobs(ticket, stored, mapping, out_values):
-            out_status[0] = 1
+    ) -> None: ...
 
     return simd_convert_voxels

@@ -18,7 +18,7 @@ import warp as wp
 from dpt.kernels.h0_clouds import lowerer, reader
 from dpt.kernels.h0_kd_tree import LEAF, NO_POINT, tree_type
 from dpt.kernels.h0_prim import LAST, edge_code
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 # Leaves in a job of the simd search.
 SEARCH_JOB = 16
@@ -238,15 +238,9 @@ def search_kernel(dtype: type) -> wp.Kernel:
 def simd_search_kernel(dtype: type) -> wp.Kernel:
     KdTree, Forest = tree_type(dtype), forest_type(dtype)
 
-    @wp.func_native("dpt::search_jobs(ticket, tree, forest, round);")
-    def search_jobs(ticket: wp.array[wp.int64], tree: KdTree, forest: Forest, round: int) -> None: ...
-
     options = simd_options("h0_keys.h", "h0_boruvka.h", LEAF=LEAF, NO_POINT=NO_POINT, SEARCH_JOB=SEARCH_JOB)
 
-    @wp.kernel(module="unique", module_options=options)
-    def simd_search(
-        worker: int, ticket: wp.array[wp.int64], tree: KdTree, forest: Forest, round: int
-    ) -> None:
-        search_jobs(ticket, tree, forest, round)
+    @simd_kernel("dpt::search_jobs(ticket, tree, forest, round);", options)
+    def simd_search(tree: KdTree, forest: Forest, round: int) -> None: ...
 
     return simd_search

@@ -13,7 +13,7 @@ from functools import cache
 import warp as wp
 
 from dpt.kernels.h0_keys import BITS, level_key
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 FACES = sum(1 << bit for bit in (4, 10, 12, 14, 16, 22))
 FULL = (1 << 27) - 1 - (1 << 13)
@@ -151,25 +151,12 @@ def descent_kernel(dtype: type) -> wp.Kernel:
 
 @cache
 def simd_descent_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native(
-        "dpt::descend_jobs(ticket, values.data, size[0], size[1], size[2], sign, adjacent,"
-        " downhill.data, apart.data, links.data);"
+    @simd_kernel(
+        "dpt::descend_jobs(ticket, values.data, size[0], size[1], size[2], sign, adjacent, "
+        "out_downhill.data, out_apart.data, out_links.data);",
+        simd_options("h0_keys.h", "h0_descent.h", **_SIMD_CONSTANTS),
     )
-    def descend_jobs(
-        ticket: wp.array[wp.int64],
-        values: wp.array[dtype],
-        size: wp.vec3i,
-        sign: int,
-        adjacent: int,
-        downhill: wp.array[wp.int32],
-        apart: wp.array[wp.int32],
-        links: wp.array[wp.int64],
-    ) -> None: ...
-
-    @wp.kernel(module="unique", module_options=simd_options("h0_keys.h", "h0_descent.h", **_SIMD_CONSTANTS))
     def simd_descend(
-        worker: int,
-        ticket: wp.array[wp.int64],
         values: wp.array[dtype],
         size: wp.vec3i,
         sign: int,
@@ -177,8 +164,7 @@ def simd_descent_kernel(dtype: type) -> wp.Kernel:
         out_downhill: wp.array[wp.int32],
         out_apart: wp.array[wp.int32],
         out_links: wp.array[wp.int64],
-    ) -> None:
-        descend_jobs(ticket, values, size, sign, adjacent, out_downhill, out_apart, out_links)
+    ) -> None: ...
 
     return simd_descend
 

@@ -14,7 +14,7 @@ import warp as wp
 from dpt.kernels.h0_clouds import reader
 from dpt.kernels.h0_keys import total_key
 from dpt.kernels.h0_prim import LAST
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 LEAF = 16
 NO_POINT = 0x7FFFFFFF
@@ -128,31 +128,15 @@ def tree_kernels(dtype: type) -> TreeKernels:
 def simd_split_kernel(dtype: type) -> wp.Kernel:
     KdTree = tree_type(dtype)
 
-    @wp.func_native("dpt::split_jobs(ticket, tree, staged.data, entries.data, width, to_leaves);")
-    def split_jobs(
-        ticket: wp.array[wp.int64],
-        tree: KdTree,
-        staged: wp.array[dtype],
-        entries: wp.array[wp.vec2l],
-        width: int,
-        to_leaves: bool,
-    ) -> None: ...
-
     headers = ("h0_keys.h", "h0_sorting.h", "h0_kd_tree.h")
 
-    @wp.kernel(
-        module="unique", module_options=simd_options(*headers, LEAF=LEAF, NO_POINT=NO_POINT, SAMPLES=_SAMPLES)
+    @simd_kernel(
+        "dpt::split_jobs(ticket, tree, staged.data, entries.data, width, to_leaves);",
+        simd_options(*headers, LEAF=LEAF, NO_POINT=NO_POINT, SAMPLES=_SAMPLES),
     )
     def simd_split(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        tree: KdTree,
-        staged: wp.array[dtype],
-        entries: wp.array[wp.vec2l],
-        width: int,
-        to_leaves: bool,
-    ) -> None:
-        split_jobs(ticket, tree, staged, entries, width, to_leaves)
+        tree: KdTree, staged: wp.array[dtype], entries: wp.array[wp.vec2l], width: int, to_leaves: bool
+    ) -> None: ...
 
     return simd_split
 

@@ -7,7 +7,7 @@ import warp as wp
 from dpt.kernels.h0_clouds import reader
 from dpt.kernels.h0_keys import total_key
 from dpt.kernels.h0_prim import IN_TREE, LAST, earlier_edge, edge_code, edge_ends
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 # The simd kernel numbers the points of two tiles with 16 bits, and pads a tile to whole groups of vectors.
 SIMD_MAX_TILE = 32768
@@ -68,33 +68,14 @@ def point_prim_kernel(dtype: type) -> wp.Kernel:
 
 @cache
 def simd_point_prim_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native(
-        "dpt::point_prim_jobs(worker, ticket, staged.data, size[0], size[1], slots, tile,"
-        " tiles, lists, parents, forests, counters, edges.data);"
-    )
-    def point_prim_jobs(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        staged: wp.array[dtype],
-        size: wp.vec2i,
-        slots: int,
-        tile: int,
-        tiles: wp.array3d[dtype],
-        lists: wp.array2d[wp.vec2l],
-        parents: wp.array2d[wp.int32],
-        forests: wp.array3d[wp.vec2l],
-        counters: wp.array2d[wp.int64],
-        edges: wp.array[wp.int64],
-    ) -> None: ...
-
     headers = ("h0_keys.h", "h0_sorting.h", "h0_point_prim.h")
 
-    @wp.kernel(
-        module="unique", module_options=simd_options(*headers, SIMD_ROWS=SIMD_ROWS, SIMD_PADDING=SIMD_PADDING)
+    @simd_kernel(
+        "dpt::point_prim_jobs(worker, ticket, staged.data, size[0], size[1], slots, tile, tiles, lists, "
+        "parents, forests, counters, out_edges.data);",
+        simd_options(*headers, SIMD_ROWS=SIMD_ROWS, SIMD_PADDING=SIMD_PADDING),
     )
     def simd_point_prim(
-        worker: int,
-        ticket: wp.array[wp.int64],
         staged: wp.array[dtype],
         size: wp.vec2i,
         slots: int,
@@ -105,9 +86,6 @@ def simd_point_prim_kernel(dtype: type) -> wp.Kernel:
         forests: wp.array3d[wp.vec2l],
         counters: wp.array2d[wp.int64],
         out_edges: wp.array[wp.int64],
-    ) -> None:
-        point_prim_jobs(
-            worker, ticket, staged, size, slots, tile, tiles, lists, parents, forests, counters, out_edges
-        )
+    ) -> None: ...
 
     return simd_point_prim

@@ -8,7 +8,7 @@ from functools import cache
 import warp as wp
 
 from dpt.kernels.h0_keys import total_key
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 # The simd kernel packs (i, j) into 32 bits, and pads its rows of scratch to whole groups of vectors.
 SIMD_MAX_POINTS = 65535
@@ -103,34 +103,18 @@ def sort_edges(first: int, tree: wp.array2d[wp.vec2l], edges: int, out_edges: wp
 
 @cache
 def simd_prim_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native(
-        "return dpt::prim_jobs(worker, ticket, distances, together, scratch, edges.data, measures.data);"
-    )
-    def prim_jobs(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        distances: wp.array3d[dtype],
-        together: int,
-        scratch: wp.array3d[dtype],
-        edges: wp.array3d[wp.int32],
-        measures: wp.array3d[dtype],
-    ) -> bool: ...
-
-    @wp.kernel(
-        module="unique",
-        module_options=simd_options(*_HEADERS, SIMD_ROWS=SIMD_ROWS, SIMD_PADDING=SIMD_PADDING),
+    @simd_kernel(
+        "if (!dpt::prim_jobs(worker, ticket, distances, together, scratch, out_edges.data, "
+        "out_measures.data)) out_status.data[0] = 1;",
+        simd_options(*_HEADERS, SIMD_ROWS=SIMD_ROWS, SIMD_PADDING=SIMD_PADDING),
     )
     def simd_prim(
-        worker: int,
-        ticket: wp.array[wp.int64],
         distances: wp.array3d[dtype],
         together: int,
         scratch: wp.array3d[dtype],
         out_edges: wp.array3d[wp.int32],
         out_measures: wp.array3d[dtype],
         out_status: wp.array[wp.int32],
-    ) -> None:
-        if not prim_jobs(worker, ticket, distances, together, scratch, out_edges, out_measures):
-            out_status[0] = 1
+    ) -> None: ...
 
     return simd_prim

@@ -7,7 +7,7 @@ from functools import cache
 
 import warp as wp
 
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 
 @wp.kernel(module="unique", enable_backward=False)
@@ -34,29 +34,13 @@ def merge_runs(
 
 @cache
 def simd_order_kernel() -> wp.Kernel:
-    @wp.func_native(
-        "dpt::order_runs(ticket, (dpt::Entry*)entries.data, (dpt::Entry*)spare.data,"
-        " entries.shape[0] / slots, slots, width, together);"
+    @simd_kernel(
+        "dpt::order_runs(ticket, (dpt::Entry*)entries.data, (dpt::Entry*)spare.data, entries.shape[0] / "
+        "slots, slots, width, together);",
+        simd_options("h0_sorting.h"),
     )
-    def order_runs(
-        ticket: wp.array[wp.int64],
-        entries: wp.array[wp.vec2l],
-        spare: wp.array[wp.vec2l],
-        slots: int,
-        width: int,
-        together: int,
-    ) -> None: ...
-
-    @wp.kernel(module="unique", module_options=simd_options("h0_sorting.h"))
     def simd_order(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        entries: wp.array[wp.vec2l],
-        spare: wp.array[wp.vec2l],
-        slots: int,
-        width: int,
-        together: int,
-    ) -> None:
-        order_runs(ticket, entries, spare, slots, width, together)
+        entries: wp.array[wp.vec2l], spare: wp.array[wp.vec2l], slots: int, width: int, together: int
+    ) -> None: ...
 
     return simd_order

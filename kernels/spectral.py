@@ -9,7 +9,7 @@ from typing import Literal
 
 import warp as wp
 
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 PIXELS_PER_JOB = 2048
 # The size of the arrays on the stack in spectral.h.
@@ -98,24 +98,12 @@ def photon_stripe_kernel(dtype: type, real: type, materials: int) -> wp.Kernel:
 
 @cache
 def simd_detect_kernel(dtype: type, real: type) -> wp.Kernel:
-    @wp.func_native(
-        "return dpt::detect_jobs(ticket, paths, photons, table, response, seeds, accumulate, out);"
+    @simd_kernel(
+        "if (!dpt::detect_jobs(ticket, paths, photons, table, response, seeds, accumulate, out_values)) "
+        "out_status.data[0] = 1;",
+        _SIMD_OPTIONS,
     )
-    def detect_jobs(
-        ticket: wp.array[wp.int64],
-        paths: wp.array[dtype],
-        photons: wp.array[dtype],
-        table: wp.array[real, Literal[2]],
-        response: wp.array[real],
-        seeds: wp.array[dtype],
-        accumulate: bool,
-        out: wp.array[dtype],
-    ) -> bool: ...
-
-    @wp.kernel(module="unique", module_options=_SIMD_OPTIONS)
     def simd_detect_spectrum(
-        worker: int,
-        ticket: wp.array[wp.int64],
         paths: wp.array[dtype],
         photons: wp.array[dtype],
         table: wp.array[real, Literal[2]],
@@ -124,37 +112,24 @@ def simd_detect_kernel(dtype: type, real: type) -> wp.Kernel:
         out_values: wp.array[dtype],
         out_status: wp.array[wp.int32],
         accumulate: bool,
-    ) -> None:
-        if not detect_jobs(ticket, paths, photons, table, response, seeds, accumulate, out_values):
-            out_status[0] = 1
+    ) -> None: ...
 
     return simd_detect_spectrum
 
 
 @cache
 def simd_photon_stripe_kernel(dtype: type, real: type) -> wp.Kernel:
-    @wp.func_native("dpt::photon_stripe_jobs(ticket, paths, table, response, seeds, stripes, out);")
-    def photon_stripe_jobs(
-        ticket: wp.array[wp.int64],
-        paths: wp.array[dtype],
-        table: wp.array[real, Literal[2]],
-        response: wp.array[real],
-        seeds: wp.array[dtype],
-        stripes: int,
-        out: wp.array[wp.float64],
-    ) -> None: ...
-
-    @wp.kernel(module="unique", module_options=_SIMD_OPTIONS)
+    @simd_kernel(
+        "dpt::photon_stripe_jobs(ticket, paths, table, response, seeds, stripes, out_partials);",
+        _SIMD_OPTIONS,
+    )
     def simd_sum_photon_stripes(
-        worker: int,
-        ticket: wp.array[wp.int64],
         paths: wp.array[dtype],
         table: wp.array[real, Literal[2]],
         response: wp.array[real],
         seeds: wp.array[dtype],
         stripes: int,
         out_partials: wp.array[wp.float64],
-    ) -> None:
-        photon_stripe_jobs(ticket, paths, table, response, seeds, stripes, out_partials)
+    ) -> None: ...
 
     return simd_sum_photon_stripes

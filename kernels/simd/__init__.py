@@ -1,5 +1,8 @@
 """The C++ of the simd back end, which Warp's own Clang compiles for the machine that it runs on."""
 
+import inspect
+import linecache
+from collections.abc import Callable
 from pathlib import Path
 
 import warp as wp
@@ -19,3 +22,25 @@ def simd_options(*headers: str, **constants: float) -> dict[str, object]:
         "optimization_level": 3,
         "extra_build_options": wp.ModuleBuildOptions(extra_cpu_preamble="\n".join(lines)),
     }
+
+
+def simd_kernel(statement: str, options: dict[str, object]) -> Callable[[Callable], wp.Kernel]:
+    """Return a decorator that turns a signature into a kernel for `Launcher.workers`, whose body is C++.
+
+    Besides the signature's arguments, `statement` can use `worker` and `ticket`.
+    """
+
+    def define(signature: Callable) -> wp.Kernel:
+        name, types = signature.__name__, inspect.get_annotations(signature)
+        types = {"worker": int, "ticket": wp.array[wp.int64], **types}
+        names = ", ".join(list(types)[:-1])
+        source = f"def native({names}): ...\ndef {name}({names}):\n    native({names})\n"
+        # Warp compiles a function from its text, which it finds as a traceback would.
+        path, scope = f"<{name}>", {"__name__": signature.__module__}
+        linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+        exec(compile(source, path, "exec"), scope)
+        scope["native"].__annotations__ = scope[name].__annotations__ = types
+        scope["native"] = wp.func_native(statement)(scope["native"])
+        return wp.kernel(scope[name], module="unique", module_options=options)
+
+    return define

@@ -5,35 +5,23 @@ from functools import cache
 import warp as wp
 
 from dpt.kernels.densities import VoxelMap
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 
 @cache
 def simd_bin_kernel(dtype: type) -> wp.Kernel:
-    @wp.func_native(
-        "return dpt::bin_jobs(ticket, stored.data, sizes, factors, dpt::VoxelMap(mapping), out.data);"
+    @simd_kernel(
+        "if (!dpt::bin_jobs(ticket, stored.data, sizes, factors, dpt::VoxelMap(mapping), "
+        "out_means.data)) out_status.data[0] = 1;",
+        simd_options("exponential.h", "voxel_map.h", "binning.h"),
     )
-    def bin_jobs(
-        ticket: wp.array[wp.int64],
-        stored: wp.array[dtype],
-        sizes: wp.vec3i,
-        factors: wp.vec3i,
-        mapping: VoxelMap,
-        out: wp.array[wp.float32],
-    ) -> bool: ...
-
-    @wp.kernel(module="unique", module_options=simd_options("exponential.h", "voxel_map.h", "binning.h"))
     def simd_bin_voxels(
-        worker: int,
-        ticket: wp.array[wp.int64],
         stored: wp.array[dtype],
         sizes: wp.vec3i,
         factors: wp.vec3i,
         mapping: VoxelMap,
         out_means: wp.array[wp.float32],
         out_status: wp.array[wp.int32],
-    ) -> None:
-        if not bin_jobs(ticket, stored, sizes, factors, mapping, out_means):
-            out_status[0] = 1
+    ) -> None: ...
 
     return simd_bin_voxels

@@ -4,7 +4,7 @@ from functools import cache
 
 import warp as wp
 
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 from dpt.kernels.transport import constants
 from dpt.kernels.transport.scene import Beam, Medium, Tally
 
@@ -20,15 +20,13 @@ def simd_history_kernel() -> wp.Kernel:
     headers = "quads.h", "queues.h", "photons.h", "transport.h"
     options = simd_options(*headers, JOB_HISTORIES=JOB_HISTORIES, QUEUE_RECORDS=_QUEUE_RECORDS, **shared)
 
-    @wp.func_native(
-        """
-        const float* view_seeds = seeds.data ? seeds.data + first_seed : nullptr;
-        dpt::follow_jobs(ticket, medium, beam, densities.data, key, first_batch, histories,
-                         view_seeds, steps, tally);
-        """
+    @simd_kernel(
+        "const float* view_seeds = seeds.data ? seeds.data + first_seed : nullptr; "
+        "dpt::follow_jobs(ticket, medium, beam, densities.data, key, first_batch, histories, view_seeds,"
+        " steps, tally);",
+        options,
     )
-    def follow_jobs(
-        ticket: wp.array[wp.int64],
+    def simd_follow_histories(
         histories: int,
         medium: Medium,
         beam: Beam,
@@ -40,24 +38,5 @@ def simd_history_kernel() -> wp.Kernel:
         steps: float,
         tally: Tally,
     ) -> None: ...
-
-    @wp.kernel(module="unique", module_options=options)
-    def simd_follow_histories(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        histories: int,
-        medium: Medium,
-        beam: Beam,
-        densities: wp.array[float],
-        key: wp.uint64,
-        first_batch: int,
-        seeds: wp.array[float],
-        first_seed: int,
-        steps: float,
-        tally: Tally,
-    ) -> None:
-        follow_jobs(
-            ticket, histories, medium, beam, densities, key, first_batch, seeds, first_seed, steps, tally
-        )
 
     return simd_follow_histories
