@@ -4,7 +4,7 @@ from functools import cache
 
 import warp as wp
 
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 from dpt.kernels.solvers import clip
 
 # Outside the support, steps and slopes are both zero.
@@ -81,15 +81,12 @@ def dual_kernel() -> wp.Kernel:
 def simd_half_step_kernel() -> wp.Kernel:
     """Both halves share one kernel, so that there is one module to compile."""
 
-    @wp.func_native(
-        "dpt::tv::half_step(ticket, {f.target.data, f.steps.data,"
-        " {f.dual_x.data, f.dual_y.data, f.dual_z.data}, f.volume.data,"
-        " f.sizes, f.scales, f.bounds, f.rate, f.weight, f.descends}, is_dual);"
+    @simd_kernel(
+        "dpt::tv::half_step(ticket, {f.target.data, f.steps.data, {f.dual_x.data, f.dual_y.data, "
+        "f.dual_z.data}, f.volume.data, f.sizes, f.scales, f.bounds, f.rate, f.weight, f.descends}, "
+        "is_dual);",
+        simd_options("total_variation.h", LEAST_REACH=LEAST_REACH),
     )
-    def half_step(ticket: wp.array[wp.int64], f: Fields, is_dual: bool) -> None: ...
-
-    @wp.kernel(module="unique", module_options=simd_options("total_variation.h", LEAST_REACH=LEAST_REACH))
-    def simd_tv_half_step(worker: int, ticket: wp.array[wp.int64], f: Fields, is_dual: bool) -> None:
-        half_step(ticket, f, is_dual)
+    def simd_tv_half_step(f: Fields, is_dual: bool) -> None: ...
 
     return simd_tv_half_step

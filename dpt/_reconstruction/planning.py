@@ -115,11 +115,8 @@ class Reconstruction:
                 for stack in self._images
                 for view in range(0, len(stack), 1 if isinstance(stack, np.ndarray) else stride)
             )
-            job = [
-                self._describe(checkpoints.hash_images(*samples)),
-                self._checkpoint_path is None,
-                self._options.region_of_interest,
-            ]
+            job = self._describe(checkpoints.hash_images(*samples))
+        job |= {"checkpoint": self._checkpoint_path is None, "region": str(self._options.region_of_interest)}
         digest = int.from_bytes(hashlib.sha256(json.dumps(job).encode()).digest()[:6])
         if len(set(self._group.gather(digest))) > 1:
             raise ContractError("the processes were given different images, views, grids or options")
@@ -163,8 +160,7 @@ class Reconstruction:
         A run that goes on from a `saved` plan keeps all of it that affects the result.
         """
         budget, is_exact = self._task.measure_budget(), self.method.is_exact_in_boxes
-        with self._group.fail_together("fit a slab into its memory"):
-            coarsening = self.method.choose_coarsening_for_slabs()
+        coarsening = self.method.choose_coarsening_for_slabs()
         coarsening = saved.coarsening if saved else round(max(self._group.gather(coarsening)))
         axis = saved.axis if saved else self._slab_axis
         planes = self.grid.shape[axis]
@@ -182,13 +178,9 @@ class Reconstruction:
         with self._group.fail_together("fit a slab into its memory"):
             fitting = bisect_left(choices, True, key=lambda thickness: find_shortage(thickness) is not None)
             if not fitting:
-                slabs = (
-                    "the slabs that the run began with" if saved and not is_exact else "the thinnest slabs"
-                )
-                raise self._refuse(
-                    f"{find_shortage(choices[0])}, in {slabs}",
-                    "allow more memory, or use larger voxels or binned images",
-                )
+                slabs = "thinnest slabs" if is_exact or not saved else "slabs that the run began with"
+                remedy = "allow more memory, or use larger voxels or binned images"
+                raise self._refuse(f"{find_shortage(choices[0])}, in the {slabs}", remedy)
         thickest = round(min(self._group.gather(choices[fitting - 1])))
         count = ceil_div(planes, thickest)
         if is_exact and workers is not self._group:
@@ -199,13 +191,9 @@ class Reconstruction:
     @cached_property
     def _slab_axis(self) -> int:
         """The axis of the grid that the rays run least along, so that a slab's shadow is a narrow band."""
-        views = self._task.views[:: ceil_div(len(self._task.views), 32)]
-        # Points along a ray share a pixel, so the ray's direction is the one in which the image stands still.
-        steps = self.grid.centre_mm + np.vstack([np.zeros(3), self.grid.affine[:3, :3].T])
-        images = np.nan_to_num([view.project(steps) for view in views])
-        moves = images[:, 1:] - images[:, :1]
-        rays = np.abs(np.cross(moves[:, :, 0], moves[:, :, 1])) * self.grid.spacing_mm
-        alignments = (rays / np.maximum(rays.max(axis=1, keepdims=True), 1e-300)).mean(axis=0)[::-1]
+        rays = self._task.scan.trajectory.rays_to(self.grid.centre_mm)
+        rays = np.abs(np.linalg.solve(np.reshape(self.grid.orientation, (3, 3)), rays.T))
+        alignments = (rays / rays.max(axis=0)).mean(axis=1)[::-1]
         return int(np.argmin(alignments.round(2) + (np.array(self.grid.shape) == 1)))
 
     def compute_whole(self) -> NDArray:

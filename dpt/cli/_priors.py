@@ -42,26 +42,24 @@ def add_prior_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--initial", type=Path, metavar="FILE", help="a volume to start from")
 
 
-def read_priors(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return keywords for `dpt.reconstruct`, which `place_priors` completes once the grid is known."""
-    return {
-        "support": arguments.support and _read_volume(arguments.support),
-        "bounds": arguments.bounds,
-        "initial": arguments.initial and _read_volume(arguments.initial),
-    }
+def read_priors(arguments: argparse.Namespace) -> list[Volume | None]:
+    """Return the volumes of --support and --initial, for `place_priors` once the grid is known."""
+    return [path and _read_volume(path) for path in (arguments.support, arguments.initial)]
 
 
-def place_priors(priors: dict[str, Any], arguments: argparse.Namespace, grid: GridSpec) -> dict[str, Any]:
-    """Return the keywords with their volumes as arrays on the grid."""
+def place_priors(
+    volumes: list[Volume | None], arguments: argparse.Namespace, grid: GridSpec
+) -> dict[str, Any]:
+    """Return keywords for `dpt.reconstruct`, with the volumes as arrays on the grid."""
     import numpy as np
 
     from dpt.volumes import looks_like_hu
 
-    placed = dict(priors)
-    if support := priors["support"]:
+    (support, initial), placed = volumes, {"bounds": arguments.bounds}
+    if support:
         inside = (support.values > 0).view(np.uint8)
         placed["support"] = _put_on_grid(arguments.support, inside, support.grid, grid, order=0) > 0
-    if initial := priors["initial"]:
+    if initial:
         values = initial.values.astype(np.float32, copy=False)
         if initial.units == "hu" or (initial.units == "unknown" and looks_like_hu(values)):
             water = {} if arguments.water_per_mm is None else {"water_per_mm": arguments.water_per_mm}

@@ -197,14 +197,8 @@ class Region:
     def _inside(self) -> NDArray:
         """The coarse pass, interpolated to the solver's grid."""
         offsets = (self._low - self._coarse.surroundings.low + 0.5) / self._coarse.ratios - 0.5
-        return ndimage.affine_transform(
-            self._coarse.values,
-            np.diag(1 / self._coarse.ratios),
-            offsets,
-            self._grid.shape,
-            order=1,
-            mode="nearest",
-        )
+        scales, shape = np.diag(1 / self._coarse.ratios), self._grid.shape
+        return ndimage.affine_transform(self._coarse.values, scales, offsets, shape, order=1, mode="nearest")
 
     def _project_outside(self, views: slice) -> NDArray:
         where = self._views[views], self._task.group.device, self._task.backend
