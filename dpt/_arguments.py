@@ -13,6 +13,7 @@ from dpt._limits import MAX_ELEMENTS
 from dpt.contracts import ContractError
 
 Floats = NDArray[np.float64]
+_Kind = TypeVar("_Kind")
 _Option = TypeVar("_Option", bound=str)
 
 
@@ -93,6 +94,13 @@ def one_of(name: str, value: object, options: Iterable[_Option]) -> _Option:
         if isinstance(value, str) and option == value:
             return option
     raise ContractError(f"{name} is {value!r}; one of {', '.join(repr(str(o)) for o in known)} is needed")
+
+
+def instance_of(name: str, value: object, kind: type[_Kind], needed: str = "") -> _Kind:
+    """Return `value` if it is a `kind`. `needed` is what the message calls that, by default its name."""
+    if not isinstance(value, kind):
+        raise ContractError(f"{name} is a {type(value).__name__}; a {needed or kind.__name__} is needed")
+    return value
 
 
 def flag(name: str, value: object) -> bool:

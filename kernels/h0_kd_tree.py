@@ -14,7 +14,6 @@ import warp as wp
 from dpt.kernels.h0_clouds import reader
 from dpt.kernels.h0_keys import total_key
 from dpt.kernels.h0_prim import LAST
-from dpt.kernels.simd import simd_kernel, simd_options
 
 LEAF = 16
 NO_POINT = 0x7FFFFFFF
@@ -122,23 +121,6 @@ def tree_kernels(dtype: type) -> TreeKernels:
             tree.coordinates[(at // LEAF * tree.dimensions + axis) * LEAF + at % LEAF] = value
 
     return TreeKernels(choose_axes, key_points, place_points)
-
-
-@cache
-def simd_split_kernel(dtype: type) -> wp.Kernel:
-    KdTree = tree_type(dtype)
-
-    headers = ("h0_keys.h", "h0_sorting.h", "h0_kd_tree.h")
-
-    @simd_kernel(
-        "dpt::split_jobs(ticket, tree, staged.data, entries.data, width, to_leaves);",
-        simd_options(*headers, LEAF=LEAF, NO_POINT=NO_POINT, SAMPLES=_SAMPLES),
-    )
-    def simd_split(
-        tree: KdTree, staged: wp.array[dtype], entries: wp.array[wp.vec2l], width: int, to_leaves: bool
-    ) -> None: ...
-
-    return simd_split
 
 
 @cache

@@ -10,7 +10,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import Floats
+from dpt._arguments import Floats, instance_of
 from dpt._runtime.buffers import allocate, to_device
 from dpt.contracts import ContractError, GeometryNotice, ResultNotice
 from dpt.geometry import View
@@ -69,10 +69,7 @@ class InstrumentSet:
     ) -> None:
         self._listed = list(instruments) if isinstance(instruments, Iterable) else [instruments]
         for index, one in enumerate(self._listed):
-            if not isinstance(one, Instrument):
-                raise ContractError(
-                    f"instruments[{index}] is a {type(one).__name__}; a dpt.Instrument is needed"
-                )
+            instance_of(f"instruments[{index}]", one, Instrument, "dpt.Instrument")
             if one.pose.size not in (16, 16 * len(views)):
                 raise ContractError(
                     f"instruments[{index}] has {len(one.pose)} poses; 1 or {len(views)} are needed"

@@ -10,7 +10,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import Floats, finite_number, flag, whole_number
+from dpt._arguments import Floats, finite_number, flag, instance_of, whole_number
 from dpt._runtime.buffers import allocate, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.reuse import borrow
@@ -57,11 +57,10 @@ def _borrow_counter(
 
 
 def _check_collimator(collimator: Collimator | None, views: Sequence[View]) -> None:
-    if not isinstance(collimator, Collimator | None):
-        raise ContractError(
-            f"collimator is a {type(collimator).__name__}; a dpt.transport.Collimator is needed"
-        )
-    if collimator and not any(collimator.open_share(view).any() for view in views):
+    if collimator is None:
+        return
+    instance_of("collimator", collimator, Collimator, "dpt.transport.Collimator")
+    if not any(collimator.open_share(view).any() for view in views):
         warnings.warn(
             GeometryNotice(
                 "the collimator's field lies beside the detector, so no primary photon is recorded; its "
@@ -123,8 +122,7 @@ def simulate(
     """
     listed = as_views("views", views)
     poses = poses_for_views(pose, len(listed))
-    if not isinstance(spectrum, Spectrum):
-        raise ContractError(f"spectrum is a {type(spectrum).__name__}; a dpt.Spectrum is needed")
+    instance_of("spectrum", spectrum, Spectrum, "dpt.Spectrum")
     detector_response(spectrum.energies_kev, detector)
     seed = None if seed is None else whole_number("seed", seed, least=0, most=2**64 - 1)
     if finite_number("blur_mm", blur_mm) < 0:

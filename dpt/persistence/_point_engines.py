@@ -23,8 +23,6 @@ _PASS_GRAIN = 1 << 16
 _PRIM_GRAIN, _LENGTHY = 1 << 22, 1 << 30
 # Two tiles of this size stay in a core's second-level cache.
 _TILE_BYTES = 1 << 17
-# Slots of a k-d tree that one thread builds sooner than two.
-_SUBTREE = 2048
 
 
 @dataclass(frozen=True)
@@ -196,12 +194,9 @@ class ThreadBoruvka(_KernelEngine):
         forest.labels, forest.neighbours, forest.parents = (allocate(slots, wp.int32) for _ in range(3))
         forest.lengths, forest.bounds = allocate(slots, dtype), allocate(slots, dtype)
         forest.codes, forest.mixed = allocate(slots, wp.int64), allocate(nodes, wp.int32)
-        building = (*self._prepare_splits(allocate), h0_kd_tree.bounding_kernel(dtype))
+        self._axes = allocate(slots // LEAF, wp.int32)
+        building = (*h0_kd_tree.tree_kernels(dtype), h0_kd_tree.bounding_kernel(dtype))
         return *building, *h0_boruvka.round_kernels(dtype), self._search_kernel(dtype)
-
-    def _prepare_splits(self, allocate: Callable) -> tuple[wp.Kernel, ...]:
-        self._axes = allocate(self._edges.size // LEAF, wp.int32)
-        return h0_kd_tree.tree_kernels(self._clouds.dtype)
 
     def _find_edges(self) -> None:
         self._split_nodes()
@@ -246,20 +241,6 @@ class SimdBoruvka(ThreadBoruvka):
 
     _SORTER = SimdSorter
     _search_kernel = staticmethod(h0_boruvka.simd_search_kernel)
-
-    def _prepare_splits(self, allocate: Callable) -> tuple[wp.Kernel, ...]:
-        return (h0_kd_tree.simd_split_kernel(self._clouds.dtype),)
-
-    def _split_nodes(self) -> None:
-        clouds, split = self._clouds, h0_kd_tree.simd_split_kernel(self._clouds.dtype)
-        # Levels are split one at a time until there are subtrees for all threads.
-        widest = max(self._edges.size // (4 * get_num_threads()), _SUBTREE)
-        for height in range(self._height, -1, -1):
-            width = LEAF << height
-            arguments = (self._tree, self._staged, self._sorter.entries, width, width <= widest)
-            self._run.workers(split, clouds.batch * ceil_div(clouds.slots, width), *arguments)
-            if width <= widest:
-                return
 
     def _search(self, number: int) -> None:
         search, slots = self._search_kernel(self._clouds.dtype), self._edges.size

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import warp as wp
 
-from dpt._arguments import MAX_ELEMENTS, whole_number
+from dpt._arguments import MAX_ELEMENTS, instance_of, whole_number
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Choice, Formula
 from dpt.backends._table import choose
-from dpt.contracts import ContractError
 from dpt.spectral._engines import ENGINES
 from dpt.spectral._spec import SpectralSpec
 
@@ -34,11 +33,6 @@ class SpectralWorkspace(Workspace):
         self._engine = ENGINES[choice.backend](pixels, spec, self._run, self._scratch)
 
 
-def require_spec(spec: object) -> None:
-    if not isinstance(spec, SpectralSpec):
-        raise ContractError(f"spec is a {type(spec).__name__}; a SpectralSpec is needed")
-
-
 def prepare_spectral(
     pixels: int,
     spec: SpectralSpec,
@@ -59,7 +53,7 @@ def prepare_spectral(
         stream: The CUDA stream for all calls; by default the device's current one.
         backend: Forces a back end, and raises `ContractError` if it declines.
     """
-    require_spec(spec)
+    instance_of("spec", spec, SpectralSpec)
     materials = len(spec.mass_attenuation)
     pixels = whole_number("pixels", pixels, most=MAX_ELEMENTS // materials)
     resolved = resolve_device(device, stream, backend)

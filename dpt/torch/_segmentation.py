@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dpt._arguments import ceil_div, finite_number, flag, one_of, whole_number
+from dpt._arguments import ceil_div, finite_number, flag, instance_of, one_of, whole_number
 from dpt.contracts import ContractError
 from dpt.persistence._holes import complement
 from dpt.torch._bridge import refuse_capture, require_tensor
@@ -163,8 +163,7 @@ class TopoSegmentationLoss(torch.nn.Module):
                 f"prediction has shape {tuple(prediction.shape)}; "
                 f"at least one {self.spatial_dims}D grid is needed"
             )
-        if not isinstance(label, Tensor):
-            raise ContractError(f"label is a {type(label).__name__}; a torch.Tensor is needed")
+        instance_of("label", label, Tensor, "torch.Tensor")
         if label.is_complex():
             raise ContractError(f"label has dtype {label.dtype}; real numbers are needed")
         if label.shape != prediction.shape:

@@ -11,9 +11,8 @@ import warp as wp
 from torch import Tensor
 
 from dpt import spectral
-from dpt._arguments import flag
+from dpt._arguments import flag, instance_of
 from dpt.contracts import ContractError
-from dpt.spectral._workspace import require_spec
 from dpt.torch._bridge import WorkspaceCache, borrow, can_check, require_tensor
 from dpt.torch._operations import Operation, add_tangents, batch_items, keep_outer_tangents, save_inputs
 
@@ -141,9 +140,7 @@ class SignalVjp(Operation):
     def backward(ctx: Any, *seeds: Any) -> Any:
         raise RuntimeError(_SECOND_ORDER)
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise RuntimeError(_SECOND_ORDER)
+    jvp = backward
 
 
 @torch.compiler.allow_in_graph
@@ -169,7 +166,7 @@ def expected_signal(
     """
     require_tensor("paths", paths)
     require_tensor("photons", photons)
-    require_spec(spec)
+    instance_of("spec", spec, spectral.SpectralSpec)
     materials, energies = len(spec.mass_attenuation), len(spec.energies_kev)
     if paths.shape[:1] != (materials,) or not paths.numel():
         raise ContractError(f"paths has shape {tuple(paths.shape)}; ({materials}, pixels...) is needed")

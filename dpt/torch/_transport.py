@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dpt import transport
-from dpt._arguments import flag, whole_number
+from dpt._arguments import flag, instance_of, whole_number
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -24,7 +24,6 @@ from dpt.torch._bridge import WorkspaceCache, borrow, can_check, require_tensor
 from dpt.torch._operations import Operation, batch_items, save_inputs
 from dpt.torch._scenes import describe_scene, parse_scene, require_grid
 from dpt.transport._calls import warn_of_empty_voxels
-from dpt.transport._spec import require_collimator, require_spec
 from dpt.transport._workspace import checked_histories
 from dpt.volumes import GridSpec
 
@@ -169,8 +168,9 @@ def scatter_signal(
     require_tensor("densities", densities)
     require_grid(grid)
     listed = as_views("views", views)
-    require_spec(spec)
-    require_collimator(collimator)
+    instance_of("spec", spec, transport.TransportSpec)
+    if collimator is not None:
+        instance_of("collimator", collimator, transport.Collimator, "dpt.transport.Collimator")
     if densities.shape != (needed := (len(spec.materials), *grid.shape)):
         raise ContractError(f"densities has shape {tuple(densities.shape)}; shape {needed} is needed")
     if isinstance(pose, Tensor) and pose.requires_grad:

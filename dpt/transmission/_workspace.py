@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import warp as wp
 
-from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
+from dpt._arguments import MAX_ELEMENTS, flag, instance_of, one_of, whole_number
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
-from dpt.contracts import ContractError
 from dpt.transmission._engines import ENGINES
 
 
@@ -89,8 +88,7 @@ def prepare_transmission(
         backend: Forces a back end, and raises `ContractError` if it declines.
     """
     spec = TransmissionSpec() if spec is None else spec
-    if not isinstance(spec, TransmissionSpec):
-        raise ContractError(f"spec is a {type(spec).__name__}; a TransmissionSpec is needed")
+    instance_of("spec", spec, TransmissionSpec)
     pixels = whole_number("pixels", pixels)
     views = whole_number("views", views, most=MAX_ELEMENTS // pixels)
     resolved = resolve_device(device, stream, backend)

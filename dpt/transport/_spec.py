@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import Floats, finite_tuple, flag, one_of, positive_number, whole_number
+from dpt._arguments import Floats, finite_tuple, flag, instance_of, one_of, positive_number, whole_number
 from dpt._spectrum import Spectrum, detector_response
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -89,8 +89,7 @@ class TransportSpec:
         batches: int = 32,
         active_densities: bool = True,
     ) -> None:
-        if not isinstance(spectrum, Spectrum):
-            raise ContractError(f"spectrum is a {type(spectrum).__name__}; a dpt.Spectrum is needed")
+        instance_of("spectrum", spectrum, Spectrum, "dpt.Spectrum")
         present = spectrum.photons > 0
         energies = spectrum.energies_kev[present]
         detector_response(energies, detector)
@@ -114,15 +113,3 @@ class TransportSpec:
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
-
-
-def require_spec(spec: object) -> None:
-    if not isinstance(spec, TransportSpec):
-        raise ContractError(f"spec is a {type(spec).__name__}; a TransportSpec is needed")
-
-
-def require_collimator(collimator: object) -> None:
-    if collimator is not None and not isinstance(collimator, Collimator):
-        raise ContractError(
-            f"collimator is a {type(collimator).__name__}; a dpt.transport.Collimator is needed"
-        )

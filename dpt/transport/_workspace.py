@@ -9,7 +9,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike
 
-from dpt._arguments import Floats, whole_number
+from dpt._arguments import Floats, instance_of, whole_number
 from dpt._limits import Limit
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import Workspace
@@ -17,13 +17,12 @@ from dpt._spectrum import detector_response
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._names import by_backend
 from dpt.backends._table import choose
-from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._placement import poses_for_views
 from dpt.geometry._views import as_views
 from dpt.transport._engines import Engine, Problem, ReferenceEngine, SimdEngine, ThreadEngine
 from dpt.transport._scenes import describe_grid, describe_view, measure_grid
-from dpt.transport._spec import Collimator, TransportSpec, require_collimator, require_spec
+from dpt.transport._spec import Collimator, TransportSpec
 from dpt.transport._tables import make_tables
 from dpt.volumes import GridSpec
 
@@ -100,12 +99,12 @@ def prepare_cells(
     backend: Backend | str | None,
 ) -> TransportWorkspace:
     """Prepare for the mean of the pixels in each of (rows, columns) equal `cells`, or for the pixels."""
-    if not isinstance(grid, GridSpec):
-        raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec is needed")
+    instance_of("grid", grid, GridSpec)
     listed = as_views("views", views)
-    require_spec(spec)
+    instance_of("spec", spec, TransportSpec)
     poses = poses_for_views(pose, len(listed))
-    require_collimator(collimator)
+    if collimator is not None:
+        instance_of("collimator", collimator, Collimator, "dpt.transport.Collimator")
     resolved = resolve_device(device, stream, backend)
     formulas = (Formula.TRANSPORT, Formula.TRANSPORT_VJP)
     choice = choose(formulas, Precision.FLOAT32, on_cuda=resolved.is_cuda, numerics="fast", forced=backend)
