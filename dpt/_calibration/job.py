@@ -100,8 +100,7 @@ class _Job:
         if len(views) > _FITTED_VIEWS:
             # An arc's only opposite rays are at its ends.
             self._fitted = np.union1d(spread(len(views), _FITTED_VIEWS - 2), views.arc.order[[0, -1]])
-        flat = Rebinning(scan.views).wrap(scan.depths) if curved else scan.depths
-        depths = Stack(flat.shape, lambda *index: flat[index])
+        depths = Stack.of(Rebinning(self._given).wrap(scan.depths) if curved else scan.depths)
         self._depths = depths.transpose() if self._flat.axis.transposed else depths
         self._levels, self._finest = read_levels(self._depths, views, self._fitted)
         check_contrast(self._levels[0].images[np.argsort(views.angles[self._fitted])])

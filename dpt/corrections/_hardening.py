@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from dpt._arguments import ceil_div
 from dpt._model.statistics import estimate_spread
 from dpt._reconstruction.fbp.redundancy import classify_scan
-from dpt._reconstruction.orbit import fit_orbit
 from dpt._runtime.devices import DeviceLike
 from dpt.corrections._result import CorrectedScan
 from dpt.corrections._trials import (
@@ -82,15 +81,13 @@ def _balance_sums(slab: Slab) -> tuple[float, float]:
     if slab.is_cut_off:
         return 0.0, np.inf
     with ignore_repeated_notices():
-        redundancy = classify_scan(orbit := fit_orbit(slab.reduced.views, may_sway=True))
+        redundancy = classify_scan(orbit := slab.reduced.trajectory.along_orbit())
     count, _, columns = slab.depths.shape
     middle = orbit.middle_row()
     depths = np.asarray(slab.reduced.depths, np.float64)[np.arange(count), np.rint(middle).astype(int)]
-    fans = orbit.fan_coordinates(orbit.detectors.points(middle, np.arange(columns)[:, None])).T
-    turns = np.zeros_like(fans) if orbit.detectors.parallel else fans
-    shares = np.array(
-        [np.broadcast_to(redundancy.shares(view, fan), columns) for view, fan in enumerate(fans)]
-    )
+    fans = orbit.fan_coordinates(orbit.points(middle, np.arange(columns)[:, None])).T
+    turns = np.zeros_like(fans) if orbit.parallel else fans
+    shares = redundancy.shares(np.arange(count)[:, None], fans)
     weights = shares * redundancy.widths[:, None] * np.abs(np.gradient(fans, axis=1)) * np.cos(turns)
     total = float((weights * depths).sum())
     if total <= 0:

@@ -11,7 +11,7 @@ from scipy import ndimage
 
 from dpt._arguments import Floats, ceil_div
 from dpt._model.statistics import estimate_noise, estimate_spread
-from dpt._reconstruction.fbp.fdk import design_fdk
+from dpt._reconstruction.fbp.design import FdkDesign
 from dpt._reconstruction.field_of_view import grid_for
 from dpt._reconstruction.job import reconstruct
 from dpt._runtime.devices import DeviceLike
@@ -41,7 +41,7 @@ def suits_fdk(scan: Scan) -> bool:
     """Whether a circular scan measures every line through its field of view."""
     try:
         with ignore_repeated_notices():
-            return is_circular(scan) and bool(design_fdk(scan.views, grid_for(scan.views), "ramp"))
+            return is_circular(scan) and bool(FdkDesign(scan.views, grid_for(scan.views), "ramp"))
     except ContractError:
         return False
 

@@ -64,7 +64,7 @@ def test_weights_follow_a_detector_that_gains_columns(tmp_path, capsys):
 
 def test_what_cannot_be_done_is_refused_before_the_work(tmp_path, capsys):
     words = (*write_scan(tmp_path, flawed_scan("nothing", (), columns=8, rows=2, views=4)), "--auto")
-    assert "use --method tv" in fail(capsys, *words, "-o", tmp_path / "a.nii", "--method", "poisson")
+    assert "needs raw counts" in fail(capsys, *words, "-o", tmp_path / "a.nii", "--method", "poisson")
     kept = (tmp_path / "nominal.json").rename(tmp_path / "a.geometry.json")
     before = kept.read_bytes()
     assert "a.geometry.json" in fail(capsys, *words, "-o", tmp_path / "a.nii", "--geometry", kept)

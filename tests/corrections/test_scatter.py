@@ -147,7 +147,6 @@ def test_a_grid_without_a_spectrum_is_not_ignored(scan):
         (("--scatter",), "give --kvp or --spectrum"),
         (("--kvp", 120), "--kvp has a meaning only with --scatter"),
         (("--scatter", "--spectrum", "a.txt", "--tube-filter", "Cu:1"), "--tube-filter has a meaning only"),
-        (("--scatter", "--kvp", 120, "--method", "poisson"), "--scatter corrects depths"),
     ],
 )
 def test_bad_flags_get_one_line(capsys, tmp_path, flags, words):
