@@ -8,6 +8,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from dpt._arguments import instance_of
 from dpt.backends import Precision
 from dpt.contracts import ContractError
 
@@ -26,8 +27,7 @@ class Buffer(NamedTuple):
 def check_buffers(device: wp.Device, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
     """Check type, dtype, shape, device and contiguity, and that no output overlaps another buffer."""
     for name, array, dtype, shapes in (*inputs, *outputs):
-        if not isinstance(array, wp.array):
-            raise ContractError(f"{name} is a {type(array).__name__}; a wp.array is needed")
+        instance_of(name, array, wp.array)
         if array.dtype is not dtype:
             raise ContractError(f"{name} has dtype {array.dtype.__name__}; {dtype.__name__} is needed")
         if array.shape not in shapes:

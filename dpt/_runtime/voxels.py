@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -14,7 +13,6 @@ from dpt._arguments import ceil_div
 from dpt._runtime.buffers import to_device
 from dpt._runtime.launcher import Launcher
 from dpt.backends import Backend
-from dpt.backends._names import by_backend
 from dpt.kernels.densities import VOXELS_PER_JOB, VoxelMap, convert_kernel, simd_convert_kernel
 
 
@@ -45,30 +43,6 @@ def as_stored(values: NDArray) -> NDArray:
         return np.require(values, dtype, ("C", "A"))
 
 
-def _convert_in_threads(run: Launcher, stored: wp.array, *arguments: object) -> None:
-    run.each(convert_kernel(stored.dtype), stored.size, stored, *arguments)
-
-
-def _convert_in_vectors(run: Launcher, stored: wp.array, *arguments: object) -> None:
-    run.workers(simd_convert_kernel(stored.dtype), ceil_div(stored.size, VOXELS_PER_JOB), stored, *arguments)
-
-
-def _convert_in_numpy(
-    run: Launcher, stored: wp.array, mapping: VoxelMap, out: wp.array, status: wp.array
-) -> None:
-    values = stored.numpy().astype(np.float32, copy=False)
-    status.fill_(int(not np.isfinite(values).all()))
-    with np.errstate(all="ignore"):
-        ramp = np.maximum((values + mapping.offset) * mapping.scale, mapping.least)
-        tent = np.maximum(np.minimum(ramp, mapping.tent_fall * (mapping.tent_end - ramp)), 0)
-        out.numpy()[:] = mapping.of_tent * tent + mapping.of_rest * (ramp - tent)
-
-
-_CONVERTERS: dict[Backend, Callable[..., None]] = by_backend(
-    _convert_in_numpy, _convert_in_threads, _convert_in_vectors
-)
-
-
 class StoredVolume:
     """A volume on a device, as it is stored. On the CPU it shares the caller's memory, so it lasts one job.
 
@@ -78,10 +52,14 @@ class StoredVolume:
 
     def __init__(self, values: NDArray, device: wp.Device, backend: Backend) -> None:
         self.array = to_device(as_stored(values), device)
-        self._convert = _CONVERTERS[backend]
+        self._backend = backend
 
     def convert(self, mapping: VoxelMap, out: wp.array, run: Launcher) -> bool:
         """Write the mapped values to flat FP32. Returns whether all the stored ones are finite."""
-        status = run.zeros(1, wp.int32)
-        self._convert(run, self.array, mapping, out, status)
+        stored, status = self.array, run.zeros(1, wp.int32)
+        if self._backend is Backend.SIMD:
+            jobs = ceil_div(stored.size, VOXELS_PER_JOB)
+            run.workers(simd_convert_kernel(stored.dtype), jobs, stored, mapping, out, status)
+        else:
+            run.each(convert_kernel(stored.dtype), stored.size, stored, mapping, out, status)
         return self.array.dtype is wp.int16 or not run.download(status)[0]

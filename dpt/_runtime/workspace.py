@@ -7,6 +7,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from dpt._arguments import instance_of
 from dpt._runtime.buffers import Buffer, byte_size, check_buffers, flat
 from dpt._runtime.devices import active_tape
 from dpt._runtime.launcher import Launcher
@@ -159,8 +160,7 @@ class Workspace:
             )
         if tape is None:
             return
-        if not isinstance(tape, wp.Tape):
-            raise ContractError(f"tape is a {type(tape).__name__}; a wp.Tape is needed")
+        instance_of("tape", tape, wp.Tape)
         if not active:
             raise ContractError("tape was passed but the workspace has no active input to differentiate")
         for name, array in {**active, output.name: output.array}.items():

@@ -13,7 +13,7 @@ from dpt._runtime.launcher import Launcher
 from dpt._runtime.reductions import ReductionTree
 from dpt.geometry import View, pack_views
 from dpt.kernels.projection.cameras import Scene
-from dpt.kernels.projection.threads import finish_sums
+from dpt.kernels.projection.threads import add_rounded, finish_sums
 from dpt.projection._spec import ProjectionSpec
 from dpt.volumes import GridSpec
 
@@ -132,7 +132,6 @@ class KernelEngine(Engine):
         self._scene.rows, self._scene.columns = self._views[0].shape
         self._scene.samples = samples
         self._samples_per_ray = max(self._scene.samples, *self._grid.shape)
-        self._needs_fp64_sums = spec.active_volume and self._estimate_samples_per_voxel() > _MOST_FP32_TERMS
         # An input that is held fixed has an empty tree. Explicit rays need no sums.
         self._tree, self._view_tree = (
             ReductionTree(
@@ -140,6 +139,14 @@ class KernelEngine(Engine):
             )
             for active in (spec.active_pose, spec.active_views)
         )
+        self._fp64_sums, self._scatter_variant = None, (*self._variant, wp.float32)
+        if spec.active_volume and self._estimate_samples_per_voxel() > _MOST_FP32_TERMS:
+            self._scatter_variant = spec.integration, wp.float64, wp.float64
+            # The leaves are idle in the volume gradient, and under dense rays they may outnumber voxels.
+            voxels, leaves = grid.voxels, self._tree.leaves
+            self._fp64_sums = (
+                leaves.flatten()[:voxels] if leaves.size >= voxels else allocate((voxels,), wp.float64)
+            )
 
     def _estimate_samples_per_voxel(self) -> float:
         """For one view: the mean over the grid, or more if the pixels are much smaller than the voxels."""
@@ -162,6 +169,17 @@ class KernelEngine(Engine):
     @abstractmethod
     def _fill_leaves(self, call: Call, seeds: wp.array) -> None:
         """Write the leaves of both trees, from one traversal."""
+
+    @abstractmethod
+    def _scatter(self, call: Call, seeds: wp.array, out_sums: wp.array) -> None: ...
+
+    def add_volume_vjp(self, call: Call, seeds: wp.array, out_mu: wp.array) -> None:
+        if self._fp64_sums is None:
+            self._scatter(call, seeds, out_mu)
+        else:
+            self._run.zero(self._fp64_sums)
+            self._scatter(call, seeds, self._fp64_sums)
+            self._run.each(add_rounded, out_mu.size, self._fp64_sums, out_mu)
 
     def camera_vjp(
         self, call: Call, seeds: wp.array, out_pose: wp.array | None, out_views: wp.array | None, add: bool

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, cast
 
-import numpy as np
 import warp as wp
 
 from dpt._arguments import ceil_div
@@ -45,7 +44,6 @@ class SimdEngine(KernelEngine):
         self._tiles_per_view = ceil_div(rows, height) * ceil_div(columns, width)
         super()._prepare(allocate)
         self._lengthy = self._rays * self._samples_per_ray > _LENGTHY_SAMPLES
-        self._fp64_sums = allocate((self._grid.voxels,), wp.float64) if self._needs_fp64_sums else None
 
     def _leaves_per_view(self) -> int:
         return self._tiles_per_view
@@ -80,21 +78,10 @@ class SimdEngine(KernelEngine):
     def differentiate(self, call: Call, arrays: RayDerivatives) -> None:
         self._over_tiles("differentiate_tiles", call, _make_task(call, **arrays._asdict()), POSE_FAULT)
 
-    def add_volume_vjp(self, call: Call, seeds: wp.array, out_mu: wp.array) -> None:
-        if self._fp64_sums is None:
-            self._scatter(call, seeds, self._variant[1], out_mu)
-            return
-        # Nothing here waits or allocates, as both arrays are on the CPU.
-        sums, mu = np.asarray(self._fp64_sums), np.asarray(out_mu)
-        sums[:] = mu
-        self._scatter(call, seeds, wp.float64, self._fp64_sums)
-        with np.errstate(over="ignore"):
-            mu[:] = sums
-
-    def _scatter(self, call: Call, seeds: wp.array, real: type, out: wp.array) -> None:
+    def _scatter(self, call: Call, seeds: wp.array, out_sums: wp.array) -> None:
         self._sort_rays(call.pose)
-        kernel = simd.tile_kernel("scatter_tiles", self._spec.integration, real, out.dtype)
+        kernel = simd.tile_kernel("scatter_tiles", *self._scatter_variant)
         for major in range(3):
-            task = _make_task(call, seeds=seeds, out_values=out)
+            task = _make_task(call, seeds=seeds, out_values=out_sums)
             task.major = major
             self._launch(kernel, get_num_threads(), call, task, VOLUME_FAULT)

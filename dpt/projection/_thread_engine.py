@@ -25,13 +25,6 @@ class ThreadEngine(KernelEngine):
             self._threads, "a call, with each view rounded up to whole warps,", "split its views"
         )
         super()._prepare(allocate)
-        self._fp64_sums = None
-        if self._needs_fp64_sums:
-            # The pose's leaves are idle in the volume gradient, and under dense rays they outnumber voxels.
-            voxels, leaves = self._grid.voxels, self._tree.leaves
-            self._fp64_sums = (
-                leaves.flatten()[:voxels] if leaves.size >= voxels else allocate((voxels,), wp.float64)
-            )
         if self._run.device.is_cuda:
             self._load_kernels()
 
@@ -40,8 +33,8 @@ class ThreadEngine(KernelEngine):
         spec, load = self._spec, self._run.load
         load(threads.depth_kernel(*self._variant))
         if spec.active_volume:
-            load(self._volume_kernel())
-        if self._needs_fp64_sums:
+            load(threads.volume_kernel(*self._scatter_variant))
+        if self._fp64_sums is not None:
             load(threads.add_rounded)
         if spec.active_views or (spec.active_pose and not self._explicit):
             load(threads.ray_derivative_kernel(*self._variant))
@@ -65,21 +58,10 @@ class ThreadEngine(KernelEngine):
         arrays = call.pose, call.mu, *by_precision(seeds), self._tree.leaves, self._view_tree.leaves
         self._run.blocks(kernel, blocks, GROUP, self._scene, *arrays)
 
-    def add_volume_vjp(self, call: Call, seeds: wp.array, out_mu: wp.array) -> None:
-        sums = out_mu if self._fp64_sums is None else self._fp64_sums
-        if sums is not out_mu:
-            self._run.zero(sums)
+    def _scatter(self, call: Call, seeds: wp.array, out_sums: wp.array) -> None:
+        kernel = threads.volume_kernel(*self._scatter_variant)
         # One thread on the CPU, where Warp's atomics are plain adds.
-        self._over_rays(
-            self._volume_kernel(), call.pose, *by_precision(seeds), sums, call.status, serial=True
-        )
-        if sums is not out_mu:
-            self._run.each(threads.add_rounded, out_mu.size, sums, out_mu)
-
-    def _volume_kernel(self) -> wp.Kernel:
-        if self._needs_fp64_sums:
-            return threads.volume_kernel(self._spec.integration, wp.float64, wp.float64)
-        return threads.volume_kernel(*self._variant)
+        self._over_rays(kernel, call.pose, *by_precision(seeds), out_sums, call.status, serial=True)
 
     def differentiate(self, call: Call, arrays: RayDerivatives) -> None:
         six = END_GRADIENTS if self._explicit else POSE_SENSITIVITIES

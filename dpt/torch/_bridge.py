@@ -36,9 +36,6 @@ class _Devices:
     def address(self, tensor: torch.Tensor) -> int:
         return tensor.data_ptr()
 
-    def as_tensor(self, array: wp.array) -> torch.Tensor:
-        return wp.to_torch(array)
-
 
 devices = _Devices()
 
@@ -63,9 +60,10 @@ def _wrap(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: str)
 _wrap_cached = lru_cache(maxsize=256)(_wrap)
 
 
-def borrow(tensor: torch.Tensor) -> wp.array:
-    """Return a flat Warp array over a contiguous tensor, which the caller keeps alive until the launch."""
-    return _wrap_cached(devices.address(tensor), (tensor.numel(),), tensor.dtype, devices.name(tensor.device))
+def borrow(tensor: torch.Tensor, *, flat: bool = True) -> wp.array:
+    """Return a Warp array over a contiguous tensor, which the caller keeps alive until the launch."""
+    shape = (tensor.numel(),) if flat else tuple(tensor.shape)
+    return _wrap_cached(devices.address(tensor), shape, tensor.dtype, devices.name(tensor.device))
 
 
 def shared(tensor: torch.Tensor) -> wp.array:
@@ -74,11 +72,6 @@ def shared(tensor: torch.Tensor) -> wp.array:
     array = _wrap(devices.address(tensor), tuple(tensor.shape), tensor.dtype, devices.name(tensor.device))
     array._ref = tensor  # type: ignore[assignment]
     return array
-
-
-def as_tensor(array: wp.array) -> torch.Tensor:
-    """Return a tensor over a Warp array's memory."""
-    return devices.as_tensor(array)
 
 
 @cache

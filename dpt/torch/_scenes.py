@@ -7,9 +7,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dpt import geometry
-from dpt._arguments import one_of
+from dpt._arguments import instance_of, one_of
 from dpt.backends import Backend
-from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.projection import ProjectionSpec
 from dpt.volumes import GridSpec
@@ -43,8 +42,7 @@ class Scene(NamedTuple):
 
 
 def require_grid(grid: object) -> None:
-    if not isinstance(grid, GridSpec):
-        raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec is needed")
+    instance_of("grid", grid, GridSpec)
 
 
 def describe_scene(

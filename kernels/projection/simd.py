@@ -6,7 +6,7 @@ import warp as wp
 
 from dpt.kernels.densities import VoxelMap
 from dpt.kernels.projection.rays import PARALLEL, SHORTEST, TIE, Scene
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 _HEADERS = (
     *("quads.h", "cameras.h", "tiles.h", "rays.h", "voxel_map.h", "bricks.h", "filling.h", "columns.h"),
@@ -59,21 +59,11 @@ def choose_tile_shape(rows: int, columns: int, explicit: bool) -> tuple[int, int
     return min(rows, _TILE_RAYS // width), width
 
 
-@wp.func_native("dpt::sort_rays(ticket, dpt::Scene(scene, pose), (dpt::u64*)out_order.data);")
-def _sort_rays(
-    ticket: wp.array[wp.int64], scene: Scene, pose: wp.array[wp.float64], out_order: wp.array[wp.uint64]
-) -> None: ...
-
-
-@wp.kernel(module="unique", module_options=simd_options("cameras.h", "ray_order.h", SORTED_RAYS=SORTED_RAYS))
-def simd_sort_rays(
-    worker: int,
-    ticket: wp.array[wp.int64],
-    scene: Scene,
-    pose: wp.array[wp.float64],
-    out_order: wp.array[wp.uint64],
-) -> None:
-    _sort_rays(ticket, scene, pose, out_order)
+@simd_kernel(
+    "dpt::sort_rays(ticket, dpt::Scene(scene, pose), (dpt::u64*)out_order.data);",
+    simd_options("cameras.h", "ray_order.h", SORTED_RAYS=SORTED_RAYS),
+)
+def simd_sort_rays(scene: Scene, pose: wp.array[wp.float64], out_order: wp.array[wp.uint64]) -> None: ...
 
 
 @cache
@@ -82,21 +72,11 @@ def tile_kernel(function: str, rule: str, *types: type) -> wp.Kernel:
     specialised = ", ".join([f"dpt::{_RULES[rule]}", *(f"wp::{each.__name__}" for each in types)])
     call = f"dpt::{function}<{specialised}>(ticket, s, {{s, tiling}}, task)"
     tolerances = {"TIE": float(TIE), "PARALLEL": float(PARALLEL), "SHORTEST": float(SHORTEST)}
+    options = simd_options(*_HEADERS, TILE_RAYS=_TILE_RAYS, **tolerances)
 
-    @wp.func_native(f"const dpt::Scene s(scene, task.pose); return {call};")
-    def run_tiles(ticket: wp.array[wp.int64], scene: Scene, tiling: Tiling, task: Task) -> bool: ...
-
-    @wp.kernel(module="unique", module_options=simd_options(*_HEADERS, TILE_RAYS=_TILE_RAYS, **tolerances))
+    @simd_kernel(f"const dpt::Scene s(scene, task.pose); if (!{call}) out_status.data[slot] = 1;", options)
     def simd_tiles(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        scene: Scene,
-        tiling: Tiling,
-        task: Task,
-        slot: int,
-        out_status: wp.array[wp.int32],
-    ) -> None:
-        if not run_tiles(ticket, scene, tiling, task):
-            out_status[slot] = 1
+        scene: Scene, tiling: Tiling, task: Task, slot: int, out_status: wp.array[int]
+    ) -> None: ...
 
     return simd_tiles
