@@ -10,8 +10,8 @@ _Run = wp.types.vector(CONVOLVED_RUN, wp.float32)
 _Taps = wp.types.vector(2 * CONVOLVED_RUN, wp.float32)
 # A warp takes a patch this many rows high, so that it uses most of each sector that it reads or writes.
 PATCH_ROWS = 4
-# On the CPU, a thread takes a run of rows in one column, which share their set-up and a cache line.
-CPU_ROWS = 16
+# On the CPU, a thread takes a run of rows in one column, which share their set-up.
+CPU_ROWS = 64
 
 
 @wp.func_native("return values.data[index];")
@@ -113,9 +113,9 @@ def rebinning_kernel(transposed: bool = False) -> wp.Kernel:
 class Weighting:
     """How to turn depths (views, read_rows, columns) into weighted images, which are stored by columns.
 
-    The depths start at `first_read_row` and the images at `first_row`. `layout` holds the index of the
-    images' first pixel, and their strides from view to view and from column to column. `shares` has a row of
-    `share_nodes` for each view, or one for all, evenly over the slopes from `-reach` to `reach`.
+    The depths start at `first_read_row`. `layout` holds the index of the images' first pixel, and their
+    strides from view to view and from column to column. `shares` has a row of `share_nodes` for each view, or
+    one for all, evenly over the slopes from `-reach` to `reach`.
     """
 
     components: wp.array[wp.mat33]
@@ -126,58 +126,59 @@ class Weighting:
     reach: float
     first_read_row: int
     read_rows: int
-    first_row: int
-    rows: int
     columns: int
     layout: wp.vec3i
-    parallel: bool
-
-
-@wp.func
-def _weigh_ray(w: Weighting, view: int, ray: wp.vec3, column_step: wp.vec3) -> float:
-    weight, slope = load(w.scales, view), ray[0]
-    if not w.parallel:
-        weight *= ray[1] / (wp.length(ray) * wp.abs(ray[1] * column_step[0] - ray[0] * column_step[1]))
-    if w.share_nodes == 1:
-        return weight * load(w.shares, 0)
-    if not w.parallel:
-        slope /= ray[1]
-    at = wp.clamp(0.5 + 0.5 * slope / w.reach, 0.0, 0.99999) * float(w.share_nodes - 1)
-    index = wp.where(w.shares.shape[0] > w.share_nodes, view * w.share_nodes, 0) + int(at)
-    return weight * wp.lerp(load(w.shares, index), load(w.shares, index + 1), at - float(int(at)))
 
 
 @cache
-def weighting_kernel(transposed: bool = False) -> wp.Kernel:
+def weighting_kernel(transposed: bool = False, parallel: bool = False, varies: bool = True) -> wp.Kernel:
+    """`tile` is the first view, its place among the depths, the first row and the rows.
+
+    The rays' shares are looked up only if that table `varies`.
+    """
     tap = _tap_function(transposed)
 
     @wp.kernel(module="unique", enable_backward=False)
     def weight_depths(
         first: int,
         w: Weighting,
-        first_view: int,
+        tile: wp.vec4i,
         depths: wp.array[wp.float32],
         weighted: wp.array[wp.float32],
     ) -> None:
-        slot, column, start, end = _find_pixels(first + wp.tid(), w.columns, w.rows)
-        parts = w.components[first_view + slot]
-        column_step = wp.vec3(parts[0, 1], parts[1, 1], 0.0)
-        taps = w.row_taps.shape[0]
+        slot, column, start, end = _find_pixels(first + wp.tid(), w.columns, tile[3])
+        view, shares, row_taps = tile[0] + slot, w.shares, w.row_taps
+        parts, scale = w.components[view], load(w.scales, view)
+        first_share = wp.where(shares.shape[0] > w.share_nodes, view * w.share_nodes, 0)
+        middle_node, last_row, reach = 0.5 * float(w.share_nodes - 1), w.read_rows - 1, row_taps.shape[0] // 2
+        top, down = parts * wp.vec3(1.0, float(column), 0.0), parts * wp.vec3(0.0, 0.0, 1.0)
+        read, written = (
+            (tile[1] + slot) * w.read_rows * w.columns + column,
+            wp.dot(w.layout, wp.vec3i(1, slot, column)),
+        )
         for row in range(start, end):
             # Rows past the detector's are copies of its edge rows.
-            own = wp.clamp(w.first_row + row - w.first_read_row, 0, w.read_rows - 1)
-            ray = parts * wp.vec3(1.0, float(column), float(w.first_read_row + own))
-            weight = _weigh_ray(w, first_view + slot, ray, column_step)
-            index = wp.dot(w.layout, wp.vec3i(1, slot, column)) + row
+            own = wp.clamp(tile[2] + row - w.first_read_row, 0, last_row)
+            ray = top + float(w.first_read_row + own) * down
+            weight, slope = scale, ray[0]
+            if wp.static(not parallel):
+                weight *= ray[1] / (wp.length(ray) * wp.abs(ray[1] * parts[0, 1] - ray[0] * parts[1, 1]))
+                slope /= ray[1]
+            if wp.static(varies):
+                at = middle_node * wp.clamp(1.0 + slope / w.reach, 0.0, 1.99999)
+                node = first_share + int(at)
+                weight *= wp.lerp(load(shares, node), load(shares, node + 1), at - float(int(at)))
             seed = float(0.0)
             if wp.static(transposed):
-                seed = weight * load(weighted, index)
-            total = float(0.0)
-            for i in range(taps):
-                near = slot * w.read_rows + wp.clamp(own + i - taps // 2, 0, w.read_rows - 1)
-                total += tap(depths, near * w.columns + column, load(w.row_taps, i), seed)
+                seed = weight * load(weighted, written + row)
+            total = tap(depths, read + own * w.columns, load(row_taps, reach), seed)
+            for i in range(1, reach + 1):
+                total += tap(depths, read + wp.max(own - i, 0) * w.columns, load(row_taps, reach - i), seed)
+                total += tap(
+                    depths, read + wp.min(own + i, last_row) * w.columns, load(row_taps, reach + i), seed
+                )
             if wp.static(not transposed):
-                _store(weighted, index, weight * total)
+                _store(weighted, written + row, weight * total)
 
     return weight_depths
 

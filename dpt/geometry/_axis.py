@@ -71,14 +71,12 @@ def fit_axis(views: Trajectory) -> Axis:
             return Axis(axis.direction, axis.centre, axis.transposed, irregularity, sways=True)
     except UnfitTrajectoryError:
         pass
-    direction = np.linalg.eigh(np.cov(views.central_rays.T, bias=True))[1][:, 0]
-    return Axis(direction, find_meeting_point(views), _is_transposed(views, direction), irregularity)
-
-
-def find_meeting_point(views: Trajectory) -> Floats:
-    """Return the point that the central rays pass closest to."""
     rays = views.central_rays
-    return np.linalg.lstsq(len(rays) * np.eye(3) - rays.T @ rays, across(views.middles, rays).sum(axis=0))[0]
+    direction = np.linalg.eigh(np.cov(rays.T, bias=True))[1][:, 0]
+    # The middle is the point that the central rays pass closest to.
+    normal_matrix = len(rays) * np.eye(3) - rays.T @ rays
+    centre = np.linalg.lstsq(normal_matrix, across(views.middles, rays).sum(axis=0))[0]
+    return Axis(direction, centre, _is_transposed(views, direction), irregularity)
 
 
 def _is_transposed(views: Trajectory, direction: Floats) -> bool:

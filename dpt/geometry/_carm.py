@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import checked_shape, finite_array, finite_number, positive_number, positive_tuple
-from dpt.contracts import ContractError
+from dpt._arguments import checked_shape, finite_array, finite_number, positive_tuple
+from dpt.geometry._trajectories import check_distances
 from dpt.geometry._views import DetectorGeometry
 
 
@@ -39,13 +39,7 @@ def carm_view(
     """
     primary = np.radians(finite_number("primary_deg", primary_deg))
     secondary = np.radians(finite_number("secondary_deg", secondary_deg))
-    to_isocentre = positive_number("source_to_isocentre_mm", source_to_isocentre_mm)
-    to_detector = positive_number("source_to_detector_mm", source_to_detector_mm)
-    if to_detector < to_isocentre:
-        raise ContractError(
-            f"source_to_detector_mm is {to_detector:g}; at least source_to_isocentre_mm "
-            f"({to_isocentre:g}) is needed"
-        )
+    to_isocentre, to_detector = check_distances(False, source_to_isocentre_mm, source_to_detector_mm)
     rows, columns = checked_shape("shape", shape, ("rows", "columns"), "rays")
     pitch = positive_tuple("spacing_mm", spacing_mm, 2)
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats, checked_shape, finite_array, finite_number, flag, one_of, positive_number
 from dpt.contracts import ContractError
 from dpt.geometry._matrices import view_to_camera
-from dpt.geometry._steps import facing, require_flat, steps_of, view_from_steps
+from dpt.geometry._steps import facing, require_flat, view_from_steps
 from dpt.geometry._views import RAS_TO_LPS, View, as_views
 
 # nanodrr puts the centre of the first pixel at (0.5, 0.5).
@@ -166,7 +166,7 @@ def views_to_diffdrr(
         axes = np.column_stack([view.u, np.negative(view.v), facing(view)])
         handedness = np.sign(np.linalg.det(axes @ reorient))
         axes[:, 0] *= handedness
-        source = steps_of(view)[0]
+        source = np.array(view._beam)
         pose[:3] = np.column_stack([axes @ reorient.T, source - centre])
         detectors.append([*(view.centre_mm - source) @ axes, *view.spacing_mm, handedness])
     if not np.allclose(detectors, detectors[0], rtol=1e-6, atol=1e-4):

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats, finite_array, positive_number, positive_tuple
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import check_rotations
-from dpt.geometry._steps import facing, require_flat, steps_of, view_from_steps
+from dpt.geometry._steps import facing, require_flat, view_from_steps
+from dpt.geometry._trajectory import Trajectory
 from dpt.geometry._views import View, as_views
 
 # Calibrated focal lengths differ from the nominal pitches by parts in a thousand.
@@ -117,15 +118,8 @@ def view_to_matrix(view: View) -> Floats:
     """
     (view,) = as_views("view", [view])
     require_flat([view], "a projection matrix or a pinhole camera")
-    beam, origin, column_step, row_step = steps_of(view)
-    normal = facing(view)
-    if not view.parallel:
-        square = np.linalg.inv(np.array([column_step, row_step, origin - beam]).T) * (
-            normal @ (origin - beam)
-        )
-        return np.column_stack([square, -square @ beam])
-    rows = np.linalg.inv(np.array([column_step, row_step, beam]).T)[:2]
-    return np.vstack([np.column_stack([rows, -rows @ origin]), (0, 0, 0, 1)])
+    matrix = Trajectory.of(view).matrices()[0]
+    return matrix if view.parallel else matrix / np.linalg.norm(matrix[2, :3])
 
 
 def view_from_camera(

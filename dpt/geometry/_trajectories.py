@@ -11,7 +11,7 @@ from dpt.geometry._steps import bend_detector
 from dpt.geometry._views import DetectorGeometry, ParallelGeometry, View
 
 
-def _check_distances(
+def check_distances(
     parallel: bool, to_isocentre: float | None, to_detector: float | None
 ) -> tuple[float, float]:
     if parallel:
@@ -99,7 +99,7 @@ def helical_views(
         raise ContractError(
             f"angles_deg has shape {angles.shape}; one angle per view is needed, such as np.arange(360)"
         )
-    near, far = _check_distances(flag("parallel", parallel), source_to_isocentre_mm, source_to_detector_mm)
+    near, far = check_distances(flag("parallel", parallel), source_to_isocentre_mm, source_to_detector_mm)
     radius = None if detector_radius_mm is None else positive_number("detector_radius_mm", detector_radius_mm)
     if radius and parallel:
         raise ContractError("a cylindrical detector needs a cone or fan beam; leave detector_radius_mm out")

@@ -107,6 +107,8 @@ class FdkDesign:
         self.shares = np.atleast_2d(
             redundancy.shares(np.arange(len(views))[:, None], slopes if views.parallel else np.arctan(slopes))
         )
+        if self.shares.size == 1:
+            self.scales *= self.shares.item()
 
     def lay_out(self, depths: Images) -> Images:
         """Return the images of `views`, from those of the views that were given."""

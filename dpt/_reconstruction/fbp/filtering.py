@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 import numpy as np
 import scipy.fft
 import warp as wp
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import ceil_div
 from dpt._reconstruction.fbp.design import FILTERS as FILTERS
@@ -38,6 +40,13 @@ def _pad(columns: int) -> int:
     return kernels.CONVOLVED_RUN * ceil_div(columns, kernels.CONVOLVED_RUN)
 
 
+def _measure_tile(design: FdkDesign, band: range, batch: int) -> tuple[int, int, int]:
+    """Return the views, columns and rows that the CPU transforms at a time. The rows come in pairs."""
+    rows, length = len(band) + 2, len(design.spectrum)
+    height = 2 * ceil_div(rows, 2 * ceil_div(rows, _TILE_ROWS))
+    return min(max(_TILE_VALUES // (length * height), 1), batch), length, height
+
+
 class Filter:
     """Makes the framed images (views, columns, rows) that are back-projected, up to `batch` at a time.
 
@@ -53,23 +62,23 @@ class Filter:
         w.scales, w.shares, w.row_taps = (
             upload(run, v) for v in (design.scales, design.shares, design.row_taps)
         )
-        w.share_nodes, w.reach, w.parallel = design.shares.shape[1], design.reach, design.views.parallel
-        w.first_read_row, w.read_rows, w.first_row, w.rows = (
-            read.start,
-            len(read),
-            band.start - 1,
-            len(band) + 2,
-        )
-        w.columns, w.layout = columns, self._layout
+        w.share_nodes, w.reach = design.shares.shape[1], design.reach
+        w.first_read_row, w.read_rows, w.columns = read.start, len(read), columns
+        self._rows = rows = range(band.start - 1, band.stop + 1)
         if run.device.is_cpu:
             self._host_images = np.zeros((batch, *framed), np.float32)
-            self._images = self._weighted = to_device(self._host_images, run.device)
-            self._runs = [Launcher(run.device) for _ in range(min(get_num_threads(), batch))]
+            self._images = to_device(self._host_images, run.device)
+            _, length, height = tile = _measure_tile(design, band, batch)
+            w.layout = wp.vec3i(0, length * height, height)
+            self._threads = [
+                (Launcher(run.device), np.zeros(tile, np.float32))
+                for _ in range(min(get_num_threads(), batch))
+            ]
             # The weighted columns start where the filtered ones do, so the filter also moves them along.
             moved = np.exp(-2j * np.pi * design.before * scipy.fft.fftfreq(len(design.spectrum)))
             self._spectrum = (design.spectrum * moved).astype(np.complex64)[:, None]
             return
-        height = kernels.PATCH_ROWS * ceil_div(w.rows, kernels.PATCH_ROWS)
+        height = kernels.PATCH_ROWS * ceil_div(len(rows), kernels.PATCH_ROWS)
         w.layout = wp.vec3i(0, _pad(columns) * height, height)
         self._images, self._weighted = (run.zeros(batch * n, wp.float32) for n in (self._pixels, w.layout[1]))
         offsets = np.arange(-_pad(design.kept), _pad(design.kept) + 1)
@@ -81,13 +90,9 @@ class Filter:
         images, read = math.prod(design.framed_shape(band)), len(design.widen(band)) * design.views.columns
         if device.is_cuda:
             return Needs(4 * batch * (2 * images + read), 12 * batch * read)
-        # A block as it is read, converted and rebinned, and a tile with its transform.
+        # A block as it is read, converted and rebinned, and a tile.
         block = (20 if design.rebinning else 12) * min(max(read, _BLOCK_PIXELS), batch * read)
-        tile = (
-            12
-            * len(design.spectrum)
-            * min(_TILE_ROWS * max(_TILE_VALUES // images, 1), batch * (len(band) + 4))
-        )
+        tile = 4 * math.prod(_measure_tile(design, band, batch))
         return Needs(4 * batch * images, min(get_num_threads(), batch) * (block + tile))
 
     def images(self, count: int) -> wp.array:
@@ -96,56 +101,68 @@ class Filter:
 
     def apply(self, depths: Depths, views: range, *, transposed: bool = False) -> None:
         """Fill `images` with the views; or add the transpose of that to the depths, which spoils `images`."""
-        w, on_cuda = self._weighting, self._run.device.is_cuda
-
-        def filter_block(run: Launcher, slots: range) -> None:
-            block, weighted = views[slots.start : slots.stop], self._weighted[slots.start * w.layout[1] :]
-            convolve = self._convolve_directly if on_cuda else self._convolve_by_fft
-            if transposed:
-                convolve(slots, transposed)
-            arguments = (w, block.start, depths(block), weighted)
-            launch_on_pixels(
-                run, kernels.weighting_kernel(transposed), (len(block), w.rows, w.columns), *arguments
-            )
-            if not transposed:
-                convolve(slots, transposed)
-
-        if on_cuda:
-            filter_block(self._run, range(len(views)))
+        if self._run.device.is_cuda:
+            self._filter_on_cuda(depths(views), views, transposed)
             return
-        threads, step = min(len(self._runs), len(views)), max(_BLOCK_PIXELS // (w.read_rows * w.columns), 1)
+        w, threads = self._weighting, min(len(self._threads), len(views))
+        step = max(_BLOCK_PIXELS // (w.read_rows * w.columns), 1)
 
         def filter_share(thread: int) -> None:
-            mine = range(len(views) * thread // threads, len(views) * (thread + 1) // threads)
+            end = len(views) * (thread + 1) // threads
             # Overflow is reported once, from the finished volume.
             with np.errstate(over="ignore", invalid="ignore"):
-                for first in range(0, len(mine), step):
-                    filter_block(self._runs[thread], mine[first : first + step])
+                for first in range(len(views) * thread // threads, end, step):
+                    block = views[first:end][:step]
+                    images = self._host_images[first : first + len(block), 1:-1, 1:-1]
+                    self._filter_on_cpu(depths(block), block, images, thread, transposed)
 
         run_on_threads(filter_share, threads)
 
-    def _convolve_by_fft(self, slots: range, transposed: bool) -> None:
-        images, length = self._host_images[slots.start : slots.stop, 1:-1, 1:-1], len(self._spectrum)
-        given, made = (self._weighting.columns, self._design.kept)[:: -1 if transposed else 1]
-        spectrum = self._spectrum.conj() if transposed else self._spectrum
-        # The filter is real, so two rows pass through it as the parts of one complex row.
-        height = 2 * ceil_div(images.shape[2], 2 * ceil_div(images.shape[2], _TILE_ROWS))
-        count = min(max(_TILE_VALUES // (length * height), 1), len(images))
-        tile = np.zeros((count, length, height), np.float32)
-        for first in range(0, len(images), count):
-            for top in range(0, images.shape[2], height):
-                part = images[first : first + count, :, top : top + height]
-                values, rows = tile[: len(part)], part.shape[2]
-                values[:, :given, :rows], values[:, :given, rows:], values[:, given:] = part[:, :given], 0, 0
-                pairs = scipy.fft.fft(values.view(np.complex64), axis=1, overwrite_x=True)
-                pairs *= spectrum
-                filtered = scipy.fft.ifft(pairs, axis=1, overwrite_x=True).view(np.float32)
-                part[:, :made] = filtered[:, :made, :rows]
+    def _weigh(
+        self,
+        run: Launcher,
+        views: range,
+        slot: int,
+        rows: range,
+        arrays: tuple[wp.array, ...],
+        transposed: bool,
+    ) -> None:
+        w, tile = self._weighting, wp.vec4i(views.start, slot, rows.start, len(rows))
+        kernel = kernels.weighting_kernel(transposed, self._design.views.parallel, w.share_nodes > 1)
+        launch_on_pixels(run, kernel, (len(views), len(rows), w.columns), w, tile, *arrays)
 
-    def _convolve_directly(self, slots: range, transposed: bool) -> None:
-        w = self._weighting
+    def _filter_on_cpu(
+        self, depths: wp.array, views: range, images: NDArray, thread: int, transposed: bool
+    ) -> None:
+        (run, tile), columns, kept = self._threads[thread], self._weighting.columns, self._design.kept
+        (count, _, height), arrays = tile.shape, (depths, to_device(tile, run.device))
+        for slot, top in product(range(0, len(views), count), range(0, len(self._rows), height)):
+            some, rows = views[slot:][:count], self._rows[top:][:height]
+            values, filtered = tile[: len(some)], images[slot : slot + count, :, top : top + height]
+            values[:, kept if transposed else columns :], values[..., len(rows) :] = 0, 0
+            if transposed:
+                values[:, :kept, : len(rows)] = filtered
+                values[:, :columns] = _convolve(values, self._spectrum.conj())[:, :columns]
+            self._weigh(run, some, slot, rows, arrays, transposed)
+            if not transposed:
+                filtered[...] = _convolve(values, self._spectrum)[:, :kept, : len(rows)]
+
+    def _filter_on_cuda(self, depths: wp.array, views: range, transposed: bool) -> None:
+        w, rows = self._weighting, len(self._rows)
         sides = (w.columns, self._weighted, w.layout), (self._design.kept, self._images, self._layout)
         (given, *source), (made, *target) = sides[:: -1 if transposed else 1]
-        threads = len(slots) * ceil_div(made, kernels.CONVOLVED_RUN) * w.rows
-        arguments = (self._taps[transposed], wp.vec3i(given, made, w.rows), *source, *target)
-        self._run.each(kernels.convolution_kernel(transposed), threads, *arguments)
+        threads = len(views) * ceil_div(made, kernels.CONVOLVED_RUN) * rows
+        arguments = (self._taps[transposed], wp.vec3i(given, made, rows), *source, *target)
+        stages = (
+            partial(self._weigh, self._run, views, 0, self._rows, (depths, self._weighted), transposed),
+            partial(self._run.each, kernels.convolution_kernel(transposed), threads, *arguments),
+        )
+        for stage in stages[:: -1 if transposed else 1]:
+            stage()
+
+
+def _convolve(tile: NDArray, spectrum: NDArray) -> NDArray:
+    """Overwrite a tile. The filter is real, so two rows pass through it as the parts of one complex row."""
+    pairs = scipy.fft.fft(tile.view(np.complex64), axis=1, overwrite_x=True)
+    pairs *= spectrum
+    return scipy.fft.ifft(pairs, axis=1, overwrite_x=True).view(np.float32)
