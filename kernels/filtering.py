@@ -11,7 +11,7 @@ _Taps = wp.types.vector(2 * CONVOLVED_RUN, wp.float32)
 # A warp takes a patch this many rows high, so that it uses most of each sector that it reads or writes.
 PATCH_ROWS = 4
 # On the CPU, a thread takes a run of rows in one column, which share their set-up.
-CPU_ROWS = 64
+CPU_ROWS = 16
 
 
 @wp.func_native("return values.data[index];")

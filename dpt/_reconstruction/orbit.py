@@ -1,4 +1,4 @@
-"""A trajectory under the names that its last callers use."""
+"""A trajectory under the names that its last caller uses."""
 
 from collections.abc import Sequence
 
