@@ -33,21 +33,15 @@ def _scale_above_air(values: NDArray, low: float, high: float) -> NDArray[np.flo
     return np.maximum(values.astype(np.float32) - np.float32(air), 0) / np.float32((high - air) or 1)
 
 
-def check_finite_range(volume: Volume, path: str) -> tuple[float, float]:
-    """Return the least and the greatest value, or refuse a volume that cannot be rendered in FP32."""
-    low, high = float(volume.values.min()), float(volume.values.max())
-    if not abs(low) + abs(high) <= float(np.finfo(np.float32).max):
-        raise ContractError(f"{path}: it holds NaN or infinity; values that are finite in FP32 are needed")
-    return low, high
-
-
 def infer_units(volume: Volume, path: str, *, for_picture: bool, spectral: bool = False) -> Volume:
     """Return the volume in HU or 1/mm, with a notice if its file states neither.
 
     `for_picture` says that relative values will do. A `spectral` image needs true ones.
     """
     values = volume.values
-    low, high = check_finite_range(volume, path)
+    low, high = float(values.min()), float(values.max())
+    if not abs(low) + abs(high) <= float(np.finfo(np.float32).max):
+        raise ContractError(f"{path}: it holds NaN or infinity; values that are finite in FP32 are needed")
     if volume.units != "unknown":
         return volume
     if looks_like_hu(values):

@@ -87,7 +87,7 @@ def _save_images(images: NDArray, views: Sequence[dpt.geometry.View] | None, pat
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from dpt.cli._exposures import check_finite_range, expose, infer_units, whiten_shutters
+    from dpt.cli._exposures import expose, infer_units, whiten_shutters
 
     output = check_output(arguments.output, _ARRAYS if arguments.signal else (*_PICTURES, *_ARRAYS, ".dcm"))
     if arguments.save_geometry:
@@ -97,9 +97,6 @@ def _run(arguments: argparse.Namespace) -> None:
     spectrum = spectrum_from(arguments)
     with defer_warnings():
         volume = volume_from(arguments, arguments.volume)
-        if volume.values.dtype.kind == "f" and volume.notices:
-            # The reader's notice of NaN would only repeat the refusal.
-            check_finite_range(volume, arguments.volume)
         views, poses = scene_from(arguments, volume.grid)
         instruments = instruments_from(arguments, len(views))
         if len(views) == 1:
@@ -111,14 +108,10 @@ def _run(arguments: argparse.Namespace) -> None:
             check_writable(path)
         if arguments.save_geometry:
             check_writable(arguments.save_geometry)
-    volume = infer_units(
-        volume,
-        arguments.volume,
-        for_picture=output.suffix.lower() in _PICTURES,
-        spectral=spectrum is not None,
-    )
+        is_picture = output.suffix.lower() in _PICTURES
+        volume = infer_units(volume, arguments.volume, for_picture=is_picture, spectral=spectrum is not None)
     images = expose(arguments, volume, views, poses, spectrum, instruments)
-    if arguments.collimator and output.suffix.lower() in _PICTURES:
+    if arguments.collimator and is_picture:
         whiten_shutters(images, views, arguments)
     # First, because RTK's format refuses some views.
     if arguments.save_geometry:

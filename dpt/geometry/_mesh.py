@@ -40,7 +40,10 @@ class Mesh:
                 f"triangles holds {corners.dtype} from {corners.min()} to {corners.max()}; integers from 0 "
                 f"to {len(points) - 1}, which count the vertices, are needed"
             )
-        corners = _close_seams(points, _drop_collapsed(_find_first_copies(points)[corners]))
+        # Points compare as bytes, once adding zero has removed the sign of -0.0.
+        keys = np.ascontiguousarray(points + 0.0).view("V24").ravel()
+        _, firsts, copies = np.unique(keys, return_index=True, return_inverse=True)
+        corners = _close_seams(points, _drop_collapsed(firsts[copies][corners]))
         _require_closed(points, corners)
         used, indices = np.unique(corners, return_inverse=True)
         object.__setattr__(self, "vertices_mm", points[used])
@@ -52,15 +55,6 @@ class Mesh:
     def __repr__(self) -> str:
         size = " x ".join(f"{length:.4g}" for length in np.ptp(self.vertices_mm, axis=0))
         return f"<Mesh of {len(self.triangles):,} triangles, {size} mm>"
-
-
-def _find_first_copies(points: Floats) -> NDArray[np.intp]:
-    """Return for each point the index of the first that equals it."""
-    order = np.lexsort(points.T)
-    is_new = np.r_[True, np.diff(points[order], axis=0).any(axis=1)]
-    firsts = np.empty_like(order)
-    firsts[order] = order[is_new][np.cumsum(is_new) - 1]
-    return firsts
 
 
 def _drop_collapsed(corners: NDArray) -> NDArray:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import ceil_div
+from dpt._scan import bin_pixels
 from dpt.contracts import ContractError
 from dpt.plot._axes import panels_for
 from dpt.volumes import GridSpec, Volume
@@ -39,12 +40,7 @@ def _take_middle_slices(volume: Volume | SavedReconstruction) -> list[NDArray]:
 
 def _shrink(plane: NDArray) -> NDArray:
     """Average neighbours along each side that is too long to show."""
-    for axis, size in enumerate(plane.shape):
-        if size > _LONGEST_SIDE:
-            starts = np.linspace(0, size, size // ceil_div(size, _LONGEST_SIDE), endpoint=False).astype(int)
-            lengths = np.expand_dims(np.diff(starts, append=size), 1 - axis)
-            plane = np.add.reduceat(plane, starts, axis, np.float32) / lengths
-    return plane
+    return bin_pixels(plane, *(ceil_div(size, _LONGEST_SIDE) for size in plane.shape))
 
 
 def _select_inner(plane: NDArray) -> NDArray:

@@ -113,13 +113,3 @@ def test_a_detector_that_just_clears_a_small_volume_is_not_called_virtual(tmp_pa
     io.save_views(geometry.framing_views(GridSpec((8, 8, 8), (1, 1, 1), origin), angles), tmp_path / "a.json")
     io.load_views(tmp_path / "a.json")
     assert not recwarn.list
-
-
-def test_a_cylinder_at_the_axis_is_called_virtual(tmp_path):
-    at_axis = CONE | {"source_to_detector_mm": 100}
-    io.save_views(
-        geometry.circular_views([0, 40], shape=(4, 12), detector_radius_mm=100, **at_axis),
-        tmp_path / "a.json",
-    )
-    with pytest.warns(UserWarning, match="passes through the middle"):
-        io.load_views(tmp_path / "a.json")

@@ -279,13 +279,12 @@ def test_numbers_as_people_spell_them_give_the_same_views(load, spelled):
 
 
 @pytest.mark.parametrize("count", [1, 12])
-def test_a_detector_at_the_rotation_axis_is_reported(load, count):
+def test_a_detector_at_the_rotation_axis_is_read_as_it_is(load, count):
     sine, cosine = np.sin(np.arange(count) / 2), np.cos(np.arange(count) / 2)
     zero = 0 * sine
     source, u = [500 * sine, -500 * cosine, zero], [cosine, sine, zero]
     vectors = np.column_stack([*source, zero, zero, zero, *u, zero, zero, zero + 1])
-    with pytest.warns(UserWarning, match="rays end at the detector"):
-        load(as_text(vectors), shape=(5, 8), layout="cone_vec")
-    vectors[:, 3:6] = -0.2 * vectors[:, :3]
+    # Whether it cuts the object is for the jobs to say, which have the object.
     with warnings.catch_warnings(action="error"):
-        load(as_text(vectors), shape=(5, 8), layout="cone_vec")
+        views = load(as_text(vectors), shape=(5, 8), layout="cone_vec")
+    np.testing.assert_allclose([view.centre_mm for view in views], 0, atol=1e-9)

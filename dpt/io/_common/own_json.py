@@ -9,7 +9,7 @@ from typing import Any
 
 from dpt.contracts import ContractError
 from dpt.geometry import CylindricalGeometry, DetectorGeometry, ParallelGeometry, View
-from dpt.io._common.reading import PathLike, suffix
+from dpt.io._common.reading import PathLike, reading, suffix
 from dpt.io._common.shapes import check_view_count
 
 # Version 2 of these two records added cylindrical detectors.
@@ -87,8 +87,6 @@ def views_from_records(records: object) -> tuple[View, ...]:
         names = [field.name for field in fields(kind)]
         if missing := [name for name in names if name not in record]:
             raise ContractError(f"view {index} lacks {', '.join(missing)}")
-        try:
+        with reading(f"view {index}", is_input=False):
             views.append(kind(*(record[name] for name in names)))
-        except ContractError as error:
-            raise ContractError(f"view {index}: {error}") from error
     return tuple(views)

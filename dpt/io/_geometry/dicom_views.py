@@ -45,10 +45,9 @@ def read_dicom_views(
     is_rt_image = first.word("Modality") == "RTIMAGE" or first.get("SOPClassUID") == _RT_IMAGE_STORAGE
     read = read_rt_image_views if is_rt_image else read_positioner_views
     notices: list[str] = []
+    pitches = [options.spacing_mm or read_pitch(tags, []) for tags in frames]
     try:
-        views = read(
-            frames, shape, [options.spacing_mm or read_pitch(tags, []) for tags in frames], options, notices
-        )
+        views = read(frames, shape, pitches, options, notices)
     except MissingArgumentError as error:
         return None, error.missing, [str(error)] if str(error) else []
     return tuple(views), (), list(dict.fromkeys(notices))

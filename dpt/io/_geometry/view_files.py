@@ -1,27 +1,21 @@
 """Geometry files, whose format is recognised from their content."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import ceil_div
 from dpt._whole_files import check_ending, whole_file
 from dpt.contracts import ContractError
-from dpt.geometry import View, view_to_matrix
-from dpt.geometry._matrices import common_target
+from dpt.geometry import View
 from dpt.geometry._views import views_of_any_shape
 from dpt.io._common.geometry_options import GeometryOptions, check_options
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.own_json import is_json, parse_record, record_text, view_records, views_from_records
 from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix, warn_of
 from dpt.io._geometry.view_tables import views_from_table, views_from_text
-
-# How near a virtual detector is to the middle of the scene, as a share of its width. Where the views' axes
-# cross, it allows for a calibration's scatter. The origin is only a guess at the middle, so it must be hit.
-_NEAR_AXIS, _NEAR_ORIGIN = 0.02, 1e-4
 
 
 def _read(path: Path, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
@@ -54,30 +48,6 @@ def read_views(path: PathLike, options: GeometryOptions) -> tuple[tuple[View, ..
                     f"{options.shape}"
                 )
     return views, notices
-
-
-@np.errstate(all="ignore")
-def describe_virtual_detector(views: Sequence[View]) -> list[str]:
-    """Return a notice if the detector lies at the rotation axis, where ASTRA's users often put it."""
-    cones = [view for view in views[:: ceil_div(len(views), 16)] if not view.parallel]
-    try:
-        axis = common_target(np.array([view_to_matrix(view) for view in cones if not view.curvature]))
-    except (ContractError, np.linalg.LinAlgError):
-        return []
-    # Views whose central rays do not cross are judged by the origin, about which such tools build a scan.
-    point, tolerance = (np.zeros(3), _NEAR_ORIGIN) if axis is None else (axis, _NEAR_AXIS)
-
-    def passes_through(view: View) -> bool:
-        gap_mm = abs(view._depth(point) - 1) * np.linalg.norm(view.centre_mm - view._beam)
-        return bool(gap_mm < tolerance * np.multiply(view.spacing_mm, view.shape[::-1]).max())
-
-    if not cones or not all(map(passes_through, cones)):
-        return []
-    return [
-        "the detector passes through the middle of the scene; rays end at the detector, so render, simulate "
-        "and register miss what lies behind it; move it back, with its pitch scaled alike (reconstruct does "
-        "so itself)"
-    ]
 
 
 def load_views(
@@ -113,7 +83,7 @@ def load_views(
         layout=layout,
     )
     views, notices = read_views(path, options)
-    warn_of(path, notices + describe_virtual_detector(views))
+    warn_of(path, notices)
     return views
 
 

@@ -11,6 +11,7 @@ from dpt.geometry import View, view_from_camera, view_from_matrix, views_from_as
 from dpt.geometry._matrices import common_target, is_affine
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, quote_names
 from dpt.io._common.number_tables import Block, one_table, read_blocks
+from dpt.io._common.reading import reading
 from dpt.io._common.shapes import check_view_count
 
 _CALIBRATION = {"image size": (2,), "camera matrix": (3, 3), "rotation": (3, 3), "translation": (3,)}
@@ -67,20 +68,10 @@ def _views_from_matrices(matrices: Floats, options: GeometryOptions) -> tuple[Vi
                 ["in_front_mm"],
             )
     assert options.shape is not None
-    views = []
+    views, scales = [], {name: getattr(options, name) for name in _SCALES}
     for index, matrix in enumerate(matrices):
-        try:
-            views.append(
-                view_from_matrix(
-                    matrix,
-                    shape=options.shape,
-                    in_front_mm=in_front,
-                    spacing_mm=options.spacing_mm,
-                    source_to_detector_mm=options.source_to_detector_mm,
-                )
-            )
-        except ContractError as error:
-            raise ContractError(f"view {index}: {error}") from error
+        with reading(f"view {index}", is_input=False):
+            views.append(view_from_matrix(matrix, shape=options.shape, in_front_mm=in_front, **scales))
     return tuple(views)
 
 

@@ -1,13 +1,12 @@
 """Writing optical depth, with a record from which dpt reads depths and views back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from dpt._whole_files import check_ending, whole_file
 from dpt.contracts import ContractError
@@ -15,12 +14,9 @@ from dpt.geometry import View
 from dpt.geometry._views import as_views
 from dpt.io._common.formats import PNG_KEY, RADIOGRAPH_TAG
 from dpt.io._common.own_json import record_text, view_records
-from dpt.io._common.reading import PathLike
+from dpt.io._common.reading import PathLike, reading
 from dpt.io._images.depths import convert_to_depths
 from dpt.io._images.frames import as_stack
-
-if TYPE_CHECKING:
-    from PIL.PngImagePlugin import PngInfo
 
 _Views = tuple[View, ...] | None
 _LEVELS = 2**16 - 1
@@ -66,26 +62,18 @@ def _write_tiff(depths: NDArray, views: _Views, path: Path) -> None:
     )
 
 
-def _png_chunks(record: str) -> PngInfo:
-    from PIL.PngImagePlugin import PngInfo
-
-    chunks = PngInfo()
-    chunks.add_text(PNG_KEY, record)
+def picture_chunks(picture: NDArray, view: View | None, record: str = "") -> PngInfo:
+    """Return the `pnginfo` by which a picture is read back: by default as bone bright, with its view."""
+    chunks, views = PngInfo(), (view,) if view else None
+    chunks.add_text(PNG_KEY, record or _format_record(picture[None], views, pixels="scaled_depth"))
     return chunks
 
 
-def picture_chunks(picture: NDArray, view: View | None) -> PngInfo:
-    """Return the `pnginfo` by which a picture is read back as bone bright, with its view."""
-    return _png_chunks(_format_record(picture[None], (view,) if view else None, pixels="scaled_depth"))
-
-
 def _write_png(depths: NDArray, views: _Views, path: Path) -> None:
-    from PIL import Image
-
     if len(depths) > 1:
         raise ContractError(f"depths has {len(depths)} frames, and a PNG holds one; use .dcm or .tif")
     levels, record = _quantise(depths, views)
-    Image.fromarray(levels[0]).save(path, format="PNG", pnginfo=_png_chunks(record))
+    Image.fromarray(levels[0]).save(path, format="PNG", pnginfo=picture_chunks(levels[0], None, record))
 
 
 _WRITERS = {".dcm": _write_dicom, ".tif": _write_tiff, ".tiff": _write_tiff, ".png": _write_png}
@@ -100,10 +88,8 @@ def save_radiograph(depths: ArrayLike, views: View | Iterable[View] | None, path
         path: .tif keeps FP32. .dcm and .png (one frame) keep 16 bits over the range of the depths.
     """
     write = _WRITERS[check_ending(path, _WRITERS, "a radiograph")]
-    try:
+    with reading("depths", is_input=False):
         stack = convert_to_depths(as_stack(np.asarray(depths)), "depth", None, None, [])
-    except ContractError as error:
-        raise ContractError(f"depths: {error}") from error
     listed = None if views is None else as_views("views", views)
     if listed is not None:
         if len(listed) not in (1, len(stack)) or listed[0].shape != stack.shape[1:]:

@@ -21,7 +21,7 @@ from dpt.io._common.geometry_options import (
     quote_names,
 )
 from dpt.io._common.reading import PathLike, existing_path, reading, warn_of
-from dpt.io._geometry.view_files import describe_virtual_detector, read_views
+from dpt.io._geometry.view_files import read_views
 from dpt.io._images.depths import PIXELS, convert_to_depths
 from dpt.io._images.frame_files import read_frames
 from dpt.io._images.frames import Frames
@@ -228,7 +228,6 @@ def load_radiographs(
         if geometry is not None and views is not None:
             if len(views) != total and (len(views), len(files)) != (1, 1):
                 raise ContractError(f"{geometry}: it has {len(views)} views, but there are {total} frames")
-            notices = notices + describe_virtual_detector(views)
             views = views * count if len(views) == 1 else views[first : first + count]
         if frames.mask is not None and pixels != "depth":
             frames.values = _limit_masked_values(frames.values, frames.mask)
