@@ -18,7 +18,7 @@ from dpt.kernels.patch_constants import (
     SCORE,
     SUPPORT,
 )
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 wp.set_module_options({"enable_backward": False})
 
@@ -155,32 +155,17 @@ def patch_terms(
     # endregion book:registration-patch
 
 
-@wp.func_native(
+@simd_kernel(
     """
     dpt::patches::sum_blocks(
         ticket,
         {depths.data, jacobian.data, targets.data, weights.data, floors.c,
          depths.shape[0], depths.shape[1], depths.shape[2], cell, sharpness},
-        sums.data);
-    """
+        out_sums.data);
+    """,
+    simd_options("patches.h", **_CONSTANTS),
 )
-def _sum_blocks(
-    ticket: wp.array[wp.int64],
-    depths: Images,
-    jacobian: wp.array[wp.float64],
-    targets: wp.array[wp.float32],
-    weights: wp.array[wp.float32],
-    floors: wp.vec2,
-    cell: int,
-    sharpness: float,
-    sums: wp.array[wp.float64],
-) -> None: ...
-
-
-@wp.kernel(module="unique", module_options=simd_options("patches.h", **_CONSTANTS))
 def simd_patch_sums(
-    worker: int,
-    ticket: wp.array[wp.int64],
     depths: Images,
     jacobian: wp.array[wp.float64],
     targets: wp.array[wp.float32],
@@ -189,5 +174,4 @@ def simd_patch_sums(
     cell: int,
     sharpness: float,
     out_sums: wp.array[wp.float64],
-) -> None:
-    _sum_blocks(ticket, depths, jacobian, targets, weights, floors, cell, sharpness, out_sums)
+) -> None: ...

@@ -7,7 +7,7 @@ from typing import Literal
 
 import warp as wp
 
-from dpt.kernels.simd import simd_options
+from dpt.kernels.simd import simd_kernel, simd_options
 
 Images = wp.array[wp.float32, Literal[3]]
 # A thread scores this many rows of shifts at once, and the simd kernel also this many columns.
@@ -60,23 +60,8 @@ def shift_scores(first: int, edges: Edges, measured: Images, out_scores: Images)
         out_scores[image, y + k, x] = scores[k]
 
 
-@wp.func_native("dpt::shifts::correlate(ticket, depths, measured, floor, scores);")
-def _correlate(
-    ticket: wp.array[wp.int64],
-    depths: Images,
-    measured: Images,
-    floor: float,
-    scores: Images,
-) -> None: ...
-
-
-@wp.kernel(module="unique", module_options=simd_options("shifts.h", SHIFT_ROWS=SHIFT_ROWS))
-def simd_shift_scores(
-    worker: int,
-    ticket: wp.array[wp.int64],
-    depths: Images,
-    measured: Images,
-    floor: float,
-    out_scores: Images,
-) -> None:
-    _correlate(ticket, depths, measured, floor, out_scores)
+@simd_kernel(
+    "dpt::shifts::correlate(ticket, depths, measured, floor, out_scores);",
+    simd_options("shifts.h", SHIFT_ROWS=SHIFT_ROWS),
+)
+def simd_shift_scores(depths: Images, measured: Images, floor: float, out_scores: Images) -> None: ...

@@ -9,7 +9,7 @@ import warp as wp
 from numpy.typing import NDArray
 from scipy.ndimage import binary_closing, binary_fill_holes
 
-from dpt._arguments import Floats, ceil_div
+from dpt._arguments import Floats, ceil_div, instance_of
 from dpt._registration.operators import DeviceVolume
 from dpt._runtime.buffers import to_device
 from dpt._runtime.threads import get_num_threads, run_on_threads
@@ -88,8 +88,7 @@ class Anatomy:
     edge_voxels = 0.3
 
     def __init__(self, volume: Volume, device: wp.Device, backend: Backend | str | None = None) -> None:
-        if not isinstance(volume, Volume):
-            raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
+        instance_of("volume", volume, Volume, "dpt.Volume")
         self._device, self._backend = device, backend
         self._trim(volume)
         self._levels: dict[Halvings, Voxels] = {}

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from dpt._arguments import Floats, finite_array, one_of
+from dpt._arguments import Floats, finite_array, instance_of, one_of
 from dpt._registration import starts
 from dpt._registration.anatomy import Anatomy
 from dpt._registration.bone import find_bone
@@ -54,8 +54,8 @@ def _listed_starts(initial: Any) -> list[Initial]:
     return [initial] if rows else listed
 
 
-def _checked_volumes(volumes: object) -> list[Volume]:
-    if not isinstance(volumes, Iterable) or isinstance(volumes, str | np.ndarray):
+def _checked_volumes(volumes: Any) -> list[Volume]:
+    if not np.iterable(volumes) or isinstance(volumes, str | np.ndarray):
         raise ContractError(f"volumes is a {type(volumes).__name__}; a dpt.Volume for each body is needed")
     if not (listed := list(volumes)):
         raise ContractError("volumes is empty; at least one dpt.Volume is needed")
@@ -104,21 +104,15 @@ class _Job:
         if len(volumes) > 1 and one_scan and shared and searches:
             values = reduce(np.maximum, (volume.values for volume in volumes))
             self._assembly = track(replace(first, values=values), checked[0])
-        self._is_checked = False
-
-    def _check_starts(self) -> None:
         # Parts of one scan may lie outside the field, and are then only distrusted.
         checks = [self._assembly] if self._assembly else self._trackers
         for index, tracker in enumerate(checks):
             if tracker.pose is not None:
                 name = f"body {index}" if len(checks) > 1 else "the volume"
-                require_in_reach(name, tracker.body.whole, self._views, tracker.pose, self._options.search_mm)
-        self._is_checked = True
+                require_in_reach(name, tracker.body.whole, self._views, tracker.pose, options.search_mm)
 
     def register(self, images: Images) -> list[Registration]:
         targets = as_targets(images, self._options.masks, self._views)
-        if not self._is_checked:
-            self._check_starts()
         if len(self._trackers) == 1:
             return [self._trackers[0].accept(self._trackers[0].find(targets))]
         results = register_together(self._trackers, targets, self._assembly)
@@ -229,8 +223,7 @@ def register_sequence(
     `register` for each moment, and is read as results are asked for. A blank frame gives an untrusted result.
     With a list of volumes, each frame gives a list, as in `register_bodies`. The rest is as in `register`.
     """
-    if not isinstance(frames, Iterable):
-        raise ContractError(f"frames is a {type(frames).__name__}; a sequence of frames is needed")
+    instance_of("frames", frames, Iterable, "sequence of frames")
     if isinstance(volume, list | tuple):
         job = _Job(_checked_volumes(volume), views, _listed_starts(initial), Options(**options))
         return (job.register_frame(images) for images in frames)

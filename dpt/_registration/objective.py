@@ -12,6 +12,7 @@ from dpt._registration.engines import PatchSettings
 from dpt._registration.operators import NormalEquations
 from dpt._registration.problem import PoseProblem, PyramidLevel
 from dpt._registration.targets import Image, Pair, Target, crop_view, typical_edge
+from dpt.geometry import View
 
 # A patch counts half when its edges vary by this share of the image's typical edge, both squared.
 _FLOOR = 0.03
@@ -57,7 +58,7 @@ def _texture(image: NDArray[np.float32]) -> Image:
 
 
 def _discount_cut_faces(
-    problem: PoseProblem, target: Target, poses: Floats, corners: Pair, rendered: Image
+    problem: PoseProblem, target: Target, poses: Floats, corners: Pair, views: list[View], rendered: Image
 ) -> Target:
     """Lower the weights where the rendered edges come from the ends of the scan.
 
@@ -69,7 +70,6 @@ def _discount_cut_faces(
     if not faces:
         return target
     shape = rendered.shape[1:]
-    views = [crop_view(target.view, corner, shape) for corner in corners]
     cuts = np.sum([face.render(views, poses) for face in faces], axis=0)
     # One map for all poses keeps their scores comparable.
     shares = np.zeros(target.view.shape, np.float32)
@@ -88,16 +88,18 @@ def prepare_objective(
     for target in level.targets:
         corners, shape = _windows(problem, target, poses, similarity.cell)
         count = len(poses) if similarity.discounts_cuts else 1
-        views = [crop_view(target.view, corner, shape) for corner in corners[:count]]
-        rendered, first = level.volume.render(views, poses[:count]), target.crop(corners[0], shape)
-        floors = (_FLOOR * typical_edge(rendered[0]), _FLOOR * typical_edge(first.image, first.weights))
-        if similarity.discounts_cuts:
-            target = _discount_cut_faces(problem, target, poses, corners, rendered)
-        cropped = {tuple(corner): target.crop(corner, shape) for corner in np.unique(corners, axis=0)}
-        windows = [cropped[tuple(corner)] for corner in corners]
-        images, weights = np.array([(window.image, window.weights) for window in windows]).swapaxes(0, 1)
-        settings = PatchSettings(floors, similarity.cell, similarity.sharpness)
-        operators.append(
-            NormalEquations(level.volume, [one.view for one in windows], images, weights, settings)
+        cropped = {
+            tuple(corner): crop_view(target.view, corner, shape) for corner in np.unique(corners, axis=0)
+        }
+        views = [cropped[tuple(corner)] for corner in corners]
+        rendered = level.volume.render(views[:count], poses[:count])
+        floors = (
+            _FLOOR * typical_edge(rendered[0]),
+            _FLOOR * typical_edge(*target.cut_pixels(corners[0], shape)),
         )
+        if similarity.discounts_cuts:
+            target = _discount_cut_faces(problem, target, poses, corners, views, rendered)
+        images, weights = np.array([target.cut_pixels(corner, shape) for corner in corners]).swapaxes(0, 1)
+        settings = PatchSettings(floors, similarity.cell, similarity.sharpness)
+        operators.append(NormalEquations(level.volume, views, images, weights, settings))
     return operators

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
 
-from dpt._arguments import Floats, finite_number, flag, one_of
+from dpt._arguments import Floats, finite_number, flag, instance_of, one_of
 from dpt._registration.calibration import ViewErrors, sigmas_of
 from dpt._registration.result import MATCHES
 from dpt._runtime.devices import DeviceLike
@@ -36,8 +36,7 @@ class Options:
             raise ContractError(f"search_mm is {self.search_mm:g}; a distance that is not negative is needed")
         if self.callback is not None and not callable(self.callback):
             raise ContractError(f"callback is a {type(self.callback).__name__}; a function is needed")
-        if not isinstance(errors := self.view_errors, ViewErrors | None):
-            raise ContractError(f"view_errors is a {type(errors).__name__}; a dpt.ViewErrors is needed")
+        instance_of("view_errors", self.view_errors or ViewErrors(), ViewErrors, "dpt.ViewErrors")
         one_of("match", self.match, MATCHES)
         flag("refine_views", self.refine_views)
 

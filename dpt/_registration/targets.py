@@ -128,10 +128,6 @@ class Target:
         inside = (rows[:, None] == nearest[0]) & (columns == nearest[1])
         return self.image[nearest], self.weights[nearest] * inside
 
-    def crop(self, corner: Pair, shape: Pair) -> "Target":
-        """Return a rectangle of pixels with its view."""
-        return Target(*self.cut_pixels(corner, shape), crop_view(self.view, corner, shape))
-
 
 def _split_by_view(name: str, given: object, views: Sequence[View]) -> list[NDArray]:
     """Split one image, a stack or a sequence into real arrays of the views' shapes."""
@@ -154,11 +150,8 @@ def _split_by_view(name: str, given: object, views: Sequence[View]) -> list[NDAr
 def as_targets(images: object, masks: object, views: Sequence[View]) -> list[Target]:
     """Check a job's images and masks, and scale each image to the range 0 to 1."""
     arrays = _split_by_view("images", images, views)
-    kept = (
-        [np.ones(view.shape, bool) for view in views]
-        if masks is None
-        else _split_by_view("masks", masks, views)
-    )
+    everything = (np.ones(view.shape, bool) for view in views)
+    kept = everything if masks is None else _split_by_view("masks", masks, views)
     targets = []
     for index, (image, mask, view) in enumerate(zip(arrays, kept, views, strict=True)):
         if min(view.shape) < MIN_SIDE:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import Floats, finite_array, one_of
+from dpt._arguments import Floats, finite_array, instance_of, one_of
 from dpt._scan import bin_pixels
 from dpt.contracts import ContractError
 from dpt.geometry import MissWarning, View
@@ -52,8 +52,7 @@ def _matched_part(volume: Volume, match: str) -> Volume:
     from dpt._registration.result import MATCHES
     from dpt._runtime.devices import resolve_device
 
-    if not isinstance(volume, Volume):
-        raise ContractError(f"volume is a {type(volume).__name__}; a dpt.Volume is needed")
+    instance_of("volume", volume, Volume, "dpt.Volume")
     in_hu = volume.units == "hu" or (volume.units == "unknown" and looks_like_hu(volume.values))
     if one_of("match", match, MATCHES) == "all" or not in_hu or not volume.values.max() > 0:
         return volume

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import re
 import time
-from collections.abc import Iterator, Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from dpt.contracts import ContractError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from dpt import Registration, Volume
+    from dpt import Volume
     from dpt.geometry import View
     from dpt.io import Radiograph
 
@@ -260,20 +259,6 @@ def _load_body(arguments: argparse.Namespace, path: str, flags: dict[str, Any]) 
     return shown if shown.units == "hu" else volume, shown
 
 
-def _register_frames(
-    volumes: Sequence[Volume], frames: Sequence[Sequence[NDArray]], views: list[View], **options: Any
-) -> Iterator[list[Registration]]:
-    """A blank image is a mistake if it is the only frame, and a lost frame if it is not."""
-    import dpt
-
-    if len(frames) > 1:
-        yield from dpt.register_sequence(list(volumes), frames, views, **options)
-    elif len(volumes) == 1:
-        yield [dpt.register(volumes[0], frames[0], views, **options | {"initial": options["initial"][0]})]
-    else:
-        yield dpt.register_bodies(volumes, frames[0], views, **options)
-
-
 def _run(arguments: argparse.Namespace) -> None:
     import numpy as np
     from tqdm import tqdm
@@ -308,9 +293,12 @@ def _run(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in passed} | {"view_errors": errors, "masks": masks}
     tqdm.monitor_interval, found = 0, []
     with tqdm(total=len(frames), unit="frame", disable=None, leave=False) as bar:
-        began = time.perf_counter()
+        began, options = time.perf_counter(), options | {"initial": starts, "callback": bar.set_description}
+        # A blank image is a mistake if it is the only frame, and a lost frame if it is not.
         for index, results in enumerate(
-            _register_frames(volumes, frames, views, initial=starts, callback=bar.set_description, **options)
+            dpt.register_sequence(volumes, frames, views, **options)
+            if len(frames) > 1
+            else [dpt.register_bodies(volumes, frames[0], views, **options)]
         ):
             seconds, figure = time.perf_counter() - began, None
             titles = [
