@@ -22,7 +22,7 @@ from dpt._registration.options import Images, Options
 from dpt._registration.problem import make_poses, require_in_reach
 from dpt._registration.result import Registration
 from dpt._registration.starts import PickedPoints
-from dpt._registration.targets import BlankImageError, as_targets
+from dpt._registration.targets import MIN_SIDE, BlankImageError, as_targets
 from dpt._registration.tracking import Tracker, register_together
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt.backends import Backend
@@ -73,6 +73,8 @@ class _Job:
         options: Options,
     ) -> None:
         self._views, self._options = views_of_any_shape("views", views), options
+        if (side := min(min(view.shape) for view in self._views)) < MIN_SIDE:
+            raise ContractError(f"a view has a side of {side} pixels; at least {MIN_SIDE} pixels are needed")
         if options.refine_views and len(self._views) < 2:
             raise ContractError("refine_views needs two or more views; an error of one only moves the pose")
         if options.refine_views and len(volumes) > 1:

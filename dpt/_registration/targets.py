@@ -154,10 +154,6 @@ def as_targets(images: object, masks: object, views: Sequence[View]) -> list[Tar
     kept = everything if masks is None else _split_by_view("masks", masks, views)
     targets = []
     for index, (image, mask, view) in enumerate(zip(arrays, kept, views, strict=True)):
-        if min(view.shape) < MIN_SIDE:
-            raise ContractError(
-                f"images[{index}] has shape {view.shape}; at least {MIN_SIDE} pixels per side are needed"
-            )
         if mask.dtype != bool and not np.isin(mask, (0, 1)).all():
             raise ContractError(
                 f"masks[{index}] holds other values than 0 and 1; True marks the pixels to use"
