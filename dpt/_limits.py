@@ -23,6 +23,7 @@ class Limit(Enum):
     ITERATIONS = 100_000, "iterations", "A solver"
     ENERGIES = 16_384, "energies", "A spectrum"
     HISTORIES = 10**11, "photon histories", "One call of photon transport"
+    LOOP_POINTS = 5_000, "points", "A cloud whose loops are found. Its edges' ranks must be exact in FP32"
     THREADS = 1024, "threads", "The CPU back ends"
 
     def __init__(self, most: int, things: str, scope: str) -> None:

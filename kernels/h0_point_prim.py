@@ -6,7 +6,7 @@ import warp as wp
 
 from dpt.kernels.h0_clouds import reader
 from dpt.kernels.h0_keys import total_key
-from dpt.kernels.h0_prim import IN_TREE, LAST, earlier_edge, edge_code, edge_ends
+from dpt.kernels.h0_prim import IN_TREE, LAST, SMALL_SIZES, earlier_edge, edge_code, edge_ends
 from dpt.kernels.simd import simd_kernel, simd_options
 
 # The simd kernel numbers the points of two tiles with 16 bits, and pads a tile to whole groups of vectors.
@@ -89,3 +89,25 @@ def simd_point_prim_kernel(dtype: type) -> wp.Kernel:
     ) -> None: ...
 
     return simd_point_prim
+
+
+@cache
+def small_clouds_kernel(dtype: type) -> wp.Kernel:
+    """Writes the sorted edges of small Euclidean clouds, or sets `out_declined`."""
+
+    options = simd_options("h0_keys.h", "h0_small.h", "h0_small_clouds.h", **SMALL_SIZES)
+
+    @simd_kernel(
+        "if (!dpt::small_cloud_jobs(ticket, points.data, points.shape[0], points.shape[1], "
+        "points.shape[2], scratch.data + worker * scratch.shape[1], out_edges.data)) "
+        "out_declined.data[0] = 1;",
+        options,
+    )
+    def span_small_clouds(
+        points: wp.array3d[dtype],
+        scratch: wp.array2d[dtype],
+        out_edges: wp.array3d[wp.int32],
+        out_declined: wp.array[wp.int32],
+    ) -> None: ...
+
+    return span_small_clouds

@@ -14,7 +14,10 @@ from dpt.kernels.simd import simd_kernel, simd_options
 SIMD_MAX_POINTS = 65535
 SIMD_PADDING = 64
 SIMD_ROWS = 8
-_HEADERS = ("h0_keys.h", "h0_sorting.h", "h0_symmetry.h", "h0_prim.h")
+# A thread grows this many trees in turn if they have at most this many points, one for each bit of a word.
+SMALL_TREES, SMALL_POINTS = 4, 64
+SMALL_SIZES = {"SMALL_TREES": SMALL_TREES, "SMALL_POINTS": SMALL_POINTS}
+_HEADERS = ("h0_keys.h", "h0_sorting.h", "h0_symmetry.h", "h0_small.h", "h0_prim.h")
 
 LAST = wp.constant(wp.int64(0x7FFFFFFFFFFFFFFF))
 IN_TREE = -1
@@ -105,15 +108,15 @@ def sort_edges(first: int, tree: wp.array2d[wp.vec2l], edges: int, out_edges: wp
 def simd_prim_kernel(dtype: type) -> wp.Kernel:
     @simd_kernel(
         "if (!dpt::prim_jobs(worker, ticket, distances, together, scratch, out_edges.data, "
-        "out_measures.data)) out_status.data[0] = 1;",
-        simd_options(*_HEADERS, SIMD_ROWS=SIMD_ROWS, SIMD_PADDING=SIMD_PADDING),
+        "out_asymmetries.data)) out_status.data[0] = 1;",
+        simd_options(*_HEADERS, SIMD_ROWS=SIMD_ROWS, SIMD_PADDING=SIMD_PADDING, **SMALL_SIZES),
     )
     def simd_prim(
         distances: wp.array3d[dtype],
         together: int,
         scratch: wp.array3d[dtype],
         out_edges: wp.array3d[wp.int32],
-        out_measures: wp.array3d[dtype],
+        out_asymmetries: wp.array[dtype],
         out_status: wp.array[wp.int32],
     ) -> None: ...
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def _total_order(values: NDArray) -> NDArray[np.int64]:
+def total_order(values: NDArray) -> NDArray[np.int64]:
     """Return integers that sort as `values` do in IEEE total order."""
     bits = values.astype(np.float64).view(np.int64)
     return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
@@ -17,7 +17,7 @@ def _prim(points: int, row: Callable[[int], NDArray]) -> NDArray[np.int64]:
     """Return the edges (N - 1, 2), with i < j, as they join the tree. `row(i)` is point i's distances."""
     outside = np.arange(1, points)
     nearest = np.zeros_like(outside)
-    held = _total_order(row(0))[outside]
+    held = total_order(row(0))[outside]
     edges = np.empty((len(outside), 2), np.int64)
     for edge in edges:
         i, j = np.minimum(nearest, outside), np.maximum(nearest, outside)
@@ -25,7 +25,7 @@ def _prim(points: int, row: Callable[[int], NDArray]) -> NDArray[np.int64]:
         edge[:] = i[first], j[first]
         joined = outside[first]
         outside, nearest, held = (np.delete(values, first) for values in (outside, nearest, held))
-        offered = _total_order(row(joined))[outside]
+        offered = total_order(row(joined))[outside]
         nearest[(offered < held) | ((offered == held) & (joined < nearest))] = joined
         held = np.minimum(held, offered)
     return edges
@@ -39,20 +39,24 @@ def spanning_tree(distances: NDArray) -> NDArray[np.int64]:
     """
     edges = _prim(len(distances), distances.__getitem__)
     i, j = edges.T
-    return edges[np.lexsort((j, i, _total_order(distances[i, j])))]
+    return edges[np.lexsort((j, i, total_order(distances[i, j])))]
+
+
+def scale_cloud(points: NDArray, cosine: bool, exponent: int) -> NDArray[np.float64]:
+    """Return points (N, d) just under 2^exponent in size, or as unit vectors. What is not finite counts as 0.
+
+    A power of two changes no comparison, and keeps the squares within range. One minus a cosine is half the
+    squared distance between unit vectors, so those put the edges in the same order.
+    """
+    cloud = np.where(np.isfinite(points), points, 0).astype(np.float64)
+    largest = np.abs(cloud).max(axis=1 if cosine else None, keepdims=True)
+    cloud = np.ldexp(cloud, exponent + cosine - np.frexp(largest)[1])
+    return cloud / np.maximum(np.linalg.norm(cloud, axis=1, keepdims=True), 1.0) if cosine else cloud
 
 
 def point_spanning_tree(points: NDArray, *, cosine: bool) -> NDArray[np.int64]:
-    """Return `spanning_tree` of the distances between points (N, d). What is not finite counts as 0.
-
-    One minus a cosine is half the squared distance between unit vectors, so those have the same tree.
-    """
-    cloud = np.where(np.isfinite(points), points, 0).astype(np.float64)
-    # A power of two changes no comparison, and keeps the squares within range.
-    largest = np.abs(cloud).max(axis=1 if cosine else None, keepdims=True)
-    cloud = np.ldexp(cloud, 490 - np.frexp(largest)[1])
-    if cosine:
-        cloud /= np.maximum(np.linalg.norm(cloud, axis=1, keepdims=True), 1.0)
+    """Return `spanning_tree` of the distances between points (N, d)."""
+    cloud = scale_cloud(points, cosine, 490)
     edges = _prim(len(cloud), lambda point: np.linalg.norm(cloud - cloud[point], axis=1))
     i, j = edges.T
     return edges[np.lexsort((j, i, np.linalg.norm(cloud[i] - cloud[j], axis=1)))]

@@ -3,6 +3,7 @@
 from dpt.persistence._dense import H0Workspace, h0_batched, h0_edges, prepare_h0
 from dpt.persistence._grid import GridBars, GridH0Workspace, grid_h0, grid_h0_pairs, prepare_grid_h0
 from dpt.persistence._holes import grid_holes
+from dpt.persistence._loops import h1_edges
 from dpt.persistence._plots import plot_barcode, plot_diagram
 from dpt.persistence._points import H0PointsWorkspace, h0_point_edges, h0_points, prepare_h0_points
 
@@ -18,6 +19,7 @@ __all__ = [
     "h0_edges",
     "h0_point_edges",
     "h0_points",
+    "h1_edges",
     "plot_barcode",
     "plot_diagram",
     "prepare_grid_h0",

@@ -17,7 +17,7 @@ from dpt._runtime.workspace import Workspace, require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.persistence._arrays import as_exact_floats
+from dpt.persistence._arrays import as_exact_floats, share
 from dpt.persistence._dense_engines import ENGINES
 
 
@@ -125,10 +125,21 @@ def find_edges(
     workspace._check_call(
         stream, [Buffer(name, distances, workspace.dtype, [(batch, points, points)])], [output]
     )
+    if out_edges.size:
+        _span(
+            name,
+            distances,
+            workspace,
+            out_edges.view(wp.int32) if unsigned else out_edges,
+            validate,
+            rounding,
+        )
+
+
+def _span(
+    name: str, distances: wp.array, workspace: H0Workspace, edges: wp.array, validate: bool, rounding: str
+) -> None:
     status = workspace._status(flag("validate", validate))
-    if not out_edges.size:
-        return
-    edges = out_edges.view(wp.int32) if unsigned else out_edges
     if validate:
         workspace._engine.check_and_span(name, distances, rounding, edges, status)
     else:
@@ -142,9 +153,9 @@ def batch_and_points(name: str, shape: Sequence[int]) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=8)
-def _host_workspace(thread: int, batch: int, points: int, precision: str) -> H0Workspace:
+def _host_workspace(thread: int, batch: int, points: int, dtype: np.dtype) -> H0Workspace:
     """Keyed by thread, because a workspace serves one call at a time."""
-    return prepare_h0(batch, points, precision=precision, device="cpu")
+    return prepare_h0(batch, points, precision=dtype.name, device="cpu")
 
 
 def h0_batched(
@@ -163,9 +174,8 @@ def h0_batched(
     batch, points = batch_and_points("distances", matrices.shape)
     edges = np.empty((batch, max(points - 1, 0), 2), np.int32)
     if edges.size:
-        workspace = _host_workspace(threading.get_ident(), batch, points, matrices.dtype.name)
+        workspace = _host_workspace(threading.get_ident(), batch, points, matrices.dtype)
         rounding = "float16" if getattr(distances, "dtype", None) == np.float16 else workspace._precision
-        shared = wp.array(ptr=matrices.ctypes.data, shape=matrices.shape, dtype=workspace.dtype, device="cpu")
-        out_edges = wp.array(ptr=edges.ctypes.data, shape=edges.shape, dtype=wp.int32, device="cpu")
-        find_edges("distances", shared, workspace, out_edges, None, validate, rounding)
+        # These buffers are right by construction, so they need no check.
+        _span("distances", share(matrices), workspace, share(edges), validate, rounding)
     return edges.view(np.uint32)

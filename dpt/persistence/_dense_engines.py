@@ -1,5 +1,6 @@
 """How each back end finds minimum spanning trees. Distances are (B, N, N), with at least one edge."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
@@ -15,8 +16,8 @@ from dpt.kernels import h0_prim as kernels
 from dpt.kernels.h0_symmetry import symmetry_kernel
 from dpt.persistence._symmetry import find_suspects, require_symmetric
 
-# Matrix entries that make it worth waking another thread.
-_THREAD_GRAIN = 1 << 17
+# Matrix entries, and small matrices, that make it worth waking another thread.
+_THREAD_GRAIN, _SMALL_GRAIN = 1 << 17, 128
 
 
 class Engine(ABC):
@@ -81,7 +82,9 @@ class ThreadEngine(Engine):
     def _find_suspects(self, distances: wp.array, rounding: str) -> Iterable[int]:
         kernel, rows = symmetry_kernel(self._dtype), self._rows(distances)
         self._run.each(kernel, rows.shape[0], rows, self._points, self._measures, grain=self._grain)
-        return find_suspects(self._run.download(self._measures).reshape(self._batch, -1, 2), rounding)
+        worst, largest = self._run.download(self._measures).reshape(self._batch, -1, 2).max(axis=1).T
+        with np.errstate(all="ignore"):
+            return find_suspects(worst / largest, rounding)
 
 
 class SimdEngine(Engine):
@@ -91,27 +94,30 @@ class SimdEngine(Engine):
         super().__init__(batch, points, dtype, run, allocate)
         padded = ceil_div(points, kernels.SIMD_PADDING) * kernels.SIMD_PADDING
         self._state = allocate((batch, kernels.SIMD_ROWS, padded), dtype)
-        self._measures = allocate((batch, 1, 2), dtype)
+        self._asymmetries = allocate(batch, dtype)
         self._unchecked = allocate((batch, points - 1, 2), wp.int32)
-        run.load(kernels.simd_prim_kernel(dtype))
+        self._host_asymmetries = self._asymmetries.numpy()
+        self._kernel = kernels.simd_prim_kernel(dtype)
+        run.load(self._kernel)
 
     def span(
-        self, distances: wp.array, out_edges: wp.array, status: wp.array, measures: wp.array | None = None
+        self, distances: wp.array, out_edges: wp.array, status: wp.array, asymmetries: wp.array | None = None
     ) -> None:
-        threads = min(get_num_threads(), max(self._batch * self._points**2 // _THREAD_GRAIN, 1))
-        together = 2 if self._batch >= 2 * threads else 1
-        arguments = (distances, together, self._state, out_edges, measures, status)
-        self._run.workers(
-            kernels.simd_prim_kernel(self._dtype), min(self._batch // together, threads), *arguments
-        )
+        if self._points <= kernels.SMALL_POINTS:
+            threads, together = ceil_div(self._batch, _SMALL_GRAIN), min(kernels.SMALL_TREES, self._batch)
+        else:
+            threads = min(get_num_threads(), max(self._batch * self._points**2 // _THREAD_GRAIN, 1))
+            together = 2 if self._batch >= 2 * threads else 1
+        arguments = (distances, together, self._state, out_edges, asymmetries, status)
+        self._run.workers(self._kernel, min(self._batch // together, threads), *arguments)
 
     def check_and_span(
         self, name: str, distances: wp.array, rounding: str, out_edges: wp.array, status: wp.array
     ) -> None:
         # One pass over memory both measures and spans, so the edges wait in scratch until the check passes.
-        self.span(distances, self._unchecked, status, self._measures)
-        self._require_symmetric(name, distances, rounding, find_suspects(self._measures.numpy(), rounding))
-        wp.copy(out_edges, self._unchecked)
+        self.span(distances, self._unchecked, status, self._asymmetries)
+        self._require_symmetric(name, distances, rounding, find_suspects(self._host_asymmetries, rounding))
+        ctypes.memmove(out_edges.ptr, self._unchecked.ptr, self._unchecked.capacity)
 
 
 ENGINES: dict[Backend, type[Engine]] = by_backend(ReferenceEngine, ThreadEngine, SimdEngine)

@@ -1,5 +1,6 @@
 """How each back end and method finds the spanning trees of point clouds that have at least one edge."""
 
+import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,12 +16,15 @@ from dpt._runtime.threads import get_num_threads
 from dpt.kernels import h0_boruvka, h0_kd_tree, h0_point_prim
 from dpt.kernels.h0_clouds import NOT_FINITE, ZERO_VECTOR, cloud_kernels
 from dpt.kernels.h0_kd_tree import LEAF
+from dpt.kernels.h0_prim import SMALL_POINTS
 from dpt.persistence._sorting import SimdSorter, Sorter
 
 # Coordinates that make it worth waking another thread for one pass over the points.
 _PASS_GRAIN = 1 << 16
 # Products of coordinates that make it worth waking another thread, and that take long enough for Ctrl-C.
 _PRIM_GRAIN, _LENGTHY = 1 << 22, 1 << 30
+# Small clouds times their dimensions that make it worth waking another thread.
+_SMALL_GRAIN = 4096
 # Two tiles of this size stay in a core's second-level cache.
 _TILE_BYTES = 1 << 17
 
@@ -46,6 +50,10 @@ class Engine(ABC):
 
     def __init__(self, clouds: Clouds, run: Launcher, allocate: Callable) -> None:
         self._clouds, self._run = clouds, run
+
+    def span_at_once(self, points: wp.array, out_edges: wp.array) -> bool:
+        """Do the whole call on (B, N, d) points that have no fault, or write nothing and return False."""
+        return False
 
     @abstractmethod
     def survey(self, values: wp.array, status: wp.array) -> None: ...
@@ -172,6 +180,28 @@ class SimdPrim(_KernelEngine):
             self._edges,
             lengthy=self._lengthy,
         )
+
+
+class SmallPrim(SimdPrim):
+    """Small Euclidean clouds take one launch, which leaves a batch with a tie or a fault to the others."""
+
+    def _prepare(self, allocate: Callable) -> tuple[wp.Kernel, ...]:
+        clouds = self._clouds
+        self._jobs = min(ceil_div(clouds.batch * (clouds.dimensions + 16), _SMALL_GRAIN), get_num_threads())
+        self._by_axis = allocate((self._jobs, SMALL_POINTS * (clouds.dimensions + 1)), clouds.dtype)
+        self._found = allocate((clouds.batch, clouds.points - 1, 2), wp.int32)
+        self._declined = allocate(1, wp.int32)
+        self._has_declined = self._declined.numpy()
+        self._small = h0_point_prim.small_clouds_kernel(clouds.dtype)
+        return self._small, *super()._prepare(allocate)
+
+    def span_at_once(self, points: wp.array, out_edges: wp.array) -> bool:
+        self._has_declined[0] = 0
+        self._run.workers(self._small, self._jobs, points, self._by_axis, self._found, self._declined)
+        if self._has_declined[0]:
+            return False
+        ctypes.memmove(out_edges.ptr, self._found.ptr, self._found.capacity)
+        return True
 
 
 class ThreadBoruvka(_KernelEngine):

@@ -20,8 +20,9 @@ from dpt.backends._declared.persistence import point_method
 from dpt.backends._names import by_backend
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
+from dpt.kernels.h0_prim import SMALL_POINTS
 from dpt.persistence import _point_engines as engines
-from dpt.persistence._arrays import as_exact_floats
+from dpt.persistence._arrays import as_exact_floats, share
 from dpt.persistence._point_engines import Clouds
 
 METRICS = ("euclidean", "cosine")
@@ -58,22 +59,22 @@ class H0PointsWorkspace(Workspace):
         self.batch, self.points, self.dimensions = clouds.batch, clouds.points, clouds.dimensions
         self.metric, self.method, self.dtype = METRICS[clouds.cosine], method, clouds.dtype
         if clouds.batch and clouds.points > 1:
-            self._engine = _ENGINES[method][choice.backend](clouds, self._run, self._scratch)
+            engine = _ENGINES[method][choice.backend]
+            if engine is engines.SimdPrim and clouds.points <= SMALL_POINTS and not clouds.cosine:
+                engine = engines.SmallPrim
+            self._engine = engine(clouds, self._run, self._scratch)
 
-    def _name_fault(self, name: str, points: wp.array) -> None:
-        """Raise `ContractError` for the first point that has no distances."""
-        values = self._run.download(points)
-        faulty = ~np.isfinite(values)
-        if faulty.any():
-            item, point, axis = np.unravel_index(faulty.argmax(), values.shape)
-            value = "NaN" if np.isnan(values[item, point, axis]) else values[item, point, axis]
-            raise ContractError(f"{name}[{item}, {point}, {axis}] is {value}; finite coordinates are needed")
-        zero = ~values.any(axis=2)
-        if self.metric == "cosine" and zero.any():
-            item, point = np.unravel_index(zero.argmax(), zero.shape)
-            raise ContractError(
-                f"{name}[{item}, {point}] is a zero vector; the cosine metric needs a direction"
-            )
+
+def require_distances(name: str, clouds: NDArray, metric: str) -> None:
+    """Raise `ContractError` for the first point of (B, N, d) that has no distances."""
+    faulty = ~np.isfinite(clouds)
+    if faulty.any():
+        item, point, axis = np.unravel_index(faulty.argmax(), clouds.shape)
+        value = "NaN" if np.isnan(clouds[item, point, axis]) else clouds[item, point, axis]
+        raise ContractError(f"{name}[{item}, {point}, {axis}] is {value}; finite coordinates are needed")
+    if metric == "cosine" and (zero := ~clouds.any(axis=2)).any():
+        item, point = np.unravel_index(zero.argmax(), zero.shape)
+        raise ContractError(f"{name}[{item}, {point}] is a zero vector; the cosine metric needs a direction")
 
 
 def prepare_h0_points(
@@ -171,12 +172,14 @@ def find_point_edges(
     status = workspace._status(flag("validate", validate))
     if not out_edges.size:
         if validate and points.size:
-            workspace._name_fault(name, points)
+            require_distances(name, workspace._run.download(points), workspace.metric)
+        return
+    if workspace._engine.span_at_once(points, out_edges):
         return
     values = flat(points)
     workspace._engine.survey(values, status)
     if validate and workspace._take(status):
-        workspace._name_fault(name, points)
+        require_distances(name, workspace._run.download(points), workspace.metric)
     workspace._engine.span(values, out_edges.view(wp.int32) if unsigned else out_edges)
 
 
@@ -218,7 +221,14 @@ def h0_points(
 
     key = ("h0_points", clouds.shape, precision, repr((metric, method, backend)), get_num_threads())
     with borrow(key, resolved, prepare) if clouds.size <= _MOST_KEPT else nullcontext(prepare()) as workspace:
-        edges = allocate((batch, max(count - 1, 0), 2), wp.uint32, resolved)
-        values = to_device(clouds, resolved).reshape(clouds.shape)
+        shape = (batch, max(count - 1, 0), 2)
+        if resolved.is_cpu and clouds.size:
+            found = np.empty(shape, np.int32)
+            h0_point_edges(share(clouds), workspace=workspace, out_edges=share(found), validate=validate)
+            return found.view(np.uint32)
+        edges, values = (
+            allocate(shape, wp.uint32, resolved),
+            to_device(clouds, resolved).reshape(clouds.shape),
+        )
         h0_point_edges(values, workspace=workspace, out_edges=edges, validate=validate)
         return edges.numpy()

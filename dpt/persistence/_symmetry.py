@@ -16,10 +16,9 @@ from dpt.contracts import ContractError
 TOLERANCE = {"float64": 1e-10, "float32": 1e-4, "float16": 2.0**-8, "bfloat16": 2.0**-5}
 
 
-def find_suspects(measures: NDArray, rounding: str) -> list[int]:
-    """Return the items that the kernels' measures, (B, rows or 1, 2), do not clear."""
-    worst, largest = measures.max(axis=1).T
-    return np.flatnonzero(worst > math.sqrt(TOLERANCE[rounding]) * largest).tolist()
+def find_suspects(asymmetries: NDArray, rounding: str) -> list[int]:
+    """Return the matrices that are not cleared by the ratios, (B,), of the kernels' two measures."""
+    return (asymmetries > math.sqrt(TOLERANCE[rounding])).nonzero()[0].tolist()
 
 
 def require_symmetric(name: str, item: int, matrix: NDArray, rounding: str) -> None:

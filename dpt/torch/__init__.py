@@ -7,6 +7,7 @@ if find_spec("torch") is None:
 
 from dpt.torch._dense_h0 import TopoH0Loss, h0_persistence
 from dpt.torch._grid_h0 import GridH0Loss, grid_h0_persistence, grid_hole_persistence
+from dpt.torch._loops import TopoH1Loss, TopoH1PointLoss, h1_persistence, h1_point_persistence
 from dpt.torch._point_h0 import TopoH0PointLoss, h0_point_persistence
 from dpt.torch._projection import Projector, project, project_rays
 from dpt.torch._rigid import se3_exp
@@ -20,12 +21,16 @@ __all__ = [
     "Projector",
     "TopoH0Loss",
     "TopoH0PointLoss",
+    "TopoH1Loss",
+    "TopoH1PointLoss",
     "TopoSegmentationLoss",
     "expected_signal",
     "grid_h0_persistence",
     "grid_hole_persistence",
     "h0_persistence",
     "h0_point_persistence",
+    "h1_persistence",
+    "h1_point_persistence",
     "ncc",
     "project",
     "project_rays",

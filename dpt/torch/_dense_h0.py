@@ -27,22 +27,36 @@ def _find_edges(D: torch.Tensor, name: str, validate: bool) -> torch.Tensor:
             return prepare_h0(batch, points, precision=precision, device=device, stream=stream)
 
         workspace = _workspaces.get((batch, points, precision), D.device, prepare)
-        distances, rounding = shared(D.to(getattr(torch, precision))), _ROUNDING.get(D.dtype, "bfloat16")
+        distances, rounding = shared(D.to(getattr(torch, precision))), describe_rounding(D)
         find_edges(name, distances, workspace, shared(edges), None, can_check(validate, D), rounding)
     return edges.long()
 
 
-def _persistence(name: str, D: torch.Tensor, validate: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    # Integers are compared in FP64, and the deaths keep their type.
-    integers = isinstance(D, torch.Tensor) and not (D.is_floating_point() or D.is_complex())
-    values = D.double() if integers else D
+def describe_rounding(values: torch.Tensor) -> str:
+    return _ROUNDING.get(values.dtype, "bfloat16")
+
+
+def as_floating(name: str, values: torch.Tensor) -> torch.Tensor:
+    """Return a checked tensor, in FP64 if it holds integers."""
+    if isinstance(values, torch.Tensor) and not (values.is_floating_point() or values.is_complex()):
+        values = values.double()
     require_tensor(name, values)
-    batch, points = batch_and_points(name, D.shape)
-    idx = _find_edges(values.detach(), name, flag("validate", validate))
-    i, j = idx.unbind(2)
+    return values
+
+
+def gather_entries(D: torch.Tensor, idx: torch.Tensor) -> torch.Tensor:
+    """Return the entries (B, K) of matrices (B, N, N) at edges (B, K, 2), in their own type."""
+    (batch, points, _), (i, j) = D.shape, idx.unbind(2)
     if D.is_contiguous():
-        return idx, D.view(batch, points * points).gather(1, j.add(i, alpha=points))
-    return idx, D[torch.arange(batch, device=D.device)[:, None], i, j]
+        return D.view(batch, points * points).gather(1, j.add(i, alpha=points))
+    return D[torch.arange(batch, device=D.device)[:, None], i, j]
+
+
+def _persistence(name: str, D: torch.Tensor, validate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    values = as_floating(name, D)
+    batch_and_points(name, D.shape)
+    idx = _find_edges(values.detach(), name, flag("validate", validate))
+    return idx, gather_entries(D, idx)
 
 
 def h0_persistence(D: torch.Tensor, *, validate: bool = True) -> tuple[torch.Tensor, torch.Tensor]:

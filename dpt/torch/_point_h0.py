@@ -3,13 +3,14 @@
 import torch
 import warp as wp
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from dpt._arguments import flag, one_of
 from dpt._runtime.threads import get_num_threads
 from dpt.persistence import H0PointsWorkspace, prepare_h0_points
 from dpt.persistence._points import METRICS, find_point_edges, require_clouds
-from dpt.torch._bridge import WorkspaceCache, can_check, require_tensor, shared
-from dpt.torch._dense_h0 import DeathsLoss
+from dpt.torch._bridge import WorkspaceCache, can_check, shared
+from dpt.torch._dense_h0 import DeathsLoss, as_floating
 from dpt.torch._indices import empty_edges, index_op
 
 _workspaces: WorkspaceCache[H0PointsWorkspace] = WorkspaceCache()
@@ -40,26 +41,33 @@ def _norms(vectors: Tensor, extreme: bool) -> Tensor:
         # A power of two changes no rounding.
         scales = vectors.detach().abs().amax(-1).log2().floor().clamp(-1000, 1000).exp2()
         return scales * _norms(vectors / scales[..., None], False)
-    squares = vectors.square().sum(-1)
+    # torch's own norm has no second derivative at 0.
+    squares = torch.linalg.vecdot(vectors, vectors)
     zero = squares == 0
     return squares.masked_fill(zero, 1.0).sqrt().masked_fill(zero, 0.0)
 
 
+def measure_edges(points: Tensor, idx: Tensor, metric: str) -> Tensor:
+    """Return the lengths (B, K), of at least FP32, of edges (B, K, 2) between points (B, N, d)."""
+    batch, count = points.shape[:2]
+    clouds, extreme = points.flatten(0, 1), points.dtype == torch.float64
+    if metric == "cosine":
+        norms = _norms(clouds.double(), extreme)[..., None]
+        clouds = clouds / norms.masked_fill(norms == 0, 1.0)
+    rows = idx + torch.arange(batch, device=idx.device)[:, None, None] * count
+    # The edges were put in order by their lengths in FP64, which autocast also leaves alone.
+    one, other = embedding(rows.movedim(2, 0), clouds.double())
+    gaps = one - other
+    # Half the squared chord is one minus the cosine, without its cancellation at small angles.
+    lengths = gaps.square().sum(-1) / 2 if metric == "cosine" else _norms(gaps, extreme)
+    return lengths.to(torch.promote_types(points.dtype, torch.float32))
+
+
 def _persistence(name: str, points: Tensor, metric: str, validate: bool) -> tuple[Tensor, Tensor]:
-    if isinstance(points, Tensor) and not (points.is_floating_point() or points.is_complex()):
-        points = points.double()
-    require_tensor(name, points)
+    points = as_floating(name, points)
     require_clouds(name, points.shape)
     idx = _find_edges(points.detach(), name, metric, validate)
-    # The edges were put in order by their lengths in FP64, which autocast also leaves alone.
-    clouds, extreme = points.double(), points.dtype == torch.float64
-    if metric == "cosine":
-        norms = _norms(clouds, extreme)[..., None]
-        clouds = clouds / norms.masked_fill(norms == 0, 1.0)
-    one, other = (clouds.gather(1, ends[..., None].expand(-1, -1, points.shape[2])) for ends in idx.unbind(2))
-    # Half the squared chord is one minus the cosine, without its cancellation at small angles.
-    deaths = (one - other).square().sum(-1) / 2 if metric == "cosine" else _norms(one - other, extreme)
-    return idx, deaths.to(torch.promote_types(points.dtype, torch.float32))
+    return idx, measure_edges(points, idx, metric)
 
 
 def h0_point_persistence(

@@ -126,32 +126,68 @@ template <class T> struct Prim {
     }
 };
 
-// With `together` of 2 a thread alternates between two matrices. The row that one needs next is not known
-// until its round ends, and is fetched from memory during the other's. Unless `measures` is null, the
-// asymmetry of each matrix is measured too, while it is still in the cache.
+// Spans the matrices from `first` to `last`, of which there are at most SMALL_TREES.
+template <class T>
+bool span_small(const T* first, const T* last, const T* buffer_end, int points, T* scratch, int* edges) {
+    const int area = points * points, count = (last - first) / area;
+    // The last few matrices of a buffer may have too little behind them for a whole row to be read.
+    int quick = 0;
+    SmallPrim<T> trees[SMALL_TREES];
+    for (; quick < count && buffer_end - first >= (quick + 1) * area - points + SMALL_POINTS; ++quick)
+        trees[quick].begin(first + quick * area, points, points);
+    if (quick) grow_together(trees, quick);
+    bool clean = true;
+    for (int tree = 0; tree < count; ++tree, edges += (points - 1) * 2) {
+        const T* const matrix = first + tree * area;
+        if (tree < quick && trees[tree].succeeded()) {
+            trees[tree].list_edges(edges);
+            sort_small<T>(edges, points - 1, [&](int i, int j) { return matrix[i * points + j]; });
+            continue;
+        }
+        Prim<T> general(matrix, buffer_end, points, scratch);
+        for (int edge = 0; edge < points - 1; ++edge) general.grow(edge, general.row());
+        clean &= general.finish(edges);
+    }
+    return clean;
+}
+
+// A job is `together` matrices. With two large ones a thread alternates between them: the row that one needs next
+// is not known until its round ends, and is fetched from memory during the other's. Unless `asymmetries` is null,
+// each matrix is measured too, while it is in the cache.
 template <class T>
 bool prim_jobs(int worker, const wp::array_t<wp::int64>& ticket, const wp::array_t<T>& distances, int together,
-               const wp::array_t<T>& scratch, int* edges, T* measures) {
+               const wp::array_t<T>& scratch, int* edges, T* asymmetries) {
     const i64 batch = distances.shape[0], points = distances.shape[1], area = points * points;
     const i64 share = i64(scratch.shape[1]) * scratch.shape[2];
     const T* const end = distances.data + batch * area;
     T* const own = scratch.data + worker * together * share;
     bool clean = true;
     for (i64 item; (item = take_job(ticket) * together) < batch;) {
-        Prim<T> one(distances.data + item * area, end, points, own);
-        if (together == 2 && item + 1 < batch) {
-            Prim<T> other(distances.data + (item + 1) * area, end, points, own + share);
+        const i64 last = lesser(item + together, batch);
+        const T* const matrix = distances.data + item * area;
+        int* const tree = edges + item * (points - 1) * 2;
+        const auto measure = [&] {
+            for (i64 one = item; asymmetries && one < last; ++one)
+                asymmetries[one] = measure_asymmetry(distances.data + one * area, points);
+        };
+        if (points <= SMALL_POINTS) {
+            measure();
+            clean &= span_small(matrix, distances.data + last * area, end, points, own, tree);
+            continue;
+        }
+        Prim<T> one(matrix, end, points, own);
+        if (last - item == 2) {
+            Prim<T> other(matrix + area, end, points, own + share);
             for (int edge = 0; edge < points - 1; ++edge) {
                 one.grow(edge, other.row());
                 other.grow(edge, one.row());
             }
-            clean &= other.finish(edges + (item + 1) * (points - 1) * 2);
+            clean &= other.finish(tree + (points - 1) * 2);
         } else {
             for (int edge = 0; edge < points - 1; ++edge) one.grow(edge, one.row());
         }
-        clean &= one.finish(edges + item * (points - 1) * 2);
-        for (i64 done = item; measures && done < lesser(item + together, batch); ++done)
-            measure_asymmetry(distances.data + done * area, points, measures + 2 * done);
+        clean &= one.finish(tree);
+        measure();
     }
     return clean;
 }

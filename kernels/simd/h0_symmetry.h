@@ -1,17 +1,16 @@
-// The measures of h0_symmetry.py for a whole matrix, comparing 8x8 blocks with their mirror images.
+// A bound on the ratio of the two measures of h0_symmetry.py, comparing 8x8 blocks with their mirror images.
 
 namespace dpt {
 
-template <class V> struct Asymmetry {
+template <class T, class V> struct Asymmetry {
+    // Roots are slow, so this is the measure's square. One that vanishes or overflows is overstated.
     V worst = 0, largest = 0;
 
     DPT_INLINE void add(V a, V b) {
-        const V infinity = __builtin_inff(), gap = sqrt(abs(a - b)) * sqrt(abs(a) + abs(b));
-        worst = greater(a == b ? V(0) : lesser(gap, infinity), worst);
-        add_size(a);
+        const V infinity = __builtin_inff(), smallest = sizeof(T) == 4 ? T(__FLT_MIN__) : T(__DBL_MIN__);
+        worst = greater(a == b ? V(0) : lesser(abs(a - b) * (abs(a) + abs(b)) + smallest, infinity), worst);
+        largest = greater(abs(a) < infinity ? abs(a) : V(0), largest);
     }
-
-    DPT_INLINE void add_size(V a) { largest = greater(abs(a) < V(__builtin_inff()) ? abs(a) : V(0), largest); }
 };
 
 // Interleaves within halves twice, then exchanges halves: each shuffle is one instruction on AVX2.
@@ -33,7 +32,7 @@ template <class V> DPT_INLINE void transpose(V (&rows)[8]) {
 }
 
 template <class T>
-DPT_INLINE void compare_block(const T* matrix, i64 points, i64 i, i64 j, Asymmetry<Vec<T, 8>>& found) {
+DPT_INLINE void compare_block(const T* matrix, i64 points, i64 i, i64 j, Asymmetry<T, Vec<T, 8>>& found) {
     using V = Vec<T, 8>;
     const V lanes = {0, 1, 2, 3, 4, 5, 6, 7};
     V upper[8], lower[8];
@@ -50,22 +49,21 @@ DPT_INLINE void compare_block(const T* matrix, i64 points, i64 i, i64 j, Asymmet
         }
     auto differs = upper[0] != lower[0];
     for (int k = 1; k < 8; ++k) differs |= upper[k] != lower[k];
+    // Leaving out the sizes in an equal block can only overstate the ratio.
     if (any(differs))
         for (int k = 0; k < 8; ++k) found.add(upper[k], lower[k]);
-    else
-        for (int k = 0; k < 8; ++k) found.add_size(upper[k]);
 }
 
-template <class T> void measure_asymmetry(const T* matrix, i64 points, T* out) {
+template <class T> T measure_asymmetry(const T* matrix, i64 points) {
+    const auto ratio = [](T worst, T largest) { return worst ? sqrt(worst) / largest : T(0); };
     if (points < 8) {
-        Asymmetry<T> found;
+        Asymmetry<T, T> found;
         for (i64 i = 0; i < points; ++i)
             for (i64 j = i + 1; j < points; ++j) found.add(matrix[i * points + j], matrix[j * points + i]);
-        out[0] = found.worst, out[1] = found.largest;
-        return;
+        return ratio(found.worst, found.largest);
     }
     // A last block that would overhang is moved back, and sees some pairs twice.
-    Asymmetry<Vec<T, 8>> found;
+    Asymmetry<T, Vec<T, 8>> found;
     constexpr i64 TILE = 128;
     const i64 last = points - 8;
     for (i64 top = 0; top < points; top += TILE)
@@ -73,7 +71,7 @@ template <class T> void measure_asymmetry(const T* matrix, i64 points, T* out) {
             for (i64 i = top; i < lesser(top + TILE, points); i += 8)
                 for (i64 j = greater(left, i); j < lesser(left + TILE, points); j += 8)
                     compare_block(matrix, points, lesser(i, last), lesser(j, last), found);
-    out[0] = __builtin_reduce_max(found.worst), out[1] = __builtin_reduce_max(found.largest);
+    return ratio(__builtin_reduce_max(found.worst), __builtin_reduce_max(found.largest));
 }
 
 }  // namespace dpt

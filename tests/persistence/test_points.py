@@ -260,3 +260,14 @@ def test_a_graph_captures_an_unchecked_call(driver, method):
 def test_kernels_compile_for_cuda_without_local_memory(kernel_of, tmp_path):
     for usage in compiled_resources(kernel_of(), tmp_path):
         assert usage["LOCAL"] == 0 and usage["STACK"] <= 64 and usage["REG"] <= 80
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("points", "dimensions"), [(2, 1), (5, 3), (33, 8), (63, 19), (64, 16)])
+def test_batches_of_small_clouds_and_their_matrices_equal_scipy(dtype, points, dimensions):
+    clouds = gaussian(7, points, dimensions, dtype=dtype)
+    matrices = np.stack([cdist(cloud, cloud) for cloud in clouds])
+    expected = [scipy_edges(matrix) for matrix in matrices]
+    np.testing.assert_array_equal(h0_batched(matrices.astype(dtype)), expected)
+    for scale in (1.0, 2.0**-100, 2.0**100):
+        np.testing.assert_array_equal(h0_points(clouds * scale), expected)
