@@ -35,8 +35,10 @@ def check_scatter(scatter: Scatter, shape: tuple[int, ...]) -> Scatter:
 
 
 def pass_grid(scatter: Scatter, views: slice, transmission: float) -> Scatter:
-    """Return the scatter of some views behind a grid, which passes all its energies and directions alike."""
-    chosen = Scatter(*(getattr(scatter, part.name)[views] for part in fields(Scatter)))
+    """Return the signal and energies of some views behind a grid, which passes all scatter alike."""
     return replace(
-        chosen, signal=transmission * chosen.signal, standard_error=transmission * chosen.standard_error
+        scatter,
+        signal=transmission * scatter.signal[views],
+        energy_kev=scatter.energy_kev[views],
+        energy_spread_kev=scatter.energy_spread_kev[views],
     )

@@ -56,6 +56,21 @@ class Instrument:
         )
         object.__setattr__(self, "pose", matrices)
 
+    def pose_in(self, view: int) -> Floats:
+        """Return the 4x4 pose in the view of this index."""
+        poses = self.pose.reshape(-1, 4, 4)
+        return poses[view % len(poses)]
+
+
+def as_instruments(instruments: Instrument | Iterable[Instrument], views: int) -> list[Instrument]:
+    """Return a job's instruments as a checked list."""
+    listed = list(instruments) if isinstance(instruments, Iterable) else [instruments]
+    for index, one in enumerate(listed):
+        instance_of(f"instruments[{index}]", one, Instrument, "dpt.Instrument")
+        if one.pose.size not in (16, 16 * views):
+            raise ContractError(f"instruments[{index}] has {len(one.pose)} poses; 1 or {views} are needed")
+    return listed
+
 
 class InstrumentSet:
     """The instruments of one job.
@@ -64,16 +79,8 @@ class InstrumentSet:
         materials: Those of the instruments, each once.
     """
 
-    def __init__(
-        self, instruments: Instrument | Iterable[Instrument], views: Sequence[View], poses: Floats
-    ) -> None:
-        self._listed = list(instruments) if isinstance(instruments, Iterable) else [instruments]
-        for index, one in enumerate(self._listed):
-            instance_of(f"instruments[{index}]", one, Instrument, "dpt.Instrument")
-            if one.pose.size not in (16, 16 * len(views)):
-                raise ContractError(
-                    f"instruments[{index}] has {len(one.pose)} poses; 1 or {len(views)} are needed"
-                )
+    def __init__(self, instruments: Sequence[Instrument], views: Sequence[View], poses: Floats) -> None:
+        self._listed = instruments
         self.materials = tuple(dict.fromkeys(one.material for one in self._listed))
         self._views, self._poses = views, np.broadcast_to(poses, (len(views), 4, 4))
         self._seen = np.zeros(len(self._listed), bool)
@@ -114,8 +121,7 @@ class InstrumentSet:
         for place, index in enumerate(range(len(self._views))[batch.views]):
             view, pose, layers = self._views[index], self._poses[index], []
             for owner, one in enumerate(self._listed):
-                own = one.pose.reshape(-1, 4, 4)
-                layers.append(prepare_solid(one.mesh).find_chords(view, pose @ own[index % len(own)], owner))
+                layers.append(prepare_solid(one.mesh).find_chords(view, pose @ one.pose_in(index), owner))
                 self._seen[owner] |= layers[-1].pixels.size > 0
             chords = overlay(layers)
             starts, directions = view.rays(*np.divmod(chords.pixels, view.shape[1]))
@@ -128,7 +134,7 @@ class InstrumentSet:
     def warn_of_shadows(
         self, paths: NDArray, batch: Batch, energy_kev: float, collimator: Collimator | None
     ) -> None:
-        """Warn a job's caller, once, of instruments that are too large to be left out of the scatter."""
+        """Warn a job's caller, once, of instruments too large to have been left out of a given scatter."""
         per_path = np.array([one.mass_attenuation(energy_kev) / 10 for one in self.materials], np.float32)
         views = self._views[batch.views]
         stopped = -np.expm1(-per_path @ paths[-len(per_path) :]).reshape(len(views), *views[0].shape)
@@ -140,8 +146,8 @@ class InstrumentSet:
             self._has_warned = True
             warnings.warn(
                 ResultNotice(
-                    f"the instruments stop {most:.0%} of the beam, but the scatter is that of the volume "
-                    "without them; to include a large implant in it, give it as labels and materials"
+                    f"the instruments stop {most:.0%} of the beam, but the given scatter is that of the "
+                    "volume without them; pass them to simulate_scatter too"
                 ),
                 stacklevel=3,
             )
@@ -150,7 +156,7 @@ class InstrumentSet:
         """Warn a job's caller of the first instrument that no ray has crossed."""
         for index in np.flatnonzero(~self._seen)[:1]:
             one = self._listed[index]
-            centre = (one.pose.reshape(-1, 4, 4)[0] @ (*one.mesh.vertices_mm.mean(axis=0), 1))[:3]
+            centre = (one.pose_in(0) @ (*one.mesh.vertices_mm.mean(axis=0), 1))[:3]
             size = np.ptp(one.mesh.vertices_mm, axis=0).max()
             here, there = (
                 ", ".join(f"{round(x, 1) + 0.0:g}" for x in point) for point in (centre, volume_centre_mm)

@@ -16,7 +16,7 @@ from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.reuse import borrow
 from dpt._simulation.antiscatter import check_grid_transmission, check_scatter, pass_grid
 from dpt._simulation.detector import make_noise_key, record
-from dpt._simulation.instruments import Instrument, InstrumentSet
+from dpt._simulation.instruments import Instrument, InstrumentSet, as_instruments
 from dpt._simulation.scatter import Scatter, simulate_scatter
 from dpt._spectrum import Spectrum, detector_response
 from dpt.backends import Backend
@@ -108,8 +108,8 @@ def simulate(
             integrating detector, and leaves that of a counting one independent from pixel to pixel.
         labels: A label map on any grid in the volume's frame.
         materials: The `dpt.spectral.Material`, or its name, that fills each label's voxels.
-        instruments: Each `dpt.Instrument` replaces what it fills, in the primary beam alone. It may reach
-            outside the grid. Where they overlap, the last one stays.
+        instruments: Each `dpt.Instrument` replaces what it fills. It may reach outside the grid. Where they
+            overlap, the last one stays.
         scatter: True adds `dpt.simulate_scatter`'s default estimate, before the noise and the blur. It is
             the same whatever the `seed`. To choose its options or reuse it, pass that function's result for
             the same scene, spectrum, detector and collimator.
@@ -131,6 +131,7 @@ def simulate(
     primary_share, scatter_share = check_grid_transmission(grid_transmission)
     rule = ProjectionSpec(samples_per_ray, active_pose=False, integration=integration, numerics=numerics)
     parts = Decomposition(volume, labels, materials)
+    instruments = as_instruments(instruments, len(listed))
     solids = InstrumentSet(instruments, listed, poses)
     densities = []
     for source in parts.sources:
@@ -152,6 +153,7 @@ def simulate(
             detector=detector,
             labels=labels,
             materials=materials,
+            instruments=instruments,
             collimator=collimator,
             device=device,
             backend=backend,
@@ -167,7 +169,7 @@ def simulate(
             if solids.materials:
                 rows = solids.insert(rows, batch, densities)
                 paths = to_device(rows, device)
-                if scattered:
+                if scattered and not np.any(scattered.instruments):
                     solids.warn_of_shadows(rows, batch, photons @ energies / photons.sum(), collimator)
             key = None if seed is None else make_noise_key(seed, batch.views.start * listed[0].pixels)
             images[batch.views] = record(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from dpt._arguments import MAX_ELEMENTS, Floats, one_of
 from dpt._reference.transport import deviate
 from dpt._runtime.buffers import to_device
 from dpt._runtime.devices import DeviceLike
+from dpt._simulation.instruments import Instrument, as_instruments
+from dpt._simulation.scatter_instruments import InstrumentVoxels
 from dpt._simulation.scatter_smoothing import enlarge, smooth
 from dpt._simulation.scatter_voxels import bin_densities, choose_factors
 from dpt._spectrum import Spectrum
@@ -47,10 +49,11 @@ class Scatter:
 
     Attributes:
         signal: (rows, columns) in keV or photons. It adds to the image of `dpt.simulate`.
-        standard_error: Of each pixel's signal, after any smoothing: how it would vary with the seed.
+        standard_error: Of each pixel's signal, from noise and from what smoothing takes away.
         histories: How many photons were followed.
         energy_kev: The mean energy of the scattered photons that reach the detector, or 0 if none does.
         energy_spread_kev: The standard deviation of their energies.
+        instruments: How many were in the scene.
     """
 
     signal: NDArray[np.float32] = field(repr=False)
@@ -58,6 +61,7 @@ class Scatter:
     histories: NDArray[np.int64]
     energy_kev: Floats
     energy_spread_kev: Floats
+    instruments: int | NDArray[np.int64] = 0
 
 
 class _Estimate(NamedTuple):
@@ -142,6 +146,7 @@ def simulate_scatter(
     detector: str = "integrating",
     labels: Volume | None = None,
     materials: LabelMaterials | None = None,
+    instruments: Instrument | Iterable[Instrument] = (),
     method: str = "forced",
     histories: int | None = None,
     seed: int = 0,
@@ -153,7 +158,8 @@ def simulate_scatter(
     """Return the expected signal of the photons that scatter in a CT volume. Needs the extra `spectral`.
 
     Photons are absorbed, or undergo Rayleigh and Compton scatter any number of times. Electrons and
-    fluorescence are not followed, and outside the grid is vacuum. Every pixel gets the same open beam and
+    fluorescence are not followed, and outside the grid is vacuum, but for instruments. Every
+    pixel gets the same open beam and
     absorbs all that crosses its front. The arguments not described here are those of `dpt.simulate`.
 
     Args:
@@ -172,24 +178,26 @@ def simulate_scatter(
     histories = None if histories is None else checked_histories(histories)
     parts = Decomposition(volume, labels, materials)
     factors = choose_factors(volume, _FORCED_VOXELS if forced else MAX_ELEMENTS)
-    grid, present, values = bin_densities(parts, volume.grid, factors)
+    solids = as_instruments(instruments, len(listed))
+    voxels = InstrumentVoxels(solids, *bin_densities(parts, volume.grid, factors))
     shape = listed[0].shape
     cells = tuple(min(size, _FORCED_CELLS) for size in shape) if forced else shape
     batches = min(max(_MOST_TALLIES // math.prod(cells), 4), 32)
     spec = TransportSpec(
-        spectrum, present, detector=detector, method=method, batches=batches, active_densities=False
+        spectrum, voxels.materials, detector=detector, method=method, batches=batches, active_densities=False
     )
     if spectrum.open_beam(detector) > np.finfo(np.float32).max:
         raise ContractError(f"the spectrum has {sum(spec.photons):g} photons, too many for an FP32 signal")
-    workspace = prepare_cells(grid, listed, spec, pose, collimator, cells, device, None, backend)
-    densities = to_device(values, workspace.device)
-    workspace._engine.load(densities, workspace._status(True))
-    workspace._finish(True)
+    workspace = prepare_cells(voxels.grid, listed, spec, pose, collimator, cells, device, None, backend)
 
     signal, error = np.empty((2, len(listed), *shape), np.float32)
     counts, relative_errors = np.empty(len(listed), np.int64), np.empty(len(listed))
     moments = np.empty((len(listed), 3))
     for view, key in enumerate(keys):
+        if view == 0 or voxels.moving:
+            densities = to_device(voxels.densities(view), workspace.device)
+            workspace._engine.load(densities, workspace._status(True))
+            workspace._finish(True)
         estimate, counts[view] = _follow_view(workspace, densities, view, key, histories)
         signal[view], error[view] = enlarge(estimate.image, estimate.error, shape) if forced else estimate[:2]
         relative_errors[view], moments[view] = estimate.relative_error, estimate.moments
@@ -199,5 +207,6 @@ def simulate_scatter(
     warn_of_misses(volume.grid, listed, poses, ~signal.any(axis=(1, 2)))
     warn_of_cut(Volume(volume.values, volume.grid, "hu"), listed, poses)
     mean, square = (moments[:, 1:] / np.where(moments[:, :1] > 0, moments[:, :1], 1)).T
-    results: tuple[Any, ...] = signal, error, counts, mean, np.sqrt(np.maximum(square - mean**2, 0))
+    spread = np.sqrt(np.maximum(square - mean**2, 0))
+    results: tuple[Any, ...] = signal, error, counts, mean, spread, np.full(len(listed), len(solids))
     return Scatter(*(result[0] if isinstance(views, View) else result for result in results))

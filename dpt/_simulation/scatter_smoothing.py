@@ -18,13 +18,16 @@ def _bending_modes(cells: int) -> tuple[Floats, Floats]:
 
     Unlike cosines, they need no flat slope at the ends, where scatter falls most steeply.
     """
-    bends = np.diff(np.eye(cells), 2, axis=0)
-    stiffness, modes = np.linalg.eigh(bends.T @ bends)
-    return np.sqrt(np.maximum(stiffness, 0)), modes
+    curvatures = np.diff(np.eye(cells), 2, axis=0)
+    eigenvalues, modes = np.linalg.eigh(curvatures.T @ curvatures)
+    return np.sqrt(np.maximum(eigenvalues, 0)), modes
 
 
 def smooth(image: Floats, deviations: Floats, cell_mm: Floats) -> tuple[Floats, Floats]:
     """Return the image after the low-pass filter that is estimated to err least, and its standard error.
+
+    The error is the posterior one of a smoothing spline (the filter is Wiener's for some prior), so it covers
+    the detail that is smoothed away as well as the noise that is left.
 
     Args:
         image: (rows, columns).
@@ -40,7 +43,7 @@ def smooth(image: Floats, deviations: Floats, cell_mm: Floats) -> tuple[Floats, 
     gains = 1 / (1 + ratios * ratios * ratios)
     risks = gains**2 * variance + (1 - gains) ** 2 * (signal**2 - variance)
     gain = gains[np.argmin(risks.sum(axis=(1, 2)))]
-    left = rows @ (gain * noise) @ columns.T
+    left = rows @ (np.sqrt(gain) * noise) @ columns.T
     return rows @ (gain * signal) @ columns.T, np.sqrt(np.einsum("brc,brc->rc", left, left))
 
 

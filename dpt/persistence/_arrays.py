@@ -24,3 +24,12 @@ def share(values: NDArray) -> wp.array:
 @lru_cache(maxsize=64)
 def _wrap(address: int, shape: tuple[int, ...], dtype: np.dtype) -> wp.array:
     return wp.array(ptr=address, shape=shape, dtype=wp.dtype_from_numpy(dtype), device="cpu")
+
+
+def sort_stably(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the stable argsort. NumPy's unstable sorts use vectors, so two of them are the quicker way."""
+    order = keys.argsort()
+    ascending = keys[order]
+    order[1:] |= np.cumsum(ascending[1:] != ascending[:-1]) << 32
+    order.sort()
+    return order & 0xFFFFFFFF

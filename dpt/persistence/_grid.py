@@ -18,7 +18,7 @@ from dpt._runtime.workspace import Workspace, require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.persistence._arrays import as_exact_floats
+from dpt.persistence._arrays import as_exact_floats, sort_stably
 from dpt.persistence._grid_engines import ENGINES, Filtration
 
 # `grid_h0` keeps no workspace for more voxels than this: preparing it is little beside the call.
@@ -206,7 +206,7 @@ def grid_h0(
         # Lengths are not negative, so they are ordered as their bits are.
         keys = -np.abs(deaths - births).view(np.int64)
     keys[endless] = np.iinfo(np.int64).min
-    order = _sort_stably(keys)
+    order = sort_stably(keys)
     return GridBars(pairs.take(order, axis=0), births[order], deaths[order])
 
 
@@ -217,12 +217,3 @@ def _find_pairs(grid: NDArray, workspace: GridH0Workspace) -> NDArray[np.int64]:
         to_device(grid, workspace.device), workspace=workspace, out_pairs=out_pairs, out_count=out_count
     )
     return out_pairs[: int(out_count.numpy()[0])].numpy().astype(np.int64)
-
-
-def _sort_stably(keys: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Return the stable argsort. NumPy's unstable sorts use vectors, so two of them are the quicker way."""
-    order = keys.argsort()
-    ascending = keys[order]
-    order[1:] |= np.cumsum(ascending[1:] != ascending[:-1]) << 32
-    order.sort()
-    return order & 0xFFFFFFFF

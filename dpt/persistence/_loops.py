@@ -15,7 +15,7 @@ from dpt._limits import Limit
 from dpt._reference.persistence import scale_cloud, total_order
 from dpt._runtime.threads import get_num_threads, run_on_threads
 from dpt.contracts import ContractError
-from dpt.persistence._arrays import as_exact_floats
+from dpt.persistence._arrays import as_exact_floats, sort_stably
 from dpt.persistence._symmetry import require_symmetric
 
 Edges = NDArray[np.int64]
@@ -26,21 +26,13 @@ def _above_diagonal(points: int) -> NDArray[np.bool_]:
     return ~np.tri(points, dtype=bool)
 
 
-def _order_edges(lengths: NDArray) -> Edges:
-    """Return a stable order of the lengths. Two plain sorts are several times as fast as a stable one."""
-    keys = total_order(lengths)
-    order = np.argsort(keys)
-    groups = np.cumsum(np.diff(keys[order], prepend=keys[order[0]]) != 0)
-    return np.sort(groups << 32 | order) & 0xFFFFFFFF
-
-
 def _find_loops(lengths: NDArray, points: int) -> Edges:
     """Return the bars (K, 2, 2), longest first. `lengths` are those of i < j, in order of (i, j)."""
     try:
         from gudhi.sklearn.rips_persistence import RipsPersistence
     except ModuleNotFoundError as error:
         raise ImportError("H1 persistence needs the extra 'loops': install dpt-xray[loops]") from error
-    order = _order_edges(lengths)
+    order = sort_stably(total_order(lengths))
     ranks, matrix = np.empty(len(order), np.float32), np.zeros((points, points), np.float32)
     ranks[order] = np.arange(1, len(order) + 1)
     matrix[_above_diagonal(points)] = ranks

@@ -133,6 +133,12 @@ def _resolve(formula: Formula) -> tuple[dict[str, float], float | None]:
     elif xraydb.validate_formula(formula) and not (
         formula.isupper() and formula.casefold() in _known_materials()
     ):
+        # xraydb reads D as H, which has twice the electrons in the same mass.
+        if re.search(r"D(?![a-z])", formula):
+            raise ContractError(
+                f"material {formula!r} holds deuterium, which the tables lack; write H in its place, with "
+                "the density that gives as many molecules: 0.995 g/cm^3 for heavy water"
+            )
         atoms = xraydb.chemparse(formula)
         for element, count in atoms.items():
             if element not in _symbols():

@@ -7,6 +7,7 @@ from scipy.spatial.transform import Rotation
 from support.meshes import cut_ball, cut_cylinder, from_trimesh, make_ball, make_box, make_wire
 
 import dpt
+from dpt._simulation.scatter_instruments import InstrumentVoxels
 from dpt.contracts import ContractError
 from dpt.geometry import CylindricalGeometry, DetectorGeometry, ParallelGeometry
 from dpt.projection import _batches
@@ -176,3 +177,36 @@ def test_cuda_gives_the_same_image():
     ball, view = dpt.Instrument(make_ball(20, 1)[0], "Ti"), CONE.bin(8)
     on_cuda, on_cpu = (measure_depths(WATER, view, ball, device=one) for one in ("cuda:0", "cpu"))
     np.testing.assert_allclose(on_cuda, on_cpu, atol=1e-3)
+
+
+def test_an_instrument_scatters_as_the_same_solid_in_labels_does():
+    block = dpt.Instrument(from_trimesh(make_box((-20, -30, -10), (30, 10, 10))), "steel")
+    inside = np.zeros(GRID.shape, np.uint8)
+    inside[3:5, 1:5, 2:7] = 1
+    as_labels = {"labels": dpt.Volume(inside, GRID, "unknown"), "materials": {1: "steel"}}
+    meshed, labelled, without = (
+        dpt.simulate_scatter(WATER, CONE.bin(8), LINE, histories=100_000, **scene).signal
+        for scene in ({"instruments": block}, as_labels, {})
+    )
+    np.testing.assert_allclose(meshed, labelled, rtol=0.02)
+    assert meshed.mean() < 0.9 * without.mean()
+
+
+def test_a_lead_plate_outside_the_grid_stops_scatter_in_the_views_where_it_is_there():
+    plate = from_trimesh(make_box((0, -60, 195), (60, 60, 198)))
+    lead = dpt.Instrument(plate, "lead", [np.eye(4), make_pose((-60, 0, 0))])
+    views = [CONE.bin(8)] * 2
+    bare = dpt.simulate(WATER, views, LINE, scatter=True) - dpt.simulate(WATER, views, LINE)
+    found = dpt.simulate(WATER, views, LINE, instruments=lead, scatter=True)
+    shares = (found - dpt.simulate(WATER, views, LINE, instruments=lead)) / bare
+    assert shares[0, :, 9:].mean() < 0.05 and shares[1, :, :3].mean() < 0.05
+    assert shares[0, :, :3].mean() == pytest.approx(1, abs=0.05)
+
+
+def test_an_oblique_wire_keeps_its_mass_in_a_sheared_grid():
+    grid = GridSpec((8, 8, 8), (4, 4, 5), (-14, -14, -17), [[1, 0, 0], [0, 1, 0.3], [0, 0, 0.91**0.5]])
+    rod = trimesh.creation.cylinder(radius=0.8, height=90)
+    wire = dpt.Instrument(from_trimesh(rod), "steel", make_pose((3, 2, 1), (0.7, 0.4, 0)))
+    voxels = InstrumentVoxels([wire], grid, (Material("water"),), np.zeros((1, 512), np.float32))
+    mass = voxels.densities(0)[1].sum() * np.linalg.det(voxels.grid.affine)
+    assert mass == pytest.approx(8.0 * rod.volume, rel=0.02)

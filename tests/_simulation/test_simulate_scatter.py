@@ -47,6 +47,14 @@ def test_the_spread_over_thirty_seeds_is_the_stated_error(method, binning):
     assert rms(spread) == pytest.approx(rms([one.standard_error for one in runs]), rel=0.2)
 
 
+def test_the_stated_error_covers_what_smoothing_removes():
+    field = {"collimator": Collimator(90, 70)}
+    runs = [dpt.simulate_scatter(BODY, VIEW, BEAM, histories=20_000, seed=seed, **field) for seed in range(8)]
+    long = dpt.simulate_scatter(BODY, VIEW, BEAM, histories=1_500_000, seed=99, **field)
+    error = rms([one.signal - long.signal for one in runs])
+    assert error == pytest.approx(rms([one.standard_error for one in runs]), rel=0.15)
+
+
 def test_the_chest_by_default_reaches_its_error_and_a_long_analogue_run():
     chest = dpt.io.load_demo_ct()
     view = carm_view(isocentre_mm=chest.grid.centre_mm, shape=(128, 128), spacing_mm=(3, 3))

@@ -148,3 +148,10 @@ assert warnings.filters == before, warnings.filters
 """
     process = run_python(script)
     assert process.returncode == 0, process.stderr
+
+
+def test_deuterium_is_not_read_as_hydrogen():
+    for formula in ("D2O", "C2D4", {"water": 1, "D2O": 1}):
+        with pytest.raises(ContractError, match="deuterium"):
+            Material(formula, 1.1)
+    assert dict(Material("DyCd", 8.0).composition).keys() == {"Dy", "Cd"}
