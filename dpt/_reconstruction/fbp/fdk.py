@@ -27,7 +27,6 @@ _BATCH_SHARE = 1 / 16
 _FEWEST_IN_BATCH, _MOST_IN_LARGE_BATCH = 16, 64
 # Bands start and end on multiples of this, so that vectorised code treats a row alike in every band.
 _ROW_ALIGNMENT = 16
-design_fdk = FdkDesign
 
 
 class Fdk(Method):
