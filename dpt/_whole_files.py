@@ -1,13 +1,20 @@
-"""Writing files whole or not at all, and never over a file that the run has read."""
+"""Writing files whole or not at all, a run's files together, and never over what is not dpt's to replace.
+
+The rule: dpt replaces or removes a file only if the caller named it, or if an earlier run made it and chose
+its name. Such a file says so in its header. No file that a run has read is ever replaced by it.
+"""
 
 import errno
 import os
+import re
 import shutil
 import signal
 import threading
 import warnings
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from itertools import count
 from pathlib import Path
 
@@ -23,6 +30,16 @@ _REMEDIES = {
 }
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _FRAME_DIGITS = range(3, 8)
+MARK = "Output of a dpt run"
+_HEADER_BYTES = 2**16
+_PNG_HEADER_BYTES = 33
+# Files that hold no MARK, by their names and what they hold instead: tables, and those of release 0.1.
+_UNMARKED = {
+    r"poses\.csv": rb"\Aframe,.*,version\r?\n",
+    r"pose(_\d+)?\.json": rb'(?s)"dpt-pose".*"trusted"',
+    r".*\.geometry\.json": rb'"dpt-views"',
+    r".*_\d{3,}\.png": rb"tEXtdpt\0",
+}
 
 
 class _Inputs:
@@ -88,12 +105,62 @@ def _is_input(path: Path) -> bool:
     return path.exists() and any(inputs.include(path) for inputs in list(_runs))
 
 
-def check_replaceable_folder(path: PathLike) -> None:
-    """Refuse to replace a folder that holds an input, or that is one."""
+def _read_header(path: Path) -> bytes:
+    with suppress(OSError, zlib.error), path.open("rb") as file:
+        start = file.read(_HEADER_BYTES)
+        return zlib.decompressobj(31).decompress(start, _HEADER_BYTES) if path.suffix == ".gz" else start
+    return b""
+
+
+def is_run_output(path: Path) -> bool:
+    """Whether a run made this file. It is then replaced without being named, and never read unasked."""
+    header = _read_header(path) if path.is_file() else b""
+    if MARK.encode() in header:
+        return True
+    if sibling := re.fullmatch(r"(?:pose(_\d+)?\.tfm|(?:overlay|poses)(_\d+)?\.png)", path.name):
+        # Release 0.1 left no sign in these, but wrote them together with a record.
+        record = path.with_name(f"pose{sibling[1] or sibling[2] or ''}.json")
+        return is_run_output(record) and MARK.encode() not in _read_header(record)
+    return any(re.fullmatch(name, path.name) and re.search(sign, header) for name, sign in _UNMARKED.items())
+
+
+def _stamp(draft: Path) -> None:
+    """Put MARK in a picture, a record or a transform, where their readers pass over it."""
+    if draft.suffix.lower() not in (".png", ".json", ".tfm"):
+        return
+    content, mark = draft.read_bytes(), MARK.encode()
+    if draft.suffix.lower() == ".png":
+        chunk = b"tEXtComment\0" + mark
+        framed = (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
+        draft.write_bytes(content[:_PNG_HEADER_BYTES] + framed + content[_PNG_HEADER_BYTES:])
+    elif draft.suffix.lower() == ".json":
+        draft.write_bytes(content.replace(b"{", b'{\n  "comment": "' + mark + b'",', 1))
+    else:
+        draft.write_bytes(content + b"#" + mark + b"\n")
+
+
+def check_replaceable_folder(path: PathLike, is_own: Callable[[Path], bool] = is_run_output) -> None:
+    """Refuse to put a folder of results in the place of anything but one that holds only dpt's files."""
+    if not Path(path).is_dir():
+        if check_writable(path).exists():
+            raise ContractError(f"{path} is a file, and this output is a folder; choose another name")
+        return
     real = Path(path).resolve()
     for inputs in list(_runs):
         if any(known.is_relative_to(real) for known in [*inputs.files.values(), *inputs.folders]):
             raise ContractError(f"cannot write {path}, which holds an input; choose another output name")
+    if Path.cwd().is_relative_to(real):
+        raise ContractError(f"cannot replace {path}, the current folder; name a folder for the output alone")
+    files = (one for one in real.rglob("*") if one.is_symlink() or not one.is_dir())
+    for file in files:
+        # File managers leave these in any folder that they show.
+        if file.name not in (".DS_Store", "Thumbs.db", "desktop.ini") and not is_own(file):
+            raise ContractError(
+                f"cannot replace {path}: it holds {file.relative_to(real)}, which dpt did not write; move "
+                "that, or choose another name"
+            )
+    if not (os.access(real, os.W_OK) and os.access(real.parent, os.W_OK)):
+        raise ContractError(f"cannot replace {path}: it or its folder is read-only; choose another name")
 
 
 def check_writable(path: PathLike) -> Path:
@@ -148,7 +215,8 @@ def _draft_folders_in(parents: set[Path]) -> Iterator[dict[Path, Path]]:
         for number in unhandled:
             signal.signal(number, _remove_drafts_and_stop)
         for folder in folders.values():
-            folder.mkdir(mode=0o700)
+            # On Windows 0o700 makes an owner-only list of access, which files keep when they move out.
+            folder.mkdir(mode=0o777 if os.name == "nt" else 0o700)
         yield folders
     finally:
         for folder in folders.values():
@@ -170,7 +238,8 @@ def _check_room(draft: Path) -> None:
 def replace_file(draft: Path, path: Path) -> None:
     """Put a finished draft in the place of `path`, or of the file that it links to, with that file's mode.
 
-    The draft must be on the same disk, and `path` must have passed `check_writable`.
+    The draft must be on the same disk, and `path` must have passed `check_writable`, or for a folder
+    `check_replaceable_folder`. An old folder is moved beside the draft.
     """
     real = path.resolve()
     if real.exists():
@@ -179,6 +248,9 @@ def replace_file(draft: Path, path: Path) -> None:
         # Some file systems, such as FAT, keep no permissions.
         with suppress(OSError):
             shutil.copymode(real, draft)
+        if real.is_dir():
+            shutil.rmtree(draft.with_name("replaced"), ignore_errors=True)
+            real.rename(draft.with_name("replaced"))
     draft.replace(real)
 
 
@@ -186,7 +258,8 @@ def replace_file(draft: Path, path: Path) -> None:
 def whole_files(paths: Sequence[PathLike]) -> Iterator[list[Path]]:
     """Yield a draft path of the same file name for each of `paths`, which it replaces if the block succeeds.
 
-    A file that is replaced keeps its permissions, and a symbolic link is written through.
+    A file that is replaced keeps its permissions, and a symbolic link is written through. Files that a run
+    has claimed wait for its others.
     """
     targets = [check_writable(path) for path in paths]
     reals = [target.resolve() for target in targets]
@@ -195,7 +268,10 @@ def whole_files(paths: Sequence[PathLike]) -> Iterator[list[Path]]:
         yield targets
         return
     try:
-        with _draft_folders_in({real.parent for real in reals}) as folders:
+        with ExitStack() as stack:
+            run, parents = _outputs.get(), {real.parent for real in reals}
+            run = run if run and not run.claimed.keys().isdisjoint(reals) else None
+            folders = run.make_folders(parents) if run else stack.enter_context(_draft_folders_in(parents))
             drafts = [folders[real.parent] / target.name for target, real in zip(targets, reals, strict=True)]
             try:
                 yield drafts
@@ -203,12 +279,17 @@ def whole_files(paths: Sequence[PathLike]) -> Iterator[list[Path]]:
                 for draft in filter(Path.exists, drafts):
                     _check_room(draft)
                 raise
-            for draft in drafts:
+            for draft, real in zip(drafts, reals, strict=True):
                 # This raises if the block wrote nothing.
                 draft.stat()
+                if run and not run.claimed.get(real, True):
+                    _stamp(draft)
                 _check_room(draft)
             for draft, real in zip(drafts, reals, strict=True):
-                replace_file(draft, real)
+                if run:
+                    run.waiting[real] = draft
+                else:
+                    replace_file(draft, real)
     except OSError as error:
         cause = _REMEDIES.get(error.errno or 0) or error.strerror or error
         others = " and the files that go with it" if len(targets) > 1 else ""
@@ -221,6 +302,129 @@ def whole_file(path: PathLike) -> Iterator[Path]:
     """`whole_files` for one file."""
     with whole_files([path]) as (draft,):
         yield draft
+
+
+@contextmanager
+def whole_folder(path: PathLike) -> Iterator[Path]:
+    """Yield the path of a draft folder, which replaces one that has passed `check_replaceable_folder`."""
+    real = Path(path).resolve()
+    with _draft_folders_in({real.parent}) as folders:
+        yield folders[real.parent] / "folder"
+        replace_file(folders[real.parent] / "folder", real)
+
+
+class _Outputs:
+    """The files of one run.
+
+    Attributes:
+        claimed: For each real path, whether the caller named it.
+        waiting: The finished draft of each real path.
+        retired: The names under which an earlier run's files may be.
+    """
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self.claimed: dict[Path, bool] = {}
+        self.waiting: dict[Path, Path] = {}
+        self.retired: list[Path] = []
+        self._cleanup = cleanup
+        self._folders: dict[Path, Path] = {}
+        self._published: set[Path] = set()
+
+    def make_folders(self, parents: set[Path]) -> dict[Path, Path]:
+        self._folders |= self._cleanup.enter_context(_draft_folders_in(parents - self._folders.keys()))
+        return self._folders
+
+    def _is_stale(self, path: Path, *, is_frame: bool) -> bool:
+        real = path.resolve()
+        if real in self.waiting or real in self._published or self.claimed.get(real) or not path.is_file():
+            return False
+        if not _is_input(path) and is_run_output(path):
+            return True
+        if is_frame or not _is_input(path):
+            warnings.warn(Notice(f"{path} is not from this run, and may be yours; it was kept"), stacklevel=4)
+        return False
+
+    def _find_stale(self, path: Path) -> Iterator[Path]:
+        """Only an unbroken run of numbers is followed."""
+        if self._is_stale(path, is_frame=False):
+            yield path
+        for digits in _FRAME_DIGITS:
+            for frame in (_numbered(path, index, digits) for index in count()):
+                if self._is_stale(frame, is_frame=True):
+                    yield frame
+                elif frame.resolve() not in self.claimed:
+                    break
+
+    def publish(self) -> None:
+        # The old go first, so that a run that is killed here leaves fewer files, but never those of two runs.
+        for stale in {one for path in dict.fromkeys(self.retired) for one in self._find_stale(path)}:
+            stale.unlink(missing_ok=True)
+        for real, draft in self.waiting.items():
+            replace_file(draft, real)
+        self._published.update(self.waiting)
+        self.retired, self.waiting = [], {}
+
+
+_outputs: ContextVar[_Outputs | None] = ContextVar("outputs", default=None)
+
+
+@contextmanager
+def change_together() -> Iterator[None]:
+    """Hold back what is written to claimed paths until the block succeeds. Each command runs in one."""
+    if _outputs.get():
+        yield
+        return
+    with ExitStack() as cleanup:
+        cleanup.callback(_outputs.reset, _outputs.set(run := _Outputs(cleanup)))
+        yield
+        run.publish()
+
+
+def _claim(path: Path, named: bool) -> Path:
+    if check_writable(path).exists() and not named and not is_run_output(path):
+        raise ContractError(
+            f"cannot write {path}: it is not an earlier run's output; move it, or choose another output name"
+        )
+    if run := _outputs.get():
+        run.claimed[path.resolve()] = named
+    return path
+
+
+def claim_output(path: PathLike, *, named: bool = False) -> Path:
+    """Refuse now what may not be written, and make a file one of the run's. Returns the path to write.
+
+    Args:
+        named: Whether the caller gave this very name. If not, and a picture of someone else's has it, the
+            run's picture gets another.
+    """
+    target = Path(path)
+    is_foreign = not named and target.is_file() and not is_run_output(target)
+    if is_foreign and target.suffix.lower() == ".png" and not _is_input(target):
+        target = target.with_suffix(".dpt.png")
+        warnings.warn(Notice(f"{path} is not a run's output, so it is kept; see {target.name}"), stacklevel=2)
+    if not named:
+        retire_outputs(target)
+    return _claim(target, named)
+
+
+def claim_frames(path: PathLike, frames: int, *, named: bool = False) -> list[Path]:
+    """`claim_output` for `frame_paths`. What is left of an earlier, longer series is retired."""
+    if frames == 1:
+        return [claim_output(path, named=named)]
+    retire_outputs(path)
+    return [_claim(frame, False) for frame in frame_paths(Path(path), frames)]
+
+
+def retire_outputs(*paths: PathLike) -> None:
+    """Have an earlier run's files of these names, and their numbered frames, go when this run's come."""
+    if run := _outputs.get():
+        run.retired += map(Path, paths)
+
+
+def publish_outputs() -> None:
+    """Put the run's files so far in their places, and remove the retired ones."""
+    if run := _outputs.get():
+        run.publish()
 
 
 def _numbered(path: Path, index: int, digits: int) -> Path:

@@ -7,14 +7,23 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import dpt
-from dpt import plot
-from dpt._whole_files import check_replaceable_folder, whole_file
+from dpt import _whole_files, plot
+from dpt._whole_files import (
+    change_together,
+    check_replaceable_folder,
+    claim_frames,
+    claim_output,
+    publish_outputs,
+    retire_outputs,
+    whole_file,
+)
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view
 from dpt.io import load_pose, load_views, protect_inputs, save_pose, save_radiograph, save_views, save_volume
@@ -164,3 +173,77 @@ def test_a_write_that_runs_out_of_room_says_so_and_keeps_the_old_file(name, side
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert names() == [name] and Path(name).read_text() == "old"
+
+
+def write_run(*names, retired=(), fails=False):
+    with change_together():
+        paths = [claim_output(name) for name in names]
+        retire_outputs(*retired)
+        for path in paths:
+            if path.suffix == ".png":
+                with whole_file(path) as draft:
+                    Image.new("L", (2, 2)).save(draft)
+            else:
+                save_pose(np.diag([-1.0, -1, 1, 1]) if fails else np.eye(4), path)
+        if fails:
+            raise KeyboardInterrupt
+
+
+def contents():
+    return {name: Path(name).read_bytes() for name in names()}
+
+
+def test_a_runs_files_change_together_or_not_at_all_and_stale_ones_go():
+    write_run("a.json", "a.tfm", "b.png")
+    before = contents()
+    with pytest.raises(KeyboardInterrupt):
+        write_run("a.json", "a.tfm", retired=["b.png"], fails=True)
+    assert contents() == before
+    Image.open("b.png").verify()
+    for name in ("a.json", "a.tfm"):
+        np.testing.assert_array_equal(load_pose(name), np.eye(4))
+    write_run("a.json", retired=["a.tfm", "b.png"])
+    assert names() == ["a.json"]
+
+
+def test_what_the_user_saved_or_named_is_neither_replaced_nor_retired():
+    save_pose(np.eye(4), "mine.json")
+    Image.new("RGB", (9, 9)).save("photo.png")
+    before = contents()
+    with pytest.raises(ContractError, match="not an earlier run's output"):
+        write_run("mine.json")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="kept"):
+            write_run("photo.png", retired=["mine.json"])
+    assert contents().items() > before.items() and "photo.dpt.png" in names()
+
+
+def test_an_earlier_output_that_is_now_an_input_is_not_retired():
+    write_run("a.json")
+    with protect_inputs("a.json"):
+        write_run("b.json", retired=["a.json"])
+    assert names() == ["a.json", "b.json"]
+
+
+def test_publishing_early_keeps_the_finished_frames_and_none_of_the_old():
+    write_run("a_000.json", "a_001.json", "a_002.json", "a.json")
+    with pytest.raises(KeyboardInterrupt), change_together():
+        save_pose(np.eye(4), claim_frames("a.json", 2)[0])
+        publish_outputs()
+        raise KeyboardInterrupt
+    assert names() == ["a_000.json"]
+
+
+def test_a_frame_does_not_replace_someone_elses_picture():
+    Image.new("L", (2, 2)).save("a_001.png")
+    with pytest.raises(ContractError, match=r"a_001\.png: it is not an earlier run's output"):
+        plot.save_pictures(np.ones((2, 4, 5)), None, "a.png")
+    assert names() == ["a_001.png"]
+
+
+def test_on_windows_drafts_are_not_private(monkeypatch):
+    monkeypatch.setattr(_whole_files, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    Path("usual").mkdir()
+    with whole_file("a.txt") as draft:
+        draft.touch()
+        assert draft.parent.stat().st_mode == Path("usual").stat().st_mode

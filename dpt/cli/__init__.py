@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Sequence
 
 from dpt import __version__
+from dpt._whole_files import change_together
 from dpt.cli import _backends, _demo, _info, _reconstruct, _register, _render
 from dpt.cli._messages import describe_failure, with_flags
 from dpt.cli._outputs import protect_command_inputs
@@ -62,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             # A loader may give a notice both as a warning and on its result, and it is said once.
             say_once = functools.cache(functools.partial(_say, "notice"))
             warnings.showwarning = lambda message, *_, **__: say_once(with_flags(message, arguments))
-            return arguments.run(arguments) or 0
+            with change_together():
+                return arguments.run(arguments) or 0
     except Exception as error:
         if (failure := describe_failure(error, arguments)) is None:
             raise

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import dpt
-from dpt._whole_files import whole_files
+from dpt._whole_files import claim_output, whole_files
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._view_options import NAMED_VIEWS
 from dpt.contracts import ContractError
@@ -35,6 +35,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if folder.exists() and not folder.is_dir():
         raise ContractError(f"{folder} is a file; a folder is needed")
     folder.mkdir(parents=True, exist_ok=True)
+    paths = [claim_output(folder / f"{name}.png") for name in ("ap", "lateral", "chest")]
     volume = dpt.io.load_demo_ct()
     views = {
         name: dpt.geometry.framing_views(volume.grid, [(angle, 0)], mirror=mirror, shape=_SHAPE)[0]
@@ -42,9 +43,9 @@ def _run(arguments: argparse.Namespace) -> None:
         if name != "pa"
     }
     ap, lateral = map(dpt.plot.tone_map, dpt.render(volume, list(views.values())))
-    pictures = {"ap": ap, "lateral": lateral, "chest": np.hstack([ap, np.pad(lateral, ((0, 0), (8, 0)))])}
-    with whole_files([folder / f"{name}.png" for name in pictures]) as drafts:
-        for picture, draft in zip(pictures.values(), drafts, strict=True):
+    pictures = ap, lateral, np.hstack([ap, np.pad(lateral, ((0, 0), (8, 0)))])
+    with whole_files(paths) as drafts:
+        for picture, draft in zip(pictures, drafts, strict=True):
             Image.fromarray(picture).save(draft)
-    print(f"Wrote {', '.join(f'{name}.png' for name in pictures)} in {folder}.\n{_CREDIT}")
+    print(f"Wrote {', '.join(path.name for path in paths)} in {folder}.\n{_CREDIT}")
     print("For a CT of your own: dpt render CT -o image.png")

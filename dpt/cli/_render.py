@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import dpt
-from dpt._whole_files import check_writable, frame_paths, whole_file
+from dpt._whole_files import claim_frames, claim_output, whole_file
 from dpt.cli._beam_options import add_beam_options, instruments_from, spectrum_from
 from dpt.cli._messages import defer_warnings
 from dpt.cli._outputs import check_output
@@ -104,16 +104,14 @@ def _run(arguments: argparse.Namespace) -> None:
             frames = max((one.pose.size // 16 for one in instruments), default=1)
             views, poses = views * frames, poses.repeat(frames, axis=0)
         # Only now are the frames' names known, and the files that a folder or a header led to.
-        for path in frame_paths(output, len(views) if output.suffix.lower() == ".png" else 1):
-            check_writable(path)
+        claim_frames(output, len(views) if output.suffix.lower() == ".png" else 1, named=True)
         if arguments.save_geometry:
-            check_writable(arguments.save_geometry)
+            claim_output(arguments.save_geometry, named=True)
         is_picture = output.suffix.lower() in _PICTURES
         volume = infer_units(volume, arguments.volume, for_picture=is_picture, spectral=spectrum is not None)
     images = expose(arguments, volume, views, poses, spectrum, instruments)
     if arguments.collimator and is_picture:
         whiten_shutters(images, views, arguments)
-    # First, because RTK's format refuses some views.
     if arguments.save_geometry:
         dpt.io.save_views(views, arguments.save_geometry)
     written = _save_images(images, None if arguments.signal else views, output)

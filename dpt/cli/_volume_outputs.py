@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dpt._whole_files import check_writable, claim_output, retire_outputs, whole_file
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.contracts import ContractError
 
@@ -43,7 +44,7 @@ class VolumeOutputs:
         self._arguments, output = arguments, arguments.output
         name = re.sub(r"(?i)(\.nii\.gz|\.ome\.\w+|\.\w+)?$", ".png", output.name, count=1)
         self.volume: Path | None = None if output.suffix.lower() == ".png" else output
-        self.picture: Path = output.with_name(name) if self.volume else output
+        self.picture = self._stem = output.with_name(name) if self.volume else output
         if self.volume is None and arguments.slice is None:
             raise ContractError(
                 f"cannot write a volume to {output}; add --slice for a picture of one slice, or name a .nii, "
@@ -58,7 +59,6 @@ class VolumeOutputs:
 
     def check(self, others: dict[str, Path | None]) -> None:
         """Refuse what cannot be written. `others` are the run's further files, by their roles."""
-        from dpt._whole_files import check_writable
         from dpt.io._slabs.unfinished import choose_store
 
         written = {
@@ -70,8 +70,17 @@ class VolumeOutputs:
         for role, path in written.items():
             if path is not None and taken.setdefault(path.resolve(), role) != role:
                 raise ContractError(f"{path} is both {taken[path.resolve()]} and {role}; name another file")
-        for path in filter(None, written.values()):
-            (choose_store if path == self.volume else check_writable)(path)
+        if self.volume:
+            choose_store(self.volume)
+        self.picture = claim_output(self._stem, named=self.volume is None)
+        for path in filter(None, others.values()):
+            check_writable(path)
+
+    def beside(self, ending: str, *, wanted: bool = True) -> Path:
+        """Return the path of a report, such as ".geometry.json". Unless `wanted`, an earlier one goes."""
+        path = self._stem.with_suffix(ending)
+        retire_outputs(path)
+        return claim_output(path) if wanted else path
 
     def keywords(self, scan: Scan) -> dict[str, Any]:
         """Return the keywords of `reconstruct_to_file` that concern the file."""
@@ -98,7 +107,6 @@ def _save_slice(result: Volume | SavedReconstruction, path: Path) -> None:
     from PIL import Image
 
     import dpt.plot
-    from dpt._whole_files import whole_file
 
     thin = result.grid.shape.index(1)
     if isinstance(result, dpt.Volume):

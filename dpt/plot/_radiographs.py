@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from dpt._whole_files import PathLike, check_ending, frame_paths, remove_stale_frames, whole_files
+from dpt._whole_files import PathLike, change_together, check_ending, claim_frames, whole_files
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
-from dpt.io._common.formats import PNG_KEY
 from dpt.io._images.radiograph_writing import picture_chunks
 from dpt.plot._axes import panels_for
 
@@ -92,14 +91,6 @@ def radiograph(depths: ArrayLike, view: View | None = None, *, ax: Axes | None =
     return panel.imshow(picture, cmap="gray", vmin=0, vmax=255, origin="upper", aspect=aspect)
 
 
-def _is_own_picture(path: Path) -> bool:
-    try:
-        with Image.open(path, formats=["PNG"]) as picture:
-            return PNG_KEY in picture.info
-    except OSError:
-        return False
-
-
 def save_pictures(depths: ArrayLike, views: View | Iterable[View] | None, path: PathLike) -> list[Path]:
     """Write optical depth through `tone_map`, pixel for pixel, and return the paths written.
 
@@ -122,9 +113,7 @@ def save_pictures(depths: ArrayLike, views: View | Iterable[View] | None, path: 
         with whole_files([target]) as (draft,):
             first.save(draft, None, **(film if others else {}))
         return [target]
-    paths = frame_paths(target, len(pictures))
-    with whole_files(paths) as drafts:
+    with change_together(), whole_files(paths := claim_frames(target, len(pictures), named=True)) as drafts:
         for picture, view, draft in zip(pictures, listed, drafts, strict=True):
             Image.fromarray(picture).save(draft, pnginfo=picture_chunks(picture, view))
-    remove_stale_frames(target, len(pictures), _is_own_picture)
     return paths

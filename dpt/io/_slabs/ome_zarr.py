@@ -1,8 +1,7 @@
 """OME-Zarr 0.5, with the pyramid of halved resolutions that viewers of large volumes need."""
 
 import json
-import os
-import shutil
+import re
 import warnings
 from contextlib import suppress
 from importlib.util import find_spec
@@ -12,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._whole_files import check_replaceable_folder, check_writable
-from dpt.contracts import ContractError, Notice
+from dpt._whole_files import check_replaceable_folder, replace_file
+from dpt.contracts import Notice
 from dpt.io._slabs.stores import SlabStore
 from dpt.io._volumes.volume_headers import UNIT_NAMES
 from dpt.volumes import GridSpec, Volume
@@ -21,6 +20,7 @@ from dpt.volumes import GridSpec, Volume
 _CHUNK_SIDE = 512
 # The pyramid ends with a level whose sides are at most this long.
 _SMALLEST_SIDE = 256
+_LEVEL_FILE = re.compile(r"\d+/(zarr\.json|c/\d+/\d+/\d+)")
 
 
 class ZarrStore(SlabStore):
@@ -32,17 +32,14 @@ class ZarrStore(SlabStore):
     def check_target(target: Path) -> None:
         if find_spec("zarr") is None:
             raise ImportError("writing OME-Zarr needs the extra 'zarr': install dpt-xray[zarr]")
-        if not target.is_dir():
-            check_writable(target)
-            return
-        check_replaceable_folder(target)
-        # Replacing a folder deletes all that it holds, which might be the scan.
-        is_replaceable = not any(target.iterdir())
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            is_replaceable = "dpt" in json.loads((target / "zarr.json").read_bytes())["attributes"]
-        if not is_replaceable:
-            raise ContractError(f"{target} is a folder that dpt did not write; choose another name")
-        check_writable(target / "zarr.json")
+
+        def is_own(file: Path) -> bool:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                if file.name == "zarr.json" and file.parent == target.resolve():
+                    return json.loads(file.read_bytes())["attributes"].keys() == {"ome", "dpt"}
+            return bool(_LEVEL_FILE.fullmatch(file.relative_to(target.resolve()).as_posix()))
+
+        check_replaceable_folder(target, is_own)
 
     def _create_level(self, level: int, grid: GridSpec, axis: int) -> Any:
         import zarr
@@ -113,8 +110,4 @@ class ZarrStore(SlabStore):
         }
         zarr.open_group(self.draft, mode="a").attrs.put(attributes)
         self.check_target(self._target)
-        real, replaced = Path(os.path.realpath(self._target)), self.draft.with_name("replaced")
-        if real.exists():
-            shutil.rmtree(replaced, ignore_errors=True)
-            real.rename(replaced)
-        self.draft.rename(real)
+        replace_file(self.draft, self._target)

@@ -18,7 +18,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from dpt._whole_files import check_ending, whole_file
+from dpt._whole_files import check_ending, publish_outputs, whole_file
 from dpt.contracts import ContractError
 from dpt.io._common.reading import PathLike
 from dpt.io._slabs.ome_zarr import ZarrStore
@@ -165,6 +165,7 @@ class UnfinishedVolume:
         self.planes = planes
 
     def publish(self) -> None:
-        """Put the finished volume in its place."""
+        """Put the volume, which is too dear to hold back, in its place, with the run's files so far."""
         self._store.publish()
+        publish_outputs()
         self.planes = 0
