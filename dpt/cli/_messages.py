@@ -18,6 +18,7 @@ RENAMED = {
     "detector_origin_mm": "detector_origin",
     "detector_radius_mm": "detector_radius",
     "in_front_mm": "in_front",
+    "isocentre_mm": "isocentre",
     "scan_angles_deg": "scan_angles",
     "shape": "detector_size",
     "source_to_detector_mm": "source_to_detector",

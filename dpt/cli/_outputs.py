@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _INPUTS = (
     *("volume", "file", "scan", "images", "labels", "names", "geometry"),
-    *("pose", "initial", "spectrum", "flat", "dark", "mask"),
+    *("pose", "initial", "spectrum", "flat", "dark", "mask", "planning_ct"),
 )
 
 

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dpt._whole_files import check_writable, claim_output, retire_outputs, whole_file
+from dpt.cli._messages import RENAMED
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
     from dpt import SavedReconstruction, Volume
     from dpt.io import Scan
+
+_PASSED_ON = ("format", "dtype", "window", "isocentre_mm", "patient_position", "planning_ct")
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +27,33 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
         required=True,
         type=Path,
         metavar="FILE",
-        help=".nii, .nii.gz, .nrrd, .mha, .tif or .zarr, with a .png of three slices beside it; or with "
-        "--slice, just a .png. A run that is stopped resumes when it is given again",
+        help=".nii, .nii.gz, .nrrd, .mha, .tif, .zarr or .dcm (a folder with a CT series), with a .png of "
+        "three slices beside it; or with --slice, just a .png. A stopped run resumes when it is given again",
     )
-    group.add_argument("--units", choices=("per_mm", "hu"), default="per_mm", help="default: per_mm")
+    group.add_argument(
+        "--format",
+        choices=("dicom", "tiff-slices"),
+        help="make the output a folder with a file for each slice",
+    )
+    group.add_argument("--units", choices=("per_mm", "hu"), help="default: per_mm, but hu for DICOM")
     group.add_argument(
         "--water-per-mm", type=float, metavar="MU", help="for hu: water's attenuation (default: at 70 keV)"
+    )
+    group.add_argument("--dtype", choices=("uint8", "uint16"), help="store whole numbers (default: FP32)")
+    group.add_argument(
+        "--window",
+        type=float,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="the values, in --units, of the lowest and highest whole number (default: all are kept)",
+    )
+    group = parser.add_argument_group("a patient's scan")
+    group.add_argument(
+        "--isocentre", type=float, nargs=3, metavar=("X", "Y", "Z"), help="in the planning CT, in LPS and mm"
+    )
+    group.add_argument("--patient-position", metavar="CODE", help="how the patient lay: HFS, FFP, HFDR...")
+    group.add_argument(
+        "--planning-ct", metavar="DICOM", help="whose patient, study, frame and position the output takes"
     )
 
 
@@ -42,24 +66,33 @@ class VolumeOutputs:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments, output = arguments, arguments.output
-        name = re.sub(r"(?i)(\.nii\.gz|\.ome\.\w+|\.\w+)?$", ".png", output.name, count=1)
         self.volume: Path | None = None if output.suffix.lower() == ".png" else output
-        self.picture = self._stem = output.with_name(name) if self.volume else output
+        # A folder's name may have a point, but no ending.
+        name = re.sub(r"(?i)(\.nii\.gz|(\.ome)?\.[a-z]+)?$", ".png", output.absolute().name, count=1)
+        self.picture = self._stem = output.parent / name if self.volume else output
+        self._keywords = {
+            keyword: getattr(arguments, RENAMED.get(keyword, keyword)) for keyword in _PASSED_ON
+        }
+        is_dicom = arguments.format == "dicom" or (not arguments.format and output.suffix.lower() == ".dcm")
+        self._units = arguments.units or ("hu" if is_dicom else "per_mm")
         if self.volume is None and arguments.slice is None:
             raise ContractError(
                 f"cannot write a volume to {output}; add --slice for a picture of one slice, or name a .nii, "
-                ".nii.gz, .nrrd, .mha, .tif or .zarr"
+                ".nii.gz, .nrrd, .mha, .tif, .zarr or .dcm"
             )
-        if arguments.water_per_mm is not None and arguments.units != "hu":
+        if arguments.water_per_mm is not None and self._units != "hu":
             raise ContractError("--water-per-mm only sets the scale of HU; add --units hu")
-        if arguments.units == "hu" and self.volume is None:
+        if self._units == "hu" and self.volume is None:
             raise ContractError(
                 "a .png holds grey levels, not HU; write the slice as .tif or .nii, or omit --units"
             )
+        for keyword, value in self._keywords.items():
+            if value is not None and self.volume is None:
+                raise ContractError(f"`{keyword}` describes a volume's file; write the slice as .tif or .nii")
 
     def check(self, others: dict[str, Path | None]) -> None:
         """Refuse what cannot be written. `others` are the run's further files, by their roles."""
-        from dpt.io._slabs.unfinished import choose_store
+        from dpt.io._slabs.unfinished import Export
 
         written = {
             "the output": self._arguments.output,
@@ -71,7 +104,7 @@ class VolumeOutputs:
             if path is not None and taken.setdefault(path.resolve(), role) != role:
                 raise ContractError(f"{path} is both {taken[path.resolve()]} and {role}; name another file")
         if self.volume:
-            choose_store(self.volume)
+            Export(self.volume, **self._keywords).check_target()
         self.picture = claim_output(self._stem, named=self.volume is None)
         for path in filter(None, others.values()):
             check_writable(path)
@@ -86,7 +119,7 @@ class VolumeOutputs:
         """Return the keywords of `reconstruct_to_file` that concern the file."""
         given = self._arguments.water_per_mm
         water = {} if given is None else {"water_per_mm": given}
-        return {"path": self.volume, "units": self._arguments.units, **water}
+        return {"path": self.volume, "units": self._units, **water, **self._keywords}
 
     def finish(self, result: Volume | SavedReconstruction) -> None:
         (_save_preview if self._arguments.slice is None else _save_slice)(result, self.picture)

@@ -9,6 +9,7 @@ from typing import Any
 import pydicom
 from pydicom import Dataset
 from pydicom.uid import UID
+from pydicom.valuerep import format_number_as_ds
 
 from dpt.io._common.formats import is_dicom, read_start
 from dpt.io._common.shapes import stack_shape
@@ -37,3 +38,8 @@ def frames_shape(dataset: Dataset) -> tuple[int, ...]:
 def storage_class(dataset: Dataset) -> str:
     """Return the name of the SOP class, such as "CT Image Storage", or "" if none is stated."""
     return UID(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or "").name
+
+
+def format_decimals(*numbers: float, places: int = 9) -> list[str]:
+    """Return numbers as the standard's decimal strings, of at most 16 characters."""
+    return [format_number_as_ds(round(float(number), places) + 0.0) for number in numbers]

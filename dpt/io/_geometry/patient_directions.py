@@ -11,6 +11,16 @@ from dpt.io._common.frame_tags import FrameTags
 AXES = dict(zip("LPHRAF", np.vstack([np.eye(3), -np.eye(3)]), strict=True))
 # A quadruped's directions along the trunk. Those of its limbs and head have no fixed axis.
 _QUADRUPED = {"LE": "L", "RT": "R", "CR": "H", "CD": "F", "D": "P", "V": "A"}
+# The side of the patient that is up: supine, prone, and lying on the right or the left side.
+_SIDE_UP = {"S": "A", "P": "P", "DR": "L", "DL": "R"}
+
+
+def find_table_axes(position: str) -> Floats | None:
+    """Return the table top's axes (IEC 61217) in the patient's frame, as columns, for a code such as HFS."""
+    if not (match := re.fullmatch("([HFLRAP])F(S|P|DR|DL)", position)):
+        return None
+    first, up = AXES[match[1]], AXES[_SIDE_UP[match[2]]]
+    return None if first @ up else np.column_stack([np.cross(first, up), first, up])
 
 
 def spell_direction(direction: ArrayLike) -> str:

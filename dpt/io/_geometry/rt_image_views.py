@@ -4,7 +4,6 @@ In the room's fixed system, X is to the right of someone facing the gantry, Y is
 up. Every other system equals it while its angles are zero, and every turn is right-handed.
 """
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,10 +14,8 @@ from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View, carm_view
 from dpt.io._common.frame_tags import FrameTags, describe_changing
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, missing_for_view
-from dpt.io._geometry.patient_directions import AXES, read_orientation
+from dpt.io._geometry.patient_directions import find_table_axes, read_orientation
 
-# The side of the patient that is up: supine, prone, and lying on the right or the left side.
-_SIDE_UP = {"S": "A", "P": "P", "DR": "L", "DL": "R"}
 _COUCH_ANGLES = ("PatientSupportAngle", "TableTopEccentricAngle", "TableTopPitchAngle", "TableTopRollAngle")
 # Along the receptor's X and against its Y, which is a beam's eye view.
 _DEFAULT_ORIENTATION = (1.0, 0.0, 0.0, 0.0, -1.0, 0.0)
@@ -29,17 +26,9 @@ def _rotation(axes: str, *degrees: float) -> Floats:
     return Rotation.from_euler(axes, degrees if len(axes) > 1 else degrees[0], degrees=True).as_matrix()
 
 
-def _read_table_axes(tags: FrameTags) -> Floats | None:
-    """Return the table top's axes in the patient's frame, as columns."""
-    if not (match := re.fullmatch("([HFLRAP])F(S|P|DR|DL)", tags.word("PatientPosition"))):
-        return None
-    first, up = AXES[match[1]], AXES[_SIDE_UP[match[2]]]
-    return None if first @ up else np.column_stack([np.cross(first, up), first, up])
-
-
 def _read_gantry_axes(tags: FrameTags, options: GeometryOptions, reasons: list[str]) -> Floats | None:
     """Return the gantry's axes in the patient's frame, as columns. Its Z points to the source."""
-    table, gantry = _read_table_axes(tags), tags.number("GantryAngle")
+    table, gantry = find_table_axes(tags.word("PatientPosition")), tags.number("GantryAngle")
     if options.angles_deg:
         view = carm_view(*options.angles_deg, mirror=True)
         # The top of the image is the gantry's side, where the head is unless the feet go first.

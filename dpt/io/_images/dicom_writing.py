@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset
 from pydicom.uid import XRayAngiographicImageStorage, generate_uid
-from pydicom.valuerep import format_number_as_ds
 
 from dpt._version import __version__
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._steps import facing
+from dpt.io._common.dicom_files import format_decimals
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
 from dpt.io._common.frame_tags import FrameTags
 from dpt.io._common.geometry_options import GeometryOptions
@@ -28,17 +28,13 @@ _EMPTY_TAGS = (
 )
 
 
-def _format_decimals(*numbers: float) -> list[str]:
-    return [format_number_as_ds(round(float(number), 9) + 0.0) for number in numbers]
-
-
 def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
     """Set the standard tags for other programs. Angles are set only if they give the views back."""
     first = views[0]
     dataset.PatientOrientation = [spell_direction(first._across), spell_direction(first.v)]
     if not all(np.allclose(view.spacing_mm, first.spacing_mm) for view in views):
         return
-    dataset.ImagerPixelSpacing = _format_decimals(*first.spacing_mm[::-1])
+    dataset.ImagerPixelSpacing = format_decimals(*first.spacing_mm[::-1])
     # The tags that follow describe a cone beam and a flat detector.
     if any(view.parallel or view.curvature for view in views):
         return
@@ -48,7 +44,7 @@ def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
     except ContractError:
         return
     far = beams[0] @ (first.centre_mm - sources[0])
-    dataset.DistanceSourceToDetector = _format_decimals(far)
+    dataset.DistanceSourceToDetector = format_decimals(far)
     # The isocentre is where the beams cross. One beam does not fix it: the point nearest the origin serves.
     turned = beams - beams.mean(axis=0)
     near = (
@@ -61,12 +57,12 @@ def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
     primary = np.degrees(np.unwrap(np.arctan2(beams[:, 0], -beams[:, 1])))
     secondary = np.degrees(np.arcsin(np.clip(beams[:, 2], -1, 1)))
     tags = Dataset()
-    tags.DistanceSourceToPatient = _format_decimals(near)
+    tags.DistanceSourceToPatient = format_decimals(near)
     for name, angles in (("PositionerPrimaryAngle", primary), ("PositionerSecondaryAngle", secondary)):
-        setattr(tags, name, _format_decimals(angles[0]))
+        setattr(tags, name, format_decimals(angles[0]))
         if np.abs(turned).max() > 1e-6:
             tags.PositionerMotion = "DYNAMIC"
-            setattr(tags, f"{name}Increment", _format_decimals(*(angles - angles[0])))
+            setattr(tags, f"{name}Increment", format_decimals(*(angles - angles[0])))
     trial = [FrameTags([tags, dataset])] * len(views)
     isocentre = GeometryOptions(isocentre_mm=tuple(sources[0] + near * beams[0]))
     try:

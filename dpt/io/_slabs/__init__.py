@@ -1,1 +1,1 @@
-"""Writing a volume slab by slab."""
+"""Writing volumes, whole or slab by slab."""

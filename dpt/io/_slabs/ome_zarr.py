@@ -2,18 +2,17 @@
 
 import json
 import re
-import warnings
 from contextlib import suppress
-from importlib.util import find_spec
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._whole_files import check_replaceable_folder, replace_file
-from dpt.contracts import Notice
-from dpt.io._slabs.stores import SlabStore
+from dpt._whole_files import check_replaceable_folder
+from dpt.io._slabs.stores import Box, SlabStore
+from dpt.io._volumes.ome_zarr import VERSION, import_zarr
 from dpt.io._volumes.volume_headers import UNIT_NAMES
 from dpt.volumes import GridSpec, Volume
 
@@ -23,61 +22,54 @@ _SMALLEST_SIDE = 256
 _LEVEL_FILE = re.compile(r"\d+/(zarr\.json|c/\d+/\d+/\d+)")
 
 
+def check_zarr_target(target: Path) -> None:
+    def is_own(file: Path) -> bool:
+        if file == target.resolve() / "zarr.json":
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                return json.loads(file.read_bytes())["attributes"].keys() == {"ome", "dpt"}
+        return bool(_LEVEL_FILE.fullmatch(file.relative_to(target.resolve()).as_posix()))
+
+    import_zarr()
+    check_replaceable_folder(target, is_own)
+
+
 class ZarrStore(SlabStore):
     """Chunks are one plane thick, so no two slabs share one."""
 
-    copies = 4 / 3
-
-    @staticmethod
-    def check_target(target: Path) -> None:
-        if find_spec("zarr") is None:
-            raise ImportError("writing OME-Zarr needs the extra 'zarr': install dpt-xray[zarr]")
-
-        def is_own(file: Path) -> bool:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                if file.name == "zarr.json" and file.parent == target.resolve():
-                    return json.loads(file.read_bytes())["attributes"].keys() == {"ome", "dpt"}
-            return bool(_LEVEL_FILE.fullmatch(file.relative_to(target.resolve()).as_posix()))
-
-        check_replaceable_folder(target, is_own)
-
     def _create_level(self, level: int, grid: GridSpec, axis: int) -> Any:
-        import zarr
-
-        return zarr.create_array(
+        chunks = [1 if index == axis else min(size, _CHUNK_SIDE) for index, size in enumerate(grid.shape)]
+        names, dtype = ("z", "y", "x"), self._header.dtype
+        import_zarr().create_array(
             self.draft / str(level),
             shape=grid.shape,
-            dtype="float32",
-            chunks=tuple(
-                1 if index == axis else min(size, _CHUNK_SIDE) for index, size in enumerate(grid.shape)
-            ),
-            dimension_names=("z", "y", "x"),
+            dtype=dtype,
+            chunks=chunks,
+            dimension_names=names,
             overwrite=True,
         )
+        return self._open_level(level)
+
+    def _open_level(self, level: int) -> Any:
+        return import_zarr().open_array(self.draft / str(level), mode="r+")
+
+    @cached_property
+    def _finest(self) -> Any:
+        return self._open_level(0)
 
     def create(self, axis: int) -> None:
-        if not np.allclose(self._grid.orientation, np.eye(3).ravel(), atol=1e-6):
-            warnings.warn(
-                "the grid is turned, mirrored or sheared, which OME-Zarr cannot hold; viewers will show it "
-                "along its own axes, and the attribute 'dpt' keeps the geometry (NRRD has no such limit)",
-                Notice,
-                stacklevel=2,
-            )
-        self._create_level(0, self._grid, axis)
+        self._create_level(0, self._header.grid, axis)
 
-    def write(self, box: tuple[slice, ...], values: NDArray) -> None:
-        import zarr
-
-        array: Any = zarr.open_array(self.draft / "0", mode="r+")
-        axis = array.chunks.index(1)
+    def write(self, box: Box, values: NDArray, *, durably: bool = False) -> None:
+        axis = self._finest.chunks.index(1)
         # A plane at a time, because the library holds copies of all that it is given.
         for index, plane in enumerate(np.moveaxis(values, axis, 0), box[axis].start):
-            array[(*box[:axis], index, *box[axis + 1 :])] = plane
+            self._finest[(*box[:axis], index, *box[axis + 1 :])] = plane
+
+    def read(self, box: Box) -> NDArray:
+        return self._finest[box]
 
     def _build_pyramid(self) -> list[GridSpec]:
-        import zarr
-
-        finer, grids = zarr.open_array(self.draft / "0", mode="r"), [self._grid]
+        finer, grids = self._finest, [self._header.grid]
         axis = finer.chunks.index(1)
         before = (slice(None),) * axis
         while max(grids[-1].shape) > _SMALLEST_SIDE:
@@ -87,13 +79,13 @@ class ZarrStore(SlabStore):
             for index in range(grids[-1].shape[axis]):
                 planes = np.asarray(finer[*before, factors[axis] * index : factors[axis] * (index + 1)])
                 halved = Volume(planes, GridSpec(planes.shape, (1, 1, 1)), "unknown").bin(factors[::-1])
-                coarser[*before, index : index + 1] = halved.values
+                coarser[*before, index : index + 1] = (
+                    halved.values if finer.dtype.kind == "f" else np.rint(halved.values)
+                )
             finer = coarser
         return grids
 
-    def publish(self) -> None:
-        import zarr
-
+    def finish(self, *, is_streamed: bool) -> Path:
         datasets = []
         for level, grid in enumerate(self._build_pyramid()):
             origin = np.linalg.solve(np.reshape(grid.orientation, (3, 3)), grid.origin_mm)
@@ -104,10 +96,14 @@ class ZarrStore(SlabStore):
         # The library writes a chunk under this suffix and renames it, so a killed run may have left some.
         for stray in self.draft.rglob("*.partial"):
             stray.unlink()
-        attributes: dict[str, Any] = {
-            "ome": {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets, "type": "mean"}]},
-            "dpt": {"version": 1, "affine": self._grid.affine.tolist(), "units": UNIT_NAMES[self._units]},
+        header = self._header
+        own: dict[str, Any] = {
+            "version": VERSION,
+            "comment": header.comment,
+            "affine": header.grid.affine.tolist(),
         }
-        zarr.open_group(self.draft, mode="a").attrs.put(attributes)
-        self.check_target(self._target)
-        replace_file(self.draft, self._target)
+        own |= {"units": UNIT_NAMES.get(header.units, "unknown"), "line": header.line}
+        own["chunks"] = self._finest.nchunks_initialized
+        ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets, "type": "mean"}]}
+        import_zarr().open_group(self.draft, mode="a").attrs.put({"ome": ome, "dpt": own})
+        return self.draft

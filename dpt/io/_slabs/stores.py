@@ -1,20 +1,21 @@
 """Files that take a volume's slabs in any order, and keep them when the process is killed."""
 
 import os
-import warnings
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from dpt._whole_files import check_writable, replace_file, whole_file
-from dpt.contracts import Notice
-from dpt.io._common.reading import suffix
-from dpt.io._volumes.volume_headers import is_sheared
+from dpt._whole_files import whole_file
+from dpt.io._volumes.volume_headers import VolumeHeader
 from dpt.volumes import GridSpec
+
+Box = tuple[slice, ...]
 
 # Each writes all of a file but its little-endian voxels, and returns where they start.
 RAW_FORMATS = {
@@ -23,96 +24,103 @@ RAW_FORMATS = {
     ".mha": "metaimage:start_metaimage",
     **dict.fromkeys((".tif", ".tiff"), "tiff_volumes:start_tiff"),
 }
-_SHEAR_NOTICES = {
-    ".nii": "NIfTI's sform holds but its qform cannot; programs built on ITK may refuse the file",
-    ".tif": "TIFF cannot hold; dpt reads the shear back, but other programs will show the volume distorted",
-}
 _COPY_BYTES = 1 << 23
 # So many of a file's first bytes are zeros until it is finished, so that no program takes it for a volume.
 _SIGNATURE_BYTES = 4
 
 
 class SlabStore(ABC):
-    """The draft of the volume `target`, inside a folder of its own.
+    """The draft of one volume, inside a folder of its own."""
 
-    Attributes:
-        copies: The most disk space that it takes, as a multiple of the voxels' bytes.
-    """
-
-    copies: float
-
-    def __init__(self, target: Path, folder: Path, grid: GridSpec, units: str, dtype: DTypeLike) -> None:
-        self.draft, self._target, self._grid, self._units = folder / "unfinished", target, grid, units
-        self._dtype = np.dtype(dtype).newbyteorder("<")
-
-    @staticmethod
-    def check_target(target: Path) -> None:
-        check_writable(target)
+    def __init__(self, folder: Path, header: VolumeHeader, ending: str) -> None:
+        self.draft, self._header, self._ending = folder / "unfinished", header, ending
 
     @abstractmethod
     def create(self, axis: int) -> None:
         """Start an empty draft, for slabs across one axis of (z, y, x)."""
 
     @abstractmethod
-    def write(self, box: tuple[slice, ...], values: NDArray) -> None:
+    def write(self, box: Box, values: NDArray, *, durably: bool = False) -> None:
         """Put a slab on the disk. Writing it again, after a write that was cut short, mends it."""
 
     @abstractmethod
-    def publish(self) -> None:
-        """Make the draft, which holds every slab, the target."""
+    def read(self, box: Box) -> NDArray:
+        """Return voxels that were written."""
+
+    def check_frame(self) -> int:
+        """Return a checksum of all that the draft needs besides its voxels."""
+        return 0
+
+    @abstractmethod
+    def finish(self, *, is_streamed: bool) -> Path:
+        """Return the finished file or folder, once every slab is written."""
 
 
 class RawStore(SlabStore):
     """A format in which plain voxels follow a header. Gzip cannot be written out of order, so it is last."""
 
-    def __init__(self, target: Path, folder: Path, grid: GridSpec, units: str, dtype: DTypeLike) -> None:
-        super().__init__(target, folder, grid, units, dtype)
-        self._ending = suffix(target)
-        self.copies = 2 if self._ending == ".nii.gz" else 1
-
     def create(self, axis: int) -> None:
-        if is_sheared(self._grid.affine) and (fault := _SHEAR_NOTICES.get(self._ending[:4])):
-            warnings.warn(
-                Notice(f"the grid is sheared, which {fault} (NRRD has no such limit)"), stacklevel=3
-            )
         start_file = resolve_name(f"dpt.io._volumes.{RAW_FORMATS[self._ending]}")
-        offset = start_file(self.draft, self._grid, self._units, self._dtype)
+        offset = start_file(self.draft, self._header)
         with self.draft.open("rb+") as file:
             # What the draft cannot say of itself is kept beside it.
             with whole_file(self.draft.with_name("start")) as start:
                 start.write_bytes(file.read(_SIGNATURE_BYTES) + offset.to_bytes(8))
             file.seek(0)
             file.write(bytes(_SIGNATURE_BYTES))
-            file.truncate(max(file.seek(0, os.SEEK_END), offset + self._dtype.itemsize * self._grid.voxels))
+            file.truncate(max(file.seek(0, os.SEEK_END), offset + self._count_bytes()))
+
+    def _count_bytes(self) -> int:
+        return self._header.dtype.itemsize * self._header.grid.voxels
 
     def _read_start(self) -> tuple[bytes, int]:
         start = self.draft.with_name("start").read_bytes()
         return start[:_SIGNATURE_BYTES], int.from_bytes(start[_SIGNATURE_BYTES:])
 
-    def write(self, box: tuple[slice, ...], values: NDArray, *, durably: bool = True) -> None:
-        (planes, rows, columns), (_, ny, nx), offset = box, self._grid.shape, self._read_start()[1]
+    def _visit_rows(self, file: BinaryIO, box: Box) -> Iterator[NDArray]:
+        """Go to the box's first row in each of its planes, and yield room for those rows, whole."""
+        (planes, rows, _), (_, ny, nx), offset = box, self._header.grid.shape, self._read_start()[1]
+        whole_rows = np.empty((rows.stop - rows.start, nx), self._header.dtype)
+        for z in range(planes.start, planes.stop):
+            file.seek(offset + whole_rows.itemsize * (z * ny + rows.start) * nx)
+            yield whole_rows
+
+    def write(self, box: Box, values: NDArray, *, durably: bool = False) -> None:
         with self.draft.open("rb+") as file:
-            for z, part in enumerate(values, planes.start):
-                position = offset + self._dtype.itemsize * (z * ny + rows.start) * nx
-                whole_rows = part
-                if part.shape[1] < nx:
-                    whole_rows = np.empty((len(part), nx), self._dtype)
-                    file.seek(position)
-                    file.readinto(whole_rows.data)
-                    whole_rows[:, columns] = part
-                file.seek(position)
-                file.write(np.ascontiguousarray(whole_rows, self._dtype).data)
+            for part, whole_rows in zip(values, self._visit_rows(file, box), strict=True):
+                if part.shape != whole_rows.shape:
+                    file.seek(-file.readinto(whole_rows.data), os.SEEK_CUR)
+                whole_rows[:, box[2]] = part
+                file.write(whole_rows.data)
             file.flush()
             if durably:
                 os.fsync(file.fileno())
 
-    def finish(self, *, compresses: bool, strategy: int = zlib.Z_DEFAULT_STRATEGY) -> Path:
-        """Return the finished file. Only .nii.gz and NRRD can be compressed."""
+    def read(self, box: Box) -> NDArray:
+        values = np.empty([part.stop - part.start for part in box], self._header.dtype)
+        with self.draft.open("rb") as file:
+            for part, whole_rows in zip(values, self._visit_rows(file, box), strict=True):
+                file.readinto(whole_rows.data)
+                part[...] = whole_rows[:, box[2]]
+        return values
+
+    def check_frame(self) -> int:
+        signature, offset = self._read_start()
+        with self.draft.open("rb") as file:
+            head = file.read(offset)[_SIGNATURE_BYTES:]
+            if file.seek(0, os.SEEK_END) < offset + self._count_bytes():
+                raise EOFError
+            file.seek(offset + self._count_bytes())
+            return zlib.crc32(signature + head + file.read())
+
+    def finish(self, *, is_streamed: bool) -> Path:
         (signature, offset), packed = self._read_start(), self.draft.with_name("packed")
         with self.draft.open("rb+") as plain:
             plain.write(signature)
-            if not compresses:
+            if self._ending not in ((".nii.gz",) if is_streamed else (".nii.gz", ".nrrd")):
                 return self.draft
+            # Measured voxels hardly repeat, so run lengths pack them as well as a search does, and faster.
+            strategy = zlib.Z_RLE if is_streamed else zlib.Z_DEFAULT_STRATEGY
             compressor = zlib.compressobj(1, wbits=31, strategy=strategy)
             plain.seek(0)
             with packed.open("wb") as file:
@@ -123,10 +131,8 @@ class RawStore(SlabStore):
                 file.write(compressor.flush())
         return packed
 
-    def publish(self) -> None:
-        check_writable(self._target)
-        # Measured voxels hardly repeat, so run lengths pack them as well as a search does, and faster.
-        finished = self.finish(compresses=self._ending == ".nii.gz", strategy=zlib.Z_RLE)
-        with finished.open("rb+") as file:
-            os.fsync(file.fileno())
-        replace_file(finished, self._target)
+
+def plane_box(grid: GridSpec, axis: int, index: int) -> Box:
+    return tuple(
+        slice(index, index + 1) if each == axis else slice(0, size) for each, size in enumerate(grid.shape)
+    )

@@ -1,28 +1,29 @@
 """A volume that is being written slab by slab, in the folder NAME.partial beside the file that it becomes.
 
 The folder holds the draft, and `record.npz`, which is replaced after each slab. Its JSON `header` has
-`format`, `version`, `job` (what must match for a run to resume), `plan` and `planes` (how many are done).
-Its other members are the volume's three middle slices so far. Nothing in it is pickled.
+`format`, `version`, `job` (what must match for a run to resume), `plan`, `planes` (how many are done) and
+`sums` (checksums of the draft's header and finished voxels). Its other members are the volume's three middle
+slices so far. Nothing in it is pickled. The draft is FP32; whole numbers and slices are made from it last.
 """
 
 import json
 import os
 import shutil
-import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from dpt._whole_files import check_ending, publish_outputs, whole_file
+from dpt._whole_files import publish_outputs, replace_file, whole_file
 from dpt.contracts import ContractError
 from dpt.io._common.reading import PathLike
-from dpt.io._slabs.ome_zarr import ZarrStore
-from dpt.io._slabs.stores import RAW_FORMATS, RawStore, SlabStore
+from dpt.io._slabs.export import ZARR, Export
+from dpt.io._slabs.stores import Box, plane_box
+from dpt.io._volumes.volume_headers import VolumeHeader
 from dpt.volumes import GridSpec
 
 _FORMAT = "dpt unfinished volume"
@@ -30,11 +31,14 @@ _VERSION = 1
 _LOCK = "dpt.lock"
 
 
-def choose_store(path: PathLike) -> type[SlabStore]:
-    """Return the store for a file name, or refuse a path that cannot be written."""
-    store = ZarrStore if check_ending(path, (*RAW_FORMATS, ".zarr"), "a volume") == ".zarr" else RawStore
-    store.check_target(Path(path))
-    return store
+def choose_store(path: PathLike) -> None:
+    """Refuse a path that cannot be written."""
+    Export(path).check_target()
+
+
+def _add_bits(values: NDArray) -> int:
+    """Return a checksum that adds up over parts in any order."""
+    return int(np.asarray(values, np.float32).view(np.uint32).sum(dtype=np.uint64))
 
 
 def count_held_bytes(grid: GridSpec) -> int:
@@ -52,12 +56,24 @@ class UnfinishedVolume:
         middle_slices: Across z, y and x.
     """
 
-    def __init__(self, path: PathLike, grid: GridSpec, units: str, job: Mapping[str, object]) -> None:
-        self._target, self._grid, self._job = Path(path), grid, {"units": units, **job}
-        real = Path(os.path.realpath(path))
+    def __init__(
+        self,
+        output: Export | PathLike,
+        grid: GridSpec,
+        units: str,
+        job: Mapping[str, object],
+        find_difference: Callable[[Mapping[str, Any]], str | None] | None = None,
+    ) -> None:
+        """`grid` is from `Export.place`. By default, a saved job that differs in any entry is another run."""
+        self._export = export = output if isinstance(output, Export) else Export(output)
+        self._target, self._grid, self._job, self._find_difference = export.path, grid, job, find_difference
+        self._own_job = {"units": units, "placement": export.placement}
+        self._header = VolumeHeader(grid, units, np.dtype("<f4"), comment=export.comment)
+        real = Path(os.path.realpath(export.path))
         self.folder = real.with_name(f"{real.name}.partial")
-        self._store = choose_store(path)(self._target, self.folder, grid, units, np.float32)
+        self._store = export.open_store(self.folder, self._header)
         self._record, self._lock = self.folder / "record.npz", FileLock(self.folder / _LOCK, timeout=0)
+        self._voxel_sum = 0
         self.planes = 0
         self.plan: list[int] | None = None
         self.middle_slices: list[NDArray] = []
@@ -103,6 +119,13 @@ class UnfinishedVolume:
             elif path.name != _LOCK:
                 path.unlink()
 
+    def _compare(self, saved: Mapping[str, Any]) -> str | None:
+        """Return the name of the first entry in which a saved job differs from this one."""
+        wanted = {**self._own_job, **self._job}
+        names = self._own_job if self._find_difference else {**wanted, **saved}
+        differing = (name for name in names if saved.get(name) != wanted.get(name))
+        return next(differing, None) or (self._find_difference(saved) if self._find_difference else None)
+
     def _read_record(self) -> None:
         remedy = "remove that folder to start again, or choose another name"
         try:
@@ -113,22 +136,49 @@ class UnfinishedVolume:
                         f"{self.folder} is of version {header['version']}, and this dpt reads up to version "
                         f"{_VERSION}; upgrade dpt"
                     )
-                for name in {**self._job, **header["job"]}:
-                    if header["job"].get(name) != self._job.get(name):
-                        raise ContractError(f"{self.folder} holds a run that differs in its {name}; {remedy}")
-                self.middle_slices = [archive[axis] for axis in "zyx"]
-                self.plan, self.planes = list(map(int, header["plan"])), int(header["planes"])
-        except ContractError:
+                if name := self._compare(header["job"]):
+                    raise ContractError(f"{self.folder} holds a run that differs in its {name}; {remedy}")
+                self._check_draft(header, [archive[axis] for axis in "zyx"])
+        except (ContractError, MemoryError, PermissionError):
             raise
-        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError):
-            raise ContractError(f"{self._record} is damaged; {remedy}") from None
+        # Zarr's decoders have their own errors.
+        except Exception as error:
+            raise ContractError(f"{self.folder} is damaged or incomplete; {remedy}") from error
+        self.plan, self.planes = list(map(int, header["plan"])), int(header["planes"])
+
+    def _check_draft(self, header: Mapping[str, Any], recorded_slices: list[NDArray]) -> None:
+        """Read back the finished slabs. A record of release 0.1 has no checksums, but it has the slices."""
+        frame, axis, done = self._store.check_frame(), header["plan"][0], header["planes"]
+        across = axis if self._export.kind == ZARR else 0
+        self._clear_slices()
+        for index in range(done if across == axis else self._grid.shape[across]):
+            box = list(plane_box(self._grid, across, index))
+            box[axis] = box[axis] if across == axis else slice(0, done)
+            self._note(tuple(box), self._store.read(tuple(box)))
+        pairs = zip(self.middle_slices, recorded_slices, strict=True)
+        sums = [frame, self._voxel_sum]
+        if header.get("sums", sums) != sums or not all(
+            np.array_equal(*pair, equal_nan=True) for pair in pairs
+        ):
+            raise ValueError("the draft is not what was written")
+
+    def _clear_slices(self) -> None:
+        shape = self._grid.shape
+        self.middle_slices = [np.zeros(shape[:axis] + shape[axis + 1 :], np.float32) for axis in range(3)]
+
+    def _note(self, box: Box, values: NDArray) -> None:
+        self._voxel_sum = (self._voxel_sum + _add_bits(values)) % 2**64
+        for axis, (part, size) in enumerate(zip(box, self._grid.shape, strict=True)):
+            if part.start <= size // 2 < part.stop:
+                middle = values.take(size // 2 - part.start, axis)
+                self.middle_slices[axis][box[:axis] + box[axis + 1 :]] = middle
 
     def require_room(self) -> None:
         """Refuse a volume that the disk cannot hold, counting what is written already."""
         if not self.planes:
             self._empty_folder()
         done = self.planes / self._grid.shape[self.plan[0]] if self.plan else 0
-        needed = 4 * self._grid.voxels * (self._store.copies - done) + count_held_bytes(self._grid)
+        needed = 4 * self._grid.voxels * (self._export.copies - done) + count_held_bytes(self._grid)
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise ContractError(
                 f"writing {self._target} needs about {needed / 1e9:.3g} GB of disk, but the limit is the "
@@ -137,27 +187,24 @@ class UnfinishedVolume:
 
     def start(self, plan: Sequence[int]) -> None:
         """Make the draft, unless the run resumes."""
-        self.plan, shape = list(plan), self._grid.shape
+        self.plan = list(plan)
         if not self.planes:
             self._store.create(plan[0])
-            self.middle_slices = [np.zeros(shape[:axis] + shape[axis + 1 :], np.float32) for axis in range(3)]
+            self._clear_slices()
 
-    def add(self, box: tuple[slice, ...], values: NDArray) -> None:
+    def add(self, box: Box, values: NDArray) -> None:
         """Write the next slab, and record it."""
         assert self.plan is not None and box[self.plan[0]].start == self.planes
-        self._store.write(box, values)
-        for axis, (part, size) in enumerate(zip(box, self._grid.shape, strict=True)):
-            if part.start <= size // 2 < part.stop:
-                self.middle_slices[axis][box[:axis] + box[axis + 1 :]] = values.take(
-                    size // 2 - part.start, axis
-                )
+        self._store.write(box, values, durably=True)
+        self._note(box, values)
         planes = box[self.plan[0]].stop
         header = {
             "format": _FORMAT,
             "version": _VERSION,
-            "job": self._job,
+            "job": {**self._own_job, **self._job},
             "plan": self.plan,
             "planes": planes,
+            "sums": [self._store.check_frame(), self._voxel_sum],
         }
         z, y, x = self.middle_slices
         with whole_file(self._record) as draft:
@@ -166,6 +213,19 @@ class UnfinishedVolume:
 
     def publish(self) -> None:
         """Put the volume, which is too dear to hold back, in its place, with the run's files so far."""
-        self._store.publish()
-        publish_outputs()
+        assert self.plan is not None
+        if self._export.converts:
+            shutil.rmtree(folder := self.folder / "converted", ignore_errors=True)
+            folder.mkdir()
+            axis = self.plan[0] if self._export.kind == ZARR else 0
+            finished = self._export.write(folder, self._header, self._store.read, axis=axis, is_streamed=True)
+        else:
+            finished = self._store.finish(is_streamed=True)
+        # The draft goes next, so what was made from it must be on the disk.
+        for path in filter(Path.is_file, [finished, *finished.glob("slice_*")]):
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        self._export.check_target()
+        replace_file(finished, self._target)
         self.planes = 0
+        publish_outputs()

@@ -4,6 +4,7 @@ ITK's reader is not used: it reports a damaged file on stderr from C++, and allo
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,7 @@ from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.shapes import volume_shape
 from dpt.io._volumes.data_files import find_data_files, join_parts, read_voxels, split_header
-from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, parse_units, rescale
-from dpt.volumes import GridSpec
+from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, VolumeHeader, parse_units, rescale
 
 _TYPES = {
     "MET_CHAR": "i1",
@@ -133,12 +133,14 @@ def read_metaimage(path: Path, *, may_be_flat: bool = False, mapped: bool = Fals
     return StoredVolume(values, affine, parse_units(header.text("ElementUnits")), notices)
 
 
-def start_metaimage(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> int:
-    axes = grid.affine[:3, :3].T
+def start_metaimage(path: Path, volume: VolumeHeader, data_files: str = "LOCAL") -> int:
+    """Each of `data_files`, if they are detached, ends with its voxels."""
+    grid, dtype, axes = volume.grid, volume.dtype, volume.grid.affine[:3, :3].T
     spacing = np.linalg.norm(axes, axis=1)
-    fields = {
+    fields: dict[str, Sequence[object]] = {
         "ObjectType": ["Image"],
         "NDims": [3],
+        "Comment": [volume.comment],
         "BinaryData": [True],
         "BinaryDataByteOrderMSB": [False],
         "CompressedData": [False],
@@ -146,9 +148,14 @@ def start_metaimage(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> 
         "Offset": grid.origin_mm,
         "ElementSpacing": spacing.tolist(),
         "DimSize": grid.shape[::-1],
-        "ElementUnits": [UNIT_NAMES.get(units, "unknown")],
+        "ElementUnits": [UNIT_NAMES.get(volume.units, "unknown")],
         "ElementType": [next(name for name, code in _TYPES.items() if np.dtype(code) == dtype)],
-        "ElementDataFile": ["LOCAL"],
     }
+    if volume.line:
+        fields["ElementToIntensityFunctionSlope"] = volume.line[:1]
+        fields["ElementToIntensityFunctionOffset"] = volume.line[1:]
+    if data_files != "LOCAL":
+        fields["HeaderSize"] = [-1]
+    fields["ElementDataFile"] = [data_files]
     lines = (f"{name} = {' '.join(map(str, words))}\n" for name, words in fields.items())
     return path.write_bytes("".join(lines).encode())

@@ -15,8 +15,14 @@ from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import suffix
 from dpt.io._common.shapes import volume_shape
 from dpt.io._volumes.data_files import find_companion, join_parts, read_voxels
-from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, is_sheared, parse_units, rescale
-from dpt.volumes import GridSpec
+from dpt.io._volumes.volume_headers import (
+    UNIT_NAMES,
+    StoredVolume,
+    VolumeHeader,
+    is_sheared,
+    parse_units,
+    rescale,
+)
 
 _HEADERS = {348: nibabel.Nifti1Header, 540: nibabel.Nifti2Header}
 _LENGTH_UNITS = {1: "metres", 3: "microns"}
@@ -125,18 +131,18 @@ def read_nifti(path: Path) -> StoredVolume:
     return StoredVolume(values, affine, units, notices)
 
 
-def start_nifti(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> int:
-    affine = RAS_TO_LPS @ grid.affine
+def start_nifti(path: Path, volume: VolumeHeader) -> int:
+    grid, affine = volume.grid, RAS_TO_LPS @ volume.grid.affine
     kind = nibabel.Nifti1Header if max(grid.shape) <= _LONGEST_NIFTI1_AXIS else nibabel.Nifti2Header
     header = kind(endianness="<")
     header.set_data_shape(grid.shape[::-1])
-    header.set_data_dtype(dtype)
+    header.set_data_dtype(volume.dtype)
     header.set_sform(affine, "scanner")
     # This also sets the voxel size, so it is written even where its code marks it as unknown.
     header.set_qform(affine, "unknown" if is_sheared(affine) else "scanner")
     header.set_xyzt_units("mm")
-    header["intent_name"] = UNIT_NAMES.get(units, "")
-    header.set_slope_inter(1, 0)
+    header["intent_name"], header["descrip"] = UNIT_NAMES.get(volume.units, ""), volume.comment
+    header.set_slope_inter(*volume.line or (1, 0))
     with path.open("wb") as file:
         header.write_to(file)
     return int(header.get_data_offset())

@@ -20,8 +20,7 @@ from dpt.io._common.reading import suffix
 from dpt.io._common.shapes import volume_shape
 from dpt.io._volumes.data_files import find_data_files, join_parts, read_voxels, split_header
 from dpt.io._volumes.segments import find_segments, merge_layers
-from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, parse_units
-from dpt.volumes import GridSpec
+from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, VolumeHeader, parse_units, rescale
 
 _Header = dict[str, Any]
 
@@ -30,6 +29,7 @@ _ENCODINGS |= dict.fromkeys(("txt", "text", "ascii"), "text")
 _INTEGERS = ("byte", "short", "longlong", "int8", "int16", "int32", "int64")
 _TYPES = {sign + name: np.dtype(sign + name) for name in _INTEGERS for sign in ("", "u")}
 _TYPES |= {"int": np.dtype("i4"), "uint": np.dtype("u4"), "float": np.dtype("f4"), "double": np.dtype("f8")}
+_RESCALE = "dpt slope, intercept and units"
 _DATA_FILE = re.compile(r"(?i)\s*data ?file:")
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 
@@ -157,12 +157,20 @@ def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
         files, start = find_data_files(path, header["datafile"], listed, math.prod(shape)), 0
     parts = (_read_part(file, start, header, math.prod(shape) // len(files), notices) for file in files)
     values, segments = merge_layers(np.moveaxis(join_parts(parts).reshape(shape), -1, 0), names)
-    return StoredVolume(values, affine, parse_units(header.get("sampleunits", "")), notices, segments)
+    slope, intercept, units = pairs.get(_RESCALE, f"1 0 {header.get('sampleunits', '')}").split(" ", 2)
+    values = rescale(values, float(slope), float(intercept))
+    return StoredVolume(values, affine, parse_units(units), notices, segments)
 
 
-def start_nrrd(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> int:
+def start_nrrd(path: Path, volume: VolumeHeader) -> int:
+    grid, dtype, units = volume.grid, volume.dtype, UNIT_NAMES.get(volume.units)
+    # The format has no field for a rescaling, and other readers must not take whole numbers for values.
+    meaning = [f"sample units: {units}"] if units else []
+    if volume.line:
+        meaning = [f"{_RESCALE}:={volume.line[0]!r} {volume.line[1]!r} {units or 'unknown'}"]
     lines = [
         "NRRD0005",
+        f"# {volume.comment}",
         f"type: {dtype.name.replace('float32', 'float').replace('float64', 'double')}",
         "dimension: 3",
         "space: left-posterior-superior",
@@ -171,7 +179,7 @@ def start_nrrd(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> int:
         f"space origin: {nrrd.format_vector(np.array(grid.origin_mm))}",
         'space units: "mm" "mm" "mm"',
         "kinds: domain domain domain",
-        *([f"sample units: {UNIT_NAMES[units]}"] if units in UNIT_NAMES else []),
+        *meaning,
         "endian: little",
         "encoding: raw",
     ]

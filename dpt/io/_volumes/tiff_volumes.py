@@ -3,6 +3,7 @@
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -16,18 +17,20 @@ from dpt.io._common.reading import files_in
 from dpt.io._common.shapes import volume_shape
 from dpt.io._common.tiff_calibration import calibrate_values, find_ome_pixels, read_pixel_size
 from dpt.io._common.tiff_files import open_tiff, pages_shape, read_pages
-from dpt.io._volumes.volume_headers import StoredVolume, parse_units
-from dpt.volumes import GridSpec
+from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, VolumeHeader, parse_units
 
 _NOT_SLICES = {"C": "channels", "T": "time points", "A": "angles", "E": "wavelengths", "R": "tiles"}
 
 
-def _read_own_geometry(tiff: tifffile.TiffFile) -> tuple[Floats, str] | None:
+def _read_own_record(tiff: tifffile.TiffFile) -> dict[str, Any]:
     text = tiff.pages.first.tags.valueof(VOLUME_TAG)
-    if not isinstance(text, str) or "dpt-volume" not in text:
-        return None
-    record = parse_record(text, "volume")
-    return finite_array("its affine", record["affine"], (4, 4)), parse_units(record["units"])
+    return parse_record(text, "volume") if isinstance(text, str) and "dpt-volume" in text else {}
+
+
+def _place_as_recorded(values: NDArray, record: dict[str, Any]) -> StoredVolume:
+    return StoredVolume(
+        values, finite_array("its affine", record["affine"], (4, 4)), parse_units(record["units"])
+    )
 
 
 def _read_affine(tiff: tifffile.TiffFile, shape: tuple[int, ...], notices: list[str]) -> Floats | None:
@@ -82,10 +85,10 @@ def _has_default_axes(tiff: tifffile.TiffFile) -> bool:
 def read_tiff(path: Path) -> StoredVolume:
     notices: list[str] = []
     with open_tiff(path) as tiff:
-        own, values = _read_own_geometry(tiff), _read_values(tiff, notices)
+        own, values = _read_own_record(tiff), _read_values(tiff, notices)
         if own:
             # dpt's own stack of one slice is a single page.
-            return StoredVolume(values.reshape(volume_shape((*values.shape[::-1], 1))), *own)
+            return _place_as_recorded(values.reshape(volume_shape((*values.shape[::-1], 1))), own)
         values, series = values.reshape(volume_shape(values.shape[::-1])), tiff.series[0]
         if (tiff.is_imagej or tiff.is_ome) and len(tiff.pages) > len(values):
             notices.append(f"only {len(values)} of its {len(tiff.pages)} pages are described, and were read")
@@ -101,7 +104,7 @@ def read_tiff(path: Path) -> StoredVolume:
 
 def read_tiff_slices(folder: Path) -> StoredVolume:
     """Stack a folder's one-page files, in the order of their numbers."""
-    files, slices, units = files_in(folder, TIFF), [], set()
+    files, slices, units, records = files_in(folder, TIFF), [], set(), []
     notices = _check_numbering(files)
     for path in files:
         with open_tiff(path) as tiff:
@@ -110,9 +113,18 @@ def read_tiff_slices(folder: Path) -> StoredVolume:
                 raise ContractError("it is a stack itself; name that file, or keep only slices in its folder")
             volume_shape((sizes[-1], sizes[-2], len(files)))
             slices.append(_read_values(tiff, notices).reshape(sizes[-2:]))
+            records.append(_read_own_record(tiff))
             units.add(_read_units(tiff, slices[-1]))
             if slices[-1].shape != slices[0].shape:
                 raise ContractError(f"its shape is {sizes[-2:]}, but {files[0].name} has {slices[0].shape}")
+    if all("slice" in record for record in records):
+        # Each of dpt's slices holds its own place, so any unbroken part of them is a volume.
+        for path, step in zip(files[1:], np.diff([record["slice"] for record in records]), strict=True):
+            if step != 1:
+                raise ContractError(f"the slice before {path.name} is missing, or is of another volume")
+        whole, count = _place_as_recorded(np.stack(slices), records[0]), records[0]["slices"]
+        whole.notices = [f"it holds {len(files)} of the volume's {count} slices"] * (len(files) != count)
+        return whole
     return StoredVolume(np.stack(slices), None, units.pop() if len(units) == 1 else "unknown", notices)
 
 
@@ -128,22 +140,34 @@ def _check_numbering(files: list[Path]) -> list[str]:
     ]
 
 
-def start_tiff(path: Path, grid: GridSpec, units: str, dtype: np.dtype) -> int:
-    """ImageJ gets the voxel size, and dpt's own tag the whole geometry."""
+def start_tiff(path: Path, volume: VolumeHeader, **more: object) -> int:
+    """ImageJ gets the voxel size and the window, and dpt's own tag the whole geometry, and `more`."""
+    grid, units = volume.grid, volume.units
     hx, hy, hz = np.linalg.norm(grid.affine[:3, :3], axis=0).tolist()
+    # ITK needs the resolution per centimetre, which ImageJ converts only to um. Plain stacks promise mm.
+    unit_mm = 10 if volume.line or more else 1
+    imagej: dict[str, Any] = (
+        {"spacing": 1e3 * hz, "unit": "um"} if unit_mm > 1 else {"spacing": hz, "unit": "mm"}
+    )
+    if volume.line:
+        imagej |= {
+            "cf": 0,
+            "c0": volume.line[1],
+            "c1": volume.line[0],
+            "vunit": UNIT_NAMES.get(units, "value"),
+        }
+    record = record_text("volume", comment=volume.comment, affine=grid.affine.tolist(), units=units, **more)
     place = tifffile.imwrite(
         path,
         shape=grid.shape,
-        dtype=dtype,
+        dtype=volume.dtype,
         byteorder="<",
         photometric="minisblack",
-        description=tifffile.imagej_description(grid.shape, axes="ZYX", spacing=hz, unit="mm"),
+        description=tifffile.imagej_description(grid.shape, axes="ZYX", **imagej),
         metadata=None,
-        resolution=(1 / hx, 1 / hy),
-        resolutionunit="none",
-        extratags=[
-            (VOLUME_TAG, "s", 0, record_text("volume", affine=grid.affine.tolist(), units=units), True)
-        ],
+        resolution=(unit_mm / hx, unit_mm / hy),
+        resolutionunit="centimeter" if unit_mm > 1 else "none",
+        extratags=[(VOLUME_TAG, "s", 0, record, True)],
         returnoffset=True,
     )
     assert place is not None

@@ -53,6 +53,7 @@ _READERS = {
     "MetaImage": "metaimage:read_metaimage",
     "NIfTI": "nifti:read_nifti",
     "NRRD": "nrrd:read_nrrd",
+    "OME-Zarr": "ome_zarr:read_zarr",
     "TIFF": "tiff_volumes:read_tiff",
     _TIFF_FOLDER: "tiff_volumes:read_tiff_slices",
 }
@@ -76,6 +77,8 @@ def _detect_folder_format(folder: Path) -> str:
 def volume_format(path: Path) -> str:
     """Name the format by its first bytes, else by the extension."""
     if path.is_dir():
+        if (path / "zarr.json").is_file():
+            return "OME-Zarr"
         if suffix(path) in (".zarr", ".n5"):
             refuse_unread_format(path)
         return _detect_folder_format(path)
@@ -164,7 +167,7 @@ def load_volume(
 
     Args:
         path: NIfTI-1 or -2, NRRD, MetaImage, a DICOM folder, enhanced multi-frame DICOM, a TIFF stack, a
-            folder of TIFF slices, or .npy of shape (nz, ny, nx).
+            folder of TIFF slices, dpt's OME-Zarr, or .npy of shape (nz, ny, nx).
         units: "hu", "per_mm" or "unknown". By default, what the file states, else "unknown".
         spacing_mm: (hx, hy, hz), or one size for all three. Needed where the file gives none; otherwise it
             replaces the file's.

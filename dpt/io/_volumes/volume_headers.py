@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
+from dpt._whole_files import MARK
 from dpt.io._volumes.segments import Segment
+from dpt.volumes import GridSpec
 
 UNIT_NAMES = {"hu": "HU", "per_mm": "1/mm"}
 
@@ -28,6 +30,23 @@ class StoredVolume:
     units: str = "unknown"
     notices: list[str] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class VolumeHeader:
+    """What a writer records.
+
+    Attributes:
+        dtype: That of the stored voxels, little-endian.
+        line: (slope, intercept) from stored whole numbers to values in `units`; None if they are the values.
+        comment: One line of ASCII, under 80 characters, that begins with the mark of dpt's outputs.
+    """
+
+    grid: GridSpec
+    units: str
+    dtype: np.dtype
+    line: tuple[float, float] | None = None
+    comment: str = MARK
 
 
 def parse_units(text: str) -> str:
