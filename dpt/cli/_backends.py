@@ -1,17 +1,60 @@
-"""`dpt backends`: the coverage table, and what this machine would choose."""
+"""`dpt backends`: the coverage table, what this machine would choose, and a check of each choice."""
 
 import argparse
+from collections import Counter
 
 from dpt.cli._parsers import Commands, add_command
+from dpt.contracts import ContractError
 
 
 def add_parser(commands: Commands) -> None:
-    add_command(
-        commands, "backends", "list the back ends and what this machine would choose", _run, "dpt backends"
+    summary = "list the back ends and what this machine would choose"
+    parser = add_command(commands, "backends", summary, _run, "dpt backends", "dpt backends --check")
+    parser.add_argument(
+        "--check",
+        nargs="*",
+        metavar="FORMULA",
+        help="run each formula, or those named, on every device, and compare it with the reference",
     )
+    parser.add_argument("--device", help="for --check: only cpu, or cuda:N")
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.device and arguments.check is None:
+        raise ContractError("--device has a meaning only with --check")
+    if arguments.check is not None:
+        return _check(arguments.check, arguments.device)
+    _list()
+    return 0
+
+
+def _check(names: list[str], only: str | None) -> int:
+    """Print a line for each trial as it ends. Returns 1 if any failed."""
+    from dpt._runtime.devices import resolve_device
+    from dpt._self_check import check_formula, find_devices
+    from dpt.backends import Formula
+
+    if unknown := set(names) - set(Formula):
+        raise ContractError(f"--check names {min(unknown)!r}; `dpt backends` lists the formulas")
+    devices = [str(resolve_device(only))] if only else find_devices()
+    print("The first run compiles each kernel. Errors are shares of the reference's largest value.\n")
+    print(f"{'formula':<29}{'back end':<10}{'device':<8}{'error':>8}{'allowed':>9}{'ms':>9}", flush=True)
+    verdicts: Counter[str] = Counter()
+    for formula in map(Formula, names or Formula):
+        for one in check_formula(formula, devices):
+            is_missing = isinstance(one.fault, ImportError)
+            verdict = "skipped" if is_missing else "passed" if one.error <= one.allowed else "FAILED"
+            verdicts[verdict] += 1
+            numbers = f"{one.error:>8.1e}{one.allowed:>9.1e}{1e3 * one.seconds:>9.2f}"
+            cause = f": {' '.join(str(one.fault).split())[:300]}" if one.fault else ""
+            print(f"{formula:<29}{one.backend:<10}{one.device:<8}{numbers}  {verdict}{cause}", flush=True)
+    print(
+        f"\n{', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())} on {', '.join(devices)}."
+    )
+    return int("FAILED" in verdicts)
+
+
+def _list() -> None:
     from dpt import get_num_threads
     from dpt._runtime.devices import resolve_device
     from dpt.backends import Backend, Coverage, Formula, coverage
