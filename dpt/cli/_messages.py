@@ -9,21 +9,25 @@ from contextlib import contextmanager
 
 from dpt.contracts import ContractError, Notice, NumericalError
 
-# The library's keywords whose flags have another name, as argparse stores it.
+# The library's keywords whose flags have another name, as argparse stores it. Others at most lose "_mm".
 RENAMED = {
     "angles_deg": "angles",
     "axis_offset_pixels": "axis_offset",
     "axis_roll_deg": "axis_roll",
+    "axis_tilt_deg": "axis_tilt",
     "binning": "bin",
     "detector_origin_mm": "detector_origin",
     "detector_radius_mm": "detector_radius",
+    "distance_mm": "distance",
+    "energy_kev": "energy",
     "in_front_mm": "in_front",
-    "isocentre_mm": "isocentre",
+    "rise_per_turn_mm": "rise_per_turn",
     "scan_angles_deg": "scan_angles",
     "shape": "detector_size",
     "source_to_detector_mm": "source_to_detector",
     "source_to_isocentre_mm": "source_to_isocentre",
     "spacing_mm": "pixel_size",
+    "stack_step_mm": "stack_step",
 }
 RENAMED_FOR_VOLUMES = {"spacing_mm": "spacing"}
 
@@ -44,7 +48,10 @@ def flag_of(name: str) -> str:
 def with_flags(message: object, arguments: argparse.Namespace, renamed: Mapping[str, str] = RENAMED) -> str:
     """Replace the keywords that a message names by the flags that this command has for them."""
     notice = Notice(message)
-    names = {keyword: renamed.get(keyword, keyword) for keyword in notice.arguments}
+    names = {
+        keyword: renamed.get(keyword, keyword if keyword in arguments else keyword.removesuffix("_mm"))
+        for keyword in notice.arguments
+    }
     return notice.worded({keyword: flag_of(name) for keyword, name in names.items() if name in arguments})
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dpt._whole_files import check_writable, claim_output, retire_outputs, whole_file
-from dpt.cli._messages import RENAMED
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.contracts import ContractError
 
@@ -70,9 +69,8 @@ class VolumeOutputs:
         # A folder's name may have a point, but no ending.
         name = re.sub(r"(?i)(\.nii\.gz|(\.ome)?\.[a-z]+)?$", ".png", output.absolute().name, count=1)
         self.picture = self._stem = output.parent / name if self.volume else output
-        self._keywords = {
-            keyword: getattr(arguments, RENAMED.get(keyword, keyword)) for keyword in _PASSED_ON
-        }
+        values = {keyword: getattr(arguments, keyword.removesuffix("_mm")) for keyword in _PASSED_ON}
+        self._keywords = {keyword: value for keyword, value in values.items() if value is not None}
         is_dicom = arguments.format == "dicom" or (not arguments.format and output.suffix.lower() == ".dcm")
         self._units = arguments.units or ("hu" if is_dicom else "per_mm")
         if self.volume is None and arguments.slice is None:
@@ -86,9 +84,8 @@ class VolumeOutputs:
             raise ContractError(
                 "a .png holds grey levels, not HU; write the slice as .tif or .nii, or omit --units"
             )
-        for keyword, value in self._keywords.items():
-            if value is not None and self.volume is None:
-                raise ContractError(f"`{keyword}` describes a volume's file; write the slice as .tif or .nii")
+        if self._keywords and self.volume is None:
+            raise ContractError(f"`{min(self._keywords)}` describes a volume's file; write .tif or .nii")
 
     def check(self, others: dict[str, Path | None]) -> None:
         """Refuse what cannot be written. `others` are the run's further files, by their roles."""
@@ -115,11 +112,15 @@ class VolumeOutputs:
         retire_outputs(path)
         return claim_output(path) if wanted else path
 
-    def keywords(self, scan: Scan) -> dict[str, Any]:
-        """Return the keywords of `reconstruct_to_file` that concern the file."""
-        given = self._arguments.water_per_mm
-        water = {} if given is None else {"water_per_mm": given}
-        return {"path": self.volume, "units": self._units, **water, **self._keywords}
+    def keywords(self, scan: Scan, **level: float | None) -> dict[str, Any]:
+        """Return the file's keywords for `reconstruct_to_file`.
+
+        `level` may hold the beam's `energy_kev` and `water_per_mm`. The flag overrides the latter.
+        """
+        if self._arguments.water_per_mm is not None:
+            level["water_per_mm"] = self._arguments.water_per_mm
+        known = {keyword: value for keyword, value in level.items() if value is not None}
+        return {"path": self.volume, "units": self._units, **known, **self._keywords}
 
     def finish(self, result: Volume | SavedReconstruction) -> None:
         (_save_preview if self._arguments.slice is None else _save_slice)(result, self.picture)
