@@ -4,8 +4,8 @@ from functools import cache
 
 import warp as wp
 
-from dpt.kernels.filtering import load
-from dpt.kernels.simd import simd_options
+from dpt.kernels.indexing import read_square
+from dpt.kernels.simd import simd_kernel, simd_options
 
 # Voxels that one thread sums. They share each view's matrix, and their loads are in flight together.
 THREAD_RUN = 8
@@ -26,21 +26,50 @@ class Layout:
     sizes: wp.vec3i
     strides: wp.vec3i
     first_voxel: wp.vec3i
-    upright: int  # whether every line keeps to one column and one depth in every view
+    # Only the simd kernel, which may see the images transposed, takes part of the columns.
+    first_column: int
+    # A view's weights are (depths, columns, rows). These count the first two, and give their nodes per unit.
+    nodes: wp.vec2i
+    node_scales: wp.vec2
+    nearest: float
 
 
 @wp.func
-def _bilinear(images: wp.array[wp.float32], start: int, layout: Layout, at: wp.vec2) -> float:
-    last_row = layout.first_row + layout.rows - 1
-    column = wp.clamp(at[0], 0.0, float(layout.columns - 1))
-    row = wp.clamp(at[1], float(layout.first_row), float(last_row))
-    c = wp.clamp(int(column), 0, layout.columns - 2)
-    r = wp.clamp(int(row), layout.first_row, last_row - 1)
-    corner = start + c * layout.rows + r
-    down = row - float(r)
-    left = wp.lerp(load(images, corner), load(images, corner + 1), down)
-    right = wp.lerp(load(images, corner + layout.rows), load(images, corner + layout.rows + 1), down)
-    return wp.lerp(left, right, column - float(c))
+def _weigh(
+    weights: wp.array[wp.float32], view: int, layout: Layout, depth: float, column: float, row: int
+) -> float:
+    """Return the weight of a ray at one row."""
+    depths, columns, rows = layout.nodes[0], layout.nodes[1], layout.rows
+    d = wp.clamp((depth - layout.nearest) * layout.node_scales[0], 0.0, float(depths - 1))
+    c = column * layout.node_scales[1]
+    near, left = int(d), wp.min(int(c), columns - 2)
+    first = ((view * depths + near) * columns + left) * rows + row - layout.first_row
+    square = read_square(weights, first, wp.min(depths - 1 - near, 1) * columns * rows, rows)
+    far, right = d - float(near), c - float(left)
+    return wp.lerp(wp.lerp(square[0], square[1], right), wp.lerp(square[2], square[3], right), far)
+
+
+@cache
+def _sampler(weighted: bool) -> wp.Function:
+    @wp.func
+    def sample(
+        images: wp.array[wp.float32], weights: wp.array[wp.float32], view: int, layout: Layout, point: wp.vec3
+    ) -> float:
+        inverse = wp.where(point[2] > 0.0, 1.0 / point[2], 0.0)
+        last_row = layout.first_row + layout.rows - 1
+        column = wp.clamp(point[0] * inverse, 0.0, float(layout.columns - 1))
+        row = wp.clamp(point[1] * inverse, float(layout.first_row), float(last_row))
+        c = wp.clamp(int(column), 0, layout.columns - 2)
+        r = wp.clamp(int(row), layout.first_row, last_row - 1)
+        image = view * layout.columns * layout.rows - layout.first_row
+        square, right = read_square(images, image + c * layout.rows + r, layout.rows, 1), column - float(c)
+        above, below = wp.lerp(square[0], square[2], right), wp.lerp(square[1], square[3], right)
+        if wp.static(weighted):
+            above *= _weigh(weights, view, layout, point[2], column, r)
+            below *= _weigh(weights, view, layout, point[2], column, r + 1)
+        return inverse * inverse * wp.lerp(above, below, row - float(r))
+
+    return sample
 
 
 @wp.func_native(
@@ -73,16 +102,18 @@ def _add_run(volume: wp.array[wp.float32], start: int, stride: int, count: int, 
 
 
 @cache
-def backprojection_kernel() -> wp.Kernel:
+def backprojection_kernel(weighted: bool = False) -> wp.Kernel:
     """Neighbouring threads differ along the lines, so that they read neighbouring rows of an image.
 
     Launch whole blocks of `BLOCK_THREADS`.
     """
+    sample = _sampler(weighted)
 
     @wp.kernel(module="unique", enable_backward=False)
     def backproject_runs(
         first: int,
         images: wp.array[wp.float32],
+        weights: wp.array[wp.float32],
         matrices: wp.array[wp.vec4],
         views: int,
         layout: Layout,
@@ -102,12 +133,8 @@ def backprojection_kernel() -> wp.Kernel:
             to_column, to_row, to_depth = matrices[3 * view], matrices[3 * view + 1], matrices[3 * view + 2]
             start = wp.vec3(wp.dot(to_column, voxel), wp.dot(to_row, voxel), wp.dot(to_depth, voxel))
             step = wp.vec3(to_column[1], to_row[1], to_depth[1])
-            image = view * layout.columns * layout.rows - layout.first_row
             for i in range(THREAD_RUN):
-                point = start + float(i) * step
-                inverse = wp.where(point[2] > 0.0, 1.0 / point[2], 0.0)
-                at = wp.vec2(point[0], point[1]) * inverse
-                sums[i] += inverse * inverse * _bilinear(images, image, layout, at)
+                sums[i] += sample(images, weights, view, layout, start + float(i) * step)
         corner = wp.dot(wp.vec3i(k, a, wp.min(b, sizes[2] - 1)), layout.strides)
         _add_run(out_volume, corner, layout.strides[1], wp.where(inside, sizes[1] - a, 0), sums)
 
@@ -115,13 +142,14 @@ def backprojection_kernel() -> wp.Kernel:
 
 
 @cache
-def splat_kernel() -> wp.Kernel:
+def splat_kernel(weighted: bool = False) -> wp.Kernel:
     """A thread takes one voxel. Neighbours differ along the lines, so they add to neighbouring rows."""
 
     @wp.kernel(module="unique", enable_backward=False)
     def splat_voxels(
         first: int,
         volume: wp.array[wp.float32],
+        weights: wp.array[wp.float32],
         matrices: wp.array[wp.vec4],
         views: int,
         layout: Layout,
@@ -147,6 +175,8 @@ def splat_kernel() -> wp.Kernel:
                         c, r = int(column) + right, int(row) + down
                         share = (1.0 - wp.abs(column - float(c))) * (1.0 - wp.abs(row - float(r)))
                         if c > 0 and c < last_column and r > 0 and r < last_row:
+                            if wp.static(weighted):
+                                share *= _weigh(weights, view, layout, 1.0 / inverse, column, r)
                             pixel = (view * layout.columns + c) * layout.rows + r
                             wp.atomic_add(out_images, pixel, share * inverse * inverse * value)
 
@@ -154,30 +184,23 @@ def splat_kernel() -> wp.Kernel:
 
 
 @cache
-def simd_kernel(transposed: bool) -> wp.Kernel:
-    """Add images into a volume or, if `transposed`, a volume into images."""
-    function, headers = ("splat_views", ["splatting.h"]) if transposed else ("add_views", [])
+def simd_backprojection_kernel(transposed: bool, upright: bool, weighted: bool) -> wp.Kernel:
+    """Add images into a volume or, if `transposed`, a volume into images.
 
-    @wp.func_native(f"dpt::back::{function}(ticket, given.data, matrices.data, views, layout, out.data);")
-    def add(
-        ticket: wp.array[wp.int64],
+    Lines are `upright` if each keeps to one column and one depth in every view.
+    """
+    function, headers = ("splat_views", ["splatting.h"]) if transposed else ("add_views", [])
+    options = simd_options("backprojection.h", *headers, UPRIGHT=int(upright), WEIGHTED=int(weighted))
+    arguments = "ticket, given.data, weights.data, matrices.data->c, views, layout, out.data"
+
+    @simd_kernel(f"dpt::back::{function}({arguments});", options)
+    def simd_backproject(
         given: wp.array[wp.float32],
-        matrices: wp.array[wp.float64],
+        weights: wp.array[wp.float32],
+        matrices: wp.array[wp.vec4],
         views: int,
         layout: Layout,
         out: wp.array[wp.float32],
     ) -> None: ...
-
-    @wp.kernel(module="unique", module_options=simd_options("backprojection.h", *headers))
-    def simd_backproject(
-        worker: int,
-        ticket: wp.array[wp.int64],
-        given: wp.array[wp.float32],
-        matrices: wp.array[wp.float64],
-        views: int,
-        layout: Layout,
-        out: wp.array[wp.float32],
-    ) -> None:
-        add(ticket, given, matrices, views, layout, out)
 
     return simd_backproject

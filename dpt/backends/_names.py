@@ -15,6 +15,7 @@ class Backend(StrEnum):
     CUDA = "cuda"  # Warp kernels on an NVIDIA GPU
     PORTABLE = "portable"  # the same kernels on the CPU
     SIMD = "simd"  # vector kernels on all CPU cores
+    FOURIER = "fourier"  # FFTs on all CPU cores, for a parallel beam
 
 
 class Precision(StrEnum):
@@ -46,6 +47,8 @@ class Formula(StrEnum):
     TRANSPORT_VJP = "transport_vjp"
     FDK_BACKPROJECTION = "fdk_backprojection"
     FDK_BACKPROJECTION_VJP = "fdk_backprojection_vjp"
+    PARALLEL_BACKPROJECTION = "parallel_backprojection"
+    PARALLEL_BACKPROJECTION_VJP = "parallel_backprojection_vjp"
     TV_STEP = "tv_step"
     H0_EDGES = "h0_edges"
     H0_POINT_EDGES = "h0_point_edges"
@@ -131,6 +134,7 @@ def served_by(
     """
     served = Coverage(precisions=precisions, tolerance=tolerance, reproducible=True, note=note)
     cells = dict.fromkeys(backends, served)
+    cells[Backend.FOURIER] = Coverage(note="it only back-projects parallel beams")
     cells |= {backend: Coverage(note=reason) for backend, reason in (absent or {}).items()}
     offers = tuple(backend for backend in FASTEST_FIRST if backend in backends)
     return Declaration(cells, offers, composed_of)

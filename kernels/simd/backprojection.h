@@ -1,38 +1,25 @@
 // The voxel-driven back projector. A job is a bundle of voxel lines, summed over all views in a buffer
 // that stays in cache, so the volume is read and written once and no two threads share a voxel.
-// Voxels and rows keep the numbers that they have in the whole grid and the whole image, so a voxel gets
-// the same bits in any slab.
+// Voxels and pixels keep the numbers that they have in the whole grid and the whole image, and every way to
+// fetch a voxel's pixels does the same arithmetic, so a voxel gets the same bits in any slab.
+// `Layout` is backprojection.py's struct. Images are stored column by column.
+
+// Vectors that span several registers are only passed to functions that are inlined.
+#pragma clang diagnostic ignored "-Wpsabi"
 
 namespace dpt::back {
 
 constexpr int N = LANES<float>;
 using Floats = Vec<float>;
 using Ints = Vec<int>;
+using Pairs = Vec<float, 2 * N>;
 
 constexpr int RUN = 256;  // voxels along a line
-constexpr int WIDE = 16;  // lines side by side in memory: one cache line of the volume
+constexpr int WIDE = 32;  // lines side by side in memory
 constexpr int DEEP = 8;
-constexpr int PREFETCHED = 6;  // planes ahead, as a bundle is added to the volume
-constexpr int VIEW_GROUP = 8;  // views whose columns under a bundle fit in the second-level cache
-
-// Stored column by column, so that the rows under an upright line of voxels are adjacent.
-struct Image {
-    const float* values;
-    int columns, rows, first_row;
-};
-
-// (column * depth, row * depth, depth) at voxel 0 of a line, and its change from voxel to voxel.
-struct Line {
-    float start[3], step[3];
-    float first_voxel, direction;  // the voxels are taken from the first, upward (1) or downward (-1)
-};
-
-// The line (wide, deep) of the whole grid under one view's matrix.
-DPT_INLINE Line cast_line(const double* m, int wide, int deep, float first_voxel, float direction) {
-    Line line{{}, {}, first_voxel, direction};
-    for (int i = 0; i < 3; ++i, m += 4) line.start[i] = m[1] * wide + m[2] * deep + m[3], line.step[i] = m[0];
-    return line;
-}
+constexpr int MOST_WINDOWS = 4;  // vectors of rows that are loaded for a vector of voxels; more are gathered
+constexpr int MOST_CELLS = 4;  // spaces between columns, likewise
+constexpr float ROUNDING = 0.01f;  // a bound, in pixels, on the rounding of a place in an image
 
 DPT_INLINE Floats lane_numbers() {
     Floats numbers;
@@ -40,185 +27,314 @@ DPT_INLINE Floats lane_numbers() {
     return numbers;
 }
 
-// Interpolates between values[at] and values[at + 1], which are loaded as one word.
-DPT_INLINE Floats between_neighbours(const float* values, Ints at, Floats fraction) {
+DPT_INLINE Floats fraction(Floats x) {
+#if defined(__AVX512DQ__)
+    return __builtin_ia32_reduceps512_mask(x, 9, x, -1, 4);  // rounding down, in one instruction
+#else
+    return x - floor(x);
+#endif
+}
+
+// One lane of a vector in memory. Indexing the vector would load all of it, and spill it again.
+template <class T> DPT_INLINE T lane_of(const Vec<T, N>& vector, int lane) { return reinterpret_cast<const T*>(&vector)[lane]; }
+
+// values[at] and values[at + 1] for each lane, which are loaded as one word.
+DPT_INLINE Pairs gather_pairs(const float* values, Ints at) {
     Vec<u64, N> pairs;
     for (int lane = 0; lane < N; ++lane) {
         u64 pair;
         __builtin_memcpy(&pair, values + unsigned(at[lane]), sizeof pair);
         pairs[lane] = pair;
     }
-    const auto both = __builtin_bit_cast(Vec<float, 2 * N>, pairs);
-    return both.even + fraction * (both.odd - both.even);
+    return __builtin_bit_cast(Pairs, pairs);
 }
 
-// values[offset] for offsets under WINDOWS * N: a load and a permutation in place of a gather.
-template <int WINDOWS> DPT_INLINE Floats pick(const float* values, Ints offset) {
-    const Floats near = __builtin_shufflevector(load<N>(values), offset);
-    if constexpr (WINDOWS == 1) return near;
-    return offset < N ? near : __builtin_shufflevector(load<N>(values + N), offset);
+// values[offset], for values that are in registers: permutations in place of a gather.
+template <int SIZE> DPT_INLINE Floats pick(Vec<float, SIZE> values, Ints offset) {
+    if constexpr (SIZE == N) return __builtin_shufflevector(values, offset);
+#if defined(__AVX512F__)
+    else if constexpr (SIZE == 2 * N) return __builtin_ia32_vpermi2varps512(values.lo, offset, values.hi);
+#endif
+    else return (offset & SIZE / 2) != 0 ? pick<SIZE / 2>(values.hi, offset) : pick<SIZE / 2>(values.lo, offset);
 }
 
-// Interpolates between the rows `offset` and `offset + 1` of a column.
-template <int WINDOWS> DPT_INLINE Floats between_rows(const float* column, Ints offset, Floats fraction) {
-    const Floats above = pick<WINDOWS>(column, offset);
-    return above + fraction * (pick<WINDOWS>(column + 1, offset) - above);
-}
+// The four columns of a view's table of weights round a ray's column and depth, and the share of each.
+struct Nodes {
+    Ints first;
+    Floats shares[4];
+    int steps[4];
 
-// Any line under any view: every voxel has its own column, row and depth. Under a detector that is
-// slightly turned, as most are, a vector of voxels stays within three columns and WINDOWS vectors of rows, and
-// permutations give the values that the gathers would. With no windows, it is not tried.
-template <int WINDOWS> DPT_INLINE void add_in_windows(float* sums, int count, const Image& image, const Line& line) {
-    const int last_window = (image.columns - 2) * image.rows - WINDOWS * N - 1;
-    const int last_row = image.first_row + image.rows - 1;
-    Floats k = line.first_voxel + line.direction * lane_numbers();
-    for (int i = 0; i < count; i += N, k += line.direction * N) {
-        const Floats depth = line.start[2] + k * line.step[2];
-        const Floats inverse = depth > 0.0f ? 1.0f / depth : Floats(0.0f);
-        const Floats column =
-            clamp((line.start[0] + k * line.step[0]) * inverse, Floats(0.0f), Floats(image.columns - 1));
-        const Floats row =
-            clamp((line.start[1] + k * line.step[1]) * inverse, Floats(image.first_row), Floats(last_row));
-        const Ints c = lesser(convert<int>(column), Ints(image.columns - 2));
-        const Ints r = lesser(convert<int>(row), Ints(last_row - 1));
-        const Floats down = row - convert<float>(r);
-        const int first_column = lesser<int>(c[0], c[N - 1]), top = lesser<int>(r[0], r[N - 1]);
-        const int window = first_column * image.rows + top - image.first_row;
-        const Ints aside = c - first_column, offset = r - top;
-        Floats left, right;
-        if (WINDOWS && window <= last_window && !any(((aside & ~1) | (offset & -(WINDOWS * N))) != 0)) {
-            const float* values = image.values + window;
-            const Floats middle = between_rows<WINDOWS>(values + image.rows, offset, down);
-            left = aside == 0 ? between_rows<WINDOWS>(values, offset, down) : middle;
-            right = aside == 0 ? middle : between_rows<WINDOWS>(values + 2 * image.rows, offset, down);
-        } else {
-            const Ints at = c * image.rows + r - image.first_row;
-            left = between_neighbours(image.values, at, down);
-            right = between_neighbours(image.values + image.rows, at, down);
+    Nodes() = default;
+    template <class Layout> DPT_INLINE Nodes(const Layout& layout, Floats column, Floats depth) {
+        const int depths = layout.nodes[0], columns = layout.nodes[1];
+        const Floats d = clamp((depth - layout.nearest) * layout.node_scales[0], Floats(0.0f), Floats(depths - 1));
+        const Floats c = clamp(column * layout.node_scales[1], Floats(0.0f), Floats(columns - 1));
+        const Ints near = lesser(convert<int>(d), Ints(greater(depths - 2, 0)));
+        const Ints left = lesser(convert<int>(c), Ints(columns - 2));
+        const Floats far = d - convert<float>(near), right = c - convert<float>(left);
+        first = (near * columns + left) * layout.rows;
+        for (int i = 0; i < 4; ++i) {
+            shares[i] = (i / 2 ? far : 1.0f - far) * (i % 2 ? right : 1.0f - right);
+            steps[i] = (i / 2 * (depths > 1) * columns + i % 2) * layout.rows;
         }
-        const Floats value = left + (column - convert<float>(c)) * (right - left);
-        store(sums + i, load<N>(sums + i) + value * inverse * inverse);
     }
-}
 
-// The steps at voxel 0 only choose the fastest way, since all give the same values.
-DPT_INLINE void add_oblique(float* sums, int count, const Image& image, const Line& line) {
-    const float depth = line.start[2];
-    const auto span = [&](int i) { return (N - 1) * abs(line.step[i] * depth - line.start[i] * line.step[2]); };
-    const float columns = span(0), rows = span(1), pixel = depth * depth;
-    if (!(columns < 1.5f * pixel && rows < (2 * N - 1) * pixel)) add_in_windows<0>(sums, count, image, line);
-    else if (rows < (N - 1) * pixel) add_in_windows<1>(sums, count, image, line);
-    else add_in_windows<2>(sums, count, image, line);
-}
+    // The weights of one lane's ray, at the rows that `fetch` takes from a column.
+    template <class Fetch> DPT_INLINE auto weigh(const float* table, int lane, Fetch fetch) const {
+        table += lane_of(first, lane);
+        auto sum = lane_of(shares[0], lane) * fetch(table);
+        for (int i = 1; i < 4; ++i) sum += lane_of(shares[i], lane) * fetch(table + steps[i]);
+        return sum;
+    }
 
-// An upright line under one view: voxel k lies at the row first + k * step, and `blend` holds the rows from
-// `low` to `high`.
-struct Rows {
-    const float* blend;
-    float first, step;
-    int low, high;
+    // Each lane's weights at its own row and the next.
+    DPT_INLINE Pairs weigh_pairs(const float* table, Ints row) const {
+        Pairs sum = 0.0f, share;
+        for (int i = 0; i < 4; ++i) {
+            share.even = share.odd = shares[i];
+            sum += share * gather_pairs(table + steps[i], first + row);
+        }
+        return sum;
+    }
 };
 
-// Writes the row under one lane of each vector of voxels. Knowing these ahead, the loops below need not wait
-// for a vector's rows before they load.
-DPT_INLINE void find_rows(int* out, int count, const Line& line, const Rows& rows, int lane) {
-    for (int i = 0; i < count; i += N * N) {
-        const Floats k = line.first_voxel + line.direction * (float(i + lane) + float(N) * lane_numbers());
-        store(out + i / N, convert<int>(clamp(rows.first + k * rows.step, Floats(rows.low), Floats(rows.high))));
-    }
-}
+// One line of voxels under N views, a view in each lane. Finding these for all the views at once leaves the
+// loops over voxels nothing to wait for.
+struct Shadows {
+    Floats start[3], step[3];  // (column * depth, row * depth, depth) at voxel 0, and its change per voxel
+    Ints begin, end;  // the vectors of voxels that get anything
+    Ints rows, cells;  // the most rows, and spaces between columns, under one vector; MOST + 1 to gather
+    Ints top[RUN / N], left[RUN / N], corner[RUN / N];  // the first pixel under each vector, and its index
+    // An upright line keeps to one depth and one pair of columns. It gets scale * (nearer + ratio * further).
+    Floats first_row, row_step, scale, ratio;
+    Ints nearer, further;
+    Nodes nodes;
+};
 
-// region book:upright-line
-// Adds the blend at each voxel's row to `sums`. `lowest` holds each vector's lowest row.
-template <int WINDOWS>
-DPT_INLINE void resample(float* sums, int count, const Line& line, const Rows& rows, const int* lowest) {
-    Floats k = line.first_voxel + line.direction * lane_numbers();
-    const float stride = line.direction * N;
-    for (int i = 0; i < count; i += N, k += stride, ++lowest) {
-        const Floats row = clamp(rows.first + k * rows.step, Floats(rows.low), Floats(rows.high));
-        const Ints r = convert<int>(row);
-        const float* window = rows.blend + (*lowest - rows.low);
-        const Floats above = pick<WINDOWS>(window, r - *lowest), below = pick<WINDOWS>(window + 1, r - *lowest);
-        store(sums + i, load<N>(sums + i) + above + (row - convert<float>(r)) * (below - above));
-    }
-}
-// endregion book:upright-line
-
-// The most rows between one voxel and the next for which a vector of voxels stays in its windows.
-template <int WINDOWS> constexpr float STEEPEST = (WINDOWS * N - 1.01f) / (N - 1);
-constexpr int BLEND = int(STEEPEST<2> * RUN) + 6 * N;
-
-// A line along the detector's columns has one column and one depth. Its two columns are blended once.
-DPT_INLINE bool add_upright(float* sums, int count, const Image& image, const Line& line, float* blend) {
-    if (!(line.start[2] > 0.0f)) return true;
-    const float inverse = 1.0f / line.start[2];
-    const float first = line.start[1] * inverse, step = line.step[1] * inverse;
-    if (!(abs(step) <= STEEPEST<2> && abs(first) < 1e5f)) return false;
-
-    const float column = clamp(line.start[0] * inverse, 0.0f, float(image.columns - 1));
-    const int c = lesser(int(column), image.columns - 2);
-    const float* left = image.values + c * image.rows;
-    const float right_share = (column - c) * inverse * inverse, left_share = inverse * inverse - right_share;
-
-    const int last_row = image.first_row + image.rows - 1, last_load = last_row + 1 - N;
-    const float last_voxel = line.first_voxel + line.direction * (count - 1);
-    const float from = first + line.first_voxel * step, to = first + last_voxel * step;
-    const int low = lesser(int(clamp<float>(lesser(from, to), image.first_row, last_row)), last_load);
-    const int high = lesser(int(clamp<float>(greater(from, to), image.first_row, last_row)) + 1, last_row);
-    for (int next = low; next <= high; next += N) {
-        const int r = lesser(next, last_load);
-        const float* at = left + (r - image.first_row);
-        store(blend + r - low, left_share * load<N>(at) + right_share * load<N>(at + image.rows));
-    }
-
-    const float rise = line.direction * step;
-    const Rows rows{blend, first, step, low, high};
-    alignas(64) int found[RUN / N];
-    find_rows(found, count, line, rows, rise >= 0.0f ? 0 : N - 1);
-    if (abs(rise) <= STEEPEST<1>) resample<1>(sums, count, line, rows, found);
-    else resample<2>(sums, count, line, rows, found);
-    return true;
-}
-
-// `layout` is backprojection.py's struct.
+// `views` counts each lane's view and those after it. No window may reach past the last.
 template <class Layout>
-inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images, const double* matrices,
-                      int views, const Layout layout, float* volume) {
-    const int columns = layout.columns, rows = layout.rows;
+DPT_INLINE void find_shadows(Shadows& s, const Layout& layout, int first_voxel, int vectors, Ints views) {
+    const Floats top = layout.first_row, bottom = top + float(layout.rows - 1);
+    const Floats left = layout.first_column, right = left + float(layout.columns - 1);
+    Ints unfit = 0, last_corner = views * layout.columns * layout.rows - MOST_WINDOWS * N;
+    Floats columns[2], rows[2];
+    const Floats inverse = s.start[2] > 0.0f ? 1.0f / s.start[2] : Floats(0.0f);
+    s.first_row = s.start[1] * inverse, s.row_step = s.step[1] * inverse;
+    const auto place_before = [&](int vector, Floats& column, Floats& row) {
+        const float k = first_voxel + vector * N - 0.5f;
+        if constexpr (UPRIGHT) return void(row = s.first_row + k * s.row_step);
+        const Floats depth = s.start[2] + k * s.step[2], inverse = 1.0f / depth;
+        column = (s.start[0] + k * s.step[0]) * inverse, row = (s.start[1] + k * s.step[1]) * inverse;
+        unfit |= ~(depth > 0.0f);
+    };
+    s.begin = WEIGHTED ? vectors : 0, s.end = WEIGHTED ? 0 : vectors, s.rows = s.cells = 0;
+    place_before(0, columns[0], rows[0]);
+    if constexpr (WEIGHTED) {
+        place_before(vectors, columns[1], rows[1]);
+        if (!any(unfit | ((greater(rows[0], rows[1]) > top) & (lesser(rows[0], rows[1]) < bottom)))) return;
+    }
+    if constexpr (UPRIGHT) {
+        const Floats column = clamp(s.start[0] * inverse, left, right);
+        const Ints c = lesser(convert<int>(column), Ints(layout.columns - 2));
+        const Floats past = column - convert<float>(c), most = greater(past, 1.0f - past);
+        s.nearer = (past > 0.5f ? c + 1 : c) * layout.rows, s.further = (past > 0.5f ? c : c + 1) * layout.rows;
+        s.scale = most * inverse * inverse, s.ratio = (1.0f - most) / most;
+        last_corner -= (c + 1) * layout.rows;
+        if constexpr (WEIGHTED) {
+            s.nodes = Nodes(layout, column, s.start[2]);
+            const Ints weights = views * layout.nodes[0] * layout.nodes[1] * layout.rows - MOST_WINDOWS * N;
+            last_corner = lesser(last_corner, weights - s.nodes.first - s.nodes.steps[3]);
+        }
+    } else {
+        last_corner -= MOST_CELLS * layout.rows;
+    }
+    for (int i = 0; i < vectors; ++i, columns[0] = columns[1], rows[0] = rows[1]) {
+        place_before(i + 1, columns[1], rows[1]);
+        const Floats low = lesser(rows[0], rows[1]) - ROUNDING, high = greater(rows[0], rows[1]) + ROUNDING;
+        s.top[i] = convert<int>(clamp(low, top, bottom)), s.corner[i] = s.top[i] - layout.first_row;
+        s.rows = greater(s.rows, convert<int>(clamp(high, top, bottom)) + 2 - s.top[i]);
+        if constexpr (!UPRIGHT) {
+            s.left[i] = convert<int>(clamp(lesser(columns[0], columns[1]) - ROUNDING, left, right));
+            const Ints last = convert<int>(clamp(greater(columns[0], columns[1]) + ROUNDING, left, right));
+            s.cells = greater(s.cells, last + 1 - s.left[i]);
+            s.corner[i] += (s.left[i] - layout.first_column) * layout.rows;
+        }
+        unfit |= s.corner[i] > last_corner;
+        if constexpr (WEIGHTED) {
+            const Ints seen = (high > top) & (low < bottom);
+            s.begin = seen ? lesser(s.begin, Ints(i)) : s.begin, s.end = seen ? Ints(i + 1) : s.end;
+        }
+    }
+    s.rows = unfit ? Ints(MOST_WINDOWS * N + 1) : s.rows;
+    if constexpr (!UPRIGHT) s.begin = unfit ? Ints(0) : s.begin, s.end = unfit ? Ints(vectors) : s.end;
+}
+
+// One view's image and weights, and one line's sums and the numbers of its voxels.
+template <class Layout> struct Pass {
+    const Layout& layout;
+    const Shadows& s;
+    int view;
+    const float *image, *table;
+    const Floats* k;
+    Floats* sums;
+
+    template <class T> DPT_INLINE T own(const Vec<T, N>& lanes) const { return lane_of(lanes, view); }
+
+    // For a line along the detector's columns. With no WINDOWS, the pixels are gathered.
+    template <int WINDOWS> DPT_INLINE void add_upright() const {
+        const int first_row = layout.first_row, last_row = first_row + layout.rows - 1;
+        const float *nearer = image + own(s.nearer), *further = image + own(s.further);
+        const float first = own(s.first_row), step = own(s.row_step), scale = own(s.scale), ratio = own(s.ratio);
+        const auto blend = [&](auto fetch) {
+            const auto values = fetch(nearer) + ratio * fetch(further);
+            if constexpr (WEIGHTED) return values * s.nodes.weigh(table, view, fetch);
+            else return values;
+        };
+        // region book:upright-line
+#pragma unroll 2
+        for (int i = own(s.begin), end = own(s.end); i < end; ++i) {
+            const Floats row = clamp(first + k[i] * step, Floats(first_row), Floats(last_row));
+            Floats above, below, down = fraction(row);
+            if constexpr (WINDOWS > 0) {
+                const auto window = blend([&](const float* column) { return load<WINDOWS * N>(column + own(s.corner[i])); });
+                const Ints offset = convert<int>(row) - own(s.top[i]);
+                above = pick<WINDOWS * N>(window, offset), below = pick<WINDOWS * N>(window, offset + 1);
+            } else {
+                const Ints r = lesser(convert<int>(row), Ints(last_row - 1));
+                const Pairs pairs = blend([&](const float* column) { return gather_pairs(column, r - first_row); });
+                above = pairs.even, below = pairs.odd, down = row - convert<float>(r);
+            }
+            sums[i] += scale * (above + down * (below - above));
+        }
+        // endregion book:upright-line
+    }
+
+    // pixels[aside * rows + offset], for `aside` under CELLS and `offset` within the windows.
+    template <int WINDOWS, int CELLS> DPT_INLINE Floats pick_aside(const float* pixels, Ints aside, Ints offset) const {
+        if constexpr (CELLS == 1) return pick<WINDOWS * N>(load<WINDOWS * N>(pixels), offset);
+        else return (aside & CELLS / 2) != 0 ? pick_aside<WINDOWS, CELLS / 2>(pixels + CELLS / 2 * layout.rows, aside, offset)
+                                             : pick_aside<WINDOWS, CELLS / 2>(pixels, aside, offset);
+    }
+
+    // For any line: every voxel has its own column and depth. Under a detector that is slightly turned, as most
+    // are, a vector of voxels still lies on a few columns.
+    template <int WINDOWS, int CELLS> DPT_INLINE void add_oblique() const {
+        const int first_row = layout.first_row, last_row = first_row + layout.rows - 1, rows = layout.rows;
+        const int first_column = layout.first_column, last_column = first_column + layout.columns - 1;
+        float start[3], step[3];
+        for (int part = 0; part < 3; ++part) start[part] = own(s.start[part]), step[part] = own(s.step[part]);
+#pragma nounroll
+        for (int i = own(s.begin), end = own(s.end); i < end; ++i) {
+            const Floats depth = start[2] + k[i] * step[2];
+            const Floats inverse = WINDOWS ? 1.0f / depth : depth > 0.0f ? 1.0f / depth : Floats(0.0f);
+            const Floats column = clamp((start[0] + k[i] * step[0]) * inverse, Floats(first_column), Floats(last_column));
+            const Floats row = clamp((start[1] + k[i] * step[1]) * inverse, Floats(first_row), Floats(last_row));
+            Floats right = fraction(column), down = fraction(row), square[2][2];
+            Ints c = convert<int>(column), r = convert<int>(row);
+            if constexpr (WINDOWS > 0) {
+                for (int j = 0; j < 4; ++j)
+                    square[j / 2][j % 2] = pick_aside<WINDOWS, CELLS>(image + own(s.corner[i]) + j / 2 * rows,
+                                                                      c - own(s.left[i]), r - own(s.top[i]) + j % 2);
+            } else {
+                c = lesser(c, Ints(last_column - 1)), r = lesser(r, Ints(last_row - 1));
+                right = column - convert<float>(c), down = row - convert<float>(r);
+                for (int side = 0; side < 2; ++side) {
+                    const Pairs pairs = gather_pairs(image + side * rows, (c - first_column) * rows + r - first_row);
+                    square[side][0] = pairs.even, square[side][1] = pairs.odd;
+                }
+            }
+            Floats above = square[0][0] + right * (square[1][0] - square[0][0]);
+            Floats below = square[0][1] + right * (square[1][1] - square[0][1]);
+            if constexpr (WEIGHTED) {
+                const Pairs weights = Nodes(layout, column, depth).weigh_pairs(table, r - first_row);
+                above *= weights.even, below *= weights.odd;
+            }
+            sums[i] += inverse * inverse * (above + down * (below - above));
+        }
+    }
+
+    // Takes the fewest windows that hold the line's pixels.
+    template <int WINDOWS = UPRIGHT || !WEIGHTED> DPT_INLINE void add() const {
+        if constexpr (WINDOWS > 0)
+            if (own(s.rows) > WINDOWS * N) return add<(WINDOWS < MOST_WINDOWS ? 2 * WINDOWS : 0)>();
+        if constexpr (UPRIGHT) return add_upright<WINDOWS>();
+        else if constexpr (WINDOWS == 0) return add_oblique<0, 0>();
+        else if (own(s.cells) <= 2) return add_oblique<WINDOWS, 2>();
+        else if (own(s.cells) <= MOST_CELLS && WINDOWS < MOST_WINDOWS) return add_oblique<WINDOWS, MOST_CELLS>();
+        else return add<0>();
+    }
+};
+
+constexpr int PITCH = RUN + N;  // the spare vector keeps the lines out of one cache set
+
+// Adds up to N sums of each of up to N lines to the volume. A whole square is turned in registers.
+DPT_INLINE void add_square(const float* sums, int count, int lines, float* voxels, i64 along, i64 across) {
+    if (across != 1 || count < N || lines < N) {
+        for (int line = 0; line < lesser(N, lines); ++line)
+            for (int i = 0; i < lesser(N, count); ++i) voxels[i * along + line * across] += sums[line * PITCH + i];
+        return;
+    }
+    Floats square[N], turned[N];
+    for (int line = 0; line < N; ++line) square[line] = load<N>(sums + line * PITCH);
+#pragma unroll
+    for (int pass = 1; pass < N; pass *= 2) {
+        for (int i = 0; i < N / 2; ++i) {
+            Pairs both;
+            both.lo = square[2 * i], both.hi = square[2 * i + 1];
+            turned[i] = both.even, turned[i + N / 2] = both.odd;
+        }
+        for (int i = 0; i < N; ++i) square[i] = turned[i];
+    }
+    for (int i = 0; i < N; ++i) store(voxels + i * along, load<N>(voxels + i * along) + square[i]);
+}
+
+template <class Layout>
+inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images, const float* weights,
+                      const float* matrices, int views, const Layout layout, float* volume) {
+    const i64 pixels = layout.columns * layout.rows, nodes = layout.nodes[0] * layout.nodes[1] * layout.rows;
     const wp::vec3i sizes = layout.sizes, strides = layout.strides, first = layout.first_voxel;
-    alignas(64) float sums[DEEP][WIDE][RUN + N];  // the spare vector keeps the lines out of one cache set
-    alignas(64) float padded_blend[N + BLEND] = {};
-    float* blend = padded_blend + N;
-    // Lines run the way that the rows rise.
-    const bool downward = matrices[4] < 0.0;
+    alignas(64) float sums[DEEP][WIDE][PITCH];
     const i64 across = (sizes[1] + WIDE - 1) / WIDE, layers = (sizes[2] + DEEP - 1) / DEEP;
     const i64 jobs = across * layers * ((sizes[0] + RUN - 1) / RUN);
     for (i64 job; (job = take_job(ticket)) < jobs;) {
         const int k0 = job / (across * layers) * RUN, a0 = job % across * WIDE, b0 = job / across % layers * DEEP;
-        const int count = lesser(RUN, sizes[0] - k0), padded = (count + N - 1) / N * N;
+        const int count = lesser(RUN, sizes[0] - k0), vectors = (count + N - 1) / N;
         const int wide = lesser(WIDE, sizes[1] - a0), deep = lesser(DEEP, sizes[2] - b0);
         for (int b = 0; b < deep; ++b)
             for (int a = 0; a < wide; ++a)
-                for (int i = 0; i < padded; i += N) store(sums[b][a] + i, Floats(0.0f));
+                for (int i = 0; i < vectors; ++i) store(sums[b][a] + i * N, Floats(0.0f));
 
-        for (int group = 0; group < views; group += VIEW_GROUP)
+        Floats k[RUN / N];
+        for (int i = 0; i < vectors; ++i) k[i] = float(first[0] + k0 + i * N) + lane_numbers();
+
+        bool is_seen = false;
+        for (int group = 0; group < views; group += N) {
+            const Ints numbers = lesser(group + convert<int>(lane_numbers()), Ints(views - 1));
+            Floats m[12];
+            for (int i = 0; i < 12; ++i)
+                for (int lane = 0; lane < N; ++lane) m[i][lane] = matrices[12 * i64(numbers[lane]) + i];
             for (int b = 0; b < deep; ++b)
-                for (int a = 0; a < wide; ++a)
-                    for (int view = group; view < lesser(group + VIEW_GROUP, views); ++view) {
-                        const Image image{images + i64(view) * columns * rows, columns, rows, layout.first_row};
-                        const Line line = cast_line(matrices + 12 * i64(view), first[1] + a0 + a, first[2] + b0 + b,
-                                                    first[0] + k0 + (downward ? count - 1 : 0), downward ? -1 : 1);
-                        if (!(layout.upright && rows >= N && add_upright(sums[b][a], padded, image, line, blend)))
-                            add_oblique(sums[b][a], padded, image, line);
+                for (int a = 0; a < wide; ++a) {
+                    Shadows s;
+                    for (int i = 0; i < 3; ++i) {
+                        s.start[i] = m[4 * i + 3] + m[4 * i + 1] * float(first[1] + a0 + a) + m[4 * i + 2] * float(first[2] + b0 + b);
+                        s.step[i] = m[4 * i];
                     }
-
+                    find_shadows(s, layout, first[0] + k0, vectors, views - numbers);
+                    if (WEIGHTED && !any(s.begin < s.end)) continue;
+                    is_seen = true;
+                    for (int view = group; view < lesser(group + N, views); ++view)
+                        Pass<Layout>{layout, s, view - group, images + view * pixels, weights + view * nodes, k,
+                                     reinterpret_cast<Floats*>(sums[b][a])}.add();
+                }
+        }
         float* corner = volume + i64(k0) * strides[0] + i64(a0) * strides[1] + i64(b0) * strides[2];
-        for (int b = 0; b < deep; ++b)
-            for (int k = 0; k < count; ++k) {
-                float* voxels = corner + i64(k) * strides[0] + i64(b) * strides[2];
-                __builtin_prefetch(voxels + i64(PREFETCHED) * strides[0], 1);
-                for (int a = 0; a < wide; ++a) voxels[a * strides[1]] += sums[b][a][downward ? count - 1 - k : k];
-            }
+        for (int i = 0; i < count && is_seen; i += N)
+            for (int b = 0; b < deep; ++b)
+                for (int a = 0; a < wide; a += N) {
+                    float* voxels = corner + i64(i) * strides[0] + i64(a) * strides[1] + i64(b) * strides[2];
+                    add_square(sums[b][a] + i, count - i, wide - a, voxels, strides[0], strides[1]);
+                }
     }
 }
 

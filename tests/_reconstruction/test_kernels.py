@@ -5,9 +5,10 @@ from scipy.spatial.transform import Rotation
 from support.cubins import compiled_resources
 from support.devices import targets
 from support.scans import CONE, centred_grid
+from support.scenes import assert_close
 
-from dpt._reconstruction.fbp.backprojector import Backprojector
-from dpt._reference.backprojection import backproject
+from dpt._reconstruction.fbp.backprojector import Backprojector, TableLayout
+from dpt._reference.backprojection import backproject, splat
 from dpt.backends import Formula, coverage
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views
@@ -29,6 +30,13 @@ GRIDS = {
     "tilted": centred_grid((11, 13, 18), 1.7, TILTED),
     "leaning, fine": centred_grid((37, 9, 19), 0.8, LEANING),
     "leaning, past the image's corners": centred_grid((37, 19, 19), 1.5, LEANING),
+    "leaning, coarse": centred_grid((37, 9, 19), 2.9, LEANING),
+    "leaning across several columns": centred_grid(
+        (37, 9, 19), 1.0, Rotation.from_rotvec([0.15, 0, 0]).as_matrix()
+    ),
+    "six rows a voxel": centred_grid((19, 5, 3), (1, 1, 6.1)),
+    "wider than a bundle": centred_grid((33, 9, 35), 0.7),
+    "three slices": centred_grid((3, 20, 41), 0.9),
     "one slice": centred_grid((1, 30, 21), 1.0),
     "one voxel": centred_grid((1, 1, 1), 1.0),
     "behind the source": centred_grid((9, 1, 2), (1000, 1, 1)),
@@ -62,6 +70,50 @@ def test_back_projection_agrees_with_the_reference(backend, device, name, rows):
     np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize(("backend", "device"), targets(Formula.FDK_BACKPROJECTION))
+@pytest.mark.parametrize(
+    "name", ["fine", "longer than a run", "three rows a voxel", "six rows a voxel", "tilted"]
+)
+@pytest.mark.parametrize(("rows", "depths"), [(7, 4), (45, 4), (45, 1)])
+def test_each_voxel_weights_its_rays_as_the_reference_does(backend, device, name, rows, depths):
+    grid, table, random = GRIDS[name], TableLayout(depths, 3, 0.6, 0.65), np.random.default_rng(2)
+    images, matrices = scene(grid, 19, (rows, 26))
+    weights = np.pad(random.random((19, depths, 3, rows - 2), np.float32), [(0, 0)] * 3 + [(1, 1)])
+    seeds = random.standard_normal(grid.shape, np.float32)
+    projector = Backprojector(
+        grid.shape, matrices, (26, rows), table=table, with_transpose=True, device=device, backend=backend
+    )
+    given, factors, voxels = (wp.array(a.ravel(), device=device) for a in (images, weights, seeds))
+    volume, splatted = wp.zeros_like(voxels), wp.zeros_like(given)
+    projector.add(given, 0, 19, weights=factors, out_volume=volume)
+    projector.splat(voxels, 0, 19, weights=factors, out_images=splatted)
+    assert_close(volume.numpy(), backproject(images, matrices, grid.shape, (table, weights)).ravel(), 1e-4)
+    assert_close(splatted.numpy(), splat(seeds, matrices, (26, rows), (table, weights)).ravel(), 1e-4)
+
+
+def test_the_reference_reads_a_weight_at_the_voxel_s_depth_column_and_row():
+    images, matrices = scene(GRIDS["one voxel"], 1)
+    nodes = np.meshgrid(np.linspace(0.5, 0.7, 3), np.linspace(0, 25, 4), np.arange(45), indexing="ij")
+    weights = TableLayout(3, 4, 0.5, 0.7), np.prod(nodes, axis=0)[None]
+    column, row, depth = matrices[0, :, 3]
+    found = backproject(np.ones_like(images), matrices, (1, 1, 1), weights)
+    assert found.item() == pytest.approx(depth * (column / depth) * (row / depth) / depth**2)
+
+
+@pytest.mark.parametrize("name", ["a row per voxel", "three rows a voxel", "leaning, fine", "three slices"])
+def test_a_slab_gets_the_bits_of_the_whole_grid(name):
+    grid = GRIDS[name]
+    images, matrices = scene(grid, 19, (150, 26))
+    planes = len(whole := back_projected(images, matrices, grid))
+    box, rows = (slice(planes // 3, planes - 1), *(slice(0, n) for n in grid.shape[1:])), range(4, 140)
+    projector = Backprojector(grid.shape, matrices, (26, 150), box=box, rows=rows, device="cpu")
+    slab = wp.zeros(whole[box].size, dtype=wp.float32, device="cpu")
+    for first, end in ((0, 2), (2, 19)):
+        band = wp.array(images[first:end, :, rows].ravel(), device="cpu")
+        projector.add(band, first, end - first, out_volume=slab)
+    np.testing.assert_array_equal(slab.numpy(), whole[box].ravel())
+
+
 def test_the_reference_reads_a_ramp_where_the_voxel_projects():
     grid, (view,) = GRIDS["fine"], circular_views([0], shape=(80, 60), spacing_mm=(1, 1), **CONE)
     columns, rows = np.indices((60, 80))
@@ -91,7 +143,12 @@ def test_a_batch_of_the_wrong_length_is_refused():
 @pytest.mark.cubin
 @pytest.mark.parametrize(
     "factory",
-    [backprojection.backprojection_kernel, filtering.weighting_kernel, filtering.convolution_kernel],
+    [
+        backprojection.backprojection_kernel,
+        lambda: backprojection.backprojection_kernel(True),
+        filtering.weighting_kernel,
+        filtering.convolution_kernel,
+    ],
 )
 def test_cuda_kernels_compile_and_stay_in_registers(factory, tmp_path):
     for usage in compiled_resources(factory(), tmp_path):

@@ -28,13 +28,15 @@ def test_every_pair_has_an_answer_and_the_reference_specifies_it(formula):
 @pytest.mark.parametrize("precision", Precision)
 def test_offers_are_the_served_kernel_back_ends_fastest_first(formula, precision):
     served = [
-        name for name in ("cuda", "simd", "portable") if precision in coverage(name, formula).precisions
+        name
+        for name in ("cuda", "fourier", "simd", "portable")
+        if precision in coverage(name, formula).precisions
     ]
     assert list(chain(formula, precision)) == served
 
 
 def test_the_projector_promises_the_contracts_tolerances_everywhere():
-    for backend in Backend:
+    for backend in set(Backend) - {Backend.FOURIER}:
         assert coverage(backend, Formula.PROJECTION).tolerance == {"exact": 1e-11, "fast": 1e-4}
     assert chain("projection", "float32") == (Backend.CUDA, Backend.SIMD, Backend.PORTABLE)
     assert not coverage("cuda", "projection_volume_vjp").reproducible
