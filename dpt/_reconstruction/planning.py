@@ -75,6 +75,7 @@ class Reconstruction:
             if not isinstance(grid, GridSpec | None):
                 raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec or None is needed")
             self.grid = grid or grid_for(scan.views)
+            self.views = scan.views
             require_overlap(self.grid, scan.views)
             priors = check_priors(self.grid, given("initial"), given("support"), given("bounds"))
             self._task = Task(scan, self.grid, self._options, group, priors)

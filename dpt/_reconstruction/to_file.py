@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,7 +21,8 @@ from dpt._reconstruction.processes import join_group
 from dpt._scan import Scan
 from dpt._solvers.group import ProcessGroup
 from dpt.geometry import View
-from dpt.io._slabs.unfinished import UnfinishedVolume, choose_store, count_held_bytes
+from dpt.io._slabs.export import Export, ExportKeywords
+from dpt.io._slabs.unfinished import UnfinishedVolume, count_held_bytes
 from dpt.volumes import _WATER_PER_MM, GridSpec
 
 _log = logging.getLogger("dpt")
@@ -45,16 +46,20 @@ class SavedReconstruction:
     middle_slices: tuple[NDArray, ...] | None = field(repr=False)
 
 
+class FileKeywords(Keywords, ExportKeywords):
+    """The keywords that `reconstruct_to_file` describes."""
+
+
 def reconstruct_to_file(
     depths: Scan | ArrayLike | None,
     views: View | Iterable[View] | GridSpec | None = None,
     grid: GridSpec | None = None,
     *,
     path: str | os.PathLike[str],
-    units: str = "per_mm",
+    units: str | None = None,
     water_per_mm: float = _WATER_PER_MM,
     method: str = "fdk",
-    **keywords: Unpack[Keywords],
+    **keywords: Unpack[FileKeywords],
 ) -> SavedReconstruction:
     """Reconstruct a scan of any size into a file, slab by slab.
 
@@ -63,9 +68,9 @@ def reconstruct_to_file(
     it is cut. An iterative method is cut only if the whole does not fit, and then agrees less closely.
 
     Args:
-        path: Ends in .nii, .nii.gz, .nrrd, .mha, .tif, .tiff or .zarr (OME-Zarr, with the extra "zarr").
-            The voxels are FP32.
-        units: "per_mm" or "hu".
+        path: As for `dpt.io.save_volume`, and so are `format`, `dtype`, `window`, `isocentre_mm`,
+            `patient_position`, `planning_ct` and `energy_kev`. By default the voxels are FP32.
+        units: "per_mm" or "hu". The default is "hu" for DICOM, and otherwise "per_mm".
         water_per_mm: For "hu", the attenuation that becomes 0. The default is water at 70 keV.
         callback: As for `reconstruct`. Returning True ends the iterations of one slab.
         checkpoint: As for `reconstruct`, if an iterative method takes the grid whole.
@@ -78,24 +83,28 @@ def reconstruct_to_file(
         ContractError: As for `reconstruct`; or the result does not fit the disk, a slab does not fit the
             memory, or `PATH.partial` holds another run.
     """
-    one_of("units", units, ("per_mm", "hu"))
+    given: Any = dict(keywords)
+    export = Export(
+        path, **{name: given.pop(name) for name in ExportKeywords.__annotations__ if name in given}
+    )
+    units = one_of("units", units or ("hu" if export.kind == "dicom" else "per_mm"), ("per_mm", "hu"))
     water = positive_number("water_per_mm", water_per_mm) if units == "hu" else None
     with join_group(keywords) as group, ExitStack() as cleanup:
         with group.fail_together(f"write {path}"):
             if group.rank == 0:
-                choose_store(path)
-        job = Reconstruction(depths, views, grid, method, keywords, group)
-        output = None
+                export.check_target()
+        job = Reconstruction(depths, views, grid, method, given, group)
+        output, placed = None, export.place(job.grid, job.views)
         with group.fail_together(f"write {path}"):
             if group.rank == 0:
                 description = {**job.describe(), "water_per_mm": water}
-                output = cleanup.enter_context(UnfinishedVolume(path, job.grid, units, description))
+                output = cleanup.enter_context(UnfinishedVolume(export, placed, units, description))
                 output.require_room()
         _fill(output, job, group, water)
         with group.fail_together(f"write {path}"):
             if output:
                 output.publish()
-    return SavedReconstruction(Path(path), job.grid, units, tuple(output.middle_slices) if output else None)
+    return SavedReconstruction(Path(path), placed, units, tuple(output.middle_slices) if output else None)
 
 
 def _fill(
