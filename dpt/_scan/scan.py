@@ -47,6 +47,10 @@ class Scan:
         count_scale: What turns counts and open beam into numbers of photons, if they were normalised.
         source: The scan that this one was cut from, whose noise it shares.
         places_axis: False if nothing said where the rotation axis is, so that it was put in the middle.
+        energy_kev: That of a monochromatic beam, if the file states it.
+        distance_mm: From the sample to the detector, if the file states it. Where a slightly divergent beam
+            was taken to be parallel, it is divided by the magnification.
+        former_identity: What dpt 0.1 knew these images by, so that its unfinished volumes resume.
         resources: The files that `close` releases.
     """
 
@@ -62,6 +66,9 @@ class Scan:
     count_scale: float = 1.0
     source: Scan | None = None
     places_axis: bool = True
+    energy_kev: float | None = None
+    distance_mm: float | None = None
+    former_identity: str | None = None
     resources: ExitStack = field(default_factory=ExitStack)
 
     def __repr__(self) -> str:
@@ -102,7 +109,7 @@ class Scan:
                     others[name] = change(Stack.of(images), name)
                 else:
                     others[name] = change(Stack.of(np.broadcast_to(images, self.depths.shape)), name)[0]
-        return replace(self, views=tuple(views), **others)
+        return replace(self, views=tuple(views), former_identity=None, **others)
 
     def select(self, views: slice | NDArray = ALL, rows: slice = ALL, columns: slice = ALL) -> Self:
         """Return some views, given as a slice or as indices, and some rows and columns of each."""
@@ -158,7 +165,7 @@ class Scan:
         the two give the new depths. Added columns are masked. A fingerprint on `depths` spares reading
         them for the scan's identity.
         """
-        scan = self
+        scan = replace(self, former_identity=None)
         if any(added_columns):
             before, added = added_columns[0], sum(added_columns)
 

@@ -188,7 +188,11 @@ class Stack:
         def read(*index: slice) -> NDArray:
             return self._gather(*(indices[part] for indices, part in zip(kept, index, strict=True)))
 
-        return self._derive(tuple(map(len, kept)), read, str(kept) if isinstance(views, slice) else "")
+        return self._derive(
+            tuple(map(len, kept)),
+            read,
+            str([part.tolist() if isinstance(part, np.ndarray) else part for part in kept]),
+        )
 
     def bin(self, down: int, across: int, *, add: bool = False, by: np.ufunc = np.add) -> Stack:
         """Return the FP32 stack of `bin_pixels`."""

@@ -3,11 +3,13 @@
 import h5py
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 from support.scan_files import ANGLES, COUNTS, DARK, DEPTHS, FLAT, VIEWS, write_exchange, write_hdf5
 from support.views import assert_same_rays
 
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views
+from dpt.geometry._trajectory import Trajectory
 from dpt.io import load_scan, open_scan, protect_inputs, save_radiograph
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -83,7 +85,7 @@ def test_frames_that_the_camera_dropped_lose_their_angles(tmp_path):
     "name",
     [
         *("exchange/data_shift_x", f"{ACQUISITION}/sample_image_shift_y", f"{ACQUISITION}/sample_position_z"),
-        *(f"{ACQUISITION}/image_exposure_time", f"{ACQUISITION}/image_is_complete", "exchange_1"),
+        *(f"{ACQUISITION}/image_is_complete", "exchange_1"),
     ],
 )
 def test_a_record_that_is_not_applied_is_named(tmp_path, name):
@@ -91,6 +93,36 @@ def test_a_record_that_is_not_applied_is_named(tmp_path, name):
         write_exchange(tmp_path / "scan.h5", records={name: np.arange(12)}), spacing_mm=1
     ).notices
     assert name in notice
+
+
+@pytest.mark.parametrize(("word", "flat_time"), [(b"Different", 0.05), (b"Same", 0.2)])
+def test_the_flats_are_scaled_to_each_exposure(tmp_path, word, flat_time):
+    times = np.linspace(0.1, 0.3, 12)
+    records = {
+        "measurement/instrument/detector/exposure_time": [0.2],
+        f"{ACQUISITION}/image_exposure_time": times,
+        f"{ACQUISITION}/flat_fields/flat_exposure_time": [0.05],
+        f"{ACQUISITION}/flat_fields/different_flat_exposure": [word],
+    }
+    data = DARK + (COUNTS - DARK) * times[:, None, None] / flat_time
+    scan = load_scan(write_exchange(tmp_path / "scan.h5", data=data, records=records))
+    np.testing.assert_allclose(scan.depths, DEPTHS, atol=1e-5)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_shifts_are_applied_with_the_sign_that_the_images_show(tmp_path, sign):
+    moved = np.random.default_rng(6).uniform(-3, 3, 12)
+    data = np.tile(np.exp(-((np.arange(32) - 15.5 - moved[:, None, None]) ** 2) / 9), (1, 3, 1))
+    path = write_exchange(tmp_path / "scan.h5", data=data, records={"exchange/data_shift_x": sign * moved})
+    columns = [view.project([(0, 0, 0)])[0, 1] for view in load_scan(path, pixels="depth").views]
+    np.testing.assert_allclose(columns, 15.5 + moved)
+
+
+@pytest.mark.parametrize(("theta", "step"), [(np.radians(ANGLES / 3 - 60), 10), (ANGLES / 20, 1.5)])
+def test_angles_without_a_unit_are_told_by_their_span(tmp_path, theta, step):
+    scan = load_scan(write_exchange(tmp_path / "scan.h5", theta), spacing_mm=1)
+    assert np.dot(scan.views[0].u, scan.views[1].u) == pytest.approx(np.cos(np.radians(step)))
+    assert "has no units" in scan.notices[0]
 
 
 def test_an_image_that_an_aborted_scan_never_wrote_is_named(tmp_path):
@@ -121,10 +153,15 @@ def write_nxtomo(path, records=None, attributes=()):
     return write_hdf5(path, datasets, [*units, *attributes])
 
 
+def nexus_views(views):
+    """Return the mirror images of views, as NeXus's columns and its sense of rotation make them."""
+    return Trajectory.of(views).transform(np.diag([-1.0, 1, 1]))
+
+
 def test_the_image_key_sorts_projections_from_fields(tmp_path):
     scan = load_scan(write_nxtomo(tmp_path / "scan.nx"))
     np.testing.assert_allclose(scan.depths, DEPTHS, atol=1e-5)
-    assert_same_rays(scan.views, parallel_views(spacing_mm=(0.5, 0.25)))
+    assert_same_rays(scan.views, nexus_views(parallel_views(spacing_mm=(0.5, 0.25))))
     assert scan.notices == ("the images that are marked as invalid or for alignment were left out (1)",)
 
 
@@ -140,12 +177,13 @@ def test_distances_make_a_cone_beam_unless_it_is_as_good_as_parallel(tmp_path):
     cone = circular_views(
         ANGLES, shape=(5, 8), spacing_mm=(0.5, 0.25), source_to_isocentre_mm=2, source_to_detector_mm=5
     )
-    assert_same_rays(load_scan(write_nxtomo(tmp_path / "a.nxs", near)).views, cone)
+    assert_same_rays(load_scan(write_nxtomo(tmp_path / "a.nxs", near)).views, nexus_views(cone))
     at_sample = {f"{SAMPLE}/{axis}_pixel_size": size for axis, size in (("x", 2e-4), ("y", 1e-4))}
-    assert_same_rays(load_scan(write_nxtomo(tmp_path / "a.nxs", near | at_sample)).views, cone)
+    assert_same_rays(load_scan(write_nxtomo(tmp_path / "a.nxs", near | at_sample)).views, nexus_views(cone))
     far = {"entry/instrument/source/distance": -100, f"{DETECTOR}/distance": 25}
     assert_same_rays(
-        load_scan(write_nxtomo(tmp_path / "a.nxs", far)).views, parallel_views(spacing_mm=(0.4, 0.2))
+        load_scan(write_nxtomo(tmp_path / "a.nxs", far)).views,
+        nexus_views(parallel_views(spacing_mm=(0.4, 0.2))),
     )
 
 
@@ -163,16 +201,58 @@ def test_a_flipped_detector_has_mirrored_views(tmp_path, name, vector, pixel):
     name = f"{DETECTOR}/{name}"
     attributes = [(name, "vector", vector), (name, "transformation_type", "rotation")] if vector else []
     scan = load_scan(write_nxtomo(tmp_path / "a.nxs", {name: 180 if vector else True}, attributes))
-    plain = parallel_views(spacing_mm=(0.5, 0.25))
+    plain = nexus_views(parallel_views(spacing_mm=(0.5, 0.25)))
     np.testing.assert_allclose(scan.views[2].pixel_centre(*pixel), plain[2].pixel_centre(1, 2), atol=1e-12)
 
 
+@pytest.mark.parametrize(("vector", "pixel"), [((0, 0, 1), (1, 5)), ((0, 1, 0), (3, 2))])
+def test_before_version_2_the_flips_are_about_the_esrfs_axes(tmp_path, vector, pixel):
+    name = f"{DETECTOR}/transformations/flip"
+    attributes = [
+        (name, "vector", vector),
+        (name, "transformation_type", "rotation"),
+        ("entry", "version", 1.4),
+    ]
+    view = load_scan(write_nxtomo(tmp_path / "a.nxs", {name: 180}, attributes)).views[2]
+    plain = load_scan(write_nxtomo(tmp_path / "b.nxs")).views[2]
+    np.testing.assert_allclose(view.pixel_centre(*pixel), plain.pixel_centre(1, 2), atol=1e-12)
+
+
+@pytest.mark.parametrize(("version", "names"), [(2.0, "xyz"), (1.3, "yzx")])
+@pytest.mark.parametrize("axis", [0.75, 4.25])
+def test_a_point_is_seen_where_nexus_puts_it(tmp_path, version, names, axis):
+    # McStas has x to the left, y up and z along the beam. The source is at z = -20, the detector at z = 30.
+    moves, point = np.random.default_rng(7).uniform(-1, 1, (16, 3)), np.array([0.3, 0.2, -0.4])
+    moves[2:4] = [[-1], [1]]
+    records = {f"{SAMPLE}/{name}_translation": moves[:, k] for k, name in enumerate(names)}
+    records |= {"entry/instrument/source/distance": -0.02, f"{DETECTOR}/distance": 0.03}
+    records[f"{DETECTOR}/x_rotation_axis_pixel_position"] = axis
+    scan = load_scan(write_nxtomo(tmp_path / "a.nxs", records, [("entry", "version", version)]))
+    x, y, z = (Rotation.from_euler("y", ANGLES[:, None], degrees=True).apply(point) + moves[KEYS == 0]).T
+    seen = np.column_stack([2 - y * 50 / (z + 20) / 0.25, 4.25 + x * 50 / (z + 20) / 0.5])
+    # The volume's axes are the right, the beam and up: a turn of McStas's, and no mirror image.
+    found = [view.project([(-point[0], point[2], point[1])])[0] for view in scan.views]
+    np.testing.assert_allclose(found, seen, atol=1e-9)
+
+
+def test_exposures_the_monitor_and_the_pixel_mask_are_applied(tmp_path):
+    times, currents = np.random.default_rng(8).uniform(0.5, 2, (2, 16))
+    frames = (
+        DARK + (np.where((KEYS == 1)[:, None, None], FLAT, FRAMES) - DARK) * (times * currents)[:, None, None]
+    )
+    frames[KEYS == 0, 2, 3] = np.nan
+    mask = np.zeros((5, 8), "u4")
+    mask[2, 3], mask[1, 1] = 2, 2**31
+    records = {
+        f"{DETECTOR}/{k}": v for k, v in {"data": frames, "count_time": times, "pixel_mask": mask}.items()
+    }
+    scan = load_scan(write_nxtomo(tmp_path / "a.nxs", records | {"entry/control/data": currents}))
+    np.testing.assert_allclose(scan.depths, DEPTHS, atol=1e-5)
+    assert np.argwhere(~scan.mask[0]).tolist() == [[2, 3]]
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        *(f"{DETECTOR}/{name}" for name in ("count_time", "pixel_mask", "transformations/tilt")),
-        *(f"{DETECTOR}/x_rotation_axis_pixel_position", f"{SAMPLE}/y_translation", "entry/control/data"),
-    ],
+    "name", [f"{DETECTOR}/{name}" for name in ("pixel_mask", "flatfield", "transformations/tilt")]
 )
 def test_a_nexus_field_that_is_not_applied_is_named(tmp_path, name):
     notices = load_scan(write_nxtomo(tmp_path / "a.nxs", {name: np.arange(1.0, 17)})).notices
@@ -218,6 +298,9 @@ def test_diamonds_scan_is_read_through_its_links(data):
     with h5py.File(folder / "k11-18014.nxs") as file:
         frames, keys = (file["entry/instrument/imaging"][name][()] for name in ("data", "image_key"))
         angles = file["entry/imaging/gts_theta_value"][()][keys == 0]
-    flat, dark = (frames[keys == key].mean(axis=0) for key in (1, 2))
-    np.testing.assert_allclose(scan.depths, np.log((flat - dark) / (frames[keys == 0] - dark)), atol=1e-5)
-    np.testing.assert_allclose([view.u[0] for view in scan.views], np.cos(np.radians(angles)), atol=1e-12)
+    # It has flats from before the scan and from after it.
+    before, after = np.split(frames[keys == 1].astype(float), 2)
+    dark, shares = frames[keys == 2].mean(axis=0), (np.arange(len(angles)) + 0.5) / len(angles)
+    flats = before.mean(axis=0) + shares[:, None, None] * (after - before).mean(axis=0)
+    np.testing.assert_allclose(scan.depths, np.log((flats - dark) / (frames[keys == 0] - dark)), atol=1e-5)
+    np.testing.assert_allclose([view.u[0] for view in scan.views], -np.cos(np.radians(angles)), atol=1e-12)

@@ -19,7 +19,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import circular_views
 from dpt.io import load_scan, open_scan, save_radiograph, save_views
 from dpt.io._images import image_headers
-from dpt.io._scans import scans
+from dpt.io._scans import assembly
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -31,7 +31,7 @@ CIRCLE = {"scan_angles_deg": (0, 30), "spacing_mm": 0.5, **CONE}
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     """Make these scans large: they are sampled, cut into blocks, and never kept in memory."""
-    monkeypatch.setattr(scans, "_SAMPLED_BYTES", 0)
+    monkeypatch.setattr(assembly, "_SAMPLED_BYTES", 0)
     monkeypatch.setattr(image_headers, "_KEPT_BYTES", 0)
     monkeypatch.setattr(stack, "BLOCK_PIXELS", 1000)
 

@@ -39,12 +39,19 @@ def test_shifts_move_the_detector_as_other_readers_move_the_image(tmp_path):
     assert "CenterShift of 1.50" in scan.notices[0]
 
 
-def test_several_references_are_averaged_and_one_may_be_given_apart(tmp_path):
+def test_several_references_are_interpolated_and_one_may_be_given_apart(tmp_path):
     references = {f"MultiReferenceData/Image{n}": np.full((5, 8), level) for n, level in ((1, 4e4), (2, 6e4))}
     scan = load(tmp_path, {"ReferenceData/Image": None, "MultiReferenceData/DataType": 10, **references})
-    np.testing.assert_allclose(scan.depths, DEPTHS, atol=1e-4)
+    beams = 4e4 + 2e4 * (np.arange(12) + 0.5) / 12
+    np.testing.assert_allclose(scan.depths, DEPTHS + np.log(beams / 5e4)[:, None, None], atol=1e-4)
     apart = write_txrm(tmp_path / "air.xrm", np.full((1, 5, 8), 25000))
     np.testing.assert_allclose(load(tmp_path, flat=apart).depths, DEPTHS - np.log(2), atol=1e-4)
+
+
+def test_the_reference_is_scaled_to_each_exposure(tmp_path):
+    times = np.linspace(1, 1.5, 12)
+    scan = load(tmp_path, {"ImageInfo/ExpTimes": times, "ReferenceData/ExpTime": 2.0})
+    np.testing.assert_allclose(scan.depths, DEPTHS + np.log(times / 2)[:, None, None], atol=1e-4)
 
 
 def test_images_after_the_hundredth_are_in_the_next_storage(tmp_path):
@@ -56,9 +63,7 @@ def test_images_after_the_hundredth_are_in_the_next_storage(tmp_path):
     ("records", "words"),
     [
         ({"ImageInfo/NoOfImages": 20}, "stopped after 12 of its 20"),
-        ({"ImageInfo/ExpTimes": np.ones(12), "ReferenceData/ExpTime": 2.0}, "from 1 to 2 s"),
         ({"ImageInfo/OriginalDataRefCorrected": 1}, "not applied again"),
-        ({"ImageInfo/DtoRADistance": 300.0 + np.arange(12)}, "varies"),
         ({"ReferenceData/Image": None, "ImageInfo/ReferenceFile": b"D:\\air.xrm\0\7"}, "D:\\air.xrm; give"),
         ({"ReconSettings/BeamHardening": 0.05}, "BeamHardening 0.05"),
     ],
@@ -72,6 +77,7 @@ def test_what_is_not_applied_is_named(tmp_path, records, words):
     [
         ({"ImageData1/Image7": None}, "ImageData1/Image7 is missing"),
         ({"ImageData1/Image7": bytes(60)}, "Image7 has 60 bytes"),
+        ({"ImageInfo/DtoRADistance": 300.0 + np.arange(12)}, "varies"),
         ({"ImageInfo/MosiacMode": 1}, "mosaic"),
         ({"ImageInfo/Angles": np.zeros(12)}, "does not turn"),
         ({"ImageInfo/DataType": 12}, "DataType is 12"),

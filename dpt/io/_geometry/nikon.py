@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from dpt._arguments import Floats, positive_number
+from dpt._arguments import Floats
+from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View
 from dpt.io._common.lengths import mm_per
-from dpt.io._common.number_tables import number
 from dpt.io._common.reading import files_in, natural_order, read_text, reading
-from dpt.io._common.shapes import check_view_count
+from dpt.io._geometry.settings import Settings
 
 _AXIS = ("ObjectOffsetX", "ObjectRoll", "CentreOfRotationTop", "CentreOfRotationBottom")
 _ALIGNMENT = ("DetectorOffsetX", "DetectorOffsetY", "ObjectTilt", *_AXIS)
@@ -34,59 +34,16 @@ _UNUSED_PROCESSING = {"Scattering": 0, "RegionStartX": 0, "RegionStartY": 0}
 _ANGLE_ROW = re.compile(r"^\s*([0-9]+)[\s:;]+([-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?)", re.MULTILINE)
 
 
-class NikonSettings:
-    """The settings, by default those of the [XTekCT] section. Names are matched whatever their case."""
+class NikonSettings(Settings):
+    """The settings, by default those of the [XTekCT] section."""
 
     def __init__(self, text: str) -> None:
-        # configparser refuses the stray lines that other sections hold.
-        self._values: dict[tuple[str, str], set[str]] = {}
-        section = ""
-        for raw in text.split("\n"):
-            line = re.split(r"(?:^|\s)[;#]", raw, maxsplit=1)[0].strip()
-            name, equals, value = line.partition("=")
-            if line.startswith("["):
-                section = line.strip("[] \t").casefold()
-            elif equals:
-                self._values.setdefault((section, name.strip().casefold()), set()).add(
-                    value.strip().strip('"')
-                )
-        sections = {section for section, _ in self._values}
-        if "xtekhelixct" in sections:
+        if re.search(r"(?im)^\s*\[XTekHelixCT\]", text):
             raise ContractError(
                 "it describes a helical scan, whose settings dpt does not read; build the views with "
                 "dpt.geometry.helical_views, save them, and give that file as `geometry`"
             )
-        if "xtekct" not in sections:
-            raise ContractError("it has no [XTekCT] section with settings")
-
-    def text(self, name: str, section: str = "XTekCT") -> str:
-        values = self._values.get((section.casefold(), name.casefold()), {""})
-        if len(values) > 1:
-            raise ContractError(f"{name} is set more than once, to different values")
-        return next(iter(values))
-
-    def number(self, name: str, default: float | None = None) -> float:
-        if self.text(name):
-            return number(self.text(name), name)
-        if default is None:
-            raise ContractError(f"{name} is missing from [XTekCT]")
-        return default
-
-    def positive(self, name: str) -> float:
-        return positive_number(name, self.number(name))
-
-    def count(self, name: str) -> int:
-        if not self.positive(name).is_integer():
-            raise ContractError(f"{name} is {self.text(name)}; a whole number is needed")
-        return int(self.number(name))
-
-    def list_changed(self, neutral_values: dict[str, int]) -> list[str]:
-        """Return "Name=value" for each of the settings that differs from its neutral value."""
-        return [
-            f"{name}={self.text(name)}"
-            for name, neutral in neutral_values.items()
-            if self.number(name, neutral) != neutral
-        ]
+        super().__init__(text, "XTekCT")
 
     def has_axis(self) -> bool:
         return any(self.number(name, 0) for name in _AXIS)
@@ -109,7 +66,7 @@ def is_reconstruction_of(path: Path, scan_path: Path) -> bool:
     return False
 
 
-def _find_alignment(path: Path, settings: NikonSettings, notices: list[str]) -> NikonSettings:
+def find_alignment(path: Path, settings: NikonSettings, notices: list[str]) -> NikonSettings:
     """Return the settings that place the axis. A scan's own file is written before the axis is measured."""
     if settings.has_axis():
         return settings
@@ -124,8 +81,8 @@ def _find_alignment(path: Path, settings: NikonSettings, notices: list[str]) -> 
             return later
     if settings.number("AutomaticCentreOfRotation", 0):
         notices.append(
-            "its centre of rotation is 0 and was left to be found (AutomaticCentreOfRotation), so edges may "
-            "be doubled; find the axis from the images, with `find_axis`"
+            "its centre of rotation is 0 and was left to be found (AutomaticCentreOfRotation), as "
+            "`find_axis` does"
         )
     return settings
 
@@ -140,8 +97,7 @@ def _read_angle_list(path: Path) -> Floats:
 
 def _read_angles(path: Path, settings: NikonSettings, notices: list[str]) -> Floats:
     """Return even steps, unless the scanner's list of angles shows that they were not."""
-    count, step = settings.count("Projections"), settings.number("AngularStep")
-    check_view_count(count)
+    count, step = settings.count("Projections", limit=Limit.VIEWS), settings.number("AngularStep")
     turned = step * np.arange(count)
     stems = {path.stem.casefold(), settings.text("Name").casefold(), ""}
     names = {stem + ending for stem in stems for ending in ("_ctdata.txt", ".ang")}
@@ -198,7 +154,7 @@ def read_nikon(path: Path, text: str) -> tuple[tuple[View, ...], list[str]]:
     near, far = settings.positive("SrcToObject"), settings.positive("SrcToDetector")
     if far < near:
         raise ContractError(f"SrcToDetector is {far:g}; at least SrcToObject ({near:g}) is needed")
-    angles, aligned = _read_angles(path, settings, notices), _find_alignment(path, settings, notices)
+    angles, aligned = _read_angles(path, settings, notices), find_alignment(path, settings, notices)
 
     # Older files place the axis by its shadow at the top and the bottom of the detector.
     top, bottom = aligned.number("CentreOfRotationTop", 0), aligned.number("CentreOfRotationBottom", 0)

@@ -4,6 +4,7 @@ What holds for all the images is decided once, from a sample of them. A depth th
 pixel and, if that is dead, on its neighbours, so it is the same however the images are cut into blocks.
 """
 
+import hashlib
 import math
 import warnings
 from dataclasses import replace
@@ -16,6 +17,7 @@ from dpt._scan.checks import find_nonfinite
 from dpt._scan.scan import Scan
 from dpt._scan.stack import ALL, Images, Stack, bin_pixels, map_images, take
 from dpt.contracts import ContractError, InputNotice
+from dpt.io._images.references import Reference
 
 PIXELS = ("counts", "depth", "log_counts", "scaled_depth")
 
@@ -26,11 +28,17 @@ _DEAD = 0.01
 # Fewer views could all be blocked at one pixel by the object itself.
 VIEWS_TO_JUDGE = 8
 _SAMPLED_VALUES = 2**20
+# A beam that changes by less than this share counts as steady: the mean of all flats has less noise.
+_STEADY = 0.003
 
 
-def _require_finite(images: Stack) -> Stack:
+def _require_finite(images: Stack, weights: Images | None) -> Stack:
+    """Return images that refuse what is not finite as they are read. Under a weight of 0, it is read as 0."""
+
     def read(*index: slice) -> NDArray:
         block = images.read(*index)
+        if weights is not None and find_nonfinite(block, *index):
+            block = np.where(np.isfinite(block) | (weights[index] > 0), block, 0)
         if found := find_nonfinite(block, *index):
             raise ContractError(
                 "view {1} holds {0} at row {2}, column {3}; finite values are needed".format(*found)
@@ -53,14 +61,16 @@ class _Sample:
         values: About a million values, less the dark field.
         sides: Those of the first and the last column.
         zero_counts: (rows, columns), in how many images each pixel is no brighter than the dark field.
+        digest: Of the images as they are stored.
     """
 
     def __init__(self, images: Stack, dark: NDArray) -> None:
         stride = (images.size // _SAMPLED_VALUES) | 1
         self.count, self.lowest, self.highest = len(images), math.inf, -math.inf
         self.zero_counts = np.zeros(images.shape[1:], np.min_scalar_type(len(images)))
-        values, sides = [], []
+        values, sides, self.digest = [], [], hashlib.sha256()
         for _, stored in images.blocks():
+            self.digest.update(stored.data)
             block = np.subtract(stored, dark, dtype=np.float32)
             values.append(block.reshape(-1)[::stride].copy())
             sides.append(block[..., (0, -1)].ravel())
@@ -96,9 +106,9 @@ class _DeadPixels:
         self._sources = around[live]
         self._starts = np.concatenate([[0], np.cumsum(live.sum(axis=1))])
 
-    def fill(self, images: Stack, dark: NDArray, open_beam: NDArray, floor: float) -> Stack:
-        """Return the images less the dark field, with their dead pixels filled."""
-        beam, width = open_beam.reshape(-1), self._width
+    def fill(self, images: Stack, dark: NDArray, open_beam: NDArray | None = None, floor: float = 0) -> Stack:
+        """Return the images less the dark field, with dead pixels filled. With no beam, they are depths."""
+        beam, width = None if open_beam is None else open_beam.reshape(-1), self._width
 
         def read(views: slice, rows: slice, columns: slice) -> NDArray:
             first, last = np.searchsorted(self._targets, (rows.start * width, rows.stop * width))
@@ -109,9 +119,10 @@ class _DeadPixels:
             with np.errstate(invalid="ignore"):
                 counts = np.subtract(images.part(views, band, ALL), dark[band], dtype=np.float32, order="C")
             for image in counts.reshape(len(counts), -1) if targets.size else ():
-                depths = counts_to_depths(image[sources - top * width], beam[sources], floor=floor)
+                near = image[sources - top * width]
+                depths = near if beam is None else counts_to_depths(near, beam[sources], floor=floor)
                 means = np.add.reduceat(depths, starts[:-1] - starts[0], dtype=np.float64) / np.diff(starts)
-                image[targets - top * width] = beam[targets] * np.exp(-means)
+                image[targets - top * width] = means if beam is None else beam[targets] * np.exp(-means)
             return take(counts, slice(rows.start - top, rows.stop - top, rows.step), columns)
 
         return replace(images, read=read, dtype=np.dtype(np.float32))
@@ -130,17 +141,47 @@ def _assume_pixels(images: Stack, sample: _Sample, turning: bool, notices: list[
     return "depth"
 
 
-def _find_open_beam(
-    sample: _Sample, flat: NDArray | None, dark: NDArray, turning: bool, notices: list[str]
-) -> tuple[NDArray, NDArray[np.bool_], float]:
-    """Return the open beam, the dead pixels, and the usual level, which the beam is given at those."""
-    if flat is None:
-        # A few hot pixels should not set the level.
-        level = float(np.nanpercentile(sample.values, 99.9, method="higher"))
-        notices.append(f"the open beam is taken to be {level:g}, the brightest level; if not, give `flat`")
-        beam = np.full(dark.shape, level, np.float32)
-    else:
-        beam = np.subtract(_broadcast_reference("flat", flat, dark.shape), dark, order="C")
+def _find_beams(
+    sample: _Sample,
+    flat: Reference | None,
+    dark: NDArray,
+    count: int,
+    doses: NDArray | None,
+    notices: list[str],
+) -> tuple[NDArray, NDArray]:
+    """Return the flat fields less the dark, and how much of each is in each projection's open beam."""
+    if flat is not None:
+        beams = [_broadcast_reference("flat", image, dark.shape) - dark for image in flat.images]
+        return np.array(beams, order="C"), flat.mix(count, doses)
+    # A few hot pixels should not set the level.
+    level = float(np.nanpercentile(sample.values, 99.9, method="higher"))
+    notices.append(f"the open beam is taken to be {level:g}, the brightest level; if not, give `flat`")
+    shares = np.ones(count) if doses is None else doses / doses.max()
+    return np.full((1, *dark.shape), level, np.float32), shares[:, None]
+
+
+def _follow_beam(beams: NDArray, shares: NDArray, mean: NDArray) -> Images:
+    """Return the open beam of each view; or the `mean` of them, if they hardly differ from it."""
+    # Single pixels differ by their noise.
+    block = [min(size, 16) for size in mean.shape]
+    coarse = (bin_pixels(beams, *block) / bin_pixels(mean, *block)).reshape(len(beams), -1).astype(np.float64)
+    changes = shares - shares.mean(axis=0)
+    if ((changes @ (coarse @ coarse.T / coarse.shape[1])) * changes).sum(axis=1).max() < _STEADY**2:
+        return mean
+
+    def read(views: slice, *window: slice) -> NDArray:
+        parts = (
+            [np.float32(row[k]) * beams[k][window] for k in np.flatnonzero(row)] for row in shares[views]
+        )
+        return np.array([sum(part[1:], part[0]) for part in parts])
+
+    return Stack((len(shares), *mean.shape), read, reads_whole_images=False)
+
+
+def _find_dead(
+    sample: _Sample, beam: NDArray, dark: NDArray, turning: bool
+) -> tuple[NDArray[np.bool_], float]:
+    """Return the dead pixels, and the open beam's usual level."""
     lit = np.isfinite(beam) & (beam > 0) & np.isfinite(dark)
     if not lit.any():
         raise ContractError(
@@ -152,8 +193,7 @@ def _find_open_beam(
         dead |= sample.zero_counts == sample.count
     if dead.all():
         raise ContractError("no pixel is brighter than the dark field")
-    beam[dead] = usual
-    return beam, dead, usual
+    return dead, usual
 
 
 def _report_starvation(counts: Stack) -> Stack:
@@ -176,10 +216,13 @@ def _report_starvation(counts: Stack) -> Stack:
 def convert(
     values: Images,
     pixels: str | None,
-    flat: NDArray | None,
+    flat: Reference | None,
     dark: NDArray | None,
     notices: list[str],
     *,
+    doses: NDArray | None = None,
+    bad_pixels: NDArray[np.bool_] | None = None,
+    weights: Images | None = None,
     sampled: NDArray | None = None,
     every: int = 1,
     binning: tuple[int, int] = (1, 1),
@@ -189,9 +232,12 @@ def convert(
     Args:
         values: (images, rows, columns).
         pixels: What the values are, or None to tell from them.
-        flat: One number or one image. By default the brightest level.
-        dark: Likewise. By default zero.
+        flat: By default the brightest level.
+        dark: One number or one image. By default zero.
         notices: Gains what was assumed.
+        doses: What each image was exposed to.
+        bad_pixels: (rows, columns), True at those that are to be taken for dead.
+        weights: Shaped like `values`, which need not be finite where these are 0.
         sampled: For an object that turns, the indices of the images that the decisions rest on. A pixel that
             never counts is then dead, and not just collimated.
         every: Keep every so many images.
@@ -203,19 +249,32 @@ def convert(
                 f"flat and dark fields correct counts, but the values are {pixels!r}; check `pixels`"
             )
         pixels = "counts"
-    stored, turning = _require_finite(Stack.of(values)), sampled is not None
+    if bad_pixels is not None and weights is None:
+        weights = np.broadcast_to(~bad_pixels, values.shape)
+    stored, turning = _require_finite(Stack.of(values), weights), sampled is not None
     offset = _broadcast_reference("dark", np.zeros(()) if dark is None else dark, stored.shape[1:])
-    images = stored.select(slice(None, None, every))
     with np.errstate(invalid="ignore", over="ignore"):
         sample = _Sample(stored if sampled is None else stored.select(sampled), offset)
         pixels = pixels or _assume_pixels(stored, sample, turning, notices)
+        images = replace(stored, fingerprint=f"{stored.fingerprint} {pixels} {sample.digest.hexdigest()}")
+        images = images.select(slice(None, None, every))
         if pixels != "counts":
-            return Scan(_scale(images.bin(*binning), pixels, sample, notices), ())
-        beam, dead, usual = _find_open_beam(sample, flat, offset, turning, notices)
+            filled = images if bad_pixels is None else _DeadPixels(bad_pixels).fill(images, offset)
+            depths = _scale(filled.bin(*binning), pixels, sample, notices)
+            return Scan(depths, (), mask=mask_pixels(bad_pixels, binning, len(depths)))
+        beams, shares = _find_beams(sample, flat, offset, len(stored), doses, notices)
+        shares = shares[::every]
+        beam = np.tensordot(shares.mean(axis=0), beams, 1).astype(np.float32)
+        dead, usual = _find_dead(sample, beam, offset, turning)
+        dead |= bad_pixels is not None and bad_pixels
+        levels = beams.mean(axis=(1, 2), where=~dead, dtype=np.float64)
+        beam[dead], beams[:, dead] = usual, (usual * levels / (shares.mean(axis=0) @ levels))[:, None]
     floor = float(default_floor(usual))
     # A binned pixel counts the photons of all its parts. Transmission has none, and stays near 1.
     add = floor == default_floor(math.inf)
     lazy = _DeadPixels(dead).fill(images, offset, beam, floor).bin(*binning, add=add)
+    beams = bin_pixels(np.maximum(beams, 1e-3 * _DEAD * usual), *binning, add=add)
+    open_beam = _follow_beam(beams, shares, bin_pixels(beam, *binning, add=add))
     if starved := int(sample.zero_counts.sum(where=~dead, dtype=np.int64)):
         where = "" if sample.count == len(stored) else f" in a sample of {sample.count} views"
         cap = np.log(usual / floor)
@@ -223,28 +282,40 @@ def convert(
     if dead.any():
         notices.append(f"{np.count_nonzero(dead):,} dead pixels were filled in from their neighbours")
 
-    def to_depths(counts: NDArray, open_beam: NDArray) -> NDArray:
+    def to_depths(counts: NDArray, beams: NDArray) -> NDArray:
         # A fraction of a count is only what an averaged dark field leaves over.
         raised = counts if stored.dtype.kind == "f" else np.maximum(counts, floor)
-        return counts_to_depths(raised, open_beam[0], floor=floor)
+        return counts_to_depths(raised, beams if open_beam.ndim == 3 else beams[0], floor=floor)
 
-    counts, beam = lazy if starved else _report_starvation(lazy), bin_pixels(beam, *binning, add=add)
-    depths = map_images(to_depths, counts, np.broadcast_to(beam, counts.shape))
+    counts = lazy if starved else _report_starvation(lazy)
+    depths = map_images(
+        to_depths, counts, open_beam if open_beam.ndim == 3 else np.broadcast_to(open_beam, lazy.shape)
+    )
+    if isinstance(open_beam, Stack):
+        open_beam = replace(open_beam, fingerprint=f"open beam of {counts.fingerprint}")
     return Scan(
-        replace(depths, fingerprint=counts.fingerprint and f"depths of {counts.fingerprint}"),
+        replace(depths, fingerprint=f"depths of {counts.fingerprint}"),
         (),
         counts,
-        beam,
+        open_beam,
         dark=None if dark is None else bin_pixels(offset, *binning, add=add),
-        mask=np.broadcast_to(bin_pixels(dead, *binning) < 0.5, counts.shape) if dead.any() else None,
+        mask=mask_pixels(dead, binning, len(counts)),
     )
+
+
+def mask_pixels(filled: NDArray[np.bool_] | None, binning: tuple[int, int], count: int) -> NDArray | None:
+    """Return a scan's mask for the stored pixels that were filled in. A bin is measured if most of it was."""
+    if filled is None or not filled.any():
+        return None
+    measured = bin_pixels(filled, *binning) < 0.5
+    return np.broadcast_to(measured, (count, *measured.shape))
 
 
 def convert_to_depths(
     values: NDArray, pixels: str | None, flat: NDArray | None, dark: NDArray | None, notices: list[str]
 ) -> NDArray[np.float32]:
     """Convert the (frames, rows, columns) of a radiograph, as `convert` does."""
-    return convert(values, pixels, flat, dark, notices).depths[:]
+    return convert(values, pixels, Reference.of(flat), dark, notices).depths[:]
 
 
 def _scale(images: Stack, pixels: str, sample: _Sample, notices: list[str]) -> Stack:

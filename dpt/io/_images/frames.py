@@ -1,6 +1,7 @@
 """Images as a file holds them, before they become optical depth."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,9 @@ class Frames:
         spacing_mm: (column pitch, row pitch), if stated.
         detector_origin_mm: The origin of an ITK image, which RTK's geometry refers to.
         number: DICOM's InstanceNumber, which orders the files of a series.
-        mask: Shaped like `values`, and False where the file says that a pixel is no measurement.
+        mask: Shaped like `values`, and False where the file says that a pixel is no measurement. From
+            `open_images`, it has only the first frame.
+        data_files: Those that hold the values, where a header lies apart from them.
     """
 
     values: Any
@@ -43,6 +46,7 @@ class Frames:
     number: int | None = None
     notices: list[str] = field(default_factory=list)
     mask: NDArray[np.bool_] | None = None
+    data_files: tuple[Path, ...] = ()
 
 
 def as_stack(values: NDArray) -> NDArray:

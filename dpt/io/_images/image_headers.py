@@ -29,7 +29,8 @@ from dpt.io._images.frame_files import (
     refuse_colour_array,
 )
 from dpt.io._images.frames import Frames
-from dpt.io._images.image_stacks import average, join_stacks, stack_raw_images, stack_rows, unmap
+from dpt.io._images.image_stacks import join_stacks, stack_raw_images, stack_rows, unmap, watch
+from dpt.io._images.references import combine
 
 if TYPE_CHECKING:
     from tifffile import TiffFrame, TiffPage
@@ -129,7 +130,9 @@ def _decode_file(path: Path, options: GeometryOptions, as_stored: bool, with_vie
         for image, mask in zip(frames.values, frames.mask, strict=True)
     ]
     notice = "the pixels without a measurement take the value of the nearest one that has one"
-    return replace(frames, values=np.stack(filled), mask=None, notices=[*frames.notices, notice])
+    return replace(
+        frames, values=np.stack(filled), mask=frames.mask[:1].copy(), notices=[*frames.notices, notice]
+    )
 
 
 def _decode_on_demand(path: Path, header: Frames, dtype: DTypeLike, as_stored: bool = False) -> Frames:
@@ -182,7 +185,10 @@ def _open_header(path: Path) -> Frames | None:
         from dpt.io._volumes.metaimage import read_metaimage
 
         frames = describe_itk_image(read_metaimage(path, may_be_flat=True, mapped=True))
-        return replace(frames, values=unmap(frames.values)) if isinstance(frames.values, np.memmap) else None
+        if isinstance(frames.values, np.memmap):
+            return replace(
+                frames, values=unmap(frames.values), data_files=(Path(str(frames.values.filename)),)
+            )
     return None
 
 
@@ -227,7 +233,7 @@ def open_images(
             part = _decode_file(path, options, as_stored, with_views)
             if is_long(part):
                 part = _decode_on_demand(path, part, part.values.dtype, as_stored)
-        parts.append(part)
+        parts.append(replace(part, values=watch(part.values, [path, *part.data_files])))
     _check_alike(files, parts)
     if len({part.number for part in parts} - {None}) == len(parts):
         parts.sort(key=lambda part: part.number or 0)
@@ -237,6 +243,7 @@ def open_images(
     return replace(
         parts[0],
         values=values,
+        data_files=tuple(file for part in parts for file in part.data_files),
         views=views if len(views) == len(values) else None,
         missing=next((part.missing for part in parts if part.missing), ()),
         notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
@@ -250,4 +257,6 @@ def list_images(folder: Path) -> list[Path]:
 
 def average_files(files: Sequence[Path]) -> NDArray[np.float32]:
     """Return the mean of all the images in some files, such as a series of flat fields."""
-    return average(open_images(files, GeometryOptions()).values)
+    frames = open_images(files, GeometryOptions()).values
+    mean = combine("dark", frames, [])
+    return np.zeros(frames.shape[1:], np.float32) if mean is None else mean.images[0]

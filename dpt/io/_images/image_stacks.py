@@ -1,9 +1,12 @@
 """Stacks of images that stay in their files until some of their rows are asked for."""
 
+import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from io import BufferedIOBase
 from itertools import groupby
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -11,6 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 from dpt._scan.stack import Images, Stack, take
 from dpt.contracts import ContractError
 from dpt.io._common.reading import reading
+
+_Images = TypeVar("_Images", NDArray, Stack)
 
 
 def stack_rows(
@@ -32,13 +37,28 @@ def stack_rows(
     return Stack(shape, read, None, np.dtype(dtype), reads_whole_images=whole)
 
 
-def average(images: Images) -> NDArray[np.float32]:
-    """Return the mean image, or zeros. Images of zeros are left out: writers use them as placeholders."""
-    total, used = np.zeros(images.shape[1:]), 0
-    for _, block in Stack.of(images).blocks():
-        total += block.sum(axis=0, dtype=np.float64)
-        used += np.count_nonzero(block.any(axis=(1, 2)))
-    return (total / max(used, 1)).astype(np.float32)
+def stamp(files: Sequence[Path]) -> list[tuple[int, int]]:
+    """Return the size of each file and the time of its last change."""
+    return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+
+
+def watch(images: _Images, files: Sequence[Path]) -> _Images:
+    """Return a stack that refuses to be read once its files have changed. An array is returned as it is."""
+    if not isinstance(images, Stack):
+        return images
+    paths = [path.absolute() for path in files]
+    stamps = stamp(paths)
+
+    def read(*index: slice) -> NDArray:
+        block = images.read(*index)
+        for path, then, now in zip(files, stamps, stamp(paths), strict=True):
+            if then != now:
+                raise ContractError(
+                    f"{path} changed while the scan was open; start again once it is complete"
+                )
+        return block
+
+    return replace(images, read=read)
 
 
 def unmap(values: NDArray) -> Images:

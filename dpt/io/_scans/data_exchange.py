@@ -8,19 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt.io._images.image_stacks import average
+from dpt._limits import Limit
+from dpt._scan import Stack
+from dpt.io._images.references import Reference, combine
 from dpt.io._scans.hdf5_files import (
-    check_written,
     decode,
     find_numbers,
-    list_storage,
     read_degrees,
+    read_energy_kev,
     read_length_mm,
     read_numbers,
     refuse_broken_link,
+    require_written,
     stack_dataset,
     varies,
 )
+from dpt.io._scans.signs import find_sign
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
 
 _ACQUISITION = "process/acquisition"
@@ -31,25 +34,73 @@ _PITCHES = (
     "measurement/instrument/detection_system/objective/resolution",
     "measurement/instrument/objective/resolution",
 )
+_FLATS = f"{_ACQUISITION}/flat_fields"
+# From the sample to the detector.
+_DISTANCES = (
+    "measurement/instrument/sample_motor_stack/detector_distance",
+    "measurement/instrument/camera_motor_stack/setup/camera_distance",
+    "measurement/instrument/detector_motor_stack/setup/z",
+)
 _FIRST_ANGLES = ("rotation/rotation_start", "rotation/start", "setup/rotation_start")
 _ANGLE_STEPS = ("rotation/rotation_step", "rotation/step", "setup/angular_step")
 _RECORD_GROUPS = ("exchange", _ACQUISITION, "measurement/instrument/acquisition")
 
 
-def _read_reference(file: h5py.File, name: str, kind: str, notices: list[str]) -> NDArray | None:
-    """Return the mean of the flat or dark images; or if they are only a placeholder, the stated level."""
+def _find_flat_times(file: h5py.File, frames: int, count: int) -> Floats | None:
+    """Return where each flat frame falls among the projections, if the file says."""
+    places = file.get("defaults/HDF5FrameLocation")
+    if isinstance(places, h5py.Dataset) and places.ndim == 1 and places.size <= Limit.VIEWS.most:
+        names = np.array([decode(place) for place in places[()]])
+        if (
+            times := np.cumsum(names == "/exchange/data")[names == "/exchange/data_white"] - 0.5
+        ).size == frames:
+            return times
+    angles, theta = read_numbers(file, "exchange/theta_white"), read_numbers(file, "exchange/theta")
+    if len(angles) == frames and varies(angles, 0) and len(theta) == count:
+        sign = np.sign(theta[-1] - theta[0])
+        return np.interp(sign * angles, sign * theta, np.arange(count), -0.5, count - 0.5)
+    if _read_word(file, f"{_FLATS}/flat_field_mode", f"{_FLATS}/mode") == "both" and frames % 2 == 0:
+        return np.repeat([-0.5, count - 0.5], frames // 2)
+    return None
+
+
+def _read_word(file: h5py.File, *names: str) -> str:
+    datasets = (file.get(name) for name in names)
+    return next((decode(one[()]) for one in datasets if isinstance(one, h5py.Dataset) and one.size == 1), "")
+
+
+def _read_exposures(file: h5py.File, count: int) -> tuple[Floats | None, float | None]:
+    """Return the exposure time of each projection, and that of the flat fields."""
+    times = read_numbers(file, *(f"{group}/image_exposure_time" for group in _RECORD_GROUPS))
+    usual = read_numbers(file, "measurement/instrument/detector/exposure_time")[:1]
+    times = times if len(times) == count else np.repeat(usual, count)
+    # tomoscan keeps the flats' time in the file even when it was not used.
+    groups = (_FLATS, "measurement/instrument/detector")
+    flat = read_numbers(file, *(f"{group}/flat_exposure_time" for group in groups))[:1]
+    if (
+        _read_word(file, *(f"{group}/different_flat_exposure" for group in groups)) == "same"
+        or not flat.any()
+    ):
+        flat = usual
+    return times if times.size and times.min() > 0 else None, float(flat[0]) if flat.any() else None
+
+
+def _read_reference(file: h5py.File, kind: str, notices: list[str], count: int = 1) -> Reference | None:
+    """Return the flat or dark images; or if they are only a placeholder, the stated level."""
+    name = "data_white" if kind == "flat" else "data_dark"
     refuse_broken_link(file["exchange"], name)
     dataset = file["exchange"].get(name)
     if dataset is not None and dataset.size:
-        list_storage(dataset)
-        written = dataset.is_virtual or dataset.external or dataset.id.get_storage_size()
-        if written and (image := average(stack_dataset(dataset, notices))).any():
-            return image
+        frames, _, written = stack_dataset(dataset, notices)
+        times = _find_flat_times(file, len(frames), count)
+        how = {"times": None if times is None else times[written], "doses": _read_exposures(file, count)[1]}
+        if written.any() and (found := combine(kind, frames.select(written), notices, count=count, **how)):
+            return found
     group = f"{_ACQUISITION}/{kind}_fields"
     level = read_numbers(file, f"{group}/{kind}_field_value", f"{group}/value")
     if level.size and level[0]:
         notices.append(f"it has no {kind} images, so its {kind}_field_value of {level[0]:g} was used")
-        return np.asarray(level[0])
+        return Reference.of(level[0])
     return None
 
 
@@ -78,7 +129,9 @@ def _read_angles(file: h5py.File, count: int, notices: list[str]) -> Floats:
             )
             return np.linspace(0, 180, count)
         planned = read_numbers(file, f"{_ACQUISITION}/rotation/num_angles")
-        angles = first[0] + step[0] * np.arange(int(planned[0]) if planned.size else count)
+        angles = first[0] + step[0] * np.arange(
+            Limit.VIEWS.check(int(planned[0]), "num_angles") if planned.size else count
+        )
         notices.append(
             f"the file has no exchange/theta; its acquisition record gives {first[0]:g} degrees, and steps "
             f"of {step[0]:g}"
@@ -99,47 +152,65 @@ def _read_pitch(file: h5py.File, notices: list[str]) -> tuple[float, ...]:
     return ask_for_pitch(notices)
 
 
-def _name_unused_records(file: h5py.File, notices: list[str], view_notices: list[str]) -> None:
-    shifts, positions = [], []
-    for group in filter(None, map(file.get, _RECORD_GROUPS)):
-        for name in group:
-            path = f"{group.name[1:]}/{name}"
-            if re.fullmatch(r"(data|sample_image)_shift_.", name) and read_numbers(group, name).any():
-                shifts.append(path)
-            elif name.startswith("sample_position_") and varies(read_numbers(group, name), 0):
-                positions.append(path)
-            elif name == "image_exposure_time":
-                times = read_numbers(group, name)
-                if varies(times, 0.01 * times.max(initial=0)):
-                    notices.append(f"{path} varies, and the images were not scaled by it")
-            elif name == "image_is_complete" and not read_numbers(group, name).all():
-                notices.append(f"{path} marks some images as incomplete; they were used all the same")
-    if shifts:
-        # Some writers record how far the sample moved, and others the correction, which has the other sign.
-        view_notices.append(
-            f"the shifts in {' and '.join(shifts)} were not applied, since the format does not fix their "
-            "sign; edges may be blurred, unless the views are given as `geometry`"
+def _read_shifts(file: h5py.File, images: Stack, notices: list[str]) -> Floats | None:
+    """Return (views, 2): how many columns and rows each image must move."""
+    shifts = np.zeros((len(images), 2))
+    for column, axis in enumerate("xy"):
+        names = (
+            f"{group}/{kind}_shift_{axis}" for group in _RECORD_GROUPS for kind in ("data", "sample_image")
         )
-    if positions:
-        view_notices.append(f"the sample moves, by {' and '.join(positions)}; that was not applied")
+        if (record := find_numbers(file, *names)) is None or not (
+            values := read_numbers(file, record.name)
+        ).any():
+            continue
+        # Some writers record how far the image moved, and others the correction. Its jumps tell which.
+        jumps = np.diff(values) if len(values) == len(images) else np.empty(0)
+        largest = [view for view in np.argsort(-np.abs(jumps))[:8].tolist() if jumps[view]]
+        sign = find_sign(
+            (images[view], images[view + 1], jumps[view] * np.eye(2)[column]) for view in largest
+        )
+        shifts[:, column] = -sign * values if sign else 0
+        notices.append(
+            f"{record.name[1:]} was applied, with the sign that the images show"
+            if sign
+            else f"{record.name[1:]} was not applied, since neither the format nor the images fix its sign"
+        )
+    return shifts if shifts.any() else None
+
+
+def _name_unused_records(file: h5py.File, notices: list[str], view_notices: list[str]) -> None:
+    names = (f"{group}/sample_position_{axis}" for group in _RECORD_GROUPS for axis in "xyz")
+    if positions := [name for name in names if varies(read_numbers(file, name), 0)]:
+        view_notices.append(
+            f"the sample moves, by {' and '.join(positions)}; that was not applied, since the format does "
+            "not say whether these axes turn with it"
+        )
     if others := [name for name in file if re.fullmatch(r"exchange_?[0-9]+", name)]:
         notices.append(f"only the group exchange was read, not {', '.join(others[:3])}")
 
 
 def read_data_exchange(file: h5py.File, request: ScanRequest) -> StoredScan:
     refuse_broken_link(file["exchange"], "data")
-    dataset = file["exchange/data"]
-    notices: list[str] = []
-    scan = StoredScan(stack_dataset(dataset, notices), notices=notices, files=list_storage(dataset))
-    check_written(dataset)
-    scan.read_flat = partial(_read_reference, file, "data_white", "flat")
-    scan.read_dark = partial(_read_reference, file, "data_dark", "dark")
+    dataset, notices = file["exchange/data"], list[str]()
+    images, files, written = stack_dataset(dataset, notices)
+    require_written(dataset, written)
+    scan = StoredScan(images, notices=notices, files=files, places_axis=False)
+    scan.read_flat = partial(_read_reference, file, "flat", count=len(images))
+    scan.read_dark = partial(_read_reference, file, "dark")
+    scan.doses = _read_exposures(file, len(images))[0]
+    scan.energy_kev = read_energy_kev(file, "measurement/instrument/monochromator/energy")
+    scan.distance_mm = next(filter(None, (read_length_mm(file, name) for name in _DISTANCES)), None)
+    record = find_numbers(file, *(f"{group}/image_is_complete" for group in _RECORD_GROUPS))
+    if record is not None and record.size == len(images) and not (complete := np.ravel(record[()]) > 0).all():
+        notices.append(f"the images that {record.name[1:]} marks as incomplete were left out")
+        scan.usable = complete
     if request.geometry is None:
         scan.views = place_on_circle(
             request,
-            scan.values.shape,
-            partial(_read_angles, file, len(scan.values), scan.view_notices),
+            images.shape,
+            partial(_read_angles, file, len(images), scan.view_notices),
             request.options.spacing_mm or _read_pitch(file, scan.view_notices),
+            shifts=_read_shifts(file, images, scan.view_notices),
         )
-    _name_unused_records(file, scan.notices, scan.view_notices)
+    _name_unused_records(file, notices, scan.view_notices)
     return scan

@@ -1,6 +1,5 @@
 """What Data Exchange and NeXus share: opening HDF5, its text and units, and its images as a stack."""
 
-import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats, ceil_div, finite_array
+from dpt._arguments import Floats, finite_array
 from dpt._limits import Limit
 from dpt._scan import Stack
 from dpt._whole_files import record_input
@@ -16,6 +15,7 @@ from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import reading
 from dpt.io._images.image_headers import check_stack
+from dpt.io._images.image_stacks import watch
 
 _SCALING_ATTRIBUTES = {"scale_factor": 1, "scaling_factor": 1, "add_offset": 0, "offset": 0}
 
@@ -68,14 +68,29 @@ def read_length_mm(group: h5py.Group, name: str) -> float | None:
     return abs(float(numbers[0])) * mm_per(unit, [])
 
 
+def read_energy_kev(group: h5py.Group, *names: str) -> float | None:
+    """Return the first of the named energies. Without a unit it is in keV, unless no beam is that hard."""
+    dataset, numbers = find_numbers(group, *names), read_numbers(group, *names)
+    if dataset is None or not numbers.size or numbers[0] <= 0:
+        return None
+    scale = {"kev": 1, "ev": 1e-3, "j": 6.241509e15, "": 1e-3 if numbers[0] > 1000 else 1}.get(
+        read_units(dataset)
+    )
+    return scale and float(numbers[0]) * scale
+
+
 def read_degrees(dataset: h5py.Dataset, notices: list[str]) -> Floats:
     record_input(dataset.file.filename)
     name, units = dataset.name.lstrip("/"), read_units(dataset)
     angles = np.ravel(dataset[()]).astype(np.float64)
     known = finite_array(name, angles[np.isfinite(angles)])
-    if not units and known.size and 3 < np.ptp(known) < 6.3:
-        notices.append(f"{name} has no units and spans about pi or 2 pi, so it is read as radians")
-        units = "rad"
+    # No scan turns by only seven degrees. Up to a few turns' worth of radians, either may be meant.
+    if not units and 0 < (span := np.ptp(known) if known.size else 0) < 8 * np.pi:
+        units = "radians" if span < 7 else "degrees"
+        notices.append(
+            f"{name} has no units and spans {span:.3g}, so it is read as {units}; if it is not, give "
+            "`scan_angles_deg`"
+        )
     if units and not units.startswith(("deg", "rad", "°")):
         raise ContractError(f"{name} has units {units!r:.20}; degrees or radians are needed")
     return np.degrees(angles) if units.startswith("rad") else angles
@@ -95,26 +110,6 @@ def refuse_broken_link(group: h5py.Group, name: str) -> None:
             )
 
 
-def list_storage(dataset: h5py.Dataset) -> list[Path]:
-    """Return the files that hold a dataset. HDF5 would read the part in a missing one as zeros."""
-    own = Path(dataset.file.filename)
-    files = [own, *(Path(name) for name, _, _ in dataset.external or () if Path(name).is_file())]
-    for name, inner in (
-        sorted({source[1:3] for source in dataset.virtual_sources()}) if dataset.is_virtual else ()
-    ):
-        places = (own,) if name == "." else (own.parent / name, own.parent / Path(name).name, Path(name))
-        source = next((place for place in places if place.is_file()), None)
-        if source is None:
-            raise ContractError(f"part of {dataset.name} is kept in {name}, which is missing; copy it too")
-        with reading(source, "HDF5"), open_hdf5(source) as file:
-            if file.get(inner) is None:
-                raise ContractError(f"it lacks {inner}, which is part of {dataset.name} in {own.name}")
-        files.append(source)
-    for path in files:
-        record_input(path)
-    return files
-
-
 def _find_axes(dataset: h5py.Dataset) -> list[int]:
     """Return where the views, the rows and the columns are among a dataset's axes."""
     names = decode(dataset.attrs.get("axes", "")).split(":")
@@ -124,41 +119,13 @@ def _find_axes(dataset: h5py.Dataset) -> list[int]:
     return [0, 1, 2]
 
 
-def check_written(dataset: h5py.Dataset, frames: NDArray | None = None) -> None:
-    """Refuse images, by default any, that an aborted scan left out. They would be read as zeros."""
-    if dataset.is_virtual or dataset.external:
-        return
-    if dataset.nbytes > 2000 * dataset.id.get_storage_size() + 2**20:
-        raise ContractError(f"{dataset.name} has shape {dataset.shape}, but most of it was never written")
-    if dataset.chunks is None or dataset.ndim != 3:
-        return
-    if dataset.id.get_num_chunks() < math.prod(map(ceil_div, dataset.shape, dataset.chunks)):
-        axis, starts = _find_axes(dataset)[0], set()
-        dataset.id.chunk_iter(lambda chunk: starts.add(chunk.chunk_offset[axis]))
-        for frame in range(dataset.shape[axis]) if frames is None else frames:
-            if frame - frame % dataset.chunks[axis] not in starts:
-                raise ContractError(
-                    f"image {frame} of {dataset.name} was never written; was the scan aborted?"
-                )
+def stack_dataset(dataset: h5py.Dataset, notices: list[str]) -> tuple[Stack, list[Path], NDArray[np.bool_]]:
+    """Return a dataset's images, the files that hold them, and which of them were written.
 
+    The axes are put in the order that its `axes` attribute gives.
+    """
+    from dpt.io._scans.hdf5_storage import find_storage
 
-def _check_filters(dataset: h5py.Dataset) -> bool:
-    """Return whether the dataset is compressed, having made sure that it can be decompressed."""
-    layout = dataset.id.get_create_plist()
-    for code, _, _, name in map(layout.get_filter, range(layout.get_nfilters())):
-        if not h5py.h5z.filter_avail(code):
-            with suppress(ImportError):
-                import hdf5plugin  # noqa: F401
-        if not h5py.h5z.filter_avail(code):
-            raise ContractError(
-                f"{dataset.name} is compressed with {decode(name)[:30] or code}, which h5py lacks; "
-                "run 'pip install hdf5plugin'"
-            )
-    return layout.get_nfilters() > 0
-
-
-def stack_dataset(dataset: h5py.Dataset, notices: list[str]) -> Stack:
-    """Return a dataset's images, with the axes in the order that its `axes` attribute gives."""
     if not isinstance(dataset, h5py.Dataset):
         raise ContractError(f"{dataset.name} is a group; a dataset of images is needed")
     order, path = _find_axes(dataset), dataset.file.filename
@@ -171,7 +138,8 @@ def stack_dataset(dataset: h5py.Dataset, notices: list[str]) -> Stack:
     for name, neutral in _SCALING_ATTRIBUTES.items():
         if np.any(dataset.attrs.get(name, neutral) != neutral):
             notices.append(f"the {name} of {dataset.name} was not applied; its values are used as stored")
-    compressed, leading = _check_filters(dataset), (0,) * (dataset.ndim - 3)
+    leading = (0,) * (dataset.ndim - 3)
+    storage = find_storage(dataset, len(leading) + order[0])
 
     def read(*index: slice) -> NDArray:
         if not dataset:
@@ -182,6 +150,21 @@ def stack_dataset(dataset: h5py.Dataset, notices: list[str]) -> Stack:
             block = dataset[(*leading, *(index[order.index(axis)] for axis in range(3)))]
         return block if order == [0, 1, 2] else block.transpose(order)
 
-    chunk = [dataset.chunks[axis] for axis in order] if dataset.chunks and three_axes else [1, 1, 1]
-    whole = compressed and chunk[0] == 1 and chunk[1] >= shape[1]
-    return Stack(shape, read, None, dataset.dtype, reads_whole_images=whole, images_per_chunk=chunk[0])
+    # The sources of a virtual dataset are a detector's files, which compress whole frames.
+    chunk = [dataset.chunks[axis] for axis in order] if dataset.chunks and three_axes else [1, *shape[1:]]
+    whole = storage.compressed and chunk[0] == 1 and chunk[1] >= shape[1]
+    stack = Stack(shape, read, None, dataset.dtype, reads_whole_images=whole, images_per_chunk=chunk[0])
+    return watch(stack, storage.files), storage.files, storage.written
+
+
+def require_written(dataset: h5py.Dataset, written: NDArray[np.bool_], wanted: NDArray | bool = True) -> None:
+    """Refuse the wanted images, by default any, if an aborted scan left them out."""
+    if (lacking := np.flatnonzero(wanted & ~written)).size:
+        which = (
+            "most of it was"
+            if 2 * lacking.size > written.size
+            else f"image {lacking[0]} of {dataset.name} was"
+        )
+        raise ContractError(
+            f"{dataset.name} has shape {dataset.shape}, but {which} never written; was the scan aborted?"
+        )

@@ -12,16 +12,18 @@ from dpt._arguments import Floats
 from dpt._scan import Stack
 from dpt.contracts import ContractError
 from dpt.io._common.geometry_options import MissingArgumentError
-from dpt.io._images.image_stacks import average
+from dpt.io._common.lengths import mm_per
+from dpt.io._images.references import Reference, combine
 from dpt.io._scans.hdf5_files import (
-    check_written,
     decode,
     find_numbers,
-    list_storage,
     read_degrees,
+    read_energy_kev,
     read_length_mm,
     read_numbers,
+    read_units,
     refuse_broken_link,
+    require_written,
     stack_dataset,
     varies,
 )
@@ -76,14 +78,26 @@ def _read_keys(detector: h5py.Group, count: int) -> Floats:
     keys = read_numbers(detector, "image_key_control", "image_key")
     if len(keys) != count:
         raise ContractError(f"{detector.name} has {count} images but {len(keys)} values of image_key")
-    if _PROJECTION not in keys:
-        raise ContractError(f"{detector.name} has no projections: its image_key is never 0")
     return keys
 
 
-def _average(frames: Stack, chosen: NDArray, notices: list[str]) -> NDArray | None:
-    image = average(frames.select(chosen)) if chosen.size else None
-    return image if image is not None and image.any() else None
+def _read_reference(
+    kind: str, frames: Stack, keys: Floats, doses: Floats | None, notices: list[str]
+) -> Reference | None:
+    if not (chosen := keys == (_FLAT if kind == "flat" else _DARK)).any():
+        return None
+    times = np.cumsum(keys == _PROJECTION)[chosen] - 0.5
+    return combine(
+        kind, frames.select(chosen), notices, times=times, doses=None if doses is None else doses[chosen]
+    )
+
+
+def read_nexus_frames(detector: h5py.Group, kind: str, notices: list[str]) -> Stack:
+    """Return the flat or dark frames of a file that was named for them: those so marked, or else all."""
+    frames, _, written = stack_dataset(detector["data"], notices)
+    keys = _read_keys(detector, len(frames))
+    chosen = keys == (_FLAT if kind == "flat" else _DARK)
+    return frames.select(written & (chosen if chosen.any() else keys == _PROJECTION))
 
 
 def _find_angles(entry: h5py.Group, detector: h5py.Group) -> h5py.Dataset:
@@ -106,7 +120,8 @@ def _find_angles(entry: h5py.Group, detector: h5py.Group) -> h5py.Dataset:
 
 def _read_angles(entry: h5py.Group, detector: h5py.Group, keys: Floats, notices: list[str]) -> Floats:
     angles = read_degrees(_find_angles(entry, detector), notices)
-    return angles[keys == _PROJECTION] if len(angles) == len(keys) else angles
+    # The sample turns right-handedly about up, so the views turn the other way round it.
+    return -_select(angles, keys == _PROJECTION)
 
 
 def _read_pitch(groups: list[h5py.Group]) -> Floats | None:
@@ -118,49 +133,58 @@ def _read_pitch(groups: list[h5py.Group]) -> Floats | None:
 
 
 def _read_beam(
-    entry: h5py.Group, detector: h5py.Group, columns: int, request: ScanRequest, notices: list[str]
-) -> tuple[tuple[float, ...], tuple[float | None, float | None]]:
-    """Return the pitch, and the distances from the source to the axis and to the detector."""
+    entry: h5py.Group, detector: h5py.Group, scan: StoredScan, request: ScanRequest
+) -> tuple[Floats | None, tuple[float | None, float | None]]:
+    """Return the pitch if it is known, and the distances from the source to the axis and to the detector."""
     options, sources = request.options, _list_groups(detector.parent, "source")
     near = options.source_to_isocentre_mm or (read_length_mm(sources[0], "distance") if sources else None)
-    behind = read_length_mm(detector, "distance")
+    scan.distance_mm = behind = read_length_mm(detector, "distance")
     far = options.source_to_detector_mm or (near + behind if near and behind else None)
     magnification = far / near if near and far else 1.0
     at_sample = _read_pitch(_list_groups(entry, "sample"))
     pitch = _read_pitch([detector]) if at_sample is None else at_sample * magnification
-    if options.spacing_mm or pitch is None:
-        pitch = np.array(options.spacing_mm or ask_for_pitch(notices))
+    pitch = np.array(options.spacing_mm) if options.spacing_mm else pitch
     if not (near and far):
-        return tuple(pitch), (None, None)
-    if options.source_to_isocentre_mm or options.source_to_detector_mm:
-        return tuple(pitch), (near, far)
-    if (columns / 2) ** 2 * pitch[0] / far < _PARALLEL_PIXELS:
-        return tuple(pitch / magnification), (None, None)
-    if request.scan_angles_deg is None:
-        notices.append(
-            "its distances make it a cone beam, in which the direction of rotation matters; if edges are "
-            "doubled away from the axis, give `scan_angles_deg` with the opposite signs"
-        )
-    return tuple(pitch), (near, far)
+        return pitch, (None, None)
+    is_given = options.source_to_isocentre_mm or options.source_to_detector_mm
+    if (
+        not is_given
+        and (scan.values.shape[2] / 2) ** 2 * (1 if pitch is None else pitch[0]) / far < _PARALLEL_PIXELS
+    ):
+        scan.distance_mm = (far - near) / magnification
+        return None if pitch is None else pitch / magnification, (None, None)
+    scan.distance_mm = far - near
+    return pitch, (near, far)
 
 
-def _read_mirroring(detector: h5py.Group, notices: list[str]) -> tuple[bool, bool]:
+def _find_axes(entry: h5py.Group) -> list[int]:
+    """Return which of the file's x, y and z point to the left as the source sees it, up, and along the beam.
+
+    NeXus has McStas's axes. Before version 2, the ESRF's files had x along the beam and z up.
+    """
+    system, version = (decode(entry.attrs.get(name, "")) for name in ("NeXus_Coordinate_System", "version"))
+    return [1, 2, 0] if system == "esrf" or (not system and re.match(r"[01](\.|$)", version)) else [0, 1, 2]
+
+
+def _read_mirroring(entry: h5py.Group, detector: h5py.Group, notices: list[str]) -> NDArray[np.bool_]:
     """Return whether the columns, and the rows, are stored in reverse order."""
     mirrored = np.array([read_numbers(detector, f"{axis}_flipped").any() for axis in "xy"])
+    flipped = np.zeros(2, bool)
     for group in _list_groups(detector, "transformations"):
         for name in group:
             if name == "gravity" or not read_numbers(group, name).any():
                 continue
             step = group[name]
-            axis = np.abs(np.ravel(step.attrs.get("vector", ()))).tolist()
+            axis = np.abs(np.ravel(step.attrs.get("vector", ())))
             turns = decode(step.attrs.get("transformation_type", "")) == "rotation"
             half_turn = turns and np.allclose(np.abs(read_degrees(step, [])), 180)
             if half_turn and sorted(axis) == [0, 0, 1]:
                 # A half turn about one axis reverses the other two.
-                mirrored ^= np.equal(axis[:2], 0)
+                flipped ^= axis[_find_axes(entry)[:2]] == 0
             else:
                 notices.append(f"the detector's transformation {step.name} was not applied")
-    return bool(mirrored[0]), bool(mirrored[1])
+    # A file may say the same in both ways.
+    return mirrored | flipped
 
 
 def _select(numbers: Floats, chosen: NDArray[np.bool_]) -> Floats:
@@ -168,56 +192,99 @@ def _select(numbers: Floats, chosen: NDArray[np.bool_]) -> Floats:
     return numbers[chosen] if len(numbers) == len(chosen) else numbers
 
 
-def _name_unused_geometry(entry: h5py.Group, detector: h5py.Group, keys: Floats, notices: list[str]) -> None:
+def _read_positions(entry: h5py.Group, keys: Floats) -> Floats:
+    """Return the sample's position in mm at each projection, as `move_sample` takes it; NaN if not stated."""
+    positions = np.full((np.count_nonzero(keys == _PROJECTION), 3), np.nan)
     for sample in _list_groups(entry, "sample"):
-        for name in ("x_translation", "y_translation", "z_translation"):
-            positions = _select(read_numbers(sample, name), keys == _PROJECTION)
-            if varies(positions, 1e-6 * np.abs(positions).max(initial=0)):
-                notices.append(f"{sample.name}/{name} varies by {np.ptp(positions):.3g}; it was not applied")
-    for name in ("x_rotation_axis_pixel_position", "estimated_cor_from_motor"):
-        # Writers count it from the detector's edge or from its middle.
-        if (position := read_numbers(detector, name)).any():
+        for axis, name in enumerate("xyz"):
+            if (record := find_numbers(sample, f"{name}_translation")) is not None:
+                values = _select(np.ravel(record[()]), keys == _PROJECTION)
+                if len(values) in (1, len(positions)):
+                    positions[:, axis] = values * mm_per(read_units(record), [])
+    left, up, along = positions.T[_find_axes(entry)]
+    return np.column_stack([-left, along, up])
+
+
+def _read_axis_offset(detector: h5py.Group, columns: int) -> float:
+    """Return the motors' estimate of the axis, in columns from the middle of the unflipped image."""
+    position = read_numbers(detector, "x_rotation_axis_pixel_position", "estimated_cor_from_motor")
+    view = detector.get("field_of_view")
+    is_offset_scan = isinstance(view, h5py.Dataset) and view.size == 1 and decode(view[()]) == "half"
+    if not position.size:
+        return 0.0
+    # tomoscan counts it from the middle. Others count from the edge, which puts it near half the width.
+    from_edge = position[0] > (0.5 if is_offset_scan else 0.4) * columns
+    return float(position[0]) - from_edge * (columns - 1) / 2
+
+
+def _read_doses(entry: h5py.Group, detector: h5py.Group, keys: Floats, notices: list[str]) -> Floats | None:
+    """Return each frame's exposure time, times the monitor's reading."""
+    lit, doses = np.isin(keys, (_PROJECTION, _FLAT)), np.ones(len(keys))
+    monitors = [group for group in _list_groups(entry) if group.name.endswith("/control")]
+    for group, name in [(detector, "count_time"), *((group, "data") for group in monitors)]:
+        record = find_numbers(group, name)
+        values = np.empty(0) if record is None else np.ravel(record[()]).astype(np.float64)
+        if len(values) == len(keys) and (np.isfinite(values) & (values > 0))[lit].all():
+            # A monitor that counts through the exposure has its time in it already.
+            counts = name == "data" and read_units(record).startswith("count")
+            doses = np.where(lit, values if counts else doses * values, 1)
+        elif varies(values[np.isfinite(values)], 0):
             notices.append(
-                f"its {name}, {position[0]:g}, was not applied; give the axis's distance from the middle "
-                "column as `axis_offset_pixels`, or use `find_axis`"
+                f"{group.name}/{name} has no positive value for some images, so it was not applied"
             )
+    return doses if varies(doses[lit], 0) else None
 
 
-def _name_unused_values(entry: h5py.Group, detector: h5py.Group, keys: Floats, notices: list[str]) -> None:
-    lit = np.isin(keys, (_PROJECTION, _FLAT))
-    records = [(detector, "count_time")] + [
-        (group, "data") for group in _list_groups(entry) if group.name.endswith("/control")
-    ]
-    for group, name in records:
-        numbers = _select(read_numbers(group, name), lit)
-        if varies(numbers, 0.02 * np.abs(numbers).max(initial=0)):
-            notices.append(f"{group.name}/{name} varies, and the images were not scaled by it")
-    for name in ("pixel_mask", "flatfield"):
+def _read_bad_pixels(detector: h5py.Group, size: tuple[int, ...], notices: list[str]) -> NDArray | None:
+    mask = detector.get("pixel_mask")
+    is_usable = isinstance(mask, h5py.Dataset) and mask.shape == size and mask.dtype.kind in "biuf"
+    for name in ("flatfield",) if is_usable else ("pixel_mask", "flatfield"):
         if name in detector and not read_numbers(detector, f"{name}_applied").any():
             notices.append(f"{detector.name}/{name} was not applied")
-    if left_out := np.count_nonzero(~np.isin(keys, (_PROJECTION, _FLAT, _DARK))):
-        notices.append(f"the images that are marked as invalid or for alignment were left out ({left_out})")
+    # The upper bits are tags, such as that of a virtual pixel, and not faults.
+    return (mask[()].astype(np.int64) & 0xFFFF) > 0 if is_usable else None
 
 
 def read_nxtomo(
     entry: h5py.Group, detector: h5py.Group, request: ScanRequest, notices: list[str]
 ) -> StoredScan:
-    dataset = detector["data"]
-    frames = stack_dataset(dataset, notices)
+    frames, files, written = stack_dataset(detector["data"], notices)
     keys = _read_keys(detector, len(frames))
-    projections = np.flatnonzero(keys == _PROJECTION)
-    scan = StoredScan(frames.select(projections), notices=notices, files=list_storage(dataset))
-    check_written(dataset, projections)
-    scan.read_flat = partial(_average, frames, np.flatnonzero(keys == _FLAT))
-    scan.read_dark = partial(_average, frames, np.flatnonzero(keys == _DARK))
-    _name_unused_values(entry, detector, keys, notices)
-    if request.geometry is None:
-        scan.views = place_on_circle(
-            request,
-            scan.values.shape,
-            partial(_read_angles, entry, detector, keys, scan.view_notices),
-            *_read_beam(entry, detector, frames.shape[2], request, scan.view_notices),
-            mirrored=_read_mirroring(detector, scan.view_notices),
-        )
-        _name_unused_geometry(entry, detector, keys, scan.view_notices)
+    if not (projections := keys == _PROJECTION).any():
+        raise ContractError(f"{detector.name} has no projections: its image_key is never 0")
+    require_written(detector["data"], written, projections)
+    if left_out := np.count_nonzero(~np.isin(keys, (_PROJECTION, _FLAT, _DARK))):
+        notices.append(f"the images that are marked as invalid or for alignment were left out ({left_out})")
+    scan = StoredScan(frames.select(projections), notices=notices, files=files, places_axis=False)
+    doses = _read_doses(entry, detector, keys, notices)
+    scan.doses = None if doses is None else doses[projections]
+    scan.read_flat = partial(_read_reference, "flat", frames, np.where(written, keys, -1), doses)
+    scan.read_dark = partial(_read_reference, "dark", frames, np.where(written, keys, -1), None)
+    scan.bad_pixels = _read_bad_pixels(detector, frames.shape[1:], notices)
+    beams = (f"{place}beam/incident_energy" for place in ("", "instrument/", "sample/"))
+    scan.energy_kev = read_energy_kev(entry, *beams, "instrument/monochromator/energy")
+    pitch, distances = _read_beam(entry, detector, scan, request)
+    positions = _read_positions(entry, keys)
+    scan.height_mm = float(positions[:, 2].mean()) if np.isfinite(positions[:, 2]).all() else None
+    if request.geometry is not None:
+        return scan
+    moves = np.nan_to_num(positions - (positions.min(axis=0) + positions.max(axis=0)) / 2)
+    # Less than a tenth of a pixel is an encoder's noise. Without the pixel's size, lengths have no scale.
+    near, far = distances
+    least = np.inf if pitch is None else 0.1 * pitch.min() * (near / far if near and far else 1)
+    moves[:, np.ptp(moves, axis=0) < least] = 0
+    mirrored = _read_mirroring(entry, detector, scan.view_notices)
+    offset = _read_axis_offset(detector, frames.shape[2]) * (-1 if mirrored[0] else 1)
+    # Columns run along NeXus's x, to the left as the source sees it. The caller's angles are for the right.
+    mirrored[0] ^= request.scan_angles_deg is None
+    scan.views = place_on_circle(
+        request,
+        scan.values.shape,
+        partial(_read_angles, entry, detector, keys, scan.view_notices),
+        ask_for_pitch(scan.view_notices) if pitch is None else pitch.tolist(),
+        distances,
+        mirrored=(bool(mirrored[0]), bool(mirrored[1])),
+        shifts=np.tile([-offset, 0], (len(moves), 1)) if offset and not request.axis_offset_pixels else None,
+        moves_mm=moves,
+    )
     return scan

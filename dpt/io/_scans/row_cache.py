@@ -71,12 +71,13 @@ class _RowCache:
                 with self._lock:
                     read_exactly(self._file, self._offsets[index] + rows.start * self._row_bytes, target)
                 continue
-            image = self._images[index]
-            target[:] = image[rows]
-            if len(target) < height:
-                if self._seen[index]:
-                    self._store(index, image)
-                self._seen[index] = True
+            if self._seen[index] and len(target) < height and not self._full:
+                image = self._images[index]
+                target[:] = image[rows]
+                self._store(index, image)
+            else:
+                target[:] = self._images[index, rows]
+                self._seen[index] |= len(target) < height
         return values
 
 

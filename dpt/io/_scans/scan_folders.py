@@ -5,20 +5,25 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
+from dpt._limits import Limit
+from dpt._whole_files import is_run_output
 from dpt.contracts import ContractError
+from dpt.io._common.formats import HDF5
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import npy_shape
 from dpt.io._common.number_tables import one_table, read_blocks
 from dpt.io._common.reading import files_in, natural_order, reading, start_of_text, suffix
-from dpt.io._images.image_headers import average_files, list_images, open_images
+from dpt.io._geometry.lab_scans import LAB_SUFFIXES
+from dpt.io._images.image_headers import list_images, open_images
+from dpt.io._images.references import Reference
 from dpt.io._scans.file_series import check_order, describe_gap, find_longest_series, name_series
+from dpt.io._scans.lab_folders import read_lab_folder
+from dpt.io._scans.reference_files import find_references, read_reference_files, tell_kind
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan
 
 if TYPE_CHECKING:
@@ -26,11 +31,11 @@ if TYPE_CHECKING:
 
 _NIKON_SUFFIXES = (".xtekct", ".xtekhelixct")
 _TABLE_SUFFIXES = (".geom", ".txt", ".csv")
-GEOMETRY_SUFFIXES = (".json", ".xml", *_NIKON_SUFFIXES, *_TABLE_SUFFIXES)
+GEOMETRY_SUFFIXES = (".json", ".xml", *_NIKON_SUFFIXES, *LAB_SUFFIXES, *_TABLE_SUFFIXES)
+_FEWEST_VIEWS = 8
+_RESULTS = re.compile(r"(?i)^\.|(?<![a-z])(rec|recon\w*|slices?|results?|output|volume)(?![a-z])")
+_SKYSCAN = re.compile(r"(?i)\[Acquisition\][^[]*(Rotation Step|Object to Source) \(")
 _MARKS = re.compile(r'"dpt-views"|<RTKThreeDCircularGeometry|\[XTek(Helix)?CT\]', re.IGNORECASE)
-# "io" and "di" are the names that FleX-ray scanners use.
-_FLAT = re.compile(r"(?<![a-z])(flat|white|air|open[ _-]?beam)([ _-]?field)?s?(?![a-z])|^(io|i0|ff)(?![a-z])")
-_DARK = re.compile(r"(?<![a-z])dark([ _-]?field)?s?(?![a-z])|^(di|df)(?![a-z])")
 
 
 def _is_table(path: Path) -> bool:
@@ -44,21 +49,41 @@ def _is_table(path: Path) -> bool:
         return suffix(path) == ".geom"
 
 
-def _find_geometry(folder: Path) -> Path | None:
+def _find_vendor_files(folder: Path) -> list[Path]:
+    """Return the files in which a scanner described the scan."""
+    files = [path for path in files_in(folder, _NIKON_SUFFIXES) if _MARKS.search(start_of_text(path))]
+    files += files_in(folder, (".pca",))
+    logs = [path for path in files_in(folder, (".log",)) if _SKYSCAN.search(start_of_text(path))]
+    # The parts of a connected scan have logs of their own, and NRecon leaves copies.
+    logs = [path for path in logs if not re.search(r"(?i)_rec_?$", path.stem)]
+    return files + ([path for path in logs if not re.search(r"~[0-9]+$", path.stem)] or logs)
+
+
+def _find_geometry(folder: Path, *, vendors_only: bool = False) -> Path | None:
     """Return the folder's geometry file: one that says that it is, or else a table of the right width."""
-    files = [path for path in files_in(folder, GEOMETRY_SUFFIXES) if _MARKS.search(start_of_text(path))]
-    files = files or [path for path in files_in(folder, (*_TABLE_SUFFIXES, ".npy")) if _is_table(path)]
+    files = _find_vendor_files(folder)
+    if not vendors_only:
+        # NAME.geometry.json is what a run found, and is read only when it is named.
+        others = [
+            path
+            for path in files_in(folder, (".json", ".xml", ".npy", *_TABLE_SUFFIXES))
+            if not (len(path.suffixes) > 1 and is_run_output(path))
+        ]
+        files += [path for path in others if suffix(path) != ".npy" and _MARKS.search(start_of_text(path))]
+        files = files or [
+            path for path in others if suffix(path) not in (".json", ".xml") and _is_table(path)
+        ]
     if len(files) > 1 and all(suffix(path) == ".xtekct" for path in files):
         from dpt.io._geometry.nikon import is_reconstruction_of
 
         original = min(files, key=lambda path: len(path.name))
         files = [path for path in files if not is_reconstruction_of(path, original)]
-    if len(files) > 1:
+    if len(files) > 1 and not vendors_only:
         names = ", ".join(path.name for path in files[:4])
         raise MissingArgumentError(
             f"several files may be its geometry ({names}); choose one as `geometry`", ["geometry"]
         )
-    return files[0] if files else None
+    return files[0] if len(files) == 1 else None
 
 
 def _list_subfolders(folder: Path) -> list[Path]:
@@ -70,7 +95,7 @@ def _list_nikon_projections(images: list[Path], settings: NikonSettings) -> list
     name = settings.text("InputName") or settings.text("Name")
     pattern = f"{re.escape(name)}({re.escape(settings.text('InputSeparator') or '_')})?[0-9]+"
     files = [path for path in images if re.fullmatch(pattern, path.stem, re.IGNORECASE)]
-    return files if 2 * len(files) > settings.count("Projections") else []
+    return files if 2 * len(files) > settings.count("Projections", limit=Limit.VIEWS) else []
 
 
 def list_candidates(folder: Path, settings: NikonSettings | None = None) -> list[Path]:
@@ -85,34 +110,32 @@ def list_candidates(folder: Path, settings: NikonSettings | None = None) -> list
         for place in (*places, folder.resolve().parent):
             if _list_nikon_projections(files_in(place, (".tif", ".tiff")), settings):
                 return list_images(place)
-    places += [path for path in _list_subfolders(folder) if path.name.casefold().startswith(("proj", "tomo"))]
-    return next(filter(None, map(list_images, places)), [])
+    others = [path for path in _list_subfolders(folder) if not tell_kind(path.name)]
+    named = [path for path in others if path.name.casefold().startswith(("proj", "tomo"))]
+    listed = [list_images(place) for place in (*places, *named)]
+    # Fields, a photograph or an earlier result may lie beside the folder of projections.
+    if found := next((images for images in listed if _count_series(images) >= _FEWEST_VIEWS), None):
+        return found
+    unnamed = (list_images(path) for path in others if not _RESULTS.search(path.name))
+    series = [images for images in unnamed if len(images) >= _FEWEST_VIEWS and not is_run_output(images[0])]
+    return max(listed + series * (len(series) == 1), key=lambda images: (_count_series(images), bool(images)))
 
 
-def _find_references(images: list[Path], subfolders: list[Path]) -> tuple[list[Path], list[Path]]:
-    """Return the flat and the dark fields, among the images and in the subfolders that are named for them."""
-    names = {path: path.stem.casefold() for path in images}
-    # A sample may be called "white oak". If nearly every name has such a word, the sample's name is ignored.
-    if images and sum(not (_FLAT.search(name) or _DARK.search(name)) for name in names.values()) < 2:
-        sample = Counter(map(name_series, images)).most_common(1)[0][0].rpartition("#")[0]
-        names = {path: name_series(path).removeprefix(sample) for path in images}
-    darks = [path for path, name in names.items() if _DARK.search(name)]
-    flats = [path for path, name in names.items() if _FLAT.search(name) and not _DARK.search(name)]
-    for folder in subfolders:
-        if _DARK.search(folder.name.casefold()):
-            darks += list_images(folder)
-        elif _FLAT.search(folder.name.casefold()):
-            flats += list_images(folder)
-    return flats, darks
+def _count_series(images: list[Path]) -> int:
+    """Return the length of the longest series of like names, without fields."""
+    series = Counter(map(name_series, images))
+    return max((count for name, count in series.items() if not tell_kind(name)), default=0)
 
 
-def _read_references(kind: str, files: list[Path], white_level: float, notices: list[str]) -> NDArray | None:
+def _read_references(
+    kind: str, files: list[Path], projections: list[Path], count: int, white_level: float, notices: list[str]
+) -> Reference | None:
     if not files:
-        return np.asarray(white_level) if white_level else None
+        return Reference.of(white_level or None)
     more = f" and {len(files) - 1} more" if len(files) > 1 else ""
     instead = ", in place of Nikon's WhiteLevel" if white_level else ""
     notices.append(f"the {kind} field is {files[0].name}{more}{instead}")
-    return average_files(files)
+    return read_reference_files(kind, files, notices, count, projections)
 
 
 def _drop_closing_image(files: list[Path], count: int, notices: list[str]) -> list[Path]:
@@ -126,25 +149,42 @@ def _drop_closing_image(files: list[Path], count: int, notices: list[str]) -> li
 
 
 def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
-    geometry = request.geometry or _find_geometry(folder)
-    settings, white_level, notices = None, 0.0, []
-    if geometry is not None and suffix(geometry) in _NIKON_SUFFIXES:
-        from dpt.io._geometry.nikon import name_unused_processing, read_settings
+    geometry = vendors = request.geometry or _find_geometry(folder)
+    # The scanner's file names the projections and the open beam, whatever places the views.
+    if geometry is not None and suffix(geometry) not in (*_NIKON_SUFFIXES, *LAB_SUFFIXES):
+        vendors = _find_geometry(folder, vendors_only=True)
+    if vendors is not None and suffix(vendors) in LAB_SUFFIXES:
+        return read_lab_folder(
+            vendors, folder, replace(request, geometry=None if vendors == geometry else geometry)
+        )
+    settings, white_level, notices, places_axis = None, 0.0, [], True
+    # A helix's settings are refused, unless the caller has given its views.
+    if vendors is not None and (
+        (vendors == geometry and suffix(vendors) in _NIKON_SUFFIXES) or suffix(vendors) == ".xtekct"
+    ):
+        from dpt.io._geometry.nikon import find_alignment, name_unused_processing, read_settings
 
-        with reading(geometry):
-            settings = read_settings(geometry)
+        with reading(vendors):
+            settings = read_settings(vendors)
             white_level, notices = settings.number("WhiteLevel", 0), name_unused_processing(settings)
+            places_axis = vendors != geometry or find_alignment(vendors, settings, []).has_axis()
 
-    given = [path for path in (*request.other_inputs, geometry) if path]
+    given = [*request.other_inputs, *filter(None, [geometry])]
     skipped = {path.resolve() for path in given} | {path.parent.resolve() / path.name for path in given}
     images = list_candidates(folder, settings)
     home = images[0].parent.resolve() if images else folder
+    if geometry is None and home != folder.resolve() and images and _find_vendor_files(home):
+        return read_folder(images[0].parent, request)
     images = [path for path in images if home / path.name not in skipped]
     files = _list_nikon_projections(images, settings) if settings else []
-    subfolders = [path for path in _list_subfolders(folder) if path.resolve() != home]
-    flats, darks = _find_references(images, subfolders)
-    references = {*flats, *darks} - set(files)
-    flats, darks = ([path for path in group if path in references] for group in (flats, darks))
+    beside = [
+        *_list_subfolders(folder),
+        *files_in(folder, HDF5),
+        *(list_images(folder) if home != folder.resolve() else ()),
+    ]
+    fields = find_references(images, [path for path in beside if path.resolve() not in (home, *skipped)])
+    references = {*fields["flat"], *fields["dark"]} - set(files)
+    flats, darks = ([path for path in fields[kind] if path in references] for kind in ("flat", "dark"))
     files = files or find_longest_series([path for path in images if path not in references])
     if not files:
         raise ContractError("it holds no projections (TIFF, PNG, DICOM, .npy, MetaImage or NRRD)")
@@ -152,7 +192,7 @@ def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
         names = ", ".join(path.name for path in others[:3])
         notices.append(f"{len(others)} images not named like the projections were left out ({names})")
     if settings is not None:
-        files = _drop_closing_image(files, settings.count("Projections"), notices)
+        files = _drop_closing_image(files, settings.count("Projections", limit=Limit.VIEWS), notices)
 
     with_views = geometry is None and request.scan_angles_deg is None
     opened = open_images(files, request.options, as_stored=request.as_stored, with_views=with_views)
@@ -163,8 +203,9 @@ def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
     return StoredScan(
         **vars(opened),
         files=files,
-        read_flat=partial(_read_references, "flat", flats, white_level),
-        read_dark=partial(_read_references, "dark", darks, 0),
+        read_flat=partial(_read_references, "flat", flats, files, len(opened.values), white_level),
+        read_dark=partial(_read_references, "dark", darks, files, len(opened.values), 0),
         geometry=geometry,
+        places_axis=places_axis,
         gap=describe_gap(files, [*references, *skipped]) if ordered_by_name else None,
     )

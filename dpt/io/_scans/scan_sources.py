@@ -1,23 +1,30 @@
 """Choosing the reader for a scan, and settling its views and its flat and dark fields."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from dpt._scan import Stack
+from dpt._whole_files import is_run_output
 from dpt.contracts import ContractError
 from dpt.geometry import View
+from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 from dpt.io._common.formats import HDF5
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, quote_names
 from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix
+from dpt.io._geometry.circles import move_detectors
+from dpt.io._geometry.view_files import read_views
 from dpt.io._images.image_headers import open_images
-from dpt.io._images.radiographs import ReferenceImages, read_reference, resolve_views
+from dpt.io._images.radiographs import resolve_views
+from dpt.io._scans.reference_files import read_reference_files, tell_kind
 from dpt.io._scans.scan_folders import GEOMETRY_SUFFIXES, list_candidates, read_folder
 from dpt.io._scans.sinogram_files import read_mat, read_npz
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, move_detectors, place_on_circle
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, place_on_circle
 
 
 def _read_hdf5(path: Path, request: ScanRequest) -> StoredScan:
@@ -53,14 +60,25 @@ def read_source(path: Path, request: ScanRequest) -> StoredScan:
         if request.geometry is not None:
             raise ContractError("it is a geometry file, and another was given; name the projections instead")
         path, request = path.parent, replace(request, geometry=path)
-    elif path.is_dir() and len(files := files_in(path, (*HDF5, ".txrm"))) == 1 and not list_candidates(path):
-        # A NeXus file comes in a folder with the files that it links to.
-        path = files[0]
+    elif path.is_dir() and (files := files_in(path, (*HDF5, ".txrm"))):
+        # A NeXus file comes in a folder with the files that it links to, and perhaps its fields.
+        scans = [file for file in files if len(files) == 1 or not tell_kind(file.stem)]
+        if len(scans) == 1 and all(map(is_run_output, list_candidates(path))):
+            scan = read_source(scans[0], request)
+            for kind in ("flat", "dark"):
+                if fields := [file for file in files if file not in scans and tell_kind(file.stem) == kind]:
+                    setattr(
+                        scan,
+                        f"read_{kind}",
+                        partial(read_reference_files, kind, fields, count=len(scan.values)),
+                    )
+            return scan
     if path.is_dir():
         return read_folder(path, request)
     if suffix(path) in _READERS:
         with reading(path, "a scan"):
             scan = _READERS[suffix(path)](path, request)
+        scan.places_axis |= request.geometry is not None
         return replace(scan, files=[path, *scan.files], geometry=request.geometry, is_circle=True)
     with_views = request.geometry is None and request.scan_angles_deg is None
     opened = open_images([path], request.options, as_stored=request.as_stored, with_views=with_views)
@@ -89,15 +107,20 @@ def _place_by_angles(scan: StoredScan, request: ScanRequest, notices: list[str])
     if scan.geometry is not None:
         notices.append(f"the views come from `scan_angles_deg`, and not from {scan.geometry.name}")
     notices += options.unused("spacing_mm", "source_to_isocentre_mm", "source_to_detector_mm")
+    scan.places_axis = False
     return place_on_circle(request, scan.values.shape, list, pitch)
 
 
 def find_views(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tuple[View, ...]:
     """Return one view per projection: from the caller's angles, a geometry file, or the scan itself."""
-    count = len(scan.values)
     if request.scan_angles_deg is not None and not scan.is_circle:
         return _place_by_angles(scan, request, notices)
-    views, view_notices = resolve_views(scan, scan.geometry, request.options)
+    views: tuple[View, ...] | None
+    if scan.geometry is not None and suffix(scan.geometry) == ".json":
+        # A run saves the views of its images as it read them, so their size is checked with the binning.
+        views, view_notices = read_views(scan.geometry, request.options)
+    else:
+        views, view_notices = resolve_views(scan, scan.geometry, request.options)
     if views is None:
         tags = f"{quote_names(*scan.missing)}; or " if scan.missing else ""
         reason = "".join(f": {notice}" for notice in scan.view_notices)
@@ -106,23 +129,49 @@ def find_views(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tu
             "`spacing_mm`, and for a cone beam `source_to_isocentre_mm` and `source_to_detector_mm`",
             [*scan.missing, "geometry", "scan_angles_deg"],
         )
-    if request.horizontal and (scan.geometry is not None or not scan.is_circle):
+    if scan.geometry is not None or not scan.is_circle:
+        circle = ("detector_radius_mm", "rise_per_turn_mm", "axis_tilt_deg")
+        if given := [name for name in circle if getattr(request, name)]:
+            what = "detector's shape" if request.detector_radius_mm else "path of the views"
+            raise ContractError(
+                f"its geometry already gives the {what}; leave `{given[0]}` out, or give `scan_angles_deg`"
+            )
+        views = _turn_upright(views, scan) if request.horizontal else views
+    notices += view_notices
+    return views
+
+
+def _turn_upright(views: tuple[View, ...], scan: StoredScan) -> tuple[View, ...]:
+    """Return a geometry's views for transposed images. It may describe those, or the stored ones."""
+    trajectory = Trajectory.of(views)
+    with suppress(UnfitTrajectoryError):
+        if trajectory.axis.transposed:
+            return tuple(trajectory.transpose())
+    if np.sign(trajectory.rows - trajectory.columns) * np.sign(np.subtract(*scan.values.shape[1:])) > 0:
         raise ContractError(
             "its geometry already says how the images lie; leave `axis` out, or give `scan_angles_deg`"
         )
-    if request.detector_radius_mm and (scan.geometry is not None or not scan.is_circle):
+    return views
+
+
+def reduce_views(
+    views: tuple[View, ...], scan: StoredScan, shape: tuple[int, ...], every: int, binning: tuple[int, int]
+) -> tuple[View, ...]:
+    """Return views thinned out and binned as images of `shape` are, unless they were saved so."""
+    count, binned = shape[0], (shape[1] // binning[0], shape[2] // binning[1])
+    if views[0].shape not in (shape[1:], binned):
         raise ContractError(
-            "its geometry already gives the detector's shape; leave `detector_radius_mm` out, or give "
-            "`scan_angles_deg`"
+            f"{scan.geometry}: its detector has (rows, columns) = {views[0].shape}, but the images have "
+            f"{shape[1:]}; if a run saved it, give that run's `axis` and `binning`"
         )
-    if len(views) != count:
+    if len(views) not in (count, len(range(0, count, every))):
         cause = scan.gap or f"the images run from {scan.files[0].name} to {scan.files[-1].name}"
         raise ContractError(
             f"it has {count} projections, but {scan.geometry} has {len(views)} views"
             + (f"; {cause}" if len(scan.files) > 1 else "")
         )
-    notices += view_notices
-    return views
+    views = views[::every] if len(views) == count else views
+    return views if views[0].shape == binned else tuple(Trajectory.of(views).bin(*binning))
 
 
 def align_axis(views: tuple[View, ...], offset_pixels: float, roll_deg: float) -> tuple[View, ...]:
@@ -159,13 +208,3 @@ def read_weights(given: PathLike | ArrayLike, shape: tuple[int, ...], horizontal
             "image or as one for each projection"
         )
     return Stack.of(np.broadcast_to(upright, shape))
-
-
-def read_given_reference(name: str, given: ReferenceImages) -> NDArray | None:
-    """Return the caller's flat or dark field as one number or one image. It may be in Zeiss's format too."""
-    if isinstance(given, str | os.PathLike) and suffix(given) in (".txrm", ".xrm"):
-        from dpt.io._scans.zeiss import average_xrm
-
-        with reading(given, f"a {name} field"):
-            return average_xrm(existing_path(given))
-    return read_reference(name, given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,30 +11,28 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import finite_array
+from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
 from dpt.geometry import View, circular_views
-from dpt.geometry._trajectory import Trajectory
-from dpt.geometry._vectors import normalise
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
+from dpt.io._common.reading import PathLike
+from dpt.io._geometry.circles import move_detectors, move_sample
 from dpt.io._images.frames import Frames
+from dpt.io._images.references import Reference
 
-# It returns one number or one image, or None, and adds to the notices. It is called only if it is needed.
-ReferenceReader = Callable[[list[str]], NDArray | None]
+NO_PITCH = "the file gives no pixel size"
+# It adds to the notices. It is called only if it is needed.
+ReferenceReader = Callable[[list[str]], Reference | None]
 
 
 @dataclass(frozen=True)
 class ScanRequest:
-    """The caller's arguments, checked.
+    """The arguments of `open_scan`, checked.
 
     Attributes:
         resources: Closes what a reader leaves open, when the scan is closed.
         geometry: The caller's geometry file. The scan's own geometry is then not read.
-        scan_angles_deg: (first, step), in place of the scan's own angles.
-        detector_radius_mm: That of a cylindrical detector, for views that are placed on a circle.
         horizontal: Whether the rotation axis runs along the rows of the stored images.
-        as_stored: Whether the caller said what the values are.
-        other_inputs: The files and folders that the caller named for other purposes than projections.
     """
 
     options: GeometryOptions
@@ -41,9 +40,28 @@ class ScanRequest:
     geometry: Path | None = None
     scan_angles_deg: tuple[float, ...] | None = None
     detector_radius_mm: float | None = None
+    rise_per_turn_mm: float = 0.0
+    axis_tilt_deg: float = 0.0
+    axis_offset_pixels: float = 0.0
     horizontal: bool = False
-    as_stored: bool = False
-    other_inputs: tuple[Path, ...] = ()
+    axis_roll_deg: float = 0.0
+    pixels: str | None = None
+    flat: PathLike | ArrayLike | None = None
+    dark: PathLike | ArrayLike | None = None
+    binning: int = 1
+    every: int = 1
+    weights: PathLike | ArrayLike | None = None
+
+    @property
+    def as_stored(self) -> bool:
+        """Whether the caller said what the values are."""
+        return self.pixels is not None
+
+    @property
+    def other_inputs(self) -> list[Path]:
+        """The files and folders that the caller named for other purposes than projections."""
+        given = (self.flat, self.dark, self.weights, self.geometry)
+        return [Path(path) for path in given if isinstance(path, str | os.PathLike)]
 
 
 @dataclass
@@ -55,6 +73,13 @@ class StoredScan(Frames):
         geometry: The geometry file that lies beside them.
         gap: A sentence on the first file that is missing from a numbered series.
         is_circle: Whether the reader places the views itself, with `place_on_circle`.
+        places_axis: Whether the reader's views have the axis where it was measured to be.
+        doses: What each projection was exposed to, in any unit, if the file says.
+        usable: False for the projections that the file marks as spoilt.
+        bad_pixels: (rows, columns), True where the file says that a pixel is faulty.
+        height_mm: How far the stage was raised, if the file says.
+        energy_kev: That of a monochromatic beam.
+        distance_mm: As in `Scan`.
     """
 
     files: Sequence[Path] = ()
@@ -63,11 +88,18 @@ class StoredScan(Frames):
     geometry: Path | None = None
     gap: str | None = None
     is_circle: bool = False
+    places_axis: bool = True
+    doses: Floats | None = None
+    usable: NDArray[np.bool_] | None = None
+    bad_pixels: NDArray[np.bool_] | None = None
+    height_mm: float | None = None
+    energy_kev: float | None = None
+    distance_mm: float | None = None
 
 
 def ask_for_pitch(notices: list[str]) -> tuple[float, ...]:
     notices.append(
-        "the file gives no pixel size, so a pixel counts as 1 mm and attenuation comes out per pixel; "
+        f"{NO_PITCH}, so a pixel counts as 1 mm and attenuation comes out per pixel; "
         "for true lengths, give `spacing_mm`"
     )
     return (1.0, 1.0)
@@ -82,6 +114,7 @@ def place_on_circle(
     *,
     mirrored: tuple[bool, bool] = (False, False),
     shifts: NDArray | None = None,
+    moves_mm: ArrayLike = 0.0,
 ) -> tuple[View, ...]:
     """Return the views of a circular scan, for the images as they are after any transposition.
 
@@ -93,6 +126,7 @@ def place_on_circle(
         distances_mm: From the source to the axis and to the detector. Without them the beam is parallel.
         mirrored: Whether the columns, and the rows, are stored in reverse order.
         shifts: (views, 2), how many pixels each image would have to move to be aligned.
+        moves_mm: Those of the sample, as for `move_sample`.
     """
     count, rows, columns = shape
     if request.scan_angles_deg is None:
@@ -122,24 +156,13 @@ def place_on_circle(
         parallel=near is None,
         detector_radius_mm=request.detector_radius_mm,
     )
+    # The views rise as the sample sinks.
+    rise = request.rise_per_turn_mm * (angles - (angles.min() + angles.max()) / 2) / 360
+    moves = np.broadcast_to(moves_mm, (count, 3)) - np.outer(rise, (0, 0, 1))
+    if moves.any() or request.axis_tilt_deg:
+        views = move_sample(views, angles, moves, request.axis_tilt_deg)
     if shifts is None and not any(mirrored):
         return views
     return move_detectors(
         views, np.diag(np.where(mirrored[order], -1, 1)), 0 if shifts is None else shifts[:, order]
-    )
-
-
-def move_detectors(views: Sequence[View], new_axes: NDArray, shifts: ArrayLike) -> tuple[View, ...]:
-    """Turn or mirror detectors about their centres, and then slide them along their new columns and rows.
-
-    The rows of the 2x2 `new_axes` give the new `u` and `v` in terms of the old. `shifts` are in pixels, and
-    broadcast to (views, 2).
-    """
-    given = Trajectory.of(views)
-    middle = (np.array(given.shape) - 1) / 2
-    vectors = given.crop(*middle).vectors
-    pitches = np.linalg.norm(vectors[:, 2:], axis=2, keepdims=True)
-    vectors[:, 2:] = pitches * normalise(new_axes @ (vectors[:, 2:] / pitches))
-    return tuple(
-        given.with_vectors(vectors).crop(*(np.broadcast_to(shifts, (len(given), 2))[:, ::-1] - middle).T)
     )

@@ -6,7 +6,6 @@ from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dpt._arguments import Floats, finite_array
 from dpt._scan import Images
@@ -14,11 +13,13 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._images.image_headers import check_stack
-from dpt.io._images.image_stacks import average
+from dpt.io._images.image_stacks import watch
+from dpt.io._images.references import Reference, combine
 from dpt.io._scans.ole_files import CompoundFile
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
 
 _TYPES = {2: "i1", 3: "u1", 4: "<i2", 5: "<u2", 6: "<i4", 7: "<u4", 10: "<f4", 11: "<f8"}
+_CENTRES = ("AutoRecon/CenterShift", "ReconSettings/CenterShift")
 _CONE_BEAM = 1
 _IMAGES_PER_STORAGE = 100
 
@@ -55,7 +56,7 @@ def _stack_projections(file: CompoundFile, notices: list[str]) -> Images:
     return _stack_images(file, names, "ImageInfo/DataType")
 
 
-def _read_reference(file: CompoundFile, views: int, notices: list[str]) -> NDArray | None:
+def _read_reference(file: CompoundFile, views: int, notices: list[str]) -> Reference | None:
     if _read_integer(file, "ImageInfo/OriginalDataRefCorrected"):
         notices.append("its images were saved with their reference applied, so it was not applied again")
         return None
@@ -67,19 +68,17 @@ def _read_reference(file: CompoundFile, views: int, notices: list[str]) -> NDArr
         if outside := file.read_numbers("ImageInfo/ReferenceFile", "u1").tobytes().partition(b"\0")[0]:
             notices.append(f"its reference is in {outside.decode('cp1252', 'replace')}; give that as `flat`")
         return None
-    times = np.concatenate(
-        [
-            _read_floats(file, "ImageInfo/ExpTimes", views),
-            _read_floats(file, f"{storage}/ImageInfo/ExpTimes", len(names)),
-            _read_floats(file, f"{storage}/ExpTime"),
-        ]
-    )
-    if (times := times[times > 0]).size and times.max() > 1.02 * times.min():
-        notices.append(
-            f"the ExpTimes of its images and references run from {times.min():g} to {times.max():g} s, and "
-            "they were not scaled to one; air may not have a depth of 0"
-        )
-    return average(_stack_images(file, names, f"{storage}/DataType", f"{storage}/ImageInfo/DataType"))
+    frames = _stack_images(file, names, f"{storage}/DataType", f"{storage}/ImageInfo/DataType")
+    exposures = _read_exposures(file, f"{storage}/ImageInfo/ExpTimes", len(names))
+    exposures = _read_exposures(file, f"{storage}/ExpTime", 1) if exposures is None else exposures
+    # Several are taken at even intervals, from before the scan to after it.
+    times = np.linspace(-0.5, views - 0.5, len(names))
+    return combine("flat", frames, notices, count=views, times=times, doses=exposures)
+
+
+def _read_exposures(file: CompoundFile, name: str, count: int) -> Floats | None:
+    times = _read_floats(file, name, count)
+    return times if len(times) == count and times.min() > 0 else None
 
 
 def _read_angles(file: CompoundFile, views: int) -> Floats:
@@ -93,7 +92,7 @@ def _read_angles(file: CompoundFile, views: int) -> Floats:
     return -angles
 
 
-def _read_distances(file: CompoundFile, views: int, notices: list[str]) -> tuple[float | None, float | None]:
+def _read_distances(file: CompoundFile, views: int) -> tuple[float | None, float | None]:
     # The source's distance is negative, since it is a position along the beam.
     before, behind = (np.abs(_read_floats(file, f"ImageInfo/{end}toRADistance", views)) for end in "SD")
     # Microscopes with a zone plate fill both with a placeholder.
@@ -102,7 +101,7 @@ def _read_distances(file: CompoundFile, views: int, notices: list[str]) -> tuple
     if not behind.size:
         raise ContractError("it has ImageInfo/StoRADistance but no DtoRADistance; give `geometry`")
     if max(np.ptp(before), np.ptp(behind)) > 1e-3 * before[0]:
-        notices.append("its StoRADistance or DtoRADistance varies; those of the first view were used")
+        raise ContractError("its StoRADistance or DtoRADistance varies, so it is no circle; give `geometry`")
     return float(before[0]), float(before[0] + behind[0])
 
 
@@ -115,7 +114,7 @@ def _read_shifts(file: CompoundFile, views: int, notices: list[str]) -> Floats:
             if len(values := _read_floats(file, name, views)) < views:
                 raise ContractError(f"it has {views} projections but {len(values)} values of {name}")
             shifts[:, column] = values
-    for name in ("AutoRecon/CenterShift", "ReconSettings/CenterShift"):
+    for name in _CENTRES:
         if (centre := _read_floats(file, name)).any():
             shifts[:, 0] += centre[0]
             notices.append(
@@ -129,7 +128,7 @@ def _read_shifts(file: CompoundFile, views: int, notices: list[str]) -> Floats:
 def _read_views(
     file: CompoundFile, shape: tuple[int, ...], request: ScanRequest, notices: list[str]
 ) -> tuple[View, ...]:
-    near, far = _read_distances(file, shape[0], notices)
+    near, far = _read_distances(file, shape[0])
     near = request.options.source_to_isocentre_mm or near
     far = request.options.source_to_detector_mm or far
     pitch = request.options.spacing_mm
@@ -151,7 +150,9 @@ def _read_views(
 def read_txrm(path: Path, request: ScanRequest) -> StoredScan:
     file = request.resources.enter_context(closing(CompoundFile(path)))
     notices: list[str] = []
-    scan = StoredScan(_stack_projections(file, notices), notices=notices)
+    scan = StoredScan(watch(_stack_projections(file, notices), [path]), notices=notices)
+    scan.doses = _read_exposures(file, "ImageInfo/ExpTimes", len(scan.values))
+    scan.places_axis = any(_read_floats(file, name).any() for name in _CENTRES)
     scan.read_flat = partial(_read_reference, file, len(scan.values))
     if (hardening := _read_floats(file, "ReconSettings/BeamHardening")).any():
         notices.append(f"Zeiss's beam hardening correction (BeamHardening {hardening[0]:g}) was not applied")
@@ -160,7 +161,8 @@ def read_txrm(path: Path, request: ScanRequest) -> StoredScan:
     return scan
 
 
-def average_xrm(path: Path) -> NDArray:
-    """Return the mean of the images in an .xrm or .txrm file, such as a reference that was saved apart."""
+def read_xrm_reference(path: Path, kind: str, notices: list[str]) -> Reference | None:
+    """Return the images of an .xrm or .txrm file, such as a reference that was saved apart."""
     with closing(CompoundFile(path)) as file:
-        return average(_stack_projections(file, []))
+        frames = _stack_projections(file, [])
+        return combine(kind, frames, notices, doses=_read_exposures(file, "ImageInfo/ExpTimes", len(frames)))
