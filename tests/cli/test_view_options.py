@@ -5,6 +5,7 @@ from support.views import RTK, as_text, assert_same_rays, write_radiograph
 from dpt.cli import _view_options as options
 from dpt.cli._messages import RENAMED
 from dpt.cli._parsers import Parser
+from dpt.cli._scan_options import add_scan_options, scan_from
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, view_to_matrix
 from dpt.io import save_views
@@ -29,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_every_flag_that_a_message_names_exists():
-    adders = (options.add_geometry_options, options.add_radiograph_options, options.add_scan_options)
+    adders = (options.add_geometry_options, options.add_radiograph_options, add_scan_options)
     known = {name for add in adders for name in vars(parsed(add))}
     assert known == {
         *RENAMED.values(),
@@ -42,6 +43,8 @@ def test_every_flag_that_a_message_names_exists():
         "dark",
         "axis",
         "every",
+        "more_scans",
+        "delta_over_beta",
     }
 
 
@@ -109,5 +112,5 @@ def test_named_views_place_plain_images_as_render_does():
 
 
 def test_a_scan_takes_its_flat_field_from_a_file():
-    scan = options.scan_from(parsed(options.add_scan_options, "--geometry 0.json --flat 1.npy"), "0.npy")
+    scan = scan_from(parsed(add_scan_options, "--geometry 0.json --flat 1.npy"), "0.npy")
     assert scan.views == VIEWS[:1] and scan.depths[:].mean() == pytest.approx(np.log(2))
