@@ -7,7 +7,7 @@ BENCHMARKS ?= projection learning cylinders cuda_counts registration registratio
 	topological_prior large_scans calibration corrections spectral transport scatter_scans persistence \
 	point_persistence segmentation_loss
 
-.PHONY: demo test test-cuda lint book bench check-package check-lowest
+.PHONY: demo test test-cuda test-peers lint book bench check-package check-lowest
 
 demo: $(VENV)/.run
 	$(BIN)/dpt demo -o out
@@ -17,6 +17,9 @@ test: $(VENV)/.test
 
 test-cuda: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --emulate-cuda
+
+test-peers: $(VENV)/.peers
+	$(BIN)/pytest tests/geometry/test_peers.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -42,6 +45,6 @@ $(VENV)/.run: pyproject.toml
 	$(BIN)/python -m pip install --quiet --group run --editable .
 	touch $@
 
-$(addprefix $(VENV)/.,test lint book bench package): $(VENV)/.%: $(VENV)/.run
+$(addprefix $(VENV)/.,test peers lint book bench package): $(VENV)/.%: $(VENV)/.run
 	$(BIN)/python -m pip install --quiet --group run --group $*
 	touch $@

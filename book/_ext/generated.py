@@ -7,6 +7,7 @@ import os
 import re
 
 import dpt
+from dpt._limits import Limit
 from dpt.backends import Backend, Formula, chain, coverage
 from dpt.backends._declared import ROWS
 from dpt.cli import _parser
@@ -35,6 +36,11 @@ def backends():
         for index, (text, names) in enumerate(promises.items()):
             rows.append(["" if index else title, ", ".join(names), text])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def limits():
+    rows = [f"| {limit.scope} | {limit.most:,} {limit.things} |" for limit in Limit]
+    return "\n".join(["| Input | At most |", "|---|---|", *rows])
 
 
 def commands():
@@ -73,7 +79,7 @@ def api():
 
 
 def _fill(app, page, source):
-    writers = {"api": api, "backends": backends, "commands": commands}
+    writers = {"api": api, "backends": backends, "commands": commands, "limits": limits}
     source[0] = re.sub(r"^\{\{ (\w+) \}\}$", lambda match: writers[match[1]](), source[0], flags=re.MULTILINE)
 
 

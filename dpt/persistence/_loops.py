@@ -4,9 +4,8 @@ gudhi's fork of Ripser does the reduction. It is given each edge's rank in place
 birth and death names one edge, ties are broken as for H0, and FP32 loses nothing.
 """
 
-from collections import deque
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -57,9 +56,13 @@ def _find_all(batch: NDArray, measure: Callable[[NDArray], NDArray]) -> list[Edg
         for item in waiting:
             found[item] = _find_loops(measure(batch[item]), batch.shape[1])
 
+    def cancel() -> None:
+        for _ in waiting:
+            pass
+
     # A loop needs four points.
     if threads and batch.shape[1] >= 4:
-        run_on_threads(work, threads, cancel=partial(deque(maxlen=0).extend, waiting))
+        run_on_threads(work, threads, cancel=cancel)
     return found
 
 

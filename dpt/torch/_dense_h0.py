@@ -9,7 +9,7 @@ from dpt._arguments import flag, whole_number
 from dpt.contracts import ContractError
 from dpt.persistence import H0Workspace, prepare_h0
 from dpt.persistence._dense import batch_and_points, find_edges
-from dpt.torch._bridge import WorkspaceCache, can_check, require_tensor, shared
+from dpt.torch._bridge import WorkspaceCache, borrow, can_check, require_tensor
 from dpt.torch._indices import empty_edges, index_op
 
 _workspaces: WorkspaceCache[H0Workspace] = WorkspaceCache()
@@ -27,8 +27,9 @@ def _find_edges(D: torch.Tensor, name: str, validate: bool) -> torch.Tensor:
             return prepare_h0(batch, points, precision=precision, device=device, stream=stream)
 
         workspace = _workspaces.get((batch, points, precision), D.device, prepare)
-        distances, rounding = shared(D.to(getattr(torch, precision))), describe_rounding(D)
-        find_edges(name, distances, workspace, shared(edges), None, can_check(validate, D), rounding)
+        values = D.to(getattr(torch, precision)).contiguous()
+        distances, out_edges = borrow(values, flat=False), borrow(edges, flat=False)
+        find_edges(name, distances, workspace, out_edges, None, can_check(validate, D), describe_rounding(D))
     return edges.long()
 
 

@@ -13,7 +13,7 @@ from dpt.persistence import GridH0Workspace, grid_h0_pairs, prepare_grid_h0
 from dpt.persistence._grid import grid_shape, refuse_nan
 from dpt.persistence._grid_engines import Filtration
 from dpt.persistence._holes import complement, unframe
-from dpt.torch._bridge import WorkspaceCache, refuse_capture, require_tensor, shared
+from dpt.torch._bridge import WorkspaceCache, borrow, refuse_capture, require_tensor
 from dpt.torch._indices import index_op
 
 # Few are kept, because each is four times the size of its volume.
@@ -41,11 +41,12 @@ def find_pairs(
 
     key = (shape, precision, Filtration.parse(filtration, connectivity, threshold))
     workspace = _workspaces.get(key, values.device, prepare)
-    grid = values.to(getattr(torch, precision))
+    grid = values.to(getattr(torch, precision)).contiguous()
     pairs = torch.empty((workspace.max_bars, 2), dtype=torch.int32, device=values.device)
     count = torch.empty(1, dtype=torch.int32, device=values.device)
+    out_pairs, out_count = borrow(pairs, flat=False), borrow(count)
     grid_h0_pairs(
-        shared(grid), workspace=workspace, out_pairs=shared(pairs), out_count=shared(count), validate=validate
+        borrow(grid), workspace=workspace, out_pairs=out_pairs, out_count=out_count, validate=validate
     )
     return pairs[: int(count)].long()
 

@@ -9,7 +9,7 @@ from dpt._arguments import flag, one_of
 from dpt._runtime.threads import get_num_threads
 from dpt.persistence import H0PointsWorkspace, prepare_h0_points
 from dpt.persistence._points import METRICS, find_point_edges, require_clouds
-from dpt.torch._bridge import WorkspaceCache, can_check, shared
+from dpt.torch._bridge import WorkspaceCache, borrow, can_check
 from dpt.torch._dense_h0 import DeathsLoss, as_floating
 from dpt.torch._indices import empty_edges, index_op
 
@@ -30,8 +30,9 @@ def _find_edges(points: Tensor, name: str, metric: str, validate: bool) -> Tenso
     if points.numel():
         key = (batch, count, dimensions, metric, precision, get_num_threads())
         workspace = _workspaces.get(key, points.device, prepare)
-        clouds = shared(points.to(getattr(torch, precision)))
-        find_point_edges(name, clouds, workspace, shared(edges), None, can_check(validate, points))
+        values = points.to(getattr(torch, precision)).contiguous()
+        clouds, out_edges = borrow(values, flat=False), borrow(edges, flat=False)
+        find_point_edges(name, clouds, workspace, out_edges, None, can_check(validate, points))
     return edges.long()
 
 

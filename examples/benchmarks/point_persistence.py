@@ -1,4 +1,4 @@
-"""H0 persistence of point clouds against torch.cdist with persist0, and against mlpack and fast_hdbscan."""
+"""Point clouds against persist0, mlpack and fast_hdbscan for H0, and torch-topological for H1."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ import warp as wp
 
 import dpt
 from dpt.persistence import h0_point_edges, h0_points, prepare_h0_points
-from dpt.torch import h0_point_persistence
+from dpt.torch import h0_point_persistence, h1_point_persistence
 
 # Run in a new process, whose peak is its own. VmHWM is Linux's count of the peak resident memory.
 PEAK_MEMORY = """
@@ -32,8 +32,8 @@ def gaussian(*shape):
 
 def report(title, seconds):
     *peers, ours = seconds.items()
-    figures = "; ".join(f"{name} {1e3 * time:.1f} ms ({time / ours[1]:.1f}x)" for name, time in peers)
-    print(f"{title}: {ours[0]} {1e3 * ours[1]:.1f} ms; {figures}", flush=True)
+    figures = "; ".join(f"{name} {1e3 * time:.2f} ms ({time / ours[1]:.1f}x)" for name, time in peers)
+    print(f"{title}: {ours[0]} {1e3 * ours[1]:.2f} ms; {figures}", flush=True)
 
 
 def against_matrices(shape, device, rounds):
@@ -49,6 +49,19 @@ def against_matrices(shape, device, rounds):
         name: lambda call=call: torch.autograd.grad(call().sum(), points) for name, call in deaths.items()
     }
     report(f"{shape}, with gradients", measuring.alternate(steps, rounds))
+
+
+def against_loops(shape, rounds):
+    from torch_topological.nn import VietorisRipsComplex
+
+    points, peer = torch.from_numpy(gaussian(*shape)), VietorisRipsComplex(dim=1)
+    calls = {
+        "torch-topological": lambda: peer(points),
+        "h1_point_persistence": lambda: h1_point_persistence(points),
+    }
+    for (_, loops), (_, births, deaths) in zip(*(call() for call in calls.values()), strict=True):
+        torch.testing.assert_close(loops.diagram.diff().sum(), (deaths - births).sum(), rtol=1e-3, atol=0)
+    report(f"{shape}, loops", measuring.alternate(calls, rounds))
 
 
 def against_trees(title, cloud, device):
@@ -118,20 +131,25 @@ def methods(device, backend, most_points):
 
 def main():
     parser = measuring.parser(__doc__)
-    parser.add_argument("--only", choices=("matrices", "trees", "scaling", "methods"), help="run one part")
+    parser.add_argument(
+        "--only", choices=("matrices", "loops", "trees", "scaling", "methods"), help="run one part"
+    )
     parser.add_argument("--backend", help="the back end whose methods are compared")
     parser.add_argument(
         "--most-points", type=int, default=65536, help="where the comparison of methods stops"
     )
     options = parser.parse_args()
-    parts = [options.only] if options.only else ["matrices", "trees", "scaling", "methods"]
+    parts = [options.only] if options.only else ["matrices", "loops", "trees", "scaling", "methods"]
     os.environ["RAYON_NUM_THREADS"] = os.environ["NUMBA_NUM_THREADS"] = str(dpt.get_num_threads())
     peers = ("mlpack", "fast_hdbscan") if "trees" in parts else ()
     measuring.print_header("H0 persistence of points", options.device, "torch", "persist0-tda", *peers)
     if "matrices" in parts:
         against_matrices((16, 1024, 16), options.device, rounds=15)
-        against_matrices((64, 64, 16), options.device, rounds=50)
+        against_matrices((64, 64, 16), options.device, rounds=300)
         against_matrices((1, 4096, 128), options.device, rounds=5)
+    if "loops" in parts:
+        for shape in ((64, 64, 16), (8, 256, 16), (1, 1000, 2)):
+            against_loops(shape, rounds=5)
     if "trees" in parts:
         against_trees("200,000 x 3, Gaussian", gaussian(200_000, 3), options.device)
     if "scaling" in parts:
