@@ -117,26 +117,27 @@ def smooth_depths(views):
     return np.array([np.float32(np.exp(-20 * (rows**2 + (columns - shift) ** 2))) for shift in shifts])
 
 
+def compare_cone(side, count, arguments):
+    grid = centred_grid((side,) * 3, 256 / side)
+    views, volumes = workloads.orbit(grid, count, side, 256 * 1.6), {}
+    scan = smooth_depths(views), views, grid
+    peer, seen = RtkScan(*scan), (slice(side // 4, -side // 4),) * 3
+    calls = {
+        "dpt": lambda: volumes.update(dpt=dpt.reconstruct(*scan, device=arguments.device).values),
+        "RTK": lambda: volumes.update(RTK=peer.fdk()),
+    }
+    ours, theirs = alternate(calls, rounds=arguments.rounds).values()
+    agreement = correlation(volumes["dpt"][seen], volumes["RTK"][seen])
+    assert agreement > 0.999, agreement
+    rates = f"{ours:.2f} s | {count * side**3 / ours:.1e} | {theirs:.1f} s | {theirs / ours:.1f}"
+    print(f"| {side}³ | {count} | {rates} | {agreement:.6f} |", flush=True)
+
+
 def cone(arguments):
-    """RTK's time grows with the views, so at 512³ it gets every fourth, and its time is taken four times."""
+    """RTK is slow, so the larger cube has few views, for both."""
     print("\n| Voxels | Views | dpt | Updates a second | RTK | Factor | Correlation |\n" + "|---" * 7 + "|")
     for side in arguments.sides:
-        grid, (count, every) = centred_grid((side,) * 3, 256 / side), (90, 1) if side <= 256 else (360, 4)
-        views = workloads.orbit(grid, count, side, 256 * 1.6)
-        depths, volumes = smooth_depths(views), {}
-        few = depths[::every], views[::every], grid
-        calls = {
-            "dpt": lambda scan=(depths, views, grid): dpt.reconstruct(*scan, device=arguments.device),
-            "RTK": lambda peer=RtkScan(*few), volumes=volumes: volumes.update(RTK=peer.fdk()),  # noqa: B008
-        }
-        ours, theirs = alternate(calls, rounds=arguments.rounds).values()
-        seen = (slice(side // 4, -side // 4),) * 3
-        agreement = correlation(
-            dpt.reconstruct(*few, device=arguments.device).values[seen], volumes["RTK"][seen]
-        )
-        assert agreement > 0.999, agreement
-        rates = f"{ours:.2f} s | {count * side**3 / ours:.1e} | {every * theirs:.1f} s"
-        print(f"| {side}³ | {count} | {rates} | {every * theirs / ours:.1f} | {agreement:.6f} |", flush=True)
+        compare_cone(side, 90 if side <= 256 else 60, arguments)
 
 
 def turn_detectors(views, roll_deg, tilt_deg):

@@ -51,9 +51,13 @@ DPT_INLINE Pairs gather_pairs(const float* values, Ints at) {
 
 // values[offset], for values that are in registers: permutations in place of a gather.
 template <int SIZE> DPT_INLINE Floats pick(Vec<float, SIZE> values, Ints offset) {
-    if constexpr (SIZE == N) return __builtin_shufflevector(values, offset);
 #if defined(__AVX512F__)
-    else if constexpr (SIZE == 2 * N) return __builtin_ia32_vpermi2varps512(values.lo, offset, values.hi);
+    if constexpr (SIZE == 2 * N) return __builtin_ia32_vpermi2varps512(values.lo, offset, values.hi);
+    else if constexpr (SIZE == N) return __builtin_ia32_permvarsf512(values, offset);
+#elif defined(__AVX2__)
+    if constexpr (SIZE == N) return __builtin_ia32_permvarsf256(values, offset);
+#else
+    if constexpr (SIZE == N) return __builtin_shufflevector(values, offset);
 #endif
     else return (offset & SIZE / 2) != 0 ? pick<SIZE / 2>(values.hi, offset) : pick<SIZE / 2>(values.lo, offset);
 }
