@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dpt import __version__
 from dpt._whole_files import change_together
 from dpt.cli import _backends, _demo, _info, _reconstruct, _register, _render
-from dpt.cli._messages import describe_failure, with_flags
+from dpt.cli._messages import describe_failure, printable, with_flags
 from dpt.cli._outputs import protect_command_inputs
 from dpt.cli._parsers import Parser
 
@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"dpt: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    print(f"dpt: {kind}: {printable(message)}", file=sys.stderr)
 
 
 def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 import dpt
+from dpt.cli._messages import printable
 from dpt.cli._outputs import check_output, new_figure, save_figure
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._scan_options import add_scan_layout_options
@@ -63,5 +64,7 @@ def _run(arguments: argparse.Namespace) -> None:
     print(f"{path}: {report.title}")
     for label, text in (*report.lines, *(("notice", notice) for notice in report.notices)):
         # Only the list of names is wrapped, so that every other fact can be found with grep.
+        # Names come from files, and must not steer the terminal.
+        label, text = printable(label), printable(text)
         rows = textwrap.wrap(text, _WIDTH - 15) if label == "names" else [text]
         print(f"  {label:<12} " + f"\n{'':15}".join(rows))

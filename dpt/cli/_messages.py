@@ -45,6 +45,11 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def printable(text: object) -> str:
+    """Return text on one line, without control characters."""
+    return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+
+
 def with_flags(message: object, arguments: argparse.Namespace, renamed: Mapping[str, str] = RENAMED) -> str:
     """Replace the keywords that a message names by the flags that this command has for them."""
     notice = Notice(message)

@@ -1,11 +1,17 @@
 """Reading a file of any kind for `dpt info`, and gathering what there is to say."""
 
 import argparse
+import csv
+import json
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from zipfile import BadZipFile
 
+import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 import dpt.io
 from dpt.cli import _descriptions as describe
@@ -76,11 +82,34 @@ def _geometry(arguments: argparse.Namespace, sized: bool) -> Report:
     return _with_views(Report("a geometry", []), views_from(arguments, arguments.file), sized)
 
 
+def _record(arguments: argparse.Namespace, _: bool) -> Report:
+    """Describe a film, a table of poses, or the header of a recipe, a checkpoint or an unfinished volume."""
+    path = Path(arguments.file)
+    try:
+        if path.suffix.lower() == ".gif":
+            with Image.open(path) as film:
+                size = f"{getattr(film, 'n_frames', 1)} frames of {film.height} rows x {film.width} columns"
+            return Report("a film, for looking at", [("size", size)])
+        if path.suffix.lower() == ".csv":
+            heading, *rows = csv.reader(path.read_text("utf-8-sig").splitlines())
+            return Report("a table of poses", [("frames", str(len(rows))), ("names", ", ".join(heading))])
+        if path.suffix.lower() == ".json":
+            record = json.loads(path.read_bytes())
+        else:
+            with np.load(path / "record.npz" if path.is_dir() else path) as archive:
+                record = json.loads(archive["header"].tobytes())
+        title, entries = f"a record ({record.pop('format')})", record.pop("job", {}) | record
+    except (OSError, ValueError, LookupError, AttributeError, TypeError, EOFError, BadZipFile) as error:
+        raise ContractError(f"{path}: it is damaged, or is not a file that dpt wrote ({error})") from error
+    return Report(title, [(key, textwrap.shorten(json.dumps(value), 200)) for key, value in entries.items()])
+
+
 _READERS: dict[str, Callable[[argparse.Namespace, bool], Report]] = {
     "volume": _volume,
     "radiograph": _radiograph,
     "scan": _scan,
     "geometry": _geometry,
+    "record": _record,
     "pose": lambda arguments, _: Report("a pose", describe.describe_poses(dpt.io.load_pose(arguments.file))),
     "spectrum": lambda arguments, _: Report(
         "a spectrum", describe.describe_spectrum(dpt.io.load_spectrum(arguments.file))

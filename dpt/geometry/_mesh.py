@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, finite_array, real_array
+from dpt._limits import Limit
 from dpt.contracts import ContractError
 
 # The two sides of a seam may differ by this share of the mesh's size, as rounding leaves them.
@@ -19,7 +20,7 @@ class Mesh:
     """A closed surface of triangles. It may have several shells, which may touch or overlap.
 
     The solid is what the surface winds around. So shells that face the same way are united, and one that
-    faces the other way inside another is a cavity. An open surface is refused.
+    faces the other way inside another is a cavity. An open or two-sided surface is refused.
 
     Args:
         vertices_mm: (N, 3). Those that coincide are merged.
@@ -35,6 +36,7 @@ class Mesh:
         for name, array in (("vertices_mm", points), ("triangles", corners)):
             if array.ndim != 2 or array.shape[1] != 3 or not array.size:
                 raise ContractError(f"{name} has shape {array.shape}; one or more rows of three are needed")
+        Limit.TRIANGLES.check(len(corners), "triangles")
         if corners.dtype.kind == "f" or corners.min() < 0 or corners.max() >= len(points):
             raise ContractError(
                 f"triangles holds {corners.dtype} from {corners.min()} to {corners.max()}; integers from 0 "
@@ -51,6 +53,7 @@ class Mesh:
         self.vertices_mm.flags.writeable = self.triangles.flags.writeable = False
         if not used.size or _encloses_nothing(self.vertices_mm[self.triangles]):
             raise ContractError("the mesh encloses no volume; a solid with some thickness is needed")
+        _refuse_two_sided(self.vertices_mm, self.triangles)
 
     def __repr__(self) -> str:
         size = " x ".join(f"{length:.4g}" for length in np.ptp(self.vertices_mm, axis=0))
@@ -69,21 +72,27 @@ def _find_unmatched_edges(corners: NDArray) -> tuple[NDArray, NDArray]:
     return np.column_stack(np.divmod(keys[surplus != 0], 1 << 32)), surplus[surplus != 0]
 
 
+def _label_groups(starts: NDArray, ends: NDArray, count: int) -> NDArray:
+    """Return a label for each of `count` points, which those that are linked share."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    links = coo_array((np.ones(starts.size), (starts, ends)), (count, count))
+    return connected_components(links, directed=False)[1]
+
+
 def _close_seams(points: Floats, corners: NDArray) -> NDArray:
     """Merge the vertices on the rims of holes that differ only by rounding."""
     rim = np.unique(_find_unmatched_edges(corners)[0])
     if not rim.size:
         return corners
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
     from scipy.spatial import KDTree
 
     # A file's FP32 rounds more coarsely the further the mesh is from the origin.
     reach = max(_SEAM * np.ptp(points, axis=0).max(), 2 * np.finfo(np.float32).eps * np.abs(points).max())
     nearest = np.asarray(KDTree(points[rim]).query(points[rim], 8, distance_upper_bound=reach)[1])
     ones, ranks = np.nonzero(nearest < rim.size)
-    links = coo_array((np.ones(ones.size), (ones, nearest[ones, ranks])), (rim.size, rim.size))
-    groups = connected_components(links, directed=False)[1]
+    groups = _label_groups(ones, nearest[ones, ranks], rim.size)
     merged = np.arange(len(points))
     merged[rim] = rim[np.unique(groups, return_index=True)[1]][groups]
     return _drop_collapsed(merged[corners])
@@ -102,6 +111,21 @@ def _require_closed(points: Floats, corners: NDArray) -> None:
     raise ContractError(
         f"the mesh's triangles face opposite ways across {where}; unify its normals in a mesh editor"
     )
+
+
+def _refuse_two_sided(points: Floats, corners: NDArray) -> None:
+    """A shell that has each triangle in both senses winds around nothing. Solids may share some walls so."""
+    senses = np.sign(corners - np.roll(corners, 1, axis=1)).prod(axis=1)
+    faces = np.unique(np.sort(corners, axis=1).view("V12").ravel(), return_inverse=True)[1]
+    is_kept = np.bincount(faces, senses)[faces] != 0
+    if is_kept.all():
+        return
+    shells = _label_groups(corners.ravel(), np.roll(corners, 1, axis=1).ravel(), len(points))
+    if (lost := ~np.isin(shells, shells[corners[is_kept, 0]])).any():
+        raise ContractError(
+            f"the mesh is two-sided at {points[lost][0].round(3).tolist()} mm: each triangle there faces "
+            "both ways, so it has no inside; export it without back faces"
+        )
 
 
 def _encloses_nothing(corners_mm: Floats) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import mode
 
+from dpt._whole_files import is_run_output
 from dpt.contracts import ContractError
 from dpt.io._common.formats import HDF5, PICTURES, RADIOGRAPH_TAG, TIFF, VOLUME_TAG, is_dicom
 from dpt.io._common.npy_files import npy_shape
@@ -27,7 +28,7 @@ class FileType:
     Attributes:
         format: Such as "NIfTI", "DICOM", "TIFF", "HDF5" or "text".
         kinds: What it may hold, the likeliest first: "volume", "radiograph", "scan", "geometry", "pose",
-            "spectrum", "structures" or "mesh".
+            "spectrum", "structures" or "mesh"; or "record", for dpt's other files.
     """
 
     format: str
@@ -38,6 +39,8 @@ def _text_kinds(path: Path) -> list[str]:
     start = start_of_text(path)
     if re.search(r'"dpt-pose"|Insight Transform File', start):
         return ["pose"]
+    if re.search(r'"format": "dpt[- ](?!views)|\Aframe,.*,version\n', start):
+        return ["record"]
     if re.search(r"(?i)^\s*[{<]|\[XTekCT\]", start):
         return ["geometry"]
     rows = [re.split(r"[\s,;]+", row.strip()) for row in start.split("\n") if re.match(r"\s*[-+.\d]", row)]
@@ -108,6 +111,8 @@ def _hdf5_kinds(path: Path) -> list[str]:
 
 def _identify_folder(path: Path) -> FileType:
     """Bare images with a geometry are projections."""
+    if suffix(path) == ".partial":
+        return FileType("unfinished volume", ("record",))
     try:
         name = volume_format(path)
     except ContractError:
@@ -119,7 +124,8 @@ def _identify_folder(path: Path) -> FileType:
     # DICOM is what `volume_format` assumes when it finds nothing else.
     if images and name == "DICOM" and not any(one.is_dir() or is_dicom(one) for one in path.iterdir()):
         return FileType("images", ("scan",))
-    is_scan = images and files_in(path, _GEOMETRIES + _TABLES)
+    beside = files_in(path, (*_GEOMETRIES, *_TABLES, ".log", ".pca")) or any(map(Path.is_dir, path.iterdir()))
+    is_scan = images and beside and not (name == "TIFF slices" and is_run_output(images[0]))
     return FileType(name, ("scan", "volume") if is_scan else ("volume", "scan"))
 
 
@@ -127,9 +133,11 @@ _BY_EXTENSION = {
     **dict.fromkeys(PICTURES, FileType("picture", ("radiograph",))),
     **{f".{name.lower()}": FileType(name, ("mesh",)) for name in ("OBJ", "PLY", "STL")},
     ".mat": FileType("MATLAB", ("scan", "pose")),
-    ".npz": FileType("NumPy archive", ("scan",)),
+    ".gif": FileType("GIF", ("record",)),
+    ".npz": FileType("NumPy archive", ("scan", "record")),
     ".tfm": FileType("ITK transform", ("pose",)),
-    ".txrm": FileType("Zeiss", ("scan",)),
+    **dict.fromkeys((".txrm", ".xrm"), FileType("Zeiss", ("scan",))),
+    **dict.fromkeys((".log", ".pca"), FileType("text", ("scan", "geometry"))),
 }
 _BY_CONTENT: dict[str, Callable[[Path], list[str]]] = {
     "DICOM": _dicom_kinds,

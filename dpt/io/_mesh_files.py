@@ -2,30 +2,55 @@
 
 import re
 from io import BytesIO
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dpt._arguments import positive_number
+from dpt._limits import Limit
 from dpt._spectrum import spectral_extra
 from dpt.contracts import ContractError
 from dpt.geometry._mesh import Mesh
-from dpt.io._common.reading import PathLike, decode_text, existing_path, reading, suffix, warn_of
+from dpt.io._common.formats import read_start
+from dpt.io._common.reading import PathLike, decode_text, existing_path, read_text, reading, suffix, warn_of
 
 _SUFFIXES = (".stl", ".obj", ".ply")
 _STL_HEADER, _STL_TRIANGLE = 84, 50
 _SOLID_LINE = re.compile(r"^[ \t]*((?:end)?solid).*", re.IGNORECASE | re.MULTILINE)
 _COMMA_LINE = re.compile(r"^[ \t]*(?:v|vertex)?[-+.\de \t]+,.*", re.IGNORECASE | re.MULTILINE)
+_PLY_ELEMENT = re.compile(r"^element[ \t]+(\w+)[ \t]+(\d+)", re.MULTILINE)
 # No instrument is smaller, and one of half a metre would be this long if its unit were misread.
 _SMALLEST_MM = 0.5
 
 
-def _encode_text(text: str) -> bytes:
+def _refuse_commas(text: str) -> str:
     if "," in text and (found := _COMMA_LINE.search(text)):
         line = text.count("\n", 0, found.start()) + 1
         raise ContractError(
             f"line {line} is {found[0].strip()[:60]!r}; numbers with decimal points and no commas are needed"
         )
-    return text.encode()
+    return text
+
+
+def _parse_obj(text: str) -> tuple[NDArray, NDArray]:
+    """trimesh drops faces that have tabs, and counts relative indices from the file's last vertex."""
+    vertices: list[tuple[float, float, float]] = []
+    triangles: list[tuple[int, int, int]] = []
+    for number, line in enumerate(text.replace("\\\n", " ").split("\n"), 1):
+        kind, *words = line.partition("#")[0].lower().split() or [""]
+        if kind == "surf":
+            raise ContractError(f"line {number} is a free-form surface; export it as polygons")
+        try:
+            if kind == "v":
+                vertices.append((float(words[0]), float(words[1]), float(words[2])))
+            elif kind == "f":
+                given = (int(word.partition("/")[0]) for word in words)
+                first, second, *others = (each - 1 if each >= 0 else len(vertices) + each for each in given)
+                triangles += zip([first] * len(others), [second, *others], others, strict=False)
+        except (IndexError, ValueError):
+            raise ContractError(f"line {number} is {line.strip()[:60]!r}; three numbers are needed") from None
+    return np.array(vertices), np.array(triangles)
 
 
 def _normalise_stl(content: bytes) -> bytes:
@@ -46,11 +71,35 @@ def _normalise_stl(content: bytes) -> bytes:
     if marks.count("solid") != marks.count("endsolid"):
         raise ContractError("it is truncated: a 'solid' has no 'endsolid'")
     # A solid's name may hold the words that trimesh searches for.
-    return _encode_text(_SOLID_LINE.sub(r"\1", text))
+    return _refuse_commas(_SOLID_LINE.sub(r"\1", text)).encode()
+
+
+def _read_triangles(path: Path, kind: str) -> tuple[NDArray, NDArray]:
+    """Return the vertices and triangles, having checked that there are as many as the file states."""
+    start = read_start(path)
+    header = start.decode("latin-1").partition("end_header")[0].replace("\r", "\n") * (kind == ".ply")
+    counts = {name: int(count) for name, count in _PLY_ELEMENT.findall(header)}
+    stored = path.stat().st_size // _STL_TRIANGLE
+    Limit.TRIANGLES.check(max(stored, *counts.values(), 0), "by its header or its size, it")
+    if kind == ".obj":
+        return _parse_obj(_refuse_commas(read_text(path)))
+    with spectral_extra("mesh files"):
+        import trimesh
+    if kind == ".stl":
+        content = _normalise_stl(path.read_bytes())
+        counts["face"] = 0 if content.startswith(bytes(80)) else content.lower().count(b"endfacet")
+    else:
+        content = path.read_bytes() if b"format binary" in start else _refuse_commas(read_text(path)).encode()
+    loaded = trimesh.load_mesh(BytesIO(content), kind[1:], process=False, skip_materials=True)
+    if len(loaded.faces) < counts.get("face", 0):
+        raise ContractError(
+            f"it is truncated or damaged: {len(loaded.faces):,} of its {counts['face']:,} faces were read"
+        )
+    return np.asarray(loaded.vertices), np.asarray(loaded.faces)
 
 
 def load_mesh(path: PathLike, *, unit_mm: float = 1.0) -> Mesh:
-    """Read a closed surface from STL (binary or text), OBJ or PLY. Needs the extra `spectral`.
+    """Read a closed surface from STL (binary or text), OBJ or PLY. STL and PLY need the extra `spectral`.
 
     All the file's solids become one `dpt.Mesh`. Coordinates stay as they are, unless the header says
     "SPACE=RAS", as that of 3D Slicer can; those are turned into LPS, with a notice.
@@ -63,19 +112,11 @@ def load_mesh(path: PathLike, *, unit_mm: float = 1.0) -> Mesh:
     kind, notices = suffix(source), []
     if kind not in _SUFFIXES:
         raise ContractError(f"{source}: a mesh's name must end in one of {', '.join(_SUFFIXES)}")
-    with spectral_extra("mesh files"):
-        import trimesh
     with reading(source, kind[1:].upper()):
-        content = source.read_bytes()
-        is_ras = b"SPACE=RAS" in content[:512]
-        if kind == ".stl":
-            content = _normalise_stl(content)
-        elif kind == ".obj" or b"format binary" not in content[:512]:
-            content = _encode_text(decode_text(content))
-        loaded = trimesh.load_mesh(BytesIO(content), kind[1:], process=False, skip_materials=True)
-        if not len(loaded.faces):
+        (vertices, triangles), is_ras = _read_triangles(source, kind), b"SPACE=RAS" in read_start(source)
+        if not len(triangles):
             raise ContractError("it holds no triangles")
-        mesh = Mesh(scale * np.asarray(loaded.vertices) * ((-1, -1, 1) if is_ras else 1), loaded.faces)
+        mesh = Mesh(scale * vertices * ((-1, -1, 1) if is_ras else 1), triangles)
     if is_ras:
         notices.append("its header says RAS, so it is turned into LPS, the frame of volumes")
     if (size := np.ptp(mesh.vertices_mm, axis=0).max()) < _SMALLEST_MM and scale == 1:

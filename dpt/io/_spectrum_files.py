@@ -7,14 +7,18 @@ import unicodedata
 import numpy as np
 
 from dpt._arguments import Floats, positive_number
+from dpt._limits import Limit
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError
-from dpt.io._common.number_tables import one_table, read_blocks, strip_comment
+from dpt.io._common.number_tables import count_rows, one_table, read_blocks, strip_comment
 from dpt.io._common.reading import PathLike, read_text, reading, warn_of
 
 _ENDS_IN_NUMBER = re.compile(r"(^|[\s,;|\"])[-+]?[0-9][-+0-9.,e]*[\s,;|\"]*$", re.IGNORECASE)
 _NAME_WITH_UNIT = re.compile(r"[^\s(\[]+(?:\s*[(\[][^)\]]*[)\]])?")
-_ENERGY_NAME = re.compile(r"[(\[]?((photon.)?energ|(e|k|kev|mev|ev)(?![a-z]))", re.IGNORECASE)
+_ENERGY_NAME = re.compile(r"energ|\b[km]?ev\b|^[(\[]?[ek](?![a-z])", re.IGNORECASE)
+_AMOUNT_NAME = re.compile(
+    r"fluence|flux|count|intensit|weight|probab|yield|spectrum|photons|/[km]?ev|^d?n\b", re.IGNORECASE
+)
 # A unit after a number, as in "500 eV bins", belongs to that number and not to the column.
 _ENERGY_UNIT = re.compile(r"(?<![a-z0-9])(?<![0-9] )(kev|mev|ev)(?![a-z])", re.IGNORECASE)
 _PER_ENERGY = re.compile(r"(?<!energy)(?<!\be)(/|per )[km]?ev|\[kev cm", re.IGNORECASE)
@@ -23,16 +27,29 @@ _KEV_PER_UNIT = {"kev": 1.0, "mev": 1e3, "ev": 1e-3}
 _NEEDED = "two numbers, the energy and its photons, are needed"
 
 
-def _parse_heading(heading: str) -> tuple[int, str | None]:
-    """Return the column of energies and their unit, if any, from the line above the first row."""
+def _parse_heading(heading: str, table: Floats) -> tuple[int, str | None, str]:
+    """Return the column of energies, their unit if any, and the other column's name."""
     heading = heading.lstrip("#%/ ")
     names = [name for cell in re.split(r"[,;|\t]", heading) if (name := cell.strip(' "'))]
     if len(names) < 2:
-        spaced = _NAME_WITH_UNIT.findall(heading)
-        names = spaced if len(spaced) == 2 else [heading, ""]
-    column = 1 if _ENERGY_NAME.match(names[1]) and not _ENERGY_NAME.match(names[0]) else 0
+        names = max(
+            re.split(r"\s{2,}", heading.strip()),
+            _NAME_WITH_UNIT.findall(heading),
+            key=lambda found: len(found) == 2,
+        )
+    # "Energy fluence" and "photons per keV" are amounts.
+    scores = [-1 if _AMOUNT_NAME.search(name) else int(bool(_ENERGY_NAME.search(name))) for name in names]
+    if len(names) == 2 and scores[0] != scores[1]:
+        column = int(scores[1] > scores[0])
+    else:
+        names, column, rises = [heading, ""], 0, (np.diff(table, axis=0) > 0).all(axis=0)
+        if len(table) > 2 and rises[1] and not rises[0] and (np.diff(table[:, 0]) > 0).any():
+            raise ContractError(
+                "only its second column rises steadily, as energies do, and no heading says which is which; "
+                "put 'photons, energy (keV)' or 'energy (keV), photons' above them"
+            )
     unit = _ENERGY_UNIT.search(names[column])
-    return column, unit[1].lower() if unit else None
+    return column, unit[1].lower() if unit else None, names[1 - column]
 
 
 def _check_kev(energies: Floats, photons: Floats) -> None:
@@ -55,6 +72,7 @@ def _check_kev(energies: Floats, photons: Floats) -> None:
 
 def _parse_columns(text: str, notices: list[str]) -> tuple[list[int], Floats, Floats]:
     """Return the line, the energy in keV and the photons of each row."""
+    Limit.ENERGIES.check(count_rows(text), "it")
     blocks = read_blocks(text)
     table = one_table(blocks)
     rows = [line for block in blocks for line in block.lines]
@@ -69,16 +87,21 @@ def _parse_columns(text: str, notices: list[str]) -> tuple[list[int], Floats, Fl
     if table.shape[1] != 2 and not (table.shape[1] == 3 and "spekpy version" in text):
         raise ContractError(f"line {rows[0]} is {reprlib.repr(lines[rows[0]])}; {_NEEDED}")
     heading = lines.get(above, "")
-    column, unit = _parse_heading(heading)
+    column, unit, amount = _parse_heading(heading, table)
     energies, photons = table[:, column], table[:, 1 - column]
     if unit is None:
         _check_kev(energies, photons)
-    steps = np.diff(energies)
-    if _PER_ENERGY.search(heading) and steps.size and np.ptp(steps) > 0.05 * np.abs(steps).max():
+    order = np.argsort(energies)
+    steps, widths = np.diff(energies[order]), np.ones(len(order))
+    if _PER_ENERGY.search(heading) and steps.size and np.ptp(steps) > 0.05 * steps.max():
+        widths[order] = np.gradient(energies[order])
         notices.append(
-            "its photons are per unit of energy and its bins are uneven, but each row was taken as the "
-            "photons of one bin; multiply them by the bins' widths"
+            "its photons are per unit of energy and its bins are uneven; they were weighted by width"
         )
+    photons = photons * widths
+    if re.search(r"(?i)energy[ _](fluence|flux)", amount):
+        photons = photons / np.where(energies > 0, energies, np.inf)
+        notices.append(f"its column {amount[:40]!r} was divided by the energies, to give photons")
     return rows, _KEV_PER_UNIT[unit or "kev"] * energies, photons
 
 
@@ -86,8 +109,8 @@ def load_spectrum(path: PathLike, *, photons: float | None = None) -> Spectrum:
     """Read a spectrum from text with two columns: energy, and photons per pixel at that energy.
 
     Columns may be separated by spaces, tabs, commas or semicolons, below any title, heading and `#`
-    comments. Energies are keV unless the heading says eV or MeV, and come first unless it names them
-    second. With no unit, energies that look like eV or MeV are refused. The files of SpekPy and SpekCalc are
+    comments. Energies are keV unless the heading says eV or MeV, and come first unless it says
+    otherwise. With no unit, energies that look like eV or MeV are refused. The files of SpekPy and SpekCalc are
     read too; they hold a fluence, so give `photons`.
 
     Args:

@@ -58,9 +58,11 @@ def load(tmp_path):
         ("a.stl", as_text(SOLID).upper().replace(" ", "\t").encode("utf-16")),
         ("a.stl", as_text(SOLID[:2]) + as_text(SOLID[2:])),
         ("a.obj", OBJ),
+        ("a.obj", OBJ.replace("f ", "  f\t").replace("v ", "v\t").replace(" 2\n", " \\\n2/1/1 # last\n")),
+        ("a.obj", list_rows("v ", CORNERS) + list_rows("f ", FACES - 4) + "v 50 50 50\n"),
         ("a.ply", PLY.replace("\n", "\r")),
     ],
-    ids=["binary", "padded", "text", "named", "capitals", "patches", "obj", "ply"],
+    ids=["binary", "padded", "text", "named", "capitals", "patches", "obj", "tabs", "relative", "ply"],
 )
 def test_every_form_gives_the_triangles(load, name, content):
     assert sorted(load(name, content).tolist()) == sorted(SOLID.tolist())
@@ -93,11 +95,22 @@ def test_slicers_ras_becomes_lps(load):
         ("a.stl", as_binary(SOLID * np.nan), "finite"),
         ("a.stl", as_text(SOLID).replace(".", ","), "line 4 is .vertex 1,0.*no commas"),
         ("a.stl", "<html></html>", "neither binary STL nor text"),
+        ("a.ply", PLY.replace("face 4", "face 8"), "4 of its 8 faces"),
+        ("a.ply", PLY.replace("face 4", "face 4000000000"), "the limit is"),
+        ("a.obj", OBJ + "f 1 2 x\n", "line 10 is 'f 1 2 x'"),
+        ("a.obj", OBJ + "f 0 1 2\n", "integers from 0 to 3"),
+        ("a.obj", OBJ + list_rows("f ", FACES[:, ::-1] + 1), "two-sided"),
+        ("a.stl", as_binary([*SOLID, *(SOLID + 50), *(SOLID + 50)[:, ::-1]]), r"two-sided at \[51"),
         ("a.step", "ISO-10303-21;", "must end in one of"),
     ],
-    ids=["open", "cut", "cut text", "empty", "empty text", "nan", "commas", "html", "step"],
+    ids=lambda value: value[:20] if isinstance(value, str) else "binary",
 )
 def test_a_bad_file_gets_one_line_with_its_name(load, name, content, words):
     with pytest.raises(ContractError, match=f"{name}: .*{words}") as caught:
         load(name, content)
     assert "\n" not in str(caught.value)
+
+
+def test_solids_may_share_a_wall(load):
+    mirrored = (SOLID * (1, 1, -1) + (0, 0, 6))[:, ::-1]
+    assert len(load("a.stl", as_binary([*SOLID, *mirrored]))) == 8

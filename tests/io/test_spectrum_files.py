@@ -66,9 +66,29 @@ def test_soft_and_hard_beams_in_kev_are_not_doubted(tmp_path, text):
     assert load(tmp_path, text).energies_kev[0] in (8.05, 0.5, 250)
 
 
-def test_photons_per_kev_in_uneven_bins_are_named(tmp_path):
+def test_photons_per_kev_in_uneven_bins_are_weighted_by_their_widths(tmp_path):
     with pytest.warns(UserWarning, match="uneven"):
-        load(tmp_path, "keV,photons/keV\n20,1\n21,1\n30,1")
+        assert load(tmp_path, "keV,photons/keV\n20,1\n21,1\n30,1").photons.tolist() == [1, 5, 9]
+
+
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "Fluence\tTube energy (keV)",
+        "counts;keV",
+        "Photons per keV,Bin centre",
+        "Rel. intensity   Mean energy",
+        "a,E",
+    ],
+)
+def test_columns_are_taken_by_their_headings(tmp_path, heading):
+    assert load(tmp_path, f"{heading}\n100 20\n500 40\n300 60").energies_kev.tolist() == [20, 40, 60]
+
+
+@pytest.mark.parametrize("heading", ["", "Fluence Tube energy (keV)\n"])
+def test_columns_that_look_swapped_need_headings(tmp_path, heading):
+    with pytest.raises(ContractError, match="only its second column rises"):
+        load(tmp_path, f"{heading}100 20\n500 40\n300 60")
 
 
 @pytest.mark.parametrize(
@@ -97,3 +117,10 @@ def test_photons_per_kev_in_uneven_bins_are_named(tmp_path):
 def test_a_faulty_file_gets_one_line_with_its_name_and_the_cause(tmp_path, text, message):
     with pytest.raises(ContractError, match=rf"^.*spectrum\.txt: .*{message}.*$"):
         load(tmp_path, text)
+
+
+def test_an_energy_fluence_becomes_photons(tmp_path):
+    with pytest.warns(UserWarning, match="divided by the energies"):
+        found = load(tmp_path, "Energy fluence (keV/mm2),Energy (keV)\n100,20\n400,40")
+    assert found.photons.tolist() == [5, 10]
+    assert load(tmp_path, "Energy Fluence\n20 100\n40 400").photons.tolist() == [100, 400]

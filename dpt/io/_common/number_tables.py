@@ -18,6 +18,7 @@ _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([ed][-+]?[0-9]+)?", re.IG
 _NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _BLANKS = str.maketrans({"[": " ", "]": " ", "(": " ", ")": " ", "\ufeff": " ", "\N{MINUS SIGN}": "-"})
+_ROW_START = re.compile(r"""^[ \t"(\[,;]*[-+.]*[0-9]""", re.MULTILINE)
 _LONGEST_LINE = 10_000
 
 
@@ -72,6 +73,11 @@ def _split_cells(line: str) -> list[str]:
     cells = [cell.strip() for cell in cells]
     filled = [index for index, cell in enumerate(cells) if cell]
     return cells[filled[0] : filled[-1] + 1] if filled else []
+
+
+def count_rows(text: str) -> int:
+    """Return how many lines begin with a number, far sooner than `read_blocks` reads them."""
+    return sum(1 for _ in _ROW_START.finditer(text))
 
 
 def read_blocks(text: str) -> list[Block]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
+from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.geometry import CylindricalGeometry, DetectorGeometry, ParallelGeometry, View
 from dpt.io._common.reading import PathLike, reading, suffix
@@ -52,6 +53,10 @@ def is_json(path: PathLike, text: str) -> bool:
 
 def parse_record(text: str, kind: str) -> dict[str, Any]:
     """Return a record of a version that can be read. Whole lines may be comments."""
+    Limit.VIEWS.check(text.count('"beam"'), "it")
+    depth = 0
+    for bracket in re.finditer(r"[][{}]", text):
+        depth = Limit.NESTING.check(depth + (1 if bracket[0] in "[{" else -1), "it")
     record = json.loads(
         _COMMENT_LINE.sub("", text), object_pairs_hook=_refuse_repeats, parse_float=_parse_number
     )

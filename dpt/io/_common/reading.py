@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dpt._limits import Limit
 from dpt._whole_files import PathLike as PathLike
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError, InputNotice
@@ -117,7 +118,7 @@ def start_of_text(path: Path) -> str:
         return decode_text(file.read(2**16))
 
 
-def read_text(path: PathLike, *, most_bytes: int = 64 * 2**20) -> str:
+def read_text(path: PathLike, *, most_bytes: int = Limit.TEXT_BYTES.most) -> str:
     """Return a text file's contents by `decode_text`, refusing one that is too long or binary."""
     source = existing_path(path)
     with reading(source, "text"):

@@ -40,6 +40,7 @@ def volume_shape(sizes: Sequence[int], *, limited: bool = True) -> tuple[int, ..
     if len(sizes) < 3 or any(size != 1 for size in sizes[3:]):
         listed = " x ".join(map(str, sizes)) or "one number"
         raise ContractError(f"it holds {len(sizes)}D data ({listed}); a 3D volume is needed")
+    Limit.SIDE.check(max(sizes), "it")
     if not limited and min(sizes) > 0:
         return tuple(sizes[2::-1])
     return checked_shape("its shape", sizes[2::-1], ("nz", "ny", "nx"), "voxels")
@@ -52,6 +53,7 @@ def stack_axes(sizes: tuple[int, ...], dtype: DTypeLike) -> tuple[int, ...]:
     sizes = without_spare_axes(sizes)
     if len(sizes) not in (2, 3):
         raise ContractError(f"it has shape {sizes}; (rows, columns) or (frames, rows, columns) is needed")
+    Limit.SIDE.check(max(sizes[-2:]), "it")
     return (1, *sizes)[-3:]
 
 

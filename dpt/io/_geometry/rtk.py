@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
+from io import StringIO
 from xml.etree.ElementTree import Element
 
 import numpy as np
 from defusedxml import DefusedXmlException, ElementTree
 
 from dpt._arguments import Floats
+from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, ParallelGeometry, View
 from dpt.geometry._steps import all_parallel, bend_detector, facing
@@ -104,8 +106,12 @@ def _read_radius(root: Element) -> float:
 
 
 def _parse(text: str) -> Element:
+    Limit.VIEWS.check(text.count("</Projection>"), "it")
     try:
-        root = ElementTree.fromstring(text.lstrip())
+        events, depth = ElementTree.iterparse(StringIO(text.lstrip()), ("start", "end")), 0
+        for event, _ in events:
+            depth = Limit.NESTING.check(depth + (1 if event == "start" else -1), "it")
+        root = events.root
     except DefusedXmlException as error:
         raise ContractError("it declares XML entities, which are never expanded; remove them") from error
     if root.tag != _ROOT:

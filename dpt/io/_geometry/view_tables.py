@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from dpt._arguments import Floats, finite_array
+from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.geometry import View, view_from_camera, view_from_matrix, views_from_astra
 from dpt.geometry._matrices import common_target, is_affine
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, quote_names
-from dpt.io._common.number_tables import Block, one_table, read_blocks
+from dpt.io._common.number_tables import Block, count_rows, one_table, read_blocks
 from dpt.io._common.reading import reading
 from dpt.io._common.shapes import check_view_count
 
@@ -125,6 +126,10 @@ def _read_calibration(blocks: list[Block], options: GeometryOptions) -> tuple[tu
 
 
 def views_from_text(text: str, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
+    # A view takes one row of 12 numbers, or three of 4.
+    if (rows := count_rows(text)) > Limit.VIEWS.most:
+        width = one_table(read_blocks(text[: 2**16].rpartition("\n")[0])).shape[1]
+        check_view_count(rows * width // 12)
     blocks = read_blocks(text)
     if any(block.heading in ("image size", "camera matrix") for block in blocks) and len(blocks) > 1:
         return _read_calibration(blocks, options)

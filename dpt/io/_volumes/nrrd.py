@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
+from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import suffix
@@ -148,6 +149,7 @@ def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
     names = find_segments(pairs)
     layers = others.pop() if names and axes == [1, 2, 3] and len(others) == 1 else 1
     shape = (*volume_shape([sizes[axis] for axis in axes] + others), layers)
+    Limit.VOXELS.check(math.prod(shape), "it")
     if len(axes) < 3 and not flat:
         raise ContractError(f"it has {len(axes)} axes in space; a 3D volume is needed")
     notices: list[str] = []

@@ -10,6 +10,7 @@ import tifffile
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats, finite_array
+from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.io._common.formats import TIFF, VOLUME_TAG
 from dpt.io._common.own_json import parse_record, record_text
@@ -105,6 +106,7 @@ def read_tiff(path: Path) -> StoredVolume:
 def read_tiff_slices(folder: Path) -> StoredVolume:
     """Stack a folder's one-page files, in the order of their numbers."""
     files, slices, units, records = files_in(folder, TIFF), [], set(), []
+    Limit.FILES.check(len(files), "it")
     notices = _check_numbering(files)
     for path in files:
         with open_tiff(path) as tiff:
