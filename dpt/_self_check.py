@@ -139,11 +139,17 @@ def _transport(on: _Bench) -> Callable[[], Any]:
 
 def _backprojection(on: _Bench) -> Callable[[], Any]:
     matrices = np.array([view_to_matrix(view) @ _GRID.affine for view in _VIEWS])
-    is_vjp = on.formula is Formula.FDK_BACKPROJECTION_VJP
+    if on.formula.startswith("parallel"):
+        matrices = np.array(
+            [[[np.cos(a), np.sin(a), 0, 3], [0, 0, 0.9, 1.3], [0, 0, 0, 1]] for a in (0.2, 0.9)]
+        )
+    is_vjp = on.formula.endswith("vjp")
     operator = Backprojector(_GRID.shape, matrices, (37, 21), with_transpose=is_vjp, **on.where)
     if is_vjp:
         return on.call(operator.splat, on.random(_GRID.voxels), 0, 2, out=("out_images", _RAYS, wp.float32))
-    return on.call(operator.add, on.random(_RAYS), 0, 2, out=("out_volume", _GRID.voxels, wp.float32))
+    # Filtered images have a border of zeros.
+    images = on.put(np.pad(on.draw((2, 35, 19)), ((0, 0), (1, 1), (1, 1))).ravel())
+    return on.call(operator.add, images, 0, 2, out=("out_volume", _GRID.voxels, wp.float32))
 
 
 def _total_variation(on: _Bench) -> Callable[[], Any]:
@@ -183,6 +189,7 @@ _TRIALS = {
     **_for(_spectral, "spectral", "spectral_vjp"),
     **_for(_transport, "transport", "transport_vjp"),
     **_for(_backprojection, "fdk_backprojection", "fdk_backprojection_vjp"),
+    **_for(_backprojection, "parallel_backprojection", "parallel_backprojection_vjp"),
     **_for(_total_variation, "tv_step"),
     **_for(_persistence, "h0_edges", "h0_point_edges", "grid_h0_pairs"),
 }

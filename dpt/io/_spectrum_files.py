@@ -95,9 +95,7 @@ def _parse_columns(text: str, notices: list[str]) -> tuple[list[int], Floats, Fl
     steps, widths = np.diff(energies[order]), np.ones(len(order))
     if _PER_ENERGY.search(heading) and steps.size and np.ptp(steps) > 0.05 * steps.max():
         widths[order] = np.gradient(energies[order])
-        notices.append(
-            "its photons are per unit of energy and its bins are uneven; they were weighted by width"
-        )
+        notices.append("its photons are per unit of energy in uneven bins, and were weighted by width")
     photons = photons * widths
     if re.search(r"(?i)energy[ _](fluence|flux)", amount):
         photons = photons / np.where(energies > 0, energies, np.inf)
@@ -109,9 +107,9 @@ def load_spectrum(path: PathLike, *, photons: float | None = None) -> Spectrum:
     """Read a spectrum from text with two columns: energy, and photons per pixel at that energy.
 
     Columns may be separated by spaces, tabs, commas or semicolons, below any title, heading and `#`
-    comments. Energies are keV unless the heading says eV or MeV, and come first unless it says
-    otherwise. With no unit, energies that look like eV or MeV are refused. The files of SpekPy and SpekCalc are
-    read too; they hold a fluence, so give `photons`.
+    comments. Energies are keV unless the heading says eV or MeV, and come first unless it says otherwise.
+    With no unit, energies that look like eV or MeV are refused. The files of SpekPy and SpekCalc are read
+    too; they hold a fluence, so give `photons`.
 
     Args:
         path: The file.

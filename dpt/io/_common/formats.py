@@ -33,7 +33,7 @@ _UNREAD = {
         "an MRC or Philips REC volume": ".mrc .rec .par",
         "a Scanco file": ".isq .aim",
         "a Fraunhofer REK volume": ".rek",
-        "a Waygate (GE) Phoenix project": ".pca .pcr",
+        "a Waygate (GE) Phoenix reconstruction's settings": ".pcr",
         "a microscope's own file": ".czi .lif .nd2 .ims .dm3 .dm4",
         "a Zarr or N5 store": ".zarr .n5",
         "a 3D Slicer scene": ".mrb .mrml",
@@ -77,8 +77,8 @@ def is_dicom(path: Path) -> bool:
 
 def refuse_unread_format(path: Path) -> None:
     """Refuse a format that dpt knows by its extension but does not read, and name it."""
-    if suffix(path) == ".txrm":
-        raise ContractError("it is a Zeiss Xradia scan; read it with dpt.io.load_scan, or reconstruct it")
+    if vendor := {".txrm": "Zeiss Xradia", ".pca": "Waygate"}.get(suffix(path)):
+        raise ContractError(f"it is a {vendor} scan; read it with dpt.io.load_scan, or reconstruct it")
     if name := _UNREAD.get(suffix(path)):
         remedy = "convert it to TIFF, NRRD or MetaImage"
         if "bare voxels" in name:

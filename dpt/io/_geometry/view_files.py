@@ -15,12 +15,16 @@ from dpt.io._common.geometry_options import GeometryOptions, check_options
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.own_json import is_json, parse_record, record_text, view_records, views_from_records
 from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix, warn_of
+from dpt.io._geometry.lab_scans import LAB_SUFFIXES, read_lab_scan
 from dpt.io._geometry.view_tables import views_from_table, views_from_text
 
 
 def _read(path: Path, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
     if suffix(path) == ".npy":
         return views_from_table(read_npy(path, []), options)
+    if suffix(path) in LAB_SUFFIXES:
+        lab = read_lab_scan(path)
+        return lab.views(), lab.notices + options.unused()
     text = read_text(path)
     if is_json(path, text):
         return views_from_records(parse_record(text, "views").get("views")), options.unused()
@@ -60,7 +64,7 @@ def load_views(
     in_front_mm: ArrayLike | None = None,
     layout: str | None = None,
 ) -> tuple[View, ...]:
-    """Read views from dpt's JSON, RTK XML, Nikon .xtekct, a K, R, t calibration, matrices or ASTRA vectors.
+    """Read views from dpt's JSON, RTK XML, a lab scanner's file, a calibration, matrices or ASTRA vectors.
 
     The keywords supply what a format lacks; one that is needed and missing is asked for by name. Anything
     assumed is reported as a warning.

@@ -31,11 +31,6 @@ _VERSION = 1
 _LOCK = "dpt.lock"
 
 
-def choose_store(path: PathLike) -> None:
-    """Refuse a path that cannot be written."""
-    Export(path).check_target()
-
-
 def _add_bits(values: NDArray) -> int:
     """Return a checksum that adds up over parts in any order."""
     return int(np.asarray(values, np.float32).view(np.uint32).sum(dtype=np.uint64))
