@@ -26,9 +26,10 @@ ReadBox = Callable[[Box], NDArray]
 DICOM, TIFF_SLICES, ZARR = "dicom", "tiff-slices", ".zarr"
 _ENDINGS = {**{ending: ending for ending in (*RAW_FORMATS, ZARR)}, ".dcm": DICOM}
 _POSITIONS = tuple(f"{end}F{side}" for end in "HF" for side in ("S", "P", "DR", "DL"))
-_SHEAR_NOTICES = {
-    ".nii": "NIfTI's sform holds but its qform cannot; programs built on ITK may refuse the file",
-    ".tif": "TIFF cannot hold; dpt reads the shear back, but other programs will show the volume distorted",
+_SHORTCOMINGS = {
+    ".nii": "sheared, which NIfTI's sform holds but its qform cannot; programs built on ITK may refuse it",
+    ".tif": "sheared, which TIFF cannot hold; dpt reads that back, but other programs will show it distorted",
+    ".zar": "turned, mirrored or sheared, which OME-Zarr cannot hold; dpt reads that back, unlike viewers",
 }
 _NEEDS_ISOCENTRE = "to lie in the frame of `planning_ct`, the scan needs `isocentre_mm`"
 # A gantry's sag and a calibration's scatter stay well within these of a room's axis and isocentre.
@@ -121,28 +122,21 @@ class Export:
 
     def place(self, grid: GridSpec, views: View | Iterable[View] | None) -> GridSpec:
         """Return the grid in the file's frame, or refuse one that the format cannot hold."""
-        if self.placement and views is None:
-            raise ContractError("placing a volume in a patient needs the `views` that it was made from")
-        if views is not None and self.placement is None and "FrameOfReferenceUID" in self._tags:
-            raise ContractError(_NEEDS_ISOCENTRE)
-        if self.placement and views is not None:
+        if self.placement:
+            if views is None:
+                raise ContractError("placing a volume in a patient needs the `views` that it was made from")
             turn = _turn_to_patient(Trajectory.of(views), self.placement[0])
-            origin, axes = (
-                turn @ grid.origin_mm + self.placement[1:],
-                turn @ np.reshape(grid.orientation, (3, 3)),
-            )
-            grid = replace(grid, origin_mm=origin, orientation=axes + 0.0)
+            axes = turn @ np.reshape(grid.orientation, (3, 3)) + 0.0
+            grid = replace(grid, origin_mm=turn @ grid.origin_mm + self.placement[1:], orientation=axes)
+        elif views is not None and self._tags:
+            raise ContractError(_NEEDS_ISOCENTRE)
+        elif views is not None and self.kind == DICOM and abs(Trajectory.of(views).axis.direction[1]) > 0.9:
+            raise ContractError("the views are in a room's frame, about y; for DICOM give `patient_position`")
         if self.kind == DICOM:
             slice_folders.orient_axially(grid)
-        elif is_sheared(grid.affine) and (fault := _SHEAR_NOTICES.get(self.kind[:4])):
-            warnings.warn(
-                Notice(f"the grid is sheared, which {fault} (NRRD has no such limit)"), stacklevel=3
-            )
-        elif self.kind == ZARR and not np.allclose(grid.orientation, np.eye(3).ravel(), atol=1e-6):
-            notice = (
-                "the grid is turned, mirrored or sheared, which OME-Zarr cannot hold; dpt reads that back,"
-            )
-            warnings.warn(Notice(f"{notice} but viewers will show it along its own axes"), stacklevel=3)
+        is_turned = self.kind == ZARR and not np.allclose(grid.orientation, np.eye(3).ravel(), atol=1e-6)
+        if (is_turned or is_sheared(grid.affine)) and (fault := _SHORTCOMINGS.get(self.kind[:4])):
+            warnings.warn(Notice(f"the grid is {fault} (NRRD has no such limit)"), stacklevel=3)
         return grid
 
     def open_store(self, folder: Path, header: VolumeHeader) -> SlabStore:
