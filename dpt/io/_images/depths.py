@@ -283,9 +283,11 @@ def convert(
         notices.append(f"{np.count_nonzero(dead):,} dead pixels were filled in from their neighbours")
 
     def to_depths(counts: NDArray, beams: NDArray) -> NDArray:
-        # A fraction of a count is only what an averaged dark field leaves over.
-        raised = counts if stored.dtype.kind == "f" else np.maximum(counts, floor)
-        return counts_to_depths(raised, beams if open_beam.ndim == 3 else beams[0], floor=floor)
+        if stored.dtype.kind == "f":
+            return counts_to_depths(counts, beams if open_beam.ndim == 3 else beams[0], floor=floor)
+        # A fraction of a count is only what an averaged dark field leaves over. Nothing can overflow.
+        raised = np.maximum(counts, np.float32(floor))
+        return np.log(np.divide(beams, raised, out=raised), out=raised)
 
     counts = lazy if starved else _report_starvation(lazy)
     depths = map_images(

@@ -45,6 +45,9 @@ class Reference:
 
 def _guess_times(levels: Floats, count: int) -> Floats:
     """Frames whose level steps once, by far more than it wavers, were taken before and after the scan."""
+    if len(levels) > 5:
+        # One spoilt frame is no step.
+        levels = np.median(np.lib.stride_tricks.sliding_window_view(np.pad(levels, 1, "reflect"), 3), axis=1)
     steps = np.abs(np.diff(levels))
     first = int(np.argmax(steps)) + 1 if steps.size else 0
     is_step = 2 <= first <= len(levels) - 2 and steps.max() > 3 * np.delete(steps, first - 1).max()
@@ -90,7 +93,8 @@ def combine(
         # Two frames cannot outvote each other, but the other series can.
         judges = levels[series if series.sum() > 2 else used]
         usual, spread = np.median(judges), np.median(np.abs(judges - np.median(judges)))
-        kept[series] = np.abs(levels[series] - usual) <= max(_SPOILT * abs(usual), 5 * spread)
+        # A dark level may be near 0, where less than a count is noise.
+        kept[series] = np.abs(levels[series] - usual) <= max(_SPOILT * abs(usual), 5 * spread, kind == "dark")
     # A whole series that differs is the beam at that time, unless it is next to no beam at all.
     for time in np.setdiff1d(times[used], times[kept]):
         kept |= used & (times == time)

@@ -1,6 +1,9 @@
 """What Data Exchange and NeXus share: opening HDF5, its text and units, and its images as a stack."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import h5py
@@ -15,7 +18,7 @@ from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import reading
 from dpt.io._images.image_headers import check_stack
-from dpt.io._images.image_stacks import watch
+from dpt.io._images.image_stacks import stack_rows, watch
 
 _SCALING_ATTRIBUTES = {"scale_factor": 1, "scaling_factor": 1, "add_offset": 0, "offset": 0}
 
@@ -141,19 +144,28 @@ def stack_dataset(dataset: h5py.Dataset, notices: list[str]) -> tuple[Stack, lis
     leading = (0,) * (dataset.ndim - 3)
     storage = find_storage(dataset, len(leading) + order[0])
 
-    def read(*index: slice) -> NDArray:
+    # The sources of a virtual dataset are a detector's files, which compress whole frames.
+    chunk = [dataset.chunks[axis] for axis in order] if dataset.chunks and three_axes else [1, *shape[1:]]
+
+    def read_run(run: Sequence[int], rows: slice) -> NDArray:
+        if dataset.ndim == 2:
+            return dataset[rows][None]
+        wanted = (slice(run[0], run[-1] + 1), rows, slice(None))
+        block = dataset[(*leading, *(wanted[order.index(axis)] for axis in range(3)))]
+        return block if order == [0, 1, 2] else block.transpose(order)
+
+    def read(views: range, rows: slice) -> NDArray:
         if not dataset:
             raise ContractError(f"{path} has been closed; read the scan inside its `with` block")
         with reading(path, "HDF5"):
-            if dataset.ndim == 2:
-                return dataset[index[1:]][None]
-            block = dataset[(*leading, *(index[order.index(axis)] for axis in range(3)))]
-        return block if order == [0, 1, 2] else block.transpose(order)
+            if views.step == 1:
+                return read_run(views, rows)
+            # HDF5 is many times slower with a step than with a read for each chunk.
+            runs = (list(run) for _, run in groupby(views, lambda view: view // chunk[0]))
+            return np.concatenate([read_run(run, rows)[:: views.step].copy() for run in runs])
 
-    # The sources of a virtual dataset are a detector's files, which compress whole frames.
-    chunk = [dataset.chunks[axis] for axis in order] if dataset.chunks and three_axes else [1, *shape[1:]]
     whole = storage.compressed and chunk[0] == 1 and chunk[1] >= shape[1]
-    stack = Stack(shape, read, None, dataset.dtype, reads_whole_images=whole, images_per_chunk=chunk[0])
+    stack = replace(stack_rows(shape, dataset.dtype, read, whole=whole), images_per_chunk=chunk[0])
     return watch(stack, storage.files), storage.files, storage.written
 
 

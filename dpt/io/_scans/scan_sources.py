@@ -51,7 +51,13 @@ def _read_txrm(path: Path, request: ScanRequest) -> StoredScan:
 
 
 # The formats that keep their projections and their angles in one file.
-_READERS = {**dict.fromkeys(HDF5, _read_hdf5), ".txrm": _read_txrm, ".npz": read_npz, ".mat": read_mat}
+_READERS = {
+    **dict.fromkeys(HDF5, _read_hdf5),
+    ".txrm": _read_txrm,
+    ".xrm": _read_txrm,
+    ".npz": read_npz,
+    ".mat": read_mat,
+}
 
 
 def read_source(path: Path, request: ScanRequest) -> StoredScan:
