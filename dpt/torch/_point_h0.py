@@ -3,7 +3,6 @@
 import torch
 import warp as wp
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from dpt._arguments import flag, one_of
 from dpt._runtime.threads import get_num_threads
@@ -42,10 +41,8 @@ def _norms(vectors: Tensor, extreme: bool) -> Tensor:
         # A power of two changes no rounding.
         scales = vectors.detach().abs().amax(-1).log2().floor().clamp(-1000, 1000).exp2()
         return scales * _norms(vectors / scales[..., None], False)
-    # torch's own norm has no second derivative at 0.
-    squares = torch.linalg.vecdot(vectors, vectors)
-    zero = squares == 0
-    return squares.masked_fill(zero, 1.0).sqrt().masked_fill(zero, 0.0)
+    # torch's own norm has no second derivative at 0. This floor's root is 0 in FP32, and after scaling.
+    return torch.linalg.vecdot(vectors, vectors).clamp(min=1e-300).sqrt()
 
 
 def measure_edges(points: Tensor, idx: Tensor, metric: str) -> Tensor:
@@ -53,12 +50,12 @@ def measure_edges(points: Tensor, idx: Tensor, metric: str) -> Tensor:
     batch, count = points.shape[:2]
     clouds, extreme = points.flatten(0, 1), points.dtype == torch.float64
     if metric == "cosine":
-        norms = _norms(clouds.double(), extreme)[..., None]
-        clouds = clouds / norms.masked_fill(norms == 0, 1.0)
+        norms = _norms(clouds.double(), extreme).masked_fill(~clouds.any(-1), 1.0)
+        clouds = clouds / norms[:, None]
     rows = idx + torch.arange(batch, device=idx.device)[:, None, None] * count
     # The edges were put in order by their lengths in FP64, which autocast also leaves alone.
-    one, other = embedding(rows.movedim(2, 0), clouds.double())
-    gaps = one - other
+    one, other = (clouds.index_select(0, ends.flatten()) for ends in rows.unbind(2))
+    gaps = one.double().sub_(other.double()).unflatten(0, idx.shape[:2])
     # Half the squared chord is one minus the cosine, without its cancellation at small angles.
     lengths = gaps.square().sum(-1) / 2 if metric == "cosine" else _norms(gaps, extreme)
     return lengths.to(torch.promote_types(points.dtype, torch.float32))
