@@ -10,6 +10,8 @@ from dpt._scan import Images, Stack
 
 # A frame whose level is this far from that of its series was taken with the shutter or the sample in the way.
 _SPOILT = 0.1
+# Each series is held in memory. Where there are more, neighbours are averaged.
+_MOST_SERIES = 32
 # A converter's full scale, which a level reaches exactly only by being clipped.
 _FULL_SCALES = [2**bits - 1 for bits in (8, 10, 12, 14, 15, 16)]
 
@@ -87,6 +89,9 @@ def combine(
         times = np.zeros(len(stack))
         times[used] = _guess_times(levels[used], count) if kind == "flat" else 0
     times = np.asarray(times, np.float64)
+    if len(distinct := np.unique(times)) > _MOST_SERIES:
+        bins = np.searchsorted(distinct, times) * _MOST_SERIES // len(distinct)
+        times = (np.bincount(bins, times) / np.bincount(bins))[bins]
     kept = used.copy()
     for time in np.unique(times[used]):
         series = used & (times == time)

@@ -18,7 +18,7 @@ from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.reading import reading
 from dpt.io._images.image_headers import check_stack
-from dpt.io._images.image_stacks import stack_rows, watch
+from dpt.io._images.image_stacks import stack_rows, stamp, watch
 
 _SCALING_ATTRIBUTES = {"scale_factor": 1, "scaling_factor": 1, "add_offset": 0, "offset": 0}
 
@@ -143,6 +143,9 @@ def stack_dataset(dataset: h5py.Dataset, notices: list[str]) -> tuple[Stack, lis
             notices.append(f"the {name} of {dataset.name} was not applied; its values are used as stored")
     leading = (0,) * (dataset.ndim - 3)
     storage = find_storage(dataset, len(leading) + order[0])
+    # No filter shrinks a detector's images this far, so most of each is missing.
+    if dataset.nbytes * storage.written.mean() > 2000 * sum(size for size, _ in stamp(storage.files)) + 2**20:
+        storage.written[:] = False
 
     # The sources of a virtual dataset are a detector's files, which compress whole frames.
     chunk = [dataset.chunks[axis] for axis in order] if dataset.chunks and three_axes else [1, *shape[1:]]

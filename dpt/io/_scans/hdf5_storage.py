@@ -51,13 +51,6 @@ def _find_written(dataset: h5py.Dataset, axis: int) -> NDArray[np.bool_]:
         dataset.id.chunk_iter(lambda chunk: starts.add(chunk.chunk_offset[axis]))
         for start in starts:
             written[start : start + chunks[axis]] = True
-    # No filter shrinks a detector's images this far.
-    if (
-        written.all()
-        and not dataset.external
-        and dataset.nbytes > 2000 * dataset.id.get_storage_size() + 2**20
-    ):
-        written[:] = False
     return written
 
 
