@@ -59,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         arguments = _parser().parse_args(argv)
+        arguments.words = list(sys.argv[1:] if argv is None else argv)
         with warnings.catch_warnings(), protect_command_inputs(arguments):
             # A loader may give a notice both as a warning and on its result, and it is said once.
             say_once = functools.cache(functools.partial(_say, "notice"))

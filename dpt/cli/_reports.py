@@ -173,6 +173,9 @@ def _likely_kinds(arguments: argparse.Namespace) -> Sequence[str]:
             return ["scan"]
         raise
     kinds = file_type.kinds
+    # Trying a long table as each kind in turn would only delay its refusal.
+    if file_type.format == "text" and Path(arguments.file).stat().st_size > 2**20:
+        return kinds[:1]
     if "scan" in kinds and not arguments.spacing:
         # A large stack with a geometry is opened as a scan, so that it is not read whole.
         large = file_type.format in ("TIFF", "NumPy") and Path(arguments.file).stat().st_size > 2**28

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
+from dpt._limits import Limit
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.reading import reading
@@ -35,6 +37,11 @@ def open_tiff(path: Path) -> Iterator[tifffile.TiffFile]:
     with reading(path, "TIFF"):
         try:
             with tifffile.TiffFile(path) as tiff:
+                # tifffile makes a list of all the planes that a description claims.
+                for sizes in re.findall(
+                    r"<(?:\w+:)?Pixels [^>]*", (len(tiff.pages) and tiff.ome_metadata) or ""
+                ):
+                    Limit.SIDE.check(math.prod(map(int, re.findall(r'\bSize[ZCT]="(\d+)"', sizes))), "it")
                 if len(tiff.pages) and tiff.series and not faults:
                     yield tiff
                 if faults or not len(tiff.pages):
