@@ -34,6 +34,22 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_free_cpu_tiles)
 
 
+class _Scratch(threading.local):
+    """Memory for the workers of one calling thread, which all its workspaces share."""
+
+    _size = _address = 0
+
+    def reserve(self, size: int) -> int:
+        """Return the address of at least `size` bytes that start on a cache line."""
+        if size > self._size:
+            self._memory = np.empty(size + 64, np.uint8)
+            self._size, self._address = size, ceil_div(self._memory.ctypes.data, 64) * 64
+        return self._address
+
+
+_scratch = _Scratch()
+
+
 class _Command:
     """A recorded launch. Packing arguments is most of its cost, so only those that change are packed."""
 
@@ -67,8 +83,8 @@ class Launcher:
         self.stream = stream if stream is not None or device.is_cpu else wp.get_stream(device)
         self._loaded: set[tuple[wp.Kernel, int]] = set()
         self._commands: dict[tuple[wp.Kernel, int, int], _Command] = {}
-        # The next job, and the number of workers.
-        self._ticket_value = np.zeros(2, np.int64)
+        # The next job, the number of workers, and the address of the scratch that no worker has taken.
+        self._ticket_value = np.zeros(3, np.int64)
         self._ticket = wp.array(self._ticket_value, dtype=wp.int64, device="cpu", copy=False)
 
     def lanes(self, wanted: int = CUDA_LANES) -> int:
@@ -118,15 +134,18 @@ class Launcher:
         with _cpu_tiles if self.device.is_cpu else nullcontext():
             self._launch(kernel, (count, size), arguments, size)
 
-    def workers(self, kernel: wp.Kernel, jobs: int, *arguments: object, lengthy: bool = False) -> None:
+    def workers(
+        self, kernel: wp.Kernel, jobs: int, *arguments: object, lengthy: bool = False, scratch_bytes: int = 0
+    ) -> None:
         """Run the simd kernel `kernel(worker, ticket, *arguments)` once on each of up to `jobs` threads.
 
         The kernel draws job numbers with `take_job(ticket)` until they run out. If it is `lengthy`, Ctrl-C
-        sets the counter to CANCELLED at once; that costs one more thread's waking.
+        sets the counter to CANCELLED at once; that costs one more thread's waking. Each worker may take
+        `scratch_bytes`, a multiple of 64, for what is too large for a stack.
         """
         size = self.load(kernel)
         threads = max(1, min(get_num_threads(), jobs))
-        self._ticket_value[:] = 0, threads
+        self._ticket_value[:] = 0, threads, _scratch.reserve(threads * scratch_bytes)
         launches = [
             self._command(kernel, size, worker).set(1, (worker, self._ticket, *arguments))
             for worker in range(threads)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 import warp as wp
@@ -113,12 +113,12 @@ class KernelEngine(Engine):
     """What the kernel back ends share: the scene on the device, and the trees that sum partials."""
 
     # With more voxels along an axis, or more samples, FP32 could miss the tolerance of fast numerics.
-    _FP32_REACH = 2048
+    _FP32_REACH: ClassVar[dict[str, int]]
 
     def _prepare(self, allocate: Allocate) -> None:
         grid, spec = self._grid, self._spec
         samples = spec.samples_per_ray if spec.integration == "midpoint" else 1
-        single = spec.numerics == "fast" and max(*grid.shape, samples) <= self._FP32_REACH
+        single = spec.numerics == "fast" and max(*grid.shape, samples) <= self._FP32_REACH[spec.integration]
         self._variant = (spec.integration, wp.float32 if single else wp.float64)
         self._scene = Scene()
         if not self._explicit:

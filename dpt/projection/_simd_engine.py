@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import warp as wp
 
@@ -34,6 +34,9 @@ def _make_task(call: Call, **arrays: Any) -> Any:
 class SimdEngine(KernelEngine):
     """Tiles of ray packets on all cores. Each kernel is compiled when it is first called."""
 
+    # Joseph's samples lie on whole planes, so no FP32 distance decides which slab has one.
+    _FP32_REACH: ClassVar = {"midpoint": 2048, "cell_gauss": 2048, "joseph": 8192}
+
     def _prepare(self, allocate: Allocate) -> None:
         rows, columns = self._views[0].shape
         height, width = simd.choose_tile_shape(rows, columns, self._explicit)
@@ -56,7 +59,7 @@ class SimdEngine(KernelEngine):
 
     def _launch(self, kernel: wp.Kernel, jobs: int, call: Call, task: Any, slot: int) -> None:
         arguments = self._scene, self._tiling, task, slot, call.status
-        self._run.workers(kernel, jobs, *arguments, lengthy=self._lengthy)
+        self._run.workers(kernel, jobs, *arguments, lengthy=self._lengthy, scratch_bytes=simd.SCRATCH_BYTES)
 
     def _over_tiles(self, function: str, call: Call, task: Any, slot: int) -> None:
         self._sort_rays(call.pose)

@@ -9,6 +9,7 @@ from dpt.kernels.projection import threads
 from dpt.kernels.projection.threads import DEPTH_TANGENTS, END_GRADIENTS, POSE_SENSITIVITIES
 from dpt.kernels.reductions import GROUP, sum_groups
 from dpt.projection._engines import Allocate, Call, KernelEngine, RayDerivatives, by_precision
+from dpt.projection._spec import RULES
 
 # Rays in the smallest share that is worth a thread.
 _GRAIN = 256
@@ -16,7 +17,7 @@ _GRAIN = 256
 
 class ThreadEngine(KernelEngine):
     # These kernels place every sample from the chord's end, so FP32 reaches less far.
-    _FP32_REACH = 1024
+    _FP32_REACH = dict.fromkeys(RULES, 1024)
 
     def _prepare(self, allocate: Allocate) -> None:
         lanes = WARP if self._run.device.is_cuda else 1

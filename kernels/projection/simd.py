@@ -10,13 +10,15 @@ from dpt.kernels.simd import simd_kernel, simd_options
 
 _HEADERS = (
     *("quads.h", "cameras.h", "tiles.h", "rays.h", "voxel_map.h", "bricks.h", "filling.h", "columns.h"),
-    *("samples.h", "rules.h", "traversal.h", "projection.h"),
+    *("samples.h", "rules.h", "combs.h", "traversal.h", "projection.h"),
 )
 _RULES = {"midpoint": "Midpoint", "cell_gauss": "CellGauss", "joseph": "Joseph"}
 # Measured: larger tiles push their bricks out of the second cache, and smaller ones copy more margin.
 _TILE_ROWS, _TILE_RAYS = 16, 512
 # Explicit rays are sorted in blocks of this many, which threads share out.
 SORTED_RAYS = 2**18
+# Each thread's memory for its traversal.
+SCRATCH_BYTES = 2**21
 
 
 @wp.struct
@@ -55,8 +57,9 @@ def choose_tile_shape(rows: int, columns: int, explicit: bool) -> tuple[int, int
     if explicit:
         # A short list gets smaller tiles, so that every thread has some. They hold whole packets.
         return 1, min(64 * ((columns + 1023) // 1024), _TILE_RAYS)
-    width = min(columns, _TILE_RAYS // min(rows, _TILE_ROWS))
-    return min(rows, _TILE_RAYS // width), width
+    # Packets run down strips of rows, or with fewer rows along them, and each holds whole packets.
+    width = min(columns, _TILE_RAYS // min(rows, _TILE_ROWS) // _TILE_ROWS * _TILE_ROWS)
+    return min(rows, max(_TILE_RAYS // width // _TILE_ROWS, 1) * _TILE_ROWS), width
 
 
 @simd_kernel(
@@ -72,7 +75,8 @@ def tile_kernel(function: str, rule: str, *types: type) -> wp.Kernel:
     specialised = ", ".join([f"dpt::{_RULES[rule]}", *(f"wp::{each.__name__}" for each in types)])
     call = f"dpt::{function}<{specialised}>(ticket, s, {{s, tiling}}, task)"
     tolerances = {"TIE": float(TIE), "PARALLEL": float(PARALLEL), "SHORTEST": float(SHORTEST)}
-    options = simd_options(*_HEADERS, TILE_RAYS=_TILE_RAYS, **tolerances)
+    sizes = {"TILE_ROWS": _TILE_ROWS, "TILE_RAYS": _TILE_RAYS, "SCRATCH_BYTES": SCRATCH_BYTES}
+    options = simd_options(*_HEADERS, **sizes, **tolerances)
 
     @simd_kernel(f"const dpt::Scene s(scene, task.pose); if (!{call}) out_status.data[slot] = 1;", options)
     def simd_tiles(

@@ -15,6 +15,13 @@ struct Box {
     int count(int axis) const { return high[axis] - low[axis] + 1; }
     i64 voxels() const { return i64(count(M)) * count(A) * count(B); }
 
+    Box joined(const Box& other) const {
+        Box both;
+        for (int i = 0; i < 3; ++i)
+            both.low[i] = lesser(low[i], other.low[i]), both.high[i] = greater(high[i], other.high[i]);
+        return both;
+    }
+
     Box within(const Axes& axes) const {
         Box inner;
         for (int i = 0; i < 3; ++i) {

@@ -5,7 +5,7 @@
 
 namespace dpt {
 
-// Lane i gets x[index[i]], and some lane's value if the index is out of range.
+// Lane i gets x[index[i] modulo N].
 template <int N> DPT_INLINE Vec<float, N> permute(Vec<float, N> x, Vec<int, N> index) {
 #if defined(__AVX512F__)
     if constexpr (N == 16) return __builtin_ia32_permvarsf512(x, index);
@@ -124,8 +124,7 @@ struct ColumnBrick {
         const int low = box.low[M], count = box.count(M);
         const bool whole = all((first <= float(low)) & (last >= float(box.high[M])));
         if (!whole && !any((first <= float(box.high[M])) & (last >= float(low)))) return 0;
-        V lane;
-        for (int i = 0; i < N; ++i) lane[i] = i;
+        const V lane = lane_numbers<float, N>();
 
         // Here the lanes are planes.
         int offsets[MOST_PLANES];

@@ -163,8 +163,6 @@ struct VolumeClient {
     template <class... Unused> DPT_INLINE void end(const Unused&...) {}
 };
 
-using Ticket = wp::array_t<wp::int64>;
-
 // Ctrl-C sets the ticket beyond any job's number.
 DPT_INLINE bool is_cancelled(const Ticket& ticket) {
     return __atomic_load_n(ticket.data, __ATOMIC_RELAXED) >= i64(1) << 61;
@@ -189,9 +187,9 @@ DPT_INLINE void each_tile(const Ticket& ticket, const Scene& scene, const Tiling
 template <class Rule, class R, class Task>
 bool project_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
     const Voxels voxels(task.fp32.data, task.int16.data, VoxelMap(task.mapping));
-    Traversal<Rule, Gather<R, false>, Voxels> traversal(scene, voxels);
+    auto& traversal = *new (ticket) Traversal<Rule, Gather<R, false>, Voxels>(scene, voxels);
     DepthClient client{{task.out_values32, task.out_values64}};
-    each_tile(ticket, scene, tiling, [&](const Tile& tile) { traversal.run(tile, client); });
+    each_tile(ticket, scene, tiling, [&](const Tile& tile) { traversal.gather(tile, client); });
     return client.finite;
 }
 
@@ -200,11 +198,11 @@ bool differentiate_tiles(const Ticket& ticket, const Scene& scene, const Tiling&
     const Derivatives call = {{task.seeds32, task.seeds64}, task.d_pose, task.d_views,
                               {task.out_values32, task.out_values64}, task.out_six.data,
                               task.out_pose_sums.data, task.out_view_sums.data};
-    Traversal<Rule, Gather<R, true>, Voxels> traversal(scene, Voxels(task.fp32.data));
+    auto& traversal = *new (ticket) Traversal<Rule, Gather<R, true>, Voxels>(scene, Voxels(task.fp32.data));
     bool finite = true;
     each_tile(ticket, scene, tiling, [&](const Tile& tile) {
         DerivativeClient<LANES<R>> client{scene, call, tile.view};
-        traversal.run(tile, client);
+        traversal.gather(tile, client);
         finite &= client.finite;
         const i64 leaf = 12 * (i64(tile.view) * tiling.down * tiling.across + tile.number);
         if (call.pose_sums) client.add_up_lanes(client.pose_sums, call.pose_sums + leaf);
@@ -218,20 +216,26 @@ bool differentiate_tiles(const Ticket& ticket, const Scene& scene, const Tiling&
 template <class Rule, class R, class Sum, class Task>
 bool scatter_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
     Sum* out_mu = sizeof(Sum) == 4 ? (Sum*)task.out_values32.data : (Sum*)task.out_values64.data;
-    Traversal<Rule, Scatter<R>, Sum*> traversal(scene, out_mu);
+    auto& traversal = *new (ticket) Traversal<Rule, Scatter<R>, Sum*>(scene, out_mu);
     const int major = task.major, jobs = int(ticket.data[1]);
+    const Axes axes(scene, major);
     const i64 size = scene.size[major], slabs = (size - 1 - Rule::FIRST) / Rule::THICKNESS + 1;
     const auto boundary = [&](i64 job) {
         return int(clamp(Rule::FIRST + slabs * job / jobs * Rule::THICKNESS, i64(0), size));
     };
+    // Neighbouring views share voxels, so a strip of this many tiles is done in every view before the next.
+    const int abreast = greater(64 / tiling.columns, 1);
     VolumeClient client{{task.seeds32, task.seeds64}};
     for (i64 job; (job = take_job(ticket)) < jobs;) {
         const Owned owned = {boundary(job), boundary(job + 1) - 1};
         if (owned.low > owned.high) continue;
-        for (i64 number = 0; number < tiling.count() && !is_cancelled(ticket); ++number) {
-            const Tile tile = tiling(scene, number);
-            traversal.run(Beam(scene, tile.view), tile, major, owned, client);
-        }
+        for (int y = 0; y < tiling.down; ++y)
+            for (int first = 0; first < tiling.across; first += abreast) {
+                for (int view = 0; view < tiling.views; ++view)
+                    for (int x = first; x < lesser(first + abreast, tiling.across) && !is_cancelled(ticket); ++x)
+                        traversal.scatter(tiling.at(scene, view, y, x), axes, owned, client);
+                traversal.cross_slabs(axes, owned);
+            }
     }
     return client.finite;
 }

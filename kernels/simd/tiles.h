@@ -2,10 +2,24 @@
 
 namespace dpt {
 
+template <class T, int N> DPT_INLINE Vec<T, N> lane_numbers() {
+    Vec<T, N> numbers;
+    for (int lane = 0; lane < N; ++lane) numbers[lane] = lane;
+    return numbers;
+}
+
 // A rectangle of one view's pixels, or a run of explicit rays in their sorted order.
 struct Tile {
     int view, number, row, column, rows, columns;
     const u64* order;  // for explicit rays; the low half of each entry is a ray's number
+    // How the packets lie. `Pixels` describes the usual way, which a scatter leaves when a tile has few rows: for
+    // combs, or else so that no lane adds to voxels that the one before it is still storing.
+    enum { DOWN_COLUMNS, ALONG_ROWS, EVERY_FOURTH } packing;
+
+    int packets(int lanes) const {
+        return packing == DOWN_COLUMNS ? (rows * columns + lanes - 1) / lanes : rows * packets_in_row(lanes);
+    }
+    int packets_in_row(int lanes) const { return (columns + lanes - 1) / lanes; }
 };
 
 // `Tiling` in kernels/projection/simd.py describes this.
@@ -26,14 +40,18 @@ struct Tiling {
 
     // A band of rows is done in every view before the next band, since an orbit's bands share voxels.
     Tile operator()(const Scene& scene, i64 job) const {
-        const int x = int(job % across), view = int(job / across % views), y = int(job / across / views);
+        return at(scene, int(job / across % views), int(job / across / views), int(job % across));
+    }
+
+    Tile at(const Scene& scene, int view, int y, int x) const {
         return {view,
                 y * across + x,
                 y * rows,
                 x * columns,
                 lesser(rows, scene.rows - y * rows),
                 lesser(columns, scene.columns - x * columns),
-                order};
+                order,
+                Tile::DOWN_COLUMNS};
     }
 };
 
@@ -47,14 +65,20 @@ template <int N> struct Pixels {
     bool explicit_rays;
 
     DPT_INLINE Pixels(const Scene& scene, const Tile& tile, int packet) : explicit_rays(tile.order) {
-        const int top = packet / tile.columns * N, height = lesser(N, tile.rows - top);
-        D number;
-        for (int lane = 0; lane < N; ++lane) number[lane] = lane;
-        number += double(packet % tile.columns * N);
-        present = number < double(height * tile.columns);
-        number = present ? number : 0.0;
-        const D x = floor((number + 0.5) * (1.0 / height));
-        row = number - x * double(height) + double(tile.row + top), column = x + double(tile.column);
+        const D lane = lane_numbers<double, N>();
+        if (tile.packing == Tile::DOWN_COLUMNS) {
+            const int top = packet / tile.columns * N, height = lesser(N, tile.rows - top);
+            present = lane + double(packet % tile.columns * N) < double(height * tile.columns);
+            const D number = present ? lane + double(packet % tile.columns * N) : 0.0;
+            column = floor((number + 0.5) * (1.0 / height)), row = number - column * double(height) + double(top);
+        } else {
+            const int in_row = tile.packets_in_row(N), place = packet % in_row;
+            const int group = tile.packing == Tile::ALONG_ROWS ? place : place & ~3;
+            const int stride = tile.packing == Tile::ALONG_ROWS ? 1 : lesser(in_row - group, 4);
+            column = lane * double(stride) + double(group * N + place - group), row = packet / in_row;
+            present = column < double(tile.columns), column = present ? column : 0.0;
+        }
+        row += double(tile.row), column += double(tile.column);
         ray = convert<int>((row + double(tile.view) * scene.rows) * double(scene.columns) + column);
         if (explicit_rays)
             for (int lane = 0; lane < N; ++lane) ray[lane] = int(tile.order[ray[lane]]);

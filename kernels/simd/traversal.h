@@ -2,26 +2,40 @@
 
 namespace dpt {
 
+using Ticket = wp::array_t<wp::int64>;
+
 // With more voxels than this for each sample, copying a brick costs more than reading the volume.
 constexpr int MOST_VOXELS_PER_SAMPLE = 24;
+// A scatter takes the tiles of several views at once, so that they share the cost of adding a brick to the volume.
+constexpr int SCATTERED_RAYS = 8192;
+// A larger brick that tiles share would not stay in the second cache.
+constexpr int MOST_SHARED_VOXELS = 48000;
 
-// A thread's working state. It lives on the stack and takes under 1 MB.
+// A thread's working state. It is too large for the stacks of some threads, so `new (ticket)` puts it in scratch.
 template <class Rule, class Action, class Volume> class Traversal {
     using R = typename Action::Real;
     using V = Vec<R>;
     static constexpr int N = LANES<R>;
     using D = Vec<double, N>;
 
+    static constexpr int IN_TILE = TILE_RAYS / N, PACKETS = Action::WRITES ? SCATTERED_RAYS / N : IN_TILE;
+    static constexpr bool HAS_COLUMNS = __is_same(Rule, Joseph) && __is_same(Action, Gather<float, false>);
+    static constexpr bool HAS_COMBS = __is_same(Rule, Joseph) && __is_same(Action, Scatter<float>);
+
     const Scene& scene;
     const Volume volume;
-    Chords<N> traced[TILE_RAYS / N];
-    Packet<R> packets[TILE_RAYS / N];
-    Action actions[TILE_RAYS / N];
+    Chords<N> traced[IN_TILE];
+    Packet<R> packets[PACKETS];
+    Action actions[PACKETS];
+    int tiles = 0, starts[PACKETS + 1] = {};  // the first packet of each tile
+    V first = 1e30, last = -1e30;             // the reach of all packets along m
     Brick<typename Action::Stored> brick;
     Prefetcher prefetcher;
-    static constexpr bool HAS_COLUMNS = __is_same(Rule, Joseph) && __is_same(Action, Gather<float, false>);
-    Column columns[TILE_RAYS / N];
+    Column columns[IN_TILE];
     bool in_columns;  // whether the tile's packets take the path of columns.h
+    Comb combs[PACKETS];
+    CombFit fit;
+    CombBrick comb_brick;
 
     // The voxels that some packets read in a slab, and how many of the packets read any.
     struct Footprint {
@@ -34,46 +48,90 @@ template <class Rule, class Action, class Volume> class Traversal {
 public:
     Traversal(const Scene& scene, Volume volume) : scene(scene), volume(volume) {}
 
-    // Runs the tile's rays whose major axis is `major`. The client has two calls:
+    static void* operator new(decltype(sizeof 0), const Ticket& ticket) {
+        static_assert(sizeof(Traversal) <= SCRATCH_BYTES);
+        return (void*)__atomic_fetch_add(ticket.data + 2, SCRATCH_BYTES, __ATOMIC_RELAXED);
+    }
+
+    // Gathers along a tile's rays. The client has two calls:
     //   begin(pixels, chords, weight, action) may drop rays from `chords.hit`, and seeds the action;
     //   end(pixels, beam, axes, chords, integral) takes the result.
-    template <class Client> void run(const Beam& beam, const Tile& tile, int major, Owned owned, Client& client) {
-        if (!may_lead(beam, tile, major)) return;
-        const Axes axes(scene, major);
-        const int count = (tile.rows * tile.columns + N - 1) / N;
-        V first = 1e30, last = -1e30;
+    template <class Client> void gather(const Tile& tile, Client& client) {
+        const Beam beam(scene, tile.view);
+#pragma nounroll
+        for (int major = 0; major < 3; ++major) {
+            if (!may_lead(beam, tile, major)) continue;
+            const Axes axes(scene, major);
+            const Owned owned = {0, axes.size[M] - 1};
+            trace(beam, tile, axes, client);
+            cross_slabs(axes, owned);
+            finish(beam, tile, axes, owned, 0, client);
+        }
+    }
+
+    // Scatters those of a tile's rays that have the major axis of `axes`. Some may wait for `cross_slabs`.
+    template <class Client> void scatter(Tile tile, const Axes& axes, Owned owned, Client& client) {
+        const Beam beam(scene, tile.view);
+        if (!may_lead(beam, tile, axes.name[M])) return;
+        if (!tile.order && tile.rows < TILE_ROWS && tile.rows % N)
+            tile.packing = HAS_COMBS ? Tile::ALONG_ROWS : Tile::EVERY_FOURTH;
+        if (starts[tiles] + tile.packets(N) > PACKETS) cross_slabs(axes, owned);
+        trace(beam, tile, axes, client);
+        finish(beam, tile, axes, owned, starts[tiles - 1], client);
+    }
+
+    // Marches all that has been traced. Slabs lie at fixed planes, so the order of a voxel's sums does not depend on
+    // who owns it.
+    void cross_slabs(const Axes& axes, Owned owned) {
+        const R least = __builtin_reduce_min(first), most = __builtin_reduce_max(last);
+        if (least <= most) {
+            const int from = greater(int(floor(least)), owned.low - Rule::EXTRA_PLANES);
+            const int low = int(from - (i64(from) - Rule::FIRST) % Rule::THICKNESS);
+            const int to = lesser(int(floor(most)), owned.high);
+            if constexpr (HAS_COMBS) comb_brick = {brick, fit, axes};
+            if constexpr (Action::WRITES) scatter_slabs(axes, low, to, owned);
+            else gather_slabs(axes, low, to, owned);
+        }
+        tiles = 0, first = 1e30, last = -1e30, fit = {};
+    }
+
+private:
+    template <class Client> void trace(const Beam& beam, const Tile& tile, const Axes& axes, Client& client) {
+        const int start = starts[tiles], count = tile.packets(N);
+        starts[++tiles] = start + count;
         in_columns = HAS_COLUMNS && tile.rows % N == 0 && Column::suits(beam, axes);
         for (int i = 0; i < count; ++i) {
             const Pixels<N> pixels(scene, tile, i);
             const Places<D> at = pixels.locate(beam);
             Chords<N>& chords = traced[i] = {beam, axes, at};
             chords.owned &= pixels.present, chords.hit &= pixels.present;
-            actions[i] = {};
-            client.begin(pixels, chords, chords.mm_per_step * Rule::weight(chords, scene.samples), actions[i]);
-            Packet<R>& p = packets[i];
+            Action& action = actions[start + i] = {};
+            client.begin(pixels, chords, chords.mm_per_step * Rule::weight(chords, scene.samples), action);
+            Packet<R>& p = packets[start + i];
             for (int k = 0; k < 3; ++k) p.low[k] = convert<R>(chords.low[k]);
             for (int k = 0; k < 3; ++k) p.exact_low[k] = chords.low[k], p.exact_slope[k] = chords.slope[k];
             p.slope_a = convert<R>(chords.slope[A]), p.slope_b = convert<R>(chords.slope[B]);
             Rule::prepare(p, chords, scene.samples);
             first = lesser(first, p.first), last = greater(last, p.last);
+            if constexpr (HAS_COMBS) combs[start + i] = fit.add(p);
             if (HAS_COLUMNS && in_columns) {
                 columns[i] = {beam, axes, {at.start.u[0], at.start.v[0], at.start.w[0]}};
                 const R from = __builtin_reduce_min(p.first), to = __builtin_reduce_max(p.last);
                 in_columns = from > to || (columns[i].fits(from) && columns[i].fits(to));
             }
         }
-        const R from = __builtin_reduce_min(first), to = __builtin_reduce_max(last);
-        if (from <= to)
-            cross_slabs(axes, count, greater(int(floor(from)), owned.low - Rule::EXTRA_PLANES),
-                        lesser(int(floor(to)), owned.high), owned);
+    }
 
-        for (int i = 0; i < count; ++i) {
+    template <class Client>
+    void finish(const Beam& beam, const Tile& tile, const Axes& axes, Owned owned, int start, Client& client) {
+        const VolumeField<R, Volume> field{volume, axes, owned};
+        for (int i = 0; i < tile.packets(N); ++i) {
             const Pixels<N> pixels(scene, tile, i);
             const Chords<N>& chords = traced[i];
             if (!any(chords.owned)) continue;
             const D weight = Rule::weight(chords, scene.samples);
             Integral<D> sum = {};
-            Rule::ends(packets[i], chords, VolumeField<R, Volume>{volume, axes, owned}, actions[i], weight, sum.slide);
+            Rule::ends(packets[start + i], chords, field, actions[start + i], weight, sum.slide);
             if constexpr (!Action::WRITES) {
                 sum.value = weight * convert<double>(actions[i].value);
                 for (int k = A; k <= B; ++k) {
@@ -85,17 +143,8 @@ public:
         }
     }
 
-    template <class Client> void run(const Tile& tile, Client& client) {
-        const Beam beam(scene, tile.view);
-#pragma nounroll
-        for (int major = 0; major < 3; ++major) run(beam, tile, major, {0, scene.size[major] - 1}, client);
-    }
-
-private:
-    // Slabs lie at fixed planes, so the order of a voxel's sums does not depend on who owns it.
-    void cross_slabs(const Axes& axes, int count, int from, int to, Owned owned) {
-        if (from > to) return;
-        i64 low = from - (i64(from) - Rule::FIRST) % Rule::THICKNESS;
+    void gather_slabs(const Axes& axes, i64 low, int to, Owned owned) {
+        const int count = starts[1];
         Footprint next = footprint(axes, 0, count, int(low));
         for (; low <= to; low += Rule::THICKNESS) {
             const Footprint current = next;
@@ -107,6 +156,27 @@ private:
                 if (next.packets > 0 && next.dense()) prefetcher = {volume, axes, next.box, steps};
             }
             cross(axes, 0, count, current, owned);
+        }
+    }
+
+    // Tiles share a brick while that is smaller than two would be.
+    void scatter_slabs(const Axes& axes, i64 low, int to, Owned owned) {
+        for (; low <= to; low += Rule::THICKNESS) {
+            Footprint shared = {};
+            for (int tile = 0, begin = 0; tile <= tiles; ++tile) {
+                const Footprint own = footprint(axes, starts[tile], starts[lesser(tile + 1, tiles)], int(low));
+                if (own.packets == 0 && tile < tiles) continue;
+                const Box both = shared.box.joined(own.box);
+                if (shared.packets && own.packets && both.voxels() <= shared.box.voxels() + own.box.voxels() &&
+                    both.voxels() <= MOST_SHARED_VOXELS) {
+                    shared = {both, shared.packets + own.packets};
+                    continue;
+                }
+                prefetcher = {};
+                if (shared.packets && shared.dense()) prefetcher = {volume, axes, shared.box, shared.packets};
+                cross(axes, begin, starts[tile], shared, owned);
+                shared = own, begin = starts[tile];
+            }
         }
     }
 
@@ -139,6 +209,11 @@ private:
         if (print.packets == 0) return;
         if constexpr (HAS_COLUMNS)
             if (in_columns && print.dense() && cross_in_columns(axes, begin, end, print.box)) return;
+        if constexpr (HAS_COMBS)
+            if (comb_brick.suits() && print.dense() && comb_brick.lay_out(print.box, axes)) {
+                comb_brick.march(packets + begin, combs + begin, actions + begin, end - begin, prefetcher);
+                return comb_brick.add_to(volume, axes);
+            }
         const int low = print.box.low[M], high = print.box.high[M] - Rule::EXTRA_PLANES;
         if (!print.dense() || (end - begin == 1 && !brick.lay_out(print.box))) {
             march(VolumeField<R, Volume>{volume, axes, owned}, begin, end, low, high);

@@ -1,5 +1,6 @@
 """Scenes that reach each path of the simd traversal, against the portable kernels, which share no code."""
 
+import re
 import signal
 import threading
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from support.scenes import IDENTITY, KINDS, RULES, Scene, assert_close, cube_scene, random_scene
 
-from dpt.geometry import DetectorGeometry, ParallelGeometry, carm_view
+from dpt.geometry import DetectorGeometry, ParallelGeometry, carm_view, circular_views, pack_pose, se3_exp
 from dpt.kernels import simd
 from dpt.kernels.projection import simd as kernels
 from dpt.volumes import GridSpec
@@ -104,15 +105,86 @@ def test_upright_columns_of_rays_agree_with_portable(seed):
     assert_close(depths, scene.on("portable", integration="joseph").depths(), 1e-5)
 
 
-def test_packets_as_wide_as_avx512_agree(monkeypatch):
-    def wide_options(*headers, **constants):
+def scan_scene(seed):
+    """A circular scan of a slice, a slab or a block, upright or askew, with fine or coarse pixels."""
+    rng = np.random.default_rng(seed)
+    slices, side = int(rng.choice([1, 1, 3, 16, 37])), rng.integers(3, 90, 2).tolist()
+    pitch = rng.choice([0.2, 0.5, 0.9, 1.0, 1.3, 3.1], 2)
+    pixels = np.clip(np.ceil(np.array([slices, 1.2 * max(side)]) / pitch[::-1]), 1, (40, 150)).astype(int)
+    radius = rng.choice([0.4, 1, 6]) * max(side)
+    cone = {"source_to_isocentre_mm": radius, "source_to_detector_mm": radius * rng.choice([1, 2])}
+    beam = [{"parallel": True}, cone, cone | {"detector_radius_mm": 3 * max(side) + pitch[0] * pixels[1]}][
+        seed % 3
+    ]
+    pitch = pitch * beam.get("source_to_detector_mm", radius) / radius
+    angles = [0, 45, 90, *rng.uniform(0, 360) + 2 * np.arange(9)]
+    views = circular_views(angles, shape=tuple(pixels.tolist()), spacing_mm=pitch, **beam)
+    turn = rng.choice([0, 0, 0.003, 0.04]) * rng.normal(size=3)
+    return upright((slices, *side), list(views)).with_(pose=pack_pose(se3_exp((0, 0, 0, *turn))))
+
+
+def assert_volume_gradients_agree(scene):
+    seeds = np.random.default_rng(1).normal(size=len(scene.views) * scene.views[0].pixels)
+    seeds[::7] = 0
+    expected = scene.on("portable", integration="joseph").vjp(seeds, "out_mu")
+    for numerics in ("fast", "exact"):
+        gradient = scene.on("simd", integration="joseph", numerics=numerics).vjp(seeds, "out_mu")
+        assert_close(gradient, expected, 3e-5)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_the_volume_gradients_of_scans_agree_with_portable(seed):
+    assert_volume_gradients_agree(scan_scene(seed))
+    assert_volume_gradients_agree(column_scene(seed))
+
+
+def test_a_slice_wider_than_4096_keeps_the_fast_tolerance():
+    views = circular_views(
+        [3, 50, 88], shape=(1, 900), spacing_mm=(1.1, 1), parallel=True, offset_mm=(1200, 0)
+    )
+    scene = upright((1, 600, 5000), list(views)).with_(pose=pack_pose(se3_exp((0, 1200, 0, 0, 0, 0))))
+    exact, fast = (scene.on("simd", integration="joseph", numerics=n) for n in ("exact", "fast"))
+    assert_close(fast.depths(), exact.depths(), 1e-5)
+    assert_close(*(each.vjp(np.cos(np.arange(2700.0)), "out_mu") for each in (fast, exact)), 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_bits_of_a_scans_volume_gradient_do_not_depend_on_the_threads(set_threads, seed):
+    projector = scan_scene(seed).on("simd", integration="joseph", numerics="fast")
+    seeds, results = np.random.default_rng(1).normal(size=projector.workspace.rays), set()
+    for count in (1, 2, 5):
+        set_threads(count)
+        results.add(projector.vjp(seeds, "out_mu").tobytes())
+    assert len(results) == 1
+
+
+def test_a_thread_with_a_small_stack_projects_and_differentiates():
+    projector, results = SCENES["dense rays"]().on("simd", integration="joseph", numerics="fast"), []
+    expected = outputs(projector)
+    before = threading.stack_size(512 * 1024)
+    try:
+        thread = threading.Thread(target=lambda: results.extend(outputs(projector)))
+        thread.start()
+    finally:
+        threading.stack_size(before)
+    thread.join()
+    for actual, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+
+
+def test_packets_of_the_other_width_agree(monkeypatch):
+    """AVX2 is tested on a machine with AVX-512, and the other way round."""
+
+    def other_options(*headers, **constants):
         options = simd.simd_options(*headers, **constants)
         build = options["extra_build_options"]
         assert "VECTOR_BYTES = 32" in build.extra_cpu_preamble
-        build.extra_cpu_preamble = build.extra_cpu_preamble.replace("VECTOR_BYTES = 32", "VECTOR_BYTES = 64")
+        build.extra_cpu_preamble = re.sub(
+            r"(VECTOR_BYTES = )(\d+)", r"\g<1>96 - \2", build.extra_cpu_preamble
+        )
         return options
 
-    monkeypatch.setattr(kernels, "simd_options", wide_options)
+    monkeypatch.setattr(kernels, "simd_options", other_options)
     monkeypatch.setattr(kernels, "tile_kernel", kernels.tile_kernel.__wrapped__)
     scene = SCENES["oblique"]()
     wide, expected = (
@@ -123,6 +195,8 @@ def test_packets_as_wide_as_avx512_agree(monkeypatch):
     for scene in map(column_scene, range(6)):
         wide, expected = (scene.on(b, integration="joseph", numerics="fast") for b in ("simd", "portable"))
         assert_close(wide.depths(), expected.depths(), 1e-4)
+    for seed in range(12):
+        assert_volume_gradients_agree(scan_scene(seed))
 
 
 @pytest.mark.parametrize("backend", ["simd", "portable"])
