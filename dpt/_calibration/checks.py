@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 
-_FEWEST_VIEWS, _FEWEST_COLUMNS = 24, 24
-_WIDEST_GAP = np.radians(30)
-# Coarse images of neighbouring views that correlate less than this are mostly noise.
+_FEWEST_VIEWS, _FEWEST_COLUMNS = 12, 24
+_WIDEST_GAP = np.radians(30.1)
+# Coarse images whose neighbouring views and columns correlate less than this are mostly noise.
 _NOISE = 0.3
 
 
@@ -44,5 +44,7 @@ def check_contrast(images: NDArray) -> None:
     rows = images - images.mean(axis=2, keepdims=True)
     if not np.ptp(images, axis=2).any():
         raise UntrustedError("the images are blank")
-    if np.vdot(rows[1:], rows[:-1]) < _NOISE * np.vdot(rows, rows):
+    if max(np.vdot(rows[1:], rows[:-1]), np.vdot(rows[..., 1:], rows[..., :-1])) < _NOISE * np.vdot(
+        rows, rows
+    ):
         raise UntrustedError("no object stands out from the noise")

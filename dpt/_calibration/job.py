@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike
 
-from dpt._arguments import flag
+from dpt._arguments import Floats, flag
 from dpt._calibration.checks import UntrustedError, check_contrast, check_coverage
-from dpt._calibration.findings import NEGLIGIBLE_PIXELS, Findings
+from dpt._calibration.findings import LIKELIER, NEGLIGIBLE_PIXELS, Findings
 from dpt._calibration.mirror_images import fit_roll
 from dpt._calibration.result import Calibration
-from dpt._model.alignment import ROLL, SHIFT, SLANT, TILT, measure_distance, reverse, to_poses
+from dpt._calibration.search import LEAST_AGREEMENT, search_axis
+from dpt._model.alignment import (
+    ROLL,
+    SHIFT,
+    SLANT,
+    TILT,
+    adjust,
+    measure_distance,
+    reverse,
+    split_motion,
+    to_poses,
+    to_world,
+)
 from dpt._model.coarse_volume import Region, find_region
 from dpt._model.geometry_fit import Estimate, Fit
 from dpt._model.motion import MotionPrior
 from dpt._model.pyramid import read_levels, spread
-from dpt._reconstruction.opposite_rays import Match, polish_axis, search_axis
+from dpt._model.trials import suits_fdk
+from dpt._model.zingers import remove_zingers
+from dpt._reconstruction.opposite_rays import Match, polish_axis
 from dpt._reconstruction.rebinning import Rebinning
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._scan import Scan, Stack, as_scan
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, ResultNotice
 from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 
-_FITTED_VIEWS = 128
+_FEWEST_VIEWS, _FITTED_VIEWS = 24, 128
 # Decisions are taken on the first level that is this wide.
 _DECIDING_COLUMNS = 48
-_TRIED_AGREEMENT, _LEAST_AGREEMENT, _POLISHING_AGREEMENT = 0.2, 0.6, 0.9
-# One direction of rotation is believed if its mismatch is under this share of the other's.
-_CLEAR_DIRECTION = 0.6
+_TRIED_AGREEMENT, _POLISHING_AGREEMENT = 0.2, 0.9
+# The standard error of a match of opposite rays, in their pixels.
+_MATCHING_ERROR = 0.05
 _LEAST_EXPLAINED = 0.75
 # The tilt and the slant are sought only if this share of their effect differs between views, unlike a ring's.
 _LEAST_VARIATION = 0.5
@@ -42,6 +58,7 @@ _UNSETTLED_PIXELS, _LARGEST_ANGLE = 0.2, np.radians(10)
 # Motion is believed if it leaves under this share of a still object's misfit: on a level that is coarser than
 # the deciding one, and on that one.
 _GROSS_MOTION, _CLEAR_MOTION = 0.5, 0.9
+_HINTED_MOTION = 0.15
 # Rotations that move the images by more than this many of the deciding level's pixels are real.
 _SLIGHT_TURNS = 0.3
 # A motion of this many of those pixels gets more steps.
@@ -78,18 +95,41 @@ def calibrate(
     Raises:
         ContractError: For depths that are not finite or do not match the views, or views of several kinds.
     """
-    scan, motion = as_scan(depths, views), flag("motion", motion)
+    scan, sought = as_scan(depths, views), {"geometry", "motion"} if flag("motion", motion) else {"geometry"}
+    cleaned, _ = remove_zingers(Scan(scan.depths, scan.views), False)
+    return calibrate_scan(cleaned, sought, set(), resolve_device(device), for_fdk=False)
+
+
+def calibrate_scan(
+    scan: Scan, sought: set[str], asserted: set[str], device: wp.Device, *, for_fdk: bool
+) -> Calibration:
+    """Look for "geometry" and "motion", if they are `sought`. What is `asserted` is kept without a test."""
     try:
-        return _Job(scan, motion, resolve_device(device)).run()
+        found = _Job(scan, sought, asserted, device).run()
     except UntrustedError as reason:
         return Calibration(scan.views, False, str(reason))
+    if (
+        not for_fdk
+        or found.views == scan.views
+        or suits_fdk(Trajectory.of(found.views))
+        or not suits_fdk(scan.trajectory)
+    ):
+        return found
+    advice = "FDK cannot follow; an iterative method can"
+    if found.motion is None:
+        return Calibration(scan.views, False, f"the views that fit best are ones that {advice}")
+    still = calibrate_scan(scan, sought - {"motion"}, asserted, device, for_fdk=True)
+    clause = f"a motion of {found.motion_pixels:.1f} pixels, which {advice}"
+    warnings.warn(ResultNotice(f"the volume is blurred by {clause}"), stacklevel=5)
+    return replace(still, undetermined=(clause, *still.undetermined))
 
 
 class _Job:
     """Works on flat images in the frame of their orbit. Those of a cylindrical detector are rebinned."""
 
-    def __init__(self, scan: Scan, seeks_motion: bool, device: wp.Device) -> None:
-        self._given, self._seeks_motion, self._device = scan.trajectory, seeks_motion, device
+    def __init__(self, scan: Scan, sought: set[str], asserted: set[str], device: wp.Device) -> None:
+        self._given, self._asserted, self._device = scan.trajectory, asserted, device
+        self._seeks_motion = "motion" in sought and len(scan.views) >= _FEWEST_VIEWS
         try:
             self._flat = self._given.flatten()
             views = self._all_views = self._flat.upright()
@@ -105,22 +145,47 @@ class _Job:
         self._levels, self._finest = read_levels(self._depths, views, self._fitted)
         check_contrast(self._levels[0].images[np.argsort(views.angles[self._fitted])])
 
-        self._findings = Findings(views, curved=curved)
+        self._findings = Findings(views, curved=curved, aligns="geometry" in sought)
         self._estimate = Estimate(np.zeros(4), np.zeros((len(self._fitted), 6)), curved=curved)
         # There is a prior once the object is known to move.
         self._prior: MotionPrior | None = None
         self._last_step = 0.0
-        self._reversed, match = self._search()
+        self._match, self._reversed = Match(), None
+        if "geometry" in sought:
+            self._match, self._reversed, reason = search_axis(self._levels[-1], views[self._fitted])
+            if self._reversed is None:
+                self._findings.undetermined.append(f"the direction of rotation, {reason}")
         self._all_views = reverse(views) if self._reversed else views
         self._views = self._all_views[self._fitted]
-        self._searched_shift = match.shift if match.agreement >= _LEAST_AGREEMENT else None
-        self._estimate.errors[SHIFT] = self._choose_start(match)
-        if views.parallel and not views.arc.is_full and ROLL in self._findings.free:
-            self._fix_roll()
-        self._region = self._find_region(self._estimate)
+
+    def _trust_opposite_rays(self) -> Calibration:
+        """Place the axis of a scan whose views are too few for a volume."""
+        findings, errors = self._findings, self._estimate.errors
+        if self._match.agreement < _POLISHING_AGREEMENT:
+            raise UntrustedError(f"no place for the axis makes opposite rays agree; {self._advise()}")
+        if findings.free[1:]:
+            findings.give_up(findings.free[1:], f"since the scan has fewer than {_FEWEST_VIEWS} views")
+        errors[SHIFT] = self._match.shift
+        # The opposite of a ray lies between two views, which are far apart.
+        deviation = self._polish_shift(_MATCHING_ERROR * self._levels[-1].binning[1])
+        findings.judge(SHIFT, errors, 2 * deviation, True, self._levels[-1].binning[1])
+        return self._report(None, f"opposite rays agree to {self._match.agreement:.1%}")
 
     def run(self) -> Calibration:
-        findings = self._findings
+        findings, views, match = self._findings, self._all_views, self._match
+        if len(views.arc.order) < _FEWEST_VIEWS:
+            return self._trust_opposite_rays()
+        is_searched = SHIFT in findings.free and views.axis.irregularity is None
+        if (
+            is_searched
+            and match.agreement < LEAST_AGREEMENT
+            and not (self._seeks_motion or views.arc.is_full)
+        ):
+            raise UntrustedError(f"no place for the axis makes opposite rays agree; {self._advise()}")
+        self._estimate.errors[SHIFT] = self._choose_start(match)
+        if views.parallel and not views.arc.is_full and ROLL in findings.free:
+            self._fix_roll()
+        self._region = self._find_region(self._estimate)
         count = 1 + sum(level.images.shape[2] < _DECIDING_COLUMNS for level in self._levels[:-1])
         for index, level in enumerate(self._levels[:count]):
             fit = Fit(level, self._views, self._region, self._device)
@@ -133,9 +198,9 @@ class _Job:
         self._require_convergence()
 
         binning = self._levels[count - 1].binning[1]
-        deviations = dict(zip(findings.free, fit.measure_errors(self._estimate, findings.free), strict=True))
+        tests = fit.weigh_errors(self._estimate, findings.free)
         for index in findings.free[1:]:
-            findings.judge(index, self._estimate.errors, deviations[index], binning)
+            findings.judge(index, self._estimate.errors, *tests[index], binning)
         # A large motion leaves the volume distorted, which small steps undo after the images have settled.
         is_shaken = self._measure_motion() > _LARGE_MOTION * binning
         for _ in range(_STRAIGHTENING_STEPS if is_shaken else 0):
@@ -146,30 +211,13 @@ class _Job:
             fit.start(self._estimate, 3)
         for _ in range(3 if is_shaken else 2 if self._prior else 1):
             fit.step(self._estimate, findings.free, self._prior, 6)
-        deviation = self._polish_shift(deviations[SHIFT])
-        findings.judge(SHIFT, self._estimate.errors, deviation, binning)
-        return self._report(fit, explained)
-
-    def _search(self) -> tuple[bool | None, Match]:
-        """Return whether the scan turned the other way, if opposite rays tell, and their best match."""
-        views, level, undetermined = self._all_views, self._levels[-1], self._findings.undetermined
-        if views.axis.irregularity is not None:
-            undetermined.append(f"the direction of rotation, since {views.axis.irregularity}")
-            return None, Match(0.0, 0.0, np.inf)
-        matches = search_axis(level.images, views[self._fitted].bin(*level.binning))
-        given, other = (replace(match, shift=level.binning[1] * match.shift) for match in matches)
-        is_reversed = None
-        if views.parallel:
-            undetermined.append("the direction of rotation, which in a parallel beam only mirrors the volume")
-        elif other.mismatch < _CLEAR_DIRECTION * given.mismatch and other.agreement >= _LEAST_AGREEMENT:
-            is_reversed, given = True, other
-        elif given.mismatch < _CLEAR_DIRECTION * other.mismatch:
-            is_reversed = False
-        else:
-            undetermined.append("the direction of rotation, since both fit about equally well")
-        if given.agreement < _LEAST_AGREEMENT and not self._seeks_motion and not views.arc.is_full:
-            raise UntrustedError(f"no place for the axis makes opposite rays agree; {self._advise()}")
-        return is_reversed, given
+        if SHIFT in findings.free:
+            deviation = self._polish_shift(max(tests[SHIFT][0], _MATCHING_ERROR / 2 * binning))
+            findings.judge(
+                SHIFT, self._estimate.errors, deviation, True, binning, "geometry" in self._asserted
+            )
+        reason = f"a volume fitted to most views predicts {explained:.1%} of the others' coarse detail"
+        return self._report(fit, reason)
 
     def _fix_roll(self) -> None:
         """Take the roll from opposite views, or else leave it to the volume and say what that costs."""
@@ -182,7 +230,7 @@ class _Job:
             )
             return
         errors[ROLL], deviation = found
-        findings.judge(ROLL, errors, deviation, binning[1])
+        findings.judge(ROLL, errors, deviation, True, binning[1])
         findings.free = [index for index in findings.free if index != ROLL]
 
     def _find_region(self, estimate: Estimate) -> Region:
@@ -193,7 +241,7 @@ class _Job:
     def _choose_start(self, match: Match) -> float:
         """Return the shift to start from. A doubtful match must fit a volume better than the given axis."""
         coarsest = self._levels[0]
-        if match.agreement >= _LEAST_AGREEMENT:
+        if match.agreement >= LEAST_AGREEMENT:
             return match.shift
         if match.agreement < _TRIED_AGREEMENT or abs(match.shift) < coarsest.binning[1]:
             return 0.0
@@ -226,6 +274,12 @@ class _Job:
         self._converge(fit, free, self._prior)
         if self._prior or not self._seeks_motion:
             return
+        is_asserted = "motion" in self._asserted
+        evidence = fit.weigh_motion(self._estimate)
+        # The volume takes up much of a motion, above all of lines that are measured once, so a hint will do.
+        is_hinted = decides and evidence.confirmed > _HINTED_MOTION and evidence.differs_from(0)
+        if not (is_asserted or is_hinted or evidence.is_shown):
+            return
         still, still_misfit, still_residuals = replace(self._estimate), fit.varying_misfit, fit.residuals
         if self._last_step > _SETTLED_PIXELS:
             # A large motion leads the still fit astray.
@@ -233,7 +287,9 @@ class _Job:
         prior = MotionPrior(self._views, self._region.radius)
         self._converge(fit, free, prior)
         is_clear = fit.varying_misfit < (_CLEAR_MOTION if decides else _GROSS_MOTION) * still_misfit
-        if is_clear and self._measure_motion() > NEGLIGIBLE_PIXELS * self._levels[-1].binning[1]:
+        if is_asserted or (
+            is_clear and self._measure_motion() > NEGLIGIBLE_PIXELS * self._levels[-1].binning[1]
+        ):
             self._prior = prior
         else:
             self._estimate, fit.residuals = still, still_residuals
@@ -301,61 +357,52 @@ class _Job:
     def _polish_shift(self, deviation: float) -> float:
         """Place the axis by opposite rays where they beat the volume, and return its standard error."""
         errors, binning = self._estimate.errors, self._levels[-1].binning[1]
-        if self._prior or self._searched_shift is None:
+        if self._prior or self._match.agreement < LEAST_AGREEMENT:
             return deviation
         if not self._all_views.arc.is_full:
             # Without a full turn, a volume can take up most of a shift.
-            errors[SHIFT], deviation = self._searched_shift, 0.05 * binning
+            errors[SHIFT], deviation = self._match.shift, _MATCHING_ERROR * binning
         elif binning <= _POLISHED_BINNING:
             return deviation
         match = polish_axis(self._depths, self._estimate.apply(self._all_views, moves=False), 2 * binning)
         if match.agreement < _POLISHING_AGREEMENT:
             return deviation
         errors[SHIFT] += match.shift
-        return 0.0
+        return _MATCHING_ERROR
 
-    def _to_world(self, views: Trajectory) -> tuple[View, ...]:
-        """Return the given views, changed as the flat and upright `views` were."""
-        changed = self._flat.from_upright(views)
-        if not self._given.curved:
-            return tuple(changed)
-        # Each flat view has moved as a rigid body, and takes its cylinder along.
-        before, after = (
-            np.stack([v.origins - v.beams, v.column_steps, v.row_steps], 1) for v in (self._flat, changed)
-        )
-        turned = self._given.transform(np.linalg.solve(before, after).swapaxes(1, 2))
-        return tuple(turned.transform(np.eye(3), changed.beams - turned.beams))
+    def _tell_errors_from_motion(self, still: Trajectory, poses: Floats) -> tuple[Floats, Floats]:
+        """Return the errors that stand out from a motion, and its poses."""
+        findings, errors = self._findings, self._estimate.errors
+        split = partial(split_motion, self._all_views, still.move(poses), curved=self._given.curved)
+        free = [index for index in findings.deviations if errors[index] or index == SHIFT]
+        errors, deviations, _ = split(free)
+        for index in free:
+            findings.deviations[index] = float(np.hypot(findings.deviations[index], deviations[index]))
+        kept = [index for index in free if abs(errors[index]) > LIKELIER * deviations[index]]
+        if SHIFT in free and SHIFT not in kept and not still.arc.is_full:
+            # In an arc, the volume had moved to make up for the shift.
+            errors, _, place = split(kept)
+            return errors, poses @ np.linalg.inv(place)
+        return errors * np.isin(range(4), [SHIFT, *kept]), poses
 
-    def _report(self, fit: Fit, explained: float) -> Calibration:
+    def _report(self, fit: Fit | None, reason: str) -> Calibration:
         errors, views = self._estimate.errors, self._estimate.apply(self._all_views, moves=False)
-        size, poses = 0.0 if self._seeks_motion else None, None
-        shift, roll, tilt, slant = self._findings.list_sizes(errors)
-        if self._prior:
-            poses = to_poses(
-                fit.extend_twists(self._estimate, self._prior, self._finest, views, self._fitted)
-            )
-            moved, frame = views.move(poses), self._flat.axis.frame
-            if shift is not None:
-                # A motion that circles with the source mimics a shift, and only their sum is well determined.
-                origin = np.zeros((1, 3))
-                shift += float((moved.project(origin) - views.project(origin))[..., 1].mean())
-            size, views, poses = measure_distance(views, moved), moved, np.linalg.inv(frame) @ poses @ frame
-        undetermined = self._findings.undetermined
+        findings, size, poses = self._findings, 0.0 if self._seeks_motion else None, None
+        if self._prior and fit:
+            twists = fit.extend_twists(self._estimate, self._prior, self._finest, views, self._fitted)
+            errors, poses = self._tell_errors_from_motion(views, to_poses(twists))
+            views, frame = views.move(poses), self._flat.axis.frame
+            size = measure_distance(adjust(self._all_views, errors, curved=self._given.curved), views)
+            poses = np.linalg.inv(frame) @ poses @ frame
         if not views.parallel:
-            undetermined.append(
+            findings.undetermined.append(
                 "the distances and the detector's lean towards the source, which mainly scale and taper the "
                 "volume"
             )
-        return Calibration(
-            self._to_world(views) if errors.any() or self._reversed or self._prior else tuple(self._given),
-            trusted=True,
-            reason=f"a volume fitted to most views predicts {explained:.1%} of the others' coarse detail",
-            axis_shift_pixels=shift,
-            roll_deg=roll,
-            tilt_deg=tilt,
-            slant_deg=slant,
-            reversed=self._reversed,
-            motion_pixels=size,
-            motion=poses,
-            undetermined=tuple(undetermined),
+        found = (
+            to_world(self._given, views)
+            if errors.any() or self._reversed or self._prior
+            else tuple(self._given)
         )
+        motion = {"motion_pixels": size, "motion": poses}
+        return Calibration(found, True, reason, reversed=self._reversed, **motion, **findings.report(errors))

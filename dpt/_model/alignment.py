@@ -7,11 +7,14 @@ from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
+from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory
 from dpt.geometry._vectors import dots, normalise
 
 #: The errors that all views share. A shift is in the pixels of the scan, and the others are in radians.
 SHIFT, ROLL, TILT, SLANT = range(4)
+# A slow motion has about so many independent numbers: a few periods, in two directions.
+_FREEDOMS = 10
 _UP = np.array([0.0, 0.0, 1.0])
 
 
@@ -78,3 +81,43 @@ def find_equivalent_twists(views: Trajectory, *, curved: bool) -> Floats:
     flows = np.stack([each.project(points) - views.project(points) for each in changed], axis=-1)
     flows = flows.reshape(len(views), -1, 10)
     return np.linalg.pinv(flows[..., :6], rcond=1e-5) @ flows[..., 6:]
+
+
+def split_motion(
+    given: Trajectory, found: Trajectory, free: list[int], *, curved: bool
+) -> tuple[Floats, Floats, Floats]:
+    """Explain found views by the `free` errors and a place for the volume, with the least motion.
+
+    A motion that circles with the source is the same as an error, so the motion sets their standard errors.
+    Returns the four errors, those standard errors, and the volume's pose.
+    """
+    points, step = _fill_field(given), 1e-4
+    changed = [given.move(pose) for pose in to_poses(step * np.eye(6)[:3])]
+    changed += [adjust(given, errors, curved=curved) for errors in step * np.eye(4)[free]]
+    flows = np.array([(views.project(points) - given.project(points)).ravel() for views in (found, *changed)])
+    motion, inverse = flows[0], np.linalg.pinv(flows[1:].T / step)
+    sizes, (errors, deviations) = inverse @ motion, np.zeros((2, 4))
+    misfit = np.sum((motion - sizes @ flows[1:] / step) ** 2)
+    errors[free], deviations[free] = (
+        sizes[3:],
+        np.linalg.norm(inverse[3:], axis=1) * np.sqrt(misfit / _FREEDOMS),
+    )
+    return errors, deviations, to_poses(np.r_[sizes[:3], 0, 0, 0][None])[0]
+
+
+def to_world(given: Trajectory, upright: Trajectory) -> tuple[View, ...]:
+    """Return the given views, changed as their flat and upright form was."""
+    flat = given.flatten()
+    changed = flat.from_upright(upright)
+    if not given.curved:
+        return tuple(changed)
+    # Each flat view has moved as a rigid body, and takes its cylinder along.
+    before, after = (np.stack([v.origins - v.beams, v.column_steps, v.row_steps], 1) for v in (flat, changed))
+    turned = given.transform(np.linalg.solve(before, after).swapaxes(1, 2))
+    return tuple(turned.transform(np.eye(3), changed.beams - turned.beams))
+
+
+def realign(given: Trajectory, sizes: Floats, *, is_reversed: bool) -> tuple[View, ...]:
+    """Return any views with the four errors, in pixels and degrees."""
+    views = reverse(given.flatten().upright()) if is_reversed else given.flatten().upright()
+    return to_world(given, adjust(views, [sizes[SHIFT], *np.radians(sizes[ROLL:])], curved=given.curved))

@@ -21,9 +21,10 @@ from dpt._model.coarse_volume import (
     make_support,
     resample,
 )
-from dpt._model.motion import MotionPrior
+from dpt._model.motion import FEWEST_ROWS, MotionPrior
 from dpt._model.pyramid import Level
 from dpt._scan import Stack
+from dpt._solvers.evidence import Evidence, weigh_evidence
 from dpt._solvers.gauss_newton import LargeBlock, dot, estimate_covariance, invert, solve_step
 from dpt._solvers.projector import Projector
 from dpt.geometry._trajectory import Trajectory
@@ -34,6 +35,8 @@ _OUTLIER_RMS = 6
 # The standard deviation of the angles' prior, which only keeps undetermined ones in bounds.
 _LIKELY_ANGLE = np.radians(3)
 _DIFFERENCE_PIXELS = 0.04
+# What the coarse volume gets wrong imitates an error that removes up to this share of the misfit.
+_LEAST_SHARE = 0.025
 _SECTORS, _BANDS = 8, 4
 _GAUGE_ITERATIONS = 5
 _MATCHING_STEPS, _MATCHED_VOXELS = 4, 0.2
@@ -201,7 +204,7 @@ class Fit:
             else damp_stationary((twists[:, None, :, index] @ own)[:, 0])
             for index in free
         ]
-        return _Jacobian(np.array(shared), own)
+        return _Jacobian(np.reshape(shared, (len(free), len(own), own.shape[2])).astype(np.float32), own)
 
     def _differentiate_twists(self, projector: Projector, volume: NDArray) -> tuple[NDArray, NDArray]:
         """Return the images, and the derivatives of each filtered image, (V, 6, pixels)."""
@@ -238,38 +241,60 @@ class Fit:
         roughness = Roughness(edges, self._curvature)
         return LargeBlock(values, apply, transpose, lambda volume: roughness(volume) * self._support)
 
-    def measure_errors(self, estimate: Estimate, free: Sequence[int]) -> Floats:
-        """Return the standard errors of the `free` errors, after a step.
+    def weigh_motion(self, estimate: Estimate) -> Evidence:
+        """Test whether the shift of each image, fitted to most of its columns, predicts the others."""
+        predicted = self._band_pass.filter_each(self._aim(estimate).apply(estimate.volume))
+        count, rows, _ = predicted.shape
+        slopes = [np.gradient(predicted, axis=axis) for axis in ((2, 1) if rows >= FEWEST_ROWS else (2,))]
+        images = np.stack([*slopes, self.residuals - self.residuals.mean(axis=0)], axis=1)
+        zones = [
+            part.reshape(count, len(slopes) + 1, -1) for part in np.array_split(images, _SECTORS, axis=3)
+        ]
+        products = np.array([zone @ zone.swapaxes(1, 2) for zone in zones], np.float64)
+        return weigh_evidence(products[..., :-1, :-1], products[..., :-1, -1])
+
+    def weigh_errors(self, estimate: Estimate, free: Sequence[int]) -> dict[int, tuple[float, bool]]:
+        """Return for the `free` errors, after a step, the standard error and whether the scan shows them.
 
         Only the part of an error's effect that no volume can mimic says anything about it. Flaws of the scan
         are far from white noise, so the standard errors come from the disagreement among parts of the scan.
         """
-        evidence = self._differentiate_errors(estimate, free, self._predict(estimate))
-        evidence = evidence.reshape(-1, *self._data.shape)
+        if not free:
+            return {}
+        effects = self._differentiate_errors(estimate, free, self._predict(estimate))
+        effects = effects.reshape(-1, *self._data.shape)
         volume = self._model_volume(estimate, np.zeros_like(estimate.volume))
-        for images in evidence:
+        for images in effects:
             images[:] = solve_step(images, large=volume, iterations=_GAUGE_ITERATIONS).residuals
-        information = np.tensordot(evidence, evidence, ((1, 2, 3), (1, 2, 3))).astype(np.float64)
-        least = 1e-9 * dot(self._data, self._data) / self._units[list(free)] ** 2
-        inverse = invert(information + np.diag(least))
-        evidence *= self.residuals
-        count, rows, columns = self._data.shape
-        distances = np.abs(
-            np.arange(columns) - self._place(estimate).project(np.zeros((1, 3)))[..., 1].mean()
+        information = np.tensordot(effects, effects, ((1, 2, 3), (1, 2, 3))).astype(np.float64)
+        inverse = invert(
+            information + np.diag(1e-9 * dot(self._data, self._data) / self._units[list(free)] ** 2)
         )
-        bands = np.arange(rows) * _BANDS // rows
-        sectors = np.arange(count) * _SECTORS // count
+        # What is left of each effect once the other errors have explained all that they can.
+        effects = np.tensordot((inverse / np.diag(inverse)[:, None]).astype(np.float32), effects, 1)
+        count, rows, columns = self._data.shape
+        distances = np.abs(np.arange(columns) - self._place(estimate).image_of(np.zeros(3))[1].mean())
+        bands = np.arange(rows)[:, None] * _BANDS // rows
+        sectors = np.arange(count)[:, None, None] * _SECTORS // count
         radii = (distances * _SECTORS / (distances.max() + 1)).astype(int)
         # Motion differs between sectors of the orbit. Rings are the same in all, and differ between radii.
-        partitions = (
-            (evidence.sum(axis=3), sectors[:, None] * _BANDS + bands),
-            (evidence.sum(axis=1), radii * _BANDS + bands[:, None]),
-        )
-        variances = np.zeros(len(free))
-        for products, parts in partitions:
-            scores = np.array([np.bincount(parts.ravel(), product.ravel()) for product in products])
-            variances += np.diag(estimate_covariance(inverse, scores.T))
-        return np.sqrt(variances)
+        partitions = [
+            np.broadcast_to(part * _BANDS + bands, self._data.shape).ravel() for part in (sectors, radii)
+        ]
+        found, least_gain = {}, _LEAST_SHARE * dot(self.residuals, self.residuals)
+        for index, effect in zip(free, effects, strict=True):
+            size, variance, is_shown = estimate.errors[index], 0.0, True
+            for parts in partitions:
+                normals, gradients = (
+                    np.bincount(parts, (effect * other).ravel()) for other in (effect, self.residuals)
+                )
+                variance += estimate_covariance(
+                    np.array([[1 / (normals.sum() + 1e-30)]]), gradients[:, None]
+                ).item()
+                evidence = weigh_evidence(normals[:, None, None], (gradients + size * normals)[:, None])
+                is_shown = is_shown and evidence.is_shown and evidence.gain > least_gain
+            found[index] = float(np.sqrt(variance)), is_shown
+        return found
 
     def extend_twists(
         self, estimate: Estimate, prior: MotionPrior, finest: Stack, views: Trajectory, fitted: NDArray

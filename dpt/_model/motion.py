@@ -12,8 +12,9 @@ from dpt.geometry._trajectory import Trajectory
 _FIRST_GUESS = 0.03
 # However still the object seems, this share of that motion stays possible.
 _LEAST_SHARE = 0.01
-# Rotations that are ruled out keep this share of their size, so that the precision stays finite.
+# Motions that are ruled out keep this share of their size, so that the precision stays finite.
 _PINNED = 1e-4
+FEWEST_ROWS = 8
 
 
 class MotionPrior:
@@ -31,6 +32,8 @@ class MotionPrior:
         self._groups = 2 * octaves + np.arange(6) // 3
         units = radius ** np.array([1, 1, 1, 0, 0, 0]) * _FIRST_GUESS * np.sqrt(count / 4)
         units[3:] *= 1 if turns else _PINNED
+        # A few rows show only what stays in their plane.
+        units[2:5] *= 1 if views.rows >= FEWEST_ROWS else _PINNED
         self._variances = (units / np.maximum(2.0**octaves / 2, 1)) ** 2
         self._least = _LEAST_SHARE**2 * self._variances
         self._zoom = np.zeros_like(self._variances)

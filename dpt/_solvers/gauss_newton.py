@@ -135,3 +135,19 @@ def estimate_covariance(inverse: Floats, gradients: Floats) -> Floats:
     """
     steps = (gradients - gradients.mean(axis=0)) @ inverse
     return steps.T @ steps
+
+
+@dataclass(frozen=True)
+class DenseJacobian:
+    """Derivatives that are held as rows, (K, residuals)."""
+
+    rows: NDArray
+
+    def apply(self, change: Floats) -> NDArray:
+        return change @ self.rows
+
+    def transpose(self, residuals: NDArray) -> Floats:
+        return self.rows @ residuals
+
+    def make_normal_matrix(self) -> Floats:
+        return self.rows @ self.rows.T

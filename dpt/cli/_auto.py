@@ -4,26 +4,136 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from dpt.cli._beam_options import add_scatter_options, scatter_from
+from dpt.cli._beam_options import add_scatter_options, beam_from
 from dpt.cli._outputs import new_figure, save_figure
+from dpt.cli._progress import progress_bar
+from dpt.cli._recipes import list_words
+from dpt.cli._scan_options import as_stored
 
 if TYPE_CHECKING:
-    from dpt.corrections import CorrectedScan
+    from dpt.cli._volume_outputs import VolumeOutputs
+    from dpt.corrections import CorrectedScan, Finding
     from dpt.io import Scan
     from dpt.volumes import GridSpec
 
+# Those of dpt.corrections, which is not imported for the help.
+FLAWS = (
+    "zingers",
+    "bad pixels",
+    "rings",
+    "geometry",
+    "motion",
+    "drift",
+    "scatter",
+    "hardening",
+    "truncation",
+)
+
+
+def _flaw(text: str) -> str:
+    if (name := text.lower().replace("-", " ").replace("_", " ")) not in FLAWS:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(FLAWS).replace('d p', 'd-p')}")
+    return name
+
 
 def add_auto_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    parser.set_defaults(parser=parser)
+    group = parser.add_argument_group("corrections", "Each of the other three flags implies --auto.")
+    group.add_argument(
         "--auto",
         action="store_true",
-        help="correct what the data show of bad pixels, rings, drift, misalignment, motion, beam hardening "
-        "and a cut-off object; writes the geometry, and a slice before and after, beside the output",
+        help="correct what the data show of zingers, bad-pixels, rings, geometry, motion, drift, hardening "
+        "and truncation; writes the geometry, the recipe, and a slice before and after, beside the output",
+    )
+    for flag, meaning in (
+        ("--only", "correct just these, which are known to be there"),
+        ("--skip", "leave these"),
+    ):
+        group.add_argument(flag, type=_flaw, nargs="+", action="extend", metavar="NAME", help=meaning)
+    group.add_argument(
+        "--recipe",
+        metavar="FILE",
+        help="an earlier run's .recipe.json: take its flags, its grid and its corrections of the scanner",
     )
     add_scatter_options(parser)
+
+
+class Corrections:
+    """Those that the flags ask for. Bad flags are refused, and the reports are claimed, when it is made.
+
+    Attributes:
+        level: The energy that the values belong to and water's attenuation there, once they are known.
+    """
+
+    def __init__(self, arguments: argparse.Namespace, outputs: VolumeOutputs) -> None:
+        self._arguments, self._corrected, self.level = arguments, None, {}
+        self._is_auto = bool(arguments.auto or arguments.only or arguments.skip or arguments.recipe)
+        is_hu = outputs._units == "hu"
+        self._keywords: dict[str, Any] = beam_from(arguments, has_use=self._is_auto or is_hu)
+        only, skip = arguments.only, arguments.skip or []
+        if not self._is_auto:
+            only = ["hardening"] * is_hu
+        if arguments.scatter and only is not None:
+            only = [*only, "scatter"]
+        elif self._keywords and not arguments.scatter and only is None:
+            skip = [*skip, "scatter"]
+        self._is_wanted = self._is_auto or bool(self._keywords)
+        self._keywords |= {"only": only, "skip": skip, "recipe": arguments.recipe}
+        self._geometry, self._recipe = (
+            outputs.beside(ending, wanted=self._is_auto) for ending in (".geometry.json", ".recipe.json")
+        )
+        self._comparison = outputs.beside(".corrections.png", wanted=self._is_wanted)
+
+    def apply(self, scan: Scan, speaks: bool) -> Scan:
+        """Return the corrected scan, and print each finding as it is made."""
+        if not self._is_wanted:
+            return scan
+        from tqdm import tqdm
+
+        from dpt.corrections import correct_scan
+
+        if speaks:
+            print(
+                "Looking for flaws in the scan" if self._is_auto else "Correcting the scan", file=sys.stderr
+            )
+        with progress_bar("corrections", len(FLAWS) if speaks else 1, unit="flaw") as report:
+
+            def show(finding: Finding) -> None:
+                tqdm.write(str(finding))
+                sys.stdout.flush()
+                report(FLAWS.index(finding.name) + 1)
+
+            how = {"method": self._arguments.method, "memory": self._arguments.memory}
+            # The CPU sums in a fixed order, so a resumed run and every process of a shared one find the same.
+            found = correct_scan(
+                scan, **self._keywords, **how, device="cpu", callback=show if speaks else None
+            )
+        if found.water_per_mm:
+            self.level = {"energy_kev": found.energy_kev, "water_per_mm": found.water_per_mm}
+        self._corrected = found
+        return found
+
+    def write_reports(self, grid: GridSpec) -> None:
+        corrected: CorrectedScan | None = self._corrected
+        if corrected is None:
+            return
+        import dpt.io
+        import dpt.plot
+
+        arguments, written = self._arguments, [self._comparison]
+        if self._is_auto:
+            dpt.io.save_views(as_stored(arguments, corrected.measured_views), self._geometry)
+            inputs = {"scan": str(Path(arguments.scan).resolve()), **corrected.recipe.inputs}
+            replace(corrected.recipe, inputs=inputs, command=list_words(arguments, grid)).save(self._recipe)
+            written += self._geometry, self._recipe
+        figure = new_figure(15, 7)
+        dpt.plot.before_after(corrected, grid, ax=figure.subplots(1, 2), device=arguments.device)
+        save_figure(figure, self._comparison)
+        print(f"Wrote {', '.join(map(str, written))}", flush=True)
 
 
 def _list_reports(arguments: argparse.Namespace, picture: Path) -> dict[str, Path]:
@@ -34,7 +144,7 @@ def _list_reports(arguments: argparse.Namespace, picture: Path) -> dict[str, Pat
 
 def plan_auto(arguments: argparse.Namespace, picture: Path) -> dict[str, Path]:
     """Refuse bad flags, and return the files that will be written beside the picture, by their roles."""
-    arguments.beam = scatter_from(arguments)
+    arguments.beam = beam_from(arguments, has_use=False)
     return _list_reports(arguments, picture)
 
 

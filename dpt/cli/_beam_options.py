@@ -90,7 +90,11 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_scatter_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("scatter", "These flags need the extra 'spectral'.")
+    group = parser.add_argument_group(
+        "spectrum and scatter",
+        "With --auto or --units hu, a spectrum makes the values those at its mean detected energy.\n"
+        "These flags need the extra 'spectral'.",
+    )
     group.add_argument(
         "--scatter",
         action="store_true",
@@ -101,17 +105,25 @@ def add_scatter_options(parser: argparse.ArgumentParser) -> None:
     _add_model_options(group, "--tube-filter")
 
 
-def scatter_from(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the keywords of `dpt.corrections.correct_scatter`, or none without --scatter."""
-    if not arguments.scatter:
-        for name in ("kvp", "spectrum", "tube_filter", "detector", "collimator", "grid_transmission"):
-            if getattr(arguments, name) is not None:
-                raise ContractError(f"{flag_of(name)} has a meaning only with --scatter")
-        return {}
+def beam_from(arguments: argparse.Namespace, *, has_use: bool) -> dict[str, Any]:
+    """Return the keywords of `correct_scan` that describe the beam, or none if the flags give no spectrum.
+
+    Args:
+        has_use: Whether a spectrum serves something else than --scatter.
+    """
+    scatters = arguments.scatter or "scatter" in (arguments.only or ())
+    for name in ("kvp", "spectrum", "tube_filter", "detector", "collimator", "grid_transmission"):
+        is_tube = name not in ("collimator", "grid_transmission")
+        if getattr(arguments, name) is not None and not (scatters or (has_use and is_tube)):
+            raise ContractError(
+                f"{flag_of(name)} has a meaning only with --scatter{', --auto or --units hu' * is_tube}"
+            )
     spectrum = _read_spectrum(arguments, "tube_filter", None)
-    if spectrum is None:
-        raise ContractError("--scatter needs the tube's spectrum; give --kvp or --spectrum")
-    return {"spectrum": spectrum, **model_from(arguments)}
+    if spectrum is None and (scatters or arguments.detector):
+        raise ContractError(
+            f"--{'scatter' if scatters else 'detector'} needs the tube's spectrum; give --kvp or --spectrum"
+        )
+    return {} if spectrum is None else {"spectrum": spectrum, **model_from(arguments)}
 
 
 def _read_spectrum(

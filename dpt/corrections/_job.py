@@ -2,50 +2,33 @@
 
 from __future__ import annotations
 
-import warnings
+import os
 from collections.abc import Callable, Iterable
-from dataclasses import fields, replace
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import flag
-from dpt._calibration.job import calibrate
+from dpt._arguments import flag, one_of
+from dpt._model.finding import NAMES, Finding, check_names
+from dpt._model.scatter import check_exposure
+from dpt._reconstruction.memory import Budget, Needs, parse_memory
+from dpt._reconstruction.options import METHODS
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._scan import Scan, Stack, as_scan
+from dpt._scan import Scan, as_scan
 from dpt._spectrum import Spectrum
-from dpt._version import __version__
-from dpt.contracts import ContractError, ResultNotice
-from dpt.corrections._drift import level_flux
-from dpt.corrections._extension import is_circular
-from dpt.corrections._hardening import linearise
+from dpt.contracts import ContractError
+from dpt.corrections._recipe import Recipe, Settings
 from dpt.corrections._result import CorrectedScan
-from dpt.corrections._rings import subtract_rings
-from dpt.corrections._scatter import prepare_scatter
-from dpt.corrections._truncation import extend_rows
+from dpt.corrections._run import Run
 from dpt.geometry import View
 from dpt.transport import Collimator
 
+# The fits hold so many bytes for each value of a reduced copy, and the detector's errors for each pixel.
+_FIT_BYTES, _MOST_FITTED, _IMAGE_BYTES = 200, 1 << 20, 120
+
 Depths = ArrayLike | Scan
 Views = View | Iterable[View] | None
-
-
-def _run(given: Scan, *corrections: Callable[[CorrectedScan], CorrectedScan]) -> CorrectedScan:
-    """Apply corrections to images whose columns are counted along the orbit, if there is one."""
-    parts = {part.name: getattr(given, part.name) for part in fields(Scan)}
-    scan = CorrectedScan(**parts, original=given, measured_views=given.views)
-    is_sideways = is_circular(given) and given.trajectory.axis.transposed
-    scan = scan.transpose() if is_sideways else scan
-    for correct in corrections:
-        scan = correct(scan)
-    if is_sideways:
-        scan = replace(scan.transpose(), padding=((0, 0), scan.padding[2], (0, 0)))
-    # With a fingerprint, a run that was stopped can resume without reading the whole scan to recognise it.
-    source = getattr(given.depths, "fingerprint", None)
-    applied = [str(finding) for finding in scan.findings if finding.applied]
-    depths = replace(Stack.of(scan.depths), fingerprint=source and f"{source} {__version__} {applied}")
-    return scan.with_depths(depths) if applied else replace(scan, depths=depths)
 
 
 def remove_rings(depths: Depths, views: Views = None) -> CorrectedScan:
@@ -54,7 +37,7 @@ def remove_rings(depths: Depths, views: Views = None) -> CorrectedScan:
     The findings are "bad pixels", with their number, and "rings", with the RMS error in depth. The arguments
     are those of `correct_scan`.
     """
-    return _run(as_scan(depths, views), subtract_rings)
+    return Run(as_scan(depths, views), Settings(), ("bad pixels", "rings"), "cpu").finish()
 
 
 def correct_drift(depths: Depths, views: Views = None) -> CorrectedScan:
@@ -63,16 +46,16 @@ def correct_drift(depths: Depths, views: Views = None) -> CorrectedScan:
     The finding is "drift", with the share by which the dimmest view falls short of the brightest. The
     arguments are those of `correct_scan`.
     """
-    return _run(as_scan(depths, views), level_flux)
+    return Run(as_scan(depths, views), Settings(), ("drift",), "cpu").finish()
 
 
 def correct_hardening(depths: Depths, views: Views = None, *, device: DeviceLike = None) -> CorrectedScan:
-    """Undo beam hardening, so that each material is uniform. The views must be calibrated.
+    """Undo beam hardening, so that each material is uniform and the object keeps its mean attenuation.
 
-    The finding is "hardening", with the share by which the deepest rays are raised. The arguments are those
-    of `correct_scan`.
+    The finding is "hardening", with the share by which the deepest rays are raised against the thinnest. The
+    views must be calibrated. The arguments are those of `correct_scan`.
     """
-    return _run(as_scan(depths, views), partial(linearise, device=resolve_device(device)))
+    return Run(as_scan(depths, views), Settings(), ("hardening",), device).finish()
 
 
 def extend_detector(depths: Depths, views: Views = None, *, device: DeviceLike = None) -> CorrectedScan:
@@ -81,7 +64,7 @@ def extend_detector(depths: Depths, views: Views = None, *, device: DeviceLike =
     The finding is "truncation", with the share of the rows' ends that are cut off. The views must be
     calibrated. The arguments are those of `correct_scan`.
     """
-    return _run(as_scan(depths, views), partial(extend_rows, device=resolve_device(device)))
+    return Run(as_scan(depths, views), Settings(), ("truncation",), device).finish()
 
 
 def correct_scatter(
@@ -107,70 +90,83 @@ def correct_scatter(
             the beam covers just these images, so give it if they were cropped.
         grid_transmission: The shares of the primary beam and of the scatter that an anti-scatter grid passes.
     """
-    scan, device = as_scan(depths, views), resolve_device(device)
-    subtract = prepare_scatter(scan.views[0], spectrum, detector, collimator, grid_transmission, device)
-    return _run(scan, subtract)
+    if spectrum is None:
+        raise ContractError("`spectrum` is missing; scatter is simulated for the tube's dpt.Spectrum")
+    settings = Settings(
+        None,
+        (),
+        spectrum,
+        detector,
+        collimator,
+        check_exposure(spectrum, detector, collimator, grid_transmission),
+    )
+    return Run(as_scan(depths, views), settings, ("scatter",), device).finish()
 
 
 def correct_scan(
     depths: Depths,
     views: Views = None,
     *,
+    only: Iterable[str] | None = None,
+    skip: Iterable[str] = (),
+    recipe: Recipe | str | os.PathLike[str] | None = None,
     motion: bool = True,
     spectrum: Spectrum | None = None,
     detector: str = "integrating",
     collimator: Collimator | None = None,
     grid_transmission: ArrayLike = (1.0, 1.0),
+    method: str = "fdk",
+    memory: int | str | None = None,
     device: DeviceLike = None,
+    callback: Callable[[Finding], None] | None = None,
 ) -> CorrectedScan:
     """Find and apply every correction that the data show to be needed, as `dpt reconstruct --auto` does.
 
-    In order, they are bad pixels, rings, the geometry, drift, beam hardening and truncation. The finding
-    "geometry" has the axis's shift in pixels. If `dpt.calibrate` does not trust its result, the views stay as
-    they are, with a warning.
+    In order, the findings are "zingers" (whose size is their share of the values), "bad pixels", "rings",
+    "geometry" (the axis's shift in pixels), "motion" (in pixels), "drift", "scatter", "hardening" and
+    "truncation". If `dpt.calibrate` does not trust its result, the views stay as they are, with a notice.
 
     Args:
-        depths: Optical depths, (V, rows, columns), which are not changed. They may stay on disk, as an open
-            scan's, a memory map, or an array of h5py or zarr; only a reduced copy is held in memory. A scan
-            may stand for the depths and the views.
-        views: One for each image, in the order in which they were taken.
-        motion: Whether to look for motion of the object, which takes the longest.
-        spectrum: If it is given, scatter is removed after the drift. It and the next three arguments are
-            those of `correct_scatter`.
+        depths: A scan; or optical depths, (V, rows, columns). They are not changed, and may stay on disk, as
+            a memory map or an array of h5py or zarr; only a reduced copy is held in memory.
+        views: One for each image, in the order in which they were taken. A scan has its own.
+        only: The names of the only flaws to correct. They are taken to be there, and are not tested for.
+        skip: The names of flaws to leave alone.
+        recipe: The `recipe` of an earlier result, or its file. Its settings serve where none are given here,
+            and so do its corrections of the scanner: the pixels, the alignment and the beam.
+        motion: False is the same as skipping "motion".
+        spectrum: The tube's. With it, scatter is removed, and the values become those at its mean detected
+            energy. It and the next three arguments are those of `correct_scatter`.
+        method: The one that will reconstruct the result. A motion that it cannot follow is left alone.
+        memory: As for `dpt.reconstruct`. Too little is refused before the work.
         device: For the trial reconstructions. By default CUDA when present, else the CPU.
+        callback: Gets each `Finding` as it is made.
     """
-    motion, device = flag("motion", motion), resolve_device(device)
-    scan, scatter = as_scan(depths, views), []
-    if spectrum is not None:
-        scatter.append(
-            prepare_scatter(scan.views[0], spectrum, detector, collimator, grid_transmission, device)
+    if isinstance(recipe, str | os.PathLike):
+        recipe = Recipe.load(recipe)
+    if not isinstance(recipe, Recipe | None):
+        raise ContractError(
+            f"`recipe` is a {type(recipe).__name__}; a result's recipe, or its file, is needed"
         )
+    settings = (recipe or Recipe()).settings
+    skip = check_names("skip", skip) + ("motion",) * (not flag("motion", motion))
+    if only is not None or skip:
+        settings = replace(settings, only=None if only is None else check_names("only", only), skip=skip)
+    if both := set(settings.only or ()) & set(settings.skip):
+        raise ContractError(f"{min(both)!r} is in both `only` and `skip`; name it in one")
+    if spectrum is not None:
+        passed = check_exposure(spectrum, detector, collimator, grid_transmission)
+        settings = Settings(settings.only, settings.skip, spectrum, detector, collimator, passed)
     elif detector != "integrating" or collimator is not None or np.any(np.not_equal(grid_transmission, 1)):
         raise ContractError("detector, collimator and grid_transmission have a meaning only with a spectrum")
-    # The detector's errors are undone first, then the source's. All but the first need the true geometry.
-    return _run(
-        scan,
-        subtract_rings,
-        partial(_correct_geometry, motion=motion, device=device),
-        level_flux,
-        *scatter,
-        partial(linearise, device=device),
-        partial(extend_rows, device=device),
+    if "scatter" in (settings.only or ()) and settings.spectrum is None:
+        raise ContractError("`only` names 'scatter', which is simulated for the tube's `spectrum`; give that")
+    for_fdk = one_of("method", method, METHODS) == "fdk"
+    scan, budget = (
+        as_scan(depths, views),
+        Budget(resolve_device("cpu"), None if memory is None else parse_memory(memory)),
     )
-
-
-def _correct_geometry(scan: CorrectedScan, motion: bool, device: DeviceLike) -> CorrectedScan:
-    try:
-        found = calibrate(scan, motion=motion, device=device)
-        reason = None if found.trusted else found.reason
-    except ContractError as error:
-        reason = str(error)
-    if reason is not None:
-        warnings.warn(ResultNotice(f"the geometry stays as it was given: {reason}"), stacklevel=4)
-        return scan._add_finding("geometry", None, f"not determined; {reason}")
-    text, moved = str(found).replace("\n", "\n  "), found.views != scan.views
-    scan = replace(scan, views=found.views)
-    if moved:
-        is_sideways = is_circular(scan.original) and scan.original.trajectory.axis.transposed
-        scan = replace(scan, measured_views=(scan.transpose() if is_sideways else scan).views)
-    return scan._add_finding("geometry", found.axis_shift_pixels, text, applied=moved)
+    needed = _FIT_BYTES * min(scan.depths.size, _MOST_FITTED) + _IMAGE_BYTES * scan.views[0].pixels
+    if shortage := budget.find_shortage(Needs(needed)):
+        raise ContractError(f"correcting the scan {shortage}; raise `memory`, or bin the scan")
+    return Run(scan, settings, NAMES, device, recipe, callback, for_fdk).finish()

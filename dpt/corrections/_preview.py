@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import ceil_div
+from dpt._model.trials import ignore_repeated_notices
 from dpt._reconstruction.job import reconstruct
 from dpt._runtime.devices import DeviceLike
 from dpt._scan import Scan
 from dpt.contracts import ContractError
 from dpt.corrections._result import CorrectedScan
-from dpt.corrections._trials import ignore_repeated_notices
 from dpt.volumes import GridSpec, Volume
 
 _WIDEST_SLICE = 768

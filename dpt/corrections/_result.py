@@ -3,39 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, fields, replace
 
 from numpy.typing import ArrayLike
 
+from dpt._model.finding import Finding
 from dpt._reconstruction.field_of_view import grid_for
-from dpt._scan import Scan
+from dpt._scan import Images, Scan, Stack
+from dpt._version import __version__
+from dpt.corrections._recipe import Recipe
 from dpt.geometry import View
 from dpt.volumes import GridSpec
 
 # A corrected geometry sets the grid only if it widens the field of view by more than this.
 _WIDER_FIELD = 1.15
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What the data showed of one flaw.
-
-    Attributes:
-        name: "bad pixels", "rings", "drift", "geometry", "scatter", "hardening" or "truncation".
-        applied: Whether the scan was corrected for it.
-        size: How large it is, in the unit that the function which corrects it names; None if the scan
-            cannot tell.
-        text: The same in words.
-    """
-
-    name: str
-    applied: bool
-    size: float | None
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.name}: {self.text}"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -50,15 +31,16 @@ class CorrectedScan(Scan):
         measured_views: The geometry that was found, for the images as they were measured.
         padding: What was added to the three axes of the depths, as `numpy.pad` takes it, such as for weights.
         findings: One for each flaw that was looked for.
+        recipe: The record of the run, which `correct_scan` takes for the next sample.
+        water_per_mm: Water's attenuation, if the values are those at a known spectrum's mean energy.
     """
 
     original: Scan
     measured_views: tuple[View, ...]
     padding: tuple[tuple[int, int], ...] = ((0, 0), (0, 0), (0, 0))
     findings: tuple[Finding, ...] = ()
-
-    def _add_finding(self, name: str, size: float | None, text: str, *, applied: bool = False) -> Self:
-        return replace(self, findings=(*self.findings, Finding(name, applied, size, text)))
+    recipe: Recipe = field(default_factory=Recipe)
+    water_per_mm: float | None = None
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.findings))
@@ -80,3 +62,21 @@ class CorrectedScan(Scan):
             for views in (self.original.views, self.measured_views)
         )
         return found if found.voxels > _WIDER_FIELD**2 * given.voxels else given
+
+
+def lay_over(
+    scan: Scan, depths: Images, findings: tuple[Finding, ...], added_columns: tuple[int, int] = (0, 0)
+) -> CorrectedScan:
+    """Return a scan with corrected depths, which have `added_columns` before and after the measured ones."""
+    # With a fingerprint, a run that was stopped can resume without reading the whole scan to recognise it.
+    source = getattr(scan.depths, "fingerprint", None)
+    applied = [str(finding) for finding in findings if finding.applied]
+    stack = replace(Stack.of(depths), fingerprint=source and f"{source} {__version__} {applied}")
+    changed = replace(scan, depths=stack) if depths is scan.depths else scan.with_depths(stack, added_columns)
+    return CorrectedScan(
+        **{part.name: getattr(changed, part.name) for part in fields(Scan)},
+        original=scan,
+        measured_views=scan.views,
+        padding=((0, 0), (0, 0), added_columns),
+        findings=findings,
+    )

@@ -41,9 +41,9 @@ def harden(depths):
 
 
 def assert_proportional(found, wanted):
-    """A uniform volume does not show the scale, which follows the spectrum's shape."""
+    """No scan shows the scale, so the object keeps the mass that it had when hardened."""
     scale = np.vdot(found, wanted) / np.vdot(wanted, wanted)
-    assert scale == pytest.approx(1, abs=0.1)
+    assert scale == pytest.approx(harden(wanted).sum() / wanted.sum(), rel=0.02)
     np.testing.assert_allclose(found, scale * wanted, atol=0.01 * wanted.max())
 
 

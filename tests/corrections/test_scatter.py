@@ -8,9 +8,11 @@ from support.command_line import fail, succeed
 from support.scattered_scans import make_body, make_orbit, measure_cupping, reconstruct_plane, to_depths
 
 import dpt
+from dpt._model import scatter as _scatter
+from dpt._model import scatter_body as _scatter_body
+from dpt._model.key_views import locate_views, spread_views, weigh_keys
 from dpt.contracts import ContractError
-from dpt.corrections import _scatter, _scatter_body, correct_scan, correct_scatter
-from dpt.corrections._key_views import locate_views, spread_views, weigh_keys
+from dpt.corrections import correct_scan, correct_scatter
 from dpt.geometry import circular_views, helical_views
 from dpt.geometry._trajectory import Trajectory
 from dpt.io import save_radiograph

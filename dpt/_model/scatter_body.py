@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from dpt._arguments import Floats, ceil_div
+from dpt._model.outside import estimate_extension
 from dpt._reconstruction.field_of_view import grid_for
 from dpt._reconstruction.job import reconstruct
 from dpt._rendering import render
@@ -18,7 +19,6 @@ from dpt._scan import Scan
 from dpt._simulation.job import simulate
 from dpt._spectrum import Spectrum, detector_response
 from dpt.contracts import ContractError
-from dpt.corrections._extension import estimate_extension
 from dpt.geometry import View
 from dpt.geometry._steps import facing
 from dpt.spectral import Material

@@ -15,16 +15,16 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.interpolate import make_interp_spline
 
 from dpt._arguments import Floats, ceil_div
+from dpt._model.finding import Finding
+from dpt._model.key_views import locate_views, spread_views, weigh_keys
+from dpt._model.scatter_body import Body, require_real_detector
+from dpt._model.trials import ignore_repeated_notices
 from dpt._runtime.devices import DeviceLike
 from dpt._scan import Scan
 from dpt._simulation.antiscatter import check_grid_transmission
 from dpt._simulation.scatter import simulate_scatter
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError, ResultNotice
-from dpt.corrections._key_views import locate_views, spread_views, weigh_keys
-from dpt.corrections._result import CorrectedScan
-from dpt.corrections._scatter_body import Body, require_real_detector
-from dpt.corrections._trials import ignore_repeated_notices
 from dpt.geometry import View
 from dpt.transport import Collimator, TransportSpec
 from dpt.volumes import Volume
@@ -139,7 +139,7 @@ def _read_field(scan: Scan, chosen: list[int], field: tuple[slice, slice]) -> tu
 class _Estimate:
     """The scatter of some key views, as `logs` (keys, rows, columns) of its share of the flat field."""
 
-    def __init__(self, scan: CorrectedScan, exposure: _Exposure, device: DeviceLike) -> None:
+    def __init__(self, scan: Scan, exposure: _Exposure, device: DeviceLike) -> None:
         self._exposure, self._device = exposure, device
         view, places, field = scan.views[0], locate_views(scan.trajectory), exposure.collimator
         read = spread_views(places, _READ_REACH, _MOST_READ)
@@ -201,33 +201,38 @@ class _Estimate:
         return down @ (weights * excess) @ across.T / np.maximum(down @ weights @ across.T, 1e-300)
 
 
-def prepare_scatter(
-    first: View,
-    spectrum: Spectrum | None,
-    detector: str,
-    collimator: Collimator | None,
-    grid_transmission: ArrayLike,
-    device: DeviceLike,
-) -> Callable[[CorrectedScan], CorrectedScan]:
-    """Check the options before any work is done, and return the correction of a scan with this first view."""
-    if spectrum is None:
-        raise ContractError("`spectrum` is missing; scatter is simulated for the tube's dpt.Spectrum")
+def check_exposure(
+    spectrum: Spectrum, detector: str, collimator: Collimator | None, grid_transmission: ArrayLike
+) -> tuple[float, ...]:
+    """Refuse bad options before any work is done, and return the grid's two shares."""
     TransportSpec(spectrum, ["water"], detector=detector)
     if not isinstance(collimator, Collimator | None):
         raise ContractError(
             f"collimator is a {type(collimator).__name__}; a dpt.transport.Collimator is needed"
         )
+    return tuple(map(float, check_grid_transmission(grid_transmission)))
+
+
+def prepare_scatter(
+    first: View,
+    spectrum: Spectrum,
+    detector: str,
+    collimator: Collimator | None,
+    grid_transmission: ArrayLike,
+    device: DeviceLike,
+) -> Callable[[Scan], tuple[Scan, Finding]]:
+    """Return the correction of a scan with this first view."""
+    primary, scattered = check_exposure(spectrum, detector, collimator, grid_transmission)
     _find_field(first, collimator)
-    primary, scattered = check_grid_transmission(grid_transmission)
     beam = Spectrum(spectrum.energies_kev, spectrum.photons / spectrum.photons.sum())
     exposure = _Exposure(beam, detector, collimator, scattered / primary, first.u)
     return partial(_subtract_scatter, exposure=exposure, device=device)
 
 
-def _subtract_scatter(scan: CorrectedScan, exposure: _Exposure, device: DeviceLike) -> CorrectedScan:
+def _subtract_scatter(scan: Scan, exposure: _Exposure, device: DeviceLike) -> tuple[Scan, Finding]:
     """Leave the depths of the primary beam. Pixels outside a collimator's field stay as they are."""
     if not exposure.scatter_share:
-        return scan._add_finding("scatter", 0.0, "none passes the grid")
+        return scan, Finding("scatter", False, 0.0, "none passes the grid")
     estimate = _Estimate(scan, exposure.turn_to(scan.views[0]), device)
     with ignore_repeated_notices():
         for _ in range(_MOST_ROUNDS):
@@ -250,7 +255,7 @@ def _subtract_scatter(scan: CorrectedScan, exposure: _Exposure, device: DeviceLi
     _warn_of_misfit(volume, change, estimate.shares, estimate.body.domes)
     ratio = float(1 / np.quantile(estimate.shares, 0.01) - 1)
     text = f"removed up to {ratio:.3g} times the primary beam, as simulated for {exposure}"
-    return scan.map_rows(subtract)._add_finding("scatter", ratio, text, applied=True)
+    return scan.map_rows(subtract), Finding("scatter", True, ratio, text)
 
 
 def _warn_of_misfit(volume: Volume, change: float, shares: NDArray, domes: list[float]) -> None:

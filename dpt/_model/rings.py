@@ -6,15 +6,15 @@ is centred on the axis, but that has few edges, and they are mirrored about the 
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy import ndimage, signal
 
 from dpt._arguments import ceil_div
-from dpt._model.statistics import estimate_spread
-from dpt._scan import Stack, bin_pixels
-from dpt.corrections._defects import (
+from dpt._model.defects import (
     BAND_ROWS,
     Filling,
     find_bad_pixels,
@@ -23,9 +23,13 @@ from dpt.corrections._defects import (
     locate_axis,
     split_rows,
 )
-from dpt.corrections._result import CorrectedScan
+from dpt._model.finding import Finding, absent
+from dpt._model.statistics import estimate_spread
+from dpt._scan import Scan, Stack, bin_pixels
+from dpt._solvers.evidence import weigh_predictions
 
 _MOST_VIEWS, _LEAST_VIEWS, _LEAST_COLUMNS = 400, 8, 32
+NEEDS = f"that takes {_LEAST_COLUMNS} columns, and {_LEAST_VIEWS} views in a quarter turn"
 _LINE_VIEWS = 128
 # The mean image is analysed in overlapping square tiles, which start every few pixels.
 _TILE, _STRIDE = 12, 3
@@ -41,38 +45,67 @@ _CLEAR_PIXELS, _CLEAR_COLUMNS = 1.2, 2.0
 _LEAST_ERROR = 2e-4
 
 
-def subtract_rings(scan: CorrectedScan) -> CorrectedScan:
-    """Fill the bad pixels from their neighbours, and subtract each pixel's error in depth."""
+@dataclass(frozen=True)
+class Detector:
+    """Which pixels are bad, and the depth that each adds to every view, (rows, columns)."""
+
+    bad: NDArray[np.bool_]
+    errors: NDArray[np.float32]
+
+    def correct(self, scan: Scan) -> Scan:
+        filling = Filling(self.bad)
+        if not (self.bad.any() or self.errors.any()):
+            return scan
+        return scan.map_rows(lambda block, _, rows: filling.apply(block - self.errors[rows], rows))
+
+    def report(self) -> list[Finding]:
+        count, size = int(self.bad.sum()), float(self.errors.std())
+        bad = Finding("bad pixels", True, count, f"filled {count:,} from their neighbours")
+        rings = Finding("rings", True, size, f"removed errors of {size:.2%} RMS in the pixels' gain")
+        return [finding if finding.size else absent(finding.name) for finding in (bad, rings)]
+
+
+def examine_detector(scan: Scan, known: Detector | None, is_asserted: bool) -> Detector | None:
+    """Find the bad pixels and each pixel's error in depth; None unless the scan has what `NEEDS` says.
+
+    What is `known` from another scan is kept if this one confirms it.
+    """
     count, _, columns = scan.depths.shape
     # The mean of the views must blur the object. Directions over a quarter turn have a mean of length 0.9.
     turns = np.linalg.norm(scan.trajectory.central_rays.mean(axis=0)) < 0.91
     if count < _LEAST_VIEWS or columns < _LEAST_COLUMNS or not turns:
-        text = (
-            f"not determined; that takes {_LEAST_COLUMNS} columns, and {_LEAST_VIEWS} views in a quarter turn"
-        )
-        return scan._add_finding("bad pixels", None, text)._add_finding("rings", None, text)
+        return None
     halves, variance, lines = _average_views(scan)
+    if known and known.bad.shape == variance.shape and _confirms(halves.mean(axis=0), known):
+        rest = examine_detector(known.correct(scan), None, False)
+        assert rest is not None
+        # What is left beside the known errors is mostly the object, unless it is as large as they are.
+        return Detector(
+            known.bad | rest.bad, known.errors + rest.errors * (2 * rest.errors.std() > known.errors.std())
+        )
     doubled_axes = locate_axis(scan, halves.mean(axis=0))
     stripes = find_stripes(halves, lines, doubled_axes)
     halves -= stripes
     bad = find_bad_pixels(scan, halves.mean(axis=0), variance, doubled_axes)
-    filling = Filling(bad)
-    pattern = _estimate_at_all_scales(filling.apply(halves, slice(0, len(bad))), doubled_axes[1])
+    pattern = _estimate_at_all_scales(
+        Filling(bad).apply(halves, slice(0, len(bad))), doubled_axes[1], is_asserted
+    )
     pattern += find_blemishes(halves - pattern, doubled_axes)
     pattern = np.where(bad, 0, pattern + stripes)
-    size, bad_count = float(pattern.std()), int(bad.sum())
-    has_rings = size > _LEAST_ERROR or bool(stripes[~bad].any())
-    errors = pattern * has_rings
-    if has_rings or bad_count:
-        scan = scan.map_rows(lambda block, _, rows: filling.apply(block - errors[rows], rows))
-    text = f"filled {bad_count:,} from their neighbours" if bad_count else "none found"
-    scan = scan._add_finding("bad pixels", bad_count, text, applied=bad_count > 0)
-    removed = f"removed errors of {size:.2%} RMS in the pixels' gain; broad, faint rings can remain"
-    text = removed if has_rings else "none found"
-    return scan._add_finding("rings", size, text, applied=has_rings)
+    return Detector(bad, pattern * (pattern.std() > _LEAST_ERROR or bool(stripes[~bad].any())))
 
 
-def _average_views(scan: CorrectedScan) -> tuple[NDArray, NDArray, NDArray]:
+def _confirms(mean: NDArray, known: Detector) -> bool:
+    """Whether another scan's errors predict the fine detail of a mean image."""
+    mean = Filling(known.bad).apply(mean[None].copy(), slice(0, len(mean)))[0]
+    found, expected = (np.diff(image, 2) for image in (mean, known.errors))
+    return (
+        not expected.any()
+        or weigh_predictions((found * expected).sum(0), np.square(expected).sum(0)).is_shown
+    )
+
+
+def _average_views(scan: Scan) -> tuple[NDArray, NDArray, NDArray]:
     """Return the mean images of the scan's halves, each pixel's variance, and some views' bands."""
     chosen = Stack.of(scan.depths).select(np.s_[:: ceil_div(len(scan.views), _MOST_VIEWS)])
     count = len(chosen)
@@ -146,7 +179,7 @@ def _subtract_mirror_image(mean: NDArray, doubled_axis: NDArray) -> NDArray | No
     return (sides[0] - sides[1]) / np.sqrt(2, dtype=np.float32)
 
 
-def _estimate_at_all_scales(halves: NDArray, doubled_axis: NDArray) -> NDArray[np.float32]:
+def _estimate_at_all_scales(halves: NDArray, doubled_axis: NDArray, is_asserted: bool) -> NDArray[np.float32]:
     """Return each pixel's error in depth, from the broad errors down to those of single pixels."""
     rows, columns = halves.shape[1:]
     pattern = np.zeros((rows, columns), np.float32)
@@ -155,13 +188,13 @@ def _estimate_at_all_scales(halves: NDArray, doubled_axis: NDArray) -> NDArray[n
             continue
         down = int(np.clip(rows // (2 * _TILE), 1, across))
         binned_axis = np.rint((doubled_axis[: rows - down + 1 : down] - across + 1) / across).astype(int)
-        coarse = _estimate_pattern(bin_pixels(halves - pattern, down, across), binned_axis)
+        coarse = _estimate_pattern(bin_pixels(halves - pattern, down, across), binned_axis, False)
         enlarged = ndimage.zoom(coarse, (down, across), mode="nearest", grid_mode=True)
         pattern += np.pad(enlarged, ((0, rows % down), (0, columns % across)), "edge")
-    return pattern + _estimate_pattern(halves - pattern, doubled_axis)
+    return pattern + _estimate_pattern(halves - pattern, doubled_axis, is_asserted)
 
 
-def _estimate_pattern(halves: NDArray, doubled_axis: NDArray) -> NDArray[np.float32]:
+def _estimate_pattern(halves: NDArray, doubled_axis: NDArray, is_asserted: bool) -> NDArray[np.float32]:
     """Return the errors in depth that vary within a tile, from the mean images of the scan's two halves."""
     mean, tiles = halves.mean(axis=0), _Tiles(halves.shape[1:])
     # region book:rings
@@ -177,7 +210,7 @@ def _estimate_pattern(halves: NDArray, doubled_axis: NDArray) -> NDArray[np.floa
     shares = np.where(levels > 1.5 * changing, 1 - np.square(changing / levels), 0)
     # A few coefficients pass by chance. Real errors raise most of the fine ones, of pixels or of columns.
     fine = (levels / np.maximum(changing, 1e-9))[..., _TILE // 3 :]
-    if np.median(fine) < _CLEAR_PIXELS and np.median(fine[0]) < _CLEAR_COLUMNS:
+    if not is_asserted and np.median(fine) < _CLEAR_PIXELS and np.median(fine[0]) < _CLEAR_COLUMNS:
         return np.zeros_like(mean)
     # Whatever is smooth, or constant along a row, makes no ring and may be the object.
     down, _, across = np.indices(levels.shape)

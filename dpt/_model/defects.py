@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from scipy import linalg, ndimage, signal, sparse
 
 from dpt._arguments import Floats, ceil_div
+from dpt._model.outside import is_circular
 from dpt._model.statistics import estimate_spread
 from dpt._scan import Scan, Stack
-from dpt.corrections._extension import is_circular
 
 BAND_ROWS = 32
 _SAMPLED_VIEWS = 32
@@ -30,7 +30,7 @@ _FAINTEST_PIXEL, _FAINTEST_STRIPE = 0.015, 0.001
 def locate_axis(scan: Scan, mean: NDArray) -> NDArray[np.int_]:
     """Return twice the axis's column in each row, (2, rows): as the views state, and as the mean shows."""
     doubled = np.full((2, len(mean)), mean.shape[1] - 1)
-    if is_circular(scan):
+    if is_circular(scan.trajectory):
         doubled[0] = round(2 * np.median(scan.trajectory.image_of(scan.trajectory.axis.centre)[1]))
     for first in range(0, len(mean), BAND_ROWS):
         profile = ndimage.median_filter(mean[first : first + BAND_ROWS].mean(axis=0), 7, mode="mirror")
@@ -81,8 +81,10 @@ def _fit_trend(profile: Floats) -> Floats:
 
 
 def split_rows(count: int) -> list[slice]:
-    """Return the bands in which stripes are sought."""
-    ends = np.linspace(0, count, max(count // BAND_ROWS, 1) + 1).astype(int).tolist()
+    """Return the bands in which stripes are sought. The median of two rows would follow a bad pixel."""
+    ends = (
+        np.linspace(0, count, (max(count // BAND_ROWS, 1) if count > 2 else count) + 1).astype(int).tolist()
+    )
     return list(map(slice, ends[:-1], ends[1:]))
 
 

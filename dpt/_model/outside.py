@@ -6,19 +6,19 @@ exact for an elliptical cylinder, and a bulge of -1 gives the straight line of a
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from dpt._arguments import Floats
+from dpt._arguments import Floats, ceil_div
+from dpt._model.finding import Finding, absent
 from dpt._model.statistics import estimate_noise
 from dpt._scan import Scan
+from dpt.geometry._trajectory import Trajectory
 
-AnyScan = TypeVar("AnyScan", bound=Scan)
-
+_REDUCED = (180, 16, 128)
 # A row is cut off if its end is deeper than this share of the scan's largest depths.
 _CUT_OFF = 0.08
 # The shares of a row whose depths give the object's outline, and the slope at the edge.
@@ -30,9 +30,8 @@ _OFFSET = 0.75
 _BULGES = np.linspace(-1, 3, 17)
 
 
-def is_circular(scan: Scan) -> bool:
+def is_circular(views: Trajectory) -> bool:
     """Whether flat views follow a circle, from which they may sway a little."""
-    views = scan.trajectory
     if views.curved or views.are_parallel.any() != views.are_parallel.all() or len(views) < 3:
         return False
     return views.axis.irregularity is None or views.axis.sways
@@ -52,40 +51,61 @@ class Extension:
 
     Attributes:
         lengths: As shares of the detector's width.
+        slopes: The share by which the depth falls at the edge, over that width.
         share: Of all rows' ends, those that are cut off.
     """
 
     lengths: Floats
-    bulges: Floats
+    slopes: Floats
+    angles: Floats
     share: float
 
-    def count_columns(self, scan: Scan) -> tuple[int, int]:
-        """Return how many columns are added before and after those of a scan."""
-        before, after = np.ceil(scan.depths.shape[2] * self.lengths.max(axis=(1, 2)))
+    def stretch(self, logs: Floats) -> Extension:
+        """Multiply the lengths by exp(logs . (1, cos 2 angle, sin 2 angle))."""
+        factors = np.exp(logs[0] + logs[1] * np.cos(2 * self.angles) + logs[2] * np.sin(2 * self.angles))
+        return replace(self, lengths=np.minimum(self.lengths * factors[:, None], _LONGEST))
+
+    def count_columns(self, width: int) -> tuple[int, int]:
+        """Return how many columns are added before and after so many."""
+        before, after = np.ceil(width * self.lengths.max(axis=(1, 2)))
         return int(before), int(after)
 
-    def apply(self, scan: AnyScan, step: int = 1, down: int = 1) -> AnyScan:
-        """Extend a scan that has `step` views and `down` rows for each of those measured here."""
-        count, height, width = scan.depths.shape
-        pads = self.count_columns(scan)
-        places = np.arange(count) / step, (np.arange(height) - (down - 1) / 2) / down
-
-        def extend(block: NDArray, views: slice, rows: slice) -> NDArray:
-            where = np.meshgrid(places[0][views], places[1][rows], indexing="ij")
-            wings = []
-            for side, pad in enumerate(pads):
-                lengths, bulges = (
-                    ndimage.map_coordinates(table[side], where, np.float32, 1, "nearest")[..., None]
-                    for table in (self.lengths, self.bulges)
-                )
-                positions = np.arange(1, pad + 1, dtype=np.float32) / np.maximum(width * lengths, 1e-3)
-                wings.append(block[..., -side, None] * _shape_profile(positions, bulges))
-            return np.concatenate([wings[0][..., ::-1], block, wings[1]], axis=2)
-
-        return scan.map_rows(extend, added_columns=pads)
+    def extend(self, block: NDArray, views: NDArray, bands: NDArray) -> NDArray:
+        """Continue the rows of a block, whose views and rows lie at these places of the arrays."""
+        where, width, wings = np.meshgrid(views, bands, indexing="ij"), block.shape[2], []
+        for side, pad in enumerate(self.count_columns(width)):
+            lengths, slopes = (
+                ndimage.map_coordinates(table[side], where, np.float32, 1, "nearest")[..., None]
+                for table in (self.lengths, self.slopes)
+            )
+            positions = np.arange(1, pad + 1, dtype=np.float32) / np.maximum(width * lengths, 1e-3)
+            wings.append(block[..., -side, None] * _shape_profile(positions, _match_slope(slopes, lengths)))
+        return np.concatenate([wings[0][..., ::-1], block, wings[1]], axis=2)
 
 
-def estimate_extension(reduced: Scan, scale: float = 1.0) -> Extension | None:
+def extend_rows(scan: Scan, stretch: Floats) -> tuple[Scan, Finding, tuple[int, int]]:
+    """Widen the detector until the object's shadow ends on it. Also return the columns added on each side."""
+    extension = estimate_extension(scan.shrink(*_REDUCED))
+    if extension is None:
+        return scan, absent("truncation"), (0, 0)
+    (count, height, width), stretched = scan.depths.shape, extension.stretch(stretch)
+    step, down, _ = map(ceil_div, scan.depths.shape, _REDUCED)
+    places, added = (
+        (np.arange(count) / step, (np.arange(height) - (down - 1) / 2) / down),
+        stretched.count_columns(width),
+    )
+    text = (
+        f"{extension.share:.0%} of the rows' ends are cut off; continued them over {sum(added)} more "
+        "columns, by an estimate that can leave the values some percent off"
+    )
+    extended = scan.map_rows(
+        lambda block, views, rows: stretched.extend(block, places[0][views], places[1][rows]),
+        added_columns=added,
+    )
+    return extended, Finding("truncation", True, extension.share, text), added
+
+
+def estimate_extension(reduced: Scan) -> Extension | None:
     """Return how the rows of a reduced scan in memory continue, or None if they end in air."""
     depths = np.asarray(reduced.depths, np.float64)
     width = depths.shape[2]
@@ -107,17 +127,18 @@ def estimate_extension(reduced: Scan, scale: float = 1.0) -> Extension | None:
     lengths = _smooth(_fit_outline(inwards[..., : round(_OUTLINE_SHARE * width)], slopes, width))
     if measured_twice is None:
         lengths = _equalise_totals(reduced, depths, edges, slopes, lengths)
-    lengths = np.clip(scale * lengths, 1, _LONGEST * width)
+    lengths = np.clip(lengths, 1, _LONGEST * width)
     # A row that ends near zero needs no long tail, and must not widen the detector for all the others.
     longest = np.where(is_cut, lengths, 0).max(axis=(1, 2), keepdims=True)
     lengths = np.minimum(lengths, longest)
-    return Extension(lengths / width, _match_slope(slopes, lengths), float(is_cut.mean()))
+    angles = reduced.trajectory.angles if is_circular(reduced.trajectory) else np.zeros(len(depths))
+    return Extension(lengths / width, slopes * width, angles, float(is_cut.mean()))
 
 
 def _find_overlapping_side(reduced: Scan) -> int | None:
     """Return the side of an offset detector whose missing rays are measured half a turn later."""
     views = reduced.trajectory
-    if not is_circular(reduced) or not views.arc.is_full:
+    if not is_circular(views) or not views.arc.is_full:
         return None
     column = np.median(views.image_of(views.axis.centre)[1]) + 0.5
     sides = column, views.columns - column
@@ -136,7 +157,7 @@ def _smooth(table: Floats) -> Floats:
 
 
 def _match_slope(slopes: Floats, lengths: Floats) -> Floats:
-    return np.clip(1 - 2 * slopes * lengths, _BULGES[0], _BULGES[-1])
+    return np.clip(1 - 2 * slopes * lengths, float(_BULGES[0]), float(_BULGES[-1]))
 
 
 def _fit_outline(inwards: Floats, slopes: Floats, width: int) -> Floats:
@@ -171,7 +192,7 @@ def _equalise_totals(reduced: Scan, depths: Floats, edges: Floats, slopes: Float
 def _measure_magnification(reduced: Scan, depths: Floats) -> Floats:
     """Return (V, 1): how much larger the object's centre of mass is imaged than a point on the axis."""
     views = reduced.trajectory
-    if not is_circular(reduced) or views.parallel:
+    if not is_circular(views) or views.parallel:
         return np.ones((len(depths), 1))
     profiles = np.maximum(depths.mean(axis=1), 1e-9)
     middles = profiles @ np.arange(profiles.shape[1]) / profiles.sum(axis=1)

@@ -7,39 +7,37 @@ from numpy.typing import NDArray
 from scipy import signal
 
 from dpt._arguments import Floats
+from dpt._model.finding import Finding, absent, undetermined
+from dpt._model.outside import is_circular
 from dpt._model.statistics import estimate_noise, estimate_spread
 from dpt._reconstruction.opposite_rays import find_opposites
 from dpt._scan import Scan
-from dpt.corrections._extension import is_circular
-from dpt.corrections._result import CorrectedScan
+from dpt._solvers.evidence import weigh_predictions
 
 _BLOCKS = (32, 64)
 # Air is sought among the brightest blocks of each view, and must fill about this share of them.
 _AIR_SHARE = 0.02
-# A brightest level that is further than this from the flat field is matter, or a wrong flat field.
-_DEEPEST_AIR = 0.4
 _LEAST_CHANGE, _LEAST_DIP = 0.002, 0.01
 _FLICKER_VIEWS, _FLICKER_WINDOW = 90, 11
 
 
-def level_flux(scan: CorrectedScan) -> CorrectedScan:
+def level_flux(scan: Scan, is_asserted: bool) -> tuple[Scan, Finding]:
     """Subtract from each view the depth that it shows where nothing is in the beam."""
     coarse = scan.shrink(len(scan.views), *_BLOCKS)
-    levels, method = _measure_air(np.asarray(coarse.depths)), "from the air beside the object"
+    levels, method = _measure_air(np.asarray(coarse.depths), is_asserted), "from the air beside the object"
     if levels is None:
         levels, method = _compare_opposite_rays(coarse), "from opposite rays, as no air is in view"
     if levels is None:
-        return scan._add_finding("drift", None, "not determined; that takes air in view, or a full turn")
-    size = float(-np.expm1(-np.ptp(levels)))
+        return scan, undetermined("drift", "that takes air in view, or a full turn")
     if not levels.any():
-        return scan._add_finding("drift", size, "none found")
-    offsets = levels.astype(np.float32)[:, None, None]
+        return scan, absent("drift")
+    size, offsets = float(-np.expm1(-np.ptp(levels))), levels.astype(np.float32)[:, None, None]
     text = f"the flux varies by {size:.1%} and averages {np.exp(-levels).mean():.1%} of the flat field's"
-    scan = scan.map_rows(lambda block, views, _: block - offsets[views])
-    return scan._add_finding("drift", size, f"{text}; levelled {method}", applied=True)
+    finding = Finding("drift", True, size, f"{text}; levelled {method}")
+    return scan.map_rows(lambda block, views, _: block - offsets[views]), finding
 
 
-def _measure_air(blocks: NDArray) -> Floats | None:
+def _measure_air(blocks: NDArray, is_asserted: bool) -> Floats | None:
     """Return the depth of air in each view, or zeros if that is only noise; None if most show no air."""
     count, _, columns = blocks.shape
     if columns < 8:
@@ -51,7 +49,7 @@ def _measure_air(blocks: NDArray) -> Floats | None:
     # The thinnest part of a wide object is also brightest, but it slopes along the rows.
     slopes = np.abs(blocks[..., 2:] - blocks[..., :-2])
     is_level = np.pad(slopes, ((0, 0), (0, 0), (1, 1)), "edge") <= tolerance
-    is_air = is_level & (np.abs(blocks - lowest) <= tolerance) & (np.abs(lowest) < _DEEPEST_AIR)
+    is_air = is_level & (np.abs(blocks - lowest) <= tolerance)
     # The bore of a pipe that is wider than the detector is bright and level too, but is not beside it.
     rim = columns // 8
     is_beside = is_air[..., :rim].any(axis=(1, 2)) | is_air[..., -rim:].any(axis=(1, 2))
@@ -66,9 +64,16 @@ def _measure_air(blocks: NDArray) -> Floats | None:
     is_air_level = ~_find_false_levels(measured, blocks[has_air], is_air[has_air])
     if not is_air_level.any():
         return None
-    if np.sqrt(np.mean(measured[is_air_level] ** 2)) < max(_LEAST_CHANGE, 3 * error):
+    if not is_asserted and np.sqrt(np.mean(measured[is_air_level] ** 2)) < max(_LEAST_CHANGE, 3 * error):
         return np.zeros(count)
-    return np.interp(np.arange(count), np.flatnonzero(has_air)[is_air_level], measured[is_air_level])
+    levels = np.interp(np.arange(count), np.flatnonzero(has_air)[is_air_level], measured[is_air_level])
+    # A change of the flux shows in the rest of the image too. That of thin matter does not.
+    steps = np.diff(levels)
+    evidence = weigh_predictions(steps * np.diff(blocks.mean(axis=(1, 2))), steps**2)
+    is_refuted = (
+        evidence.gain < 0 and evidence.differs_from(1) and steps.std() > max(_LEAST_CHANGE, 6 * error)
+    )
+    return None if is_refuted else levels
 
 
 def _find_false_levels(levels: Floats, blocks: NDArray, is_air: NDArray) -> NDArray[np.bool_]:
@@ -91,7 +96,7 @@ def _compare_opposite_rays(coarse: Scan) -> Floats | None:
     """Return each view's depth of air relative to the first's, from lines that are measured twice."""
     views, blocks = coarse.trajectory, np.asarray(coarse.depths, np.float64)
     count, _, columns = blocks.shape
-    if not is_circular(coarse) or not views.arc.is_full or count < 16 or columns < 8:
+    if not is_circular(views) or not views.arc.is_full or count < 16 or columns < 8:
         return None
     flicker = np.zeros(count)
     if count >= _FLICKER_VIEWS:

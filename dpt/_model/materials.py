@@ -1,0 +1,238 @@
+"""Beam hardening and what lies outside the field, fitted together.
+
+Both cup a volume, so each alone would take the other for its own. The volume is eliminated by filtered back
+projection, and the residuals are its departures from uniform regions. A density that really rises outwards
+departs too, but it leaves the air at zero, which hardening does not. So the air has the last word.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dpt._arguments import Floats, ceil_div, finite_tuple
+from dpt._model.beam import Beam
+from dpt._model.outside import is_circular
+from dpt._model.regions import FDK_ERROR, Regions
+from dpt._model.statistics import estimate_noise
+from dpt._model.trials import NEEDS_CIRCLE, Trial, suits_fdk
+from dpt._runtime.devices import DeviceLike
+from dpt._scan import Scan
+from dpt._solvers.evidence import Evidence, weigh_predictions
+from dpt._solvers.gauss_newton import DenseJacobian, estimate_covariance, solve_step
+from dpt.contracts import ContractError
+
+_VIEWS, _BANDS, _COLUMNS, _FEWEST_COLUMNS = 200, 6, 144, 32
+# Further from the orbit's plane, FDK's own shading would be taken for a flaw.
+_STEEPEST_CONE = np.radians(3)
+# A fine texture, such as a stack of foils, is judged as one material after a blur of so many voxels.
+_TEXTURE_BLUR = 4.0
+_LEAST_COVERAGE = 0.08
+# A fit has settled when a step is under so many standard errors.
+_MOST_STEPS, _SETTLED = 7, 0.4
+# The unknowns are those of `Beam.of_shape`, as light squared, log(dense / light) and softness, and the three
+# of `Extension.stretch`. Each has a prior, bounds, and a step for its derivative.
+BEAM, OUTSIDE = [0, 1, 2], [3, 4, 5]
+STRENGTH, DENSE, SOFTNESS = BEAM
+_MEANS = np.array([0, 0.5, -0.2, 0, 0, 0])
+_DEVIATIONS = np.array([3, 0.4, 0.6, 0.5, 0.15, 0.15])
+_BOUNDS = np.array([[0, 0, -2, -2.3, -0.5, -0.5], [4, 1.5, 2, 0.9, 0.5, 0.5]])
+_DIFFERENCES = np.array([0.04, 0.1, 0.2, 0.1, 0.1, 0.1])
+# Raising the deepest rays by a smaller share than this changes nothing visible.
+_LEAST_GAIN = 0.03
+# The air overrules the materials if it confirms less than this share of what they suggest.
+_CONFIRMED = 0.85
+_LIKENESS = 0.2
+# Only a bare tube or a heavy element is stronger.
+_USUAL_STRENGTH = 0.7
+
+
+def check_beam_shape(numbers: ArrayLike) -> tuple[float, ...]:
+    shape = finite_tuple("beam", numbers, len(BEAM))
+    if not np.allclose(np.clip(shape, *_BOUNDS[:, BEAM]), shape):
+        raise ContractError(f"beam is {shape}, which no spectrum gives")
+    return shape
+
+
+def make_beam(point: Floats) -> Beam:
+    light = np.sqrt(point[STRENGTH])
+    return Beam.of_shape(light, light * np.exp(point[DENSE]), point[SOFTNESS])
+
+
+def cut_slab(scan: Scan) -> Scan:
+    """Return a reduced copy of the rows about the orbit's plane."""
+    views, (_, height, width) = scan.trajectory, scan.depths.shape
+    reach = min(height, 2 * _BANDS * ceil_div(width, _COLUMNS)) / 2
+    if not views.parallel:
+        distance = np.linalg.norm(views.middles[0] - views.beams[0])
+        reach = max(min(reach, _STEEPEST_CONE * distance / np.linalg.norm(views.row_steps[0])), 1)
+    middle = np.median(views.middle_row()) + 0.5
+    rows = slice(max(round(middle - reach), 0), min(round(middle + reach), height))
+    return scan.select(rows=rows).shrink(_VIEWS, _BANDS if rows.stop - rows.start >= _BANDS else 1, _COLUMNS)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The unknowns, the slices and dense depths that they give, and what the last step knew of them."""
+
+    point: Floats
+    slices: NDArray
+    dense: NDArray | float = 0.0
+    covariance: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a slab showed.
+
+    Attributes:
+        gain: The share by which its deepest rays are raised against thin ones; None if it cannot tell.
+        reason: A clause on the evidence, or on why there is none.
+    """
+
+    point: Floats
+    gain: float | None
+    reason: str
+    error: float | None = None
+
+
+class MaterialFit:
+    """Fits a slab of a scan."""
+
+    def __init__(self, scan: Scan, device: DeviceLike, *, extends: bool) -> None:
+        self.fault, self._blur = None, ()
+        if not (is_circular(scan.trajectory) and suits_fdk(scan.trajectory)):
+            self.fault = NEEDS_CIRCLE
+            return
+        slab = cut_slab(scan)
+        if slab.depths.shape[2] < _FEWEST_COLUMNS:
+            self.fault = f"that takes {_FEWEST_COLUMNS} columns"
+        elif not suits_fdk(slab.trajectory):
+            self.fault = "the scan has too few views, or the object moves too far along the axis"
+        elif np.quantile(slab.depths, 0.995) <= 10 * estimate_noise(slab.depths[:]) + 1e-6:
+            self.fault = "no object stands out from the noise near the orbit's plane"
+        else:
+            self._trial = Trial(slab, device, extends=extends)
+            self._outside = OUTSIDE if self._trial.is_cut_off else []
+
+    def _reconstruct(self, point: Floats, dense: NDArray | float) -> Solution:
+        trial = self._trial
+        curve = trial.tabulate(make_beam(point), dense) if point[STRENGTH] else None
+        return Solution(point, trial.reconstruct(curve, dense, point[OUTSIDE]), dense)
+
+    def _find_regions(self, solution: Solution) -> Regions:
+        return Regions(self._trial.trim(solution.slices), *self._blur)
+
+    def _measure(self, regions: Regions, solution: Solution) -> Floats:
+        return regions.measure(self._trial.trim(solution.slices))
+
+    def _differentiate(self, regions: Regions, solution: Solution, free: list[int]) -> Floats:
+        values, rows = self._measure(regions, solution), []
+        for index in free:
+            step = _DIFFERENCES[index] * (1 if solution.point[index] < _BOUNDS[:, index].mean() else -1)
+            changed = self._reconstruct(
+                solution.point + step * (np.arange(len(_MEANS)) == index), solution.dense
+            )
+            rows.append((self._measure(regions, changed) - values) / step)
+        return np.reshape(rows, (len(free), len(values)))
+
+    def _solve(self, solution: Solution, *, hardens: bool, by_air: bool = False) -> Solution:
+        """Take Gauss-Newton steps. The regions and the dense matter are found again for each."""
+        for _ in range(_MOST_STEPS if hardens or self._outside else 0):
+            regions, before, point = self._find_regions(solution), solution.point, solution.point.copy()
+            if hardens and point[STRENGTH]:
+                dense = self._trial.project_dense(solution.slices, regions.usual)
+                solution = self._reconstruct(point, dense) if np.any(dense) else solution
+            free = [STRENGTH] * hardens + self._outside
+            free += [SOFTNESS, *[DENSE] * bool(np.any(solution.dense))] if hardens and point[STRENGTH] else []
+            values = self._measure(regions, solution)
+            weights = regions.weigh(values, regions.is_air | (not by_air))
+            # Only the tiles are independent, so together the cells count as so many measurements.
+            weights *= len(np.unique(regions.tiles)) / max(np.count_nonzero(weights), 1)
+            rows = regions.deviate(self._differentiate(regions, solution, free), weights)
+            precision = np.diag(_DEVIATIONS[free] ** -2.0)
+            step = solve_step(
+                -regions.deviate(values, weights), DenseJacobian(rows), precision, (point - _MEANS)[free]
+            )
+            largest = np.abs(step.change / _DIFFERENCES[free]).max()
+            point[free] += step.change * min(1, 20 / max(largest, 1e-9))
+            covariance = np.zeros((len(point), len(point)))
+            sandwich = estimate_covariance(step.covariance, regions.add_by_tile(rows * step.residuals))
+            covariance[np.ix_(free, free)] = sandwich + step.covariance @ precision @ step.covariance
+            solution = replace(
+                self._reconstruct(np.clip(point, *_BOUNDS), solution.dense), covariance=covariance
+            )
+            if np.linalg.norm((solution.point - before)[free] @ rows) < _SETTLED:
+                break
+        return solution
+
+    def _compare(self, plain: Solution, hardened: Solution) -> tuple[Evidence, Evidence, Floats]:
+        """Return the evidence for hardening in all cells and in air, and the unevenness before and after."""
+        regions = self._find_regions(hardened)
+        before, after = (self._measure(regions, solution) for solution in (plain, hardened))
+        others, found = self._differentiate(regions, plain, self._outside), []
+        for is_used in (True, regions.is_air):
+            weights = regions.weigh((before + after) / 2, is_used)
+            pair, rivals = (
+                regions.deviate(np.array([before, before - after]), weights),
+                regions.deviate(others, weights),
+            )
+            residuals, effect = pair - pair @ np.linalg.pinv(rivals) @ rivals
+            evidence = weigh_predictions(*regions.add_by_tile(effect * [residuals, effect]).T)
+            # What the model lacks, such as a halo, is alike in many tiles, and may resemble the effect.
+            lacking = FDK_ERROR**2 * weights.sum() + _LIKENESS**2 * np.sum(
+                (residuals - evidence.confirmed * effect) ** 2
+            )
+            floor = np.sqrt(lacking / (effect @ effect + 1e-300))
+            found.append(replace(evidence, error=float(np.hypot(evidence.error, floor))))
+        return (
+            found[0],
+            found[1],
+            np.array([regions.measure_unevenness(values) for values in (before, after)]),
+        )
+
+    def measure_gain(self, point: Floats) -> float:
+        return make_beam(point).measure_gain(self._trial.deepest)
+
+    def run(self, *, hardens: bool, is_asserted: bool = False) -> Verdict:
+        if self.fault:
+            return Verdict(_MEANS, None, self.fault)
+        plain = self._reconstruct(_MEANS, 0.0)
+        if self._find_regions(plain).coverage < _LEAST_COVERAGE:
+            self._blur = (_TEXTURE_BLUR,)
+        if self._blur and self._find_regions(plain).coverage < 4 * _LEAST_COVERAGE:
+            return Verdict(_MEANS, None, "no material near the orbit's plane is thick and uniform enough")
+        start, plain = plain, self._solve(plain, hardens=False)
+        if not hardens:
+            return Verdict(plain.point, 0.0, "")
+        hardened = self._solve(start, hardens=True)
+        if not hardened.point[STRENGTH]:
+            return Verdict(plain.point, 0.0, "")
+        evidence, in_air, (before, after) = self._compare(plain, hardened)
+        reason = f"the materials' unevenness falls from {before:.1%} to {after:.1%}"
+        # A density that rises outwards gives a factor from 0 to 1. One far from that has another cause.
+        is_foreign = not -0.5 < in_air.confirmed < 2
+        if in_air.differs_from(1) and in_air.confirmed < _CONFIRMED and not is_foreign:
+            hardened = self._solve(plain, hardens=True, by_air=True)
+            evidence, reason = self._compare(plain, hardened)[1], "the air round the object then reads zero"
+        elif is_foreign or not in_air.differs_from(0):
+            if hardened.point[STRENGTH] == _BOUNDS[1, STRENGTH] and not is_asserted:
+                return Verdict(
+                    plain.point, None, "the values rise outwards by more than any spectrum explains"
+                )
+            if self._outside and hardened.point[STRENGTH] > _USUAL_STRENGTH and not is_asserted:
+                return Verdict(
+                    plain.point, None, "the object is cut off, and its density may really rise outwards"
+                )
+            reason += ", though in this scan a density that rises outwards would look the same"
+        gain = self.measure_gain(hardened.point)
+        if not (is_asserted or (evidence.is_shown and gain > _LEAST_GAIN)):
+            return Verdict(plain.point, 0.0, "")
+        assert hardened.covariance is not None
+        steps = np.diag(_DIFFERENCES) / 100
+        slopes = np.array([self.measure_gain(hardened.point + step) - gain for step in steps]) / np.diag(
+            steps
+        )
+        return Verdict(hardened.point, gain, reason, float(np.sqrt(slopes @ hardened.covariance @ slopes)))

@@ -1,0 +1,109 @@
+"""Zingers: photons or particles that hit the sensor itself, and brighten a few pixels of one image."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpt._model.finding import Finding, absent, undetermined
+from dpt._model.pyramid import spread
+from dpt._model.statistics import estimate_spread
+from dpt._scan import Scan, Stack, split_views
+from dpt._solvers.evidence import SIGMAS
+
+_SAMPLED_PIXELS, _FEWEST_SAMPLED_VIEWS = 1 << 22, 8
+# Noise passes this many standard deviations in one pixel of a billion.
+_OUTLIER_SIGMAS = 6.0
+# Less than this share of the object's depth may be a detail of it, and leaves no visible streak.
+_FAINTEST = 0.02
+# Zingers fall anywhere, so at least this share of them outshine the air.
+_LEAST_CERTAIN = 0.05
+_BESIDE = np.array([-4, -3, -2, -1, 1, 2, 3, 4])
+
+
+def _read_with_neighbours(depths: Stack, views: NDArray, rows: slice) -> tuple[NDArray, NDArray]:
+    """Return images, and (3, views): which of them are each view's own, the one before and the one after."""
+    last = len(depths) - 1
+    wanted, places = np.unique(
+        [views, np.abs(views - 1), last - np.abs(last - views - 1)], return_inverse=True
+    )
+    return depths[wanted, rows].astype(np.float32, copy=False), places.reshape(3, -1)
+
+
+@dataclass(frozen=True)
+class _Sieve:
+    """Finds pixels that are far brighter than their row, and than themselves in a neighbouring view.
+
+    Attributes:
+        noise: Of the depth `air`. That of photons grows as exp(depth / 2).
+    """
+
+    noise: float
+    air: float
+    least: float
+
+    def find(self, images: NDArray, places: NDArray) -> tuple[tuple[NDArray, ...], NDArray, NDArray]:
+        """Return the outliers' indices among the views, values for them, and which outshine the air."""
+        own, last = images[places[0]], images.shape[2] - 1
+        change = np.maximum(images[places[1]], images[places[2]])
+        change -= own
+        least = max(_OUTLIER_SIGMAS * self.noise, self.least)
+        view, row, column = np.nonzero(change > least)
+        beside = last - np.abs(last - np.abs(column[:, None] + _BESIDE))
+        centres = images[places[:, view], row, column]
+        lines = images[places[:, view, None], row[:, None], beside]
+        level = np.median(lines[0, :, 1:-1].reshape(-1, 2, 3), axis=2).min(axis=1)
+        noise = self.noise * np.exp(np.clip(level - self.air, 0, 40) / 2)
+        limit = np.maximum(_OUTLIER_SIGMAS * noise, least)
+        changes = lines[0] - lines[1:]
+        flicker = np.median(changes, axis=2)
+        # A bright detail that moves here darkens the place that it leaves. A zinger darkens nothing.
+        darkening = (changes - flicker[..., None]).max(axis=2)
+        is_sudden = (centres[1:] + flicker - centres[0] > limit + 2 * darkening).any(axis=0)
+        outshines = centres[0] < self.air - limit
+        found = (is_sudden | outshines) & (level - centres[0] > limit)
+        guesses = np.array([lines[0, :, 3], lines[0, :, 4], *(centres[1:] + flicker), level])
+        return (
+            (view[found], row[found], column[found]),
+            np.median(guesses[:, found], axis=0),
+            outshines[found],
+        )
+
+
+def _measure_sieve(depths: Stack) -> _Sieve:
+    rows = np.s_[:: depths.shape[1] // 64 + 1]
+    images, places = _read_with_neighbours(depths, spread(len(depths), _FEWEST_SAMPLED_VIEWS), rows)
+    air, deepest = np.quantile(images, (0.02, 0.98))
+    # The difference of two views has no fixed pattern, and its second difference little of the object.
+    bends = np.diff(images[places[0]] - images[places[1]], 2)
+    bends *= np.exp(-np.clip(images[places[0], :, 1:-1] - air, 0, 40) / 2)
+    return _Sieve(estimate_spread(bends[bends != 0]) / np.sqrt(12), air, _FAINTEST * (deepest - air))
+
+
+def remove_zingers(scan: Scan, is_asserted: bool) -> tuple[Scan, Finding]:
+    """Fill zingers from their neighbours, if some outliers are brighter than any object makes the beam."""
+    depths = Stack.of(scan.depths)
+    count, height, width = depths.shape
+    if count < 3 or width < 2 * len(_BESIDE):
+        return scan, undetermined("zingers", f"that takes 3 views and {2 * len(_BESIDE)} columns")
+    sieve, tally = _measure_sieve(depths), np.zeros(2)
+    sampled = spread(count, max(_SAMPLED_PIXELS // (height * width), _FEWEST_SAMPLED_VIEWS))
+    for part in split_views(range(len(sampled)), 8 * height * width):
+        outshines = sieve.find(*_read_with_neighbours(depths, sampled[part], slice(None)))[2]
+        tally += len(outshines), outshines.sum()
+    bright, certain = tally
+    if not (is_asserted or certain > max(SIGMAS, _LEAST_CERTAIN * bright)):
+        return scan, absent("zingers")
+
+    def read(views: slice, rows: slice, columns: slice) -> NDArray:
+        images, places = _read_with_neighbours(depths, np.arange(count)[views], rows)
+        (where, values, _), block = sieve.find(images, places), images[places[0]]
+        block[where] = values
+        return block[..., columns]
+
+    share, error = np.array([bright, np.sqrt(bright)]) / (len(sampled) * height * width)
+    cleaned = replace(depths, read=read, fingerprint=None, dtype=np.dtype(np.float32), cost=8 * depths.cost)
+    text = f"filled {share:.3%} of the values from their neighbours"
+    return scan.with_depths(cleaned), Finding("zingers", True, float(share), text, float(error))
