@@ -7,6 +7,7 @@ import warp as wp
 # A thread of the convolution sums this many columns, which share its loads.
 CONVOLVED_RUN = 16
 _Run = wp.types.vector(CONVOLVED_RUN, wp.float32)
+_Near = wp.types.vector(5, wp.int32)
 _Taps = wp.types.vector(2 * CONVOLVED_RUN, wp.float32)
 # A warp takes a patch this many rows high, so that it uses most of each sector that it reads or writes.
 PATCH_ROWS = 4
@@ -119,6 +120,7 @@ class Weighting:
     """
 
     components: wp.array[wp.mat33]
+    flows: wp.array[wp.mat33]
     scales: wp.array[wp.float32]
     shares: wp.array[wp.float32]
     row_taps: wp.array[wp.float32]
@@ -131,12 +133,45 @@ class Weighting:
 
 
 @cache
-def weighting_kernel(transposed: bool = False, parallel: bool = False, varies: bool = True) -> wp.Kernel:
-    """`tile` is the first view, its place among the depths, the first row and the rows.
+def _sample_function(transposed: bool, differentiates: bool) -> wp.Function:
+    """Return `sample(values, index, near, flow, weight, seed)`: one pixel's term, as in `_tap_function`.
 
-    The rays' shares are looked up only if that table `varies`.
+    If it `differentiates`, that is the change at a fixed direction, half a column before the pixel. `near`
+    holds the offsets of the column before, the rows above and below, and the views before and after. `flow`
+    holds the factors on the differences between those columns and between those rows.
     """
     tap = _tap_function(transposed)
+
+    @wp.func
+    def sample(
+        values: wp.array[wp.float32], index: int, near: _Near, flow: wp.vec2, weight: float, seed: float
+    ) -> float:
+        if wp.static(not differentiates):
+            return tap(values, index, weight, seed)
+        total = float(0.0)
+        for side in range(2):
+            at = index + side * near[0]
+            total += tap(values, at, float(1 - 2 * side) * weight * flow[0], seed)
+            for i in range(2):
+                half = (float(i) - 0.5) * weight
+                total += tap(values, at + near[1 + i], half * flow[1], seed) + tap(
+                    values, at + near[3 + i], half, seed
+                )
+        return total
+
+    return sample
+
+
+@cache
+def weighting_kernel(
+    transposed: bool = False, parallel: bool = False, varies: bool = True, differentiates: bool = False
+) -> wp.Kernel:
+    """`tile` is the first view, its place among the depths, the first row and the rows.
+
+    The rays' shares are looked up only if that table `varies`. If it `differentiates`, the depths also hold
+    the views before and after.
+    """
+    sample = _sample_function(transposed, differentiates)
 
     @wp.kernel(module="unique", enable_backward=False)
     def weight_depths(
@@ -151,17 +186,28 @@ def weighting_kernel(transposed: bool = False, parallel: bool = False, varies: b
         parts, scale = w.components[view], load(w.scales, view)
         first_share = wp.where(shares.shape[0] > w.share_nodes, view * w.share_nodes, 0)
         middle_node, last_row, reach = 0.5 * float(w.share_nodes - 1), w.read_rows - 1, row_taps.shape[0] // 2
-        top, down = parts * wp.vec3(1.0, float(column), 0.0), parts * wp.vec3(0.0, 0.0, 1.0)
-        read, written = (
-            (tile[1] + slot) * w.read_rows * w.columns + column,
-            wp.dot(w.layout, wp.vec3i(1, slot, column)),
+        across, image = float(column) - wp.static(0.5 * differentiates), w.read_rows * w.columns
+        top, down = parts * wp.vec3(1.0, across, 0.0), parts * wp.vec3(0.0, 0.0, 1.0)
+        read, written = (tile[1] + slot) * image + column, wp.dot(w.layout, wp.vec3i(1, slot, column))
+        near = _Near(
+            -wp.min(column, 1),
+            0,
+            0,
+            -wp.min(view, 1) * image,
+            wp.min(w.scales.shape[0] - 1 - view, 1) * image,
         )
         for row in range(start, end):
             # Rows past the detector's are copies of its edge rows.
             own = wp.clamp(tile[2] + row - w.first_read_row, 0, last_row)
             ray = top + float(w.first_read_row + own) * down
-            weight, slope = scale, ray[0]
-            if wp.static(not parallel):
+            weight, slope, flow = scale, ray[0], wp.vec2()
+            if wp.static(differentiates):
+                pixel = wp.vec3(1.0, across, float(w.first_read_row + own))
+                change = w.flows[view] * pixel
+                change -= change[0] * pixel
+                flow = wp.vec2(change[1], change[2])
+                weight /= wp.length(ray)
+            elif wp.static(not parallel):
                 weight *= ray[1] / (wp.length(ray) * wp.abs(ray[1] * parts[0, 1] - ray[0] * parts[1, 1]))
                 slope /= ray[1]
             if wp.static(varies):
@@ -171,12 +217,14 @@ def weighting_kernel(transposed: bool = False, parallel: bool = False, varies: b
             seed = float(0.0)
             if wp.static(transposed):
                 seed = weight * load(weighted, written + row)
-            total = tap(depths, read + own * w.columns, load(row_taps, reach), seed)
-            for i in range(1, reach + 1):
-                total += tap(depths, read + wp.max(own - i, 0) * w.columns, load(row_taps, reach - i), seed)
-                total += tap(
-                    depths, read + wp.min(own + i, last_row) * w.columns, load(row_taps, reach + i), seed
-                )
+            total = float(0.0)
+            for i in range(2 * reach + 1):
+                at_row = wp.clamp(own + i - reach, 0, last_row)
+                above, below = wp.min(at_row, 1), wp.min(last_row - at_row, 1)
+                near[1] = -above * w.columns
+                near[2] = below * w.columns
+                rates = wp.vec2(flow[0], flow[1] * wp.where(above + below == 2, 0.5, 1.0))
+                total += sample(depths, read + at_row * w.columns, near, rates, load(row_taps, i), seed)
             if wp.static(not transposed):
                 _store(weighted, written + row, weight * total)
 
@@ -228,3 +276,13 @@ def convolution_kernel(transposed: bool = False) -> wp.Kernel:
                 _store(target, wp.dot(target_layout, wp.vec3i(1, slot, column + i)) + row, sums[i])
 
     return convolve_columns
+
+
+@cache
+def clearing_kernel() -> wp.Kernel:
+    @wp.kernel(module="unique", enable_backward=False)
+    def clear_voxels(first: int, outside: wp.array[wp.bool], volume: wp.array[wp.float32]) -> None:
+        if outside[first + wp.tid()]:
+            volume[first + wp.tid()] = 0.0
+
+    return clear_voxels

@@ -27,15 +27,16 @@ class Rebinning:
     """The linear map from cylindrical views' images to those of `views`, which are flat.
 
     It is cubic along the rows, since the ramp filter would show any blur there, and linear between them.
-    Each flat column is a column on the cylinder too, but stretched.
+    Each flat column is a column on the cylinder too, but stretched. `flat` may name other views of which
+    that holds, such as those with more rows.
 
     Attributes:
         tables: The `places` and `kinds` of `rebinning_kernel`.
     """
 
-    def __init__(self, views: Sequence[View]) -> None:
+    def __init__(self, views: Sequence[View], flat: Trajectory | None = None) -> None:
         self._given = given = Trajectory.of(views)
-        self.views = flat = given.flatten()
+        self.views = flat = flat or given.flatten()
         # Views that are rigid copies of each other, as most are, share a map.
         parts = np.concatenate([given.vectors[:, 1:], flat.vectors[:, 1:]], axis=1)
         parts[:, ::3] -= given.beams[:, None]

@@ -41,6 +41,7 @@ class Axis:
         transposed: Whether the axis runs along the views' rows.
         irregularity: Why the views are not a circular orbit, as a clause; None if they are one.
         sways: Whether they leave a circle by a few degrees only, and keep looking at its centre.
+        is_round: Whether they keep their distance from the axis, as in a helix or in laminography too.
     """
 
     direction: Floats
@@ -48,6 +49,7 @@ class Axis:
     transposed: bool
     irregularity: str | None = None
     sways: bool = False
+    is_round: bool = True
 
     @property
     def frame(self) -> Floats:
@@ -76,7 +78,36 @@ def fit_axis(views: Trajectory) -> Axis:
     # The middle is the point that the central rays pass closest to.
     normal_matrix = len(rays) * np.eye(3) - rays.T @ rays
     centre = np.linalg.lstsq(normal_matrix, across(views.middles, rays).sum(axis=0))[0]
-    return Axis(direction, centre, _is_transposed(views, direction), irregularity)
+    transposed, turning = (
+        _is_transposed(views, direction),
+        np.linalg.svd(rays - rays.mean(axis=0), compute_uv=False),
+    )
+    if len(views) < 3 or turning[1] <= max(1e-6 * turning[0], 1e-9, 10 * turning[2]):
+        return Axis(direction, centre, transposed, irregularity, is_round=False)
+    on_axis, radii = _place_axis(views, direction)
+    if np.ptp(radii) > _RADIUS_SPREAD * radii.mean():
+        return Axis(direction, centre, transposed, irregularity, is_round=False)
+    return Axis(direction, centre + across(on_axis - centre, direction), transposed, irregularity)
+
+
+def _place_axis(views: Trajectory, direction: Floats) -> tuple[Floats, Floats]:
+    """Return a point of the axis at the views' mean height, and the sources' distances from the axis."""
+    plane = np.linalg.svd(direction[None])[2][1:]
+    if views.parallel:
+        # Directions alone do not place the axis. It is the point that keeps its place on the detector.
+        sideways = normalise(np.cross(direction, views.beams))
+        terms = np.column_stack([sideways @ plane.T, np.ones(len(views))])
+        middle = np.linalg.lstsq(terms, dots(sideways, views.middles))[0][:2]
+        return middle @ plane + np.mean(views.middles @ direction) * direction, np.ones(1)
+    flat = (views.beams - views.beams.mean(axis=0)) @ plane.T
+    middle = np.linalg.lstsq(np.column_stack([2 * flat, np.ones(len(flat))]), dots(flat, flat))[0][:2]
+    return views.beams.mean(axis=0) + middle @ plane, lengths(flat - middle)
+
+
+def measure_play(views: Trajectory, transposed: bool) -> float:
+    """Return how far a detector may wobble along the axis, in mm."""
+    row_mm = lengths(views.vectors[:, 3 - transposed]).mean()
+    return float(max(_WOBBLE_OF_HEIGHT * views.shape[transposed], 0.5) * row_mm)
 
 
 def _is_transposed(views: Trajectory, direction: Floats) -> bool:
@@ -91,29 +122,24 @@ def _fit_circle(views: Trajectory, *, may_sway: bool) -> Axis:
     _, extents, frame = np.linalg.svd(spread, full_matrices=False)
     if extents[1] <= 1e-6 * extents[0]:
         raise UnfitTrajectoryError("the views do not turn")
-    plane, direction = frame[:2], np.cross(frame[0], frame[1])
+    direction = np.cross(frame[0], frame[1])
     transposed = _is_transposed(views, direction)
-    rows, row_mm = views.shape[transposed], lengths(views.vectors[:, 3 - transposed]).mean()
-    play_mm = max(_WOBBLE_OF_HEIGHT * rows, 0.5) * row_mm
+    rows, play_mm = views.shape[transposed], measure_play(views, transposed)
+    centre, radii = _place_axis(views, direction)
     sway = _WIDEST_SWAY if may_sway and rows >= _FEWEST_SWAYING_ROWS else 0.0
     slope = np.arcsin(min(np.abs(views.central_rays @ direction).max(), 1))
 
     if views.parallel:
-        heights, sideways = views.middles @ direction, normalise(np.cross(direction, views.beams))
+        heights = views.middles @ direction
         if slope > max(_PARALLEL_TILT, sway):
             raise UnfitTrajectoryError(
                 f"the beam leaves the plane of its orbit by {np.degrees(slope):.3g} degrees"
             )
         if not sway and np.ptp(heights) > 2 * play_mm:
             raise UnfitTrajectoryError(f"the detector travels {np.ptp(heights):.3g} mm along the axis")
-        # Directions alone do not place the axis. It is the point that keeps its place on the detector.
-        terms = np.column_stack([sideways @ plane.T, np.ones(len(views))])
-        solved = np.linalg.lstsq(terms, dots(sideways, views.middles))[0]
-        return Axis(direction, solved[:2] @ plane + heights.mean() * direction, transposed)
+        return Axis(direction, centre, transposed)
 
-    flat = spread @ plane.T
-    middle = np.linalg.lstsq(np.column_stack([2 * flat, np.ones(len(flat))]), dots(flat, flat))[0][:2]
-    radii, wobble = lengths(flat - middle), np.abs(spread @ direction).max()
+    wobble = np.abs(spread @ direction).max()
     play = min(_WOBBLE_OF_RADIUS, play_mm / lengths(views.middles - views.beams).mean())
     if wobble > max(play, sway) * radii.mean():
         raise UnfitTrajectoryError(f"the source leaves the plane of its orbit by {wobble:.3g} mm")
@@ -123,7 +149,7 @@ def _fit_circle(views: Trajectory, *, may_sway: bool) -> Axis:
         )
     if slope > _STEEPEST_BEAM:
         raise UnfitTrajectoryError(f"the beam is {np.degrees(slope):.0f} degrees out of the orbit's plane")
-    return Axis(direction, views.beams.mean(axis=0) + middle @ plane, transposed)
+    return Axis(direction, centre, transposed)
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,6 +43,7 @@ def circular_views(
     offset_mm: ArrayLike = (0.0, 0.0),
     isocentre_mm: ArrayLike = (0.0, 0.0, 0.0),
     detector_radius_mm: float | None = None,
+    tilt_deg: float = 0.0,
 ) -> tuple[View, ...]:
     """Return the views of a scan about the z axis.
 
@@ -57,9 +58,11 @@ def circular_views(
         source_to_detector_mm: Needed for a cone or fan beam.
         parallel: Use a parallel beam, which takes no distances.
         offset_mm: How far the detector is moved towards higher columns and towards higher rows.
-        isocentre_mm: The point of the axis in the source's plane.
+        isocentre_mm: The point of the axis that the beam aims at.
         detector_radius_mm: Makes the detector a cylinder about a line along z. The column pitch and offset
             are then lengths of arc. With `source_to_detector_mm` as the radius, it is centred on the source.
+        tilt_deg: For laminography, the angle between the beam and the plane square to the axis. Source and
+            detector turn about the column direction through the isocentre, the source upward if positive.
     """
     return helical_views(
         angles_deg,
@@ -72,6 +75,7 @@ def circular_views(
         offset_mm=offset_mm,
         isocentre_mm=isocentre_mm,
         detector_radius_mm=detector_radius_mm,
+        tilt_deg=tilt_deg,
     )
 
 
@@ -87,6 +91,7 @@ def helical_views(
     offset_mm: ArrayLike = (0.0, 0.0),
     isocentre_mm: ArrayLike = (0.0, 0.0, 0.0),
     detector_radius_mm: float | None = None,
+    tilt_deg: float = 0.0,
 ) -> tuple[View, ...]:
     """Return the views of a helical scan about the z axis.
 
@@ -110,11 +115,16 @@ def helical_views(
     turns = (angles - (angles.min() + angles.max()) / 2) / (2 * np.pi)
     heights = finite_number("rise_per_turn_mm", rise_per_turn_mm) * turns
 
-    down = np.array([0.0, 0.0, -1.0])
+    if abs(finite_number("tilt_deg", tilt_deg)) >= 90:
+        raise ContractError(f"tilt_deg is {tilt_deg:g}; an angle between -90 and 90 is needed")
+    up, tilt = np.array([0.0, 0.0, 1.0]), np.radians(tilt_deg)
     views: list[View] = []
     for sine, cosine, height in zip(np.sin(angles), np.cos(angles), heights, strict=True):
-        beam, across = np.array([-sine, cosine, 0.0]), np.array([cosine, sine, 0.0])
-        source = isocentre - height * down - near * beam
+        level, across = np.array([-sine, cosine, 0.0]), np.array([cosine, sine, 0.0])
+        beam, down = level, np.array([0.0, 0.0, -1.0])
+        if tilt:
+            beam, down = np.cos(tilt) * level - np.sin(tilt) * up, -np.cos(tilt) * up - np.sin(tilt) * level
+        source = isocentre + height * up - near * beam
         origin = source + far * beam + first_pixel[0] * across + first_pixel[1] * down
         if parallel:
             views.append(ParallelGeometry(beam, origin, across, down, pitch, (rows, columns)))

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
-from dpt.geometry._axis import Arc, Axis, fit_axis
+from dpt.geometry._axis import Arc, Axis, fit_axis, measure_play
 from dpt.geometry._axis import UnfitTrajectoryError as UnfitTrajectoryError
 from dpt.geometry._packing import pack_views
 from dpt.geometry._steps import view_from_steps
@@ -227,7 +227,7 @@ class Trajectory(Sequence[View]):
     def flatten(self) -> Trajectory:
         """Return flat views with the sources, fans and rows of cylindrical ones, and no coarser pixels.
 
-        On a circular orbit they face the axis. The cylinder's corners reach above and below them, but see
+        On a round orbit they face the axis. The cylinder's corners reach above and below them, but see
         only voxels that other views miss. Flat views are returned as they are.
         """
         if not self.curved:
@@ -237,7 +237,7 @@ class Trajectory(Sequence[View]):
         columns, down = np.linspace(-0.5, self.columns - 0.5, 17), normalise(self.row_steps)
         rays = self.points(0, columns[:, None]) - self.beams
         level = normalise(across(rays, down))
-        normals = normalise(across(level[0] + level[-1] if self.axis.irregularity else self.inward, down))
+        normals = normalise(across(self.inward if self.axis.is_round else level[0] + level[-1], down))
         if dots(level, normals).min() < np.cos(_WIDEST_FAN):
             raise UnfitTrajectoryError(
                 f"the cylindrical detector reaches over {np.degrees(_WIDEST_FAN):.0f} degrees to one side of "
@@ -294,6 +294,26 @@ class Trajectory(Sequence[View]):
         """The views' angles, right-handed about the axis, from -pi to pi."""
         x, y = self.axis.frame[:2, :3] @ self.inward.T
         return np.arctan2(y, x)
+
+    @cached_property
+    def radii(self) -> Floats:
+        """The sources' distances from the axis."""
+        return dots(self.axis.centre - self.beams, self.inward)
+
+    @cached_property
+    def heights(self) -> Floats:
+        """How far the sources, or a parallel beam's detectors, lie along the axis from its centre."""
+        return ((self.middles if self.parallel else self.beams) - self.axis.centre) @ self.axis.direction
+
+    def split_circles(self) -> list[NDArray] | None:
+        """Return the views of each circle about the axis, lowest first; None if they are not on circles."""
+        if self.axis.sways or not self.axis.irregularity:
+            return [np.arange(len(self))]
+        play, order = measure_play(self, self.axis.transposed), np.argsort(self.heights)
+        play *= 1 if self.parallel else self.radii.mean() / lengths(self.middles - self.beams).mean()
+        circles = np.split(order, np.flatnonzero(np.diff(self.heights[order]) > play) + 1)
+        are_level = all(len(circle) > 2 and np.ptp(self.heights[circle]) <= 2 * play for circle in circles)
+        return [np.sort(circle) for circle in circles] if are_level and self.axis.is_round else None
 
     @cached_property
     def arc(self) -> Arc:

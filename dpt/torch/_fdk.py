@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import warp as wp
 from torch import Tensor
 
-from dpt._arguments import ceil_div
+from dpt._arguments import MAX_ELEMENTS, ceil_div
+from dpt._reconstruction.boxes import whole_box
 from dpt._reconstruction.fbp.backprojector import Backprojector
 from dpt._reconstruction.fbp.design import FdkDesign
 from dpt._reconstruction.fbp.filtering import Filter, upload
@@ -15,6 +17,7 @@ from dpt._reconstruction.field_of_view import require_overlap
 from dpt._reconstruction.method import OVERFLOW
 from dpt.backends import Formula
 from dpt.contracts import NumericalError
+from dpt.kernels.filtering import clearing_kernel
 from dpt.torch._bridge import WorkspaceCache, borrow, can_check, require_determinism
 from dpt.torch._checks import require_finite
 from dpt.torch._operations import Operation, batch_items
@@ -33,15 +36,28 @@ class _FdkPair:
         views, rows = range(len(design.views)), range(design.views.rows)
         geometry = scene.grid.shape, design.matrices, design.framed_shape(rows)
         self._projector = Backprojector(
-            *geometry, with_transpose=True, device=device, stream=stream, backend=scene.backend
+            *geometry,
+            table=design.table,
+            with_transpose=True,
+            device=device,
+            stream=stream,
+            backend=scene.backend,
         )
         self._run = run = self._projector._run
-        batch = ceil_div(len(views), ceil_div(len(views), max(_BATCH_PIXELS // math.prod(geometry[2]), 1)))
+        most = MAX_ELEMENTS if self._projector.backend == "fourier" else _BATCH_PIXELS
+        batch = ceil_div(len(views), ceil_div(len(views), max(most // math.prod(geometry[2]), 1)))
         self._batches = [views[first : first + batch] for first in views[::batch]]
         self._filter = Filter(design, rows, batch, run)
+        self._tables = [
+            upload(run, design.tabulate(views, rows)) if design.table else None for views in self._batches
+        ]
+        outside = np.zeros(scene.grid.shape, bool)
+        for planes, voxels in design.weights.field.find_outside(whole_box(scene.grid.shape)):
+            outside[planes] = voxels
+        self._outside = upload(run, outside, wp.bool)
         if design.rebinning:
             places, kinds = design.rebinning.tables
-            self._tables = upload(run, places, wp.vec3), upload(run, kinds, wp.int32)
+            self._maps = upload(run, places, wp.vec3), upload(run, kinds, wp.int32)
 
     def _move_to(self, stream: wp.Stream) -> None:
         self._projector._move_to(stream)
@@ -49,7 +65,11 @@ class _FdkPair:
     def _rebin(self, given: Tensor, flat: Tensor, *, transposed: bool) -> None:
         if rebinning := self._design.rebinning:
             views, rows, arrays = range(len(flat)), range(flat.shape[1]), (borrow(given), borrow(flat))
-            rebinning.launch(self._run, self._tables, views, rows, arrays, transposed=transposed)
+            rebinning.launch(self._run, self._maps, views, rows, arrays, transposed=transposed)
+
+    def _clear_outside(self, volume: Tensor) -> Tensor:
+        self._run.each(clearing_kernel(), volume.numel(), self._outside, borrow(volume))
+        return volume
 
     def reconstruct(self, depths: Tensor, out_volume: Tensor) -> None:
         rebinning = self._design.rebinning
@@ -57,19 +77,24 @@ class _FdkPair:
         self._rebin(depths, flat, transposed=False)
         flat = flat.mT.contiguous() if self._design.transposed else flat
         out_volume.zero_()
-        for views in self._batches:
+        for views, table in zip(self._batches, self._tables, strict=True):
             self._filter.apply(lambda some: borrow(flat[some.start : some.stop]), views)
             images = self._filter.images(len(views))
-            self._projector.add(images, views.start, len(views), out_volume=borrow(out_volume))
+            self._projector.add(images, views.start, len(views), weights=table, out_volume=borrow(out_volume))
+        self._clear_outside(out_volume)
 
     def transpose(self, volume: Tensor, out_depths: Tensor) -> None:
         require_determinism("the gradient of dpt's FDK", self._projector, Formula.FDK_BACKPROJECTION_VJP)
-        design, flat = self._design, out_depths.zero_()
+        design, flat, volume = self._design, out_depths.zero_(), self._clear_outside(volume.clone())
         if design.rebinning or design.transposed:
             flat = volume.new_zeros(len(flat), *design.views.shape)
-        for views in self._batches:
+        for views, table in zip(self._batches, self._tables, strict=True):
             self._projector.splat(
-                borrow(volume), views.start, len(views), out_images=self._filter.images(len(views))
+                borrow(volume),
+                views.start,
+                len(views),
+                weights=table,
+                out_images=self._filter.images(len(views)),
             )
             self._filter.apply(lambda some: borrow(flat[some.start : some.stop]), views, transposed=True)
         # The frame of zeros was written over.

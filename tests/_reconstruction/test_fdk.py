@@ -5,12 +5,21 @@ import pytest
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from support.devices import targets
-from support.scans import CONE, MU, ball_depths, centred_grid, distances_from, htc_disc, moved_views
+from support.scans import (
+    CONE,
+    MU,
+    ball_depths,
+    centred_grid,
+    distances_from,
+    htc_disc,
+    moved_views,
+    rod_depths,
+)
 
 import dpt
 from dpt._reconstruction.fbp import fdk
 from dpt.backends import Formula
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, ResultNotice
 from dpt.geometry import circular_views, helical_views
 
 CENTRE, RADIUS = np.array([2, -1.5, 1]), 12
@@ -182,8 +191,12 @@ CIRCLE = circular_views(FULL, **SMALL, **CONE)
 @pytest.mark.parametrize(
     ("views", "reason"),
     [
-        (helical_views(FULL, rise_per_turn_mm=10, **SMALL, **CONE), "leaves the plane"),
-        (helical_views(FULL, rise_per_turn_mm=10, parallel=True, **SMALL), "along the axis"),
+        (helical_views(FULL[:50], rise_per_turn_mm=60, **SMALL, **CONE), "helix covers 147 degrees"),
+        (
+            [replace(v, source_mm=np.add(v.source_mm, (0, 0, i))) for i, v in enumerate(CIRCLE)],
+            "leaves the plane",
+        ),
+        (helical_views(FULL, rise_per_turn_mm=20, parallel=True, **SMALL) * 2, "along the axis"),
         (CIRCLE[:40], "cover 120 degrees"),
         (CIRCLE[:60], "cover 180 degrees"),
         (circular_views(FULL[:50], parallel=True, **SMALL), "cover 150 degrees"),
@@ -214,6 +227,43 @@ def test_an_arc_a_little_short_of_the_fan_gives_a_warning():
     views = circular_views(np.arange(187), **SMALL, **CONE)
     with pytest.warns(UserWarning, match="cover 187 degrees"):
         dpt.reconstruct(np.zeros((187, 8, 16)), views, GRID)
+
+
+@pytest.mark.parametrize("beam", BEAMS)
+@pytest.mark.parametrize(
+    "arcs",
+    [
+        [(2.0 * np.arange(111), 22), (2.0 * np.arange(111), -22)],
+        [(FULL, 22), (1 + 2 * FULL[:60], -22)],
+        [(np.r_[0:100:2, 130:200:2, 230:360:2], 0)],
+        [(np.r_[0:90:2, 96:250:2], 0)],
+    ],
+    ids=["opposite offsets", "opposite turns", "two gaps", "an arc that lost views"],
+)
+@pytest.mark.filterwarnings("error")
+def test_each_line_counts_once_however_often_it_was_measured(arcs, beam):
+    views = [view for angles, offset in arcs for view in scan(angles, 64 if offset else 96, offset, beam, 1)]
+    assert interior_error(views, centred_grid((1, 48, 48), 0.7), np.array([2, -1.5, 0])) < 0.02
+
+
+@pytest.mark.parametrize("beam", BEAMS)
+def test_voxels_outside_the_field_of_view_are_zero_and_the_rest_are_right(beam):
+    views, grid = scan(beam=beam, rows=12), centred_grid((17, 48, 48), (1, 1, 0.4))
+    values = dpt.reconstruct(rod_depths(views, (0, 0), 16), views, grid).values
+    radii = np.broadcast_to(distances_from(replace(grid, shape=(1, 48, 48)), (0, 0, -3.2)), grid.shape)
+    assert not values[radii > 19.3].any() and not values[[0, 1, -2, -1]].any()
+    assert values[3:-3][radii[3:-3] < 19].all()
+    np.testing.assert_allclose(values[(radii < 14) & (values != 0)], MU, rtol=0.01)
+
+
+@pytest.mark.parametrize("beam", BEAMS)
+@pytest.mark.parametrize(("name", "radius"), [("full", 21), ("short", 30), ("offset", 40)])
+def test_an_object_wider_than_the_detector_has_no_rim_and_a_notice(name, radius, beam):
+    views = scan(*SCANS[name], beam, rows=1)
+    with pytest.warns(ResultNotice, match="wider than the detector.*level"):
+        values = dpt.reconstruct(rod_depths(views, (0.5, -1), radius), views).values
+    inside = ndimage.binary_erosion(values[0] != 0, iterations=2)
+    np.testing.assert_allclose(values[0, inside], MU, rtol=0.05)
 
 
 def test_the_htc_disc_matches_its_published_reconstruction_and_has_eight_holes(data):

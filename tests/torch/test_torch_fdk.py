@@ -11,7 +11,7 @@ from support.torch_card import LentCard
 
 import dpt
 from dpt.contracts import ContractError, NumericalError
-from dpt.geometry import circular_views
+from dpt.geometry import circular_views, helical_views
 from dpt.torch import Projector, _fdk
 
 GRID, FULL = centred_grid((9, 7, 8), 1.0), 15.0 * np.arange(24)
@@ -28,6 +28,14 @@ SCANS = {
     "offset": (scan(shape=(12, 40), offset_mm=(13, 0)), GRID),
     "cylindrical": (scan(beam=WIDE_FAN, detector_radius_mm=30), GRID),
     "parallel": (scan(FULL / 2, beam={"parallel": True}), GRID),
+    "helical": (
+        helical_views(
+            15.0 * np.arange(60), rise_per_turn_mm=7, shape=(12, 20), spacing_mm=(1.3, 1.3), **CONE
+        ),
+        GRID,
+    ),
+    "stacked": ([*scan(isocentre_mm=(0, 0, -3)), *scan(isocentre_mm=(0, 0, 3))], GRID),
+    "past the field": (scan(shape=(8, 10)), GRID),
     "fan": (scan(shape=(1, 20)), centred_grid((1, 9, 8), 1.0)),
     "thick voxels": (scan(), centred_grid((4, 5, 3), 2.9)),
     "orbit along the rows": ([replace(v, u=v.v, v=v.u, shape=(20, 12)) for v in scan()], GRID),

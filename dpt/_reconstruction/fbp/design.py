@@ -1,21 +1,26 @@
-"""All of FDK that does not depend on the images: its weights, its filter and its matrices."""
+"""The plan of a filtered back projection: the views that are filtered, the filter and the matrices."""
 
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import scipy.fft
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats
-from dpt._reconstruction.fbp.redundancy import classify_scan
+from dpt._arguments import Floats, ceil_div
+from dpt._reconstruction.boxes import Box, whole_box
+from dpt._reconstruction.fbp.coverage import extend_rows, measure_overhangs
+from dpt._reconstruction.fbp.weights import RayWeights
 from dpt._reconstruction.rebinning import Rebinning
 from dpt._scan import Images, Stack
-from dpt.contracts import ContractError, GeometryNotice
+from dpt.contracts import ContractError, GeometryNotice, ResultNotice
 from dpt.geometry import View
+from dpt.geometry._axis import measure_play
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
-from dpt.geometry._vectors import dots, normalise
+from dpt.geometry._vectors import normalise
 from dpt.volumes import GridSpec
 
 # Windows on the ramp, over frequencies from 0 to 1/2 cycle per pixel, sharpest first.
@@ -31,6 +36,10 @@ FRAME_ROWS = 2
 # Below this many pixels per voxel, the back projector's own interpolation gives every pixel its share.
 _COARSE_VOXEL = 1.5
 _STEEPEST_ROLL = np.radians(10)
+# Bands start and end on multiples of this, so that vectorised code treats a row alike in every band.
+_ROW_ALIGNMENT = 16
+# The weights of a helix are interpolated between rows, so fewer rows than this are subdivided.
+_FEWEST_HELIX_ROWS = 24
 
 
 def _make_tent(voxel_pixels: float, pixels: int) -> Floats:
@@ -41,79 +50,120 @@ def _make_tent(voxel_pixels: float, pixels: int) -> Floats:
     return taps / taps.sum()
 
 
+def _flatten(given: Trajectory, *, is_helix: bool) -> Trajectory:
+    """Return the flat views that are filtered; `given` itself, unless its images must be rebinned."""
+    flat = given.flatten()
+    if not is_helix or given.axis.transposed:
+        return flat
+    # A steep helix needs the corners of a cylinder, which reach above and below the flat detector.
+    corners = 1 / np.cos(np.abs(flat.fan_edges()).max()) - 1 if given.curved else 0
+    extra, parts = math.ceil(corners * flat.rows / 2), ceil_div(_FEWEST_HELIX_ROWS, flat.rows)
+    if not extra and parts == 1:
+        return flat
+    flat = flat.crop(0.5 / parts - 0.5 - extra, 0, ((flat.rows + 2 * extra) * parts, flat.columns))
+    return flat.with_vectors(flat.vectors / np.array([1, 1, 1, parts])[:, None])
+
+
+def _check_path(views: Trajectory, *, is_helix: bool) -> None:
+    axis = views.axis
+    # On a helix the detector travels with the source.
+    lag = np.ptp(views.middles @ axis.direction - views.heights) if is_helix else 0
+    if not axis.is_round or lag > 2 * measure_play(views, transposed=False):
+        raise UnfitTrajectoryError(axis.irregularity)
+    roll = np.arcsin(np.abs(normalise(views.column_steps) @ axis.direction).max())
+    if roll > _STEEPEST_ROLL:
+        raise UnfitTrajectoryError(f"the detector is turned by {np.degrees(roll):.0f} degrees")
+    # A steady tilt is laminography.
+    if axis.sways and np.ptp(views.central_rays @ axis.direction) + np.ptp(views.heights) > 1e-3:
+        text = "so FDK is only approximate; the iterative methods serve any trajectory"
+        warnings.warn(GeometryNotice(f"{axis.irregularity}, {text}"), stacklevel=2)
+
+
 class FdkDesign:
     """The design for one scan and one grid. It refuses a trajectory that FDK cannot serve.
 
+    Given the `depths`, it also continues the rows of an object that is wider than the detector.
+
     Attributes:
-        views: Flat, with their columns counted along the orbit. `lay_out` gives their images.
-        before: The columns that a filtered image gains before its first.
+        views: Flat, with their columns counted along the orbit.
+        depths: Their images, if any were given.
+        before: The columns that a filtered image gains before its first; negative if it loses some.
         kept: The columns of a filtered image.
         spectrum: The filter, as the FFT of a circular convolution that is long enough.
         row_taps: The weights of neighbouring rows, for voxels that are several rows thick.
-        components: (V, 3, 3), from (1, column, row) to the ray's parts sideways, inward and along the axis.
-        scales: Each view's constant factor.
-        shares: (V or 1, nodes), the rays' redundancy weights, evenly over slopes from `-reach` to `reach`.
-            A slope is a fan angle's tangent, or a parallel ray's offset in mm.
         matrices: (V, 3, 4), from (ix, iy, iz, 1) to (column * depth, row * depth, depth) in a framed image.
+        table: The layout of the weights of each voxel, if the source travels along the axis.
     """
 
-    def __init__(self, given: Sequence[View], grid: GridSpec, window: str) -> None:
-        given = Trajectory.of(given)
+    def __init__(
+        self, views: Sequence[View], grid: GridSpec, window: str, depths: Images | None = None
+    ) -> None:
+        given, self.grid = Trajectory.of(views), grid
         try:
-            self.rebinning = Rebinning(given) if given.curved else None
-            flat = self.rebinning.views if self.rebinning else given
-            views, axis = flat.along_orbit(), flat.axis
-            if not axis.sways:
-                views.require_circle()
-            roll = np.arcsin(np.abs(normalise(views.column_steps) @ axis.direction).max())
-            if roll > _STEEPEST_ROLL:
-                raise UnfitTrajectoryError(f"the detector is turned by {np.degrees(roll):.0f} degrees")
-            redundancy = classify_scan(views, grid)
+            circles, self.transposed = given.split_circles(), given.axis.transposed
+            given = replace(given, pinned_axis=given.axis)
+            flat = _flatten(given, is_helix=circles is None)
+            self.views = flat.along_orbit()
+            _check_path(self.views, is_helix=circles is None)
+            self.weights = RayWeights(self.views, self.views if self.transposed else given, circles, grid)
         except UnfitTrajectoryError as reason:
             raise ContractError(
-                f"method 'fdk' needs a circular orbit, but {reason}; "
+                f"method 'fdk' needs a circular orbit, a helix or stacked circles, but {reason}; "
                 "the methods 'cgls', 'sart', 'tv' and 'poisson' serve any trajectory"
             ) from None
-        if axis.sways:
-            text = "so FDK is only approximate; the iterative methods serve any trajectory"
-            warnings.warn(GeometryNotice(f"{axis.irregularity}, {text}"), stacklevel=2)
-        self.views, self.transposed, self.grid = views, axis.transposed, grid
-
-        self.before, after = (
-            self._count_extra_columns(-redundancy.long_side) if redundancy.kind == "offset" else (0, 0)
-        )
-        self.kept = self.before + views.columns + after
+        self.rebinning = None if flat is given else Rebinning(given, flat)
+        self.differentiates, travel = self.weights.flows.size > 0, self.weights.travel
         voxel_columns, voxel_rows = self._measure_voxel()
-        self.row_taps = _make_tent(voxel_rows, views.rows)
-        length = scipy.fft.next_fast_len(2 * (views.columns + max(self.before, after)), real=True)
-        self.spectrum = _make_spectrum(length, window, _make_tent(voxel_columns, views.columns))
+        self.row_taps = _make_tent(voxel_rows, self.views.rows)
+        self.before, after = self._count_extra_columns(self.weights.fan)
+        self.kept = self.before + self.views.columns + after
         to_frame = np.array([[1, 0, self.before + 1], [0, 1, FRAME_ROWS], [0, 0, 1]])
-        self.matrices = to_frame @ views.matrices() @ grid.affine
+        self.matrices = to_frame @ self.views.matrices() @ grid.affine
+        self.table = travel.lay_out(self.weights.fan) if travel else None
+        self._framed_columns = -self.before - 1, self.kept - self.before
+        if depths is not None:
+            depths = self.rebinning.wrap(depths) if self.rebinning else depths
+            self.depths = Stack.of(depths).transpose() if self.transposed else depths
+            self._extend()
+        reach = max(self.views.columns + self.before, self.kept - self.before)
+        length = scipy.fft.next_fast_len(2 * reach, real=True)
+        tent = _make_tent(voxel_columns, self.views.columns)
+        self.spectrum = _make_spectrum(length, window, tent, differentiated=self.differentiates)
 
-        anchors = axis.centre if views.parallel else views.beams
-        frames = np.stack(np.broadcast_arrays(views.sideways, views.inward, axis.direction), 1)
-        self.components = frames @ np.stack(
-            [views.origins - anchors, views.column_steps, views.row_steps], -1
-        )
-        if views.parallel:
-            self.scales = redundancy.widths / np.abs(self.components[:, 0, 1])
-        else:
-            self.scales = redundancy.widths * dots(axis.centre - anchors, views.inward)
-        widest = np.abs(views.fan_edges()).max()
-        self.reach = widest if views.parallel else np.tan(widest)
-        slopes = np.linspace(
-            -self.reach, self.reach, 4 * views.columns + 1 if redundancy.travelled is None else 513
-        )
-        self.shares = np.atleast_2d(
-            redundancy.shares(np.arange(len(views))[:, None], slopes if views.parallel else np.arctan(slopes))
-        )
-        if self.shares.size == 1:
-            self.scales *= self.shares.item()
+    def _extend(self) -> None:
+        """Continue the rows past those edges that the object covers."""
+        views, band = self.views, self.find_shadow(whole_box(self.grid.shape))[1]
+        axis_columns = views.image_of(views.axis.centre)[1]
+        first, last = measure_overhangs(self.depths, band, axis_columns, self.weights.find_open_sides())
+        if not first.columns + last.columns:
+            return
+        text = "the object is wider than the detector, so the level of the result is uncertain"
+        warnings.warn(ResultNotice(f"{text}; it rests on an estimate of the object's outline"), stacklevel=2)
+        self.depths, before = extend_rows(self.depths, first, last), first.columns
+        self.views, self.before = views.crop(0, -before, self.depths.shape[1:]), self.before - before
+        self.weights.add_columns(before)
 
-    def lay_out(self, depths: Images) -> Images:
-        """Return the images of `views`, from those of the views that were given."""
-        flat = self.rebinning.wrap(depths) if self.rebinning else depths
-        return Stack.of(flat).transpose() if self.transposed else flat
+    def find_shadow(self, box: Box) -> tuple[NDArray[np.bool_], range]:
+        """Return which views see a box, and the rows that hold its shadow in those."""
+        rows, corners = (
+            self.views.rows,
+            list(product(*((part.start, part.stop - 1) for part in box[::-1]), [1])),
+        )
+        scaled, depths = np.moveaxis(self.matrices[:, 1:] @ np.transpose(corners), 1, 0)
+        if depths.min() <= 0:
+            return np.ones(len(depths), bool), range(rows)
+        places = scaled / depths - FRAME_ROWS
+        sees = (places.max(axis=1) > -FRAME_ROWS) & (places.min(axis=1) < rows + 1) | (self.table is None)
+        low = np.clip(places[sees].min(initial=rows) - 1, 0, max(rows - _ROW_ALIGNMENT, 0))
+        high = np.clip(places[sees].max(initial=0) + 3, low + 1, rows)
+        first, end = int(low) // _ROW_ALIGNMENT, ceil_div(int(high), _ROW_ALIGNMENT)
+        return sees, range(first * _ROW_ALIGNMENT, min(end * _ROW_ALIGNMENT, rows))
+
+    def tabulate(self, views: range, band: range) -> NDArray:
+        """Return the weights of each voxel for a framed band of some views. There must be a `table`."""
+        assert self.weights.travel and self.table
+        rows = range(band.start - FRAME_ROWS, band.stop + FRAME_ROWS)
+        return self.weights.travel.tabulate(self.table, views, self._framed_columns, rows)
 
     def framed_shape(self, band: range) -> tuple[int, int]:
         """The (columns, rows) of a filtered band with its frame."""
@@ -121,7 +171,7 @@ class FdkDesign:
 
     def widen(self, band: range) -> range:
         """Return the rows that must be read to filter a band."""
-        reach = len(self.row_taps) // 2
+        reach = len(self.row_taps) // 2 + self.differentiates
         return range(max(band.start - reach, 0), min(band.stop + reach, self.views.rows))
 
     def _measure_voxel(self) -> Floats:
@@ -133,21 +183,30 @@ class FdkDesign:
         return ((narrowest_across, np.linalg.norm(along)) / self.views.pixel_mm).round(6)
 
     def _count_extra_columns(self, fan: float) -> tuple[int, int]:
-        """Return the columns to add before and after, so that a filtered image reaches a fan coordinate."""
-        views = self.views
-        points = views.axis.centre + fan * views.sideways
+        """Return the columns to add before and after, so that a filtered image spans the field of view."""
+        views, fans = self.views, np.array([-fan, fan])[:, None, None]
+        points = views.axis.centre + fans * views.sideways
         if not views.parallel:
-            points = views.beams + np.cos(fan) * views.inward + np.sin(fan) * views.sideways
+            points = views.beams + np.cos(fans) * views.inward + np.sin(fans) * views.sideways
         columns = np.clip(
-            np.nan_to_num(views.project(points[:, None])[..., 1]), -2 * views.columns, 3 * views.columns
+            np.nan_to_num(views.project(points.swapaxes(0, 1))[..., 1]), -2 * views.columns, 3 * views.columns
         )
-        return math.ceil(max(-columns.min(), 0)), math.ceil(max(columns.max() + 1 - views.columns, 0))
+        # The frame's own column serves the outermost half pixel.
+        return math.ceil(max(-columns.min() - 0.51, 0)), math.ceil(
+            max(columns.max() + 0.49 - views.columns, 0)
+        )
 
 
-def _make_spectrum(length: int, window: str, tent: Floats) -> Floats:
-    # These are the band-limited ramp's samples. Sampling |frequency| instead would add an offset.
-    distance = np.minimum(np.arange(length), length - np.arange(length))
-    taps = np.where(distance % 2, -1 / (np.pi * np.maximum(distance, 1)) ** 2, 0.0)
-    taps[0] = 0.25
+def _make_spectrum(length: int, window: str, tent: Floats, *, differentiated: bool) -> NDArray:
+    frequencies = scipy.fft.fftfreq(length)
+    offsets = np.rint(length * frequencies)
+    if differentiated:
+        # The Hilbert transform of differences, which lie half a column before their pixels.
+        spectrum = scipy.fft.fft(1 / (np.pi * (offsets + 0.5)))
+    else:
+        # These are the band-limited ramp's samples. Sampling |frequency| instead would add an offset.
+        spectrum = scipy.fft.fft(
+            (offsets == 0) / 4 - offsets % 2 / (np.pi * np.maximum(np.abs(offsets), 1)) ** 2
+        )
     smoothing = np.roll(np.pad(tent, (0, length - len(tent))), -(len(tent) // 2))
-    return scipy.fft.fft(taps).real * scipy.fft.fft(smoothing).real * FILTERS[window](distance / length)
+    return spectrum * scipy.fft.fft(smoothing).real * FILTERS[window](np.abs(frequencies))

@@ -1,9 +1,8 @@
-"""FDK for a cone beam, which is filtered back projection for a fan or a parallel beam."""
+"""Filtered back projection as a method: FDK on a circle, and its kin on a helix or on stacked circles."""
 
 import copy
 import math
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 import warp as wp
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from dpt._arguments import MAX_ELEMENTS, ceil_div
 from dpt._reconstruction.boxes import Box, shape_of, whole_box
 from dpt._reconstruction.checkpoints import Checkpoint
-from dpt._reconstruction.fbp.backprojector import Backprojector
+from dpt._reconstruction.fbp.backprojector import Backprojector, whole_scan_bytes
 from dpt._reconstruction.fbp.design import FILTERS as FILTERS
 from dpt._reconstruction.fbp.design import FRAME_ROWS, FdkDesign
 from dpt._reconstruction.fbp.filtering import Filter
@@ -24,9 +23,9 @@ from dpt._solvers.group import ProcessGroup
 _BATCH_BYTES = 1 << 25
 # A batch passes once over the volume, so a large volume gets larger batches, up to this share of its size.
 _BATCH_SHARE = 1 / 16
-_FEWEST_IN_BATCH, _MOST_IN_LARGE_BATCH = 16, 64
-# Bands start and end on multiples of this, so that vectorised code treats a row alike in every band.
-_ROW_ALIGNMENT = 16
+_MOST_IN_LARGE_BATCH = 64
+# The back projector takes this many views at a time.
+_VIEW_GROUP = 16
 
 
 class Fdk(Method):
@@ -37,12 +36,20 @@ class Fdk(Method):
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self._design = design = FdkDesign(task.scan.trajectory, task.grid, task.options.filter)
-        self._depths, self._box = design.lay_out(task.scan.depths), whole_box(task.grid.shape)
-        pixels = math.prod(design.framed_shape(range(design.views.rows)))
+        self._design = design = FdkDesign(
+            task.scan.trajectory, task.grid, task.options.filter, task.scan.depths
+        )
+        self._box = whole_box(task.grid.shape)
+        framed = design.framed_shape(range(design.views.rows))
+        pixels, where = math.prod(framed), {"device": task.group.device, "backend": task.backend}
+        self._scratch = whole_scan_bytes(
+            task.grid.shape, design.matrices, framed, table=design.table, **where
+        )
         for_volume = min(int(_BATCH_SHARE * task.grid.voxels / pixels), _MOST_IN_LARGE_BATCH)
-        batch = max(_FEWEST_IN_BATCH, _BATCH_BYTES // (4 * pixels), for_volume)
-        self._batch = min(batch, len(design.views), max(MAX_ELEMENTS // pixels, 1))
+        batch = _VIEW_GROUP * ceil_div(max(_BATCH_BYTES // (4 * pixels), for_volume, 1), _VIEW_GROUP)
+        self._batch = min(
+            len(design.views), MAX_ELEMENTS if self._scratch else min(batch, MAX_ELEMENTS // pixels or 1)
+        )
 
     def restrict(self, box: Box, group: ProcessGroup) -> "Fdk":
         """Return the method for one box of the grid, whose views `group` shares."""
@@ -50,27 +57,26 @@ class Fdk(Method):
         part._box, part._task = box, replace(self._task, group=group)
         return part
 
-    def _find_band(self) -> range:
-        """Return the detector's rows that hold the shadow of the box in every view."""
-        rows, edges = self._design.views.rows, [(part.start, part.stop - 1) for part in self._box[::-1]]
-        scaled, depths = np.moveaxis(
-            self._design.matrices[:, 1:] @ np.transpose(list(product(*edges, [1]))), 1, 0
-        )
-        if depths.min() <= 0:
-            return range(rows)
-        low = np.clip((scaled / depths).min() - FRAME_ROWS - 1, 0, max(rows - _ROW_ALIGNMENT, 0))
-        high = np.clip((scaled / depths).max() - FRAME_ROWS + 3, low + 1, rows)
-        first, end = int(low) // _ROW_ALIGNMENT, ceil_div(int(high), _ROW_ALIGNMENT)
-        return range(first * _ROW_ALIGNMENT, min(end * _ROW_ALIGNMENT, rows))
-
     def needs(self, *, keeps_checkpoint: bool) -> Needs:
         voxels = math.prod(shape_of(self._box))
-        filtering = Filter.needs(self._design, self._find_band(), self._batch, self._task.group.device)
-        return Needs(4 * voxels + filtering.on_device, filtering.on_host, voxels)
+        design, band = self._design, self._design.find_shadow(self._box)[1]
+        filtering = Filter.needs(design, band, self._batch, self._task.group.device)
+        # The tables of a batch, and the arrays that they are made from.
+        tables = (
+            4 * self._batch * math.prod(design.table[:2]) * design.framed_shape(band)[1]
+            if design.table
+            else 0
+        )
+        on_host, pixels = filtering.on_host + 6 * tables + self._scratch, math.prod(design.framed_shape(band))
+        return Needs(
+            4 * voxels + filtering.on_device + tables,
+            on_host,
+            max(voxels, self._batch * pixels * bool(self._scratch)),
+        )
 
     def run(self, report: Report, checkpoint: Checkpoint | None) -> NDArray:
         group, design, count = self._task.group, self._design, len(self._design.views)
-        shape, band = shape_of(self._box), self._find_band()
+        shape, (sees, band) = shape_of(self._box), design.find_shadow(self._box)
         if group.device.is_cpu:
             # NumPy asks for huge pages, which lines that cross hundreds of planes need.
             volume = to_device(np.full(shape, 0, np.float32), group.device)
@@ -82,7 +88,7 @@ class Fdk(Method):
 
         def read(views: range) -> wp.array:
             rows = design.widen(band)
-            block = self._depths[views.start : views.stop, rows.start : rows.stop]
+            block = design.depths[views.start : views.stop, rows.start : rows.stop]
             return to_device(np.asarray(block, np.float32), group.device)
 
         if share := range(count * group.rank // group.size, count * (group.rank + 1) // group.size):
@@ -92,14 +98,24 @@ class Fdk(Method):
                 design.framed_shape(range(design.views.rows)),
                 box=self._box,
                 rows=range(band.start, band.stop + 2 * FRAME_ROWS),
+                table=design.table,
                 device=group.device,
                 backend=self._task.backend,
             )
             filtering = Filter(design, band, min(self._batch, len(share)), projector._run)
             for first in range(0, len(share), self._batch):
                 batch = share[first : first + self._batch]
-                filtering.apply(read, batch)
-                projector.add(filtering.images(len(batch)), batch.start, len(batch), out_volume=volume)
+                if sees[batch.start : batch.stop].any():
+                    filtering.apply(read, batch)
+                    weights = to_device(design.tabulate(batch, band), group.device) if design.table else None
+                    images = filtering.images(len(batch))
+                    projector.add(images, batch.start, len(batch), weights=weights, out_volume=volume)
                 report(first + len(batch), len(share), None, fetch)
         group.all_reduce(volume)
-        return fetch()
+        return self.clear_outside(fetch(), self._box)
+
+    def clear_outside(self, values: NDArray, box: Box) -> NDArray:
+        """Set the voxels of a box that lie outside the field of view to zero, and return its values."""
+        for planes, outside in self._design.weights.field.find_outside(box):
+            np.copyto(values[planes], 0, where=outside)
+        return values

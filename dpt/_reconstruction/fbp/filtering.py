@@ -57,13 +57,15 @@ class Filter:
         self._design, self._run, read = design, run, design.widen(band)
         framed, columns = design.framed_shape(band), design.views.columns
         self._pixels, self._layout = math.prod(framed), wp.vec3i(framed[1] + 1, math.prod(framed), framed[1])
-        self._weighting = w = kernels.Weighting()
-        w.components = upload(run, design.components, wp.mat33)
+        weights, w = design.weights, kernels.Weighting()
+        self._weighting = w
+        w.components, w.flows = (upload(run, v, wp.mat33) for v in (weights.components, weights.flows))
         w.scales, w.shares, w.row_taps = (
-            upload(run, v) for v in (design.scales, design.shares, design.row_taps)
+            upload(run, v) for v in (weights.scales, weights.shares, design.row_taps)
         )
-        w.share_nodes, w.reach = design.shares.shape[1], design.reach
+        w.share_nodes, w.reach = weights.shares.shape[1], weights.reach
         w.first_read_row, w.read_rows, w.columns = read.start, len(read), columns
+        self._halo = int(design.differentiates)
         self._rows = rows = range(band.start - 1, band.stop + 1)
         if run.device.is_cpu:
             self._host_images = np.zeros((batch, *framed), np.float32)
@@ -81,7 +83,7 @@ class Filter:
         height = kernels.PATCH_ROWS * ceil_div(len(rows), kernels.PATCH_ROWS)
         w.layout = wp.vec3i(0, _pad(columns) * height, height)
         self._images, self._weighted = (run.zeros(batch * n, wp.float32) for n in (self._pixels, w.layout[1]))
-        offsets = np.arange(-_pad(design.kept), _pad(design.kept) + 1)
+        offsets = np.arange(-_pad(max(design.kept, columns)), _pad(max(design.kept, columns)) + 1)
         taps = np.take(scipy.fft.ifft(design.spectrum).real, offsets - design.before, mode="wrap")
         self._taps = upload(run, taps), upload(run, taps[::-1])
 
@@ -91,7 +93,9 @@ class Filter:
         if device.is_cuda:
             return Needs(4 * batch * (2 * images + read), 12 * batch * read)
         # A block as it is read, converted and rebinned, and a tile.
-        block = (20 if design.rebinning else 12) * min(max(read, _BLOCK_PIXELS), batch * read)
+        block = (20 if design.rebinning else 12) * min(
+            max(read * (6 if design.differentiates else 1), _BLOCK_PIXELS), (batch + 2) * read
+        )
         tile = 4 * math.prod(_measure_tile(design, band, batch))
         return Needs(4 * batch * images, min(get_num_threads(), batch) * (block + tile))
 
@@ -102,10 +106,12 @@ class Filter:
     def apply(self, depths: Depths, views: range, *, transposed: bool = False) -> None:
         """Fill `images` with the views; or add the transpose of that to the depths, which spoils `images`."""
         if self._run.device.is_cuda:
-            self._filter_on_cuda(depths(views), views, transposed)
+            self._filter_on_cuda(depths(self._surround(views)), views, transposed)
             return
         w, threads = self._weighting, min(len(self._threads), len(views))
-        step = max(_BLOCK_PIXELS // (w.read_rows * w.columns), 1)
+        step = max(_BLOCK_PIXELS // (w.read_rows * w.columns), 4 * self._halo, 1)
+        # Neighbouring blocks would add to the same views.
+        threads = 1 if transposed and self._halo else threads
 
         def filter_share(thread: int) -> None:
             end = len(views) * (thread + 1) // threads
@@ -114,9 +120,13 @@ class Filter:
                 for first in range(len(views) * thread // threads, end, step):
                     block = views[first:end][:step]
                     images = self._host_images[first : first + len(block), 1:-1, 1:-1]
-                    self._filter_on_cpu(depths(block), block, images, thread, transposed)
+                    self._filter_on_cpu(depths(self._surround(block)), block, images, thread, transposed)
 
         run_on_threads(filter_share, threads)
+
+    def _surround(self, views: range) -> range:
+        """Return the views that are read to filter some."""
+        return range(max(views.start - self._halo, 0), min(views.stop + self._halo, len(self._design.views)))
 
     def _weigh(
         self,
@@ -127,8 +137,11 @@ class Filter:
         arrays: tuple[wp.array, ...],
         transposed: bool,
     ) -> None:
+        slot += min(views.start - slot, self._halo)
         w, tile = self._weighting, wp.vec4i(views.start, slot, rows.start, len(rows))
-        kernel = kernels.weighting_kernel(transposed, self._design.views.parallel, w.share_nodes > 1)
+        kernel = kernels.weighting_kernel(
+            transposed, self._design.views.parallel, w.share_nodes > 1, self._halo > 0
+        )
         launch_on_pixels(run, kernel, (len(views), len(rows), w.columns), w, tile, *arrays)
 
     def _filter_on_cpu(

@@ -1,0 +1,126 @@
+"""What the detector does not reach: voxels outside the field of view, and matter past its sides."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpt._arguments import Floats, ceil_div
+from dpt._reconstruction.boxes import Box
+from dpt._scan import BLOCK_PIXELS, Images, Stack
+from dpt.geometry._axis import Axis
+from dpt.geometry._trajectory import Trajectory
+from dpt.geometry._vectors import dots
+from dpt.volumes import GridSpec
+
+_SURVEYED_VIEWS, _SURVEYED_ROWS = 12, 16
+# An edge is covered where its depth is this share of the object's and so many times the noise.
+_LEAST_DEPTH, _LEAST_SIGMAS = 0.1, 5
+# A holder or a stray pixel covers less than this share of an edge.
+_LEAST_COVER = 0.05
+# Views that were not surveyed may be deeper at their edges by this factor.
+_SPARE_DEPTH = 1.1
+
+
+class FieldOfView:
+    """A body of revolution, made of parts.
+
+    A part has `p * radius + q * height <= d` for each (p, q, d) of its `bounds`, (parts, bounds, 3). Heights
+    are counted from the axis's centre.
+    """
+
+    def __init__(self, axis: Axis, bounds: Floats, grid: GridSpec) -> None:
+        self._bounds, self._to_frame = bounds, (axis.frame @ grid.affine)[:3]
+
+    def find_outside(self, box: Box) -> Iterator[tuple[slice, NDArray[np.bool_]]]:
+        """Yield a few planes of a box at a time, and their voxels that lie outside, which broadcast."""
+        count = max(BLOCK_PIXELS // math.prod(part.stop - part.start for part in box[1:]), 1)
+        for first in range(box[0].start, box[0].stop, count):
+            indices = np.ogrid[first : min(first + count, box[0].stop), box[1], box[2]][::-1]
+            # Leaving out the indices that a coordinate does not depend on spares an upright grid most work.
+            x, y, z = (
+                sum(
+                    (step * index for step, index in zip(row, indices, strict=False) if abs(step) > 1e-9),
+                    row[3:],
+                )
+                for row in self._to_frame
+            )
+            radii = [
+                np.min([(d - q * z) / max(p, 1e-9) for p, q, d in part], axis=0) for part in self._bounds
+            ]
+            outside = np.hypot(x, y).astype(np.float32) > np.max(radii, axis=0).astype(np.float32)
+            yield slice(first - box[0].start, first - box[0].start + count), outside
+
+
+def bound_rows(views: Trajectory, centre: Floats) -> Floats:
+    """Return the two bounds of `FieldOfView` within which all views of a circle see a voxel.
+
+    The edge rows are held for one row more, as they are when they are back-projected.
+    """
+    ends = views.points(np.array([[-1], [views.rows]]), views.image_of(views.axis.centre)[1])
+    rays = views.rays_to(ends)
+    slopes = rays @ views.axis.direction / dots(rays, views.inward)
+    heights = (ends - centre) @ views.axis.direction - slopes * dots(ends - views.axis.centre, views.inward)
+    heights, slopes = np.median(heights, axis=1), np.abs(np.median(slopes, axis=1))
+    signs = np.sign(heights - heights.mean())
+    return np.column_stack([slopes, signs, signs * heights])
+
+
+class Overhang(NamedTuple):
+    """How an object reaches past one side of the detector, taken as a uniform rod about the axis.
+
+    Attributes:
+        distance: From the axis to that side, in columns.
+        half_chord: The rod's half chord in columns, per unit of depth.
+        columns: The most that a row is continued by.
+    """
+
+    distance: float = 1.0
+    half_chord: float = 0.0
+    columns: int = 0
+
+    def continue_rows(self, edges: NDArray) -> NDArray:
+        """Return the depths outward from edge pixels (..., 1), as the chords of their rods fall."""
+        places = (
+            np.square(self.distance + np.arange(1, self.columns + 1, dtype=np.float32)) - self.distance**2
+        )
+        ends = np.clip(np.square(self.half_chord * edges), 1, places.max(initial=1))
+        return edges * np.sqrt(np.maximum(1 - places / ends, 0))
+
+
+def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_open: NDArray) -> list[Overhang]:
+    """Return the overhangs past the first column and past the last, from a few views.
+
+    The rod's attenuation is that at which its chords fall as the depths do, from half way to the edge. Only
+    the edges that `are_open`, (2, V), count.
+    """
+    views = np.unique(np.linspace(0, len(depths) - 1, _SURVEYED_VIEWS).astype(int))
+    step, columns = ceil_div(len(rows), _SURVEYED_ROWS), depths.shape[2]
+    overhangs = [Overhang(), Overhang()]
+    if columns < 8:
+        return overhangs
+    images = Stack.of(depths)[views, rows.start + step // 2 : rows.stop : step].astype(float)
+    # For Gaussian noise, the median size of a second difference is 1.65 standard deviations.
+    noise = np.median(np.abs(np.diff(images, 2))) / 1.65
+    least = max(_LEAST_DEPTH * np.quantile(images, 0.99), _LEAST_SIGMAS * noise, 0)
+    for side, distances in enumerate((axis_columns, columns - 1 - axis_columns)):
+        lines = images[are_open[side, views], :, :: 1 - 2 * side].reshape(-1, columns)
+        covered = lines[lines[:, 0] > least]
+        if len(covered) > _LEAST_COVER * np.count_nonzero(lines.max(axis=1) > least):
+            distance = float(np.clip(np.median(distances[are_open[side]]), 4, columns))
+            edges, halfway = covered[:, 0], np.median(covered[:, : int(distance)], axis=1)
+            fall = max(np.mean(halfway**2 - edges**2), 1e-3 * np.mean(edges**2))
+            half_chord = distance * math.sqrt(0.75 / fall)
+            reach = math.hypot(distance, _SPARE_DEPTH * half_chord * edges.max()) - distance
+            overhangs[side] = Overhang(distance, half_chord, min(int(reach), columns))
+    return overhangs
+
+
+def extend_rows(depths: Images, first: Overhang, last: Overhang) -> Stack:
+    def extend(block: NDArray, *_: slice) -> NDArray:
+        before, after = first.continue_rows(block[..., :1]), last.continue_rows(block[..., -1:])
+        return np.concatenate([before[..., ::-1], block, after], axis=-1)
+
+    return Stack.of(depths).map_rows(extend, widening=first.columns + last.columns)
