@@ -139,7 +139,7 @@ def _stamp(draft: Path) -> None:
         draft.write_bytes(content + b"#" + mark + b"\n")
 
 
-def check_replaceable_folder(path: PathLike, is_own: Callable[[Path], bool] = is_run_output) -> None:
+def check_replaceable_folder(path: PathLike, is_own: Callable[[Path], bool]) -> None:
     """Refuse to put a folder of results in the place of anything but one that holds only dpt's files."""
     if not Path(path).is_dir():
         if check_writable(path).exists():
@@ -151,13 +151,12 @@ def check_replaceable_folder(path: PathLike, is_own: Callable[[Path], bool] = is
             raise ContractError(f"cannot write {path}, which holds an input; choose another output name")
     if Path.cwd().is_relative_to(real):
         raise ContractError(f"cannot replace {path}, the current folder; name a folder for the output alone")
-    files = (one for one in real.rglob("*") if one.is_symlink() or not one.is_dir())
-    for file in files:
+    for file in (one for one in real.rglob("*") if one.is_symlink() or not one.is_dir()):
         # File managers leave these in any folder that they show.
         if file.name not in (".DS_Store", "Thumbs.db", "desktop.ini") and not is_own(file):
             raise ContractError(
-                f"cannot replace {path}: it holds {file.relative_to(real)}, which dpt did not write; move "
-                "that, or choose another name"
+                f"cannot replace {path}: it holds {file.relative_to(real)}, which dpt did not write as part "
+                "of it; move that, or choose another name"
             )
     if not (os.access(real, os.W_OK) and os.access(real.parent, os.W_OK)):
         raise ContractError(f"cannot replace {path}: it or its folder is read-only; choose another name")
@@ -357,8 +356,11 @@ class _Outputs:
 
     def publish(self) -> None:
         # The old go first, so that a run that is killed here leaves fewer files, but never those of two runs.
-        for stale in {one for path in dict.fromkeys(self.retired) for one in self._find_stale(path)}:
-            stale.unlink(missing_ok=True)
+        stale = {one for path in dict.fromkeys(self.retired) for one in self._find_stale(path)}
+        if not self._published:
+            stale.update(path for path in self.claimed if self._is_stale(path, is_frame=False))
+        for path in stale:
+            path.unlink(missing_ok=True)
         for real, draft in self.waiting.items():
             replace_file(draft, real)
         self._published.update(self.waiting)
@@ -402,16 +404,15 @@ def claim_output(path: PathLike, *, named: bool = False) -> Path:
     if is_foreign and target.suffix.lower() == ".png" and not _is_input(target):
         target = target.with_suffix(".dpt.png")
         warnings.warn(Notice(f"{path} is not a run's output, so it is kept; see {target.name}"), stacklevel=2)
-    if not named:
-        retire_outputs(target)
     return _claim(target, named)
 
 
 def claim_frames(path: PathLike, frames: int, *, named: bool = False) -> list[Path]:
     """`claim_output` for `frame_paths`. What is left of an earlier, longer series is retired."""
+    if frames > 1 or not named:
+        retire_outputs(path)
     if frames == 1:
         return [claim_output(path, named=named)]
-    retire_outputs(path)
     return [_claim(frame, False) for frame in frame_paths(Path(path), frames)]
 
 

@@ -81,7 +81,7 @@ def test_a_folder_that_holds_an_input_is_not_replaced():
     Path("out").mkdir()
     save_pose(np.eye(4), "out/a.json")
     with protect_inputs("out/a.json"), pytest.raises(ContractError, match="holds an input"):
-        check_replaceable_folder("out")
+        check_replaceable_folder("out", bool)
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664])
@@ -247,3 +247,9 @@ def test_on_windows_drafts_are_not_private(monkeypatch):
     with whole_file("a.txt") as draft:
         draft.touch()
         assert draft.parent.stat().st_mode == Path("usual").stat().st_mode
+
+
+def test_the_pictures_of_a_batch_are_not_frames_of_another_run():
+    for name in ("sample_000.png", "sample_001.png", "sample.png"):
+        write_run(name)
+    assert len(names()) == 3

@@ -284,3 +284,9 @@ def test_a_zarr_that_lost_a_chunk_is_refused(tmp_path):
     (tmp_path / "a.zarr/0/c/2/0/0").unlink()
     with pytest.raises(ContractError, match="1 of its chunks"):
         dpt.load_volume(tmp_path / "a.zarr")
+
+
+def test_a_folder_of_other_results_is_not_replaced_by_slices(tmp_path):
+    save_volume(VOLUME, tmp_path / "monday.nii")
+    with pytest.raises(ContractError, match=r"holds monday\.nii"):
+        save_volume(VOLUME, tmp_path, format="tiff-slices")

@@ -1,5 +1,9 @@
-"""The form in which a volume is handed on: its format, its type of voxel, and its place in a patient."""
+"""The form in which a volume is handed on: its format, its type of voxel, and its place in a patient.
 
+What needs pydicom is imported late, since that is slow.
+"""
+
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -10,12 +14,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dpt._arguments import finite_tuple, one_of, positive_number
-from dpt._whole_files import MARK, PathLike, check_ending, check_replaceable_folder, check_writable
+from dpt._whole_files import (
+    MARK,
+    PathLike,
+    check_ending,
+    check_replaceable_folder,
+    check_writable,
+    is_run_output,
+)
 from dpt.contracts import ContractError, Notice, ResultNotice
 from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory
-from dpt.io._geometry.patient_directions import find_table_axes
-from dpt.io._slabs import slice_folders
 from dpt.io._slabs.ome_zarr import ZarrStore, check_zarr_target
 from dpt.io._slabs.stores import RAW_FORMATS, Box, RawStore, SlabStore, plane_box
 from dpt.io._volumes.volume_headers import UNIT_NAMES, VolumeHeader, is_sheared
@@ -73,21 +82,21 @@ class Export:
             raise ContractError(f"`window` is {self._window}; the lower value is needed first")
         planning_ct, isocentre = keywords.get("planning_ct"), keywords.get("isocentre_mm")
         position = keywords.get("patient_position")
-        self._tags = {} if planning_ct is None else slice_folders.read_planning_tags(planning_ct)
+        self._tags: dict[str, str] = {}
+        if planning_ct is not None:
+            from dpt.io._slabs.slice_folders import read_planning_tags
+
+            self._tags = read_planning_tags(planning_ct)
         self.placement: list | None = None
         if isocentre is None and position is None:
             return
         if isocentre is None and planning_ct is not None:
             raise ContractError(_NEEDS_ISOCENTRE)
-        if not (position := position or self._tags.get("PatientPosition")):
+        if not (position := str(position or self._tags.get("PatientPosition", "")).upper()):
             raise ContractError("`isocentre_mm` needs to know how the patient lay; give `patient_position`")
-        position = self._tags["PatientPosition"] = one_of(
-            "`patient_position`", str(position).upper(), _POSITIONS
-        )
-        self.placement = [
-            position,
-            *finite_tuple("`isocentre_mm`", (0, 0, 0) if isocentre is None else isocentre, 3),
-        ]
+        self._tags["PatientPosition"] = one_of("`patient_position`", position, _POSITIONS)
+        isocentre = finite_tuple("`isocentre_mm`", (0, 0, 0) if isocentre is None else isocentre, 3)
+        self.placement = [position, *isocentre]
 
     def _check_dtype(self, dtype: DTypeLike | None, has_window: bool) -> np.dtype | None:
         if dtype is None and has_window and self.kind != DICOM:
@@ -117,8 +126,14 @@ class Export:
         """Refuse a path that may not be written."""
         if self.kind == ZARR:
             check_zarr_target(self.path)
+        elif self.is_folder:
+            check_replaceable_folder(self.path, self._is_own_slice)
         else:
-            (check_replaceable_folder if self.is_folder else check_writable)(self.path)
+            check_writable(self.path)
+
+    def _is_own_slice(self, file: Path) -> bool:
+        name = file.relative_to(self.path.resolve()).as_posix()
+        return bool(re.fullmatch(r"slice_\d+\.(dcm|tif)|volume\.mhd", name)) and is_run_output(file)
 
     def place(self, grid: GridSpec, views: View | Iterable[View] | None) -> GridSpec:
         """Return the grid in the file's frame, or refuse one that the format cannot hold."""
@@ -133,7 +148,9 @@ class Export:
         elif views is not None and self.kind == DICOM and abs(Trajectory.of(views).axis.direction[1]) > 0.9:
             raise ContractError("the views are in a room's frame, about y; for DICOM give `patient_position`")
         if self.kind == DICOM:
-            slice_folders.orient_axially(grid)
+            from dpt.io._slabs.slice_folders import orient_axially
+
+            orient_axially(grid)
         is_turned = self.kind == ZARR and not np.allclose(grid.orientation, np.eye(3).ravel(), atol=1e-6)
         if (is_turned or is_sheared(grid.affine)) and (fault := _SHORTCOMINGS.get(self.kind[:4])):
             warnings.warn(Notice(f"the grid is {fault} (NRRD has no such limit)"), stacklevel=3)
@@ -160,6 +177,7 @@ class Export:
             return _quantise(read(box), header, outside) if header.line else read(box)
 
         if self.kind in (DICOM, TIFF_SLICES):
+            from dpt.io._slabs import slice_folders
 
             def read_plane(normal: int, index: int) -> NDArray:
                 return read_stored(plane_box(grid, normal, index)).squeeze(normal)
@@ -213,12 +231,9 @@ def _describe_outside(header: VolumeHeader, below: int, above: int, undefined: i
     (slope, intercept), ends = header.line, np.iinfo(header.dtype)
     span = f"{slope * ends.min + intercept:.6g} to {slope * ends.max + intercept:.6g}"
     span += f" {UNIT_NAMES[header.units]}" if header.units in UNIT_NAMES else ""
-    return (
-        f"{below + above + undefined:,} of {header.grid.voxels:,} voxels are outside the window of "
-        f"{span}, and were stored as its ends: {below:,} below and {above:,} above"
-        + f", and {undefined:,} NaN"
-        * bool(undefined)
-    )
+    counts = f"{below:,} below and {above:,} above" + f", and {undefined:,} NaN" * bool(undefined)
+    share = f"{below + above + undefined:,} of {header.grid.voxels:,} voxels"
+    return f"{share} are outside the window of {span}, and were stored as its ends: {counts}"
 
 
 def _turn_to_patient(views: Trajectory, position: str) -> NDArray:
@@ -227,6 +242,8 @@ def _turn_to_patient(views: Trajectory, position: str) -> NDArray:
     A gantry that turns about y is in IEC 61217's room, as RTK's is. One that turns about z is in the frame
     of a patient who lies head first and supine, as `circular_views` is.
     """
+    from dpt.io._geometry.patient_directions import find_table_axes
+
     direction, centre = views.axis.direction, views.axis.centre
     along = int(np.abs(direction).argmax())
     offset = float(np.linalg.norm(np.cross(centre, direction)))

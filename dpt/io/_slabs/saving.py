@@ -1,17 +1,15 @@
 """Writing a volume that is in memory."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 import numpy as np
 
 from dpt._whole_files import PathLike, whole_file, whole_folder
 from dpt.geometry import View
+from dpt.io._slabs.export import Export, ExportKeywords
 from dpt.io._volumes.volume_headers import VolumeHeader
 from dpt.volumes import Volume, require_volume
-
-if TYPE_CHECKING:
-    from dpt.io._slabs.export import ExportKeywords
 
 
 def save_volume(
@@ -19,7 +17,7 @@ def save_volume(
     path: PathLike,
     *,
     views: View | Iterable[View] | None = None,
-    **keywords: "Unpack[ExportKeywords]",
+    **keywords: Unpack[ExportKeywords],
 ) -> None:
     """Write a volume with its geometry and units, whole or not at all.
 
@@ -39,9 +37,6 @@ def save_volume(
         energy_kev: The energy at which the values hold, for the header's comment.
         views: Those that the volume was reconstructed from, for `isocentre_mm` and `patient_position`.
     """
-    # The formats' libraries are slow to import.
-    from dpt.io._slabs.export import Export
-
     own = require_volume(volume).values.dtype
     if own.kind in "bf":
         own = np.dtype("u1" if own.kind == "b" else "f4" if own.itemsize <= 4 else "f8")

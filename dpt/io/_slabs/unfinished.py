@@ -11,6 +11,7 @@ import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -76,11 +77,8 @@ class UnfinishedVolume:
     def __enter__(self) -> Self:
         # Windows removes a lock's file with the lock.
         is_own = (self.folder / _LOCK).exists() or (self._record.exists() and self._store.draft.exists())
-        if (
-            os.path.lexists(self.folder)
-            and not is_own
-            and (self.folder.is_file() or any(self.folder.iterdir()))
-        ):
+        is_empty = self.folder.is_dir() and not any(self.folder.iterdir())
+        if os.path.lexists(self.folder) and not is_own and not is_empty:
             raise ContractError(f"{self.folder} is in the way of the draft; move it, or choose another name")
         self.folder.mkdir(exist_ok=True)
         with ExitStack() as failure:
@@ -150,11 +148,8 @@ class UnfinishedVolume:
             box = list(plane_box(self._grid, across, index))
             box[axis] = box[axis] if across == axis else slice(0, done)
             self._note(tuple(box), self._store.read(tuple(box)))
-        pairs = zip(self.middle_slices, recorded_slices, strict=True)
-        sums = [frame, self._voxel_sum]
-        if header.get("sums", sums) != sums or not all(
-            np.array_equal(*pair, equal_nan=True) for pair in pairs
-        ):
+        sums, is_same = [frame, self._voxel_sum], partial(np.array_equal, equal_nan=True)
+        if header.get("sums", sums) != sums or not all(map(is_same, self.middle_slices, recorded_slices)):
             raise ValueError("the draft is not what was written")
 
     def _clear_slices(self) -> None:
