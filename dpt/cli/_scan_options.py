@@ -102,10 +102,10 @@ def phase_from(arguments: argparse.Namespace, scan: Scan, speaks: bool = False) 
         if arguments.energy is not None or arguments.distance is not None:
             raise ContractError("--energy and --distance are for phase retrieval; add --delta-over-beta")
         return scan
-    import dpt.corrections
+    from dpt.corrections import retrieve_phase
 
     beam = {"energy_kev": arguments.energy, "distance_mm": arguments.distance}
-    retrieved = dpt.corrections.retrieve_phase(scan, delta_over_beta=arguments.delta_over_beta, **beam)
+    retrieved = retrieve_phase(scan, delta_over_beta=arguments.delta_over_beta, **beam)
     if speaks:
         print(retrieved.findings[-1], flush=True)
     return retrieved

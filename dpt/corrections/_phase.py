@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, positive_number
+from dpt._model.finding import Finding
 from dpt._runtime.threads import get_num_threads, run_on_threads
 from dpt._scan import Scan, Stack, as_scan
-from dpt.corrections._result import CorrectedScan, Finding
+from dpt.corrections._result import CorrectedScan, lay_over
 from dpt.geometry import View
 from dpt.io import MissingArgumentError
 from dpt.io._scans.row_cache import cache_rows
@@ -120,17 +121,14 @@ def retrieve_phase(
     wavelength = _WAVELENGTH_MM_AT_1_KEV / positive_number("`energy_kev`", energy_kev)
     pitch, distance = _find_beam(scan, distance_mm)
     lengths = np.sqrt(ratio * wavelength * distance / (4 * np.pi)) / pitch[::-1]
-    source = Stack.of(scan.depths)
-    filtered = _filter(source, lengths)
+    filtered = _filter(Stack.of(scan.depths), lengths)
     if isinstance(scan.depths, Stack) and filtered.size > _CACHED_PIXELS:
         filtered = cache_rows(filtered, scan.resources)
-    filtered = replace(filtered, fingerprint=source.fingerprint and f"{source.fingerprint} phase {lengths}")
-    if not isinstance(scan, CorrectedScan):
-        parts = {part.name: getattr(scan, part.name) for part in fields(Scan)}
-        scan = CorrectedScan(**parts, original=scan, measured_views=scan.views)
     text = (
-        f"retrieved for delta/beta {ratio:g} at {energy_kev:.4g} keV and an effective distance of "
-        f"{distance:.4g} mm, which smooths over {lengths[1]:.2g} pixels"
+        f"retrieved for delta/beta {ratio:g} at {energy_kev:g} keV and an effective distance of "
+        f"{distance:g} mm, which smooths over {lengths[1]:.2g} pixels"
     )
-    finding = Finding("phase", True, float(lengths[1]), text)
-    return replace(scan.with_depths(filtered), findings=(*scan.findings, finding))
+    retrieved = lay_over(scan, filtered, (Finding("phase", True, float(lengths[1]), text),))
+    if not isinstance(scan, CorrectedScan):
+        return retrieved
+    return replace(scan.with_depths(retrieved.depths), findings=(*scan.findings, *retrieved.findings))

@@ -8,8 +8,7 @@ from support.scan_files import write_exchange
 
 import dpt
 from dpt.contracts import ContractError
-from dpt.corrections import _phase
-from dpt.corrections._phase import retrieve_phase
+from dpt.corrections import _phase, retrieve_phase
 from dpt.geometry import circular_views
 
 MATERIAL = {"delta_over_beta": DELTA_OVER_BETA}

@@ -246,6 +246,7 @@ def test_shuttered_pixels_take_the_nearest_measured_value(tmp_path):
         write_radiograph(tmp_path / f"{index}.dcm", image, bits=16, **tags)
     scan = load_scan(tmp_path, **CIRCLE)
     np.testing.assert_array_equal(scan.counts, RAW[..., np.maximum(np.arange(52), 2)])
+    assert np.flatnonzero(~scan.mask[3, 7]).tolist() == [0, 1]
     assert scan.open_beam.max() < 40000 and "nearest" in "".join(scan.notices)
 
 

@@ -107,6 +107,8 @@ def test_spoilt_frames_are_left_out_and_noisy_ones_are_not(tmp_path):
     np.testing.assert_allclose(scan.depths, np.delete(DEPTHS, 7, 0), atol=1e-5)
     assert scan.views[7].u[0] == pytest.approx(np.cos(np.radians(240)))
     assert all(words in " ".join(scan.notices) for words in ("left out (0, 2)", "left out (2)", "(view 7)"))
+    lost = load_scan(write_exchange(tmp_path / "c.h5", data_white=[FLAT, FLAT, DARK, DARK, DARK]))
+    np.testing.assert_allclose(lost.depths, DEPTHS, atol=1e-5)
     noisy = np.random.default_rng(4).poisson(FLAT, (40, 5, 8))
     scan = load_scan(write_exchange(tmp_path / "b.h5", data_white=noisy), spacing_mm=1)
     np.testing.assert_allclose(scan.open_beam, noisy.mean(axis=0) - DARK, rtol=1e-6)

@@ -26,18 +26,11 @@ def move_detectors(views: Sequence[View], new_axes: NDArray, shifts: ArrayLike) 
     return tuple(given.with_vectors(vectors).crop(*first_pixels.T))
 
 
-def move_sample(
-    views: Sequence[View], angles_deg: Floats, moves_mm: ArrayLike, tilt_deg: float = 0
-) -> tuple[View, ...]:
-    """Return the `circular_views` of `angles_deg` for a sample that moves, and an axis that leans.
+def move_sample(views: Sequence[View], angles_deg: Floats, moves_mm: Floats) -> tuple[View, ...]:
+    """Return the `circular_views` of `angles_deg` for a sample that moves.
 
-    Args:
-        moves_mm: (views, 3), in the room: to the right as the source sees it, along the beam, and up.
-        tilt_deg: How far the top of the axis leans towards the source.
+    `moves_mm` is (views, 3), in the room: to the right as the source sees it, along the beam, and up.
     """
-    from scipy.spatial.transform import Rotation
-
-    turns = Rotation.from_euler("z", angles_deg[:, None], degrees=True)
-    into_sample = turns * Rotation.from_euler("x", -tilt_deg, degrees=True)
-    moves = into_sample.apply(np.broadcast_to(moves_mm, (len(views), 3)).copy())
-    return tuple(Trajectory.of(views).transform((into_sample * turns.inv()).as_matrix(), -moves))
+    level = (moves_mm[:, 0] + 1j * moves_mm[:, 1]) * np.exp(1j * np.radians(angles_deg))
+    moves = np.column_stack([level.real, level.imag, moves_mm[:, 2]])
+    return tuple(Trajectory.of(views).transform(np.eye(3), -moves))

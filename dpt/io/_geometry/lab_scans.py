@@ -13,7 +13,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import View, circular_views
 from dpt.io._common.number_tables import number
 from dpt.io._common.reading import existing_path, files_in, read_text, reading, suffix
-from dpt.io._geometry.circles import move_detectors, move_sample
+from dpt.io._geometry.circles import move_detectors
 from dpt.io._geometry.settings import Settings
 
 LAB_SUFFIXES = (".log", ".pca")
@@ -51,10 +51,10 @@ class Circle:
             spacing_mm=self.spacing_mm,
             source_to_isocentre_mm=near,
             source_to_detector_mm=far,
+            isocentre_mm=(0, 0, -self.height_mm),
         )
         shift = (np.array(self.shape[::-1]) - 1) / 2 - self.centre - (self.axis_offset, 0)
-        views = move_detectors(views, np.eye(2), shift)
-        return move_sample(views, self.angles_deg, (0, 0, self.height_mm)) if self.height_mm else views
+        return move_detectors(views, np.eye(2), shift)
 
 
 @dataclass

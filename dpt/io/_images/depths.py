@@ -222,6 +222,7 @@ def convert(
     *,
     doses: NDArray | None = None,
     bad_pixels: NDArray[np.bool_] | None = None,
+    shuttered: NDArray[np.bool_] | None = None,
     weights: Images | None = None,
     sampled: NDArray | None = None,
     every: int = 1,
@@ -237,6 +238,7 @@ def convert(
         notices: Gains what was assumed.
         doses: What each image was exposed to.
         bad_pixels: (rows, columns), True at those that are to be taken for dead.
+        shuttered: Likewise, those that their reader has filled in.
         weights: Shaped like `values`, which need not be finite where these are 0.
         sampled: For an object that turns, the indices of the images that the decisions rest on. A pixel that
             never counts is then dead, and not just collimated.
@@ -261,7 +263,7 @@ def convert(
         if pixels != "counts":
             filled = images if bad_pixels is None else _DeadPixels(bad_pixels).fill(images, offset)
             depths = _scale(filled.bin(*binning), pixels, sample, notices)
-            return Scan(depths, (), mask=mask_pixels(bad_pixels, binning, len(depths)))
+            return Scan(depths, (), mask=_mask(binning, len(depths), bad_pixels, shuttered))
         beams, shares = _find_beams(sample, flat, offset, len(stored), doses, notices)
         shares = shares[::every]
         beam = np.tensordot(shares.mean(axis=0), beams, 1).astype(np.float32)
@@ -301,13 +303,14 @@ def convert(
         counts,
         open_beam,
         dark=None if dark is None else bin_pixels(offset, *binning, add=add),
-        mask=mask_pixels(dead, binning, len(counts)),
+        mask=_mask(binning, len(counts), dead, shuttered),
     )
 
 
-def mask_pixels(filled: NDArray[np.bool_] | None, binning: tuple[int, int], count: int) -> NDArray | None:
+def _mask(binning: tuple[int, int], count: int, *kinds: NDArray[np.bool_] | None) -> NDArray | None:
     """Return a scan's mask for the stored pixels that were filled in. A bin is measured if most of it was."""
-    if filled is None or not filled.any():
+    filled = np.any([pixels for pixels in kinds if pixels is not None], axis=0)
+    if not filled.any():
         return None
     measured = bin_pixels(filled, *binning) < 0.5
     return np.broadcast_to(measured, (count, *measured.shape))

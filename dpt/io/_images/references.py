@@ -37,9 +37,8 @@ class Reference:
 
     def mix(self, count: int, doses: Floats | None) -> Floats:
         """Return (count, series): how much of each series is in the open beam of each projection."""
-        shares = np.array(
-            [np.interp(np.arange(count), self.times, one) for one in np.eye(len(self.images))]
-        ).T
+        views = np.arange(count)
+        shares = np.array([np.interp(views, self.times, one) for one in np.eye(len(self.images))]).T
         if doses is None:
             return shares
         return shares * doses[:, None] / (doses.mean() if self.doses is None else self.doses)
@@ -85,38 +84,32 @@ def combine(
         return None
     exposed = np.broadcast_to(1.0 if doses is None or kind == "dark" else doses, levels.shape)
     levels /= exposed
+    # A flat frame this much darker than the brightest had no beam.
+    kept = used & ((levels >= min(_SPOILT * levels.max(), levels.max())) | (kind == "dark"))
     if kind == "dark" or times is None:
         times = np.zeros(len(stack))
-        times[used] = _guess_times(levels[used], count) if kind == "flat" else 0
+        times[kept] = _guess_times(levels[kept], count) if kind == "flat" else 0
     times = np.asarray(times, np.float64)
     if len(distinct := np.unique(times)) > _MOST_SERIES:
         bins = np.searchsorted(distinct, times) * _MOST_SERIES // len(distinct)
         times = (np.bincount(bins, times) / np.bincount(bins))[bins]
-    kept = used.copy()
-    for time in np.unique(times[used]):
-        series = used & (times == time)
-        # Two frames cannot outvote each other, but the other series can.
-        judges = levels[series if series.sum() > 2 else used]
+    for time in np.unique(times[kept]):
+        series = kept & (times == time)
+        # Two frames cannot outvote each other, but the other series can. One alone is taken at its word.
+        judges = levels[kept if series.sum() == 2 else series]
         usual, spread = np.median(judges), np.median(np.abs(judges - np.median(judges)))
         # A dark level may be near 0, where less than a count is noise.
-        kept[series] = np.abs(levels[series] - usual) <= max(_SPOILT * abs(usual), 5 * spread, kind == "dark")
-    # A whole series that differs is the beam at that time, unless it is next to no beam at all.
-    for time in np.setdiff1d(times[used], times[kept]):
-        kept |= used & (times == time)
-    if kind == "flat":
-        kept &= levels >= _SPOILT * np.median(levels[kept]) if levels[kept].min() >= 0 else True
+        alike = np.abs(levels[series] - usual) <= max(_SPOILT * abs(usual), 5 * spread, kind == "dark")
+        kept[series] = alike | ~alike.any()
     if spoilt := np.flatnonzero(used & ~kept).tolist():
         listed = ", ".join(map(str, spoilt[:5]))
         notices.append(
             f"{len(spoilt)} of the {kind} frames differ plainly from the rest, and were left out ({listed})"
         )
     groups = [np.flatnonzero(kept & (times == time)) for time in np.unique(times[kept])]
-    if len(groups[0]) == used.sum():
-        sums = [total]
-    else:
-        sums = [
-            sum(b.sum(axis=0, dtype=np.float64) for _, b in stack.select(group).blocks()) for group in groups
-        ]
+    parts = (stack.select(group).blocks() for group in groups)
+    totals = (sum(block.sum(axis=0, dtype=np.float64) for _, block in blocks) for blocks in parts)
+    sums = [total] if len(groups[0]) == used.sum() else totals
     images = np.array([one / len(group) for one, group in zip(sums, groups, strict=True)], np.float32)
     means = np.array([exposed[group].mean() for group in groups])
     return Reference(images, np.unique(times[kept]), None if doses is None else means)

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._limits import Limit
-from dpt._scan import Scan, Stack
+from dpt._scan import Images, Scan, Stack
 from dpt.contracts import ContractError
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.reading import reading
-from dpt.io._images.depths import VIEWS_TO_JUDGE, convert, mask_pixels
+from dpt.io._images.depths import VIEWS_TO_JUDGE, convert
 from dpt.io._images.image_stacks import join_stacks, stamp
 from dpt.io._images.references import Reference, describe_clipping
 from dpt.io._scans.reference_files import read_given_reference
@@ -64,19 +64,18 @@ def _read_references(stored: StoredScan, request: ScanRequest) -> tuple[Referenc
     return flat, None if dark is None else dark.images[0]
 
 
-def _find_blank(images: Stack, dark: NDArray | None) -> NDArray[np.bool_]:
-    """Return which images have no beam. One row of each shows which are worth reading whole."""
-    offset, row = np.broadcast_to(0.0 if dark is None else dark, images.shape[1:]), images.shape[1] // 2
-
-    def find_level(values: NDArray, less: NDArray, axis: int | None) -> NDArray:
-        return np.percentile(np.nan_to_num(np.subtract(values, less, dtype=np.float32)), 98, axis)
-
-    step = slice(None, None, images.shape[2] // 256 + 1)
-    levels = find_level(images[:, row, step], offset[row, step], 1)
-    least = _BLANK * max(float(np.median(levels)), 0)
-    blank = levels < least
-    blank[blank] = [find_level(images[view], offset, None) < least for view in np.flatnonzero(blank)]
-    return blank
+def _find_lit(images: Stack, dark: NDArray | None, notices: list[str]) -> NDArray[np.bool_]:
+    """Return which images have a beam. One row of each shows which are worth reading whole."""
+    offset = np.broadcast_to(np.float32(0) if dark is None else dark, images.shape[1:])
+    probe = (images.shape[1] // 2, slice(None, None, images.shape[2] // 256 + 1))
+    levels = np.percentile(np.nan_to_num(images[:, *probe] - offset[probe]), 98, axis=1)
+    least = _BLANK * np.median(levels)
+    lit = (levels >= least) | (least <= 0)
+    lit[~lit] = [np.percentile(images[view] - offset, 98) >= least for view in np.flatnonzero(~lit)]
+    if blank := np.flatnonzero(~lit).tolist():
+        listed = ", ".join(map(str, blank[:5]))
+        notices.append(f"{len(blank)} images were taken without a beam, and were left out (view {listed})")
+    return lit
 
 
 def _fingerprint(stored: StoredScan, fields: list[Any], is_sampled_whole: bool) -> str:
@@ -91,8 +90,12 @@ def _fingerprint(stored: StoredScan, fields: list[Any], is_sampled_whole: bool) 
 
 def _identify_as_before(
     stored: StoredScan, request: ScanRequest, flat: Reference | None, dark: NDArray | None
-) -> str:
-    """Return the digest that dpt 0.1 wrote into an unfinished volume."""
+) -> str | None:
+    """Return the digest that dpt 0.1 wrote into an unfinished volume, unless it read other values."""
+    # That version averaged all flats, applied no record, and did not look at a file behind a header.
+    is_plain = flat is None or np.allclose(flat.mix(len(stored.values), stored.doses), 1)
+    if not is_plain or stored.bad_pixels is not None or stored.data_files:
+        return None
     fields = [None if flat is None else flat.images[0], dark]
     files = [(path.name, *status) for path, status in zip(stored.files, stamp(stored.files), strict=True)]
     axis = "horizontal" if request.horizontal else "vertical"
@@ -102,114 +105,89 @@ def _identify_as_before(
     return digest.hexdigest()
 
 
+def _convert(stored: StoredScan, request: ScanRequest, binning: tuple[int, int]) -> tuple[Scan, NDArray]:
+    """Return the scan without its views, and which of its images are usable."""
+    flat, dark = _read_references(stored, request)
+    images, sampled, has_cheap_rows = _prepare_images(stored, request)
+    chosen, upright = slice(None, None, request.every), np.transpose if request.horizontal else np.asarray
+    bad = None if stored.bad_pixels is None else upright(stored.bad_pixels)
+    weights = None
+    if request.weights is not None:
+        weights = read_weights(request.weights, images.shape, request.horizontal)
+    fields = [*(vars(flat).values() if flat else ()), dark, stored.doses, bad, request.horizontal]
+    scan = convert(
+        replace(images, fingerprint=_fingerprint(stored, fields, len(sampled) == len(images))),
+        request.pixels or stored.pixels,
+        flat,
+        dark,
+        stored.notices,
+        doses=stored.doses,
+        bad_pixels=bad,
+        shuttered=None if stored.mask is None else upright(~stored.mask[0]),
+        weights=weights,
+        sampled=sampled,
+        every=request.every,
+        binning=binning,
+    )
+    usable = np.ones(len(images), bool) if stored.usable is None else stored.usable
+    if scan.counts is not None and has_cheap_rows:
+        usable = usable & _find_lit(images, dark, stored.notices)
+    # A binned pixel is no better than its worst part, so a ray that is left out spoils no other.
+    weights = weights and weights.select(chosen).bin(*binning, add=True, by=np.minimum)
+    identity = _identify_as_before(stored, request, flat, dark)
+    return replace(scan, weights=weights, former_identity=identity), usable[chosen]
+
+
 def assemble_scan(source: Path, request: ScanRequest) -> tuple[Scan, float | None]:
     """Open one scan. Returns it, and how far its stage was raised if its file says."""
     with reading(source, "a scan"):
         stored, view_notices = read_source(source, request), list[str]()
-        views = align_axis(
-            find_views(stored, request, view_notices), request.axis_offset_pixels, request.axis_roll_deg
-        )
-        flat, dark = _read_references(stored, request)
-        images, sampled, has_cheap_rows = _prepare_images(stored, request)
-        if request.binning > images.shape[2]:
-            raise ContractError(
-                f"`binning` is {request.binning}, but the images have only {images.shape[2]} columns"
-            )
+        views = find_views(stored, request, view_notices)
+        views = align_axis(views, request.axis_offset_pixels, request.axis_roll_deg)
+        rows, columns = stored.values.shape[1:][:: -1 if request.horizontal else 1]
+        if request.binning > columns:
+            raise ContractError(f"`binning` is {request.binning}, but the images have only {columns} columns")
         # A fan beam keeps its one row.
-        binning, chosen = (
-            (min(request.binning, images.shape[1]), request.binning),
-            slice(None, None, request.every),
-        )
-        views = reduce_views(views, stored, images.shape, request.every, binning)
-        weights = (
-            None
-            if request.weights is None
-            else read_weights(request.weights, images.shape, request.horizontal)
-        )
-        shuttered = None if stored.mask is None else ~stored.mask[0]
-        bad, shuttered = (
-            one.T if one is not None and request.horizontal else one for one in (stored.bad_pixels, shuttered)
-        )
-        fields = [*(vars(flat).values() if flat else ()), dark, stored.doses, bad, request.horizontal]
-        scan = convert(
-            replace(images, fingerprint=_fingerprint(stored, fields, len(sampled) == len(images))),
-            request.pixels or stored.pixels,
-            flat,
-            dark,
-            stored.notices,
-            doses=stored.doses,
-            bad_pixels=bad,
-            weights=weights,
-            sampled=sampled,
-            every=request.every,
-            binning=binning,
-        )
-        usable = np.ones(len(images), bool) if stored.usable is None else stored.usable
-        if scan.counts is not None and has_cheap_rows and (blank := _find_blank(images, dark)).any():
-            listed = ", ".join(map(str, np.flatnonzero(blank)[:5]))
-            stored.notices.append(
-                f"{blank.sum()} images were taken without a beam, and were left out (view {listed})"
-            )
-            usable = usable & ~blank
-        if not usable[chosen].any():
+        binning = (min(request.binning, rows), request.binning)
+        views = reduce_views(views, stored, (len(stored.values), rows, columns), request.every, binning)
+        scan, usable = _convert(stored, request, binning)
+        if not usable.any():
             raise ContractError("none of its images is usable")
-    if (mask := mask_pixels(shuttered, binning, len(views))) is not None:
-        scan = replace(
-            scan, mask=mask if scan.mask is None else np.broadcast_to(mask[0] & scan.mask[0], mask.shape)
-        )
-    # That version averaged all flats, applied no record, and did not look at a file behind a header.
-    is_plain = flat is None or (len(flat.images) == 1 and np.allclose(flat.mix(len(images), stored.doses), 1))
-    is_as_before = is_plain and bad is None and not stored.data_files
     scan = replace(
         scan,
         views=views,
         notices=(*stored.notices, *view_notices),
-        # A binned pixel is no better than its worst part, so a ray that is left out spoils no other.
-        weights=weights and weights.select(chosen).bin(*binning, add=True, by=np.minimum),
         places_axis=stored.places_axis or bool(request.axis_offset_pixels),
         energy_kev=stored.energy_kev,
         distance_mm=stored.distance_mm,
-        former_identity=_identify_as_before(stored, request, flat, dark) if is_as_before else None,
     )
-    return scan if usable[chosen].all() else replace(
-        scan.select(usable[chosen]), source=None
-    ), stored.height_mm
+    return scan if usable.all() else replace(scan.select(usable), source=None), stored.height_mm
 
 
 def stack_scans(parts: list[tuple[Scan, float | None]], sources: list[Path], step_mm: float | None) -> Scan:
     """Return as one the scans of a sample at several heights, which are centred on the origin."""
     scans, stages = [scan for scan, _ in parts], np.array([stage for _, stage in parts], float)
     if step_mm is None and not np.ptp(stages) > 0:
-        raise MissingArgumentError(
-            "the scans do not say how high each lies; give `stack_step_mm`", ["stack_step_mm"]
-        )
-    for scan, source in zip(scans, sources, strict=True):
-        if (scan.depths.shape[1:], scan.counts is None) != (
-            scans[0].depths.shape[1:],
-            scans[0].counts is None,
-        ):
-            raise ContractError(f"{source}: its images differ in size or kind from those of {sources[0]}")
+        text = "the scans do not say how high each lies; give `stack_step_mm`"
+        raise MissingArgumentError(text, ["stack_step_mm"])
+    kinds = [(scan.depths.shape[1:], scan.counts is None) for scan in scans]
+    if odd := [source for source, kind in zip(sources, kinds, strict=True) if kind != kinds[0]]:
+        raise ContractError(f"{odd[0]}: its images differ in size or kind from those of {sources[0]}")
     Limit.VIEWS.check(sum(len(scan.views) for scan in scans), "the stack of scans")
     heights = -stages if step_mm is None else step_mm * np.arange(len(scans))
     heights = heights - (heights.min() + heights.max()) / 2
     moved = (scan.trajectory.transform(np.eye(3), (0, 0, z)) for scan, z in zip(scans, heights, strict=True))
     joined: dict[str, Any] = {"views": tuple(view for views in moved for view in views)}
+    identities = [Stack.of(scan.depths).fingerprint for scan in scans]
+
+    def spread(scan: Scan, name: str) -> Images:
+        images = True if getattr(scan, name) is None else getattr(scan, name)
+        return images if isinstance(images, Stack) else np.broadcast_to(images, scan.depths.shape)
+
     for name in ("depths", "counts", "open_beam", "mask", "weights"):
         if any(getattr(scan, name) is not None for scan in scans):
-            given = [
-                (True if getattr(scan, name) is None else getattr(scan, name), scan.depths.shape)
-                for scan in scans
-            ]
-            stack = Stack.of(
-                join_stacks(
-                    [one if isinstance(one, Stack) else np.broadcast_to(one, shape) for one, shape in given]
-                )
-            )
-            identities = (
-                " ".join(str(Stack.of(scan.depths).fingerprint) for scan in scans)
-                if name != "weights"
-                else None
-            )
-            joined[name] = replace(stack, fingerprint=identities and f"{name} of {identities}")
+            stack = Stack.of(join_stacks([spread(scan, name) for scan in scans]))
+            joined[name] = replace(stack, fingerprint=None if name == "weights" else f"{name} {identities}")
     notices = tuple(dict.fromkeys(notice for scan in scans for notice in scan.notices))
-    return replace(scans[0], notices=notices, former_identity=None, **joined)
+    places_axis = all(scan.places_axis for scan in scans)
+    return replace(scans[0], notices=notices, former_identity=None, places_axis=places_axis, **joined)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
-from dpt.geometry import View, circular_views
+from dpt.geometry import View, helical_views
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
 from dpt.io._common.reading import PathLike
 from dpt.io._geometry.circles import move_detectors, move_sample
@@ -114,7 +114,7 @@ def place_on_circle(
     *,
     mirrored: tuple[bool, bool] = (False, False),
     shifts: NDArray | None = None,
-    moves_mm: ArrayLike = 0.0,
+    moves_mm: Floats | None = None,
 ) -> tuple[View, ...]:
     """Return the views of a circular scan, for the images as they are after any transposition.
 
@@ -147,8 +147,10 @@ def place_on_circle(
             ["source_to_isocentre_mm", "source_to_detector_mm"],
         )
     order = slice(None, None, -1 if request.horizontal else 1)
-    views = circular_views(
+    views = helical_views(
         angles,
+        rise_per_turn_mm=request.rise_per_turn_mm,
+        tilt_deg=request.axis_tilt_deg,
         shape=(columns, rows) if request.horizontal else (rows, columns),
         spacing_mm=spacing_mm[order],
         source_to_isocentre_mm=near,
@@ -156,13 +158,9 @@ def place_on_circle(
         parallel=near is None,
         detector_radius_mm=request.detector_radius_mm,
     )
-    # The views rise as the sample sinks.
-    rise = request.rise_per_turn_mm * (angles - (angles.min() + angles.max()) / 2) / 360
-    moves = np.broadcast_to(moves_mm, (count, 3)) - np.outer(rise, (0, 0, 1))
-    if moves.any() or request.axis_tilt_deg:
-        views = move_sample(views, angles, moves, request.axis_tilt_deg)
+    if moves_mm is not None and moves_mm.any():
+        views = move_sample(views, angles, moves_mm)
     if shifts is None and not any(mirrored):
         return views
-    return move_detectors(
-        views, np.diag(np.where(mirrored[order], -1, 1)), 0 if shifts is None else shifts[:, order]
-    )
+    axes = np.diag(np.where(mirrored[order], -1, 1))
+    return move_detectors(views, axes, 0 if shifts is None else shifts[:, order])
