@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from dpt._runtime.devices import resolve_device
 from dpt._runtime.startup import start_warp
 from dpt._solvers.total_variation import TotalVariation
 from dpt.backends import Backend, Formula, coverage
-from dpt.geometry import carm_view, pack_views, se3_exp, view_to_matrix
+from dpt.geometry import carm_view, se3_exp, view_to_matrix
 from dpt.volumes import GridSpec
 
 # Sizes are odd and unequal, so that vectors and blocks have remainders and no two axes can be swapped.
@@ -27,6 +28,7 @@ _GRID = GridSpec((19, 22, 29), (4, 5, 6), (-56, -52, -54))
 _VIEWS = [carm_view(angle, angle / 4, shape=(21, 37), spacing_mm=(7, 8)) for angle in (10, 75)]
 _RAYS = 2 * 21 * 37
 _POSE = se3_exp((3, -2, 1, 0.1, -0.05, 0.2))
+_DEPTHS, _BY_VOXEL = ("out_L", _RAYS, wp.float32), ("out_mu", _GRID.voxels, wp.float32)
 _ROUNDING = 2 * float(np.finfo(np.float32).eps)
 
 
@@ -57,56 +59,65 @@ class _Bench:
 
 # Prepares a formula, and returns the call whose result is compared and whose second run is timed.
 _Trial = Callable[[_Bench], Callable[[], Any]]
+_TRIALS: dict[Formula, _Trial] = {}
 
 
-def _projection(on: _Bench) -> Callable[[], Any]:
-    by_views = on.formula in (Formula.PROJECTION_VIEW_VJP, Formula.PROJECTION_JVP)
-    by_pose = on.formula in (Formula.PROJECTION_POSE_VJP, Formula.PROJECTION_SENSITIVITIES)
-    by_volume = on.formula is Formula.PROJECTION_VOLUME_VJP
-    spec = projection.ProjectionSpec(
+def _tries(*formulas: str) -> Callable[[_Trial], _Trial]:
+    def register(trial: _Trial) -> _Trial:
+        _TRIALS.update(dict.fromkeys(map(Formula, formulas), trial))
+        return trial
+
+    return register
+
+
+def _describe_rule(on: _Bench) -> projection.ProjectionSpec:
+    """Only the input whose derivative is tried is active, so that no other kernel is compiled."""
+    by_pose, by_volume = on.formula.endswith(("pose_vjp", "sensitivities")), on.formula.endswith("volume_vjp")
+    by_views = on.formula.endswith(("view_vjp", "jvp", "ends_vjp"))
+    return projection.ProjectionSpec(
         1, by_pose, by_volume, "float32", "joseph", on.numerics, active_views=by_views
     )
-    workspace = projection.prepare_projection(_GRID, _VIEWS, spec, **on.where)
+
+
+@_tries("projection", "projection_pose_vjp", "projection_volume_vjp", "projection_view_vjp")
+@_tries("projection_sensitivities", "projection_jvp")
+def _projection(on: _Bench) -> Callable[[], Any]:
+    workspace = projection.prepare_projection(_GRID, _VIEWS, _describe_rule(on), **on.where)
     inputs = on.random(_GRID.voxels, 0.02), on.put([*_POSE[:3, :3].ravel(), *_POSE[:3, 3]], wp.float64)
     call, seeds = partial(on.call, workspace=workspace), on.random(_RAYS)
     vjp = partial(call, projection.projection_vjp, *inputs, adj_L=seeds)
-    depths, change = ("out_L", _RAYS, wp.float32), on.random(pack_views(_VIEWS).size, dtype=wp.float64)
-    jacobian = ("out_jacobian", 6 * _RAYS, wp.float64)
+    change, jacobian = on.random(12 * len(_VIEWS), dtype=wp.float64), ("out_jacobian", 6 * _RAYS, wp.float64)
     return {
-        Formula.PROJECTION: call(projection.project_optical_depth, *inputs, out=depths),
-        Formula.PROJECTION_POSE_VJP: vjp(out=("out_pose", 6, wp.float64)),
-        Formula.PROJECTION_VOLUME_VJP: vjp(out=("out_mu", _GRID.voxels, wp.float32)),
-        Formula.PROJECTION_VIEW_VJP: vjp(out=("out_views", change.size, wp.float64)),
-        Formula.PROJECTION_SENSITIVITIES: call(
-            projection.projection_pose_sensitivities, *inputs, seeds, out=jacobian
-        ),
-        Formula.PROJECTION_JVP: call(projection.projection_jvp, *inputs, d_views=change, out=depths),
-    }[on.formula]
+        "projection": call(projection.project_optical_depth, *inputs, out=_DEPTHS),
+        "pose_vjp": vjp(out=("out_pose", 6, wp.float64)),
+        "volume_vjp": vjp(out=_BY_VOXEL),
+        "view_vjp": vjp(out=("out_views", change.size, wp.float64)),
+        "sensitivities": call(projection.projection_pose_sensitivities, *inputs, seeds, out=jacobian),
+        "jvp": call(projection.projection_jvp, *inputs, d_views=change, out=_DEPTHS),
+    }[on.formula.removeprefix("projection_")]
 
 
+@_tries("ray_projection", "ray_ends_vjp", "ray_volume_vjp")
 def _rays(on: _Bench) -> Callable[[], Any]:
-    by_ends, by_volume = on.formula is Formula.RAY_ENDS_VJP, on.formula is Formula.RAY_VOLUME_VJP
-    spec = projection.ProjectionSpec(
-        1, False, by_volume, "float32", "joseph", on.numerics, active_views=by_ends
-    )
-    call = partial(on.call, workspace=projection.prepare_rays(_GRID, _RAYS, spec, **on.where))
+    call = partial(on.call, workspace=projection.prepare_rays(_GRID, _RAYS, _describe_rule(on), **on.where))
     inputs = on.random(_GRID.voxels, 0.02), on.put(on.draw(6 * _RAYS, 200) - 100, wp.float64)
     if on.formula is Formula.RAY_PROJECTION:
-        return call(projection.project_rays, *inputs, out=("out_L", _RAYS, wp.float32))
-    out = ("out_rays", 6 * _RAYS, wp.float64) if by_ends else ("out_mu", _GRID.voxels, wp.float32)
+        return call(projection.project_rays, *inputs, out=_DEPTHS)
+    out = ("out_rays", 6 * _RAYS, wp.float64) if on.formula is Formula.RAY_ENDS_VJP else _BY_VOXEL
     return call(projection.rays_vjp, *inputs, adj_L=on.random(_RAYS), out=out)
 
 
+@_tries("projection_normal_equations", "projection_shift_scores")
 def _similarity(on: _Bench) -> Callable[[], Any]:
     volume, poses = DeviceVolume(_GRID, on.random(_GRID.voxels, 0.02), on.backend), np.array([_POSE, _POSE])
     if on.formula is Formula.PROJECTION_SHIFT_SCORES:
         return partial(volume.score_shifts, _VIEWS, poses, on.draw((2, 27, 45)).astype(np.float32) - 0.5, 0.1)
     targets, weights = on.draw((2, 2, *_VIEWS[0].shape))
-    return partial(
-        NormalEquations(volume, _VIEWS, targets, weights, PatchSettings((0.3, 0.2), 4, 0.6)), poses
-    )
+    settings = PatchSettings((0.3, 0.2), 4, 0.6)
+    return partial(NormalEquations(volume, _VIEWS, targets, weights, settings), poses)
 
 
+@_tries("transmission", "transmission_vjp")
 def _transmission(on: _Bench) -> Callable[[], Any]:
     call = partial(on.call, workspace=transmission.prepare_transmission(_RAYS, **on.where))
     inputs, image = (on.random(_RAYS, 8), 1e4), (_RAYS, wp.float32)
@@ -115,6 +126,7 @@ def _transmission(on: _Bench) -> Callable[[], Any]:
     return call(transmission.transmission_vjp, *inputs, adj_signal=on.random(_RAYS), out=("out_L", *image))
 
 
+@_tries("spectral", "spectral_vjp")
 def _spectral(on: _Bench) -> Callable[[], Any]:
     spec = spectral.SpectralSpec(np.linspace(20, 120, 21), on.draw((2, 21)), numerics=on.numerics)
     call = partial(on.call, workspace=spectral.prepare_spectral(_RAYS, spec, **on.where))
@@ -124,6 +136,7 @@ def _spectral(on: _Bench) -> Callable[[], Any]:
     return call(spectral.spectral_vjp, *inputs, adj_signal=on.random(_RAYS), out=by_paths)
 
 
+@_tries("transport", "transport_vjp")
 def _transport(on: _Bench) -> Callable[[], Any]:
     spec = transport.TransportSpec(dpt.Spectrum([40, 80], [1e3, 1e3]), ["water"])
     workspace = transport.prepare_transport(_GRID, _VIEWS[0], spec, **on.where)
@@ -137,6 +150,8 @@ def _transport(on: _Bench) -> Callable[[], Any]:
     return lambda: np.abs(run().numpy()).sum()
 
 
+@_tries("fdk_backprojection", "fdk_backprojection_vjp")
+@_tries("parallel_backprojection", "parallel_backprojection_vjp")
 def _backprojection(on: _Bench) -> Callable[[], Any]:
     matrices = np.array([view_to_matrix(view) @ _GRID.affine for view in _VIEWS])
     if on.formula.startswith("parallel"):
@@ -152,12 +167,14 @@ def _backprojection(on: _Bench) -> Callable[[], Any]:
     return on.call(operator.add, images, 0, 2, out=("out_volume", _GRID.voxels, wp.float32))
 
 
+@_tries("tv_step")
 def _total_variation(on: _Bench) -> Callable[[], Any]:
     volume, steps, gradient, *dual = (on.random(_GRID.voxels, most) for most in (1, 1, 0.1, 0, 0, 0))
     operator = TotalVariation(_GRID, dual, on.backend)
     return lambda: operator.descend(volume, steps, gradient, 0.1, 2) or volume  # type: ignore[func-returns-value]
 
 
+@_tries("h0_edges", "h0_point_edges", "grid_h0_pairs")
 def _persistence(on: _Bench) -> Callable[[], Any]:
     # Whole numbers make distances exact, and give ties that every back end must break alike.
     points, edges = np.floor(on.draw((3, 70, 3), 30)), ("out_edges", (3, 69, 2), wp.int32)
@@ -166,33 +183,11 @@ def _persistence(on: _Bench) -> Callable[[], Any]:
         return on.call(persistence.h0_point_edges, on.put(points), workspace=workspace, out=edges)
     if on.formula is Formula.H0_EDGES:
         distances = on.put(np.abs(points[:, None] - points[:, :, None]).sum(axis=-1))
-        return on.call(
-            persistence.h0_edges, distances, workspace=persistence.prepare_h0(3, 70, **on.where), out=edges
-        )
+        workspace = persistence.prepare_h0(3, 70, **on.where)
+        return on.call(persistence.h0_edges, distances, workspace=workspace, out=edges)
     workspace, count = persistence.prepare_grid_h0(_GRID.shape, **on.where), on.put([0], wp.int32)
-    pairs = ("out_pairs", (workspace.max_bars, 2), wp.int32)
-    return on.call(
-        persistence.grid_h0_pairs, on.random(_GRID.shape), workspace=workspace, out_count=count, out=pairs
-    )
-
-
-def _for(trial: _Trial, *formulas: str) -> dict[Formula, _Trial]:
-    return dict.fromkeys(map(Formula, formulas), trial)
-
-
-_TRIALS = {
-    **_for(_projection, "projection", "projection_pose_vjp", "projection_volume_vjp", "projection_view_vjp"),
-    **_for(_projection, "projection_sensitivities", "projection_jvp"),
-    **_for(_rays, "ray_projection", "ray_ends_vjp", "ray_volume_vjp"),
-    **_for(_similarity, "projection_normal_equations", "projection_shift_scores"),
-    **_for(_transmission, "transmission", "transmission_vjp"),
-    **_for(_spectral, "spectral", "spectral_vjp"),
-    **_for(_transport, "transport", "transport_vjp"),
-    **_for(_backprojection, "fdk_backprojection", "fdk_backprojection_vjp"),
-    **_for(_backprojection, "parallel_backprojection", "parallel_backprojection_vjp"),
-    **_for(_total_variation, "tv_step"),
-    **_for(_persistence, "h0_edges", "h0_point_edges", "grid_h0_pairs"),
-}
+    values, pairs = on.random(_GRID.shape), ("out_pairs", (workspace.max_bars, 2), wp.int32)
+    return on.call(persistence.grid_h0_pairs, values, workspace=workspace, out_count=count, out=pairs)
 
 
 @dataclass
@@ -238,19 +233,12 @@ def find_devices() -> list[str]:
 def check_formula(formula: Formula, devices: list[str]) -> Iterator[Outcome]:
     """Try a formula as the jobs run it: in FP32, with fast numerics where it has them."""
     expected = None
-    for device in devices:
-        for backend in Backend:
-            cell = coverage(backend, formula)
-            if (
-                not cell.served
-                or backend is Backend.REFERENCE
-                or (backend is Backend.CUDA) == (device == "cpu")
-            ):
-                continue
+    cells = {backend: coverage(backend, formula) for backend in Backend if backend is not Backend.REFERENCE}
+    for device, (backend, cell) in product(devices, cells.items()):
+        if cell.served and (backend is Backend.CUDA) == (device != "cpu"):
             numerics = "fast" if "fast" in cell.numerics else "exact"
-            outcome = Outcome(
-                formula, backend, device, cell.tolerance[numerics] and cell.tolerance[numerics] + _ROUNDING
-            )
+            allowed = cell.tolerance[numerics]
+            outcome = Outcome(formula, backend, device, allowed and allowed + _ROUNDING)
             try:
                 if expected is None:
                     expected = _run(formula, Backend.REFERENCE, "cpu", numerics)[0]

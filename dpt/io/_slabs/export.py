@@ -14,19 +14,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dpt._arguments import finite_tuple, one_of, positive_number
-from dpt._whole_files import (
-    MARK,
-    PathLike,
-    check_ending,
-    check_replaceable_folder,
-    check_writable,
-    is_run_output,
-)
+from dpt._whole_files import MARK, check_ending, check_replaceable_folder, check_writable, is_run_output
 from dpt.contracts import ContractError, Notice, ResultNotice
 from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory
+from dpt.io._common.reading import PathLike
 from dpt.io._slabs.ome_zarr import ZarrStore, check_zarr_target
-from dpt.io._slabs.stores import RAW_FORMATS, Box, RawStore, SlabStore, plane_box
+from dpt.io._slabs.stores import RAW_FORMATS, Box, RawStore, plane_box
 from dpt.io._volumes.volume_headers import UNIT_NAMES, VolumeHeader, is_sheared
 from dpt.volumes import GridSpec
 
@@ -156,10 +150,10 @@ class Export:
             warnings.warn(Notice(f"the grid is {fault} (NRRD has no such limit)"), stacklevel=3)
         return grid
 
-    def open_store(self, folder: Path, header: VolumeHeader) -> SlabStore:
+    def open_store(self, folder: Path, header: VolumeHeader) -> RawStore | ZarrStore:
         """Return a store for slabs in any order. For a folder of slices it is only a scratch file."""
         if self.kind == ZARR:
-            return ZarrStore(folder, header, ZARR)
+            return ZarrStore(folder, header)
         return RawStore(folder, header, self.kind if self.kind in RAW_FORMATS else ".mha")
 
     def write(

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._whole_files import check_replaceable_folder
-from dpt.io._slabs.stores import Box, SlabStore
+from dpt.io._slabs.stores import Box
 from dpt.io._volumes.ome_zarr import VERSION, import_zarr
-from dpt.io._volumes.volume_headers import UNIT_NAMES
+from dpt.io._volumes.volume_headers import UNIT_NAMES, VolumeHeader
 from dpt.volumes import GridSpec, Volume
 
 _CHUNK_SIDE = 512
@@ -33,28 +33,23 @@ def check_zarr_target(target: Path) -> None:
     check_replaceable_folder(target, is_own)
 
 
-class ZarrStore(SlabStore):
-    """Chunks are one plane thick, so no two slabs share one."""
+class ZarrStore:
+    """A draft with the methods of `RawStore`. Chunks are one plane thick, so no two slabs share one."""
+
+    def __init__(self, folder: Path, header: VolumeHeader) -> None:
+        self.draft, self._header = folder / "unfinished", header
 
     def _create_level(self, level: int, grid: GridSpec, axis: int) -> Any:
         chunks = [1 if index == axis else min(size, _CHUNK_SIDE) for index, size in enumerate(grid.shape)]
-        names, dtype = ("z", "y", "x"), self._header.dtype
-        import_zarr().create_array(
-            self.draft / str(level),
-            shape=grid.shape,
-            dtype=dtype,
-            chunks=chunks,
-            dimension_names=names,
-            overwrite=True,
-        )
-        return self._open_level(level)
-
-    def _open_level(self, level: int) -> Any:
-        return import_zarr().open_array(self.draft / str(level), mode="r+")
+        layout = {"shape": grid.shape, "dtype": self._header.dtype, "dimension_names": ("z", "y", "x")}
+        return import_zarr().create_array(self.draft / str(level), chunks=chunks, overwrite=True, **layout)
 
     @cached_property
     def _finest(self) -> Any:
-        return self._open_level(0)
+        return import_zarr().open_array(self.draft / "0", mode="r+")
+
+    def check_frame(self) -> int:
+        return 0
 
     def create(self, axis: int) -> None:
         self._create_level(0, self._header.grid, axis)

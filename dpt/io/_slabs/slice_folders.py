@@ -29,6 +29,7 @@ _SHARED_TAGS = (
     *("StudyInstanceUID", "StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
     *("FrameOfReferenceUID", "PositionReferenceIndicator"),
 )
+_NEW_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
 _MOST_DICOM_SIDE = 2**16 - 1
 
 
@@ -56,14 +57,10 @@ def read_planning_tags(path: PathLike) -> dict[str, str]:
         files = [stack[0].path for stack in find_stacks(source, []).values()] if source.is_dir() else [source]
         datasets = [open_dicom(file, pixels=False) or Dataset() for file in files]
         if len(frames := {dataset.get("FrameOfReferenceUID") or None for dataset in datasets}) > 1:
-            raise ContractError(
-                "its series are in different frames; give one slice of the CT as `planning_ct`"
-            )
+            raise ContractError("its series differ in frame; give one slice of the CT as `planning_ct`")
         if frames == {None}:
             raise ContractError("it has no FrameOfReferenceUID; `planning_ct` needs the CT as DICOM")
-        return {
-            keyword: str(datasets[0].get(keyword)) for keyword in _SHARED_TAGS if datasets[0].get(keyword)
-        }
+        return {keyword: str(value) for keyword in _SHARED_TAGS if (value := datasets[0].get(keyword))}
 
 
 def orient_axially(grid: GridSpec) -> tuple[GridSpec, list[int], list[bool]]:
@@ -77,15 +74,11 @@ def orient_axially(grid: GridSpec) -> tuple[GridSpec, list[int], list[bool]]:
     x, y = sorted({0, 1, 2} - {z}, key=lambda axis: -along[0, axis])
     order, sizes = [x, y, z], np.array(grid.shape[::-1])[[x, y, z]]
     flips = steps[[0, 1, 2], order] < 0
-    origin, steps = (
-        grid.origin_mm + steps[:, order] @ (flips * (sizes - 1)),
-        steps[:, order] * (1 - 2 * flips),
-    )
+    origin = grid.origin_mm + steps[:, order] @ (flips * (sizes - 1))
+    steps = steps[:, order] * (1 - 2 * flips)
     spacing = np.linalg.norm(steps, axis=0)
     if abs(steps[:, 0] @ steps[:, 1]) > 1e-4 * spacing[0] * spacing[1]:
-        raise ContractError(
-            "the grid is sheared within its axial slices, which DICOM cannot hold; write NRRD"
-        )
+        raise ContractError("the grid's axial slices are sheared, which DICOM cannot hold; write NRRD")
     if sizes[2] < 2 or sizes[:2].max() > _MOST_DICOM_SIDE:
         raise ContractError(
             f"the grid has {sizes[2]} axial slices of {sizes[0]} x {sizes[1]}; a DICOM series needs two or "
@@ -101,10 +94,7 @@ def _describe_series(header: VolumeHeader, grid: GridSpec, shared: dict[str, str
     date, time = f"{now:%Y%m%d}", f"{now:%H%M%S}"
     return {
         **dict.fromkeys((*_SHARED_TAGS, "Laterality", "KVP", "AcquisitionNumber")),
-        **{
-            f"{name}UID": generate_uid(None)
-            for name in ("StudyInstance", "SeriesInstance", "FrameOfReference")
-        },
+        **{keyword: generate_uid(None) for keyword in _NEW_UIDS},
         **dict.fromkeys(("StudyDate", "SeriesDate", "ContentDate"), date),
         **dict.fromkeys(("StudyTime", "SeriesTime", "ContentTime"), time),
         "SpecificCharacterSet": "ISO_IR 192",

@@ -2,7 +2,6 @@
 
 import os
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
@@ -29,37 +28,14 @@ _COPY_BYTES = 1 << 23
 _SIGNATURE_BYTES = 4
 
 
-class SlabStore(ABC):
-    """The draft of one volume, inside a folder of its own."""
+class RawStore:
+    """The draft, in a folder of its own, of a format in which plain voxels follow a header."""
 
     def __init__(self, folder: Path, header: VolumeHeader, ending: str) -> None:
         self.draft, self._header, self._ending = folder / "unfinished", header, ending
 
-    @abstractmethod
     def create(self, axis: int) -> None:
         """Start an empty draft, for slabs across one axis of (z, y, x)."""
-
-    @abstractmethod
-    def write(self, box: Box, values: NDArray, *, durably: bool = False) -> None:
-        """Put a slab on the disk. Writing it again, after a write that was cut short, mends it."""
-
-    @abstractmethod
-    def read(self, box: Box) -> NDArray:
-        """Return voxels that were written."""
-
-    def check_frame(self) -> int:
-        """Return a checksum of all that the draft needs besides its voxels."""
-        return 0
-
-    @abstractmethod
-    def finish(self, *, is_streamed: bool) -> Path:
-        """Return the finished file or folder, once every slab is written."""
-
-
-class RawStore(SlabStore):
-    """A format in which plain voxels follow a header. Gzip cannot be written out of order, so it is last."""
-
-    def create(self, axis: int) -> None:
         start_file = resolve_name(f"dpt.io._volumes.{RAW_FORMATS[self._ending]}")
         offset = start_file(self.draft, self._header)
         with self.draft.open("rb+") as file:
@@ -86,6 +62,7 @@ class RawStore(SlabStore):
             yield whole_rows
 
     def write(self, box: Box, values: NDArray, *, durably: bool = False) -> None:
+        """Put a slab on the disk. Writing it again, after a write that was cut short, mends it."""
         with self.draft.open("rb+") as file:
             for part, whole_rows in zip(values, self._visit_rows(file, box), strict=True):
                 if part.shape != whole_rows.shape:
@@ -105,6 +82,7 @@ class RawStore(SlabStore):
         return values
 
     def check_frame(self) -> int:
+        """Return a checksum of all that the draft needs besides its voxels."""
         signature, offset = self._read_start()
         with self.draft.open("rb") as file:
             head = file.read(offset)[_SIGNATURE_BYTES:]
@@ -114,6 +92,7 @@ class RawStore(SlabStore):
             return zlib.crc32(signature + head + file.read())
 
     def finish(self, *, is_streamed: bool) -> Path:
+        """Return the finished file. Gzip cannot be written out of order, so it is applied last."""
         (signature, offset), packed = self._read_start(), self.draft.with_name("packed")
         with self.draft.open("rb+") as plain:
             plain.write(signature)
@@ -133,6 +112,5 @@ class RawStore(SlabStore):
 
 
 def plane_box(grid: GridSpec, axis: int, index: int) -> Box:
-    return tuple(
-        slice(index, index + 1) if each == axis else slice(0, size) for each, size in enumerate(grid.shape)
-    )
+    whole = [slice(0, size) for size in grid.shape]
+    return (*whole[:axis], slice(index, index + 1), *whole[axis + 1 :])
