@@ -159,43 +159,138 @@ def squares_kernel() -> wp.Kernel:
 
 
 @cache
-def poisson_kernel() -> wp.Kernel:
-    """Turns expected counts into the gradient, in depth, of minus the log likelihood. Sums the deviance.
+def weighted_norm_kernel() -> wp.Kernel:
+    @wp.kernel(module="unique", enable_backward=False)
+    def weighted_norm(first: int, shares: Shares, x: Vector, weights: Vector, out_sums: Sums) -> None:
+        thread = first + wp.tid()
+        total = wp.float64(0.0)
+        for item in range(_count_items(shares, thread, x.shape[0])):
+            i = thread * shares.apart + item * shares.stride
+            total += wp.float64(weights[i] * x[i]) * wp.float64(x[i])
+        out_sums[thread] = out_sums[thread] + total
 
-    `weights` may be empty.
+    return weighted_norm
+
+
+@cache
+def sample_kernel() -> wp.Kernel:
+    """Brings a sample of every `stride`th item of x up to date. Writes its change, and that over the step."""
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def take_sample(
+        first: int, x: Vector, steps: Vector, stride: int, sample: Vector, out: Vector, out_scaled: Vector
+    ) -> None:
+        i = first + wp.tid()
+        out[i] = x[i * stride] - sample[i]
+        out_scaled[i] = wp.where(steps[i * stride] == 0.0, 0.0, out[i] / steps[i * stride])
+        sample[i] = x[i * stride]
+
+    return take_sample
+
+
+@cache
+def dual_residual_kernel() -> wp.Kernel:
+    """Turns projected depths into the data term's derivative less the dual, over the root of its curvature.
+
+    It sums twice the term: weighted squares if `open_beam` is empty, and else the deviance of the measured
+    counts. `open_beam` may hold one view's worth, and `weights` may be empty.
     """
 
     @wp.kernel(module="unique", enable_backward=False)
-    def poisson_deviance(
+    def dual_residuals(
         first: int,
         shares: Shares,
-        expected: Vector,
-        counts: Vector,
+        depths: Vector,
+        measured: Vector,
+        open_beam: Vector,
         weights: Vector,
-        trust: float,
+        duals: Vector,
+        out_roots: Vector,
         out_sums: Sums,
     ) -> None:
         thread = first + wp.tid()
         total = wp.float64(0.0)
-        for item in range(_count_items(shares, thread, expected.shape[0])):
+        for item in range(_count_items(shares, thread, depths.shape[0])):
             i = thread * shares.apart + item * shares.stride
-            mean = expected[i]
-            count = counts[i]
-            excess = wp.float64(mean) - wp.float64(count)
-            if count > 0.0:
-                excess -= wp.float64(count) * wp.log(wp.float64(wp.max(mean, 1.0e-30)) / wp.float64(count))
             weight = float(1.0)
             if weights.shape[0] > 0:
                 weight = weights[i]
             if weight == 0.0:
-                expected[i] = 0.0
+                depths[i] = 0.0
+                out_roots[i] = 0.0
                 continue
-            total += wp.float64(2.0 * weight) * excess
-            # Step sizes assume a mean near the count. Far above it, follow the tangent in depth.
-            limit = trust * wp.max(count, 1.0)
-            if mean > limit:
-                mean = limit * (1.0 + wp.log(mean / limit))
-            expected[i] = weight * (count - mean)
+            derivative = depths[i] - measured[i]
+            misfit = wp.float64(derivative) * wp.float64(derivative)
+            curvature = float(1.0)
+            if open_beam.shape[0] > 0:
+                count = measured[i]
+                mean = open_beam[i % open_beam.shape[0]] * wp.exp(-clip(depths[i], wp.vec2(-20.0, 40.0)))
+                derivative = count - mean
+                misfit = wp.float64(2.0 * (count * wp.log(wp.max(count, 1.0e-30) / mean) - derivative))
+                # The secant from this mean to the one that the dual implies, so no step overshoots.
+                implied = wp.max(count - duals[i] / weight, 1.0e-3 * mean)
+                gap = wp.log(implied / mean)
+                curvature = wp.where(wp.abs(gap) > 0.01, (implied - mean) / gap, mean)
+            root = wp.sqrt(weight * curvature)
+            depths[i] = wp.where(root == 0.0, 0.0, (weight * derivative - duals[i]) / root)
+            out_roots[i] = root
+            total += wp.float64(weight) * misfit
         out_sums[thread] = out_sums[thread] + total
 
-    return poisson_deviance
+    return dual_residuals
+
+
+@cache
+def high_pass_kernel() -> wp.Kernel:
+    """Takes from each line of x a two-sided exponential blur of it. `shape` is (decay, strength, gain)."""
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def high_pass(first: int, x: Vector, length: int, stride: int, shape: wp.vec3, out: Vector) -> None:
+        line = first + wp.tid()
+        start = line // stride * stride * length + line % stride
+        running = float(0.0)
+        for item in range(length):
+            i = start + item * stride
+            running = shape[0] * running + x[i]
+            out[i] = running
+        running = float(0.0)
+        for item in range(length):
+            i = start + (length - 1 - item) * stride
+            running *= shape[0]
+            out[i] = shape[2] * (x[i] - shape[1] * (out[i] + running))
+            running += x[i]
+
+    return high_pass
+
+
+@cache
+def line_search_kernel() -> wp.Kernel:
+    """Finds the length of a dual step, which is at most 1, and adds the step's square to a total.
+
+    `sums` holds the gain along the direction, the curvatures that it meets in the rays and in the volume
+    (before `scale`), the length and that total.
+    """
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def line_search(first: int, scale: wp.float64, sums: Sums) -> None:
+        curvature = sums[1] + scale * sums[2]
+        sums[3] = wp.where(sums[0] < curvature, sums[0] / curvature, wp.float64(1.0))
+        sums[4] = sums[4] + sums[3] * sums[3] * scale * sums[2]
+
+    return line_search
+
+
+@cache
+def ascend_kernel() -> wp.Kernel:
+    """Adds a step along `direction` to `total` if it is `kept`, and leaves there the scaled extrapolation."""
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def ascend(
+        first: int, length: Sums, ahead: float, kept: float, scale: float, direction: Vector, total: Vector
+    ) -> None:
+        i = first + wp.tid()
+        step = wp.float32(length[0]) * direction[i]
+        total[i] = total[i] + kept * step
+        direction[i] = scale * (total[i] + ahead * step)
+
+    return ascend

@@ -21,6 +21,13 @@ def sub_grid(grid: GridSpec, box: Box) -> GridSpec:
     return GridSpec(shape_of(box), grid.spacing_mm, origin, grid.orientation)
 
 
+def one_voxel(grid: GridSpec) -> GridSpec:
+    """Return the grid's box as one voxel, whose projections are the rays' lengths in it."""
+    return GridSpec(
+        (1, 1, 1), np.multiply(grid.spacing_mm, grid.shape[::-1]), grid.centre_mm, grid.orientation
+    )
+
+
 def cut_slabs(shape: tuple[int, ...], axis: int, thickness: int, first: int = 0) -> list[Box]:
     """Return the slabs across one axis of `shape`, from the plane `first` on."""
     whole = whole_box(shape)

@@ -1,31 +1,29 @@
 """Checkpoints: a NumPy .npz archive with a JSON header. Nothing in it is pickled.
 
-The header holds `format`, `version`, `job` (what must match for a run to resume), `iteration`, and
-`coarsening` (absent or 0 if what lies outside the grid is taken to be empty). The other members are the
-solver's state. They are flat and whole, so any number of processes can resume.
+The header holds `format`, `version`, `job` (what must match for a run to resume), `iteration`, `coarsening`
+(absent or 0 if what lies outside the grid is taken to be empty) and `regularisation` (the factor in use; dpt
+0.1 wrote none). The other members are the solver's state. They are flat and whole, so any number of processes
+can resume.
 """
 
-import hashlib
 import json
 import logging
-import math
 import os
 import time
+import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._scan import Images, split_views
+from dpt._reconstruction.identity import Job
 from dpt._solvers.group import ProcessGroup
 from dpt._solvers.solver import Solver
 from dpt._whole_files import check_writable, whole_file
-from dpt.contracts import ContractError
-from dpt.geometry import View
-from dpt.volumes import GridSpec
+from dpt.contracts import ContractError, InputNotice
 
 _FORMAT = "dpt reconstruction checkpoint"
 _VERSION = 1
@@ -33,52 +31,30 @@ _VERSION = 1
 _WORK_PER_WRITE = 30
 _SHORTEST_INTERVAL_S = 1.0
 
-Job = Mapping[str, str | int | float]
-
-
-def hash_images(*stacks: Images) -> str:
-    digest = hashlib.sha256()
-    for stack in stacks:
-        for views in split_views(range(len(stack)), math.prod(stack.shape[1:])):
-            digest.update(np.ascontiguousarray(stack[views], "<f4").data)
-    return digest.hexdigest()
-
-
-def _hash_lengths(rows: Sequence[Sequence[float]]) -> str:
-    # Rounding to a millionth lets a run resume on a machine whose sines differ in the last bit.
-    return hashlib.sha256(np.rint(np.array(rows) * 2**20).astype("<i8").tobytes()).hexdigest()
-
-
-def hash_views(views: Sequence[View]) -> str:
-    def numbers(view: View) -> list[float]:
-        # The first number is 0 for a parallel beam, 1 for a flat detector, and more for a curved one.
-        beam = (0 if view.parallel else 1 + view.curvature * 1e3, *view._beam)
-        return [*beam, *view.origin_mm, *view.u, *view.v, *view.spacing_mm, *view.shape]
-
-    return _hash_lengths([numbers(view) for view in views])
-
-
-def hash_grid(grid: GridSpec) -> str:
-    return _hash_lengths([[*grid.shape, *grid.spacing_mm, *grid.origin_mm, *grid.orientation]])
-
 
 class Checkpoint:
     """One run's file. Only the first process touches it, so the others need no shared disk.
 
     Attributes:
         coarsening: The run's `Plan.coarsening`: at first the file's, or None if there is no file yet.
+        regularisation: The run's factor, likewise.
+        done: The iterations that the file has behind it.
+        holds_state: False if only the file's volume is of use, as a first estimate.
     """
 
-    def __init__(self, path: str | os.PathLike[str], job: Job, iterations: int, group: ProcessGroup) -> None:
-        self._path, self._job, self._group = Path(path), dict(job), group
+    def __init__(
+        self, path: str | os.PathLike[str], job: Job, iterations: int | None, group: ProcessGroup
+    ) -> None:
+        self._path, self._job, self._group = Path(path), job, group
         self._is_first = group.rank == 0
         self._due = 0.0
-        saved = np.zeros(2)
+        saved = np.zeros(5)
         with group.fail_together(f"use the checkpoint {path}"):
             if self._is_first and check_writable(path).exists():
-                saved[:] = self._read_header(iterations)
-        self._saved_iteration, coarsening = map(round, group.sum_on_host(saved))
-        self.coarsening = coarsening if self._saved_iteration else None
+                saved[:] = 1, *self._read_header(iterations)
+        exists, done, coarsening, regularisation, is_partial = group.sum_on_host(saved).tolist()
+        self.done, self.holds_state = round(done), not is_partial
+        self.coarsening, self.regularisation = (round(coarsening), regularisation) if exists else (None, None)
 
     @contextmanager
     def _open(self) -> Iterator[Mapping[str, NDArray]]:
@@ -92,8 +68,8 @@ class Checkpoint:
                 f"{self._path} is damaged, or is not a checkpoint; remove it or name another file"
             ) from None
 
-    def _read_header(self, iterations: int) -> tuple[int, int]:
-        """Return the iteration and the coarsening, having checked that the file belongs to this run."""
+    def _read_header(self, iterations: int | None) -> tuple[int, int, float, bool]:
+        """Return the iteration, the coarsening, the factor and whether only the volume serves."""
         with self._open() as archive:
             header = json.loads(archive["header"].tobytes())
             if header["format"] != _FORMAT:
@@ -103,34 +79,47 @@ class Checkpoint:
                     f"{self._path} is a checkpoint of version {header['version']}, and this dpt reads up to "
                     f"version {_VERSION}; upgrade dpt"
                 )
-            for name in {**self._job, **header["job"]}:
-                if header["job"].get(name) != self._job.get(name):
-                    raise ContractError(
-                        f"{self._path} is the checkpoint of a run that differs in its {name}; "
-                        "remove it to start again, or name another file"
-                    )
-            if header["iteration"] > iterations:
-                raise ContractError(
-                    f"{self._path} is at iteration {header['iteration']}, beyond the {iterations} asked for"
+            saved, scan, done = header["job"], self._job.scan, int(header["iteration"])
+            settings = (
+                int(header.get("coarsening", 0)),
+                float(header.get("regularisation", saved["regularisation"])),
+            )
+            difference = self._job.find_difference(saved)
+            # Dead pixels and a changing beam are read in another way now, so no digest can be compared.
+            is_read_anew = scan.mask is not None or getattr(scan.open_beam, "ndim", 2) == 3
+            if difference in ("images", "weights") and is_read_anew and "regularisation" not in header:
+                notice = InputNotice(
+                    f"{self._path} is from dpt 0.1, which read this scan in another way, so its volume "
+                    "serves as the start of all the iterations"
                 )
-            return int(header["iteration"]), int(header.get("coarsening", 0))
+                warnings.warn(notice, stacklevel=2)
+                return 0, *settings, True
+            if difference:
+                raise ContractError(
+                    f"{self._path} is the checkpoint of a run that differs in its {difference}; "
+                    "remove it to start again, or name another file"
+                )
+            if done > (iterations or done):
+                raise ContractError(f"{self._path} is at iteration {done}, beyond the {iterations} asked for")
+            # Momentum's volume is the state of dpt 0.1's method for total variation.
+            return done, *settings, "ahead" in archive
 
-    def resume(self, solver: Solver) -> int:
-        """Give the solver the state in the file, if there is one. Returns the iterations done."""
-        group = self._group
-        done = self._saved_iteration
-        if not done:
-            return 0
-        for name, (size, dtype) in solver.state_layout().items():
-            values: NDArray = np.zeros(size, dtype)
-            with group.fail_together(f"read the checkpoint {self._path}"):
-                if self._is_first:
-                    with self._open() as archive:
-                        values = np.ascontiguousarray(archive[name].reshape(size), values.dtype)
-            solver.restore_state(name, group.sum_on_host(values))
-        if self._is_first:
-            logging.getLogger("dpt").info("Resuming from %s, after iteration %d.", self._path, done)
-        return done
+    def read(self, name: str, size: int, dtype: type = np.float32) -> NDArray:
+        """Return an array of the file to every process."""
+        values: NDArray = np.zeros(size, dtype)
+        with self._group.fail_together(f"read the checkpoint {self._path}"):
+            if self._is_first:
+                with self._open() as archive:
+                    values = np.ascontiguousarray(archive[name].reshape(size), values.dtype)
+        return self._group.sum_on_host(values)
+
+    def resume(self, solver: Solver) -> None:
+        """Give the solver the state in the file, if there is one."""
+        if self.done and self.holds_state:
+            for name, (size, dtype) in solver.state_layout().items():
+                solver.restore_state(name, self.read(name, size, dtype))
+        if self._is_first and (self.done or not self.holds_state):
+            logging.getLogger("dpt").info("Resuming from %s, after iteration %d.", self._path, self.done)
 
     def save(self, solver: Solver, done: int, *, always: bool) -> None:
         """Write the state, unless the last write was so recent that writing would slow the run."""
@@ -143,7 +132,9 @@ class Checkpoint:
             cleanup.callback(lambda: all(state))
             if self._is_first:
                 header = {"format": _FORMAT, "version": _VERSION, "job": self._job, "iteration": done}
-                self._write({**header, "coarsening": self.coarsening}, state)
+                self._write(
+                    {**header, "coarsening": self.coarsening, "regularisation": self.regularisation}, state
+                )
         end = time.monotonic()
         self._due = end + max(_WORK_PER_WRITE * (end - start), _SHORTEST_INTERVAL_S)
 

@@ -1,5 +1,6 @@
 """`dpt.reconstruct`."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Unpack
 
@@ -15,6 +16,16 @@ from dpt._scan import Scan
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.volumes import GridSpec, Volume
+
+
+def check_reconstruction(scan: Scan, grid: GridSpec, *, method: str, **keywords: Unpack[Keywords]) -> None:
+    """Refuse what `reconstruct_to_file` would, in this process alone, before the scan is worked on."""
+    if method != "fdk":
+        keywords["region_of_interest"] = False
+    with join_group({**keywords, "distributed": False}) as group, warnings.catch_warnings(action="ignore"):
+        job = Reconstruction(scan, None, grid, method, keywords, group)
+        if job.find_shortage_for_whole():
+            job.plan_slabs(group, 0)
 
 
 def reconstruct(
@@ -37,11 +48,12 @@ def reconstruct(
             least squares with total variation; "poisson" is the likelihood of `counts` with total
             variation. The last three keep the volume non-negative.
         filter: For "fdk": "ramp" (the default), "shepp-logan", "cosine", "hamming" or "hann".
-        iterations: Passes over all views. By default 20 for "cgls", 10 for "sart", and otherwise 30.
+        iterations: Passes over all views. By default 20 for "cgls" and 10 for "sart"; "tv" and "poisson" stop
+            when they have converged, or after 100.
         subsets: For "sart", "tv" and "poisson", the steps in a pass. By default it follows the number of
-            views. One subset is slowest, but converges to the exact minimum.
+            views.
         regularisation: For "tv" and "poisson", a factor on the weight of total variation that the noise in
-            the images suggests. The default is 1, and 0 leaves it out.
+            the images suggests; 0 leaves it out. By default, the factor that best predicts held-out views.
         counts: Raw counts less the dark field, (V, rows, columns). Negative counts are read as 0.
         open_beam: The counts with nothing in the beam: a number, or an array that broadcasts to `counts`.
         callback: Called after each iteration with a `Progress`. Returning True ends the run there. "fdk"

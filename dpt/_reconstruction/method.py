@@ -29,9 +29,9 @@ class Options:
 
     method: str = "fdk"
     filter: str = "ramp"
-    iterations: int = 1
+    iterations: int | None = None
     subsets: int = 1
-    regularisation: float = 0.0
+    regularisation: float | None = 0.0
     region_of_interest: bool | None = None
     memory: int | None = None
     backend: Backend | str | None = None
@@ -39,13 +39,14 @@ class Options:
 
 @dataclass(frozen=True)
 class Task:
-    """A scan, the grid to reconstruct it on, and how."""
+    """A scan, the grid to reconstruct it on, and how. `exposure` is as in `System`."""
 
     scan: Scan
     grid: GridSpec
     options: Options
     group: ProcessGroup
     priors: Priors = field(default_factory=Priors)
+    exposure: float | None = None
 
     @property
     def views(self) -> Sequence[View]:
@@ -83,6 +84,10 @@ class Method(ABC):
 
     def __init__(self, task: Task) -> None:
         self._task = task
+
+    def settle(self, axis: int, regularisation: float | None = None) -> float:
+        """Fix the factor on the prior, before any box is computed, and return it. `axis` is that of slabs."""
+        return 0.0
 
     def choose_coarsening_for_slabs(self) -> int:
         return 0

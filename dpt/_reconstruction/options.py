@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import finite_number, flag, one_of, whole_number
+from dpt._limits import Limit
 from dpt._reconstruction.fbp.fdk import FILTERS, Fdk
-from dpt._reconstruction.iterative.regions import Iterative
+from dpt._reconstruction.iterative.method import Iterative
 from dpt._reconstruction.iterative.solving import default_subsets
 from dpt._reconstruction.memory import parse_memory
 from dpt._reconstruction.method import Method, Options
@@ -21,13 +22,13 @@ from dpt.volumes import GridSpec, Volume
 
 _ITERATIVE = {"iterations", "checkpoint", "region_of_interest", "weights", "support", "bounds", "initial"}
 _REGULARISED = _ITERATIVE | {"subsets", "regularisation"}
-# For each method: its class, the keywords that not all methods take, and its iterations by default.
-METHODS: dict[str, tuple[type[Method], set[str], int]] = {
-    "fdk": (Fdk, {"filter"}, 1),
-    "cgls": (Iterative, _ITERATIVE, 20),
-    "sart": (Iterative, _ITERATIVE | {"subsets"}, 10),
-    "tv": (Iterative, _REGULARISED, 30),
-    "poisson": (Iterative, _REGULARISED, 30),
+# For each method: its class, and the keywords that not all methods take.
+METHODS: dict[str, tuple[type[Method], set[str]]] = {
+    "fdk": (Fdk, {"filter"}),
+    "cgls": (Iterative, _ITERATIVE),
+    "sart": (Iterative, _ITERATIVE | {"subsets"}),
+    "tv": (Iterative, _REGULARISED),
+    "poisson": (Iterative, _REGULARISED),
 }
 
 
@@ -37,7 +38,7 @@ class Progress:
 
     Attributes:
         done: The views or the iterations that are done, counted over all slabs.
-        total: Those of the whole run.
+        total: Those of the whole run. For a method that stops when it has converged, an estimate.
         misfit: The root of the data term, as a share of an empty volume's; None for "fdk".
     """
 
@@ -76,7 +77,7 @@ class Keywords(TypedDict, total=False):
 
 def check_options(method: str, views: int, keywords: Keywords) -> Options:
     """Refuse a keyword that the method does not take, and fill in its defaults for those that are None."""
-    _, takes, iterations = METHODS[one_of("method", method, METHODS)]
+    takes = METHODS[one_of("method", method, METHODS)][1]
     if unknown := keywords.keys() - Keywords.__annotations__:
         raise TypeError(f"a reconstruction takes no keyword {min(unknown)!r}")
     given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
@@ -87,13 +88,18 @@ def check_options(method: str, views: int, keywords: Keywords) -> Options:
         raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
     if not isinstance(checkpoint := given.get("checkpoint", ""), str | os.PathLike):
         raise ContractError(f"checkpoint is a {type(checkpoint).__name__}; a path is needed")
-    factor = finite_number("regularisation", given.get("regularisation", float("regularisation" in takes)))
-    if factor < 0:
+    factor, iterations = (
+        given.get("regularisation", None if "regularisation" in takes else 0),
+        given.get("iterations"),
+    )
+    if factor is not None and (factor := finite_number("regularisation", factor)) < 0:
         raise ContractError(f"regularisation is {factor}; a factor that is not negative is needed")
+    if iterations is not None:
+        iterations = whole_number("iterations", iterations, most=Limit.ITERATIONS.most)
     return Options(
         method,
         one_of("filter", given.get("filter", "ramp"), FILTERS),
-        whole_number("iterations", given.get("iterations", iterations)),
+        iterations,
         whole_number("subsets", given.get("subsets", default_subsets(method, views)), most=views),
         factor,
         flag("region_of_interest", given["region_of_interest"]) if "region_of_interest" in given else None,

@@ -7,6 +7,7 @@ import math
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import ceil_div
-from dpt._reconstruction import checkpoints
+from dpt._reconstruction import identity
 from dpt._reconstruction.boxes import Box, cut_slabs, shape_of, sub_grid, whole_box
+from dpt._reconstruction.checkpoints import Checkpoint
 from dpt._reconstruction.field_of_view import grid_for, require_overlap
 from dpt._reconstruction.memory import Budget
 from dpt._reconstruction.method import OVERFLOW, Part, Task
@@ -71,7 +73,10 @@ class Reconstruction:
             measured = {name: given(name) for name in ("counts", "open_beam", "weights")}
             scan = as_scan(depths, views, uses_masks=method != "fdk", **measured)
             self._options = check_options(method, len(scan.views), keywords)
-            self._images = scan.photons() if method == "poisson" else (scan.depths,)
+            if method == "poisson":
+                scan.photons()
+            elif not isinstance(depths, Scan | None):
+                scan = replace(scan, counts=None, open_beam=None)
             if not isinstance(grid, GridSpec | None):
                 raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec or None is needed")
             self.grid = grid or grid_for(scan.views)
@@ -80,44 +85,39 @@ class Reconstruction:
             priors = check_priors(self.grid, given("initial"), given("support"), given("bounds"))
             self._task = Task(scan, self.grid, self._options, group, priors)
             self.method = METHODS[method][0](self._task)
-            self._coarsening = self.method.coarsening
+            self._coarsening, self._reported = self.method.coarsening, 0
         if group.size > 1:
             self._require_one_job()
 
-    def _describe(self, images: str) -> dict[str, str | int | float]:
-        names = ("method", "filter", "iterations", "subsets", "regularisation")
-        places = {"views": checkpoints.hash_views(self._task.views), "grid": checkpoints.hash_grid(self.grid)}
-        settings = {name: getattr(self._options, name) for name in names}
-        return {"method": "", "images": images, **places, **settings, **self._priors}
-
-    @cached_property
-    def _priors(self) -> dict[str, str]:
-        """Digests of the weights and of what is known of the volume, for those that were given."""
-        priors, weights = self._task.priors, self._task.scan.weights
+    def _describe(self, images: str, **more: object) -> identity.Job:
+        """Return what decides the result, with digests of the weights and the priors that were given."""
+        task, options, priors = self._task, self._options, self._task.priors
+        places = {"views": identity.hash_views(task.views), "grid": identity.hash_grid(self.grid)}
+        job = identity.Job({"method": options.method, "images": images, **places, **more}, task.scan)
+        job.update(subsets=options.subsets, regularisation=options.regularisation)
         arrays = {"initial": priors.initial, "support": priors.support}
-        digests = {name: checkpoints.hash_images(fetch()) for name, fetch in arrays.items() if fetch}
-        if weights is not None:
-            digests["weights"] = checkpoints.hash_images(weights)
-        return {**digests, "bounds": str(priors.bounds)} if priors.bounds else digests
+        job.update({name: identity.hash_images(fetch()) for name, fetch in arrays.items() if fetch})
+        if task.scan.weights is not None:
+            job["weights"] = identity.hash_images(task.scan.weights)
+        if priors.bounds:
+            job["bounds"] = str(priors.bounds)
+        return job
 
-    def describe(self) -> dict[str, str | int | float]:
-        """Return all that decides the result. Images that offer a fingerprint are not read for it."""
-        images = (
-            getattr(stack, "fingerprint", None) or checkpoints.hash_images(stack) for stack in self._images
+    def describe(self) -> identity.Job:
+        """Return what decides the slabs of a file. Images that offer a fingerprint are not read for it."""
+        options, scan = self._options, replace(self._task.scan, weights=None)
+        iterations = options.iterations or {"fdk": 1, "cgls": 20, "sart": 10}.get(options.method, 30)
+        is_region = bool(self._coarsening)
+        return self._describe(
+            scan.identity, filter=options.filter, iterations=iterations, region_of_interest=is_region
         )
-        return {**self._describe(" ".join(images)), "region_of_interest": bool(self._coarsening)}
 
     def _require_one_job(self) -> None:
         # Each machine may have its own copy of a scan on disk, so a few views stand for it.
-        stride = ceil_div(len(self._task.views), 4)
         with self._group.fail_together("read its images"):
-            samples = (
-                stack[view : view + 1]
-                for stack in self._images
-                for view in range(0, len(stack), 1 if isinstance(stack, np.ndarray) else stride)
-            )
-            job = self._describe(checkpoints.hash_images(*samples))
-        job |= {"checkpoint": self._checkpoint_path is None, "region": str(self._options.region_of_interest)}
+            options = repr(replace(self._options, memory=None, backend=None))
+            job = self._describe(identity.hash_sample(self._task.scan), options=options)
+        job["checkpoint"] = self._checkpoint_path is None
         digest = int.from_bytes(hashlib.sha256(json.dumps(job).encode()).digest()[:6])
         if len(set(self._group.gather(digest))) > 1:
             raise ContractError("the processes were given different images, views, grids or options")
@@ -197,23 +197,27 @@ class Reconstruction:
         alignments = (rays / rays.max(axis=0)).mean(axis=1)[::-1]
         return int(np.argmin(alignments.round(2) + (np.array(self.grid.shape) == 1)))
 
+    def settle(self, coarsening: int, regularisation: float | None) -> float:
+        """Fix the regularisation before the first box: to that of the run which goes on, if one does."""
+        self.method.coarsening = coarsening
+        return self.method.settle(self._slab_axis, regularisation)
+
     def compute_whole(self) -> NDArray:
         """Return the whole grid, whose views the processes share. It resumes from the checkpoint."""
         checkpoint, coarsening = None, self._coarsening
         if self._checkpoint_path is not None:
             with self._group.fail_together("read its images"):
-                job = self._describe(checkpoints.hash_images(*self._images))
-            del job["filter"], job["iterations"]
-            checkpoint = checkpoints.Checkpoint(
-                self._checkpoint_path, job, self._options.iterations, self._group
-            )
-            coarsening = self._agree_with(checkpoint)
-            checkpoint.coarsening = coarsening
+                job = self._describe(identity.hash_measured(self._task.scan))
+            checkpoint = Checkpoint(self._checkpoint_path, job, self._options.iterations, self._group)
+            checkpoint.coarsening = coarsening = self._agree_with(checkpoint)
         if coarsening:
             _log.info("A coarse pass accounts for what the rays cross outside the grid.")
+        regularisation = self.settle(coarsening, checkpoint and checkpoint.regularisation)
+        if checkpoint:
+            checkpoint.regularisation = regularisation
         return self.compute(whole_box(self.grid.shape), coarsening, self._group, checkpoint=checkpoint)
 
-    def _agree_with(self, checkpoint: checkpoints.Checkpoint) -> int:
+    def _agree_with(self, checkpoint: Checkpoint) -> int:
         """Return the coarsening of a run that goes on from the checkpoint."""
         if checkpoint.coarsening is None:
             return self._coarsening
@@ -238,13 +242,17 @@ class Reconstruction:
         *,
         turn: int = 0,
         turns: int = 1,
-        checkpoint: checkpoints.Checkpoint | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> NDArray:
         """Return one box in 1/mm. Progress is reported as that of one `turn` among `turns`."""
         grid = self.grid if box == whole_box(self.grid.shape) else sub_grid(self.grid, box)
+        earlier = self._reported
 
         def report(done: int, total: int, misfit: float | None, fetch: Callable[[], NDArray]) -> bool:
-            progress = Progress(turn * total + done, turns * total, misfit, fetch, grid)
+            # A method that stops when it has converged takes another number of steps in each turn.
+            before = earlier or turn * total
+            progress = Progress(before + done, before + (turns - turn) * total, misfit, fetch, grid)
+            self._reported = progress.done
             answer = self._callback(progress) if self._callback else None
             # Only True stops the run: a callback may well pass on some other function's result.
             return answer is True or answer is np.True_

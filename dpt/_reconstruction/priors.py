@@ -5,12 +5,18 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._scan import check_real
+from dpt._reconstruction.boxes import one_voxel
+from dpt._reconstruction.field_of_view import extend_rays
+from dpt._scan import Scan, check_real
+from dpt._solvers.projector import Projector
 from dpt._solvers.solver import Priors
 from dpt.contracts import ContractError
 from dpt.volumes import GridSpec, Volume
 
 _LARGEST = float(np.finfo(np.float32).max)
+_SAMPLED_VIEWS, _SAMPLED_SIDE = 16, 48
+# A volume of the object leaves under this share of the depths' norm, even with another beam or a few mm off.
+_MOST_UNEXPLAINED = 0.2
 
 
 def _check_support(support: ArrayLike, grid: GridSpec) -> NDArray[np.bool_]:
@@ -61,4 +67,26 @@ def check_priors(
         None if values is None else lambda: values,
         None if mask is None else lambda: mask,
         None if bounds is None else _check_bounds(bounds),
+    )
+
+
+def contradicts_scan(
+    values: NDArray, source: GridSpec, scan: Scan, grid: GridSpec, *, is_support: bool
+) -> bool:
+    """Whether a volume on its own grid casts other shadows than the scan's, as one in another frame does."""
+    faces = [values.take(end, axis).mean() for axis in range(3) for end in (0, -1) if values.shape[axis] > 1]
+    # A volume that is cut off all round is a part of the object, and says nothing about its outline.
+    if np.count_nonzero(np.array(faces) > values.mean() / 2) >= 4:
+        return False
+    small = scan.shrink(_SAMPLED_VIEWS, _SAMPLED_SIDE, _SAMPLED_SIDE)
+    views = extend_rays(small.views, source, quietly=True)
+    shadows = Projector(source, views, "cpu").apply(values)
+    chords = Projector(one_voxel(grid), views, "cpu").apply(np.ones(1))
+    # Rays that only graze the grid may cross matter that the volume was never meant to hold.
+    rays = (chords > chords.max() / 2) & (small.weights is None or small.weights[:] > 0)
+    shadows, depths = shadows[rays], np.maximum(small.depths[:][rays], 0, dtype=np.float64)
+    if is_support:
+        return bool(np.sum(depths[shadows == 0] ** 2) > _MOST_UNEXPLAINED**2 * np.sum(depths**2))
+    return bool(
+        (shadows @ depths) ** 2 < (1 - _MOST_UNEXPLAINED**2) * (shadows @ shadows) * (depths @ depths)
     )

@@ -65,7 +65,7 @@ def reconstruct_to_file(
 
     Each slab reads only the rows that it needs, and is written when it is done. Until the last one is, they
     stay in the folder `PATH.partial`, and the same call resumes from there. FDK gives the same values however
-    it is cut. An iterative method is cut only if the whole does not fit, and then agrees less closely.
+    it is cut. An iterative method is cut only if the whole does not fit.
 
     Args:
         path: As for `dpt.io.save_volume`, and so are `format`, `dtype`, `window`, `isocentre_mm`,
@@ -94,13 +94,17 @@ def reconstruct_to_file(
             if group.rank == 0:
                 export.check_target()
         job = Reconstruction(depths, views, grid, method, given, group)
-        output, placed = None, export.place(job.grid, job.views)
+        output, factor, placed = None, None, export.place(job.grid, job.views)
         with group.fail_together(f"write {path}"):
             if group.rank == 0:
-                description = {**job.describe(), "water_per_mm": water}
-                output = cleanup.enter_context(UnfinishedVolume(export, placed, units, description))
+                description = job.describe()
+                description["water_per_mm"] = water
+                output = cleanup.enter_context(
+                    UnfinishedVolume(export, placed, units, description, description.find_difference)
+                )
+                factor = description["regularisation"]
                 output.require_room()
-        _fill(output, job, group, water)
+        _fill(output, job, group, water, factor)
         with group.fail_together(f"write {path}"):
             if output:
                 output.publish()
@@ -108,9 +112,13 @@ def reconstruct_to_file(
 
 
 def _fill(
-    output: UnfinishedVolume | None, job: Reconstruction, group: ProcessGroup, water: float | None
+    output: UnfinishedVolume | None,
+    job: Reconstruction,
+    group: ProcessGroup,
+    water: float | None,
+    factor: float | None,
 ) -> None:
-    """Compute the slabs that the output lacks. Only the first process has an output."""
+    """Compute the slabs that the output lacks. Only the first process has one, and knows its `factor`."""
 
     def add(box: Box, values: NDArray | None) -> None:
         with group.fail_together("write a slab"):
@@ -140,6 +148,7 @@ def _fill(
     alone = ProcessGroup(group.device)
     plan = job.plan_slabs(alone, held, saved)
     start(plan)
+    job.settle(plan.coarsening, group.total(factor or 0) or None)
     slabs = cut_slabs(shape, plan.axis, plan.thickness, planes)
     if output and not job.method.is_exact_in_boxes:
         _log.info(

@@ -26,6 +26,7 @@ class Cgls(Solver):
     """
 
     default_bounds = (-math.inf, math.inf)
+    saved_rays = "residual"
 
     def __init__(self, system: System) -> None:
         group, views = system.group, len(system.depths)
@@ -90,10 +91,6 @@ class Cgls(Solver):
         self._vectors.store_sum(self._numbers[number])
         self._group.all_reduce(self._numbers[number])
 
-    def _store_dot(self, x: wp.array, y: wp.array, number: str) -> None:
-        self._vectors.add_dot(x, y)
-        self._vectors.store_sum(self._numbers[number])
-
     def _back_project_residual(self) -> None:
         gradient, total = self._buffers["gradient"], self._buffers["gradient_fp64"]
         rays = self._weight(self._buffers["residual"], out=self._buffers["projected"])
@@ -119,12 +116,12 @@ class Cgls(Solver):
         self._back_project_residual()
         if bounds:
             self._hold(gradient, direction)
-        self._store_dot(gradient, gradient, "slope")
+        vectors.store_dot(gradient, gradient, out=numbers["slope"])
         numbers["last_slope"].fill_(self._slope)
         vectors.advance(gradient, 1.0, (numbers["slope"], numbers["last_slope"]), direction, out=direction)
         if bounds:
             self._hold(direction, direction)
-            self._store_dot(gradient, direction, "descent")
+            vectors.store_dot(gradient, direction, out=numbers["descent"])
             self._sum_over_rays("residual", "last_misfit")
         self._project("direction")
         self._sum_over_rays("projected", "curvature")
@@ -160,6 +157,9 @@ class Cgls(Solver):
             else math.nan
         )
 
+    def count_remaining(self, done: int) -> int | None:
+        return 0 if 0 < self._slope <= _CONVERGED * self._first_slope else None
+
     def state_layout(self) -> Layout:
         volumes = dict.fromkeys(("volume", "direction"), self._all_voxels)
         return {**volumes, "slopes": (2, np.float64), "residual": (self._system.depths.size, np.float32)}
@@ -167,18 +167,10 @@ class Cgls(Solver):
     def _export(self, name: str) -> NDArray:
         if name == "slopes":
             return np.array([self._slope, self._first_slope])
-        if name != "residual":
-            return super()._export(name)
-        whole = np.zeros(self._system.depths.shape, np.float32)
-        for block in self._blocks:
-            whole[block.views] = block.own_part(self._buffers[name]).numpy().reshape(-1, *whole.shape[1:])
-        return self._group.sum_on_host(whole).ravel()
+        return super()._export(name)
 
     def restore_state(self, name: str, values: NDArray) -> None:
         if name == "slopes":
             self._slope, self._first_slope = values.tolist()
-        elif name == "residual":
-            for block in self._blocks:
-                block.load(values.reshape(self._system.depths.shape), out=self._buffers[name])
         else:
             super().restore_state(name, values)

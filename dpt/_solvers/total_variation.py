@@ -82,8 +82,8 @@ class TotalVariation(Workspace):
         fields.dual_x, fields.dual_y, fields.dual_z = dual
         fields.sizes, fields.scales = wp.vec3i(*sizes.tolist()), wp.vec3(*scales.tolist())
         fields.bounds = wp.vec2(*bounds)
-        # Gershgorin's bound on the dual's curvature gives 1/2. Steps converge up to twice that.
-        fields.rate = 0.9 / max(float(scales.sum()), 1.0)
+        # Gershgorin's bound on the dual's curvature gives 1/2. Longer steps would swing with the data's.
+        fields.rate = 0.5 / max(float(scales.sum()), 1.0)
         self._descend = _IMPLEMENTATIONS[self.backend]
 
     def descend(

@@ -20,7 +20,7 @@ _GRAIN = 1 << 18
 class Vectors:
     """The updates that solvers make. An output may be one of the inputs, and any vector may be empty.
 
-    Only `dot` and `read_sum` wait for the device.
+    Only `read_sum` waits for the device.
     """
 
     def __init__(self, device: wp.Device) -> None:
@@ -30,29 +30,26 @@ class Vectors:
             self._run.zeros(size, wp.float64) for size in (_PARTIAL_SUMS, _FOLDED_SUMS, 1)
         )
         self._sums_in_use = 1
-        self._each = partial(self._run.each, grain=_GRAIN)
-
-    def zeros(self, size: int) -> wp.array:
-        return self._run.zeros(size, wp.float32)
+        self.each = partial(self._run.each, grain=_GRAIN)
 
     def to_device(self, values: NDArray) -> wp.array:
         """Return a vector of `values`, which on the CPU may share their memory."""
         if not values.size:
-            return self.zeros(0)
+            return self._run.zeros(0, wp.float32)
         return to_device(np.ascontiguousarray(values, np.float32), self.device)
 
     def combine(self, a: float, x: wp.array, b: float, y: wp.array, *, out: wp.array) -> None:
         """out = a x + b y."""
-        self._each(kernels.combine_kernel(), out.size, a, x, b, y, out)
+        self.each(kernels.combine_kernel(), out.size, a, x, b, y, out)
 
     def advance(
         self, x: wp.array, sign: float, ratio: tuple[wp.array, wp.array], y: wp.array, *, out: wp.array
     ) -> None:
         """out = x + sign * ratio[0] / ratio[1] * y, for FP64 numbers on the device; n / 0 counts as 0."""
-        self._each(kernels.advance_kernel(), out.size, x, sign, *ratio, y, out)
+        self.each(kernels.advance_kernel(), out.size, x, sign, *ratio, y, out)
 
     def multiply(self, x: wp.array, y: wp.array, *, out: wp.array) -> None:
-        self._each(kernels.multiply_kernel(), out.size, x, y, out)
+        self.each(kernels.multiply_kernel(), out.size, x, y, out)
 
     def descend(
         self,
@@ -64,17 +61,17 @@ class Vectors:
         out: wp.array,
     ) -> None:
         """out = x - steps * gradient within the bounds, or 0 where the step is."""
-        self._each(kernels.descend_kernel(), out.size, x, steps, gradient, wp.vec2(*bounds), out)
+        self.each(kernels.descend_kernel(), out.size, x, steps, gradient, wp.vec2(*bounds), out)
 
     def hold_at_bounds(
         self, x: wp.array, bounds: tuple[float, float], move: wp.array, companion: wp.array
     ) -> None:
         """Clip x, and zero `move` and `companion` where `move` would take it past a bound."""
-        self._each(kernels.hold_kernel(), x.size, x, wp.vec2(*bounds), move, companion)
+        self.each(kernels.hold_kernel(), x.size, x, wp.vec2(*bounds), move, companion)
 
     def add_in_fp64(self, part: wp.array, total: wp.array, *, starts: bool) -> None:
         """Add `part` to the FP64 `total`, or start the total with it. `part` becomes the rounded total."""
-        self._each(kernels.fp64_sum_kernel(), part.size, part, starts, total)
+        self.each(kernels.fp64_sum_kernel(), part.size, part, starts, total)
 
     def add_to_sum(self, kernel: wp.Kernel, items: wp.array, *arguments: object) -> None:
         """Run a summing kernel of `dpt.kernels.solvers` over `items`, adding to the running sum."""
@@ -98,9 +95,9 @@ class Vectors:
         self.store_sum(self._total)
         return float(self._run.download(self._total)[0])
 
-    def dot(self, x: wp.array, y: wp.array) -> float:
+    def store_dot(self, x: wp.array, y: wp.array, *, out: wp.array) -> None:
         self.add_dot(x, y)
-        return self.read_sum()
+        self.store_sum(out)
 
     def _launch(self, kernel: wp.Kernel, size: int, *arguments: object, most: int = _PARTIAL_SUMS) -> int:
         """Run a kernel over `size` items, and return the number of its threads."""

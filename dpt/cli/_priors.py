@@ -11,6 +11,7 @@ from dpt.contracts import ContractError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from dpt._scan import Scan
     from dpt.volumes import GridSpec, Volume
 
 
@@ -48,23 +49,24 @@ def read_priors(arguments: argparse.Namespace) -> list[Volume | None]:
 
 
 def place_priors(
-    volumes: list[Volume | None], arguments: argparse.Namespace, grid: GridSpec
+    volumes: list[Volume | None], arguments: argparse.Namespace, scan: Scan, grid: GridSpec
 ) -> dict[str, Any]:
     """Return keywords for `dpt.reconstruct`, with the volumes as arrays on the grid."""
     import numpy as np
 
     from dpt.volumes import looks_like_hu
 
-    (support, initial), placed = volumes, {"bounds": arguments.bounds}
+    support, initial = volumes
+    placed = {"bounds": arguments.bounds, "weights": arguments.weights and scan.weights}
     if support:
         inside = (support.values > 0).view(np.uint8)
-        placed["support"] = _put_on_grid(arguments.support, inside, support.grid, grid, order=0) > 0
+        placed["support"] = _put_on_grid(arguments.support, inside, support.grid, scan, grid, order=0) > 0
     if initial:
         values = initial.values.astype(np.float32, copy=False)
         if initial.units == "hu" or (initial.units == "unknown" and looks_like_hu(values)):
             water = {} if arguments.water_per_mm is None else {"water_per_mm": arguments.water_per_mm}
             values = initial.attenuation(**water)
-        placed["initial"] = _put_on_grid(arguments.initial, values, initial.grid, grid, order=1)
+        placed["initial"] = _put_on_grid(arguments.initial, values, initial.grid, scan, grid, order=1)
     return placed
 
 
@@ -81,10 +83,12 @@ def _read_volume(path: Path) -> Volume:
 
 
 def _put_on_grid(
-    path: Path, values: NDArray, source: GridSpec, grid: GridSpec, *, order: Literal[0, 1]
+    path: Path, values: NDArray, source: GridSpec, scan: Scan, grid: GridSpec, *, order: Literal[0, 1]
 ) -> NDArray:
     import numpy as np
     from scipy import ndimage
+
+    from dpt._reconstruction.priors import contradicts_scan
 
     # Programs that keep no position put the first voxel at the origin.
     if not any(source.origin_mm):
@@ -100,9 +104,12 @@ def _put_on_grid(
     if values.shape == grid.shape and np.allclose(to_source, np.eye(4), rtol=0, atol=0.01 / max(grid.shape)):
         return values
     placed = ndimage.affine_transform(values, to_source, 0, grid.shape, order=order, mode="grid-constant")
-    if values.any() and not placed.any():
+    if values.any() and (
+        not placed.any() or contradicts_scan(values, source, scan, grid, is_support=not order)
+    ):
+        here, there = (each.centre_mm.round(1).tolist() for each in (grid, source))
         raise ContractError(
-            f"{path} is 0 all over the grid, whose centre is at {grid.centre_mm.round(1).tolist()} mm; its "
-            f"own is at {source.centre_mm.round(1).tolist()} mm, and both must be in one frame"
+            f"{path} does not lie where the scan shows the object. The grid's centre is at {here} mm and the "
+            f"file's at {there} mm; both must be in one frame"
         )
     return placed

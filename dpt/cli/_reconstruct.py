@@ -11,12 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dpt.cli._auto import add_auto_options, correct_from, plan_auto, write_reports
+from dpt.cli._auto import Corrections, add_auto_options
 from dpt.cli._messages import defer_warnings
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._priors import add_prior_options, place_priors, read_priors
 from dpt.cli._progress import show_progress
-from dpt.cli._scan_options import add_scan_options, scan_from
+from dpt.cli._recipes import apply_recipe
+from dpt.cli._scan_options import add_scan_options, phase_from, scan_from
 from dpt.cli._view_options import add_trajectory_options, place_views
 from dpt.cli._volume_outputs import VolumeOutputs, add_output_options
 
@@ -69,13 +70,16 @@ def add_parser(commands: Commands) -> None:
         choices=("ramp", "shepp-logan", "cosine", "hamming", "hann"),
         help="for fdk (default: ramp)",
     )
-    method.add_argument("--iterations", type=int, metavar="N", help="default: cgls 20, sart 10, others 30")
+    method.add_argument(
+        "--iterations", type=int, metavar="N", help="default: cgls 20, sart 10, others until converged"
+    )
     method.add_argument("--subsets", type=int, metavar="N", help="for sart, tv and poisson: steps in a pass")
     method.add_argument(
         "--regularisation",
         type=float,
         metavar="FACTOR",
-        help="for tv and poisson: scales the smoothing that the noise suggests (default: 1)",
+        help="for tv and poisson: scales the smoothing that the noise suggests (default: what best predicts "
+        "held-out views)",
     )
     method.add_argument(
         "--region-of-interest",
@@ -109,15 +113,17 @@ def add_parser(commands: Commands) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     import dpt
+    from dpt._reconstruction.job import check_reconstruction
 
     # Under torchrun every process runs this, and the first one speaks and writes.
     leads = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
     if not leads:
         warnings.simplefilter("ignore", UserWarning)
+    apply_recipe(arguments)
     outputs, checkpoint = VolumeOutputs(arguments), arguments.checkpoint
     if checkpoint is None and arguments.method != "fdk":
         checkpoint = arguments.output.with_name(f"{arguments.output.name}.checkpoint.npz")
-    others = {"the checkpoint": checkpoint, **plan_auto(arguments, outputs.picture)}
+    others, corrections = {"the checkpoint": checkpoint}, Corrections(arguments, outputs)
     options: dict[str, Any] = {name: getattr(arguments, name) for name in ("method", *_PASSED_ON)}
     options |= {"checkpoint": checkpoint, "distributed": os.environ.get("WORLD_SIZE", "1") != "1"}
     with ExitStack() as resources:
@@ -126,17 +132,19 @@ def _run(arguments: argparse.Namespace) -> None:
                 outputs.check(others)
             measured = resources.enter_context(scan_from(arguments, arguments.scan))
             priors = read_priors(arguments)
-            if arguments.method == "poisson":
-                measured.photons()
             # Only now are the files known that the scan's folder or header led to.
             if leads:
                 outputs.check(others)
         measured = place_views(arguments, measured, leads)
-        scan = correct_from(arguments, measured, leads)
+        if corrections._is_wanted:
+            grid = _choose_grid(measured, arguments)
+            check_reconstruction(measured, grid, **options, **place_priors(priors, arguments, measured, grid))
+        scan = corrections.apply(measured, leads)
         grid = _choose_grid(scan, arguments)
-        if leads and scan is not measured:
-            write_reports(arguments, scan, grid, outputs.picture)
-        options |= place_priors(priors, arguments, grid) | {"weights": arguments.weights and scan.weights}
+        if leads:
+            corrections.write_reports(grid)
+        scan = phase_from(arguments, scan, leads)
+        options |= place_priors(priors, arguments, scan, grid)
         if leads:
             options["callback"] = resources.enter_context(show_progress(arguments.method))
         start = time.perf_counter()
@@ -144,7 +152,9 @@ def _run(arguments: argparse.Namespace) -> None:
         if outputs.volume is None:
             result = dpt.reconstruct(scan, grid, **options)
         else:
-            result = dpt.reconstruct_to_file(scan, grid, **outputs.keywords(scan), **options)
+            result = dpt.reconstruct_to_file(
+                scan, grid, **outputs.keywords(scan, **corrections.level), **options
+            )
     if not leads:
         return
     seconds = time.perf_counter() - start

@@ -50,7 +50,20 @@ def test_an_interrupted_run_resumes_to_the_same_bits(method, tmp_path, monkeypat
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("method", OPTIONS)
+@pytest.mark.parametrize("method", ["tv", "poisson"])
+def test_checkpoints_of_the_first_method_for_total_variation_resume_towards_the_minimum(method, tmp_path):
+    path, seen = shutil.copy(VERSION_1 / f"{method}.npz", tmp_path), []
+    with np.load(path) as saved:
+        before = saved["volume"].reshape(GRID.shape)
+    np.testing.assert_array_equal(run(method, 2, checkpoint=path), before)
+    resumed = run(method, 4, checkpoint=path, callback=lambda progress: seen.append(progress.done))
+    assert seen == [3, 4]
+    minimum = run(method, 200)
+    assert np.linalg.norm(resumed - minimum) < np.linalg.norm(run(method, 4) - minimum)
+    np.testing.assert_allclose(run(method, 200, checkpoint=path), minimum, atol=2e-5 * minimum.max())
+
+
+@pytest.mark.parametrize("method", ["cgls", "sart"])
 def test_checkpoints_of_version_1_still_resume(method, tmp_path):
     path, seen = shutil.copy(VERSION_1 / f"{method}.npz", tmp_path), []
     # Two steps use all of the state. More would let CGLS magnify the rounding of the processor that saved it.

@@ -47,7 +47,7 @@ def two_processes(*arguments):
         "WORLD_SIZE": "2",
         "GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo")),
         "DPT_NUM_THREADS": "1",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3])),
     }
     with ExitStack() as cleanup:
         processes = []
@@ -119,7 +119,7 @@ def test_when_one_process_is_killed_the_other_fails_and_the_run_resumes(tmp_path
     path = save_scan(tmp_path / "scan.npz", small_scan()[0], 15 * np.arange(24), 2.4)
     output, checkpoint = tmp_path / "volume.nii", tmp_path / "volume.nii.checkpoint.npz"
     command = ("-m", "dpt", "reconstruct", path, "-o", output, "--method", "cgls", "--device", "cpu")
-    with two_processes(*command, "--iterations", 10**9) as (first, second):
+    with two_processes(*command, "--iterations", 10**5) as (first, second):
         deadline = time.monotonic() + PATIENCE_S
         while not checkpoint.exists():
             assert first.poll() is None, first.stderr.read()

@@ -8,6 +8,7 @@ import pytest
 from support.scans import CONE, MU, ball_depths, centred_grid, distances_from, rod_depths, small_scan
 
 import dpt
+from dpt._reconstruction.iterative import method as iterative
 from dpt._reconstruction.iterative import regions
 from dpt._reconstruction.memory import Budget
 from dpt.contracts import ContractError
@@ -125,7 +126,7 @@ def test_a_solver_that_does_not_fit_goes_slab_by_slab_and_resumes(tmp_path, monk
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Budget, "find_shortage", allow_few_voxels)
-    monkeypatch.setattr(regions, "choose_coarsening", lambda *_: 2)
+    monkeypatch.setattr(iterative, "choose_coarsening", lambda *_: 2)
     with pytest.raises(ContractError, match="slab by slab with reconstruct_to_file"):
         dpt.reconstruct(depths, views, grid, **options)
     with pytest.raises(KeyboardInterrupt):

@@ -91,7 +91,10 @@ def test_tv_reaches_the_minimum_of_its_documented_objective():
             np.sum((matrix @ x - depths) ** 2) / 2 + weight * np.sqrt(across**2 + down**2 + smoothing).sum()
         )
 
-    found, expected = solved(depths, method="tv", subsets=1, iterations=150), least(objective)
+    found, expected = (
+        solved(depths, method="tv", regularisation=1, subsets=1, iterations=150),
+        least(objective),
+    )
     assert objective(found, 0) <= objective(expected, 0)
     np.testing.assert_allclose(found, expected, atol=1e-3)
 

@@ -39,8 +39,9 @@ def test_tv_closes_a_step_by_the_weight_over_each_side_s_length():
 def test_vector_updates_reach_every_item(device, size):
     vectors = Vectors(wp.get_device(device))
     x, y = np.random.default_rng(3).standard_normal((2, size), np.float32)
-    first, second, out = vectors.to_device(x), vectors.to_device(y), vectors.zeros(size)
-    assert vectors.dot(first, second) == pytest.approx(x.astype(float) @ y.astype(float), rel=1e-11)
+    first, second, out = vectors.to_device(x), vectors.to_device(y), vectors.to_device(0 * x)
+    vectors.add_dot(first, second)
+    assert vectors.read_sum() == pytest.approx(x.astype(float) @ y.astype(float), rel=1e-11)
     vectors.combine(2.0, first, -0.5, second, out=out)
     np.testing.assert_allclose(out.numpy(), 2 * x - 0.5 * y, atol=1e-6)
     vectors.descend(first, second, second, out=out)
@@ -68,7 +69,12 @@ def test_the_interleaved_shares_of_a_gpu_reach_every_item():
         solvers.fp64_sum_kernel,
         solvers.dot_kernel,
         solvers.squares_kernel,
-        solvers.poisson_kernel,
+        solvers.dual_residual_kernel,
+        solvers.high_pass_kernel,
+        solvers.line_search_kernel,
+        solvers.ascend_kernel,
+        solvers.sample_kernel,
+        solvers.weighted_norm_kernel,
     ],
 )
 def test_cuda_kernels_compile_and_stay_in_registers(factory, tmp_path):

@@ -5,7 +5,6 @@ from the measurements, and what it puts inside is the solver's start. The solver
 margin, which takes up the coarse pass's errors and is then cut off.
 """
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,15 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from dpt._reconstruction.boxes import Box, sub_grid
+from dpt._arguments import ceil_div
+from dpt._reconstruction.boxes import Box, one_voxel, sub_grid
 from dpt._reconstruction.checkpoints import Checkpoint
 from dpt._reconstruction.field_of_view import extend_rays
 from dpt._reconstruction.iterative.solving import Solve, default_subsets
-from dpt._reconstruction.iterative.surroundings import Surroundings, survey
+from dpt._reconstruction.iterative.surroundings import Surroundings, cover
 from dpt._reconstruction.memory import Needs
-from dpt._reconstruction.method import Method, Options, Part, Report, Task
+from dpt._reconstruction.method import Options, Report, Task
 from dpt._scan import Images, Scan, Stack
-from dpt._solvers.group import ProcessGroup
 from dpt._solvers.projector import Projector
 from dpt._solvers.solver import Priors
 from dpt.geometry import View
@@ -36,46 +35,7 @@ _MARGIN_BLURS = 2.5
 # The coarse pass may have this many voxels, or one for every so many of a large grid's.
 _COARSE_VOXELS, _FINE_PER_COARSE = 1 << 20, 64
 _COARSE_BYTES_PER_VOXEL = 64
-
-
-class Iterative(Method):
-    """An iterative method. It looks at the scan for what lies outside the grid when it is made."""
-
-    is_exact_in_boxes = False
-
-    def __init__(self, task: Task) -> None:
-        task = replace(task, scan=replace(task.scan, views=tuple(extend_rays(task.views, task.grid))))
-        super().__init__(task)
-        self._surroundings = Surroundings.of_grid(task)
-        self._coarse_passes: dict[tuple[int, int], CoarsePass] = {}
-        is_region, support = task.options.region_of_interest, task.priors.support
-        if (support is None or _touches_faces(support())) if is_region is None else is_region:
-            found = survey(task)
-            if is_region or (found.has_matter and found.is_all_round):
-                self._surroundings, self.coarsening = found, choose_coarsening(task, found)
-                if found.envelope and task.group.rank == 0:
-                    logging.getLogger("dpt").info(
-                        "The object is wider than the detector, so the level of the result rests on an "
-                        "estimate of its outline."
-                    )
-            else:
-                found.warn_if_ignored()
-
-    def choose_coarsening_for_slabs(self) -> int:
-        return self.coarsening or choose_coarsening(self._task, self._surroundings)
-
-    def restrict(self, box: Box, group: ProcessGroup) -> Part:
-        task, key = replace(self._task, group=group), (self.coarsening, group.size)
-        if not self.coarsening:
-            return Solve(task)
-        if key not in self._coarse_passes:
-            self._coarse_passes[key] = CoarsePass(task, self._surroundings, self.coarsening)
-        return Region(task, box, self._coarse_passes[key])
-
-
-def _touches_faces(support: NDArray[np.bool_]) -> bool:
-    """Whether the object may go on outside the grid. A single slice has no faces above and below."""
-    return any(support.take([0, -1], axis).any() for axis in range(3) if support.shape[axis] > 1)
+_EXPOSURE_VIEWS = 32
 
 
 def choose_coarsening(task: Task, surroundings: Surroundings) -> int:
@@ -100,22 +60,46 @@ class CoarsePass:
     """
 
     def __init__(self, task: Task, surroundings: Surroundings, coarsening: int) -> None:
+        self._task = task
         self.surroundings, self.grid = surroundings, surroundings.make_grid(task.grid, coarsening)
         self.ratios = np.divide(self.grid.spacing_mm, task.grid.spacing_mm)[::-1]
         self._blur = max(_BLUR_COARSE_VOXELS, _BLUR_FINE_VOXELS / coarsening)
         self.margins = np.ceil(_MARGIN_BLURS * self._blur * self.ratios).astype(int)
         self.views = extend_rays(task.views, self.grid, quietly=True)
-        factor = int(coarsening * min(task.grid.spacing_mm) / surroundings.pixel_mm + 0.01)
+        binning = int(coarsening * min(task.grid.spacing_mm) / surroundings.pixel_mm + 0.01)
         every = max(int(len(self.views) / (1.5 * max(self.grid.shape))), 1)
         scan = replace(task.scan, views=tuple(self.views), counts=None, open_beam=None)
-        scan = scan.select(slice(None, None, every)).bin(factor, factor, centred=True)
-        options = Options("tv", "ramp", 20, default_subsets("tv", len(scan.views)), 1.0, backend=task.backend)
+        scan = scan.select(slice(None, None, every)).bin(binning, binning, centred=True)
+        # The data leave a wide object's level open, and total variation would pull it from the envelope's.
+        passes, factor = (10, 1.0) if surroundings.envelope is None else (6, 0.0)
+        subsets = default_subsets("tv", len(scan.views))
+        options = Options(
+            "tv", iterations=passes, subsets=subsets, regularisation=factor, backend=task.backend
+        )
         initial = None if surroundings.envelope is None else partial(surroundings.envelope.draw, self.grid)
         self.solve = Solve(Task(scan, self.grid, options, task.group, Priors(initial)))
 
     @cached_property
     def values(self) -> NDArray:
         return ndimage.gaussian_filter(self.solve.run(), self._blur, mode="nearest")
+
+    @cached_property
+    def exposure(self) -> float:
+        """That of the whole fine grid, from a few views."""
+        task, scan, size = self._task, self._task.scan, np.array(self._task.grid.shape)
+        inside = np.ones((1, 1, 1), bool)
+        if task.priors.support:
+            inside = task.priors.support()[*(slice(step // 2, None, step) for step in ceil_div(size, 64))]
+        grid, total = cover(task.grid, 0 * size, size, np.array(inside.shape)), 0.0
+        views = range(0, len(scan.views), ceil_div(len(scan.views), _EXPOSURE_VIEWS))
+        for view in views:
+            terms = Projector(grid, [scan.views[view]], task.group.device, task.backend).apply(inside)[0]
+            if task.options.method == "poisson":
+                terms *= np.maximum(scan.count_scale * scan.photons()[0][view], 1)
+            total += float(
+                np.sum(terms if scan.weights is None else terms * scan.weights[view], dtype=np.float64)
+            )
+        return total * len(scan.views) / len(views) / max(task.grid.voxels * float(inside.mean()), 1)
 
 
 def _find_windows(views: list[View], grid: GridSpec) -> tuple[NDArray, NDArray, tuple[int, ...]]:
@@ -132,15 +116,32 @@ def _find_windows(views: list[View], grid: GridSpec) -> tuple[NDArray, NDArray, 
     return seeing, np.minimum(low[seeing], whole - shape), tuple(shape.tolist())
 
 
+def _measure_slant(task: Task, box: Box) -> NDArray:
+    """Return how many voxels along z, y and x the rays through a box advance as they cross the grid."""
+    views, size = (
+        task.scan.trajectory[:: ceil_div(len(task.views), _EXPOSURE_VIEWS)],
+        np.array(task.grid.shape),
+    )
+    corners = sub_grid(task.grid, box).corners_mm[:, None]
+    pixels = np.nan_to_num(views.project(corners[:, 0]).swapaxes(0, 1)).clip(0, np.subtract(views.shape, 1))
+    rays = views.rays_to(views.points(pixels[..., 0], pixels[..., 1]))
+    shares = np.abs(rays @ np.linalg.inv(task.grid.affine[:3, :3]).T)[..., ::-1] / size
+    return np.ceil(size * (shares / shares.max(axis=-1, keepdims=True)).max(axis=(0, 1))).astype(int)
+
+
 class Region:
     """Runs an iterative method on one box of the task's grid, and reads only the box's shadow."""
 
-    def __init__(self, task: Task, box: Box, coarse: CoarsePass) -> None:
-        self._task, self._coarse, self._box = task, coarse, box
+    def __init__(self, task: Task, box: Box, coarse: CoarsePass, *, starts_empty: bool = False) -> None:
+        self._task, self._coarse, self._box, self._starts_empty = task, coarse, box, starts_empty
         starts, stops = np.array([(part.start, part.stop) for part in box]).T
-        self._low = np.maximum(starts - coarse.margins, coarse.surroundings.low)
-        high = np.minimum(stops + coarse.margins, coarse.surroundings.high)
-        self._inner = tuple(map(slice, (starts - self._low).tolist(), (stops - self._low).tolist()))
+        # A method that stops early needs the whole of each ray that crosses the box at a slant.
+        slant = _measure_slant(task, box) * (task.options.method in ("cgls", "sart"))
+        self._low = np.maximum(np.maximum(starts - slant, 0) - coarse.margins, coarse.surroundings.low)
+        high = np.minimum(
+            np.minimum(stops + slant, task.grid.shape) + coarse.margins, coarse.surroundings.high
+        )
+        self.inner = tuple(map(slice, (starts - self._low).tolist(), (stops - self._low).tolist()))
         self._grid = sub_grid(task.grid, tuple(map(slice, self._low.tolist(), high.tolist())))
         self._seeing, self._corners, self._shape = _find_windows(list(coarse.views), self._grid)
         self._views = [
@@ -148,7 +149,9 @@ class Region:
             for index, (row, column) in zip(self._seeing, self._corners, strict=True)
         ]
 
-    def _make_solve(self) -> Solve:
+    @property
+    def task(self) -> Task:
+        """The task on the box with its margin, with what lies outside taken from the images."""
         task, whole, support = self._task, self._task.scan, self._task.priors.support
 
         def crop(images: Images) -> Stack:
@@ -168,7 +171,8 @@ class Region:
         # A subset keeps its number of views, when only some of them see the box.
         subsets = max(task.options.subsets * len(self._views) // len(task.views), 1)
         priors = Priors(self._make_initial, support and (lambda: self._cut(support())), task.priors.bounds)
-        return Solve(Task(scan, self._grid, replace(task.options, subsets=subsets), task.group, priors))
+        exposure = None if task.options.regularisation == 0 else self._coarse.exposure
+        return Task(scan, self._grid, replace(task.options, subsets=subsets), task.group, priors, exposure)
 
     def _cut(self, values: NDArray) -> NDArray:
         """Return an array of the task's grid on the solver's. Its faces are repeated outward."""
@@ -176,10 +180,13 @@ class Region:
         return values[np.ix_(*(np.clip(np.arange(low, low + size), 0, end - 1) for low, size, end in ranges))]
 
     def _make_initial(self) -> NDArray:
+        initial = self._task.priors.initial
+        if self._starts_empty:
+            return self._cut(initial()) if initial else np.zeros((), np.float32)
         values = self._inside
-        if (initial := self._task.priors.initial) is not None:
+        if initial is not None:
             values = values.copy()
-            values[self._inner] = initial()[self._box]
+            values[self.inner] = initial()[self._box]
         return values
 
     def _stack(self, read: Callable[[slice], NDArray]) -> Stack:
@@ -202,21 +209,25 @@ class Region:
 
     def _project_outside(self, views: slice) -> NDArray:
         where = self._views[views], self._task.group.device, self._task.backend
-        everything = Projector(self._coarse.grid, *where).apply(self._coarse.values)
-        return everything - Projector(self._grid, *where).apply(self._inside)
+        grids = self._coarse.grid, self._grid
+        everything = Projector(grids[0], *where).apply(self._coarse.values)
+        inside = Projector(grids[1], *where).apply(self._inside)
+        whole_chords, chords = (Projector(one_voxel(grid), *where).apply(np.ones(1)) for grid in grids)
+        # For a ray that never leaves the box, the difference is only that of the two interpolations.
+        return (everything - inside) * (whole_chords > 1.001 * chords)
 
     def needs(self, *, keeps_checkpoint: bool) -> Needs:
-        fine = self._make_solve().needs(keeps_checkpoint=keeps_checkpoint)
+        fine = Solve(self.task).needs(keeps_checkpoint=keeps_checkpoint)
         held = 4 * ((2 if self._task.priors.initial else 1) * self._grid.voxels + self._coarse.grid.voxels)
         coarse = self._coarse.solve.needs(keeps_checkpoint=False)
         return Needs(*map(max, fine._replace(on_device=fine.on_device + held), coarse))
 
     def run(self, report: Report, checkpoint: Checkpoint | None) -> NDArray:
         def report_inner(done: int, total: int, misfit: float | None, fetch: Callable[[], NDArray]) -> bool:
-            return report(done, total, misfit, lambda: fetch()[self._inner])
+            return report(done, total, misfit, lambda: fetch()[self.inner])
 
         # The coarse pass goes first, so that its buffers are gone before the solver takes its own.
         _ = self._inside
-        values = self._make_solve().run(report_inner, checkpoint)
+        values = Solve(self.task).run(report_inner, checkpoint)
         del self._inside
-        return np.ascontiguousarray(values[self._inner])
+        return np.ascontiguousarray(values[self.inner])

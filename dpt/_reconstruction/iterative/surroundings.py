@@ -36,7 +36,7 @@ _LEAST_SHARE, _LEAST_BORDER = 0.002, 0.02
 _WIDENING, _ENVELOPE_MARGIN = 1.5, 1.1
 # The trial fits have too few voxels along each axis to hide the outside matter in the grid's faces.
 _TRIAL_SIDE = 16
-_TRIAL = Options("tv", iterations=10, subsets=4)
+_TRIAL = Options("tv", iterations=6, subsets=4)
 # Matter lies outside if the grid alone leaves this many times the error of the grid with its surroundings.
 _LEAST_GAIN = 1.2
 
@@ -74,7 +74,7 @@ class Surroundings:
     def make_grid(self, grid: GridSpec, coarsening: int) -> GridSpec:
         """Return a grid on the box whose voxels are about `coarsening` times the finest side of `grid`'s."""
         wanted = np.maximum(coarsening * min(grid.spacing_mm) / np.array(grid.spacing_mm[::-1]), 1)
-        return _cover(grid, self.low, self.high, np.ceil((self.high - self.low) / wanted).astype(int))
+        return cover(grid, self.low, self.high, np.ceil((self.high - self.low) / wanted).astype(int))
 
     def warn_if_ignored(self) -> None:
         if self.has_matter and not self.is_all_round:
@@ -86,7 +86,7 @@ class Surroundings:
             warnings.warn(notice, stacklevel=2)
 
 
-def _cover(grid: GridSpec, low: NDArray, high: NDArray, shape: NDArray) -> GridSpec:
+def cover(grid: GridSpec, low: NDArray, high: NDArray, shape: NDArray) -> GridSpec:
     """Return a grid of `shape` on a box of `grid`, whose corners are given as in `Surroundings`."""
     ratios = ((high - low) / shape)[::-1]
     origin = grid.affine[:3] @ [*(low[::-1] + ratios / 2 - 0.5), 1]
@@ -98,7 +98,7 @@ def _project(sample: Task, grid: GridSpec, values: NDArray) -> NDArray:
 
 
 def _measure_chords(sample: Task, low: NDArray, high: NDArray) -> NDArray:
-    return _project(sample, _cover(sample.grid, low, high, np.ones(3, int)), np.ones(1))
+    return _project(sample, cover(sample.grid, low, high, np.ones(3, int)), np.ones(1))
 
 
 def _measure_misfits(sample: Task, grid: GridSpec) -> NDArray:
@@ -115,8 +115,8 @@ def _fits_better_around(sample: Task, low: NDArray, high: NDArray, ray_sets: Seq
     shape = np.minimum((size + 1) // 2, _TRIAL_SIDE)
     step = size / shape
     before, after = (np.minimum(np.ceil(gap / step), np.ceil(shape / 2)) for gap in (-low, high - size))
-    around = _cover(grid, -before * step, size + after * step, (shape + before + after).astype(int))
-    alone, helped = (_measure_misfits(sample, one) for one in (_cover(grid, 0 * size, size, shape), around))
+    around = cover(grid, -before * step, size + after * step, (shape + before + after).astype(int))
+    alone, helped = (_measure_misfits(sample, one) for one in (cover(grid, 0 * size, size, shape), around))
     return any(alone[rays].sum() > _LEAST_GAIN**2 * helped[rays].sum() for rays in ray_sets)
 
 
@@ -175,7 +175,7 @@ def survey(task: Task) -> Surroundings:
         low, high = find_bounds(_WIDENING)
     low, high = np.minimum(low, 0), np.maximum(high, size)
 
-    views = tuple(extend_rays(binned.views, _cover(grid, low, high, size), quietly=True))
+    views = tuple(extend_rays(binned.views, cover(grid, low, high, size), quietly=True))
     binned = Scan(depths, views, weights=binned.weights)
     # The sample is small, and on the CPU it gives every device and process the same answer.
     backend = task.backend if task.group.device.is_cpu else None

@@ -1,0 +1,104 @@
+"""The iterative methods as the planner sees them."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpt._reconstruction.boxes import Box, whole_box
+from dpt._reconstruction.field_of_view import extend_rays
+from dpt._reconstruction.iterative.held_out import choose_regularisation
+from dpt._reconstruction.iterative.regions import CoarsePass, Region, choose_coarsening
+from dpt._reconstruction.iterative.solving import Solve
+from dpt._reconstruction.iterative.surroundings import Surroundings, survey
+from dpt._reconstruction.method import Method, Part, Task
+from dpt._solvers.group import ProcessGroup
+
+# The regularisation of a large grid is chosen on a slab of this many voxels, or of this many planes.
+_SAMPLE_VOXELS, _SAMPLE_PLANES = 1 << 20, 8
+
+
+class Iterative(Method):
+    """An iterative method. It looks at the scan for what lies outside the grid when it is made."""
+
+    is_exact_in_boxes = False
+
+    def __init__(self, task: Task) -> None:
+        task = replace(task, scan=replace(task.scan, views=tuple(extend_rays(task.views, task.grid))))
+        super().__init__(task)
+        self._surroundings = Surroundings.of_grid(task)
+        self._coarse_passes: dict[tuple[int, int], CoarsePass] = {}
+        is_region, support = task.options.region_of_interest, task.priors.support
+        if (support is None or _touches_faces(support())) if is_region is None else is_region:
+            found = survey(task)
+            if is_region or (found.has_matter and found.is_all_round):
+                self._surroundings, self.coarsening = found, choose_coarsening(task, found)
+                if found.envelope and task.group.rank == 0:
+                    logging.getLogger("dpt").info(
+                        "The object is wider than the detector, so the level of the result rests on an "
+                        "estimate of its outline."
+                    )
+            else:
+                found.warn_if_ignored()
+        self._is_region = bool(self.coarsening)
+
+    def settle(self, axis: int, regularisation: float | None = None) -> float:
+        factor = self._task.options.regularisation if regularisation is None else regularisation
+        if factor is None:
+            factor = choose_regularisation(self._take_sample(axis), self._surroundings.pixel_mm)
+            if self._task.group.rank == 0:
+                logging.getLogger("dpt").info("Held-out views chose a regularisation of %.3g.", factor)
+        self._task = replace(self._task, options=replace(self._task.options, regularisation=factor))
+        return factor
+
+    def _take_sample(self, axis: int) -> Task:
+        """Return the task, or a slab from the middle of its matter. Memory thins it only if it must."""
+        task, box, budget = self._task, whole_box(self._task.grid.shape), self._task.measure_budget()
+        planes = task.grid.shape[axis]
+        thickness = max(_SAMPLE_PLANES, planes * _SAMPLE_VOXELS // task.grid.voxels)
+
+        def fits(part: Part) -> bool:
+            return not task.group.total(budget.find_shortage(part.needs(keeps_checkpoint=False)) is not None)
+
+        if planes <= 2 * thickness and fits(whole := self.restrict_whole()):
+            return whole.task
+        coarse = self._prepare_coarse_pass(task, max(self.choose_coarsening_for_slabs(), 2))
+        masses = np.cumsum(np.moveaxis(coarse.values, axis, 0).sum(axis=(1, 2)))
+        middle = (np.searchsorted(masses, masses[-1] / 2) + 0.5) * coarse.ratios[
+            axis
+        ] + coarse.surroundings.low[axis]
+        while True:
+            thickness = min(thickness, planes)
+            first = int(np.clip(middle - thickness / 2, 0, planes - thickness))
+            slab = Region(task, (*box[:axis], slice(first, first + thickness), *box[axis + 1 :]), coarse)
+            if thickness == 1 or fits(slab):
+                return slab.task
+            thickness //= 2
+
+    def choose_coarsening_for_slabs(self) -> int:
+        return self.coarsening or choose_coarsening(self._task, self._surroundings)
+
+    def _prepare_coarse_pass(self, task: Task, coarsening: int) -> CoarsePass:
+        if (key := (coarsening, task.group.size)) not in self._coarse_passes:
+            self._coarse_passes[key] = CoarsePass(task, self._surroundings, coarsening)
+        return self._coarse_passes[key]
+
+    def restrict(self, box: Box, group: ProcessGroup) -> Solve | Region:
+        task = replace(self._task, group=group)
+        if not self.coarsening:
+            return Solve(task)
+        coarse = self._prepare_coarse_pass(task, self.coarsening)
+        # A slab starts as the whole grid would, since a method that stops early remembers its start.
+        return Region(task, box, coarse, starts_empty=not self._is_region)
+
+    def restrict_whole(self) -> Solve | Region:
+        task = self._task
+        if not (self.coarsening and self._is_region):
+            return Solve(task)
+        return Region(task, whole_box(task.grid.shape), self._prepare_coarse_pass(task, self.coarsening))
+
+
+def _touches_faces(support: NDArray[np.bool_]) -> bool:
+    """Whether the object may go on outside the grid. A single slice has no faces above and below."""
+    return any(support.take([0, -1], axis).any() for axis in range(3) if support.shape[axis] > 1)
