@@ -190,7 +190,9 @@ def simd_backprojection_kernel(transposed: bool, upright: bool, weighted: bool) 
     Lines are `upright` if each keeps to one column and one depth in every view.
     """
     function, headers = ("splat_views", ["splatting.h"]) if transposed else ("add_views", [])
-    options = simd_options("backprojection.h", *headers, UPRIGHT=int(upright), WEIGHTED=int(weighted))
+    options = simd_options(
+        "pairs.h", "backprojection.h", *headers, UPRIGHT=int(upright), WEIGHTED=int(weighted)
+    )
     arguments = "ticket, given.data, weights.data, matrices.data->c, views, layout, out.data"
 
     @simd_kernel(f"dpt::back::{function}({arguments});", options)

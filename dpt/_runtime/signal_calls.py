@@ -1,4 +1,4 @@
-"""The steps that the transmission and spectral operators share: checks, the tape step and the VJP."""
+"""The steps that transmission, spectra and deformation share: checks, the tape step and the VJP."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -28,19 +28,20 @@ class Input(NamedTuple):
 
 
 class SignalCall(NamedTuple):
-    """An operator bound to its inputs. `forward` writes the signal, whose type and size follow it."""
+    """An operator bound to its inputs. `forward` writes the signal, whose type, size and name follow it."""
 
     workspace: Workspace
     inputs: Sequence[Input]
     forward: Callable[[Output], None]
     dtype: type
     size: int
+    name: str = "signal"
 
     def write_signal(
         self, out_signal: wp.array, stream: wp.Stream | None, tape: wp.Tape | None, validate: bool
     ) -> None:
         workspace, buffers = self.workspace, [each.buffer for each in self.inputs]
-        output = Buffer("out_signal", out_signal, self.dtype, [(self.size,)])
+        output = Buffer(f"out_{self.name}", out_signal, self.dtype, [(self.size,)])
         workspace._check_call(stream, buffers, [output])
         active = {each.buffer.name: each.buffer.array for each in self.inputs if each.active}
         workspace._check_tape(tape, active, output)
@@ -50,7 +51,7 @@ class SignalCall(NamedTuple):
 
         def vjp() -> None:
             gradients = [(each, each.buffer.array.grad) for each in self.inputs if each.active]
-            self._backward("out_signal.grad", out_signal.grad, gradients, validate, accumulate=True)
+            self._backward(f"{output.name}.grad", out_signal.grad, gradients, validate, accumulate=True)
 
         workspace._record(tape, vjp, [buffer.array for buffer in buffers], active, out_signal)
 
@@ -64,7 +65,7 @@ class SignalCall(NamedTuple):
     ) -> None:
         """`outputs` are in the order of the inputs, with None where no cotangent is wanted."""
         gradients = [(self.inputs[index], out) for index, out in enumerate(outputs) if out is not None]
-        seeds = Buffer("adj_signal", adj_signal, self.dtype, [(self.size,)])
+        seeds = Buffer(f"adj_{self.name}", adj_signal, self.dtype, [(self.size,)])
         written = [
             # An input that is not an array has no shape, and is refused before the outputs are looked at.
             Buffer(f"out_{each.buffer.name}", out, self.dtype, [getattr(each.buffer.array, "shape", ())])

@@ -4,15 +4,7 @@
 // fetch a voxel's pixels does the same arithmetic, so a voxel gets the same bits in any slab.
 // `Layout` is backprojection.py's struct. Images are stored column by column.
 
-// Vectors that span several registers are only passed to functions that are inlined.
-#pragma clang diagnostic ignored "-Wpsabi"
-
 namespace dpt::back {
-
-constexpr int N = LANES<float>;
-using Floats = Vec<float>;
-using Ints = Vec<int>;
-using Pairs = Vec<float, 2 * N>;
 
 constexpr int RUN = 256;  // voxels along a line
 constexpr int WIDE = 32;  // lines side by side in memory
@@ -20,12 +12,6 @@ constexpr int DEEP = 8;
 constexpr int MOST_WINDOWS = 4;  // vectors of rows that are loaded for a vector of voxels; more are gathered
 constexpr int MOST_CELLS = 4;  // spaces between columns, likewise
 constexpr float ROUNDING = 0.01f;  // a bound, in pixels, on the rounding of a place in an image
-
-DPT_INLINE Floats lane_numbers() {
-    Floats numbers;
-    for (int lane = 0; lane < N; ++lane) numbers[lane] = lane;
-    return numbers;
-}
 
 DPT_INLINE Floats fraction(Floats x) {
 #if defined(__AVX512DQ__)
@@ -37,17 +23,6 @@ DPT_INLINE Floats fraction(Floats x) {
 
 // One lane of a vector in memory. Indexing the vector would load all of it, and spill it again.
 template <class T> DPT_INLINE T lane_of(const Vec<T, N>& vector, int lane) { return reinterpret_cast<const T*>(&vector)[lane]; }
-
-// values[at] and values[at + 1] for each lane, which are loaded as one word.
-DPT_INLINE Pairs gather_pairs(const float* values, Ints at) {
-    Vec<u64, N> pairs;
-    for (int lane = 0; lane < N; ++lane) {
-        u64 pair;
-        __builtin_memcpy(&pair, values + unsigned(at[lane]), sizeof pair);
-        pairs[lane] = pair;
-    }
-    return __builtin_bit_cast(Pairs, pairs);
-}
 
 // values[offset], for values that are in registers: permutations in place of a gather.
 template <int SIZE> DPT_INLINE Floats pick(Vec<float, SIZE> values, Ints offset) {
