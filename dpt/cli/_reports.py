@@ -83,13 +83,15 @@ def _geometry(arguments: argparse.Namespace, sized: bool) -> Report:
 
 
 def _record(arguments: argparse.Namespace, _: bool) -> Report:
-    """Describe a film, a table of poses, or the header of a recipe, a checkpoint or an unfinished volume."""
+    """Describe a picture, a table of poses, or the header of a recipe, a checkpoint or an unfinished volume."""
     path = Path(arguments.file)
     try:
-        if path.suffix.lower() == ".gif":
+        if path.suffix.lower() in (".gif", ".png"):
             with Image.open(path) as film:
-                size = f"{getattr(film, 'n_frames', 1)} frames of {film.height} rows x {film.width} columns"
-            return Report("a film, for looking at", [("size", size)])
+                frames = f"{count} frames of " if (count := getattr(film, "n_frames", 1)) > 1 else ""
+            return Report(
+                "a picture, for looking at", [("size", f"{frames}{film.height} rows x {film.width} columns")]
+            )
         if path.suffix.lower() == ".csv":
             heading, *rows = csv.reader(path.read_text("utf-8-sig").splitlines())
             return Report("a table of poses", [("frames", str(len(rows))), ("names", ", ".join(heading))])

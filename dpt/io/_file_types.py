@@ -9,7 +9,7 @@ from statistics import mode
 
 from dpt._whole_files import is_run_output
 from dpt.contracts import ContractError
-from dpt.io._common.formats import HDF5, PICTURES, RADIOGRAPH_TAG, TIFF, VOLUME_TAG, is_dicom
+from dpt.io._common.formats import HDF5, PICTURES, RADIOGRAPH_TAG, TIFF, VOLUME_TAG, is_dicom, read_start
 from dpt.io._common.npy_files import npy_shape
 from dpt.io._common.reading import PathLike, existing_path, files_in, reading, start_of_text, suffix
 from dpt.io._geometry.pose_files import load_pose
@@ -125,6 +125,8 @@ def _identify_folder(path: Path) -> FileType:
     if images and name == "DICOM" and not any(one.is_dir() or is_dicom(one) for one in path.iterdir()):
         return FileType("images", ("scan",))
     beside = files_in(path, (*_GEOMETRIES, *_TABLES, ".log", ".pca")) or any(map(Path.is_dir, path.iterdir()))
+    # Flats and darks among the images have names of their own.
+    beside = beside or len({re.sub(r"\d+", "", image.stem) for image in images}) > 1
     is_scan = images and beside and not (name == "TIFF slices" and is_run_output(images[0]))
     return FileType(name, ("scan", "volume") if is_scan else ("volume", "scan"))
 
@@ -161,7 +163,13 @@ def identify(path: PathLike) -> FileType:
     with reading(source):
         if source.is_dir():
             return _identify_folder(source)
-        if (ending := suffix(source)) in _BY_EXTENSION:
+        if (
+            (ending := suffix(source)) == ".png"
+            and is_run_output(source)
+            and b"dpt-" not in read_start(source)
+        ):
+            return FileType("picture", ("record", "radiograph"))
+        if ending in _BY_EXTENSION:
             return _BY_EXTENSION[ending]
         name = (
             "text" if ending in _GEOMETRIES + _TABLES else "HDF5" if ending in HDF5 else volume_format(source)

@@ -47,7 +47,7 @@ def test_a_patients_scan_becomes_a_ct_series_in_the_planning_frame(capsys):
 def test_a_window_is_recorded_and_what_it_clips_is_counted(capsys, output):
     succeed(capsys, *WORDS, "-o", "whole.nii")
     whole, name = dpt.load_volume("whole.nii"), output.split()[0]
-    _, err = succeed(capsys, *WORDS, "-o", *output.split(), "--dtype", "uint16", "--window", -0.01, 0.015)
+    _, err = succeed(capsys, *WORDS, "-o", *output.split(), "--dtype", "uint16", "--window", "-1e-2", 0.015)
     assert f"0 below and {np.count_nonzero(whole.values > 0.0150002):,} above" in err
     np.testing.assert_allclose(dpt.load_volume(name).values, whole.values.clip(max=0.015), atol=2e-7)
     out, _ = succeed(capsys, "info", name)
@@ -86,5 +86,6 @@ def test_info_reads_a_checkpoint_and_a_film(capsys):
     succeed(capsys, *WORDS, "-o", "a.nii", "--method", "sart", "--iterations", 1, "--checkpoint", "c.npz")
     out, _ = succeed(capsys, "info", "c.npz")
     assert "checkpoint" in out and "sart" in out
+    assert "a picture" in succeed(capsys, "info", "a.png")[0]
     succeed(capsys, "render", "a.nii", "--orbit", 3, "--detector-size", 20, 30, "-o", "a.gif")
     assert "3 frames of 20 rows x 30 columns" in succeed(capsys, "info", "a.gif")[0]

@@ -138,6 +138,12 @@ def test_a_dicom_series_is_axial_and_in_place(tmp_path, orientation):
     assert_itk_places(image, found, 0)
 
 
+def test_a_dicom_series_of_metal_is_not_clipped(tmp_path):
+    metal = replace(CT, values=30 * CT.values)
+    save_volume(metal, tmp_path / "a.dcm")
+    assert_itk_places(read_series(tmp_path / "a.dcm"), metal, 0.7)
+
+
 def test_a_dicom_series_in_other_units_keeps_them(tmp_path):
     save_volume(VOLUME, tmp_path / "a", format="dicom")
     assert_itk_places(read_series(tmp_path / "a"), VOLUME, 5e-7)

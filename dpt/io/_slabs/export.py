@@ -67,7 +67,9 @@ class Export:
         if (energy := keywords.get("energy_kev")) is not None:
             self.comment += f"; values at {positive_number('`energy_kev`', energy):.4g} keV"
         if keywords.get("format") is None:
-            self.kind = _ENDINGS[check_ending(path, _ENDINGS, "a volume")]
+            self.kind = _ENDINGS[
+                check_ending(path, _ENDINGS, "a volume" + " with no `format`" * (not self.path.suffix))
+            ]
         else:
             self.kind = one_of("`format`", keywords["format"], (DICOM, TIFF_SLICES))
         self._dtype = self._check_dtype(keywords.get("dtype"), window is not None)
@@ -193,12 +195,17 @@ class Export:
 
     def _choose_levels(self, header: VolumeHeader, planes: Iterable[NDArray]) -> VolumeHeader:
         """Without a window, the levels span the values, so that none is clipped."""
-        if self.kind == DICOM and header.units == "hu" and self._dtype is None and self._window is None:
-            return replace(header, dtype=np.dtype("<i2"), line=(1.0, 0.0))
         if self._dtype is None and self.kind != DICOM:
             return header
         dtype = np.dtype("<u2") if self._dtype is None else self._dtype
         low, high = self._window or _find_range(planes)
+        if (
+            self._dtype is None
+            and self._window is None
+            and header.units == "hu"
+            and max(-low, high) < 2**15 - 1
+        ):
+            return replace(header, dtype=np.dtype("<i2"), line=(1.0, 0.0))
         return replace(header, dtype=dtype, line=((high - low) / np.iinfo(dtype).max or 1.0, low))
 
 
