@@ -83,7 +83,7 @@ def _geometry(arguments: argparse.Namespace, sized: bool) -> Report:
 
 
 def _record(arguments: argparse.Namespace, _: bool) -> Report:
-    """Describe a picture, a table of poses, or the header of a recipe, a checkpoint or an unfinished volume."""
+    """Describe a picture, a table of poses, or the header of a recipe, a checkpoint or a draft."""
     path = Path(arguments.file)
     try:
         if path.suffix.lower() in (".gif", ".png"):

@@ -1,5 +1,6 @@
 """Volumes as people hand them on, judged by SimpleITK, dciodvfy and where a bead lies in the patient."""
 
+import json
 import shutil
 import subprocess
 import warnings
@@ -296,3 +297,21 @@ def test_a_folder_of_other_results_is_not_replaced_by_slices(tmp_path):
     save_volume(VOLUME, tmp_path / "monday.nii")
     with pytest.raises(ContractError, match=r"holds monday\.nii"):
         save_volume(VOLUME, tmp_path, format="tiff-slices")
+
+
+@pytest.mark.parametrize("is_former", [False, True])
+def test_only_a_draft_of_the_first_release_is_revised_even_after_a_second_stop(tmp_path, is_former):
+    stream(VOLUME, path := tmp_path / "a.nii", stop=2)
+    if is_former:
+        members = dict(np.load(record := tmp_path / "a.nii.partial/record.npz"))
+        header = {
+            key: value
+            for key, value in json.loads(members["header"].tobytes()).items()
+            if key not in ("sums", "former")
+        }
+        np.savez(record, **members | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    stream(VOLUME, path, stop=5)
+    with UnfinishedVolume(path, GRID, "per_mm", {}) as output:
+        output.publish(lambda box, values: values.fill(0))
+    for values in (dpt.load_volume(path).values, *output.middle_slices):
+        assert values.any() != is_former

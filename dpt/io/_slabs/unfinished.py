@@ -2,8 +2,9 @@
 
 The folder holds the draft, and `record.npz`, which is replaced after each slab. Its JSON `header` has
 `format`, `version`, `job` (what must match for a run to resume), `plan`, `planes` (how many are done) and
-`sums` (checksums of the draft's header and finished voxels). Its other members are the volume's three middle
-slices so far. Nothing in it is pickled. The draft is FP32; whole numbers and slices are made from it last.
+`sums` (checksums of the draft's header and finished voxels), and `former` (whether release 0.1 began it). Its
+other members are the volume's three middle slices so far. Nothing in it is pickled. The draft is FP32; whole
+numbers and slices are made from it last.
 """
 
 import json
@@ -69,7 +70,7 @@ class UnfinishedVolume:
         self.folder = real.with_name(f"{real.name}.partial")
         self._store = export.open_store(self.folder, self._header)
         self._record, self._lock = self.folder / "record.npz", FileLock(self.folder / _LOCK, timeout=0)
-        self._voxel_sum = 0
+        self._voxel_sum, self._is_former = 0, False
         self.planes = 0
         self.plan: list[int] | None = None
         self.middle_slices: list[NDArray] = []
@@ -148,6 +149,7 @@ class UnfinishedVolume:
             box = list(plane_box(self._grid, across, index))
             box[axis] = box[axis] if across == axis else slice(0, done)
             self._note(tuple(box), self._store.read(tuple(box)))
+        self._is_former = header.get("former", "sums" not in header)
         sums, is_same = [frame, self._voxel_sum], partial(np.array_equal, equal_nan=True)
         if header.get("sums", sums) != sums or not all(map(is_same, self.middle_slices, recorded_slices)):
             raise ValueError("the draft is not what was written")
@@ -168,7 +170,9 @@ class UnfinishedVolume:
         if not self.planes:
             self._empty_folder()
         done = self.planes / self._grid.shape[self.plan[0]] if self.plan else 0
-        needed = 4 * self._grid.voxels * (self._export.copies - done) + count_held_bytes(self._grid)
+        needed = 4 * self._grid.voxels * (self._export.copies + self._is_former - done) + count_held_bytes(
+            self._grid
+        )
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise ContractError(
                 f"writing {self._target} needs about {needed / 1e9:.3g} GB of disk, but the limit is the "
@@ -194,6 +198,7 @@ class UnfinishedVolume:
             "job": {**self._own_job, **self._job},
             "plan": self.plan,
             "planes": planes,
+            "former": self._is_former,
             "sums": [self._store.check_frame(), self._voxel_sum],
         }
         z, y, x = self.middle_slices
@@ -201,14 +206,26 @@ class UnfinishedVolume:
             np.savez(draft, header=np.frombuffer(json.dumps(header).encode(), np.uint8), z=z, y=y, x=x)
         self.planes = planes
 
-    def publish(self) -> None:
-        """Put the volume, which is too dear to hold back, in its place, with the run's files so far."""
+    def publish(self, revise: Callable[[Box, NDArray], None] | None = None) -> None:
+        """Put the volume, which is too dear to hold back, in its place, with the run's files so far.
+
+        Args:
+            revise: If release 0.1 began the draft, this edits the values of each plane on their way out.
+        """
+
+        def read(box: Box) -> NDArray:
+            values = self._store.read(box)
+            if revise and self._is_former:
+                revise(box, values)
+                self._note(box, values)
+            return values
+
         assert self.plan is not None
-        if self._export.converts:
+        if self._export.converts or (revise and self._is_former):
             shutil.rmtree(folder := self.folder / "converted", ignore_errors=True)
             folder.mkdir()
             axis = self.plan[0] if self._export.kind == ZARR else 0
-            finished = self._export.write(folder, self._header, self._store.read, axis=axis, is_streamed=True)
+            finished = self._export.write(folder, self._header, read, axis=axis, is_streamed=True)
         else:
             finished = self._store.finish(is_streamed=True)
         # The draft goes next, so what was made from it must be on the disk.
