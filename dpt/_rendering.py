@@ -15,7 +15,7 @@ from dpt._runtime.voxels import as_stored, make_voxel_map
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.geometry._placement import poses_for_views, warn_of_cut, warn_of_misses
+from dpt.geometry._placement import move_virtual_detector, poses_for_views, warn_of_misses
 from dpt.geometry._views import as_views
 from dpt.projection import ProjectionSpec
 from dpt.projection._batches import Callback, VolumeProjector, split_into_batches
@@ -45,7 +45,8 @@ def render(
 ) -> NDArray[np.float32]:
     """Return the optical depth of a volume: (rows, columns) for one view, (V, rows, columns) for a sequence.
 
-    If every ray of a view misses the volume, a warning says why.
+    If every ray of a view misses the volume, a warning says why. A virtual detector, which lies deep in the
+    object, gets the whole of each ray, as in ASTRA.
 
     Args:
         volume: In HU, which are mapped as by `Volume.attenuation`, or in 1/mm. Its values are read anew in
@@ -59,7 +60,7 @@ def render(
         backend: The default is the fastest on the device.
         callback: Called as `callback(views_done, views)` after each batch of about two million rays.
     """
-    listed = as_views("views", views)
+    listed: Sequence[View] = as_views("views", views)
     poses = poses_for_views(pose, len(listed))
     # Reconstructions hold negative noise, and must still render.
     spec = ProjectionSpec(
@@ -69,6 +70,7 @@ def render(
     values = as_stored(volume.values)
     mapping = make_voxel_map(1000, _WATER_PER_MM / 1000, 0) if units == "hu" else make_voxel_map()
     in_units = Volume(values, volume.grid, units)
+    listed = move_virtual_detector(in_units, listed, poses)
     projector = VolumeProjector(values, partial(_require_finite_attenuation, in_units))
     device = resolve_device(device, backend=backend)
     depths = np.empty((len(listed), *listed[0].shape), np.float32)
@@ -77,5 +79,4 @@ def render(
         projector.project(batch, mapping, out)
         depths[batch.views] = out.numpy().reshape(-1, *listed[0].shape)
     warn_of_misses(volume.grid, listed, poses, ~depths.any(axis=(1, 2)))
-    warn_of_cut(in_units, listed, poses)
     return depths[0] if isinstance(views, View) else depths

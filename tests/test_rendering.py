@@ -11,7 +11,7 @@ from support.devices import targets
 import dpt
 from dpt.backends import Formula
 from dpt.contracts import ContractError
-from dpt.geometry import DetectorGeometry, carm_view, se3_exp
+from dpt.geometry import DetectorGeometry, carm_view, se3_exp, views_from_astra, views_to_astra
 from dpt.projection import _batches
 from dpt.volumes import GridSpec
 
@@ -211,6 +211,18 @@ def test_threads_that_render_the_same_views_do_not_disturb_each_other():
     np.testing.assert_array_equal(together, [dpt.render(ct, views, pose) for pose in poses])
 
 
-def test_a_detector_through_the_object_is_named():
-    with pytest.warns(UserWarning, match="cuts the object"):
-        dpt.render(block(), _facing(-800, 0, pitch=4.0))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("beyond_mm", [0, -9, 12])
+def test_a_virtual_detector_gets_the_image_of_a_real_one(beyond_mm):
+    ct, real = noisy_ct(np.float32), around()
+    vectors = views_to_astra(real).reshape(-1, 4, 3)
+    shrink = (850 + beyond_mm) / np.linalg.norm(vectors[:, 1] - vectors[:, 0], axis=1)[:, None, None]
+    vectors[:, 1:] *= shrink
+    vectors[:, 1:2] += (1 - shrink) * vectors[:, :1]
+    virtual = views_from_astra(vectors.reshape(-1, 12), shape=real[0].shape)
+    np.testing.assert_allclose(dpt.render(ct, virtual), dpt.render(ct, real), atol=1e-5)
+
+
+def test_a_detector_under_the_object_leaves_out_the_table():
+    depth = dpt.render(block(), _facing(-800, 20))[0, 0]
+    assert depth == pytest.approx(0.02 * (23.25 + 20))

@@ -41,6 +41,9 @@ def resolve_device(
         raise ContractError(f"device is {device!r}; {cause or f'this machine has {present}'}") from None
     if resolved.is_cuda and (cause := _card_obstacle(resolved)):
         raise ContractError(f"{resolved} cannot be used: {cause}")
+    if resolved.is_cuda and wp.get_cuda_device_count() > 1:
+        # Warp would leave the card that it used last current, for torch and the caller too.
+        resolved.runtime.core.wp_cuda_set_context_restore_policy(True)
     if stream is not None and stream.device != resolved:
         raise ContractError(f"stream is on {stream.device}; a stream on {resolved} is needed")
     return resolved

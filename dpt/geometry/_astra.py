@@ -18,8 +18,8 @@ def views_from_astra(
 ) -> tuple[View, ...]:
     """Return the views of an ASTRA `cone_vec` geometry.
 
-    ASTRA lights the whole line from the source, while dpt's rays end at the detector. Move a virtual detector
-    that lies inside the volume out of it first.
+    ASTRA lights the whole line from the source, while dpt's rays end at the detector. The jobs extend them
+    through a virtual detector that lies inside the object.
 
     Args:
         vectors: (V, 12) in mm: the source, the detector's middle, the column step and the row step.

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, cycle
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,8 @@ from dpt.volumes import GridSpec, Volume
 
 # These keep the search for a cut cheap: it looks at a few views and voxels, and only for a deep cut.
 _CUT_VIEWS, _CUT_SAMPLES, _DEEP_CUT, _LEAST_CUT_SHARE = 4, 16, 0.75, 0.05
+# A detector this near the grid's middle, as a share of its half depth, is virtual whatever lies behind it.
+_CENTRAL_CUT = 0.25
 # The pairs of a grid's corners that are joined: those whose numbers differ in one bit.
 BOX_EDGES = np.array([pair for pair in combinations(range(8), 2) if (pair[0] ^ pair[1]).bit_count() == 1])
 
@@ -98,17 +100,18 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
     )
 
 
-def _share_behind_detector(volume: Volume, view: View, pose: Floats) -> float:
-    """Return the share of the matter in view that no ray reaches, because rays end at the detector."""
+def _is_virtual(volume: Volume, view: View, pose: Floats) -> bool:
+    """Return whether the detector lies deep in the object, where no real one can."""
     if view.parallel:
-        return 0.0
+        return False
     to_world, sizes = pose @ volume.grid.affine, np.array(volume.grid.shape[::-1])
     box = np.vstack([volume.grid.centre_mm, volume.grid.corners_mm]) @ pose[:3, :3].T + pose[:3, 3]
     # A source in the detector's plane gives NaN, and no cut.
     with np.errstate(divide="ignore", invalid="ignore"):
         depths = view._depth(box)
-        if not abs(depths[0] - 1) < _DEEP_CUT * np.ptp(depths) / 2:
-            return 0.0
+        offset = 2 * abs(depths[0] - 1) / np.ptp(depths)
+    if not _CENTRAL_CUT < offset < _DEEP_CUT:
+        return bool(offset <= _CENTRAL_CUT)
     shares = (np.indices((_CUT_SAMPLES,) * 3).reshape(3, -1).T + 0.5) / _CUT_SAMPLES
     indices = (shares * sizes).astype(int)
     values = volume.values[tuple(indices.T[::-1])].astype(np.float64)
@@ -116,22 +119,36 @@ def _share_behind_detector(volume: Volume, view: View, pose: Floats) -> float:
     points = indices @ to_world[:3, :3].T + to_world[:3, 3]
     places = view.project(points) + 0.5
     matter = np.maximum(values - air, 0) * ((places >= 0) & (places <= view.shape)).all(axis=1)
-    return float(matter[view._depth(points) > 1].sum() / (matter.sum() or 1))
+    return bool(matter[view._depth(points) > 1].sum() > _LEAST_CUT_SHARE * matter.sum())
+
+
+def has_virtual_detector(volume: Volume, views: Sequence[View], poses: Floats) -> bool:
+    """Return whether the views only say where their rays point, as ASTRA's often do."""
+    sampled = range(0, len(views), ceil_div(len(views), _CUT_VIEWS))
+    return any(_is_virtual(volume, views[index], poses[index % len(poses)]) for index in sampled)
+
+
+def move_virtual_detector(volume: Volume, views: Sequence[View], poses: Floats) -> Sequence[View]:
+    """Return the views, or if their detector is virtual, views of the same rays that end beyond the grid."""
+    if not has_virtual_detector(volume, views, poses):
+        return views
+    moved = []
+    for view, pose in zip(views, cycle(poses)):
+        depths = (
+            np.ones(1)
+            if view.parallel
+            else view._depth(volume.grid.corners_mm @ pose[:3, :3].T + pose[:3, 3])
+        )
+        # The margin leaves room for a pose that is still being fitted.
+        moved.append(view._magnify(max(depths.max() + np.ptp(depths), 1)))
+    return moved
 
 
 def warn_of_cut(volume: Volume, views: Sequence[View], poses: Floats) -> None:
-    """Warn a job's caller of a detector inside the object, as other tools' virtual detectors are."""
-    for index in range(0, len(views), ceil_div(len(views), _CUT_VIEWS)):
-        share = _share_behind_detector(volume, views[index], poses[index % len(poses)])
-        if share > _LEAST_CUT_SHARE:
-            which = f" of view {index}" if len(views) > 1 else ""
-            warnings.warn(
-                f"the detector{which} cuts the object, and the {share:.0%} of it behind is not in the image; "
-                "if it is a virtual detector, move it away from the source and scale its pixels to match",
-                GeometryNotice,
-                stacklevel=3,
-            )
-            return
+    if has_virtual_detector(volume, views, poses):
+        warnings.warn(
+            GeometryNotice("the detector cuts the object, and what is behind it is left out"), stacklevel=3
+        )
 
 
 def warn_of_misses(grid: GridSpec, views: Sequence[View], poses: Floats, blank: ArrayLike) -> None:

@@ -1,6 +1,7 @@
 """Sharing tensors and streams with Warp, keeping workspaces between calls, and following torch's modes."""
 
 import logging
+import os
 import threading
 import warnings
 import weakref
@@ -133,7 +134,17 @@ def _wait_for(*streams: tuple[str, int | None]) -> None:
     """Call this before dropping workspaces, because Warp frees memory without waiting for torch's streams."""
     for device, handle in streams:
         if handle is not None:
-            wp.synchronize_stream(_wrap_stream(device, handle))
+            # The default stream's handle is the same on every card, and means the current card's.
+            with resolve_device(device).context_guard:
+                wp.synchronize_stream(_wrap_stream(device, handle))
+
+
+# A fork drops the caches of all other threads, such as autograd's, and CUDA cannot wait or free in the child.
+# So they are held through the fork, and the child never lets go.
+_caches: weakref.WeakValueDictionary[int, OrderedDict] = weakref.WeakValueDictionary()
+_held: list[OrderedDict] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _held.extend(_caches.values()), after_in_parent=_held.clear)
 
 
 class WorkspaceCache(threading.local, Generic[_Workspace]):
@@ -142,6 +153,7 @@ class WorkspaceCache(threading.local, Generic[_Workspace]):
     def __init__(self, capacity: int = 8) -> None:
         self._capacity = capacity
         self._entries: OrderedDict[_Key, _Workspace] = OrderedDict()
+        _caches[id(self._entries)] = self._entries
         self._captured: dict[_Key, _Workspace] = {}
         streams: set[tuple[str, int | None]] = set()
         self._streams = streams

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dpt._arguments import flag, one_of
+from dpt._limits import MAX_ELEMENTS, Limit
 from dpt._reconstruction.fbp.filtering import FILTERS
 from dpt.backends import Backend
 from dpt.contracts import ContractError
@@ -284,6 +286,8 @@ def project_rays(
     rays = _broadcast(rays, _require_batch_of("ends", ends, (3,), "a point", mu), "ends", ends, "the starts")
     outer = _broadcast(rays[:-1], batch, "mu", mu, "the rays' axes before the last")
     leading, dtype = (*outer, *rays[-1:]), _result_type(mu, starts, ends)
+    if 6 * math.prod(leading) > MAX_ELEMENTS:
+        Limit.ELEMENTS.check(6 * math.prod(leading), f"the table of {math.prod(leading):,} rays", "split it")
     beams = torch.cat([_expand(points, (*leading, 3), torch.float64) for points in (starts, ends)], dim=-1)
     if 0 in leading:
         # A mask may select no rays. The empty result stays in the graph of all three tensors.

@@ -13,6 +13,7 @@ import torch
 import warp as wp
 from torch import Tensor
 
+from dpt._limits import Limit
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Formula
@@ -171,6 +172,7 @@ def get_tracer(
 
     def prepare(card: wp.Device, stream: wp.Stream | None) -> Tracer:
         parsed = parse_scene(scene)
+        Limit.RAYS.check(rays, "the projection of one volume", "split it")
         if double and card.is_cuda and parsed.settings["numerics"] is None:
             warnings.warn(
                 "an FP64 tensor makes dpt's projector use exact numerics, which are many times slower on "

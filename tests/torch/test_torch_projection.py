@@ -1,9 +1,12 @@
 """The torch projector: values, gradients, batches, sharing and compilation."""
 
 import copy
+import os
 import pickle
 import subprocess
 import sys
+import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +19,7 @@ import dpt.torch._tracers as bridge
 from dpt.contracts import ContractError, NumericalError
 from dpt.geometry import pack_pose, se3_exp
 from dpt.projection._simd_engine import SimdEngine
-from dpt.torch import Projector, project
+from dpt.torch import Projector, project, project_rays
 
 SCENE = random_scene(2, shape=(4, 5, 3), pixels=(3, 4), kinds=["outside", "source_inside", "parallel"])
 # Emulated cards are not torch's, and have tests of their own.
@@ -302,3 +305,31 @@ def test_a_new_volume_at_an_old_address_is_scanned():
     memory[0, 0, 0] = np.nan
     with pytest.raises(ContractError, match="is nan"):
         projector(torch.from_numpy(memory))
+
+
+def test_too_many_rays_are_refused_before_memory_is_taken():
+    with pytest.raises(ContractError, match="10,000,000,000 rays"):
+        project_rays(volume(), SCENE.grid, torch.zeros(100_000, 1, 3), torch.ones(1, 100_000, 3))
+    with pytest.raises(ContractError, match="the limit is"):
+        project(volume(), torch.eye(4).expand(10**10, 4, 4), SCENE.grid, SCENE.views[0])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_keeps_the_workspaces_of_other_threads():
+    """To drop them it would wait for their CUDA streams, which a forked child cannot."""
+    cached, done, dropped = threading.Event(), threading.Event(), []
+
+    def use_projector():
+        project(volume(), None, SCENE.grid, SCENE.views)
+        weakref.finalize(bridge._tracers._entries, dropped.append, True)
+        cached.set()
+        done.wait()
+
+    thread = threading.Thread(target=use_projector)
+    thread.start()
+    cached.wait()
+    if not (child := os.fork()):
+        os._exit(len(dropped))
+    done.set()
+    thread.join()
+    assert (os.waitpid(child, 0)[1], dropped) == (0, [True])
