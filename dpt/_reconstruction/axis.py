@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import ceil_div
-from dpt._reconstruction.opposite_rays import OppositeRays
+from dpt._reconstruction.opposite_rays import Match, OppositeRays
 from dpt._scan import Scan, Stack, as_scan
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory
 
 _SEARCHED_COLUMNS = 128
-# Below this, opposite rays differ by more than they have in common.
-_LEAST_AGREEMENT = 0.5
+_LEAST_TILT = np.sin(np.radians(5))
+_AVERAGED_VIEWS, _CENTROID_VIEWS = 180, 48
+# An object is cut off if its mass, or the depth at the detector's sides, varies by this share.
+_MOST_RIM = 0.1
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,79 @@ class RotationAxis:
     views: tuple[View, ...] = field(repr=False)
 
 
-def _slide(views: Trajectory, shift: float) -> Trajectory:
+def slide_detectors(views: Trajectory, shift: float) -> Trajectory:
+    """Return the views whose axis falls so many columns higher."""
     return views.crop(*(0.0, -shift)[:: -1 if views.axis.transposed else 1])
 
 
+def match_axis(scan: Scan) -> tuple[float, Match]:
+    """Return the column at which views that go round have their axis, and where opposite rays put it."""
+    views, images, axis = scan.trajectory, Stack.of(scan.depths), scan.trajectory.axis
+    side, circles, is_level = 1 - axis.transposed, views.split_circles(), True
+    if circles is None or len(circles) > 1:
+        # Of a helix or of stacks, take the views that see one height.
+        height = views.shape[1 - side] * views.pixel_mm[side]
+        kept = circles[len(circles) // 2] if circles else np.flatnonzero(np.abs(views.heights) < height / 2)
+        lift = views.heights[kept].mean() - views.heights.mean() if circles else 0
+        axis = replace(axis, centre=axis.centre + lift * axis.direction)
+        views, images, is_level = views[kept], images.select(kept), bool(circles)
+    elif np.abs(views.rays_to(axis.centre) @ axis.direction).min() > _LEAST_TILT and views.arc.is_full:
+        # In laminography no ray is measured twice, but the mean of a turn is its own mirror image.
+        some = images.select(views.arc.order[:: ceil_div(len(views), _AVERAGED_VIEWS)])
+        mean = sum(block.sum(axis=0) for _, block in some.blocks()) / len(some)
+        images = Stack.of(np.broadcast_to(mean, images.shape))
+    options: dict[str, Any] = {"whole_height": views.parallel} if is_level else {"most_rows": 3}
+    views, factor = replace(views, pinned_axis=axis), ceil_div(views.shape[side], _SEARCHED_COLUMNS)
+    column = float(np.median(views.image_of(axis.centre)[side]))
+    binning = (1, factor)[:: 1 if side else -1]
+    coarse = OppositeRays(images.bin(*binning), views.bin(*binning), **options).search()
+    # Near the given axis, the close search starts from it, and so tells how much better its own place is.
+    shift = factor * coarse.shift if abs(coarse.shift) > 2 else 0
+    match = OppositeRays(images, slide_detectors(views, shift), **options).search(3 * factor)
+    significance = coarse.significance if shift else match.significance
+    match = replace(match, shift=shift + match.shift, significance=significance)
+    # Half a turn is closed by extrapolating a view, which can be off by this many columns.
+    doubt = views.arc.step * views.shape[side] / 8
+    if views.parallel and abs(views.arc.length - np.pi) < views.arc.step / 2 and doubt > 1:
+        lines = images.transpose() if axis.transposed else images
+        match = _fit_centroids(lines, views.along_orbit(), doubt) or replace(
+            match, significance=min(significance, 4 * abs(match.shift) / doubt)
+        )
+    return column, match
+
+
+def _fit_centroids(images: Stack, views: Trajectory, most_error: float) -> Match | None:
+    """Place a parallel beam's axis, about which the centre of mass swings, unless the object is cut off."""
+    chosen = np.arange(0, len(views), ceil_div(len(views), _CENTROID_VIEWS))
+    lines = np.array([images[view].mean(axis=0, dtype=float) for view in chosen])
+    rim = max(views.columns // 32, 1)
+    ends = np.array([lines[:, :rim].mean(axis=1), lines[:, -rim:].mean(axis=1)])
+    lines -= np.median(ends)
+    masses = lines.sum(axis=1)
+    if (
+        len(chosen) < 5
+        or np.ptp(ends) >= _MOST_RIM * lines.max()
+        or np.ptp(masses) >= _MOST_RIM * masses.mean()
+    ):
+        return None
+    places = lines @ np.arange(views.columns) / masses - views.image_of(views.axis.centre)[1][chosen]
+    terms = np.column_stack(
+        [np.ones(len(chosen)), np.cos(views.angles[chosen]), np.sin(views.angles[chosen])]
+    )
+    solved = np.linalg.lstsq(terms, places)[0]
+    # The views' errors need not be independent, so their number does not narrow the estimate.
+    error = np.std(places - terms @ solved) * np.sqrt(len(chosen) * np.linalg.inv(terms.T @ terms)[0, 0])
+    # An uneven flat field is the same in all views, and so leaves no residual.
+    error = np.hypot(error, np.diff(np.median(ends, axis=1))[0] * views.columns**2 / 12 / masses.mean())
+    return (
+        Match(float(solved[0]), 1.0, 0.0, float(abs(solved[0]) / max(error, 1e-6)))
+        if error < most_error
+        else None
+    )
+
+
 def find_axis(depths: ArrayLike | Scan, views: Iterable[View] | None = None) -> RotationAxis:
-    """Find the rotation axis of a circular scan of at least half a turn, anywhere on the detector.
+    """Find the rotation axis of a scan of at least half a turn, anywhere on the detector.
 
     The axis is where rays agree best with the rays that run the opposite way. Its tilt is not sought.
 
@@ -54,19 +124,17 @@ def find_axis(depths: ArrayLike | Scan, views: Iterable[View] | None = None) -> 
         far that is from where `views` had it; and `views`, corrected, to pass to `reconstruct`.
     """
     scan = as_scan(depths, views)
-    given, images = scan.trajectory, Stack.of(scan.depths)
-    if given.axis.irregularity:
-        raise ContractError(f"finding the axis needs a circular orbit, but {given.axis.irregularity}")
-    side = 1 - given.axis.transposed
-    factor = ceil_div(given.shape[side], _SEARCHED_COLUMNS)
-    binning, options = (1, factor)[:: 1 if side else -1], {"whole_height": given.parallel}
-    shift = factor * OppositeRays(images.bin(*binning), given.bin(*binning), **options).search().shift
-    match = OppositeRays(images, _slide(given, shift), **options).search(factor + 1)
-    if match.agreement < _LEAST_AGREEMENT:
+    if not scan.trajectory.axis.is_round:
+        reason = scan.trajectory.axis.irregularity
+        raise ContractError(
+            f"finding the axis needs a circular orbit, a helix or stacked circles, but {reason}"
+        )
+    column, match = match_axis(scan)
+    if not match.is_found:
         raise ContractError(
             "the rotation axis was not found: no column makes opposite rays agree; "
             "the scan must cover half a turn, with the object in view"
         )
-    shift += match.shift
-    column = float(np.median(given.image_of(given.axis.centre)[side]))
-    return RotationAxis(column + shift, shift, tuple(_slide(given, shift)))
+    return RotationAxis(
+        column + match.shift, match.shift, tuple(slide_detectors(scan.trajectory, match.shift))
+    )

@@ -28,11 +28,18 @@ class Match:
         shift: In columns, from where the views have it.
         agreement: 1 if opposite rays are equal there, and 0 if they are unrelated.
         mismatch: The mean square difference, without the part that is the same in all views.
+        significance: By how many standard errors it fits better than the given place.
     """
 
     shift: float = 0.0
     agreement: float = 0.0
     mismatch: float = np.inf
+    significance: float = 0.0
+
+    @property
+    def is_found(self) -> bool:
+        """Whether opposite rays have more in common than they differ by."""
+        return self.agreement > 2 / 3
 
 
 def find_opposites(views: Trajectory, fans: Floats, chosen: NDArray) -> tuple[NDArray, ...]:
@@ -76,7 +83,9 @@ class OppositeRays:
         self._views, arc, sides = views, views.arc, int(views.axis.transposed)
         first, last = np.median(views.fan_edges(0), axis=1)
         self._fans = np.linspace(first, last, views.shape[1 - sides])
-        self._blurs = 1.5, max(len(self._fans) / 24, 4)
+        # Views are interpolated, so details that move far from one view to the next are blurred away.
+        sharp = float(np.clip(arc.step * len(self._fans) / 8, 1.5, max(len(self._fans) / 16, 1.5)))
+        self._blurs = sharp, max(len(self._fans) / 24, 4, 2.5 * sharp)
 
         rows, row_mm = views.shape[sides], views.pixel_mm[1 - sides]
         bands = _BANDS if whole_height or views.parallel else 1
@@ -168,7 +177,16 @@ class OppositeRays:
         centre = centres[best] + (after - before) / (2 * (2 * peak - before - after) + 1e-30)
         found = np.array([0, fans[0] + centre / 2 * (fans[1] - fans[0])])
         moved = np.diff(self._locate(np.zeros(1, int), found, np.zeros(1))[0, 0], axis=0)[0]
-        return Match(float(moved[1 - self._views.axis.transposed]), float(peak), float(mismatches[best]))
+        # The views share much of their errors, so they count for little beside the details along a line.
+        samples = overlaps[best] / (4 * self._blurs[0]) * np.sqrt(len(self._compared) / 2)
+        step = (after - before) / (2 * (2 * peak - before - after) + 1e-30)
+        peak += step * (after - before) / 4
+        gain = (2 * peak - before - after) / 2 * (centre - given) ** 2
+        if abs(centre - given) > 2:
+            gain = peak - np.interp(given, centres, agreements)
+        significance = np.sqrt(samples * max(gain, 0) / max(1 - peak, 1e-6))
+        shift = moved[1 - self._views.axis.transposed]
+        return Match(*map(float, (shift, peak, mismatches[best], significance)))
 
 
 def search_axis(images: Images, views: Trajectory) -> tuple[Match, Match]:

@@ -206,7 +206,11 @@ def radiographs_from(
 def add_trajectory_options(parser: argparse.ArgumentParser) -> None:
     """Add the flags for `place_views`."""
     group = parser.add_argument_group("rotation axis")
-    group.add_argument("--find-axis", action="store_true", help="find the rotation axis from the images")
+    group.add_argument(
+        "--find-axis",
+        action=argparse.BooleanOptionalAction,
+        help="find the rotation axis from the images (default: if the file does not place it)",
+    )
 
 
 def place_views(arguments: argparse.Namespace, scan: Scan, speaks: bool) -> Scan:
@@ -214,7 +218,7 @@ def place_views(arguments: argparse.Namespace, scan: Scan, speaks: bool) -> Scan
     import dpt
 
     if not arguments.find_axis:
-        return scan
+        return scan if arguments.find_axis is None else replace(scan, places_axis=True)
     axis = dpt.find_axis(scan)
     if speaks:
         offset = arguments.axis_offset + axis.shift_pixels * arguments.bin
@@ -222,4 +226,4 @@ def place_views(arguments: argparse.Namespace, scan: Scan, speaks: bool) -> Scan
             f"The rotation axis is at column {axis.column:.2f}, {axis.shift_pixels:+.2f} from the geometry's "
             f"(--axis-offset {offset:.2f})"
         )
-    return replace(scan, views=axis.views)
+    return replace(scan, views=axis.views, places_axis=True)

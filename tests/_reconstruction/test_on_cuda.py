@@ -55,6 +55,7 @@ def test_fdk_s_kernels_write_whole_sectors(driver):
 def test_an_iteration_waits_once_and_its_vector_kernels_are_coalesced(method, driver):
     depths, views, _ = small_scan(10)
     options = {"counts": 1e3 * np.exp(-depths), "open_beam": 1e3} if method == "poisson" else {}
+    options |= {"regularisation": 1} if method in ("tv", "poisson") else {}
     waits = []
     with driver.counting() as counts:
         dpt.reconstruct(
@@ -63,8 +64,8 @@ def test_an_iteration_waits_once_and_its_vector_kernels_are_coalesced(method, dr
             callback=lambda _: waits.append(counts["waits"]),
         )
     assert np.diff(waits).tolist() == [1, 1]
-    names = {"cgls": ("advance", "dot"), "sart": ("descend", "weighted_squares"), "tv": ("tv_", "combine")}
-    for name in names.get(method, ("poisson_deviance",)):
+    names = {"cgls": ("advance", "dot"), "sart": ("descend", "weighted_squares"), "tv": ("tv_", "ascend")}
+    for name in names.get(method, ("dual_residuals",)):
         kernel = by_name(driver, name)
         assert kernel["load_sectors"] <= 6 * kernel["load_requests"], name
         assert kernel["store_sectors"] <= 8 * kernel["store_requests"], name
