@@ -12,7 +12,7 @@ import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
 import dpt
-from dpt import persistence, projection, spectral, transmission, transport
+from dpt import deformation, persistence, projection, spectral, transmission, transport
 from dpt._reconstruction.fbp.backprojector import Backprojector
 from dpt._registration.engines import PatchSettings
 from dpt._registration.operators import DeviceVolume, NormalEquations
@@ -165,6 +165,18 @@ def _backprojection(on: _Bench) -> Callable[[], Any]:
     # Filtered images have a border of zeros.
     images = on.put(np.pad(on.draw((2, 35, 19)), ((0, 0), (1, 1), (1, 1))).ravel())
     return on.call(operator.add, images, 0, 2, out=("out_volume", _GRID.voxels, wp.float32))
+
+
+@_tries("deformation", "deformation_vjp", "deformation_jvp")
+def _deformation(on: _Bench) -> Callable[[], Any]:
+    call = partial(on.call, workspace=deformation.prepare_deformation(_GRID, (4, 5, 6), **on.where))
+    inputs, out = (on.random(_GRID.voxels), on.random(360, 9)), ("out_deformed", _GRID.voxels, wp.float32)
+    if on.formula is Formula.DEFORMATION:
+        return call(deformation.deform, *inputs, out=out)
+    if on.formula is Formula.DEFORMATION_JVP:
+        return call(deformation.deformation_jvp, *inputs, d_coefficients=on.random(360), out=out)
+    out = ("out_coefficients", 360, wp.float32)
+    return call(deformation.deformation_vjp, *inputs, adj_deformed=on.random(_GRID.voxels), out=out)
 
 
 @_tries("tv_step")
