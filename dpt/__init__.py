@@ -100,6 +100,7 @@ _MODULES = (
     "backends",
     "contracts",
     "corrections",
+    "deformation",
     "geometry",
     "io",
     "persistence",

@@ -22,7 +22,7 @@ from dpt._spectrum import Spectrum, detector_response
 from dpt.backends import Backend
 from dpt.contracts import ContractError, GeometryNotice
 from dpt.geometry import View
-from dpt.geometry._placement import poses_for_views, warn_of_cut, warn_of_misses
+from dpt.geometry._placement import move_virtual_detector, poses_for_views, warn_of_misses
 from dpt.geometry._views import as_views
 from dpt.kernels.densities import VoxelMap
 from dpt.projection import ProjectionSpec
@@ -132,7 +132,8 @@ def simulate(
     rule = ProjectionSpec(samples_per_ray, active_pose=False, integration=integration, numerics=numerics)
     parts = Decomposition(volume, labels, materials)
     instruments = as_instruments(instruments, len(listed))
-    solids = InstrumentSet(instruments, listed, poses)
+    traced = move_virtual_detector(Volume(volume.values, volume.grid, "hu"), listed, poses)
+    solids = InstrumentSet(instruments, traced, poses)
     densities = []
     for source in parts.sources:
         projector = VolumeProjector(source.values, parts.require_finite)
@@ -161,7 +162,7 @@ def simulate(
         )
         callback = None
     blank = np.empty(len(listed), bool)
-    for batch in split_into_batches(volume.grid, listed, poses, rule, device, backend, callback):
+    for batch in split_into_batches(volume.grid, traced, poses, rule, device, backend, callback):
         with _borrow_counter(batch, energies, parts.materials + solids.materials, backend) as counter:
             paths = _project_materials(densities, batch)
             rows = paths.numpy().reshape(len(densities), -1)
@@ -185,6 +186,5 @@ def simulate(
             )
     solids.warn_of_unseen(volume.grid.centre_mm)
     if scatter is not True:
-        warn_of_misses(volume.grid, listed, poses, blank)
-        warn_of_cut(Volume(volume.values, volume.grid, "hu"), listed, poses)
+        warn_of_misses(volume.grid, traced, poses, blank)
     return images[0] if isinstance(views, View) else images

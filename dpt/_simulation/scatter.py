@@ -24,7 +24,7 @@ from dpt._spectrum import Spectrum
 from dpt.backends import Backend
 from dpt.contracts import ContractError, ResultNotice
 from dpt.geometry import View
-from dpt.geometry._placement import poses_for_views, warn_of_cut, warn_of_misses
+from dpt.geometry._placement import has_virtual_detector, poses_for_views, warn_of_misses
 from dpt.geometry._views import as_views
 from dpt.projection._batches import Callback
 from dpt.spectral._densities import Decomposition, LabelMaterials
@@ -177,6 +177,11 @@ def simulate_scatter(
     forced = one_of("method", method, METHODS) == "forced"
     histories = None if histories is None else checked_histories(histories)
     parts = Decomposition(volume, labels, materials)
+    if has_virtual_detector(Volume(volume.values, volume.grid, "hu"), listed, poses):
+        raise ContractError(
+            "the views' detector lies inside the object; scatter depends on its distance, so views with the "
+            "detector where it really is are needed"
+        )
     factors = choose_factors(volume, _FORCED_VOXELS if forced else MAX_ELEMENTS)
     solids = as_instruments(instruments, len(listed))
     voxels = InstrumentVoxels(solids, *bin_densities(parts, volume.grid, factors))
@@ -205,7 +210,6 @@ def simulate_scatter(
             callback(view + 1, len(listed))
     _warn_of_limits(workspace, relative_errors, histories is None, signal)
     warn_of_misses(volume.grid, listed, poses, ~signal.any(axis=(1, 2)))
-    warn_of_cut(Volume(volume.values, volume.grid, "hu"), listed, poses)
     mean, square = (moments[:, 1:] / np.where(moments[:, :1] > 0, moments[:, :1], 1)).T
     spread = np.sqrt(np.maximum(square - mean**2, 0))
     results: tuple[Any, ...] = signal, error, counts, mean, spread, np.full(len(listed), len(solids))

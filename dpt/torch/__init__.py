@@ -5,6 +5,7 @@ from importlib.util import find_spec
 if find_spec("torch") is None:
     raise ImportError("dpt.torch needs the extra 'torch': install dpt-xray[torch]")
 
+from dpt.torch._deformation import deform
 from dpt.torch._dense_h0 import TopoH0Loss, h0_persistence
 from dpt.torch._grid_h0 import GridH0Loss, grid_h0_persistence, grid_hole_persistence
 from dpt.torch._loops import TopoH1Loss, TopoH1PointLoss, h1_persistence, h1_point_persistence
@@ -24,6 +25,7 @@ __all__ = [
     "TopoH1Loss",
     "TopoH1PointLoss",
     "TopoSegmentationLoss",
+    "deform",
     "expected_signal",
     "grid_h0_persistence",
     "grid_hole_persistence",

@@ -148,8 +148,10 @@ def test_nan_under_a_label_is_still_refused():
         dpt.simulate(slab(1, np.nan), PENCIL, LINE, labels=slab(1, 1), materials={1: "Al"})
 
 
-def test_a_detector_through_the_object_is_named():
+def test_a_virtual_detector_gives_the_real_ones_image_and_no_scatter():
     water = dpt.Volume(np.zeros((20, 20, 20)), GridSpec((20, 20, 20), (2, 2, 2), (-19, -19, -19)), "hu")
     view = DetectorGeometry((0, 0, -500), (-20, -20, 0), (1, 0, 0), (0, 1, 0), (5, 5), (9, 9))
-    with pytest.warns(UserWarning, match="cuts the object"):
-        dpt.simulate(water, view, LINE)
+    real = DetectorGeometry((0, 0, -500), (-40, -40, 500), (1, 0, 0), (0, 1, 0), (10, 10), (9, 9))
+    np.testing.assert_allclose(dpt.simulate(water, view, LINE), dpt.simulate(water, real, LINE), rtol=1e-4)
+    with pytest.raises(ContractError, match="detector lies inside the object"):
+        dpt.simulate(water, view, LINE, scatter=True)
