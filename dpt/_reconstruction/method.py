@@ -89,6 +89,10 @@ class Method(ABC):
         """Fix the factor on the prior, before any box is computed, and return it. `axis` is that of slabs."""
         return 0.0
 
+    def clear_outside(self, values: NDArray, box: Box) -> NDArray:
+        """Set to zero, in place, those voxels of a box that the method leaves empty."""
+        return values
+
     def choose_coarsening_for_slabs(self) -> int:
         return 0
 

@@ -22,6 +22,7 @@ from dpt._reconstruction.field_of_view import grid_for, require_overlap
 from dpt._reconstruction.memory import Budget
 from dpt._reconstruction.method import OVERFLOW, Part, Task
 from dpt._reconstruction.options import METHODS, Keywords, Progress, check_options
+from dpt._reconstruction.placing import place_views
 from dpt._reconstruction.priors import check_priors
 from dpt._scan import Scan, as_scan
 from dpt._solvers.group import ProcessGroup
@@ -73,6 +74,7 @@ class Reconstruction:
             measured = {name: given(name) for name in ("counts", "open_beam", "weights")}
             scan = as_scan(depths, views, uses_masks=method != "fdk", **measured)
             self._options = check_options(method, len(scan.views), keywords)
+            scan = place_views(scan, group.device)
             if method == "poisson":
                 scan.photons()
             elif not isinstance(depths, Scan | None):

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -107,8 +108,13 @@ def reconstruct_to_file(
         _fill(output, job, group, water, factor)
         with group.fail_together(f"write {path}"):
             if output:
-                output.publish()
+                output.publish(partial(_clear_outside, job, water))
     return SavedReconstruction(Path(path), placed, units, tuple(output.middle_slices) if output else None)
+
+
+def _clear_outside(job: Reconstruction, water: float | None, box: Box, values: NDArray) -> None:
+    """Empty what lies outside the field of view, which the slabs in a draft of dpt 0.1 still hold."""
+    values[job.method.clear_outside(np.ones_like(values), box) == 0] = 0 if water is None else -1000
 
 
 def _fill(
