@@ -7,6 +7,7 @@ from support.fresnel import DELTA_OVER_BETA, ENERGY_KEV, MU_PER_MM, WAVELENGTH_M
 from support.scan_files import write_exchange
 
 import dpt
+from dpt.cli import main
 from dpt.contracts import ContractError
 from dpt.corrections import _phase, retrieve_phase
 from dpt.geometry import circular_views
@@ -70,6 +71,16 @@ def test_streamed_rows_match_the_whole_with_the_files_energy_and_distance(stored
         slabs = [streamed.depths[:, top : top + 40] for top in range(0, 400, 40)]
     np.testing.assert_allclose(np.concatenate(slabs, axis=1), whole.depths[:], atol=1e-4)
     assert "20 keV" in str(streamed) and "30 mm" in str(streamed)
+
+
+def test_the_command_retrieves_the_phase_of_stacked_scans(tmp_path, capsys):
+    counts = np.tile(1e4 * np.exp(-image_rod(0.1, 96, 0.004, 50)), (90, 6, 1))
+    path = write_exchange(tmp_path / "a.h5", 2 * np.arange(90), data=counts, data_white=None, data_dark=None)
+    flags = "--flat 1e4 --pixel-size 0.004 --stack-step 0.016 --delta-over-beta 600 --energy 20 --distance 50"
+    assert main(["reconstruct", str(path), str(path), "-o", str(tmp_path / "a.nrrd"), *flags.split()]) == 0
+    values = dpt.load_volume(tmp_path / "a.nrrd").values
+    assert len(values) == 10 and "phase: retrieved" in capsys.readouterr().out
+    np.testing.assert_allclose(values[:, 40:56, 40:56].mean(axis=(1, 2)), MU_PER_MM, rtol=0.02)
 
 
 @pytest.mark.filterwarnings("ignore::dpt.contracts.InputNotice")

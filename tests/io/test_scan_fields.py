@@ -246,6 +246,22 @@ def test_a_virtual_dataset_is_followed_to_its_last_file(tmp_path, last, words):
             open_scan(tmp_path / "a.h5")
 
 
+@pytest.mark.parametrize("how", ["in turns", "single frames", "modules"])
+def test_whole_virtual_datasets_of_other_layouts_are_read(tmp_path, how):
+    parts = {
+        "in turns": [np.s_[0::2], np.s_[1::2]],
+        "single frames": list(range(12)),
+        "modules": [np.s_[:, :2], np.s_[:, 2:]],
+    }[how]
+    layout = h5py.VirtualLayout(COUNTS.shape, "f8")
+    for number, part in enumerate(parts):
+        write_hdf5(tmp_path / f"{number}.h5", {"data": COUNTS[part]})
+        layout[part] = h5py.VirtualSource(f"{number}.h5", "data", COUNTS[part].shape)
+    with h5py.File(write_exchange(tmp_path / "a.h5", data=None), "a") as file:
+        file.create_virtual_dataset("exchange/data", layout)
+    np.testing.assert_allclose(load_scan(tmp_path / "a.h5").depths, DEPTHS, atol=1e-5)
+
+
 @pytest.mark.parametrize(("name", "step", "shape"), [("savu_tiffs", 2, (91,)), ("neutron", 0.96, (376, 8))])
 def test_the_real_folders_open_as_they_are(data, name, step, shape):
     scan = load_scan(data / "scans" / name, scan_angles_deg=(0, step), spacing_mm=1)

@@ -1,6 +1,7 @@
 """Stacks of images that stay in their files until some of their rows are asked for."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import BufferedIOBase
@@ -15,6 +16,8 @@ from dpt._scan.stack import Images, Stack, take
 from dpt.contracts import ContractError
 from dpt.io._common.reading import reading
 
+# A virtual dataset may have thousands of files. Looking at more than these takes a twentieth of the time.
+_FEW_FILES = 16
 _Images = TypeVar("_Images", NDArray, Stack)
 
 
@@ -47,15 +50,19 @@ def watch(images: _Images, files: Sequence[Path]) -> _Images:
     if not isinstance(images, Stack):
         return images
     paths = [path.absolute() for path in files]
-    stamps = stamp(paths)
+    stamps, due = stamp(paths), 0.0
 
     def read(*index: slice) -> NDArray:
-        block = images.read(*index)
+        nonlocal due
+        block, start = images.read(*index), time.perf_counter()
+        if len(paths) > _FEW_FILES and start < due:
+            return block
         for path, then, now in zip(files, stamps, stamp(paths), strict=True):
             if then != now:
                 raise ContractError(
                     f"{path} changed while the scan was open; start again once it is complete"
                 )
+        due = start + 20 * (time.perf_counter() - start)
         return block
 
     return replace(images, read=read)

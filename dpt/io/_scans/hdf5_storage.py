@@ -41,8 +41,7 @@ def _check_filters(dataset: h5py.Dataset) -> bool:
     return layout.get_nfilters() > 0
 
 
-def _find_written(dataset: h5py.Dataset, axis: int) -> NDArray[np.bool_]:
-    count = Limit.VIEWS.check(dataset.shape[axis] if dataset.ndim > 2 else 1, dataset.name)
+def _find_written(dataset: h5py.Dataset, axis: int, count: int) -> NDArray[np.bool_]:
     written = np.full(count, bool(dataset.external or dataset.id.get_storage_size()))
     chunks = dataset.chunks if dataset.ndim > 2 else None
     if chunks and dataset.id.get_num_chunks() < math.prod(map(ceil_div, dataset.shape, chunks)):
@@ -54,26 +53,27 @@ def _find_written(dataset: h5py.Dataset, axis: int) -> NDArray[np.bool_]:
     return written
 
 
-def _span(space: h5py.h5s.SpaceID, axis: int) -> slice:
-    """Return the images between the first and the last of a selection, or all if it has no such bounds."""
-    with suppress(RuntimeError, ValueError, TypeError, IndexError):
-        if space.get_select_type() == h5py.h5s.SEL_HYPERSLABS:
-            first, last = space.get_select_bounds()
-            return slice(first[axis], last[axis] + 1) if len(first) > 2 else slice(None)
-    return slice(None)
+def _span(space: h5py.h5s.SpaceID, axis: int) -> tuple[slice, bool]:
+    """Return the images between the first and the last of a selection, and whether it takes them all."""
+    with suppress(RuntimeError, ValueError, TypeError):
+        starts, strides, counts, blocks = space.get_regular_hyperslab()
+        if len(starts) > 2:
+            span = (counts[axis] - 1) * strides[axis] + blocks[axis]
+            return slice(starts[axis], starts[axis] + span), span == counts[axis] * blocks[axis]
+    return slice(None), True
 
 
 def find_storage(dataset: h5py.Dataset, axis: int = 0, depth: int = 0) -> Storage:
     """Follow a dataset, whose images are counted along `axis`, to its files. Refuse it if one is missing."""
     own = Path(dataset.file.filename)
     record_input(own)
+    count = Limit.VIEWS.check(dataset.shape[axis] if dataset.ndim > 2 else 1, dataset.name)
     if not dataset.is_virtual:
         files = [own, *(Path(name) for name, _, _ in dataset.external or () if Path(name).is_file())]
         for path in files:
             record_input(path)
-        return Storage(files, _check_filters(dataset), _find_written(dataset, axis))
+        return Storage(files, _check_filters(dataset), _find_written(dataset, axis, count))
     Limit.NESTING.check(depth, f"the virtual dataset {dataset.name}")
-    count = Limit.VIEWS.check(dataset.shape[axis] if dataset.ndim > 2 else 1, dataset.name)
     whole, mapped = Storage([own], False, np.ones(count, bool)), np.zeros(count, bool)
     parts: dict[tuple[str, str], Storage] = {}
     for target, name, inner, source in dataset.virtual_sources():
@@ -92,20 +92,12 @@ def find_storage(dataset: h5py.Dataset, axis: int = 0, depth: int = 0) -> Storag
                 parts[name, inner] = find_storage(file[inner], axis, depth + 1)
             whole.files += parts[name, inner].files
             whole.compressed |= parts[name, inner].compressed
-        images, written = _span(target, axis), parts[name, inner].written[_span(source, axis)]
-        span = len(mapped[images])
-        if len(written) < span == _count_selected(target, axis, span):
+        images, is_unbroken = _span(target, axis)
+        written, span = parts[name, inner].written[_span(source, axis)[0]], len(mapped[images])
+        if is_unbroken and len(written) < span:
             # The source is shorter than the layout planned for.
             written = np.pad(written, (0, span - len(written)))
         mapped[images] = True
         whole.written[images] &= written if len(written) == span else written.all()
     whole.files, whole.written = list(dict.fromkeys(whole.files)), whole.written & mapped
     return whole
-
-
-def _count_selected(space: h5py.h5s.SpaceID, axis: int, span: int) -> int:
-    """Return how many images of its span a selection takes: fewer if several writers took turns."""
-    with suppress(RuntimeError, ValueError):
-        _, _, counts, blocks = space.get_regular_hyperslab()
-        return counts[axis] * blocks[axis]
-    return span
