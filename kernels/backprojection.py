@@ -28,6 +28,8 @@ class Layout:
     first_voxel: wp.vec3i
     # Only the simd kernel, which may see the images transposed, takes part of the columns.
     first_column: int
+    # It leaves out the lines that this takes from (wide, deep, 1) to outside the unit circle.
+    field: wp.types.matrix((2, 3), wp.float32)
     # A view's weights are (depths, columns, rows). These count the first two, and give their nodes per unit.
     nodes: wp.vec2i
     node_scales: wp.vec2

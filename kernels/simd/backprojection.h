@@ -9,7 +9,7 @@ namespace dpt::back {
 constexpr int RUN = 256;  // voxels along a line
 constexpr int WIDE = 32;  // lines side by side in memory
 constexpr int DEEP = 8;
-constexpr int MOST_WINDOWS = 4;  // vectors of rows that are loaded for a vector of voxels; more are gathered
+constexpr int MOST_ROWS = 4 * N;  // that are loaded for a vector of voxels; more are gathered
 constexpr int MOST_CELLS = 4;  // spaces between columns, likewise
 constexpr float ROUNDING = 0.01f;  // a bound, in pixels, on the rounding of a place in an image
 
@@ -24,8 +24,18 @@ DPT_INLINE Floats fraction(Floats x) {
 // One lane of a vector in memory. Indexing the vector would load all of it, and spill it again.
 template <class T> DPT_INLINE T lane_of(const Vec<T, N>& vector, int lane) { return reinterpret_cast<const T*>(&vector)[lane]; }
 
+// ROWS values in whole registers. About a row a voxel is the usual case, and takes a vector and a half.
+template <int ROWS> DPT_INLINE auto load_window(const float* values) {
+    if constexpr (ROWS == 3 * N / 2) {
+        Pairs window = 0.0f;
+        window.lo = load<N>(values), window.hi.lo = load<N / 2>(values + N);
+        return window;
+    } else return load<ROWS>(values);
+}
+
 // values[offset], for values that are in registers: permutations in place of a gather.
-template <int SIZE> DPT_INLINE Floats pick(Vec<float, SIZE> values, Ints offset) {
+template <class Values> DPT_INLINE Floats pick(Values values, Ints offset) {
+    constexpr int SIZE = sizeof values / sizeof(float);
 #if defined(__AVX512F__)
     if constexpr (SIZE == 2 * N) return __builtin_ia32_vpermi2varps512(values.lo, offset, values.hi);
     else if constexpr (SIZE == N) return __builtin_ia32_permvarsf512(values, offset);
@@ -34,7 +44,7 @@ template <int SIZE> DPT_INLINE Floats pick(Vec<float, SIZE> values, Ints offset)
 #else
     if constexpr (SIZE == N) return __builtin_shufflevector(values, offset);
 #endif
-    else return (offset & SIZE / 2) != 0 ? pick<SIZE / 2>(values.hi, offset) : pick<SIZE / 2>(values.lo, offset);
+    else return (offset & SIZE / 2) != 0 ? pick(values.hi, offset) : pick(values.lo, offset);
 }
 
 // The four columns of a view's table of weights round a ray's column and depth, and the share of each.
@@ -95,7 +105,7 @@ template <class Layout>
 DPT_INLINE void find_shadows(Shadows& s, const Layout& layout, int first_voxel, int vectors, Ints views) {
     const Floats top = layout.first_row, bottom = top + float(layout.rows - 1);
     const Floats left = layout.first_column, right = left + float(layout.columns - 1);
-    Ints unfit = 0, last_corner = views * layout.columns * layout.rows - MOST_WINDOWS * N;
+    Ints unfit = 0, last_corner = views * layout.columns * layout.rows - MOST_ROWS;
     Floats columns[2], rows[2];
     const Floats inverse = s.start[2] > 0.0f ? 1.0f / s.start[2] : Floats(0.0f);
     s.first_row = s.start[1] * inverse, s.row_step = s.step[1] * inverse;
@@ -121,7 +131,7 @@ DPT_INLINE void find_shadows(Shadows& s, const Layout& layout, int first_voxel, 
         last_corner -= (c + 1) * layout.rows;
         if constexpr (WEIGHTED) {
             s.nodes = Nodes(layout, column, s.start[2]);
-            const Ints weights = views * layout.nodes[0] * layout.nodes[1] * layout.rows - MOST_WINDOWS * N;
+            const Ints weights = views * layout.nodes[0] * layout.nodes[1] * layout.rows - MOST_ROWS;
             last_corner = lesser(last_corner, weights - s.nodes.first - s.nodes.steps[3]);
         }
     } else {
@@ -144,7 +154,7 @@ DPT_INLINE void find_shadows(Shadows& s, const Layout& layout, int first_voxel, 
             s.begin = seen ? lesser(s.begin, Ints(i)) : s.begin, s.end = seen ? Ints(i + 1) : s.end;
         }
     }
-    s.rows = unfit ? Ints(MOST_WINDOWS * N + 1) : s.rows;
+    s.rows = unfit ? Ints(MOST_ROWS + 1) : s.rows;
     if constexpr (!UPRIGHT) s.begin = unfit ? Ints(0) : s.begin, s.end = unfit ? Ints(vectors) : s.end;
 }
 
@@ -159,8 +169,8 @@ template <class Layout> struct Pass {
 
     template <class T> DPT_INLINE T own(const Vec<T, N>& lanes) const { return lane_of(lanes, view); }
 
-    // For a line along the detector's columns. With no WINDOWS, the pixels are gathered.
-    template <int WINDOWS> DPT_INLINE void add_upright() const {
+    // For a line along the detector's columns. A window holds ROWS pixels; with none, they are gathered.
+    template <int ROWS> DPT_INLINE void add_upright() const {
         const int first_row = layout.first_row, last_row = first_row + layout.rows - 1;
         const float *nearer = image + own(s.nearer), *further = image + own(s.further);
         const float first = own(s.first_row), step = own(s.row_step), scale = own(s.scale), ratio = own(s.ratio);
@@ -174,10 +184,10 @@ template <class Layout> struct Pass {
         for (int i = own(s.begin), end = own(s.end); i < end; ++i) {
             const Floats row = clamp(first + k[i] * step, Floats(first_row), Floats(last_row));
             Floats above, below, down = fraction(row);
-            if constexpr (WINDOWS > 0) {
-                const auto window = blend([&](const float* column) { return load<WINDOWS * N>(column + own(s.corner[i])); });
+            if constexpr (ROWS > 0) {
+                const auto window = blend([&](const float* column) { return load_window<ROWS>(column + own(s.corner[i])); });
                 const Ints offset = convert<int>(row) - own(s.top[i]);
-                above = pick<WINDOWS * N>(window, offset), below = pick<WINDOWS * N>(window, offset + 1);
+                above = pick(window, offset), below = pick(window, offset + 1);
             } else {
                 const Ints r = lesser(convert<int>(row), Ints(last_row - 1));
                 const Pairs pairs = blend([&](const float* column) { return gather_pairs(column, r - first_row); });
@@ -188,16 +198,16 @@ template <class Layout> struct Pass {
         // endregion book:upright-line
     }
 
-    // pixels[aside * rows + offset], for `aside` under CELLS and `offset` within the windows.
-    template <int WINDOWS, int CELLS> DPT_INLINE Floats pick_aside(const float* pixels, Ints aside, Ints offset) const {
-        if constexpr (CELLS == 1) return pick<WINDOWS * N>(load<WINDOWS * N>(pixels), offset);
-        else return (aside & CELLS / 2) != 0 ? pick_aside<WINDOWS, CELLS / 2>(pixels + CELLS / 2 * layout.rows, aside, offset)
-                                             : pick_aside<WINDOWS, CELLS / 2>(pixels, aside, offset);
+    // pixels[aside * rows + offset], for `aside` under CELLS and `offset` under ROWS.
+    template <int ROWS, int CELLS> DPT_INLINE Floats pick_aside(const float* pixels, Ints aside, Ints offset) const {
+        if constexpr (CELLS == 1) return pick(load_window<ROWS>(pixels), offset);
+        else return (aside & CELLS / 2) != 0 ? pick_aside<ROWS, CELLS / 2>(pixels + CELLS / 2 * layout.rows, aside, offset)
+                                             : pick_aside<ROWS, CELLS / 2>(pixels, aside, offset);
     }
 
     // For any line: every voxel has its own column and depth. Under a detector that is slightly turned, as most
     // are, a vector of voxels still lies on a few columns.
-    template <int WINDOWS, int CELLS> DPT_INLINE void add_oblique() const {
+    template <int ROWS, int CELLS> DPT_INLINE void add_oblique() const {
         const int first_row = layout.first_row, last_row = first_row + layout.rows - 1, rows = layout.rows;
         const int first_column = layout.first_column, last_column = first_column + layout.columns - 1;
         float start[3], step[3];
@@ -205,14 +215,14 @@ template <class Layout> struct Pass {
 #pragma nounroll
         for (int i = own(s.begin), end = own(s.end); i < end; ++i) {
             const Floats depth = start[2] + k[i] * step[2];
-            const Floats inverse = WINDOWS ? 1.0f / depth : depth > 0.0f ? 1.0f / depth : Floats(0.0f);
+            const Floats inverse = ROWS ? 1.0f / depth : depth > 0.0f ? 1.0f / depth : Floats(0.0f);
             const Floats column = clamp((start[0] + k[i] * step[0]) * inverse, Floats(first_column), Floats(last_column));
             const Floats row = clamp((start[1] + k[i] * step[1]) * inverse, Floats(first_row), Floats(last_row));
             Floats right = fraction(column), down = fraction(row), square[2][2];
             Ints c = convert<int>(column), r = convert<int>(row);
-            if constexpr (WINDOWS > 0) {
+            if constexpr (ROWS > 0) {
                 for (int j = 0; j < 4; ++j)
-                    square[j / 2][j % 2] = pick_aside<WINDOWS, CELLS>(image + own(s.corner[i]) + j / 2 * rows,
+                    square[j / 2][j % 2] = pick_aside<ROWS, CELLS>(image + own(s.corner[i]) + j / 2 * rows,
                                                                       c - own(s.left[i]), r - own(s.top[i]) + j % 2);
             } else {
                 c = lesser(c, Ints(last_column - 1)), r = lesser(r, Ints(last_row - 1));
@@ -232,14 +242,14 @@ template <class Layout> struct Pass {
         }
     }
 
-    // Takes the fewest windows that hold the line's pixels.
-    template <int WINDOWS = UPRIGHT || !WEIGHTED> DPT_INLINE void add() const {
-        if constexpr (WINDOWS > 0)
-            if (own(s.rows) > WINDOWS * N) return add<(WINDOWS < MOST_WINDOWS ? 2 * WINDOWS : 0)>();
-        if constexpr (UPRIGHT) return add_upright<WINDOWS>();
-        else if constexpr (WINDOWS == 0) return add_oblique<0, 0>();
-        else if (own(s.cells) <= 2) return add_oblique<WINDOWS, 2>();
-        else if (own(s.cells) <= MOST_CELLS && WINDOWS < MOST_WINDOWS) return add_oblique<WINDOWS, MOST_CELLS>();
+    // Takes the smallest window that holds the line's pixels.
+    template <int ROWS = (UPRIGHT || !WEIGHTED) * N> DPT_INLINE void add() const {
+        if constexpr (ROWS > 0)
+            if (own(s.rows) > ROWS) return add<(ROWS < 2 * N ? ROWS + N / 2 : ROWS < MOST_ROWS ? 2 * ROWS : 0)>();
+        if constexpr (UPRIGHT) return add_upright<ROWS>();
+        else if constexpr (ROWS == 0) return add_oblique<0, 0>();
+        else if (own(s.cells) <= 2) return add_oblique<ROWS, 2>();
+        else if (own(s.cells) <= MOST_CELLS && ROWS < MOST_ROWS) return add_oblique<ROWS, MOST_CELLS>();
         else return add<0>();
     }
 };
@@ -294,6 +304,8 @@ inline void add_views(const wp::array_t<wp::int64>& ticket, const float* images,
                 for (int lane = 0; lane < N; ++lane) m[i][lane] = matrices[12 * i64(numbers[lane]) + i];
             for (int b = 0; b < deep; ++b)
                 for (int a = 0; a < wide; ++a) {
+                    const wp::vec2f place = wp::mul(layout.field, wp::vec3f(first[1] + a0 + a, first[2] + b0 + b, 1));
+                    if (wp::dot(place, place) > 1.0f) continue;
                     Shadows s;
                     for (int i = 0; i < 3; ++i) {
                         s.start[i] = m[4 * i + 3] + m[4 * i + 1] * float(first[1] + a0 + a) + m[4 * i + 2] * float(first[2] + b0 + b);

@@ -76,7 +76,7 @@ struct Shadow {
 };
 
 // Each row gathers the voxels that lie within one row of it, so a whole vector of rows is added at once.
-// WINDOWS is as for `pick`, or 0 for a plain gather. LOWEST is the lane with the lowest voxel.
+// WINDOWS vectors of voxels are loaded, or with 0 they are gathered. LOWEST is the lane with the lowest voxel.
 template <int WINDOWS, int LOWEST> DPT_INLINE void gather_rows(const float* voxels, int count, const Shadow& s) {
     const float per_row = 1.0f / s.step, reach = abs(per_row);
     const int taps = int(2.0f * reach) + 1;
@@ -89,7 +89,7 @@ template <int WINDOWS, int LOWEST> DPT_INLINE void gather_rows(const float* voxe
         for (int tap = 0; tap < taps; ++tap, distance += s.step) {
             Floats values;
             if constexpr (WINDOWS > 0) {
-                values = pick<WINDOWS * N>(load<WINDOWS * N>(voxels + index[LOWEST] + tap), offset);
+                values = pick(load<WINDOWS * N>(voxels + index[LOWEST] + tap), offset);
             } else {
                 const Ints inside = clamp(index + tap, Ints(-1), Ints(count));
                 for (int lane = 0; lane < N; ++lane) values[lane] = voxels[inside[lane]];

@@ -114,6 +114,20 @@ def test_a_slab_gets_the_bits_of_the_whole_grid(name):
     np.testing.assert_array_equal(slab.numpy(), whole[box].ravel())
 
 
+@pytest.mark.parametrize("name", ["wider than a bundle", "leaning, fine", "x along the axis", "three slices"])
+def test_only_voxels_outside_the_field_are_left_out(name):
+    grid, found = GRIDS[name], []
+    images, matrices = scene(grid)
+    for field in (None, grid.affine[:2] / 2.5):
+        volume = wp.zeros(grid.voxels, dtype=wp.float32, device="cpu")
+        projector = Backprojector(grid.shape, matrices, images.shape[1:], field=field, device="cpu")
+        projector.add(wp.array(images.ravel(), device="cpu"), 0, len(images), out_volume=volume)
+        found.append(volume.numpy())
+    inside = np.hypot(*field @ [*np.indices(grid.shape)[::-1].reshape(3, -1), np.ones(grid.voxels)]) <= 1
+    np.testing.assert_array_equal(found[0][inside], found[1][inside])
+    assert found[0].all() and not found[1].all()
+
+
 def test_the_reference_reads_a_ramp_where_the_voxel_projects():
     grid, (view,) = GRIDS["fine"], circular_views([0], shape=(80, 60), spacing_mm=(1, 1), **CONE)
     columns, rows = np.indices((60, 80))

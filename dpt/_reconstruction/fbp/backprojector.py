@@ -44,6 +44,7 @@ class _Scene(NamedTuple):
     box: Box
     rows: range
     table: TableLayout | None
+    field: Floats | None
     with_transpose: bool
 
 
@@ -94,6 +95,10 @@ class _ThreadEngine:
         self._upright = bool(drifts[:, along].max() * whole[along] < _UPRIGHT_DRIFT)
         sizes, starts = np.array([(part.stop - part.start, part.start) for part in scene.box[::-1]]).T
         self._lines = sizes[order], np.cumprod([1, *sizes[:2]])[order], (starts - (whole - 1) // 2)[order]
+        field = np.zeros((2, 4)) if scene.field is None else scene.field
+        # A line is left out only if it is outside by more than it drifts.
+        drift, middle = np.linalg.norm(field[:, along]) * whole[along] / 2, field @ [*((whole - 1) // 2), 1]
+        self._field = np.column_stack([field[:, order[1:]], middle]) / (1.001 + drift)
         self._layout = self._lay_out(range(scene.image_shape[0]), scene.rows)
         if scene.table:
             self._layout.nodes, self._layout.nearest = wp.vec2i(*scene.table[:2]), scene.table.nearest
@@ -108,6 +113,7 @@ class _ThreadEngine:
 
     def _lay_out(self, columns: range, rows: range) -> Any:
         layout = kernels.Layout()
+        layout.field = self._field
         layout.first_column, layout.columns = columns.start, len(columns)
         layout.first_row, layout.rows = rows.start, len(rows)
         layout.sizes, layout.strides, layout.first_voxel = (wp.vec3i(*part.tolist()) for part in self._lines)
@@ -220,6 +226,8 @@ class Backprojector(Workspace):
         rows: The rows of the images that are passed; by default all. They must cover the box's shadow.
         table: If each call brings `weights` for every voxel's rays, as a helix needs, where their nodes lie.
             They are flat (count, depths, columns, rows), for the rows that are passed.
+        field: (2, 4). The voxels that it takes from (ix, iy, iz, 1) to outside the unit circle are not
+            wanted, and `add` may leave them out.
         with_transpose: Also prepare `splat`, which takes the whole grid and whole images.
     """
 
@@ -232,6 +240,7 @@ class Backprojector(Workspace):
         box: Box | None = None,
         rows: range | None = None,
         table: TableLayout | None = None,
+        field: Floats | None = None,
         with_transpose: bool = False,
         device: DeviceLike = None,
         stream: wp.Stream | None = None,
@@ -248,7 +257,7 @@ class Backprojector(Workspace):
         self._nodes = table.depths * table.columns * len(rows) if table else 0
         if table and not (table.columns > 1 and (table.depths == 1 or table.nearest < table.farthest)):
             raise ContractError(f"table is {table}; two columns and rising depths are needed")
-        scene = _Scene(shape, self._matrices, image_shape, box, rows, table, with_transpose)
+        scene = _Scene(shape, self._matrices, image_shape, box, rows, table, field, with_transpose)
         self._engine = (
             FourierEngine(self._run, planes, box, columns, rows)
             if self.backend is Backend.FOURIER
