@@ -315,3 +315,9 @@ def test_only_a_draft_of_the_first_release_is_revised_even_after_a_second_stop(t
         output.publish(lambda box, values: values.fill(0))
     for values in (dpt.load_volume(path).values, *output.middle_slices):
         assert values.any() != is_former
+
+
+@pytest.mark.parametrize("name", ["a.nii.gz", "a.zarr", "a.dcm"])
+def test_a_tiny_volume_of_dpts_is_not_doubted(tmp_path, name):
+    save_volume(replace(VOLUME, grid=replace(GRID, spacing_mm=(3e-4,) * 3)), tmp_path / name)
+    assert dpt.load_volume(tmp_path / name).notices == ()

@@ -20,8 +20,6 @@ from dpt.io._common.reading import files_in, one_line, reading
 from dpt.io._volumes.dicom_slices import NOT_IMAGE, Slice, find_slices, why_not_a_slice
 from dpt.io._volumes.dicom_values import read_slice_values
 
-_SAME_PLACE_MM = 1e-3
-
 
 def _list_files(folder: Path) -> list[Path]:
     files: list[Path] = []
@@ -45,7 +43,7 @@ def measure_heights(stack: list[Slice]) -> Floats:
 
 def find_repeats(stack: list[Slice]) -> list[int]:
     """Return the slices of a sorted stack that lie where the next does."""
-    return np.flatnonzero(np.diff(measure_heights(stack)) < _SAME_PLACE_MM).tolist()
+    return np.flatnonzero(np.diff(measure_heights(stack)) < stack[0].tolerance_mm).tolist()
 
 
 def _split_phases(stack: list[Slice]) -> list[list[Slice]]:
@@ -86,7 +84,7 @@ def _drop_copies(slices: list[Slice], left_out: dict[str, list[Path]]) -> list[S
     places: dict[Hashable, list[Slice]] = defaultdict(list)
     for one in slices:
         series = (one.series_uid, one.series_number, one.phase, one.shape)
-        others = places[*series, *one.position_mm.round(3), *one.steps_mm.ravel().round(3)]
+        others = places[*series, *np.rint(one.position_mm / one.tolerance_mm), *one.steps_mm.ravel().round(3)]
         if any(digests(other.path)[other.frame] == digests(one.path)[one.frame] for other in others):
             left_out["copy of another slice"].append(one.path)
         else:

@@ -36,6 +36,11 @@ class Slice:
     gantry_tilt_deg: float
 
     @property
+    def tolerance_mm(self) -> float:
+        """Positions that are nearer than this are one: a micron, or less for a microscope's pixels."""
+        return min(1e-3, 0.1 * float(np.linalg.norm(self.steps_mm[0])))
+
+    @property
     def normal(self) -> Floats:
         across = np.cross(*self.steps_mm)
         return across / np.linalg.norm(across)

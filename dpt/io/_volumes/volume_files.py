@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import finite_array, one_of, positive_tuple
+from dpt._whole_files import is_run_output
 from dpt.contracts import ContractError
 from dpt.io._common.formats import (
     DICOM,
@@ -104,7 +105,7 @@ def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:
     return read(path) if series is None else read(path, series)
 
 
-def _make_grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None) -> GridSpec:
+def _make_grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None, is_in_mm: bool) -> GridSpec:
     if stored.affine is None:
         if spacing_mm is None:
             raise MissingArgumentError("it gives no voxel size; state `spacing_mm`", ["spacing_mm"])
@@ -113,7 +114,8 @@ def _make_grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None) -> Gr
     steps = np.array(positive_tuple("its voxel size", np.linalg.norm(affine[:3, :3], axis=0), 3))
     if spacing_mm is None:
         longest = (steps * stored.values.shape[::-1]).max()
-        if longest < _SMALLEST_LIKELY_MM and not any("converted to mm" in text for text in stored.notices):
+        is_in_mm = is_in_mm or any("converted to mm" in text for text in stored.notices)
+        if longest < _SMALLEST_LIKELY_MM and not is_in_mm:
             stored.notices.append(f"it is only {longest:.3g} mm across; its lengths may be in metres")
     elif not np.allclose(spacing_mm, steps, rtol=1e-4, atol=0):
         stored.notices.append(f"its voxel size, {' x '.join(f'{h:g}' for h in steps)} mm, was replaced")
@@ -143,7 +145,8 @@ def read_with_segments(
     # Damaged numbers overflow on their way to being refused.
     with reading(source, kind), np.errstate(all="ignore"):
         stored = _read(source, kind, series)
-        grid, values = _make_grid(stored, spacing), stored.values
+        # A folder's formats leave no doubt of the unit, and nor does dpt.
+        grid, values = _make_grid(stored, spacing, source.is_dir() or is_run_output(source)), stored.values
         if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
             stored.notices.append(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
         if units is not None and stored.units not in (units, "unknown"):
