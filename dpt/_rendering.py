@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any, overload
 
 import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._runtime.buffers import allocate
+from dpt._runtime.buffers import allocate, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.voxels import as_stored, make_voxel_map
 from dpt.backends import Backend
@@ -19,7 +20,9 @@ from dpt.geometry._placement import move_virtual_detector, poses_for_views, warn
 from dpt.geometry._views import as_views
 from dpt.projection import ProjectionSpec
 from dpt.projection._batches import Callback, VolumeProjector, split_into_batches
-from dpt.volumes import _WATER_PER_MM, Volume, working_units
+from dpt.projection._engines import LabelImages
+from dpt.projection._labels import as_bytes, channel_table, checked_ids
+from dpt.volumes import _WATER_PER_MM, Volume, require_volume, working_units
 
 
 def _require_finite_attenuation(volume: Volume) -> None:
@@ -31,7 +34,28 @@ def _require_finite_attenuation(volume: Volume) -> None:
         raise ContractError(f"mu[{index}] is {mu[index]:g}; finite values are needed") from None
 
 
+Images = NDArray[np.float32]
+
+
+@overload
 def render(
+    volume: Volume,
+    views: View | Sequence[View],
+    pose: ArrayLike | None = None,
+    *,
+    labels: None = None,
+    **options: Any,
+) -> Images: ...
+@overload
+def render(
+    volume: Volume,
+    views: View | Sequence[View],
+    pose: ArrayLike | None = None,
+    *,
+    labels: Volume,
+    **options: Any,
+) -> tuple[Images, Images]: ...
+def render(  # type: ignore[misc]
     volume: Volume,
     views: View | Sequence[View],
     pose: ArrayLike | None = None,
@@ -42,7 +66,9 @@ def render(
     device: DeviceLike = None,
     backend: Backend | str | None = None,
     callback: Callback | None = None,
-) -> NDArray[np.float32]:
+    labels: Volume | None = None,
+    label_ids: int | Iterable[int] | None = None,
+) -> Images | tuple[Images, Images]:
     """Return the optical depth of a volume: (rows, columns) for one view, (V, rows, columns) for a sequence.
 
     If every ray of a view misses the volume, a warning says why. A virtual detector, which lies deep in the
@@ -59,6 +85,10 @@ def render(
         device: The default is CUDA when present, else the CPU.
         backend: The default is the fastest on the device.
         callback: Called as `callback(views_done, views)` after each batch of about two million rays.
+        labels: Whole numbers on any grid in the same frame. The result is then a pair: the depths, and each
+            ray's length in mm in each of K labels, (K, rows, columns) or (V, K, rows, columns). uint8 on the
+            volume's own grid is read as it is, in the same pass.
+        label_ids: The K labels, at most 255. The default is from 1 to the largest.
     """
     listed: Sequence[View] = as_views("views", views)
     poses = poses_for_views(pose, len(listed))
@@ -71,12 +101,44 @@ def render(
     mapping = make_voxel_map(1000, _WATER_PER_MM / 1000, 0) if units == "hu" else make_voxel_map()
     in_units = Volume(values, volume.grid, units)
     listed = move_virtual_detector(in_units, listed, poses)
-    projector = VolumeProjector(values, partial(_require_finite_attenuation, in_units))
     device = resolve_device(device, backend=backend)
-    depths = np.empty((len(listed), *listed[0].shape), np.float32)
-    for batch in split_into_batches(volume.grid, listed, poses, spec, device, backend, callback):
-        out = allocate(batch.workspace.rays, wp.float32, device)
-        projector.project(batch, mapping, out)
-        depths[batch.views] = out.numpy().reshape(-1, *listed[0].shape)
+
+    def project(
+        source: Volume, numbers: NDArray | None, ids: Sequence[int], report: Callback | None
+    ) -> list[Images]:
+        projector = VolumeProjector(source.values, partial(_require_finite_attenuation, source))
+        results = [
+            np.empty((len(listed), *count, *listed[0].shape), np.float32) for count in ((), (len(ids),))
+        ]
+        tables = (
+            [] if numbers is None else [to_device(each, device) for each in (numbers, channel_table(ids))]
+        )
+        for batch in split_into_batches(source.grid, listed, poses, spec, device, backend, report):
+            parts = [result[batch.views] for result in results[: 2 if tables else 1]]
+            outs = [
+                to_device(part, device) if device.is_cpu else allocate(part.size, wp.float32, device)
+                for part in parts
+            ]
+            projector.project(batch, mapping, outs[0], LabelImages(*tables, outs[1]) if tables else None)
+            for part, out in zip(parts, outs, strict=True):
+                part.reshape(-1)[:] = out.numpy()
+        return results
+
+    if labels is None:
+        if label_ids is not None:
+            raise ContractError("`label_ids` was given without `labels`")
+        depths, lengths = project(in_units, None, (), callback)
+    else:
+        given = require_volume(labels, "labels").values
+        ids = checked_ids(
+            range(1, 1 + int(np.clip(np.nan_to_num(given.max()), 1, 256))) if label_ids is None else label_ids
+        )
+        numbered = as_bytes(given, ids)
+        if labels.grid == volume.grid:
+            depths, lengths = project(in_units, *numbered, callback)
+        else:
+            depths = project(in_units, None, (), callback)[0]
+            lengths = project(Volume(np.zeros(given.shape, np.int16), labels.grid, units), *numbered, None)[1]
     warn_of_misses(volume.grid, listed, poses, ~depths.any(axis=(1, 2)))
-    return depths[0] if isinstance(views, View) else depths
+    which = 0 if isinstance(views, View) else slice(None)
+    return depths[which] if labels is None else (depths[which], lengths[which])

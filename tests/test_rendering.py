@@ -1,5 +1,6 @@
 """The rendering job, on inputs that trip other renderers."""
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -226,3 +227,87 @@ def test_a_virtual_detector_gets_the_image_of_a_real_one(beyond_mm):
 def test_a_detector_under_the_object_leaves_out_the_table():
     depth = dpt.render(block(), _facing(-800, 20))[0, 0]
     assert depth == pytest.approx(0.02 * (23.25 + 20))
+
+
+def blobs(shape, seed=0):
+    """Labels 0 to 7 and 250, in patches a few voxels wide."""
+    coarse = np.random.default_rng(seed).choice(
+        [0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 250], [n // 3 + 1 for n in shape]
+    )
+    return np.ascontiguousarray(coarse[np.ix_(*(np.arange(n) // 3 for n in shape))], np.uint8)
+
+
+def masks_of(labels, ids, views, **options):
+    masks = (dpt.Volume(np.float32(labels.values == one), labels.grid, "per_mm") for one in ids)
+    return np.stack([dpt.render(mask, views, **options) for mask in masks], axis=-3)
+
+
+@pytest.mark.parametrize(("backend", "device"), targets(Formula.LABEL_PROJECTION))
+@pytest.mark.parametrize(("integration", "numerics"), [("joseph", "fast"), ("cell_gauss", "exact")])
+def test_label_images_are_the_depths_of_their_masks(backend, device, integration, numerics):
+    ct, ids, views = noisy_ct(np.int16), [250, 3, 0, 77], around((4, 5), 9.0)
+    labels = dpt.Volume(blobs(ct.grid.shape), ct.grid, "unknown")
+    rule, where = {"integration": integration, "numerics": numerics}, {"backend": backend, "device": device}
+    depths, lengths = dpt.render(ct, views, labels=labels, label_ids=ids, **rule, **where)
+    np.testing.assert_array_equal(depths, dpt.render(ct, views, **rule, **where))
+    np.testing.assert_allclose(lengths, masks_of(labels, ids, views, **rule), atol=1e-3)
+
+
+@pytest.mark.parametrize("integration", ["joseph", "midpoint"])
+@pytest.mark.parametrize(
+    ("shape", "pixels"),
+    [((19, 35, 43), 48), ((40, 3, 5), 50), ((1, 60, 17), 33), ((90, 80, 70), 3), ((70, 70, 150), 30)],
+)
+def test_labels_are_read_alike_by_dense_and_sparse_rays(shape, pixels, integration):
+    ct, views = noisy_ct(np.float32, shape), around((pixels, pixels), 2 * max(shape) / pixels)
+    labels, rule = (
+        dpt.Volume(blobs(shape, 1), ct.grid, "unknown"),
+        {"integration": integration, "samples_per_ray": 60},
+    )
+    with warnings.catch_warnings(action="ignore"):
+        lengths = dpt.render(ct, views, labels=labels, label_ids=[1, 2, 250], **rule)[1]
+        np.testing.assert_allclose(lengths, masks_of(labels, [1, 2, 250], views, **rule), atol=2e-3)
+
+
+def test_a_labelled_slab_has_its_thickness_on_any_grid_and_in_any_type():
+    grid, ray = GridSpec((3, 10, 3), (9, 0.5, 9), (-9, 3, -9)), carm_view(shape=(1, 1))
+    values = np.zeros(grid.shape)
+    values[:, 2:6], values[:, 6:] = 1000, 2
+    labels = dpt.Volume(values, grid, "unknown")
+    depth, lengths = dpt.render(block(), ray, labels=labels, label_ids=[1000, 2])
+    assert (depth.item(), *lengths.ravel()) == pytest.approx([0.02 * 46.5, 2, 2])
+    labels.values[:, 2:6] = 3
+    assert dpt.render(block(), ray, labels=labels)[1].ravel() == pytest.approx([0, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "match"),
+    [
+        ({"label_ids": [1]}, "without `labels`"),
+        ({"labels": np.ones(GRID.shape)}, "Volume is needed"),
+        ({"labels": block(0.5)}, "fractions"),
+        ({"labels": block(np.nan)}, "fractions or NaN"),
+        ({"labels": block(1), "label_ids": [1, 1]}, "different ones"),
+        ({"labels": block(300)}, "1 to 255"),
+    ],
+)
+def test_bad_labels_are_named(arguments, match):
+    with pytest.raises(ContractError, match=match):
+        dpt.render(block(), carm_view(shape=(4, 4)), **arguments)
+
+
+@pytest.mark.parametrize(("backend", "device"), targets(Formula.PROJECTION, reference=False))
+@pytest.mark.parametrize("units", ["hu", "per_mm"])
+@pytest.mark.parametrize(("pixels", "tilt"), [(1, 0), (64, 0), (64, 20)])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_rays_read_in_a_large_volume_is_named(backend, device, units, pixels, tilt, value):
+    values = np.full((65, 65, 65), -1000 if units == "hu" else 0, np.float32)
+    values[32, 32, 32] = value
+    volume = dpt.Volume(values, GridSpec(values.shape, (1, 1, 1), (-32,) * 3), units)
+    with pytest.raises(ContractError, match=rf"mu\[137312\] is {value}"):
+        dpt.render(
+            volume,
+            carm_view(0, tilt, shape=(pixels, pixels), spacing_mm=(0.5, 0.5)),
+            backend=backend,
+            device=device,
+        )

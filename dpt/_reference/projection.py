@@ -170,6 +170,16 @@ def depths(mu: NDArray, scene: Scene) -> Floats:
     return np.array(result)
 
 
+def label_lengths(labels: NDArray, scene: Scene) -> Floats:
+    """Return (rays, 256): the depths of the mask of each value of flat uint8 `labels`."""
+    result = []
+    for ray in _rays(scene):
+        nodes, weights = _nodes(ray, scene)
+        corners = _corners(ray, nodes[:, 0], scene.grid)
+        result.append(sum(np.bincount(labels[at], weights[:, 0] * shares, 256) for at, shares, _ in corners))
+    return np.array(result)
+
+
 def volume_vjp(seeds: NDArray, scene: Scene) -> Floats:
     """Return the transpose of `depths`, applied to one seed per ray."""
     result = np.zeros(scene.grid.voxels)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
@@ -17,6 +18,7 @@ from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View, pack_pose
 from dpt.kernels.densities import VoxelMap
+from dpt.projection._engines import LabelImages
 from dpt.projection._rays import RayWorkspace
 from dpt.projection._simd_engine import SimdEngine
 from dpt.projection._spec import ProjectionSpec
@@ -25,6 +27,8 @@ from dpt.volumes import GridSpec
 
 # This bounds the working memory, and is enough to keep a GPU busy.
 RAYS_PER_BATCH = 2**21
+# Up to this many voxels, a search of the whole volume for NaN takes less time than a launch.
+_SEARCHED_VOXELS = 2**18
 
 Callback = Callable[[int, int], object]
 
@@ -67,19 +71,21 @@ class VolumeProjector:
 
     Args:
         values: (nz, ny, nx), of any real type.
-        refuse: Called if a value is not finite in FP32, to raise the job's own error.
+        refuse: Raises the job's own error if a value is not finite in FP32. It is called when a depth shows
+            one, so in a large volume a value that no ray reads may pass.
     """
 
     def __init__(self, values: NDArray, refuse: Callable[[], None]) -> None:
         self._values, self._refuse = values, refuse
         self._stored: StoredVolume | None = None
-        self._checked = False
         self._field: wp.array | None = None
         self._field_mapping: VoxelMap | None = None
 
-    def project(self, batch: Batch, mapping: VoxelMap, out: wp.array) -> None:
+    def project(
+        self, batch: Batch, mapping: VoxelMap, out: wp.array, images: LabelImages | None = None
+    ) -> None:
         """Write the projection of the mapped values. Faults wait in the status of the workspace."""
-        self._project(batch.workspace, batch.pose, None, mapping, out)
+        self._project(batch.workspace, batch.pose, None, mapping, out, images)
 
     def project_rays(self, workspace: RayWorkspace, rays: wp.array, mapping: VoxelMap, out: wp.array) -> None:
         """Do as `project` does, along flat FP64 segments in the grid's frame."""
@@ -92,30 +98,26 @@ class VolumeProjector:
         rays: wp.array | None,
         mapping: VoxelMap,
         out: wp.array,
+        images: LabelImages | None = None,
     ) -> None:
         if self._stored is None:
+            if self._values.size <= _SEARCHED_VOXELS and not np.isfinite(self._values).all():
+                self._refuse()
             self._stored = StoredVolume(self._values, workspace.device, workspace.backend)
-        engine, call = workspace._engine, workspace._begin(None, pose, rays, [], [])
+        engine, stored = workspace._engine, self._stored.array
+        call = workspace._begin(None, pose, rays, [], [])._replace(mu=stored)
         if isinstance(engine, SimdEngine):
-            self._check(self._stored.array, workspace)
-            engine.project(call._replace(mu=self._stored.array), out, mapping)
+            engine.project(call, out, images, mapping)
+        elif mapping is make_voxel_map() and stored.dtype is wp.float32:
+            engine.project(call, out, images)
         else:
-            engine.project(call._replace(mu=self._convert(self._stored, mapping, workspace)), out)
-
-    def _check(self, array: wp.array, workspace: TraversalWorkspace) -> None:
-        if self._checked or array.dtype is wp.int16:
+            engine.project(call._replace(mu=self._convert(self._stored, mapping, workspace)), out, images)
             return
-        self._checked = True
-        try:
-            workspace._require_values("mu", array)
-        except ContractError:
+        if workspace._run.download(call.status).any():
             self._refuse()
 
     def _convert(self, stored: StoredVolume, mapping: VoxelMap, workspace: TraversalWorkspace) -> wp.array:
         """One buffer holds the field of each mapping in turn."""
-        if mapping is make_voxel_map() and stored.array.dtype is wp.float32:
-            self._check(stored.array, workspace)
-            return stored.array
         if self._field is None:
             self._field = allocate(stored.array.size, wp.float32, workspace.device)
         if mapping is not self._field_mapping:

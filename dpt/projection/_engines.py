@@ -63,6 +63,20 @@ class RayDerivatives(NamedTuple):
     out_six: wp.array | None = None
 
 
+class LabelImages(NamedTuple):
+    """The arrays of a call that also gives the length of each ray in some labels.
+
+    Attributes:
+        labels: One byte for each voxel.
+        channels: For each of the 256 labels its image, counted from 0, or -1 if it has none.
+        out_lengths: FP32 in mm, (views, images, pixels).
+    """
+
+    labels: wp.array
+    channels: wp.array
+    out_lengths: wp.array
+
+
 class Engine(ABC):
     def __init__(
         self,
@@ -89,7 +103,7 @@ class Engine(ABC):
     def _prepare(self, allocate: Allocate) -> None: ...
 
     @abstractmethod
-    def project(self, call: Call, out_depths: wp.array) -> None: ...
+    def project(self, call: Call, out_depths: wp.array, images: LabelImages | None = None) -> None: ...
 
     @abstractmethod
     def camera_vjp(

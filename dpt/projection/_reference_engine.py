@@ -10,7 +10,7 @@ from dpt._arguments import Floats
 from dpt._reference import projection as reference
 from dpt._runtime.host_results import as_floats, store_result
 from dpt.kernels.projection.rays import DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT
-from dpt.projection._engines import Allocate, Call, Engine, RayDerivatives
+from dpt.projection._engines import Allocate, Call, Engine, LabelImages, RayDerivatives
 
 Formula = Callable[[reference.Scene], Floats]
 
@@ -19,8 +19,19 @@ class ReferenceEngine(Engine):
     def _prepare(self, allocate: Allocate) -> None:
         """NumPy needs no scratch."""
 
-    def project(self, call: Call, out_depths: wp.array) -> None:
+    def project(self, call: Call, out_depths: wp.array, images: LabelImages | None = None) -> None:
         self._store(call, lambda scene: reference.depths(_mu(call), scene), out_depths, DEPTH_FAULT)
+        if images is None:
+            return
+
+        def lengths(scene: reference.Scene) -> Floats:
+            by_label = reference.label_lengths(images.labels.numpy(), scene).reshape(
+                len(self._views), -1, 256
+            )
+            channels = images.channels.numpy()
+            return by_label[..., np.argsort(channels)[(channels < 0).sum() :]].swapaxes(1, 2)
+
+        self._store(call, lengths, images.out_lengths, DEPTH_FAULT)
 
     def camera_vjp(
         self, call: Call, seeds: wp.array, out_pose: wp.array | None, out_views: wp.array | None, add: bool

@@ -12,7 +12,7 @@ from dpt._runtime.voxels import make_voxel_map
 from dpt.kernels.densities import VoxelMap
 from dpt.kernels.projection import simd
 from dpt.kernels.projection.rays import DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT
-from dpt.projection._engines import Allocate, Call, KernelEngine, RayDerivatives
+from dpt.projection._engines import Allocate, Call, KernelEngine, LabelImages, RayDerivatives
 
 # A call with more samples may take long enough for Ctrl-C to matter.
 _LENGTHY_SAMPLES = 2**25
@@ -66,11 +66,17 @@ class SimdEngine(KernelEngine):
         tiles = len(self._views) * self._tiles_per_view
         self._launch(simd.tile_kernel(function, *self._variant), tiles, call, task, slot)
 
-    def project(self, call: Call, out_depths: wp.array, mapping: VoxelMap | None = None) -> None:
+    def project(
+        self,
+        call: Call,
+        out_depths: wp.array,
+        images: LabelImages | None = None,
+        mapping: VoxelMap | None = None,
+    ) -> None:
         """The voxels may also be int16. `mapping` is applied as they are copied into bricks."""
-        task = _make_task(call, out_values=out_depths)
+        task = _make_task(call, out_values=out_depths, **(images._asdict() if images else {}))
         task.mapping = make_voxel_map() if mapping is None else mapping
-        self._over_tiles("project_tiles", call, task, DEPTH_FAULT)
+        self._over_tiles("project_labelled_tiles" if images else "project_tiles", call, task, DEPTH_FAULT)
 
     def _fill_leaves(self, call: Call, seeds: wp.array) -> None:
         task = _make_task(

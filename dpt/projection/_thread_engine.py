@@ -8,7 +8,7 @@ from dpt.kernels.lanes import WARP
 from dpt.kernels.projection import threads
 from dpt.kernels.projection.threads import DEPTH_TANGENTS, END_GRADIENTS, POSE_SENSITIVITIES
 from dpt.kernels.reductions import GROUP, sum_groups
-from dpt.projection._engines import Allocate, Call, KernelEngine, RayDerivatives, by_precision
+from dpt.projection._engines import Allocate, Call, KernelEngine, LabelImages, RayDerivatives, by_precision
 from dpt.projection._spec import RULES
 
 # Rays in the smallest share that is worth a thread.
@@ -50,9 +50,14 @@ class ThreadEngine(KernelEngine):
     def _over_rays(self, kernel: wp.Kernel, *arguments: object, serial: bool = False) -> None:
         self._run.each(kernel, self._threads, self._scene, *arguments, grain=_GRAIN, serial=serial)
 
-    def project(self, call: Call, out_depths: wp.array) -> None:
-        kernel = threads.depth_kernel(*self._variant)
-        self._over_rays(kernel, call.pose, call.mu, *by_precision(out_depths), call.status)
+    def project(self, call: Call, out_depths: wp.array, images: LabelImages | None = None) -> None:
+        inputs, outputs = (call.pose, call.mu), (*by_precision(out_depths), call.status)
+        if images is None:
+            self._over_rays(threads.depth_kernel(*self._variant), *inputs, *outputs)
+        else:
+            self._run.zero(images.out_lengths)
+            count = images.out_lengths.size // self._rays
+            self._over_rays(threads.label_kernel(*self._variant), *inputs, *images, count, *outputs)
 
     def _fill_leaves(self, call: Call, seeds: wp.array) -> None:
         kernel, blocks = threads.partials_kernel(*self._variant), len(self._views) * self._leaves_per_view()

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpt._arguments import flag, one_of
+from dpt._arguments import flag, instance_of, one_of
 from dpt._limits import MAX_ELEMENTS, Limit
 from dpt._reconstruction.fbp.filtering import FILTERS
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
+from dpt.projection._labels import checked_ids, fit_bytes
 from dpt.torch._bridge import require_tensor
 from dpt.torch._fdk import Fdk
-from dpt.torch._projector_operations import Project, Transpose
+from dpt.torch._projector_operations import Project, ProjectLabels, Transpose
 from dpt.torch._scenes import describe_scene, require_grid
 from dpt.volumes import GridSpec
 
@@ -30,6 +31,11 @@ Shape = tuple[int, ...]
 @torch.compiler.allow_in_graph
 def _project(*arguments: Any) -> Tensor:
     return Project.call(*arguments)
+
+
+@torch.compiler.allow_in_graph
+def _project_labels(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return ProjectLabels.call(*arguments)
 
 
 @torch.compiler.allow_in_graph
@@ -155,12 +161,47 @@ class Projector(torch.nn.Module):
             views: Cameras (12,) or (..., V, 12), as from `dpt.geometry.pack_views`, in place of the module's
                 own, whose kind and shape they keep. They broadcast as poses do, and get gradients.
         """
+        return _project(*self._arrange(mu, pose, views))
+
+    def with_labels(
+        self,
+        mu: Tensor,
+        labels: Tensor,
+        label_ids: Sequence[int],
+        pose: Tensor | None = None,
+        *,
+        views: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the depths, and each ray's length in mm in K labels, (..., K, rows, columns).
+
+        The lengths are FP32, and give gradients to the pose and the cameras.
+
+        Args:
+            labels: Whole numbers, (nz, ny, nx). uint8 is shared; anything else is first converted.
+            label_ids: The K labels, at most 255. The other arguments are those of `forward`.
+        """
+        volumes, *arguments = self._arrange(mu, pose, views)
+        found = tuple(instance_of("labels", labels, Tensor).shape), labels.device
+        if labels.is_floating_point():
+            raise ContractError(f"labels has dtype {labels.dtype}; an integer tensor is needed")
+        if found != (self._volume_shape, mu.device):
+            raise ContractError(f"labels has the shape and device {found}; those of one volume are needed")
+        ids = checked_ids(label_ids)
+        if labels.dtype is not torch.uint8 or not fit_bytes(ids):
+            wide, labels = labels.long(), torch.zeros_like(labels, dtype=torch.uint8)
+            for number, one in enumerate(ids, 1):
+                labels.masked_fill_(wide == one, number)
+            ids = list(range(1, len(ids) + 1))
+        return _project_labels(volumes, *arguments, labels.expand(volumes.shape), ids)
+
+    def _arrange(self, mu: Tensor, pose: Tensor | None, views: Tensor | None) -> tuple[Any, ...]:
+        """Return the arguments of `Project`."""
         batch = _require_batch_of("mu", mu, self._volume_shape, "the grid", mu)
         leading = self._leading_axes("mu", mu, batch, pose, views)
         volumes, looped = _arrange_volumes(mu, leading[: len(leading) - len(self._view_shape)])
         geometry = _arrange_geometry(pose, views, leading, looped)
         shape = (*leading[len(looped) :], *self._image_shape)
-        return _project(volumes, *geometry, self._scene, shape, _result_type(mu, pose, views), self._validate)
+        return volumes, *geometry, self._scene, shape, _result_type(mu, pose, views), self._validate
 
     def adjoint(self, depths: Tensor, pose: Tensor | None = None, *, views: Tensor | None = None) -> Tensor:
         """Return the exact transpose of `forward` applied to `depths`, (..., nz, ny, nx), summed in FP32.

@@ -1,8 +1,9 @@
-"""The projector's four operations, whose derivatives are made of each other.
+"""The projector's operations, whose derivatives are made of each other.
 
 With A(g) the projector for a geometry g, which is a pose and beams as in `_tracers`:
 
     Project       A(g) mu
+    ProjectLabels A(g) mu, and A(g) of the mask of each label
     Transpose     A(g)^T depths
     GeometryVjp   the gradient in g of <seeds, A(g) mu>
     GeometryJvp   the derivative of A(g) mu along a tangent of g
@@ -16,8 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpt._limits import Limit
 from dpt.contracts import NumericalError
-from dpt.torch._bridge import can_check
+from dpt.projection._labels import channel_table
+from dpt.torch._bridge import can_check, refuse_capture
 from dpt.torch._checks import needs_scan, remember_scan, require_finite
 from dpt.torch._operations import Operation, add_tangents, batch_items, refuse_gradient, save_inputs
 from dpt.torch._scenes import parse_scene
@@ -122,6 +125,68 @@ class Project(Operation):
         mu, *geometry = ctx.saved_tensors
         along_mu = None if tangents[0] is None else Project.call(tangents[0], *geometry, *ctx.options, False)
         return add_tangents(along_mu, _geometry_jvp(mu, geometry, tangents[1:3], ctx.options))
+
+
+class ProjectLabels(Operation):
+    """Derivatives of the lengths make one label's mask at a time."""
+
+    op_name = "project_labels"
+
+    @staticmethod
+    def allocate(mu: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+        depths, count = Project.allocate(mu, *arguments), len(arguments[7])
+        return depths, mu.new_empty((*depths.shape[:-2], count, *depths.shape[-2:]))
+
+    @staticmethod
+    def compute(
+        mu: Tensor,
+        pose: Tensor | None,
+        beams: Tensor | None,
+        scene: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        validate: bool,
+        labels: Tensor,
+        ids: Sequence[int],
+    ) -> tuple[Tensor, Tensor]:
+        refuse_capture("with_labels", mu)
+        tracer = get_tracer(scene, shape, dtype, pose, beams, mu.device)
+        Limit.ELEMENTS.check(len(ids) * tracer.workspace.rays, "the stack of label images", "split it")
+        depths, lengths = ProjectLabels.allocate(mu, pose, beams, scene, shape, dtype, validate, labels, ids)
+        channels = torch.from_numpy(channel_table(ids)).to(mu.device)
+        for *item, numbers, out in batch_items(mu.shape[:-3], mu, pose, beams, depths, labels, lengths):
+            tracer.project(*item, numbers, channels, out)
+        if validate:
+            _check(tracer, "mu", mu, pose, beams, depths)
+        return depths, lengths
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        save_inputs(ctx, inputs[:3], inputs[3:6])
+        ctx.labels, ctx.ids = inputs[7:]
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> tuple[Tensor | None, ...]:
+        by_mu, *by_geometry = Project.backward(ctx, seeds[0])[:3]
+        geometry, wanted = ctx.saved_tensors[1:], ctx.needs_input_grad[1:3]
+        for channel, one in enumerate(ctx.ids if seeds[1] is not None and any(wanted) else ()):
+            weights = seeds[1].select(-3, channel).to(ctx.options[2])
+            terms = _geometry_vjp((ctx.labels == one).float(), weights, geometry, ctx.options, wanted)
+            by_geometry = [
+                new if old is None else old + new for old, new in zip(by_geometry, terms, strict=True)
+            ]
+        return by_mu, *by_geometry, *[None] * 6
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, Tensor]:
+        depths, geometry = Project.jvp(ctx, *tangents), ctx.saved_tensors[1:]
+        changes = [
+            _geometry_jvp((ctx.labels == one).float(), geometry, tangents[1:3], ctx.options)
+            for one in ctx.ids
+        ]
+        return depths, torch.stack(
+            [torch.zeros_like(depths) if each is None else each for each in changes], -3
+        ).float()
 
 
 class Transpose(Operation):

@@ -23,7 +23,7 @@ from dpt.geometry._se3 import RIGID_TOLERANCE
 from dpt.kernels.poses import pack_kernel, unpack_kernel
 from dpt.kernels.projection.rays import POSE_FAULT
 from dpt.projection import ProjectionSpec, prepare_projection, prepare_rays
-from dpt.projection._engines import Call, RayDerivatives
+from dpt.projection._engines import Call, LabelImages, RayDerivatives
 from dpt.projection._workspace import TraversalWorkspace
 from dpt.torch._bridge import WorkspaceCache, borrow, require_determinism
 from dpt.torch._checks import require_finite, require_rigid
@@ -88,8 +88,12 @@ class Tracer:
         per_ray = [workspace._per_ray("depths", borrow(depths))]
         return workspace._begin(_borrow_optional(mu), packed, _borrow_optional(beams), per_ray, [])
 
-    def project(self, mu: Tensor, pose: Tensor | None, beams: Tensor | None, out: Tensor) -> None:
-        self.workspace._engine.project(self._begin(mu, pose, beams, out), borrow(out))
+    def project(
+        self, mu: Tensor, pose: Tensor | None, beams: Tensor | None, out: Tensor, *labelled: Tensor
+    ) -> None:
+        """`labelled` is nothing, or the fields of `LabelImages`."""
+        images = [LabelImages(*map(borrow, labelled))] if labelled else []
+        self.workspace._engine.project(self._begin(mu, pose, beams, out), borrow(out), *images)
 
     def transpose(self, depths: Tensor, pose: Tensor | None, beams: Tensor | None, out: Tensor) -> None:
         formula = Formula.PROJECTION_VOLUME_VJP if self._views else Formula.RAY_VOLUME_VJP

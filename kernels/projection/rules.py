@@ -7,7 +7,7 @@ import warp as wp
 
 from dpt.kernels.projection.cameras import ONE, ZERO
 from dpt.kernels.projection.rays import HALF, Chord, Integral
-from dpt.kernels.projection.sampling import Box, samplers
+from dpt.kernels.projection.sampling import Box, field_type, samplers
 
 wp.set_module_options({"enable_backward": False})
 
@@ -41,7 +41,7 @@ def line_type(real: type) -> type:
 def make_rule(name: str, real: type, stored: type, scatters: bool, differentiates: bool) -> Rule:
     vec2, vec3, vec4 = (wp.types.vector(length, real) for length in (2, 3, 4))
     Sums = wp.types.vector(7 if differentiates else 1, real)
-    Line = line_type(real)
+    Line, Field = line_type(real), field_type(stored)
     on_plane, in_cell = samplers(real, stored, scatters)
 
     @wp.func
@@ -54,7 +54,7 @@ def make_rule(name: str, real: type, stored: type, scatters: bool, differentiate
         return terms
 
     @wp.func
-    def sample_at(field: wp.array[stored], box: Box, line: Line, t: real, weight: real) -> vec4:
+    def sample_at(field: Field, box: Box, line: Line, t: real, weight: real) -> vec4:
         return in_cell(field, box, line.low + t * line.slope, line.seed * weight)
 
     @wp.func
@@ -67,7 +67,7 @@ def make_rule(name: str, real: type, stored: type, scatters: bool, differentiate
         return integral
 
     @wp.func
-    def stretch(field: wp.array[stored], box: Box, chord: Chord, line: Line, sums: Sums) -> Integral:
+    def stretch(field: Field, box: Box, chord: Chord, line: Line, sums: Sums) -> Integral:
         """Sliding an end stretches the samples evenly, or changes an exact integral in the same way."""
         integral = to_integral(sums)
         high = (integral.value + wp.dot(integral.moment, chord.slope)) / chord.length
@@ -80,7 +80,7 @@ def make_rule(name: str, real: type, stored: type, scatters: bool, differentiate
         return wp.vec2i(0, samples), chord.length / wp.float64(samples)
 
     @wp.func
-    def midpoint_step(field: wp.array[stored], box: Box, line: Line, k: int) -> Sums:
+    def midpoint_step(field: Field, box: Box, line: Line, k: int) -> Sums:
         t = (real(k) + real(0.5)) * line.pitch
         return weigh(sample_at(field, box, line, t, line.pitch), t, line.pitch)
 
@@ -97,7 +97,7 @@ def make_rule(name: str, real: type, stored: type, scatters: bool, differentiate
         return wp.clamp((plane - low) * (real(1.0) / slope), enter, leave)
 
     @wp.func
-    def cell_gauss_step(field: wp.array[stored], box: Box, line: Line, k: int) -> Sums:
+    def cell_gauss_step(field: Field, box: Box, line: Line, k: int) -> Sums:
         """Between the planes k - 1 and k, a ray crosses at most one plane on each lateral axis."""
         t = wp.max(real(k - 1) - line.low[0], real(0.0))
         leave = wp.min(real(k) - line.low[0], line.length)
@@ -118,13 +118,13 @@ def make_rule(name: str, real: type, stored: type, scatters: bool, differentiate
         return wp.vec2i(int(wp.ceil(chord.low[0] + HALF)), int(wp.floor(chord.high_m - HALF)) + 1), ONE
 
     @wp.func
-    def joseph_step(field: wp.array[stored], box: Box, line: Line, k: int) -> Sums:
+    def joseph_step(field: Field, box: Box, line: Line, k: int) -> Sums:
         """Whole pieces are centred on planes of voxels, where the field is bilinear."""
         t = real(k) - line.low[0]
         return weigh(on_plane(field, box, k, line.low + t * line.slope, line.seed), t, real(1.0))
 
     @wp.func
-    def joseph_ends(field: wp.array[stored], box: Box, chord: Chord, line: Line, whole: Sums) -> Integral:
+    def joseph_ends(field: Field, box: Box, chord: Chord, line: Line, whole: Sums) -> Integral:
         """Add the partial pieces at the two ends, which alone change when an end slides."""
         planes, _pitch = joseph_steps(chord, 0)
         uncut = planes[1] < planes[0]

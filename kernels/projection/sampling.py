@@ -32,6 +32,31 @@ def make_box(size: wp.vec3i, major: int) -> Box:
     return Box(top, stride, wp.cw_mul(stride, wp.min(top, wp.vec3i(1))))
 
 
+@wp.struct
+class LabelSums:
+    """Stands for a field in a scatter. Each weight goes to one ray's length in its voxel's label."""
+
+    labels: wp.array[wp.uint8]
+    channels: wp.array[wp.int32]
+    lengths: wp.array[wp.float32]
+    first: int  # the ray's length in the first channel
+    pixels: int
+
+
+@wp.func
+def add_to_labels(sums: LabelSums, at: int, a: int, b: int, weights: wp.vec4) -> None:
+    for j in range(4):
+        channel = sums.channels[int(sums.labels[at + wp.static(j // 2) * a + wp.static(j % 2) * b])]
+        if channel >= 0:
+            # No other thread has this ray, so the add need not be atomic.
+            place = sums.first + channel * sums.pixels
+            sums.lengths[place] = sums.lengths[place] + weights[j]
+
+
+def field_type(stored: type) -> type:
+    return LabelSums if stored is LabelSums else wp.array[stored]
+
+
 class Samplers(NamedTuple):
     """Both return (f, grad f), or zeros after scattering `weight`."""
 
@@ -42,8 +67,9 @@ class Samplers(NamedTuple):
 @cache
 def samplers(real: type, stored: type, scatters: bool) -> Samplers:
     vec3 = wp.types.vector(3, real)
-    vec4, Corners = wp.types.vector(4, real), wp.types.vector(4, stored)
-    add_to_square = square_adder(stored)
+    vec4, Field = wp.types.vector(4, real), field_type(stored)
+    Corners = wp.vec4 if stored is LabelSums else wp.types.vector(4, stored)
+    add_to_square = add_to_labels if stored is LabelSums else square_adder(stored)
 
     @wp.func
     def locate(x: real, top: int) -> tuple[int, real]:
@@ -58,7 +84,7 @@ def samplers(real: type, stored: type, scatters: bool) -> Samplers:
         return wp.where(x >= real(0.0) and x < real(top), slope, real(0.0))
 
     @wp.func
-    def on_plane(field: wp.array[stored], box: Box, plane: int, at: vec3, weight: real) -> vec4:
+    def on_plane(field: Field, box: Box, plane: int, at: vec3, weight: real) -> vec4:
         a, share_a = locate(at[1], box.top[1])
         b, share_b = locate(at[2], box.top[2])
         first = plane * box.stride[0] + a * box.stride[1] + b * box.stride[2]
@@ -81,7 +107,7 @@ def samplers(real: type, stored: type, scatters: bool) -> Samplers:
             )
 
     @wp.func
-    def in_cell(field: wp.array[stored], box: Box, at: vec3, weight: real) -> vec4:
+    def in_cell(field: Field, box: Box, at: vec3, weight: real) -> vec4:
         m, share = locate(at[0], box.top[0])
         lower = on_plane(field, box, m, at, weight - weight * share)
         step = on_plane(field, box, wp.min(m + 1, box.top[0]), at, weight * share) - lower

@@ -10,7 +10,7 @@ from dpt.kernels.simd import simd_kernel, simd_options
 
 _HEADERS = (
     *("quads.h", "cameras.h", "tiles.h", "rays.h", "voxel_map.h", "bricks.h", "filling.h", "columns.h"),
-    *("samples.h", "rules.h", "combs.h", "traversal.h", "projection.h"),
+    *("samples.h", "rules.h", "combs.h", "labels.h", "traversal.h", "projection.h"),
 )
 _RULES = {"midpoint": "Midpoint", "cell_gauss": "CellGauss", "joseph": "Joseph"}
 # Measured: larger tiles push their bricks out of the second cache, and smaller ones copy more margin.
@@ -18,7 +18,7 @@ _TILE_ROWS, _TILE_RAYS = 16, 512
 # Explicit rays are sorted in blocks of this many, which threads share out.
 SORTED_RAYS = 2**18
 # Each thread's memory for its traversal.
-SCRATCH_BYTES = 2**21
+SCRATCH_BYTES = 3 * 2**20
 
 
 @wp.struct
@@ -48,6 +48,9 @@ class Task:
     out_six: wp.array[wp.float64]
     out_pose_sums: wp.array2d[wp.float64]
     out_view_sums: wp.array2d[wp.float64]
+    labels: wp.array[wp.uint8]
+    channels: wp.array[wp.int32]
+    out_lengths: wp.array[wp.float32]
     # The volume gradient takes the rays whose major axis is `major`.
     major: int
 

@@ -23,6 +23,8 @@ from dpt.kernels.projection.cameras import (
     view_partials,
 )
 from dpt.kernels.projection.rays import DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT, Chord, ray_gradient, trace
+from dpt.kernels.projection.rules import line_type, make_rule
+from dpt.kernels.projection.sampling import LabelSums, make_box
 from dpt.kernels.projection.traversal import integrator
 from dpt.kernels.reductions import GROUP, add_block_sum
 
@@ -129,6 +131,48 @@ def depth_kernel(rule: str, real: type) -> wp.Kernel:
             out_status[DEPTH_FAULT] = 1
 
     return depths
+
+
+@cache
+def label_kernel(rule: str, real: type) -> wp.Kernel:
+    """Writes the depths, and adds the lengths in the labels to `out_lengths`, (views, count, pixels)."""
+    integrate, Line, vec3 = integrator(rule, real, "sum"), line_type(real), wp.types.vector(3, real)
+    Sums, list_steps, take_step, finish = make_rule(rule, real, LabelSums, True, False)
+
+    @wp.kernel(module="unique", enable_backward=False)
+    def depths_and_lengths(
+        first: int,
+        scene: Scene,
+        pose: wp.array[wp.float64],
+        mu: wp.array[wp.float32],
+        labels: wp.array[wp.uint8],
+        channels: wp.array[wp.int32],
+        out_lengths: wp.array[wp.float32],
+        count: int,
+        out_depths32: wp.array[wp.float32],
+        out_depths64: wp.array[wp.float64],
+        out_status: wp.array[wp.int32],
+    ) -> None:
+        view, index = split_thread(scene, first + wp.tid())
+        pixel, camera = find_pixel(scene, pose, view, index)
+        chord = trace_if(pixel.exists, scene, camera, pixel)
+        depth = chord.mm_per_step * integrate(mu, scene, chord, ZERO).value + nan_unless(chord.finite)
+        if pixel.exists and not write_ray(out_depths32, out_depths64, pixel.number, depth):
+            out_status[DEPTH_FAULT] = 1
+        if chord.hit:
+            pixels, box = scene.rows * scene.columns, make_box(scene.size, chord.major)
+            sums = LabelSums(
+                labels, channels, out_lengths, pixel.number + view * (count - 1) * pixels, pixels
+            )
+            steps, pitch = list_steps(chord, scene.samples)
+            line = Line(
+                vec3(chord.low), vec3(chord.slope), real(chord.length), real(pitch), real(chord.mm_per_step)
+            )
+            for k in range(steps[0], steps[1]):
+                take_step(sums, box, line, k)
+            finish(sums, box, chord, line, Sums())
+
+    return depths_and_lengths
 
 
 @cache

@@ -39,7 +39,6 @@ struct Voxels {
         return {{x.even, y.even, x.odd, y.odd}};
     }
 
-private:
     template <int N, class T>
     static DPT_INLINE Quad<Vec<float, N>> gather_faces(const T* voxels, const Vec<int, N>& first, i64 a, i64 b) {
         const volatile unsigned* index = reinterpret_cast<const volatile unsigned*>(&first);
@@ -53,6 +52,7 @@ private:
         return face;
     }
 
+private:
     template <int N>
     __attribute__((noinline)) Quad<Vec<float, N>> read_mapped_faces(const Vec<int, N>& first, i64 a, i64 b) const {
         auto face = is_int16 ? gather_faces<N>(as<short>(), first, a, b) : gather_faces<N>(as<float>(), first, a, b);

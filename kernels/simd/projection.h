@@ -184,13 +184,19 @@ DPT_INLINE void each_tile(const Ticket& ticket, const Scene& scene, const Tiling
 
 // Each of these takes the `Task` of kernels/projection/simd.py, and returns whether all was finite.
 
-template <class Rule, class R, class Task>
+template <class Rule, class R, class LabelSums = NoLabels, class Task>
 bool project_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
     const Voxels voxels(task.fp32.data, task.int16.data, VoxelMap(task.mapping));
-    auto& traversal = *new (ticket) Traversal<Rule, Gather<R, false>, Voxels>(scene, voxels);
+    auto& traversal = *new (ticket) Traversal<Rule, Gather<R, false>, Voxels, LabelSums>(scene, voxels);
+    traversal.labels.prepare(task);
     DepthClient client{{task.out_values32, task.out_values64}};
     each_tile(ticket, scene, tiling, [&](const Tile& tile) { traversal.gather(tile, client); });
     return client.finite;
+}
+
+template <class Rule, class R, class Task>
+bool project_labelled_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
+    return project_tiles<Rule, R, Labels<R>>(ticket, scene, tiling, task);
 }
 
 template <class Rule, class R, class Task>

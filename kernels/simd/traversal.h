@@ -12,7 +12,7 @@ constexpr int SCATTERED_RAYS = 8192;
 constexpr int MOST_SHARED_VOXELS = 48000;
 
 // A thread's working state. It is too large for the stacks of some threads, so `new (ticket)` puts it in scratch.
-template <class Rule, class Action, class Volume> class Traversal {
+template <class Rule, class Action, class Volume, class LabelSums = NoLabels> class Traversal {
     using R = typename Action::Real;
     using V = Vec<R>;
     static constexpr int N = LANES<R>;
@@ -46,6 +46,8 @@ template <class Rule, class Action, class Volume> class Traversal {
     };
 
 public:
+    LabelSums labels;
+
     Traversal(const Scene& scene, Volume volume) : scene(scene), volume(volume) {}
 
     static void* operator new(decltype(sizeof 0), const Ticket& ticket) {
@@ -140,6 +142,7 @@ private:
                 }
             }
             client.end(pixels, beam, axes, chords, sum);
+            labels.template finish<Rule>(scene, tile, axes, i, packets[i], chords);
         }
     }
 
@@ -156,6 +159,7 @@ private:
                 if (next.packets > 0 && next.dense()) prefetcher = {volume, axes, next.box, steps};
             }
             cross(axes, 0, count, current, owned);
+            if (current.packets > 0) labels.template cross<Rule>(axes, packets, count, current.box, current.dense());
         }
     }
 

@@ -19,7 +19,8 @@ struct VoxelMap {
     bool is_ramp() const { return tent_fall == 0 && of_rest == 1; }
     bool is_identity() const { return is_ramp() && offset == 0 && scale == 1 && least < -__FLT_MAX__; }
 
-    template <class V> DPT_INLINE V ramp(V stored) const { return greater((stored + offset) * scale, V(least)); }
+    // NaN stays NaN, so that the depths show it.
+    template <class V> DPT_INLINE V ramp(V stored) const { return greater(V(least), (stored + offset) * scale); }
 
     template <class V> DPT_INLINE V operator()(V stored) const {
         const V rising = ramp(stored), tent = greater(lesser(rising, tent_fall * (tent_end - rising)), V(0));

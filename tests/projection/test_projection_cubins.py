@@ -21,7 +21,13 @@ def assert_no_local_memory(kernel, folder):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(
     "factory",
-    [threads.depth_kernel, threads.partials_kernel, threads.ray_derivative_kernel, threads.volume_kernel],
+    [
+        threads.depth_kernel,
+        threads.partials_kernel,
+        threads.ray_derivative_kernel,
+        threads.volume_kernel,
+        threads.label_kernel,
+    ],
 )
 def test_traversals(factory, rule, real, tmp_path):
     assert_no_local_memory(factory(rule, real), tmp_path)

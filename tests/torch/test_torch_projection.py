@@ -333,3 +333,24 @@ def test_a_forked_child_keeps_the_workspaces_of_other_threads():
     done.set()
     thread.join()
     assert (os.waitpid(child, 0)[1], dropped) == (0, [True])
+
+
+@each_device
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+def test_label_images_and_their_derivatives_are_those_of_masks(device, dtype):
+    projector, ids = Projector(SCENE.grid, SCENE.views), [3, 1]
+    labels = torch.randint(4, SCENE.grid.shape, generator=torch.manual_seed(0)).to(device, dtype)
+    mu, pose = volume(device=device), poses(2, 1, device=device)
+
+    def through_masks(mu, pose):
+        return projector(mu, pose), torch.stack([projector((labels == one).float(), pose) for one in ids], -3)
+
+    results = []
+    for function in (lambda mu, pose: projector.with_labels(mu, labels, ids, pose), through_masks):
+        depths, lengths = function(mu, pose)
+        gradients = torch.autograd.grad(depths.square().sum() + lengths.sin().sum(), (mu, pose))
+        tangents = torch.func.jvp(function, (mu, pose), (mu.flip(0), pose.flip(0)))[1]
+        results.append((depths, lengths.double(), *gradients, *(each.double() for each in tangents)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    with pytest.raises(ContractError, match="an integer tensor is needed"):
+        projector.with_labels(mu, labels.float(), ids)
