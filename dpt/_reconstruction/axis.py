@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import ceil_div
-from dpt._reconstruction.opposite_rays import Match, OppositeRays
+from dpt._reconstruction.opposite_rays import SIGMAS, Match, OppositeRays
 from dpt._scan import Scan, Stack, as_scan
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -32,11 +32,13 @@ class RotationAxis:
             axis runs along the rows.
         shift_pixels: `column`, less where the given views had the axis.
         views: The views, with each detector slid in its plane, or along its arc, to agree.
+        is_significant: Whether the images clearly fit it better than the given axis.
     """
 
     column: float
     shift_pixels: float
     views: tuple[View, ...] = field(repr=False)
+    is_significant: bool = True
 
 
 def slide_detectors(views: Trajectory, shift: float) -> Trajectory:
@@ -75,7 +77,7 @@ def match_axis(scan: Scan) -> tuple[float, Match]:
     if views.parallel and abs(views.arc.length - np.pi) < views.arc.step / 2 and doubt > 1:
         lines = images.transpose() if axis.transposed else images
         match = _fit_centroids(lines, views.along_orbit(), doubt) or replace(
-            match, significance=min(significance, 4 * abs(match.shift) / doubt)
+            match, significance=min(significance, SIGMAS * abs(match.shift) / doubt)
         )
     return column, match
 
@@ -135,6 +137,5 @@ def find_axis(depths: ArrayLike | Scan, views: Iterable[View] | None = None) -> 
             "the rotation axis was not found: no column makes opposite rays agree; "
             "the scan must cover half a turn, with the object in view"
         )
-    return RotationAxis(
-        column + match.shift, match.shift, tuple(slide_detectors(scan.trajectory, match.shift))
-    )
+    moved = tuple(slide_detectors(scan.trajectory, match.shift))
+    return RotationAxis(column + match.shift, match.shift, moved, match.is_significant)

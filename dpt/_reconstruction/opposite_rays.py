@@ -12,6 +12,8 @@ from dpt._arguments import Floats
 from dpt._scan import Images, Stack, split_views
 from dpt.geometry._trajectory import Trajectory
 
+# Views are moved only by this many standard errors, and by more than the interpolation between pixels blurs.
+SIGMAS, NEGLIGIBLE_PIXELS = 4, 0.3
 _COMPARED_VIEWS = 48
 _SAMPLED_VIEWS = 720
 _BANDS, _MOST_ROWS = 8, 32
@@ -40,6 +42,10 @@ class Match:
     def is_found(self) -> bool:
         """Whether opposite rays have more in common than they differ by."""
         return self.agreement > 2 / 3
+
+    @property
+    def is_significant(self) -> bool:
+        return self.is_found and abs(self.shift) > NEGLIGIBLE_PIXELS and self.significance > SIGMAS
 
 
 def find_opposites(views: Trajectory, fans: Floats, chosen: NDArray) -> tuple[NDArray, ...]:
@@ -174,14 +180,14 @@ class OppositeRays:
         # One wall of a tube is symmetric too, so a wide agreement counts for more than a narrow one.
         best = 1 + int(np.argmax(is_peak * np.sqrt(overlaps[1:-1]) * -np.log(1.001 - inner)))
         before, peak, after = agreements[best - 1 : best + 2]
-        centre = centres[best] + (after - before) / (2 * (2 * peak - before - after) + 1e-30)
+        step = (after - before) / (2 * (2 * peak - before - after) + 1e-30)
+        centre = centres[best] + step
         found = np.array([0, fans[0] + centre / 2 * (fans[1] - fans[0])])
         moved = np.diff(self._locate(np.zeros(1, int), found, np.zeros(1))[0, 0], axis=0)[0]
         # The views share much of their errors, so they count for little beside the details along a line.
         samples = overlaps[best] / (4 * self._blurs[0]) * np.sqrt(len(self._compared) / 2)
-        step = (after - before) / (2 * (2 * peak - before - after) + 1e-30)
-        peak += step * (after - before) / 4
         gain = (2 * peak - before - after) / 2 * (centre - given) ** 2
+        peak += step * (after - before) / 4
         if abs(centre - given) > 2:
             gain = peak - np.interp(given, centres, agreements)
         significance = np.sqrt(samples * max(gain, 0) / max(1 - peak, 1e-6))

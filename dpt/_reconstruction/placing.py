@@ -14,15 +14,13 @@ from dpt._arguments import Floats
 from dpt._reconstruction.axis import match_axis, slide_detectors
 from dpt._reconstruction.fbp.fdk import Fdk
 from dpt._reconstruction.method import Options, Task
+from dpt._reconstruction.opposite_rays import NEGLIGIBLE_PIXELS, SIGMAS
 from dpt._scan import Scan
 from dpt._solvers.group import ProcessGroup
 from dpt.contracts import ContractError, InputNotice, Notice, ResultNotice
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 from dpt.volumes import GridSpec
 
-# A smaller error blurs less than the interpolation between pixels does.
-_NEGLIGIBLE_PIXELS = 0.3
-_SIGMAS = 4
 # The overlap of two stacks is compared on at most so many voxels, and searched over a quarter of its height.
 _MOST_SIDE, _MOST_SLICES, _LEAST_REACH = 192, 96, 5
 # The blur of the compared slices, in voxels.
@@ -49,7 +47,7 @@ def place_views(scan: Scan, device: wp.Device) -> Scan:
 def _place_axis(scan: Scan) -> Scan:
     column, match = match_axis(scan)
     text = "the file does not place the rotation axis"
-    if match.is_found and abs(match.shift) > _NEGLIGIBLE_PIXELS and match.significance > _SIGMAS:
+    if match.is_significant:
         text += f"; it was found at column {column + match.shift:.2f}, {match.shift:+.2f} from the middle"
         warnings.warn(InputNotice(text), stacklevel=2)
         return replace(scan, views=tuple(slide_detectors(scan.trajectory, match.shift)), places_axis=True)
@@ -110,7 +108,7 @@ def _measure_step(scan: Scan, pair: tuple[NDArray, NDArray], device: wp.Device) 
             except ContractError:
                 return np.zeros(3)
     shift = _register(*volumes, reach[::-1])[::-1]
-    return spacing * shift * (np.abs(shift * pixels) > _NEGLIGIBLE_PIXELS)
+    return spacing * shift * (np.abs(shift * pixels) > NEGLIGIBLE_PIXELS)
 
 
 def _register(lower: NDArray, upper: NDArray, reach: NDArray) -> Floats:
@@ -156,5 +154,5 @@ def _register(lower: NDArray, upper: NDArray, reach: NDArray) -> Floats:
         powers.sum() ** 2 / np.sum(powers**2) * counts[tuple(peak)] / mask.sum() / (4 * np.pi * _BLUR**2)
     )
     variance = (1 - best) / max(samples, 1)
-    is_peak = (curvatures > _SIGMAS * np.sqrt(variance * (1 - best))) & (sides.max(axis=0) <= best)
-    return shift * (is_peak & (np.abs(shift) > _SIGMAS * np.sqrt(variance / curvatures)))
+    is_peak = (curvatures > SIGMAS * np.sqrt(variance * (1 - best))) & (sides.max(axis=0) <= best)
+    return shift * (is_peak & (np.abs(shift) > SIGMAS * np.sqrt(variance / curvatures)))

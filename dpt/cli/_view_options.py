@@ -217,9 +217,17 @@ def place_views(arguments: argparse.Namespace, scan: Scan, speaks: bool) -> Scan
     """Return the scan with the views that its images show."""
     import dpt
 
-    if not arguments.find_axis:
-        return scan if arguments.find_axis is None else replace(scan, places_axis=True)
-    axis = dpt.find_axis(scan)
+    if not arguments.find_axis and (scan.places_axis or arguments.find_axis is False or arguments.auto):
+        return replace(scan, places_axis=True) if arguments.find_axis is False else scan
+    try:
+        axis = dpt.find_axis(scan)
+    except ContractError:
+        if arguments.find_axis:
+            raise
+        # The reconstruction says that the axis is in doubt, or why it cannot take the views.
+        return scan
+    if not arguments.find_axis and not axis.is_significant:
+        return replace(scan, places_axis=abs(axis.shift_pixels) <= 1)
     if speaks:
         offset = arguments.axis_offset + axis.shift_pixels * arguments.bin
         print(

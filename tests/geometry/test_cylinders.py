@@ -202,7 +202,10 @@ def test_a_miss_is_explained_by_the_curved_surface(shift, words):
         dpt.render(dpt.Volume(np.ones(CUBE.shape, np.float32), CUBE, "per_mm"), scanner_view(), pose)
 
 
-def test_a_cylinder_through_the_object_is_said_to_cut_it():
-    with pytest.warns(UserWarning, match="cuts the object"):
-        view = scanner_view(100, source_to_detector_mm=100)
-        dpt.render(dpt.Volume(np.ones(CUBE.shape, np.float32), CUBE, "per_mm"), view)
+@pytest.mark.filterwarnings("error")
+def test_a_cylinder_through_the_object_gets_the_whole_of_each_ray():
+    view, cube = (
+        scanner_view(100, source_to_detector_mm=100),
+        dpt.Volume(np.ones(CUBE.shape, np.float32), CUBE, "per_mm"),
+    )
+    np.testing.assert_allclose(dpt.render(cube, view), dpt.render(cube, view._magnify(3)), atol=1e-2)

@@ -1,11 +1,9 @@
-import re
-
 import numpy as np
 import pytest
 
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, framing_views
-from dpt.geometry._placement import warn_of_cut
+from dpt.geometry._placement import has_virtual_detector
 from dpt.volumes import GridSpec, Volume
 
 GRID = GridSpec((20, 24, 28), (4, 4, 5), (-100, -190, -400))
@@ -24,10 +22,9 @@ def test_angles_come_in_pairs(angles):
         framing_views(GRID, angles)
 
 
-@pytest.mark.parametrize(("behind_mm", "share"), [(0, 0.5), (10, 5 / 32), (21, 0)])
-def test_a_detector_through_a_ball_is_reported_with_the_cap_that_it_cuts_off(behind_mm, share, recwarn):
+@pytest.mark.parametrize("behind_mm", [0, 10, 21])
+def test_a_detector_through_a_ball_is_taken_for_a_virtual_one(behind_mm):
     inside = np.sum((np.indices((64,) * 3) - 31.5) ** 2, axis=0) < 20**2
     ball = Volume(np.where(inside, 0, -1000), GridSpec(inside.shape, (1, 1, 1), (-31.5,) * 3), "hu")
-    warn_of_cut(ball, [carm_view(30, 20, source_to_detector_mm=850 + behind_mm)], np.eye(4)[None])
-    reported = sum(int(re.search(r"(\d+)%", str(warning.message))[1]) for warning in recwarn)
-    assert reported / 100 == pytest.approx(share, abs=0.04)
+    view = carm_view(30, 20, source_to_detector_mm=850 + behind_mm)
+    assert has_virtual_detector(ball, [view], np.eye(4)[None]) == (behind_mm < 21)

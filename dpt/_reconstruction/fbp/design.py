@@ -137,8 +137,11 @@ class FdkDesign:
         first, last = measure_overhangs(self.depths, band, axis_columns, self.weights.find_open_sides())
         if not first.columns + last.columns:
             return
-        text = "the object is wider than the detector, so the level of the result is uncertain"
-        warnings.warn(ResultNotice(f"{text}; it rests on an estimate of the object's outline"), stacklevel=2)
+        text = (
+            "the depths do not fall to zero at the detector's side: the object is wider than the detector, "
+            "or the flat field is off, so the level of the result is uncertain"
+        )
+        warnings.warn(ResultNotice(text), stacklevel=2)
         self.depths, before = extend_rows(self.depths, first, last), first.columns
         self.views, self.before = views.crop(0, -before, self.depths.shape[1:]), self.before - before
         self.weights.add_columns(before)
