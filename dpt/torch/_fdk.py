@@ -38,6 +38,7 @@ class _FdkPair:
         self._projector = Backprojector(
             *geometry,
             table=design.table,
+            field=design.weights.field.disc,
             with_transpose=True,
             device=device,
             stream=stream,

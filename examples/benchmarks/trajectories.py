@@ -110,9 +110,7 @@ def measure_stacks(random, device):
         )
     inside = distances(grid, (0, 0, 0)) < 64
     noise, seam = (np.ma.masked_array(v - known, ~inside).std(axis=(1, 2)) / MU for v in (quiet, found))
-    print(
-        f"Stacks 2 pixels off: at most {seam.max():.2%} RMS in a slice from the known offsets; noise {noise.min():.1%}"
-    )
+    print(f"Stacks 2 pixels off: seam {seam.max():.2%} RMS in the worst slice, noise {noise.min():.1%}")
 
 
 def measure_speed(device):
@@ -131,9 +129,7 @@ def measure_speed(device):
         calls[name] = lambda depths=depths, views=views: dpt.reconstruct(depths, views, grid, device=device)
     rates = {name: updates[name] / seconds for name, seconds in alternate(calls, 3).items()}
     for name, rate in rates.items():
-        print(
-            f"256^3, {name}: {rate / 1e9:.2f} G updates a second, {rate / rates['circle']:.2f} of the circle's"
-        )
+        print(f"256^3, {name}: {rate / 1e9:.2f} G updates/s, {rate / rates['circle']:.2f} of the circle's")
 
 
 if __name__ == "__main__":

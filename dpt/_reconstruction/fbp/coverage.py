@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats, ceil_div
-from dpt._reconstruction.boxes import Box
+from dpt._reconstruction.boxes import Box, shape_of
 from dpt._scan import BLOCK_PIXELS, Images, Stack
 from dpt.geometry._axis import Axis
 from dpt.geometry._trajectory import Trajectory
@@ -28,30 +28,39 @@ class FieldOfView:
     """A body of revolution, made of parts.
 
     A part has `p * radius + q * height <= d` for each (p, q, d) of its `bounds`, (parts, bounds, 3). Heights
-    are counted from the axis's centre.
+    are counted from the axis's centre. A part's first bound is that of its fan, (1, 0, radius).
+
+    Attributes:
+        disc: (2, 4), from a voxel's indices to a vector that is longer than 1 outside the widest part.
     """
 
     def __init__(self, axis: Axis, bounds: Floats, grid: GridSpec) -> None:
         self._bounds, self._to_frame = bounds, (axis.frame @ grid.affine)[:3]
+        self.disc = self._to_frame[:2] / bounds[:, 0, 2].max()
+
+    def _locate(self, box: Box, side: int) -> Floats:
+        """Return a coordinate of a box's voxels. It leaves out the indices that it does not depend on."""
+        *steps, start = self._to_frame[side]
+        terms = (
+            step * index for step, index in zip(steps, np.ogrid[box][::-1], strict=True) if abs(step) > 1e-9
+        )
+        return sum(terms, np.full((1, 1, 1), start))
 
     def find_outside(self, box: Box) -> Iterator[tuple[slice, NDArray[np.bool_]]]:
         """Yield a few planes of a box at a time, and their voxels that lie outside, which broadcast."""
-        count = max(BLOCK_PIXELS // math.prod(part.stop - part.start for part in box[1:]), 1)
+        count, squares = max(BLOCK_PIXELS // math.prod(shape_of(box)[1:]), 1), None
         for first in range(box[0].start, box[0].stop, count):
-            indices = np.ogrid[first : min(first + count, box[0].stop), box[1], box[2]][::-1]
-            # Leaving out the indices that a coordinate does not depend on spares an upright grid most work.
-            x, y, z = (
-                sum(
-                    (step * index for step, index in zip(row, indices, strict=False) if abs(step) > 1e-9),
-                    row[3:],
-                )
-                for row in self._to_frame
+            planes = (slice(first, min(first + count, box[0].stop)), *box[1:])
+            if squares is None or np.abs(self._to_frame[:2, 2]).max() > 1e-9:
+                squares = (self._locate(planes, 0) ** 2 + self._locate(planes, 1) ** 2).astype(np.float32)
+            z = self._locate(planes, 2)
+            radii = np.max(
+                [np.min([(d - q * z) / max(p, 1e-9) for p, q, d in part], 0) for part in self._bounds], 0
             )
-            radii = [
-                np.min([(d - q * z) / max(p, 1e-9) for p, q, d in part], axis=0) for part in self._bounds
-            ]
-            outside = np.hypot(x, y).astype(np.float32) > np.max(radii, axis=0).astype(np.float32)
-            yield slice(first - box[0].start, first - box[0].start + count), outside
+            yield (
+                slice(first - box[0].start, planes[0].stop - box[0].start),
+                squares > np.float32(radii * np.abs(radii)),
+            )
 
 
 def bound_rows(views: Trajectory, centre: Floats) -> Floats:

@@ -15,6 +15,7 @@ from dpt._reconstruction.boxes import Box, whole_box
 from dpt._reconstruction.fbp.coverage import extend_rows, measure_overhangs
 from dpt._reconstruction.fbp.weights import RayWeights
 from dpt._reconstruction.rebinning import Rebinning
+from dpt._runtime.threads import get_num_threads, run_on_threads
 from dpt._scan import Images, Stack
 from dpt.contracts import ContractError, GeometryNotice, ResultNotice
 from dpt.geometry import View
@@ -40,6 +41,8 @@ _STEEPEST_ROLL = np.radians(10)
 _ROW_ALIGNMENT = 16
 # The weights of a helix are interpolated between rows, so fewer rows than this are subdivided.
 _FEWEST_HELIX_ROWS = 24
+# The tables of this many views stay in the cache while they are made.
+_TABULATED_VIEWS = 32
 
 
 def _make_tent(voxel_pixels: float, pixels: int) -> Floats:
@@ -164,9 +167,18 @@ class FdkDesign:
 
     def tabulate(self, views: range, band: range) -> NDArray:
         """Return the weights of each voxel for a framed band of some views. There must be a `table`."""
-        assert self.weights.travel and self.table
+        travel, table, threads = self.weights.travel, self.table, min(get_num_threads(), len(views))
+        assert travel and table
         rows = range(band.start - FRAME_ROWS, band.stop + FRAME_ROWS)
-        return self.weights.travel.tabulate(self.table, views, self._framed_columns, rows)
+        weights = np.empty((len(views), table.depths, table.columns, len(rows)), np.float32)
+
+        def fill(thread: int) -> None:
+            for first in range(thread * _TABULATED_VIEWS, len(views), threads * _TABULATED_VIEWS):
+                part = slice(first, first + _TABULATED_VIEWS)
+                weights[part] = travel.tabulate(table, views[part], self._framed_columns, rows)
+
+        run_on_threads(fill, threads)
+        return weights
 
     def framed_shape(self, band: range) -> tuple[int, int]:
         """The (columns, rows) of a filtered band with its frame."""

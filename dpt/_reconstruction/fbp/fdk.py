@@ -67,7 +67,7 @@ class Fdk(Method):
             if design.table
             else 0
         )
-        on_host, pixels = filtering.on_host + 6 * tables + self._scratch, math.prod(design.framed_shape(band))
+        on_host, pixels = filtering.on_host + 4 * tables + self._scratch, math.prod(design.framed_shape(band))
         return Needs(
             4 * voxels + filtering.on_device + tables,
             on_host,
@@ -99,6 +99,7 @@ class Fdk(Method):
                 box=self._box,
                 rows=range(band.start, band.stop + 2 * FRAME_ROWS),
                 table=design.table,
+                field=design.weights.field.disc,
                 device=group.device,
                 backend=self._task.backend,
             )

@@ -54,6 +54,9 @@ class Travel:
             _find_elevations(one, edges)[0][..., 0],
         )
         self._edges = np.sort(fans), np.sort(elevations, axis=0)[:, np.argsort(fans)]
+        self._height = self._radius * np.ptp(self._bound(0.0))
+        # Views that are further apart than the beam is high, at the far side of the field, share no voxel.
+        self._span = self._height * (1 if views.parallel else 1 + np.sin(np.abs(fans).max()))
 
     def _bound(self, fans: Floats | float) -> tuple[Floats, Floats]:
         """Return the lowest and the highest elevation that is measured."""
@@ -129,7 +132,7 @@ class Stacks(Travel):
         )
         for index, circle in enumerate(circles):
             self._own[circle] = index
-        step, height = np.diff(self._levels).max(), self._radius * np.ptp(self._bound(0.0))
+        step, height = np.diff(self._levels).max(), self._height
         if step > height:
             text = (
                 f"the scans are {step:.4g} mm apart and each is {height:.4g} mm high, so nothing between them"
@@ -141,7 +144,7 @@ class Stacks(Travel):
         heights = self._levels[(own + np.arange(count)) % count] - self._levels[own]
         return (
             heights,
-            (np.abs(heights) < 2 * self._radius * np.ptp(self._bound(0.0))) * 1.0,
+            (np.abs(heights) < self._span) * 1.0,
             np.zeros(count, bool),
         )
 
@@ -160,11 +163,10 @@ class Helix(Travel):
         super().__init__(views, measured)
         self.angles, heights = np.unwrap(views.angles), views.heights
         turns, climbs = np.diff(self.angles), heights * np.sign(heights[-1] - heights[0])
-        height, highest = self._radius * np.ptp(self._bound(0.0)), np.maximum.accumulate(climbs)
+        height, highest = self._height, np.maximum.accumulate(climbs)
         if (turns * turns[0] <= 0).any() or (highest - climbs).max() > _ROW_TAPER * height:
             raise UnfitTrajectoryError("the views travel along the axis and are not in the order of a helix")
-        # Views further apart than twice the detector's height share no voxel.
-        furthest = np.minimum(np.searchsorted(highest, highest + 2 * height), len(views) - 1)
+        furthest = np.minimum(np.searchsorted(highest, highest + self._span), len(views) - 1)
         self._turns = math.ceil(np.abs(self.angles[furthest] - self.angles).max() / (2 * np.pi))
         short, long = np.sort(np.abs(np.median(views.fan_edges(), axis=1)))
         self.is_offset = short < _OFFSET * find_wanted_fan(views, grid, long)
@@ -227,5 +229,5 @@ class Helix(Travel):
         angles = own + np.pi * half_turns + 2 * fans[..., None] * are_opposite * (not self.views.parallel)
         heights = np.interp(angles, *self._path) - np.interp(own, *self._path)
         inside = np.minimum(angles - self._path[0][0], self._path[0][-1] - angles)
-        is_near = (inside >= 0) & (np.abs(heights) < 2 * self._radius * np.ptp(self._bound(0.0)))
+        is_near = (inside >= 0) & (np.abs(heights) < self._span)
         return heights * is_near, (rise(inside / _END_TAPER) + LEAST_PRESENCE) * is_near, are_opposite
