@@ -116,7 +116,7 @@ def _find_windows(views: list[View], grid: GridSpec) -> tuple[NDArray, NDArray, 
     return seeing, np.minimum(low[seeing], whole - shape), tuple(shape.tolist())
 
 
-def _measure_slant(task: Task, box: Box) -> NDArray:
+def measure_slant(task: Task, box: Box) -> NDArray:
     """Return how many voxels along z, y and x the rays through a box advance as they cross the grid."""
     views, size = (
         task.scan.trajectory[:: ceil_div(len(task.views), _EXPOSURE_VIEWS)],
@@ -136,7 +136,7 @@ class Region:
         self._task, self._coarse, self._box, self._starts_empty = task, coarse, box, starts_empty
         starts, stops = np.array([(part.start, part.stop) for part in box]).T
         # A method that stops early needs the whole of each ray that crosses the box at a slant.
-        slant = _measure_slant(task, box) * (task.options.method in ("cgls", "sart"))
+        slant = measure_slant(task, box) * (task.options.method in ("cgls", "sart"))
         self._low = np.maximum(np.maximum(starts - slant, 0) - coarse.margins, coarse.surroundings.low)
         high = np.minimum(
             np.minimum(stops + slant, task.grid.shape) + coarse.margins, coarse.surroundings.high
