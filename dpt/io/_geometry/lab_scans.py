@@ -126,7 +126,8 @@ def _read_skyscan_circle(path: Path, log: Settings, axis_offset: float) -> Circl
 def _read_skyscan(path: Path) -> LabScan:
     log = _read_log(path)
     nrecon, parts = _find_nrecon_log(path, log), int(log.number("Number of connected scans", 1))
-    scan = LabScan([], log.number("Reference Intensity", 0))
+    is_scaled = log.text("Flat Field Correction").upper() != "OFF" and log.number("Depth (bits)", 16) == 16
+    scan = LabScan([], log.number("Reference Intensity", 0) if is_scaled else 0)
     _, tilde, part = path.stem.rpartition("~")
     is_part = bool(tilde) and part.isdigit()
     if parts <= 1 or is_part:

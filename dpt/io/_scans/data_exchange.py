@@ -1,6 +1,7 @@
 """Data Exchange HDF5, as the Advanced Photon Source writes it and dxchange reads it."""
 
 import re
+from contextlib import suppress
 from functools import partial
 
 import h5py
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats
 from dpt._limits import Limit
 from dpt._scan import Stack
+from dpt.contracts import ContractError
 from dpt.io._images.references import Reference, combine
 from dpt.io._scans.hdf5_files import (
     decode,
@@ -199,7 +201,8 @@ def read_data_exchange(file: h5py.File, request: ScanRequest) -> StoredScan:
     scan.read_dark = partial(_read_reference, file, "dark")
     scan.doses = _read_exposures(file, len(images))[0]
     scan.energy_kev = read_energy_kev(file, "measurement/instrument/monochromator/energy")
-    scan.distance_mm = next(filter(None, (read_length_mm(file, name) for name in _DISTANCES)), None)
+    with suppress(ContractError):
+        scan.distance_mm = next(filter(None, (read_length_mm(file, name) for name in _DISTANCES)), None)
     record = find_numbers(file, *(f"{group}/image_is_complete" for group in _RECORD_GROUPS))
     if record is not None and record.size == len(images) and not (complete := np.ravel(record[()]) > 0).all():
         notices.append(f"the images that {record.name[1:]} marks as incomplete were left out")

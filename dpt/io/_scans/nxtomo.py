@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 import h5py
@@ -199,7 +200,8 @@ def _read_positions(entry: h5py.Group, keys: Floats) -> Floats:
         for axis, name in enumerate("xyz"):
             if (record := find_numbers(sample, f"{name}_translation")) is not None:
                 values = _select(np.ravel(record[()]), keys == _PROJECTION)
-                if len(values) in (1, len(positions)):
+                # A record of another length, or in a motor's own steps, says nothing.
+                with suppress(ValueError):
                     positions[:, axis] = values * mm_per(read_units(record), [])
     left, up, along = positions.T[_find_axes(entry)]
     return np.column_stack([-left, along, up])
