@@ -231,7 +231,9 @@ class Stack:
 
         def read(views: slice, rows: slice, columns: slice) -> NDArray:
             band = slice(max(rows.start - halo, 0), min(rows.stop + halo, height))
-            changed = change(np.require(self.part(views, band, ALL), np.float32, "COW"), views, band)
+            changed = change(
+                np.require(self.part(views, band, ALL), np.float32, ["C", "O", "W"]), views, band
+            )
             return take(changed, slice(rows.start - band.start, rows.stop - band.start, rows.step), columns)
 
         # A change holds a few copies of its block.

@@ -27,7 +27,7 @@ class Reference:
     """
 
     images: NDArray
-    times: ArrayLike = (0.0,)
+    times: Floats | tuple[float] = (0.0,)
     doses: Floats | None = None
 
     @staticmethod

@@ -95,8 +95,8 @@ def _read_reference(file: h5py.File, kind: str, notices: list[str], count: int =
     if dataset is not None and dataset.size:
         frames, _, written = stack_dataset(dataset, notices)
         times = _find_flat_times(file, len(frames), count)
-        how = {"times": None if times is None else times[written], "doses": _read_exposures(file, count)[1]}
-        if written.any() and (found := combine(kind, frames.select(written), notices, count=count, **how)):
+        times, doses = None if times is None else times[written], _read_exposures(file, count)[1]
+        if found := combine(kind, frames.select(written), notices, count=count, times=times, doses=doses):
             return found
     group = f"{_ACQUISITION}/{kind}_fields"
     level = read_numbers(file, f"{group}/{kind}_field_value", f"{group}/value")
