@@ -27,6 +27,8 @@ _MOST_SIDE, _MOST_SLICES, _LEAST_REACH = 192, 96, 5
 _BLUR = 1.2
 # Of two volumes that agree less, a peak is not believed, whatever its standard error.
 _LEAST_AGREEMENT = 0.2
+# Even without noise, two reconstructions' gradients differ by about this share of their energy.
+_MODEL_ERROR = 0.01
 
 
 def place_views(scan: Scan, device: wp.Device) -> Scan:
@@ -143,9 +145,8 @@ def _register(lower: NDArray, upper: NDArray, reach: NDArray) -> Floats:
     best = scores[tuple(peak)]
     if best < _LEAST_AGREEMENT:
         return np.zeros(3)
-    sides = np.array(
-        [[scores[tuple(peak + sign * step)] for step in np.eye(3, dtype=int)] for sign in (-1, 1)]
-    )
+    beside = tuple(np.moveaxis(peak + np.multiply.outer((-1, 1), np.eye(3, dtype=int)), -1, 0))
+    sides, misfit = scores[beside], 1 - best + _MODEL_ERROR
     curvatures = np.maximum(2 * best - sides.sum(axis=0), 1e-12)
     shift = peak - reach + (sides[1] - sides[0]) / (2 * curvatures)
     # The variance of a score. Voxels count by their share of the edges, and neighbours share their noise.
@@ -153,6 +154,8 @@ def _register(lower: NDArray, upper: NDArray, reach: NDArray) -> Floats:
     samples = (
         powers.sum() ** 2 / np.sum(powers**2) * counts[tuple(peak)] / mask.sum() / (4 * np.pi * _BLUR**2)
     )
-    variance = (1 - best) / max(samples, 1)
-    is_peak = (curvatures > SIGMAS * np.sqrt(variance * (1 - best))) & (sides.max(axis=0) <= best)
+    variance = misfit / max(samples, 1)
+    is_peak = (curvatures > SIGMAS * np.sqrt(variance * misfit)) & (sides.max(axis=0) <= best)
+    # A score also falls where the overlap ends.
+    is_peak &= counts[beside].min(axis=0) > counts[tuple(peak)] / 3
     return shift * (is_peak & (np.abs(shift) > SIGMAS * np.sqrt(variance / curvatures)))

@@ -100,7 +100,7 @@ def measure_stacks(random, device):
         return [view for circle in circles for view in circle]
 
     grid, balls = centred_grid((96, 128, 128)), draw_balls(random, 60, 12)
-    true = stack([(2, 0, 2), (0, 0, 0), (0, -2, 2)])
+    true = stack([(2, 0, 2), (0, 0, 0), (0, -2, -2)])
     clean = chords(true, balls)
     noisy = clean + random.normal(0, 0.02, clean.shape).astype(np.float32)
     with warnings.catch_warnings(action="ignore"):

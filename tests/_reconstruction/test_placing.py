@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.scans import MU
+from support.scans import MU, rod_depths
 from support.travelling_scans import BALLS, BEAMS, GRID, balls, errors, helix, rms, stacks
 
 import dpt
@@ -66,7 +66,7 @@ def test_the_tooth_s_axis_is_found_by_default(data):
 
 @pytest.mark.parametrize("beam", ["flat", "parallel"])
 def test_stacks_whose_offsets_are_two_pixels_wrong_leave_no_seam(beam):
-    true = stacks(beam, [(1.2, 0, 1.6), (0, 0, 0), (0, -1.2, 1.6)])
+    true = stacks(beam, [(1.2, 0, 1.6), (0, 0, 0), (0, -1.2, -1.6)])
     depths = balls(true)
     with pytest.warns(InputNotice, match="stacks were moved"):
         found = dpt.reconstruct(depths, stacks(beam), GRID)
@@ -79,3 +79,13 @@ def test_stacks_whose_offsets_are_two_pixels_wrong_leave_no_seam(beam):
 def test_stacks_that_are_right_stay(listed):
     views = stacks("flat", angles=range(0, 360, 6))
     assert placed(balls(views, listed), views).views == tuple(views)
+
+
+@pytest.mark.parametrize("step", [3.2, 5, 9])
+@pytest.mark.filterwarnings("error")
+def test_stacks_of_an_upright_rod_stay_however_thin_their_overlap(step):
+    views = [
+        v for z in (0, step) for v in circle(30, 180, "parallel", shape=(12, 48), isocentre_mm=(0, 0, z))
+    ]
+    scan = as_scan(rod_depths(views, (2, 1), 9), views)
+    assert place_views(scan, resolve_device("cpu")) is scan

@@ -6,7 +6,6 @@ detector. Its share is its presence over the sum of those of all the rays along 
 
 import warnings
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -209,8 +208,3 @@ def _list_tapers(span: Floats, spans: Floats, pixel: float) -> list[tuple[float,
             blend = max(2 * past[reaching].max(), _SHORTEST_BLEND_PIXELS * pixel)
             tapers.append((edge, sign * min(overlaps[reaching].max(), blend)))
     return tapers
-
-
-def classify_scan(views: Trajectory) -> SimpleNamespace:
-    found = Redundancy(views)
-    return SimpleNamespace(widths=found.widths, shares=lambda _, fans: found.shares(np.median(fans, axis=0)))
