@@ -27,6 +27,10 @@ NEGLIGIBLE_PIXELS = 0.1
 LIKELIER = 2.0
 
 
+def is_offset(views: Trajectory) -> bool:
+    return bool(abs(np.median(views.image_of(np.zeros(3))[1]) / views.columns - 0.5) > _OFFSET)
+
+
 class Findings:
     """Which of the shared errors are still sought, and why the others are not.
 
@@ -53,7 +57,7 @@ class Findings:
                 )
         elif curved:
             self.give_up([SLANT], "which is not sought on a cylindrical detector")
-        elif abs(np.median(views.image_of(np.zeros(3))[1]) / views.columns - 0.5) > _OFFSET:
+        elif is_offset(views):
             self.give_up([SLANT], "which on an offset detector only distorts the volume")
 
     def give_up(self, indices: list[int], reason: str) -> None:

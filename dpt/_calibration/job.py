@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, flag
 from dpt._calibration.checks import UntrustedError, check_contrast, check_coverage
-from dpt._calibration.findings import LIKELIER, NEGLIGIBLE_PIXELS, Findings
+from dpt._calibration.findings import LIKELIER, NEGLIGIBLE_PIXELS, Findings, is_offset
 from dpt._calibration.mirror_images import fit_roll
 from dpt._calibration.result import Calibration
-from dpt._calibration.search import LEAST_AGREEMENT, search_axis
+from dpt._calibration.search import LEAST_AGREEMENT, NEAR, search_axis
 from dpt._model.alignment import (
     ROLL,
     SHIFT,
@@ -212,7 +212,8 @@ class _Job:
         for _ in range(3 if is_shaken else 2 if self._prior else 1):
             fit.step(self._estimate, findings.free, self._prior, 6)
         if SHIFT in findings.free:
-            deviation = self._polish_shift(max(tests[SHIFT][0], _MATCHING_ERROR / 2 * binning))
+            least = _MATCHING_ERROR * binning * (1 if is_offset(views) else 0.25)
+            deviation = self._polish_shift(max(tests[SHIFT][0], least))
             findings.judge(
                 SHIFT, self._estimate.errors, deviation, True, binning, "geometry" in self._asserted
             )
@@ -243,6 +244,9 @@ class _Job:
         coarsest = self._levels[0]
         if match.agreement >= LEAST_AGREEMENT:
             return match.shift
+        if match.agreement >= _TRIED_AGREEMENT and is_offset(self._views):
+            # A volume fits the better the fewer lines are measured twice, so it is no judge here.
+            return match.shift if abs(match.shift) < NEAR * self._views.columns else 0.0
         if match.agreement < _TRIED_AGREEMENT or abs(match.shift) < coarsest.binning[1]:
             return 0.0
 
@@ -277,7 +281,7 @@ class _Job:
         is_asserted = "motion" in self._asserted
         evidence = fit.weigh_motion(self._estimate)
         # The volume takes up much of a motion, above all of lines that are measured once, so a hint will do.
-        is_hinted = decides and evidence.confirmed > _HINTED_MOTION and evidence.differs_from(0)
+        is_hinted = decides and (evidence.confirmed > _HINTED_MOTION or is_offset(self._views))
         if not (is_asserted or is_hinted or evidence.is_shown):
             return
         still, still_misfit, still_residuals = replace(self._estimate), fit.varying_misfit, fit.residuals

@@ -12,7 +12,7 @@ LEAST_AGREEMENT = 0.6
 # One direction of rotation is believed if its mismatch is under this share of the other's.
 _CLEAR_DIRECTION = 0.6
 # A mounting error seldom exceeds this share of the detector's width.
-_NEAR = 0.08
+NEAR = 0.08
 
 
 def _search(rays: OppositeRays, columns: int, sign: int) -> Match:
@@ -21,7 +21,7 @@ def _search(rays: OppositeRays, columns: int, sign: int) -> Match:
     Concentric layers agree with their mirror images at many places.
     """
     best = rays.search(sign=sign)
-    for reach in (_NEAR * columns, 1.0):
+    for reach in (NEAR * columns, 1.0):
         if abs(best.shift) > reach and (near := rays.search(reach, sign)).agreement > LEAST_AGREEMENT:
             best = near if 1 - near.agreement < 2 * (1 - best.agreement) else best
     return best

@@ -14,11 +14,23 @@ from scipy import ndimage
 from scipy.special import expit, logsumexp
 
 from dpt._arguments import Floats
+from dpt._scan import Images
 from dpt._spectrum import Spectrum, detector_response
 
 _DEPTHS, _MIXTURES, _THICKNESSES = 256, 17, 9
+# The cone's obliquity and the heel effect dim a bare tube's field by less than this depth.
+_THINNEST_BOW_TIE, _BOW_TIE_DEGREE = 0.25, 12
 _MOST_ENERGIES = 32
 _NAMES = ("water", "Fe", "Al", "bone", "Ti")
+
+
+def measure_bow_tie(open_beam: Images | None) -> Floats:
+    """Return each column's share of the brightest one's flat field, or just a 1 if that shows no bow-tie."""
+    if open_beam is None or open_beam.shape[-1] <= 2 * _BOW_TIE_DEGREE:
+        return np.ones(1)
+    logs = np.log(np.maximum(np.median(open_beam[0] if open_beam.ndim == 3 else open_beam, axis=0), 1e-30))
+    profile = np.polynomial.Chebyshev.fit(np.arange(len(logs)), logs, _BOW_TIE_DEGREE).linspace(len(logs))[1]
+    return np.exp(profile - profile.max()) if np.ptp(profile) > _THINNEST_BOW_TIE else np.ones(1)
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,13 @@ class Beam:
             logsumexp(-(paths * kept) @ self.attenuation, -1, self.shares) for kept in (1, (0, 0, 1))
         )
         return np.asarray(flat - whole)
+
+    def find_filter(self, fluence: Floats) -> Floats:
+        """Return the paths through the filter that pass such shares of the signal."""
+        paths = np.linspace(0, 10, _DEPTHS)
+        return np.interp(
+            -np.log(fluence), -logsumexp(-np.outer(paths, self.attenuation[2]), 1, self.shares), paths
+        ).round(9)
 
     def measure_gain(self, depth: float) -> float:
         """Return the share by which linearising raises a depth of the light material against a thin one."""

@@ -18,6 +18,8 @@ _BLOCKS = (32, 64)
 # Air is sought among the brightest blocks of each view, and must fill about this share of them.
 _AIR_SHARE = 0.02
 _LEAST_CHANGE, _LEAST_DIP = 0.002, 0.01
+# A level this far from the flat field is matter, unless nearly every view shows it.
+_WRONG_FLAT = 0.15
 _FLICKER_VIEWS, _FLICKER_WINDOW = 90, 11
 
 
@@ -64,7 +66,10 @@ def _measure_air(blocks: NDArray, is_asserted: bool) -> Floats | None:
     is_air_level = ~_find_false_levels(measured, blocks[has_air], is_air[has_air])
     if not is_air_level.any():
         return None
-    if not is_asserted and np.sqrt(np.mean(measured[is_air_level] ** 2)) < max(_LEAST_CHANGE, 3 * error):
+    offset, change = abs(measured[is_air_level].mean()), measured[is_air_level].std()
+    if offset > _WRONG_FLAT and has_air.mean() < 0.95:
+        return None
+    if not is_asserted and change < max(_LEAST_CHANGE, 3 * error) and offset < max(_LEAST_DIP / 2, 3 * error):
         return np.zeros(count)
     levels = np.interp(np.arange(count), np.flatnonzero(has_air)[is_air_level], measured[is_air_level])
     # A change of the flux shows in the rest of the image too. That of thin matter does not.

@@ -122,7 +122,7 @@ class Fit:
         rows, columns = binned.shape
         # For each shared error, the size that moves the image by about one of this level's pixels.
         self._units = np.array([level.binning[1], 4 / max(rows, columns), 4 / columns, 16 / columns])
-        self._curvature = 0.0
+        self._curvature, self._damping, self._last_change = 0.0, np.ones(4), np.zeros(4)
 
     @property
     def varying_misfit(self) -> float:
@@ -180,8 +180,10 @@ class Fit:
             residuals, jacobian if values.size else None, noise * precision, values, volume, iterations
         )
         self.residuals, estimate.volume, change = step.residuals, step.values, step.change
-        estimate.errors = estimate.errors.copy()
-        estimate.errors[list(free)] += change[: len(free)]
+        errors = np.bincount(np.array(free, int), change[: len(free)], 4)
+        # The interpolation has kinks, about which a weakly determined error would swing for ever.
+        self._damping[errors * self._last_change < 0] /= 2 if prior is None else 1
+        estimate.errors, self._last_change = estimate.errors + self._damping * errors, errors
         if prior is not None:
             estimate.twists = estimate.twists + change[len(free) :].reshape(-1, 6)
             prior.learn(estimate.twists, noise * step.covariance[len(free) :, len(free) :])
@@ -289,7 +291,7 @@ class Fit:
                     np.bincount(parts, (effect * other).ravel()) for other in (effect, self.residuals)
                 )
                 variance += estimate_covariance(
-                    np.array([[1 / (normals.sum() + 1e-30)]]), gradients[:, None]
+                    np.array([[1 / (normals.sum() + 1e-30)]]), gradients[:, None].astype(float)
                 ).item()
                 evidence = weigh_evidence(normals[:, None, None], (gradients + size * normals)[:, None])
                 is_shown = is_shown and evidence.is_shown and evidence.gain > least_gain

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from dpt._arguments import Floats, ceil_div
 from dpt._model.beam import Beam, Linearisation
-from dpt._model.outside import is_circular
+from dpt._model.metal import Metal
 from dpt._model.regions import Regions
 from dpt._model.statistics import estimate_spread
 from dpt._model.trials import Trial, suits_fdk
 from dpt._runtime.devices import DeviceLike
-from dpt._scan import Scan
+from dpt._scan import Scan, bin_pixels
 
 _VIEWS, _MOST_COLUMNS = 256, 512
 _MOST_VOXELS = 1 << 21
 # Each round of finding the dense matter leaves about a third of the error in its attenuation.
-_ROUNDS = 3
+_ROUNDS = 4
+# The noise of a depth that a hundred photons measure.
+_STARVED = 0.1
 
 
 def _estimate_open_beam_noise(scan: Scan) -> np.float32:
@@ -45,61 +46,56 @@ def _suppress_noise(image: NDArray, noise: np.float32) -> NDArray:
 
 
 def linearise(
-    scan: Scan, beam: Beam, stretch: Floats, device: DeviceLike, *, filtered: Floats | float = 0.0
-) -> tuple[Scan, float]:
+    scan: Scan, beam: Beam, stretch: Floats, device: DeviceLike, filtered: Floats | float = 0.0
+) -> tuple[Scan, float, str]:
     """Return the depths at the beam's reference energy, or for an unknown beam, with the object's mean kept.
 
-    Also returns `Beam.measure_gain` of the deepest rays.
+    Also returns `Beam.measure_gain` of the deepest rays, and a clause on what else was done.
 
     Args:
         stretch: That of `Extension.stretch`, for the trials.
         filtered: The filter's path for each column.
     """
     _, height, width = scan.depths.shape
-    factor = int(np.ceil(np.cbrt(height * width**2 / _MOST_VOXELS)))
-    factor = max(factor, ceil_div(width, _MOST_COLUMNS))
-    down = min(factor, height)
-    reduced = scan.shrink(_VIEWS, ceil_div(height, down), ceil_div(width, factor))
-    deepest, densest, scale, dense_volume = (
-        2 * float(reduced.depths[:].max()) + 1e-6,
-        0.0,
-        np.float32(1),
-        None,
-    )
-    if is_circular(reduced.trajectory) and suits_fdk(reduced.trajectory):
-        trial, dense = Trial(reduced, device, extends=True), 0.0
-        places = (np.arange(reduced.depths.shape[2]) + 0.5) * factor - 0.5
-        binned = np.interp(places, np.arange(width), np.broadcast_to(filtered, width))
-        for _ in range(_ROUNDS):
-            values = trial.reconstruct(trial.tabulate(beam, dense, binned), dense, stretch)
-            regions = Regions(trial.trim(values))
-            dense_volume = trial.find_dense(values, beam.water_per_mm or regions.usual, beam)
-            if dense_volume is None:
-                break
-            dense = trial.project(dense_volume, reduced.trajectory)
-        densest = 1.5 * float(np.max(dense))
-        if beam.water_per_mm is None and regions.is_object.any():
-            if densest:
-                values = trial.reconstruct(trial.tabulate(beam, dense, binned), dense, stretch)
-            before, after = (
-                trial.trim(one)[regions.is_object].mean()
-                for one in (trial.reconstruct(None, 0.0, stretch), values)
-            )
-            scale = np.float32(before / after)
-    curve, noise = Linearisation(beam, deepest, densest, filtered), _estimate_open_beam_noise(scan)
+    across = max(int(np.ceil(np.cbrt(height * width**2 / _MOST_VOXELS))), ceil_div(width, _MOST_COLUMNS))
+    reduction = (ceil_div(len(scan.views), _VIEWS), min(across, height), across)
+    trial, noise = Trial(scan, reduction, device, extends=True), _estimate_open_beam_noise(scan)
+    binned = bin_pixels(np.broadcast_to(filtered, (1, width)), 1, across)[0]
+    paths: NDArray | float = 0.0
+    scale, dense, metal, is_served = np.float32(1), None, None, suits_fdk(trial.views)
+    # In a fitted beam, the fit has shown that metal can be linearised as long as photons pass it.
+    may_be_lost = beam.energy_kev or noise * np.exp(min(trial.deepest, 80) / 2) > _STARVED
+    for turn in range(_ROUNDS if is_served else 0):
+        depths = trial.linearise(beam, paths, binned)
+        values = metal.reconstruct(depths) if metal else trial.reconstruct(depths, stretch)
+        regions = Regions(trial.trim(values))
+        usual = beam.water_per_mm or regions.usual
+        if not turn and may_be_lost and (found := Metal(trial, values, usual)).is_deep:
+            metal = found
+        elif (dense := trial.find_dense(values, usual, beam)) is not None:
+            paths = trial.project(dense)
+        elif not metal:
+            break
+    if is_served and beam.water_per_mm is None and regions.is_object.any():
+        plain = metal.without(trial.depths) if metal else trial.reconstruct(trial.depths, stretch)
+        before, after = (trial.trim(volume)[regions.is_object].mean() for volume in (plain, values))
+        scale = np.float32(before / after)
+    curve = Linearisation(beam, 2 * trial.deepest + 1e-6, 1.5 * float(np.max(paths)), filtered)
+    through_dense = None if dense is None else trial.enlarge(dense, scan)
 
     def correct(block: NDArray, views: slice, rows: slice) -> NDArray:
-        for image, view in zip(block, range(len(scan.views))[views], strict=True):
-            dense: NDArray | float = 0.0
-            if dense_volume is not None:
-                where = np.indices(image.shape, np.float32) + np.reshape((rows.start + 0.5, 0.5), (2, 1, 1))
-                coarse = trial.project(dense_volume, scan.trajectory[view : view + 1].bin(down, factor))[0]
-                dense = ndimage.map_coordinates(
-                    coarse, where / [[[down]], [[factor]]] - 0.5, order=1, mode="nearest"
-                )
+        crossed = np.zeros(len(block)) if through_dense is None else through_dense[views, rows]
+        for image, path in zip(block, crossed, strict=True):
             # The curve is steepest where photons are fewest. So it takes no noise, and edges get all of it.
             quiet = _suppress_noise(image, noise)
-            image[:] = scale * (curve(quiet, dense) + curve.thinnest * (image - quiet))
+            image[:] = scale * (curve(quiet, path) + curve.thinnest * (image - quiet))
         return block
 
-    return scan.map_rows(correct, halo=1), beam.measure_gain(float(np.quantile(reduced.depths, 0.995)) + 1e-6)
+    linear, gain = scan.map_rows(correct, halo=1), beam.measure_gain(trial.deepest + 1e-6)
+    if metal is None:
+        return linear, gain, ""
+    return (
+        metal.replace_rays(linear, float(scale)),
+        gain,
+        "; took the rays through metal from the others, so its own value and inside are not measured",
+    )

@@ -61,7 +61,7 @@ def make_beam(point: Floats) -> Beam:
     return Beam.of_shape(light, light * np.exp(point[DENSE]), point[SOFTNESS])
 
 
-def cut_slab(scan: Scan) -> Scan:
+def _cut_slab(scan: Scan, device: DeviceLike, extends: bool) -> Trial:
     """Return a reduced copy of the rows about the orbit's plane."""
     views, (_, height, width) = scan.trajectory, scan.depths.shape
     reach = min(height, 2 * _BANDS * ceil_div(width, _COLUMNS)) / 2
@@ -70,7 +70,9 @@ def cut_slab(scan: Scan) -> Scan:
         reach = max(min(reach, _STEEPEST_CONE * distance / np.linalg.norm(views.row_steps[0])), 1)
     middle = np.median(views.middle_row()) + 0.5
     rows = slice(max(round(middle - reach), 0), min(round(middle + reach), height))
-    return scan.select(rows=rows).shrink(_VIEWS, _BANDS if rows.stop - rows.start >= _BANDS else 1, _COLUMNS)
+    count = rows.stop - rows.start
+    reduction = ceil_div(len(views), _VIEWS), count // _BANDS or count, ceil_div(width, _COLUMNS)
+    return Trial(scan.select(rows=rows), reduction, device, extends=extends)
 
 
 @dataclass(frozen=True)
@@ -106,21 +108,19 @@ class MaterialFit:
         if not (is_circular(scan.trajectory) and suits_fdk(scan.trajectory)):
             self.fault = NEEDS_CIRCLE
             return
-        slab = cut_slab(scan)
+        slab = self._trial = _cut_slab(scan, device, extends)
+        self._outside = OUTSIDE if slab.is_cut_off else []
         if slab.depths.shape[2] < _FEWEST_COLUMNS:
             self.fault = f"that takes {_FEWEST_COLUMNS} columns"
-        elif not suits_fdk(slab.trajectory):
+        elif not suits_fdk(slab.views):
             self.fault = "the scan has too few views, or the object moves too far along the axis"
-        elif np.quantile(slab.depths, 0.995) <= 10 * estimate_noise(slab.depths[:]) + 1e-6:
+        elif slab.deepest <= 10 * estimate_noise(slab.depths) + 1e-6:
             self.fault = "no object stands out from the noise near the orbit's plane"
-        else:
-            self._trial = Trial(slab, device, extends=extends)
-            self._outside = OUTSIDE if self._trial.is_cut_off else []
 
     def _reconstruct(self, point: Floats, dense: NDArray | float) -> Solution:
         trial = self._trial
-        curve = trial.tabulate(make_beam(point), dense) if point[STRENGTH] else None
-        return Solution(point, trial.reconstruct(curve, dense, point[OUTSIDE]), dense)
+        depths = trial.linearise(make_beam(point), dense) if point[STRENGTH] else trial.depths
+        return Solution(point, trial.reconstruct(depths, point[OUTSIDE]), dense)
 
     def _find_regions(self, solution: Solution) -> Regions:
         return Regions(self._trial.trim(solution.slices), *self._blur)
@@ -143,8 +143,8 @@ class MaterialFit:
         for _ in range(_MOST_STEPS if hardens or self._outside else 0):
             regions, before, point = self._find_regions(solution), solution.point, solution.point.copy()
             if hardens and point[STRENGTH]:
-                dense = self._trial.project_dense(solution.slices, regions.usual)
-                solution = self._reconstruct(point, dense) if np.any(dense) else solution
+                dense = self._trial.find_dense(solution.slices, regions.usual, make_beam(point))
+                solution = solution if dense is None else self._reconstruct(point, self._trial.project(dense))
             free = [STRENGTH] * hardens + self._outside
             free += [SOFTNESS, *[DENSE] * bool(np.any(solution.dense))] if hardens and point[STRENGTH] else []
             values = self._measure(regions, solution)
@@ -186,7 +186,9 @@ class MaterialFit:
                 (residuals - evidence.confirmed * effect) ** 2
             )
             floor = np.sqrt(lacking / (effect @ effect + 1e-300))
-            found.append(replace(evidence, error=float(np.hypot(evidence.error, floor))))
+            found.append(
+                replace(evidence, error=float(np.hypot(evidence.error, floor))) if found else evidence
+            )
         return (
             found[0],
             found[1],

@@ -85,7 +85,8 @@ class Extension:
 
 def extend_rows(scan: Scan, stretch: Floats) -> tuple[Scan, Finding, tuple[int, int]]:
     """Widen the detector until the object's shadow ends on it. Also return the columns added on each side."""
-    extension = estimate_extension(scan.shrink(*_REDUCED))
+    reduced = scan.shrink(*_REDUCED)
+    extension = estimate_extension(reduced.depths[:], reduced.trajectory)
     if extension is None:
         return scan, absent("truncation"), (0, 0)
     (count, height, width), stretched = scan.depths.shape, extension.stretch(stretch)
@@ -105,9 +106,8 @@ def extend_rows(scan: Scan, stretch: Floats) -> tuple[Scan, Finding, tuple[int, 
     return extended, Finding("truncation", True, extension.share, text), added
 
 
-def estimate_extension(reduced: Scan) -> Extension | None:
+def estimate_extension(depths: NDArray, views: Trajectory) -> Extension | None:
     """Return how the rows of a reduced scan in memory continue, or None if they end in air."""
-    depths = np.asarray(reduced.depths, np.float64)
     width = depths.shape[2]
     if width < 16:
         return None
@@ -115,7 +115,7 @@ def estimate_extension(reduced: Scan) -> Extension | None:
     inwards = np.stack([depths, depths[..., ::-1]])
     edges = np.maximum(inwards[..., 0], 0)
     is_cut = edges > max(_CUT_OFF * np.quantile(depths, 0.99), 6 * estimate_noise(depths))
-    measured_twice = _find_overlapping_side(reduced)
+    measured_twice = _find_overlapping_side(views)
     if measured_twice is not None:
         is_cut[measured_twice] = False
     if is_cut.mean() < 0.01:
@@ -126,18 +126,17 @@ def estimate_extension(reduced: Scan) -> Extension | None:
     slopes = _smooth(rise / np.maximum(level, 1e-3))
     lengths = _smooth(_fit_outline(inwards[..., : round(_OUTLINE_SHARE * width)], slopes, width))
     if measured_twice is None:
-        lengths = _equalise_totals(reduced, depths, edges, slopes, lengths)
+        lengths = _equalise_totals(views, depths, edges, slopes, lengths)
     lengths = np.clip(lengths, 1, _LONGEST * width)
     # A row that ends near zero needs no long tail, and must not widen the detector for all the others.
     longest = np.where(is_cut, lengths, 0).max(axis=(1, 2), keepdims=True)
     lengths = np.minimum(lengths, longest)
-    angles = reduced.trajectory.angles if is_circular(reduced.trajectory) else np.zeros(len(depths))
+    angles = views.angles if is_circular(views) else np.zeros(len(depths))
     return Extension(lengths / width, slopes * width, angles, float(is_cut.mean()))
 
 
-def _find_overlapping_side(reduced: Scan) -> int | None:
+def _find_overlapping_side(views: Trajectory) -> int | None:
     """Return the side of an offset detector whose missing rays are measured half a turn later."""
-    views = reduced.trajectory
     if not is_circular(views) or not views.arc.is_full:
         return None
     column = np.median(views.image_of(views.axis.centre)[1]) + 0.5
@@ -169,7 +168,9 @@ def _fit_outline(inwards: Floats, slopes: Floats, width: int) -> Floats:
     return np.clip(lengths, 1, _LONGEST * width)
 
 
-def _equalise_totals(reduced: Scan, depths: Floats, edges: Floats, slopes: Floats, lengths: Floats) -> Floats:
+def _equalise_totals(
+    views: Trajectory, depths: Floats, edges: Floats, slopes: Floats, lengths: Floats
+) -> Floats:
     """Change the lengths so that a band of rows adds up to the same in every view, as a whole object does."""
     width = depths.shape[2]
 
@@ -178,7 +179,7 @@ def _equalise_totals(reduced: Scan, depths: Floats, edges: Floats, slopes: Float
         return (edges * np.maximum(lengths * areas - 0.5, 0)).sum(axis=0)
 
     seen, wings = depths.sum(axis=2), measure_wings(lengths)
-    magnification = _measure_magnification(reduced, depths)
+    magnification = _measure_magnification(views, depths)
     # The views that lack least know the total best.
     weights = 1 / (wings + 0.01 * np.abs(seen).mean()) ** 2
     totals = np.quantile((seen + wings) / magnification, 0.5, 0, weights=weights, method="inverted_cdf")
@@ -189,9 +190,8 @@ def _equalise_totals(reduced: Scan, depths: Floats, edges: Floats, slopes: Float
     return lengths
 
 
-def _measure_magnification(reduced: Scan, depths: Floats) -> Floats:
+def _measure_magnification(views: Trajectory, depths: Floats) -> Floats:
     """Return (V, 1): how much larger the object's centre of mass is imaged than a point on the axis."""
-    views = reduced.trajectory
     if not is_circular(views) or views.parallel:
         return np.ones((len(depths), 1))
     profiles = np.maximum(depths.mean(axis=1), 1e-9)

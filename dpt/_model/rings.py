@@ -24,13 +24,14 @@ from dpt._model.defects import (
     split_rows,
 )
 from dpt._model.finding import Finding, absent
+from dpt._model.pyramid import spread
 from dpt._model.statistics import estimate_spread
 from dpt._scan import Scan, Stack, bin_pixels
 from dpt._solvers.evidence import weigh_predictions
 
 _MOST_VIEWS, _LEAST_VIEWS, _LEAST_COLUMNS = 400, 8, 32
 NEEDS = f"that takes {_LEAST_COLUMNS} columns, and {_LEAST_VIEWS} views in a quarter turn"
-_LINE_VIEWS = 128
+_LINE_VIEWS, _TESTED_VIEWS = 128, 96
 # The mean image is analysed in overlapping square tiles, which start every few pixels.
 _TILE, _STRIDE = 12, 3
 # Errors that span several pixels look smooth within a tile, so binned images are searched first.
@@ -75,14 +76,14 @@ def examine_detector(scan: Scan, known: Detector | None, is_asserted: bool) -> D
     turns = np.linalg.norm(scan.trajectory.central_rays.mean(axis=0)) < 0.91
     if count < _LEAST_VIEWS or columns < _LEAST_COLUMNS or not turns:
         return None
-    halves, variance, lines = _average_views(scan)
-    if known and known.bad.shape == variance.shape and _confirms(halves.mean(axis=0), known):
+    if known and known.bad.shape == scan.depths.shape[1:] and _is_shown(scan, known):
         rest = examine_detector(known.correct(scan), None, False)
         assert rest is not None
         # What is left beside the known errors is mostly the object, unless it is as large as they are.
         return Detector(
             known.bad | rest.bad, known.errors + rest.errors * (2 * rest.errors.std() > known.errors.std())
         )
+    halves, variance, lines = _average_views(scan)
     doubled_axes = locate_axis(scan, halves.mean(axis=0))
     stripes = find_stripes(halves, lines, doubled_axes)
     halves -= stripes
@@ -92,17 +93,20 @@ def examine_detector(scan: Scan, known: Detector | None, is_asserted: bool) -> D
     )
     pattern += find_blemishes(halves - pattern, doubled_axes)
     pattern = np.where(bad, 0, pattern + stripes)
-    return Detector(bad, pattern * (pattern.std() > _LEAST_ERROR or bool(stripes[~bad].any())))
+    is_visible = pattern.std() > _LEAST_ERROR or bool(stripes[~bad].any())
+    return Detector(bad, pattern * (is_asserted or (is_visible and _is_shown(scan, Detector(bad, pattern)))))
 
 
-def _confirms(mean: NDArray, known: Detector) -> bool:
-    """Whether another scan's errors predict the fine detail of a mean image."""
-    mean = Filling(known.bad).apply(mean[None].copy(), slice(0, len(mean)))[0]
-    found, expected = (np.diff(image, 2) for image in (mean, known.errors))
-    return (
-        not expected.any()
-        or weigh_predictions((found * expected).sum(0), np.square(expected).sum(0)).is_shown
-    )
+def _is_shown(scan: Scan, detector: Detector) -> bool:
+    """Whether the errors predict the fine detail in all parts of the orbit, unlike an edge that lingers."""
+    filling, bends = Filling(detector.bad), np.diff(detector.errors, 2)
+    chosen = Stack.of(scan.depths).select(spread(len(scan.views), _TESTED_VIEWS))
+    found = [
+        np.tensordot(np.diff(filling.apply(block.astype(np.float32), slice(0, len(bends))), 2), bends, 2)
+        for _, block in chosen.blocks()
+    ]
+    sectors = [part.mean() for part in np.array_split(np.concatenate(found), _LEAST_VIEWS)]
+    return weigh_predictions(np.array(sectors), np.full(_LEAST_VIEWS, np.vdot(bends, bends))).is_shown
 
 
 def _average_views(scan: Scan) -> tuple[NDArray, NDArray, NDArray]:

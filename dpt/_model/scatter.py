@@ -40,6 +40,8 @@ _DEPTH_ERROR = 0.01
 _MOST_ROUNDS, _SETTLED = 6, 0.1
 # The scatter is scaled to the scan over this share of the detector's longer side.
 _MATCHING_WIDTH = 0.12
+# Scatter spreads this many times as far as that, and is attenuated by this share of its ray's depth.
+_SPREAD, _ESCAPE = 2.0, 0.7
 # No pixel loses more than all but this share of its signal, so noise cannot make the rest negative.
 _LEAST_PRIMARY = 0.05
 # Far less than one photon. It keeps the logarithm finite where no history scored.
@@ -92,25 +94,25 @@ class _Cells:
     def __init__(self, view: View) -> None:
         self.shape = tuple(min(size, _MOST_CELLS) for size in view.shape)
         self._steps = np.divide(view.shape, self.shape)
-        self._centres = [
+        self.centres = [
             (np.arange(n) + 0.5) * step - 0.5 for n, step in zip(self.shape, self._steps, strict=True)
         ]
         self._pitches = np.array(view.spacing_mm[::-1])
         self._reach = _MATCHING_WIDTH * (self._pitches * view.shape).max() / self._pitches
 
     def cover(self, view: View) -> View:
-        return view._resample(self._centres[0][0], self._centres[1][0], self.shape, self._steps[::-1])
+        return view._resample(self.centres[0][0], self.centres[1][0], self.shape, self._steps[::-1])
 
     def interpolate(self, axis: int, pixels: NDArray) -> NDArray[np.float32]:
         """Return the (pixels, cells) weights that give the values at some rows or columns."""
-        centres = self._centres[axis]
+        centres = self.centres[axis]
         if len(centres) == 1:
             return np.ones((len(pixels), 1), np.float32)
         return make_interp_spline(centres, np.eye(len(centres)), 1)(pixels).astype(np.float32)
 
     def gather(self, axis: int, pixels: NDArray) -> Floats:
         """Return the (cells, pixels) weights of a broad blur."""
-        return np.exp(-0.5 * ((self._centres[axis][:, None] - pixels) / self._reach[axis]) ** 2)
+        return np.exp(-0.5 * ((self.centres[axis][:, None] - pixels) / self._reach[axis]) ** 2)
 
 
 def _find_field(view: View, collimator: Collimator | None) -> tuple[slice, slice]:
@@ -139,7 +141,7 @@ def _read_field(scan: Scan, chosen: list[int], field: tuple[slice, slice]) -> tu
 class _Estimate:
     """The scatter of some key views, as `logs` (keys, rows, columns) of its share of the flat field."""
 
-    def __init__(self, scan: Scan, exposure: _Exposure, device: DeviceLike) -> None:
+    def __init__(self, scan: Scan, fluence: Floats, exposure: _Exposure, device: DeviceLike) -> None:
         self._exposure, self._device = exposure, device
         view, places, field = scan.views[0], locate_views(scan.trajectory), exposure.collimator
         read = spread_views(places, _READ_REACH, _MOST_READ)
@@ -148,6 +150,7 @@ class _Estimate:
         self.cells, self.field = _Cells(view), _find_field(view, field)
         self._key_views = [self.cells.cover(scan.views[read[key]]) for key in self._keys]
         reduced, self._pixels = _read_field(scan, read, self.field)
+        self._fluence = np.interp(self._pixels[1], np.arange(len(fluence)), fluence)
         self._read_weights, self._measured = self.weights[read], np.asarray(reduced.depths)
         beyond = (
             field.height_mm / 2 + abs(field.centre_mm[1]) - view.shape[0] * view.spacing_mm[1] / 2
@@ -176,6 +179,7 @@ class _Estimate:
         scatter = np.maximum(share * np.maximum(found.signal, least), _LEAST_SCATTER)
         self.logs = np.log(scatter, dtype=np.float32)
         noise = self._enlarge(share * found.standard_error / scatter)
+        self.logs += self._pass_bow_tie()
         self.logs += self._match_scan()
         before = self._depths
         scatter = np.exp(self._enlarge(np.tensordot(self._read_weights, self.logs, 1)))
@@ -186,6 +190,17 @@ class _Estimate:
     def _enlarge(self, images: NDArray) -> NDArray:
         down, across = (self.cells.interpolate(axis, pixels) for axis, pixels in enumerate(self._pixels))
         return down @ images @ across.T
+
+    def _pass_bow_tie(self) -> Floats:
+        """Return the log of the factor by which a bow-tie changes the scatter's share of the flat field.
+
+        Each ray sends scatter to the columns round it, in proportion to its photons that scatter and escape.
+        """
+        depths, centres = np.maximum(self._depths[self._keys], 0), self.cells.centres[1]
+        sources = (depths * np.exp(-_ESCAPE * depths)).mean(axis=1)[:, None] + 1e-9
+        reach = self.cells.gather(1, self._pixels[1]).T ** _SPREAD**-2
+        passed = (sources * self._fluence) @ reach / (sources @ reach)
+        return np.log(passed / np.interp(centres, self._pixels[1], self._fluence))
 
     def _match_scan(self) -> Floats:
         """Return the log of the smooth factor by which the scan exceeds the primary beam plus the scatter.
@@ -220,7 +235,7 @@ def prepare_scatter(
     collimator: Collimator | None,
     grid_transmission: ArrayLike,
     device: DeviceLike,
-) -> Callable[[Scan], tuple[Scan, Finding]]:
+) -> Callable[[Scan, Floats], tuple[Scan, Finding]]:
     """Return the correction of a scan with this first view."""
     primary, scattered = check_exposure(spectrum, detector, collimator, grid_transmission)
     _find_field(first, collimator)
@@ -229,11 +244,16 @@ def prepare_scatter(
     return partial(_subtract_scatter, exposure=exposure, device=device)
 
 
-def _subtract_scatter(scan: Scan, exposure: _Exposure, device: DeviceLike) -> tuple[Scan, Finding]:
-    """Leave the depths of the primary beam. Pixels outside a collimator's field stay as they are."""
+def _subtract_scatter(
+    scan: Scan, fluence: Floats, exposure: _Exposure, device: DeviceLike
+) -> tuple[Scan, Finding]:
+    """Leave the depths of the primary beam. Pixels outside a collimator's field stay as they are.
+
+    `fluence` is the share of the beam that a bow-tie passes to each column, or one number for all.
+    """
     if not exposure.scatter_share:
         return scan, Finding("scatter", False, 0.0, "none passes the grid")
-    estimate = _Estimate(scan, exposure.turn_to(scan.views[0]), device)
+    estimate = _Estimate(scan, fluence, exposure.turn_to(scan.views[0]), device)
     with ignore_repeated_notices():
         for _ in range(_MOST_ROUNDS):
             if estimate.improve(_TRIAL_HISTORIES)[1] < _SETTLED:

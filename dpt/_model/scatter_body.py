@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from dpt._arguments import Floats, ceil_div
-from dpt._model.outside import estimate_extension
+from dpt._model.outside import extend_rows
 from dpt._reconstruction.field_of_view import grid_for
 from dpt._reconstruction.job import reconstruct
 from dpt._rendering import render
@@ -83,8 +83,7 @@ class Body:
     def estimate(self, depths: NDArray) -> Volume:
         """Return the volume in HU whose primary beam has these depths."""
         scan = Scan(self._water.measure(depths) - self._find_excess(), self._views)
-        if extension := estimate_extension(scan):
-            scan = extension.apply(scan)
+        scan = extend_rows(scan, np.zeros(3))[0]
         if self._region is None or self._region.views != scan.views:
             self._region = _Region(scan.views, self._overhang_mm)
             self._start = None

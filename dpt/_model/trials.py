@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +14,28 @@ from scipy import ndimage
 
 from dpt._arguments import Floats
 from dpt._model.beam import Beam, Linearisation
-from dpt._model.outside import estimate_extension
+from dpt._model.outside import estimate_extension, is_circular
 from dpt._reconstruction.fbp.design import FdkDesign
 from dpt._reconstruction.field_of_view import extend_rays, grid_for
 from dpt._reconstruction.job import reconstruct
 from dpt._runtime.devices import DeviceLike
-from dpt._scan import Scan
+from dpt._scan import Scan, Stack, split_views
 from dpt._solvers.projector import Projector
-from dpt.contracts import ContractError, GeometryNotice
+from dpt.contracts import ContractError, GeometryNotice, ResultNotice
 from dpt.geometry._trajectory import Trajectory
+from dpt.volumes import GridSpec
 
 # Dense matter that holds less than this share of the object's mass leaves no visible streaks.
 _LEAST_DENSE = 0.003
 NEEDS_CIRCLE = "that takes a flat detector on a circular orbit, over half a turn and the fan"
 
 
-def ignore_repeated_notices() -> warnings.catch_warnings[None]:
-    """Silence what a trial says of the views, which the caller's own reconstruction says again."""
-    return warnings.catch_warnings(action="ignore", category=GeometryNotice)
+@contextmanager
+def ignore_repeated_notices() -> Iterator[None]:
+    """Silence what a trial says of the views and the level, which the caller's reconstruction says again."""
+    with warnings.catch_warnings(action="ignore", category=GeometryNotice):
+        warnings.simplefilter("ignore", ResultNotice)
+        yield
 
 
 def suits_fdk(views: Trajectory) -> bool:
@@ -40,31 +47,42 @@ def suits_fdk(views: Trajectory) -> bool:
 
 
 class Trial:
-    """A reduced scan in memory, on a circle, and its field of view.
+    """A reduced copy of a scan in memory, and volumes of its field of view.
+
+    Args:
+        reduction: Every so many views are kept, and blocks of so many rows and columns are averaged.
 
     Attributes:
         deepest: The depth that few rays exceed.
-        is_cut_off: Whether its rows are continued.
     """
 
-    def __init__(self, reduced: Scan, device: DeviceLike, *, extends: bool) -> None:
-        self._scan, self._device, self._grid = reduced, device, grid_for(reduced.trajectory)
-        self._depths = reduced.depths[:]
-        self.deepest = float(np.quantile(self._depths, 0.995))
-        self._extension = estimate_extension(reduced) if extends else None
+    def __init__(
+        self, scan: Scan, reduction: tuple[int, int, int], device: DeviceLike, *, extends: bool
+    ) -> None:
+        self._reduction, self._device = reduction, device
+        reduced = scan.select(np.s_[:: reduction[0]]).bin(*reduction[1:])
+        self.views, self.depths = reduced.trajectory, reduced.depths[:]
+        self.deepest = float(np.quantile(self.depths, 0.995))
+        self._extension = (
+            estimate_extension(self.depths, self.views) if extends and is_circular(self.views) else None
+        )
         self.is_cut_off = self._extension is not None
-        axes = np.reshape(self._grid.orientation, (3, 3))
-        self._along = 2 - int(np.argmax(np.abs(reduced.trajectory.axis.direction @ axes)))
 
-    def tabulate(self, beam: Beam, dense: NDArray | float, filtered: Floats | float = 0.0) -> Linearisation:
-        return Linearisation(beam, float(self._depths.max()) + 1e-6, float(np.max(dense)), filtered)
+    @cached_property
+    def _grid(self) -> GridSpec:
+        return grid_for(self.views)
 
-    def reconstruct(self, curve: Linearisation | None, dense: NDArray | float, stretch: Floats) -> NDArray:
-        """Return the volume of the linearised and continued depths."""
-        depths, views = curve(self._depths, dense) if curve else self._depths, self._scan.trajectory
+    def linearise(self, beam: Beam, dense: NDArray | float, filtered: Floats | float = 0.0) -> NDArray:
+        return Linearisation(beam, self.depths.max() + 1e-6, float(np.max(dense)), filtered)(
+            self.depths, dense
+        )
+
+    def reconstruct(self, depths: NDArray, stretch: Floats | None = None) -> NDArray:
+        """Return the FDK of some depths of these views, with their rows continued."""
+        views = self.views
         if self._extension:
-            linear = estimate_extension(replace(self._scan, depths=depths)) if curve else None
-            extension = (linear or self._extension).stretch(stretch)
+            extension = estimate_extension(depths, views) or self._extension
+            extension = extension if stretch is None else extension.stretch(stretch)
             before, after = extension.count_columns(views.columns)
             depths = extension.extend(depths, np.arange(len(views)), np.arange(views.rows))
             views = views.crop(0, -before, (views.rows, views.columns + before + after))
@@ -73,21 +91,49 @@ class Trial:
 
     def trim(self, volume: NDArray) -> NDArray:
         """Return the slices across the axis, without the outermost, which some views miss."""
-        slices = np.moveaxis(volume, self._along, 0)
+        along = np.argmax(np.abs(self.views.axis.direction @ np.reshape(self._grid.orientation, (3, 3))))
+        slices = np.moveaxis(volume, 2 - int(along), 0)
         return slices[1:-1] if len(slices) > 2 else slices
 
-    def find_dense(self, volume: NDArray, usual: float, beam: Beam | None = None) -> NDArray | None:
+    def find_dense(self, volume: NDArray, usual: float, beam: Beam) -> NDArray | None:
         """Return the attenuation that is owed to dense matter, or None if there is next to none."""
-        levels, shares = (beam or Beam).dense_shares
+        levels, shares = beam.dense_shares
         # The blur keeps noise from passing for dense matter, and the edges stay as sharp as they were.
         nearby = ndimage.maximum_filter(ndimage.gaussian_filter(volume, 0.7), 3) / usual
         dense = np.interp(volume / usual, levels, np.multiply(levels, shares), right=np.nan)
         dense = np.where(np.isnan(dense), volume, usual * dense) * (nearby > 1.2 * levels[0])
         return dense.astype(np.float32) if dense.sum() > _LEAST_DENSE * np.abs(volume).sum() else None
 
-    def project(self, volume: NDArray, views: Trajectory) -> NDArray:
-        return Projector(self._grid, extend_rays(views, self._grid, quietly=True), self._device).apply(volume)
+    def solve(self, depths: NDArray, **options: Any) -> NDArray:
+        with ignore_repeated_notices():
+            return reconstruct(
+                depths, self.views, self._grid, method="tv", device=self._device, **options
+            ).values
 
-    def project_dense(self, volume: NDArray, usual: float) -> NDArray | float:
-        dense = self.find_dense(volume, usual)
-        return 0.0 if dense is None else self.project(dense, self._scan.trajectory)
+    def project(self, volume: NDArray, views: Trajectory | None = None) -> NDArray:
+        lengthened = extend_rays(views or self.views, self._grid, quietly=True)
+        return Projector(self._grid, lengthened, self._device).apply(volume)
+
+    def enlarge(self, volume: NDArray, scan: Scan) -> Stack:
+        """Return a volume's depths in all the views and pixels of the scan, interpolated as they are read."""
+        coarse = scan.trajectory.bin(*self._reduction[1:])
+
+        def read(views: slice, *pixels: slice) -> NDArray:
+            images = self.project(volume, coarse[views])
+            for axis, part in enumerate(pixels, 1):
+                places = (np.r_[part].astype(np.float32) + 0.5) / self._reduction[axis] - 0.5
+                low, shares = np.divmod(np.clip(places, 0, images.shape[axis] - 1), 1)
+                before, after = (images.take(low.astype(int) + step, axis, mode="clip") for step in (0, 1))
+                images = before + (after - before) * (shares[:, None] if axis == 1 else shares)
+            return images
+
+        # Whole coarse images are projected, however few of their rows are asked for.
+        return Stack(
+            scan.depths.shape,
+            lambda views, *pixels: np.concatenate(
+                [
+                    read(part, *pixels)
+                    for part in split_views(range(len(coarse))[views], coarse.rows * coarse.columns)
+                ]
+            ),
+        )

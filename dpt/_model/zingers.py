@@ -62,14 +62,11 @@ class _Sieve:
         # A bright detail that moves here darkens the place that it leaves. A zinger darkens nothing.
         darkening = (changes - flicker[..., None]).max(axis=2)
         is_sudden = (centres[1:] + flicker - centres[0] > limit + 2 * darkening).any(axis=0)
-        outshines = centres[0] < self.air - limit
+        outshines = (centres[0] < self.air - limit) & (np.abs(2 * column - last) < last - len(_BESIDE) // 2)
         found = (is_sudden | outshines) & (level - centres[0] > limit)
         guesses = np.array([lines[0, :, 3], lines[0, :, 4], *(centres[1:] + flicker), level])
-        return (
-            (view[found], row[found], column[found]),
-            np.median(guesses[:, found], axis=0),
-            outshines[found],
-        )
+        is_certain = outshines & (centres[1:].min(axis=0) - centres[0] > limit)
+        return (view[found], row[found], column[found]), np.median(guesses[:, found], 0), is_certain[found]
 
 
 def _measure_sieve(depths: Stack) -> _Sieve:

@@ -81,16 +81,17 @@ class Corrections:
             only = [*only, "scatter"]
         elif self._keywords and not arguments.scatter and only is None:
             skip = [*skip, "scatter"]
-        self._is_wanted = self._is_auto or bool(self._keywords)
+        self.is_wanted = self._is_auto or bool(self._keywords)
+        self._is_wanted = self.is_wanted
         self._keywords |= {"only": only, "skip": skip, "recipe": arguments.recipe}
         self._geometry, self._recipe = (
             outputs.beside(ending, wanted=self._is_auto) for ending in (".geometry.json", ".recipe.json")
         )
-        self._comparison = outputs.beside(".corrections.png", wanted=self._is_wanted)
+        self._comparison = outputs.beside(".corrections.png", wanted=self.is_wanted)
 
     def apply(self, scan: Scan, speaks: bool) -> Scan:
         """Return the corrected scan, and print each finding as it is made."""
-        if not self._is_wanted:
+        if not self.is_wanted:
             return scan
         from tqdm import tqdm
 
@@ -134,46 +135,3 @@ class Corrections:
         dpt.plot.before_after(corrected, grid, ax=figure.subplots(1, 2), device=arguments.device)
         save_figure(figure, self._comparison)
         print(f"Wrote {', '.join(map(str, written))}", flush=True)
-
-
-def _list_reports(arguments: argparse.Namespace, picture: Path) -> dict[str, Path]:
-    geometry = {"the found geometry": picture.with_suffix(".geometry.json")} if arguments.auto else {}
-    is_corrected = arguments.auto or arguments.scatter
-    return {**geometry, "the comparison": picture.with_suffix(".corrections.png")} if is_corrected else {}
-
-
-def plan_auto(arguments: argparse.Namespace, picture: Path) -> dict[str, Path]:
-    """Refuse bad flags, and return the files that will be written beside the picture, by their roles."""
-    arguments.beam = beam_from(arguments, has_use=False)
-    return _list_reports(arguments, picture)
-
-
-def correct_from(arguments: argparse.Namespace, scan: Scan, speaks: bool) -> Scan:
-    if not (arguments.auto or arguments.scatter):
-        return scan
-    from dpt.corrections import correct_scan, correct_scatter
-
-    if speaks:
-        print(
-            "Looking for flaws in the scan" if arguments.auto else "Simulating the scatter", file=sys.stderr
-        )
-    # The CPU sums in a fixed order, so a resumed run and every process of a shared one find the same.
-    corrected = (correct_scan if arguments.auto else correct_scatter)(scan, **arguments.beam, device="cpu")
-    if speaks:
-        print(corrected, flush=True)
-    return corrected
-
-
-def write_reports(
-    arguments: argparse.Namespace, corrected: CorrectedScan, grid: GridSpec, picture: Path
-) -> None:
-    import dpt.io
-    import dpt.plot
-
-    reports = _list_reports(arguments, picture)
-    if arguments.auto:
-        dpt.io.save_views(corrected.measured_views, reports["the found geometry"])
-    figure = new_figure(15, 7)
-    dpt.plot.before_after(corrected, grid, ax=figure.subplots(1, 2), device=arguments.device)
-    save_figure(figure, reports["the comparison"])
-    print(f"Wrote {' and '.join(map(str, reports.values()))}", flush=True)

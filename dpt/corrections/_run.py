@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from dpt._arguments import Floats
 from dpt._calibration.findings import LIKELIER
 from dpt._calibration.job import calibrate_scan
 from dpt._calibration.result import Calibration
 from dpt._model import rings
 from dpt._model.alignment import realign
-from dpt._model.beam import Beam
-from dpt._model.bow_tie import measure_bow_tie
+from dpt._model.beam import Beam, measure_bow_tie
 from dpt._model.finding import NAMES, Finding, absent, undetermined
 from dpt._model.flux import level_flux
 from dpt._model.hardening import linearise
@@ -62,8 +62,9 @@ class Run:
         inputs = {"shape": given.depths.shape, "identity": getattr(given.depths, "fingerprint", None)}
         self._recipe = replace(earlier or Recipe(), settings=settings, findings=(), inputs=inputs, command=())
         self._masks: list[Images] = []
-        self._added = (0, 0)
+        self._added, self._places_axis = (0, 0), given.places_axis
         self._beam = settings.spectrum and Beam.of_spectrum(settings.spectrum, settings.detector)
+        self._fluence = measure_bow_tie(self._upright.open_beam if self._beam else None)
 
     def _note(self, scan: Scan, *findings: Finding) -> None:
         self._scan = scan
@@ -86,8 +87,8 @@ class Run:
         if "drift" in self._sought:
             self._note(*level_flux(self._scan, "drift" in self._asserted))
         if self._subtract_scatter:
-            self._note(*self._subtract_scatter(self._scan))
-        measured = replace(self._upright, views=self._scan.views)
+            self._note(*self._subtract_scatter(self._scan, self._fluence))
+        measured = replace(self._upright, views=self._scan.views, places_axis=self._places_axis)
         if self._sought & {"hardening", "truncation"}:
             self._correct_materials()
         for mask in self._masks:
@@ -152,28 +153,26 @@ class Run:
             motion = Finding(
                 "motion", True, found.motion_pixels, f"{found.motion_pixels:.2f} pixels on average"
             )
+        self._places_axis |= aligns and size is not None
         self._note(replace(scan, views=found.views), geometry, motion)
 
     def _correct_materials(self) -> None:
         beam, shape = self._beam, self._recipe.beam
         hardens, extends = "hardening" in self._sought, "truncation" in self._sought
         is_known = hardens and (beam is not None or shape is not None)
-        if hardens and beam is not None:
-            filtered, clause = measure_bow_tie(self._upright, beam)
-            linear, gain = linearise(self._scan, beam, np.zeros(3), self._device, filtered=filtered)
-            text = f"the values are those at {beam.energy_kev:.1f} keV, the mean detected energy{clause}"
-            self._note(linear, Finding("hardening", True, gain, text))
-        elif hardens and shape is not None:
-            linear, gain = linearise(self._scan, make_beam(np.array(shape)), np.zeros(3), self._device)
-            self._note(linear, Finding("hardening", True, gain, f"{_word_gain(gain)}; from the recipe"))
+        if is_known:
+            beam, source = beam or make_beam(np.array(shape)), "from the recipe"
+            if beam.energy_kev:
+                source = f"the values are those at {beam.energy_kev:.1f} keV, the mean detected energy"
+            if (passed := self._fluence.min()) < 1:
+                source += f"; the flat field shows a bow-tie that passes {passed:.0%} at its thickest"
+            self._linearise(beam, np.zeros(3), source)
         fit = MaterialFit(self._scan, self._device, extends=extends)
         verdict = fit.run(hardens=hardens and not is_known, is_asserted="hardening" in self._asserted)
         stretch = verdict.point[OUTSIDE]
         if verdict.gain:
-            linear, _ = linearise(self._scan, make_beam(verdict.point), stretch, self._device)
             self._recipe = replace(self._recipe, beam=tuple(verdict.point[BEAM].tolist()))
-            text = f"{_word_gain(verdict.gain, verdict.error)}; {verdict.reason}"
-            self._note(linear, Finding("hardening", True, verdict.gain, text, verdict.error))
+            self._linearise(make_beam(verdict.point), stretch, verdict.reason, verdict.gain, verdict.error)
         elif not is_known:
             self._note(
                 self._scan,
@@ -185,7 +184,14 @@ class Run:
         else:
             self._note(self._scan, undetermined("truncation", NEEDS_CIRCLE))
 
-
-def _word_gain(gain: float, error: float | None = None) -> str:
-    size = f"{gain:.0%}" if error is None else f"{100 * gain:.0f} +- {error:.0%}"
-    return f"raised the deepest rays by {size} against the thinnest, and kept the object's mean"
+    def _linearise(
+        self, beam: Beam, stretch: Floats, source: str, gain: float = 0, error: float | None = None
+    ) -> None:
+        linear, deepest_gain, clause = linearise(
+            self._scan, beam, stretch, self._device, beam.find_filter(self._fluence)
+        )
+        gain = gain or deepest_gain
+        size = f"{gain:.0%}" if error is None else f"{100 * gain:.0f} +- {error:.0%}"
+        level = ", and kept the object's mean" * (beam.energy_kev is None)
+        text = f"raised the deepest rays by {size} against the thinnest{level}; {source}{clause}"
+        self._note(linear, Finding("hardening", True, gain, text, error))

@@ -69,3 +69,19 @@ def test_what_cannot_be_done_is_refused_before_the_work(tmp_path, capsys):
     before = kept.read_bytes()
     assert "a.geometry.json" in fail(capsys, *words, "-o", tmp_path / "a.nii", "--geometry", kept)
     assert kept.read_bytes() == before
+
+
+def test_a_recipe_repeats_a_run_but_for_the_flags_that_are_typed(tmp_path, capsys):
+    words = write_scan(tmp_path, flawed_scan("part", ["axis", "bad_pixels"], columns=48, rows=2, views=40))
+    flags = "--only", "geometry", "bad-pixels", "--method", "cgls", "--iterations", 2, "--size", 30, 20, 1
+    out, _ = succeed(capsys, *words, *flags, "-o", tmp_path / "a.nii")
+    assert "drift" not in out
+    again = (*words[:2], "--recipe", tmp_path / "a.recipe.json")
+    assert (
+        "from the recipe" in succeed(capsys, *again, "--skip", "motion", "drift", "-o", tmp_path / "b.nii")[0]
+    )
+    assert "fdk: 30 x 20 x 1" in succeed(capsys, *again, "--method", "fdk", "-o", tmp_path / "c.nii")[0]
+    first, second = (dpt.load_volume(tmp_path / name) for name in ("a.nii", "b.nii"))
+    assert second.grid == first.grid
+    np.testing.assert_allclose(second.values, first.values, atol=0.03 * first.values.max())
+    assert "none of zingers, bad-pixels" in fail(capsys, *words, "--skip", "noise", "-o", tmp_path / "d.nii")

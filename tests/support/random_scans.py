@@ -167,10 +167,10 @@ def _draw_beam(rng):
     return shares, 1 + parts[:, None] * (photoelectric - 1)
 
 
-def _sample_truth(solids, grid):
-    z, y, x = np.ix_(
-        *((np.arange(n * k) + 0.5) / k - n / 2 for n, k in zip(grid.shape, (1, 3, 3), strict=True))
-    )
+def sample(solids, grid):
+    """Return the sum of both materials on a centred grid, averaged over nine points in each voxel."""
+    axes = zip(grid.shape, (1, 3, 3), grid.spacing_mm[::-1], strict=True)
+    z, y, x = np.ix_(*(((np.arange(n * k) + 0.5) / k - n / 2) * step for n, k, step in axes))
     values = np.zeros((z.size, y.size, x.size), np.float32)
     for centre, radii, materials in solids:
         terms = [
@@ -244,6 +244,6 @@ def random_scan(seed, **given):
         -np.log(signal, dtype=np.float32),
         views,
         grid,
-        _sample_truth(solids, grid),
+        sample(solids, grid),
         dpt.reconstruct(clean, whole, grid, device="cpu").values,
     )
