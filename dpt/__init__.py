@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dpt._reconstruction.axis import RotationAxis, find_axis
     from dpt._reconstruction.field_of_view import grid_for
     from dpt._reconstruction.job import Progress, reconstruct
+    from dpt._reconstruction.measuring import RegionMeans, measure
     from dpt._reconstruction.to_file import SavedReconstruction, reconstruct_to_file
     from dpt._registration.calibration import ViewErrors
     from dpt._registration.job import register, register_bodies, register_sequence
@@ -38,6 +39,7 @@ __all__ = [
     "Mesh",
     "PickedPoints",
     "Progress",
+    "RegionMeans",
     "Registration",
     "RotationAxis",
     "SavedReconstruction",
@@ -52,6 +54,7 @@ __all__ = [
     "grid_for",
     "linear_operator",
     "load_volume",
+    "measure",
     "pose_table",
     "reconstruct",
     "reconstruct_to_file",
@@ -71,6 +74,7 @@ _HOMES = {
     "Instrument": "dpt._simulation.instruments",
     "Mesh": "dpt.geometry._mesh",
     "Progress": "dpt._reconstruction.job",
+    "RegionMeans": "dpt._reconstruction.measuring",
     "Registration": "dpt._registration.result",
     "RotationAxis": "dpt._reconstruction.axis",
     "SavedReconstruction": "dpt._reconstruction.to_file",
@@ -85,6 +89,7 @@ _HOMES = {
     "grid_for": "dpt._reconstruction.field_of_view",
     "linear_operator": "dpt._linear_operator",
     "load_volume": "dpt.io._volumes.volume_files",
+    "measure": "dpt._reconstruction.measuring",
     "pose_table": "dpt._registration.tables",
     "reconstruct": "dpt._reconstruction.job",
     "reconstruct_to_file": "dpt._reconstruction.to_file",
