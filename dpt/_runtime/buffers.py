@@ -27,7 +27,7 @@ class Buffer(NamedTuple):
 def check_buffers(device: wp.Device, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
     """Check type, dtype, shape, device and contiguity, and that no output overlaps another buffer."""
     for name, array, dtype, shapes in (*inputs, *outputs):
-        instance_of(name, array, wp.array)
+        instance_of(name, array, wp.array, "wp.array")
         if array.dtype is not dtype:
             raise ContractError(f"{name} has dtype {array.dtype.__name__}; {dtype.__name__} is needed")
         if array.shape not in shapes:

@@ -160,7 +160,7 @@ class Workspace:
             )
         if tape is None:
             return
-        instance_of("tape", tape, wp.Tape)
+        instance_of("tape", tape, wp.Tape, "wp.Tape")
         if not active:
             raise ContractError("tape was passed but the workspace has no active input to differentiate")
         for name, array in {**active, output.name: output.array}.items():

@@ -153,7 +153,8 @@ class KernelEngine(Engine):
             )
             for active in (spec.active_pose, spec.active_views)
         )
-        self._fp64_sums, self._scatter_variant = None, (*self._variant, wp.float32)
+        self._fp64_sums: wp.array | None = None
+        self._scatter_variant: tuple[str, type, type] = (*self._variant, wp.float32)
         if spec.active_volume and self._estimate_samples_per_voxel() > _MOST_FP32_TERMS:
             self._scatter_variant = spec.integration, wp.float64, wp.float64
             # The leaves are idle in the volume gradient, and under dense rays they may outnumber voxels.
