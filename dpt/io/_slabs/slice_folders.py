@@ -41,7 +41,9 @@ def write_tiff_slices(folder: Path, header: VolumeHeader, read_plane: ReadPlane)
     grid, count = header.grid, header.grid.shape[0]
     names = _name_slices(count, ".tif")
     for index in range(count):
-        own = replace(grid, shape=(1, *grid.shape[1:]), origin_mm=grid.affine[:3] @ (0, 0, index, 1))
+        own = GridSpec(
+            (1, *grid.shape[1:]), grid.spacing_mm, grid.affine[:3] @ (0, 0, index, 1), grid.orientation
+        )
         offset = start_tiff(folder / (names % index), replace(header, grid=own), slice=index, slices=count)
         with (folder / (names % index)).open("rb+") as file:
             file.seek(offset)

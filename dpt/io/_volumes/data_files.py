@@ -112,5 +112,5 @@ def read_voxels(
 def join_parts(parts: Iterable[NDArray]) -> NDArray:
     """Return the values of `read_voxels` as one array in memory, in this machine's byte order."""
     # Each part is copied at once, since a map holds its file open and a process may open only so many.
-    copies = [np.require(part, part.dtype.newbyteorder("="), "WEA") for part in parts]
+    copies = [np.require(part, part.dtype.newbyteorder("="), ("W", "A")).view(np.ndarray) for part in parts]
     return copies[0] if len(copies) == 1 else np.concatenate(copies)
