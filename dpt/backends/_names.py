@@ -34,6 +34,7 @@ class Formula(StrEnum):
     PROJECTION_SENSITIVITIES = "projection_sensitivities"
     PROJECTION_VIEW_VJP = "projection_view_vjp"
     PROJECTION_JVP = "projection_jvp"
+    LABEL_PROJECTION = "label_projection"
     RAY_PROJECTION = "ray_projection"
     RAY_ENDS_VJP = "ray_ends_vjp"
     RAY_VOLUME_VJP = "ray_volume_vjp"
