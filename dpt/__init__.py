@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 from dpt._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from dpt import geometry as geometry
+    from dpt import io as io
+    from dpt import plot as plot
     from dpt._calibration.job import calibrate
     from dpt._calibration.result import Calibration
     from dpt._counts import counts_to_depths

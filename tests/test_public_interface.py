@@ -6,6 +6,7 @@ import enum
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import dpt
@@ -18,7 +19,12 @@ def signature(function):
     """The parameters and their defaults, without annotations."""
     found = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
-    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+    text = str(found.replace(parameters=parameters, return_annotation=found.empty))
+    for parameter in found.parameters.values():
+        # A typed dictionary holds the names that `**keywords` takes.
+        if keywords := re.search(r"Unpack\[(?:.*\.)?(\w+)\]", str(parameter.annotation)):
+            text += f" taking {', '.join(function.__globals__[keywords[1]].__annotations__)}"
+    return text
 
 
 def class_lines(name, kind):
@@ -35,7 +41,7 @@ def class_lines(name, kind):
         members |= vars(base) if base.__module__.startswith("dpt.") else {}
     for member in sorted(member for member in members if not member.startswith("_")):
         value = getattr(kind, member, None)
-        yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
+        yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) and callable(value) else "")
 
 
 def python_lines():

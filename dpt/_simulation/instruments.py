@@ -56,7 +56,7 @@ class Instrument:
         )
         object.__setattr__(self, "pose", matrices)
 
-    def pose_in(self, view: int) -> Floats:
+    def _pose_in(self, view: int) -> Floats:
         """Return the 4x4 pose in the view of this index."""
         poses = self.pose.reshape(-1, 4, 4)
         return poses[view % len(poses)]
@@ -121,7 +121,7 @@ class InstrumentSet:
         for place, index in enumerate(range(len(self._views))[batch.views]):
             view, pose, layers = self._views[index], self._poses[index], []
             for owner, one in enumerate(self._listed):
-                layers.append(prepare_solid(one.mesh).find_chords(view, pose @ one.pose_in(index), owner))
+                layers.append(prepare_solid(one.mesh).find_chords(view, pose @ one._pose_in(index), owner))
                 self._seen[owner] |= layers[-1].pixels.size > 0
             chords = overlay(layers)
             starts, directions = view.rays(*np.divmod(chords.pixels, view.shape[1]))
@@ -156,7 +156,7 @@ class InstrumentSet:
         """Warn a job's caller of the first instrument that no ray has crossed."""
         for index in np.flatnonzero(~self._seen)[:1]:
             one = self._listed[index]
-            centre = (one.pose_in(0) @ (*one.mesh.vertices_mm.mean(axis=0), 1))[:3]
+            centre = (one._pose_in(0) @ (*one.mesh.vertices_mm.mean(axis=0), 1))[:3]
             size = np.ptp(one.mesh.vertices_mm, axis=0).max()
             here, there = (
                 ", ".join(f"{round(x, 1) + 0.0:g}" for x in point) for point in (centre, volume_centre_mm)

@@ -73,7 +73,7 @@ class InstrumentVoxels:
         u, v, along = axes / steps_mm[:, None]
         first = self.grid.affine[:3] @ [0.5 / across - 0.5, 0.5 / down - 0.5, -0.5, 1]
         rays = ParallelGeometry(along, first, u, v, steps_mm[:2] / (across, down), (ny * down, nx * across))
-        solids = [(prepare_solid(one.mesh), one.pose_in(view)) for one in self._instruments]
+        solids = [(prepare_solid(one.mesh), one._pose_in(view)) for one in self._instruments]
         chords = overlay([solid.find_chords(rays, pose, k) for k, (solid, pose) in enumerate(solids)])
         rows, columns = np.divmod(chords.pixels, nx * across)
         # A chord adds a ramp where it enters, and takes one away where it leaves.
