@@ -43,7 +43,7 @@ class RotationAxis:
 
 def slide_detectors(views: Trajectory, shift: float) -> Trajectory:
     """Return the views whose axis falls so many columns higher."""
-    return views.crop(*(0.0, -shift)[:: -1 if views.axis.transposed else 1])
+    return views.crop(-shift, 0) if views.axis.transposed else views.crop(0, -shift)
 
 
 def match_axis(scan: Scan) -> tuple[float, Match]:

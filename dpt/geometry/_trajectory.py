@@ -215,13 +215,14 @@ class Trajectory(Sequence[View]):
     def transform(self, rotations: Floats, translations: ArrayLike = (0, 0, 0)) -> Trajectory:
         """Return the views turned about the origin and then translated, all alike or each by its own."""
         vectors = self.vectors @ np.swapaxes(rotations, -1, -2)
-        vectors[:, 0] += ~self.are_parallel[:, None] * np.asarray(translations)
-        vectors[:, 1] += translations
+        shifts = np.asarray(translations, np.float64)
+        vectors[:, 0] += ~self.are_parallel[:, None] * shifts
+        vectors[:, 1] += shifts
         return self.with_vectors(vectors)
 
     def move(self, poses: Floats) -> Trajectory:
         """Return the views of a still object that show what these show of it at poses (..., 4, 4)."""
-        inverses = np.linalg.inv(poses)
+        inverses = np.linalg.inv(poses).astype(np.float64)
         return self.transform(inverses[..., :3, :3], inverses[..., :3, 3])
 
     def flatten(self) -> Trajectory:

@@ -8,7 +8,7 @@ import scipy.fft
 from support.scans import CONE, ball_depths, centred_grid, small_scan
 
 import dpt
-from dpt.geometry import circular_views
+from dpt.geometry import circular_views, helical_views
 
 pytestmark = pytest.mark.cuda
 ANGLES, DETECTOR = 15.0 * np.arange(24), {"shape": (19, 37), "spacing_mm": (1.6, 1.6)}
@@ -19,6 +19,8 @@ SCANS = {
     "offset": (circular_views(ANGLES, offset_mm=(-15, 2), **DETECTOR, **CONE), 1.0),
     "parallel": (circular_views(ANGLES / 2, parallel=True, **DETECTOR), 1.0),
     "on its side": ([replace(v, u=v.v, v=v.u, shape=v.shape[::-1]) for v in FULL], 1.0),
+    "helical": (helical_views(30.0 * np.arange(24), rise_per_turn_mm=14, **DETECTOR, **CONE), 1.0),
+    "truncated": (circular_views(ANGLES, **{**DETECTOR, "spacing_mm": (0.4, 1.6)}, **CONE), 0.6),
     "coarse voxels": (FULL, 2.7),
 }
 

@@ -85,8 +85,9 @@ def test_it_compiles_to_one_graph():
 
 
 @pytest.mark.cuda
-def test_the_card_agrees_with_the_cpu_and_owns_up_to_atomics(driver, request):
-    views, grid = SCANS["cylindrical"]
+@pytest.mark.parametrize("name", ["cylindrical", "helical"])
+def test_the_card_agrees_with_the_cpu_and_owns_up_to_atomics(name, driver, request):
+    views, grid = SCANS[name]
     fdk, depths = Projector(grid, views).fdk, random_depths(views)
     expected = value_and_gradient(fdk, depths)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))

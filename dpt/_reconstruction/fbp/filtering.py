@@ -82,7 +82,9 @@ class Filter:
             return
         height = kernels.PATCH_ROWS * ceil_div(len(rows), kernels.PATCH_ROWS)
         w.layout = wp.vec3i(0, _pad(columns) * height, height)
-        self._images, self._weighted = (run.zeros(batch * n, wp.float32) for n in (self._pixels, w.layout[1]))
+        self._images, self._weighted = (
+            run.zeros(batch * n, wp.float32) for n in (self._pixels, _pad(columns) * height)
+        )
         offsets = np.arange(-_pad(max(design.kept, columns)), _pad(max(design.kept, columns)) + 1)
         taps = np.take(scipy.fft.ifft(design.spectrum).real, offsets - design.before, mode="wrap")
         self._taps = upload(run, taps), upload(run, taps[::-1])
