@@ -68,14 +68,15 @@ def helix(pitch, rows, columns, length_mm, step_deg, **options):
 def measure_helices(random, device):
     grid, balls = centred_grid((80, 160, 160)), draw_balls(random, 75, 5)
     for name, options in DETECTORS.items():
-        for pitch in (0.5, 0.8, 1.0, 1.4):
-            views = helix(pitch, 32, 176, 120, 1.5, **options)
+        for pitch, rows in ((0.5, 32), (0.8, 32), (1.0, 32), (1.4, 32), (1.0, 256)):
+            views = helix(pitch, rows, 176, 84 + 1.2 * rows, 1.5, **options)
             found = errors(dpt.reconstruct(chords(views, balls), views, grid, device=device), balls)
             # A band goes round with the source, so each quadrant's profile is looked at on its own.
             profiles = found.reshape(80, 2, 80, 2, 80).mean(axis=(2, 4)).reshape(80, 4)
-            phases = np.exp(2j * np.pi * np.outer([1, 2], np.arange(80)) / (32 * pitch))
+            phases = np.exp(2j * np.pi * np.outer([1, 2], np.arange(80)) / (rows * pitch))
             bands = 2 * np.abs(phases @ (profiles - profiles.mean(axis=0)).filled(0)).max() / 80
-            print(f"Helix, {name}, pitch {pitch}: RMS {np.sqrt(np.mean(found**2)):.2%}, bands {bands:.3%}")
+            rms = np.sqrt(np.mean(found**2))
+            print(f"Helix, {name}, {rows} rows, pitch {pitch}: RMS {rms:.2%}, bands {bands:.3%}")
 
 
 def measure_laminography(random, device):

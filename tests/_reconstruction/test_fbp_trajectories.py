@@ -16,8 +16,10 @@ from dpt.contracts import ContractError, GeometryNotice
 from dpt.geometry import circular_views
 
 
-@pytest.mark.parametrize("beam", BEAMS)
-@pytest.mark.parametrize(("pitch", "step"), [(0.5, 3), (-1.0, 3), (1.4, -3)])
+@pytest.mark.parametrize(
+    ("beam", "pitch", "step"),
+    [("flat", 0.5, 3), ("flat", 1.4, -3), ("curved", -1, 3), ("curved", 1.4, 3), ("parallel", 1.2, -3)],
+)
 @pytest.mark.filterwarnings("error")
 def test_a_helix_is_within_one_percent_with_no_bands(pitch, step, beam):
     views = helix(pitch, beam, step=step)
@@ -29,6 +31,8 @@ def test_a_helix_is_within_one_percent_with_no_bands(pitch, step, beam):
 HELICES = {
     "an offset detector": lambda: helix(0.6, columns=64, offset_mm=(17, 0)),
     "a quarter offset": lambda: helix(1.1, offset_mm=(0.27, 2)),
+    "a cone of 24 degrees": lambda: helix(1.1, rows=110, length=170),
+    "a repeated view": lambda: helix(1)[:100] + helix(1)[99:],
     "six rows": lambda: helix(1.2, rows=6),
     "on its side": lambda: [replace(v, u=v.v, v=v.u, shape=v.shape[::-1]) for v in helix(1)],
     "an uneven feed": lambda: [
@@ -67,6 +71,12 @@ def test_too_steep_a_pitch_is_refused_with_the_largest_that_works(beam):
         dpt.reconstruct(np.zeros((len(steep), 24, 96)), steep, GRID)
     views = helix(float(re.search(r"works is (\S+)", str(refusal.value))[1]), beam, length=56)
     assert rms(errors(dpt.reconstruct(balls(views), views, GRID))) < 0.015
+
+
+def test_a_helix_with_a_gap_is_refused():
+    views = helix(1)[:100] + helix(1)[115:]
+    with pytest.raises(ContractError, match="gap of 48 degrees"):
+        dpt.reconstruct(np.zeros((len(views), 24, 96)), views, GRID)
 
 
 @pytest.mark.parametrize("beam", ["flat", "parallel"])

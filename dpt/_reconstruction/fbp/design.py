@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats, ceil_div
 from dpt._reconstruction.boxes import Box, whole_box
 from dpt._reconstruction.fbp.coverage import extend_rows, measure_overhangs
+from dpt._reconstruction.fbp.travel import WIDE_CONE
 from dpt._reconstruction.fbp.weights import RayWeights
 from dpt._reconstruction.rebinning import Rebinning
 from dpt._runtime.threads import get_num_threads, run_on_threads
@@ -21,7 +22,7 @@ from dpt.contracts import ContractError, GeometryNotice, ResultNotice
 from dpt.geometry import View
 from dpt.geometry._axis import measure_play
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
-from dpt.geometry._vectors import normalise
+from dpt.geometry._vectors import dots, normalise
 from dpt.volumes import GridSpec
 
 # Windows on the ramp, over frequencies from 0 to 1/2 cycle per pixel, sharpest first.
@@ -41,6 +42,9 @@ _STEEPEST_ROLL = np.radians(10)
 _ROW_ALIGNMENT = 16
 # The weights of a helix are interpolated between rows, so fewer rows than this are subdivided.
 _FEWEST_HELIX_ROWS = 24
+# In a wide cone, rows are slanted by this share of the helix's slope. The lines along which Katsevich's exact
+# method filters have all of that slope in the middle of the detector, and none at the edges of its window.
+_SLANT = 0.6
 # The tables of this many views stay in the cache while they are made.
 _TABULATED_VIEWS = 32
 
@@ -59,8 +63,16 @@ def _flatten(given: Trajectory, *, is_helix: bool) -> Trajectory:
     if not is_helix or given.axis.transposed:
         return flat
     # A steep helix needs the corners of a cylinder, which reach above and below the flat detector.
-    corners = 1 / np.cos(np.abs(flat.fan_edges()).max()) - 1 if given.curved else 0
-    extra, parts = math.ceil(corners * flat.rows / 2), ceil_div(_FEWEST_HELIX_ROWS, flat.rows)
+    extra = flat.rows / 2 * (1 / np.cos(np.abs(flat.fan_edges()).max()) - 1) if given.curved else 0
+    if not flat.parallel and flat.rows * flat.pixel_mm[1] / 2 > np.tan(WIDE_CONE) * np.median(flat.radii):
+        climb = np.polyfit(np.unwrap(flat.angles), flat.heights, 1)[0] / np.median(flat.radii)
+        slants = (
+            -_SLANT * climb * dots(flat.column_steps, flat.sideways) / (flat.row_steps @ flat.axis.direction)
+        )
+        vectors = flat.crop(-slants * (flat.columns - 1) / 2, 0).vectors
+        vectors[:, 2] += slants[:, None] * flat.row_steps
+        flat, extra = flat.with_vectors(vectors), extra + np.abs(slants).max() * flat.columns / 2
+    extra, parts = math.ceil(extra), ceil_div(_FEWEST_HELIX_ROWS, flat.rows)
     if not extra and parts == 1:
         return flat
     flat = flat.crop(0.5 / parts - 0.5 - extra, 0, ((flat.rows + 2 * extra) * parts, flat.columns))
@@ -105,9 +117,9 @@ class FdkDesign:
         try:
             circles, self.transposed = given.split_circles(), given.axis.transposed
             given = replace(given, pinned_axis=given.axis)
+            _check_path(given.flatten().along_orbit(), is_helix=circles is None)
             flat = _flatten(given, is_helix=circles is None)
             self.views = flat.along_orbit()
-            _check_path(self.views, is_helix=circles is None)
             self.weights = RayWeights(self.views, self.views if self.transposed else given, circles, grid)
         except UnfitTrajectoryError as reason:
             raise ContractError(

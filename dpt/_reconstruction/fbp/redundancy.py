@@ -19,7 +19,7 @@ from dpt.volumes import GridSpec
 # A gap between views is a missing arc when it is both this wide and far wider than its neighbours.
 _NOTICED_GAP = np.radians(5)
 # Up to this width, the views beside a gap stand in for lines that nothing else measured.
-_WIDEST_BRIDGE = np.radians(20)
+WIDEST_BRIDGE = np.radians(20)
 _ARC_TAPER = np.radians(30)
 # A detector is meant to be offset when its short side is under this share of its long side.
 _OFFSET = 1 / 3
@@ -51,8 +51,8 @@ class _Circle:
         self.gaps = gaps = np.diff(self._angles, append=self._angles[0] + period)
         self.step = float(np.median(np.sort(gaps)[: max(len(gaps) - 1, 1)]))
         near = np.max([np.roll(gaps, shift) for shift in (-2, -1, 1, 2)], axis=0)
-        least = _WIDEST_BRIDGE if bridges else _NOTICED_GAP
-        self.holes = (gaps > least) & ((gaps > 2.5 * near) | (gaps > max(_WIDEST_BRIDGE, 5 * self.step)))
+        least = WIDEST_BRIDGE if bridges else _NOTICED_GAP
+        self.holes = (gaps > least) & ((gaps > 2.5 * near) | (gaps > max(WIDEST_BRIDGE, 5 * self.step)))
         self.length = period - float(np.sum(gaps[self.holes] - self.step))
 
     def widths(self) -> Floats:

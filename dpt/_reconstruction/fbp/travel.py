@@ -14,14 +14,16 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt._reconstruction.fbp.backprojector import TableLayout
-from dpt._reconstruction.fbp.redundancy import LEAST_PRESENCE, find_wanted_fan, rise
+from dpt._reconstruction.fbp.redundancy import LEAST_PRESENCE, WIDEST_BRIDGE, find_wanted_fan, rise
 from dpt.contracts import GeometryNotice
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 from dpt.geometry._vectors import across, lengths
 from dpt.volumes import GridSpec
 
-# The window falls over this share of the rows at each end. A longer fall trades noise for cone artefacts.
+# The window falls over this share of the rows at each end.
 _ROW_TAPER = 0.35
+# Past this half angle the cone's error nears 1%, and the window narrows, at a cost in noise.
+WIDE_CONE = np.radians(7)
 _END_TAPER = np.radians(20)
 _DEPTH_NODES, _COLUMN_NODES = 13, 9
 # A helix whose detector's short side is under this share of the field is taken for an offset scan.
@@ -51,10 +53,12 @@ class Travel:
         )
         fans, elevations = (
             one.fan_coordinates(edges)[..., 0].mean(axis=0),
-            _find_elevations(one, edges)[0][..., 0],
+            np.divide(*_split_rays(one, edges))[..., 0],
         )
         self._edges = np.sort(fans), np.sort(elevations, axis=0)[:, np.argsort(fans)]
         self._height = self._radius * np.ptp(self._bound(0.0))
+        cone = 0.0 if views.parallel else np.arctan(np.ptp(self._bound(0.0)) / 2)
+        self._taper, self._power = (0.5, min(cone / WIDE_CONE, 3)) if cone > WIDE_CONE else (_ROW_TAPER, 1)
         # Views that are further apart than the beam is high, at the far side of the field, share no voxel.
         self._span = self._height * (1 if views.parallel else 1 + np.sin(np.abs(fans).max()))
 
@@ -83,22 +87,24 @@ class Travel:
         """Return the weights (views, depths, columns, rows), from the first of `columns` to the last."""
         views = self.views[chosen.start : chosen.stop]
         points = views.points(np.arange(2)[:, None, None], np.linspace(*columns, layout.columns)[:, None])
-        elevations, distances = _find_elevations(views, points)
         fans = views.fan_coordinates(points)[0].T
         heights, presences, are_opposite = self._list_rivals(chosen, fans)
-        rays = np.stack([fans, distances[0].T, elevations[0].T, (elevations[1] - elevations[0]).T], axis=-1)
+        # Both parts of a ray change evenly from row to row.
+        parts = [part.T for top, below in _split_rays(views, points) for part in (top, below - top)]
+        rays = np.stack([fans, *parts], axis=-1)
         rivals = np.broadcast_arrays(heights, presences, fans[..., None])[:2]
         # Away from the ends of an even helix, and within a stack, all views have the same table.
         cases, kinds = np.unique(
             np.concatenate([rays, *rivals], -1).round(7) + 0, axis=0, return_inverse=True
         )
         cases = np.moveaxis(cases, -1, 0)[:, :, None, :, None].astype(np.float32)
-        (fans, distances, first, step), (heights, presences) = cases[:4], np.split(cases[4:], 2)
+        fans, (heights, presences) = cases[0], np.split(cases[5:], 2)
+        lifts, distances = cases[[1, 3]] + cases[[2, 4]] * np.array(rows, np.float32)
 
         depths = np.linspace(layout.nearest, layout.farthest, layout.depths, dtype=np.float32)[:, None, None]
-        elevations, near = first + step * np.array(rows, np.float32), depths * distances
+        elevations, near = lifts / distances, depths * distances
         far = near if views.parallel else np.maximum(2 * self._radius * np.cos(fans) - near, 1e-3 * near)
-        own = presences[0] * (self._window(elevations, fans) + LEAST_PRESENCE)
+        own = presences[0] * (np.maximum(self._window(elevations, fans), LEAST_PRESENCE))
         total, lift = own + np.zeros_like(near), elevations * near
         for height, presence, is_opposite in zip(heights[1:], presences[1:], are_opposite[1:], strict=True):
             if presence.any():
@@ -109,16 +115,17 @@ class Travel:
 
     def _window(self, elevations: NDArray, fans: NDArray) -> NDArray:
         low, high = np.float32(self._bound(fans))
-        return rise(np.minimum(elevations - low, high - elevations) / (_ROW_TAPER * (high - low)))
+        window = rise(np.minimum(elevations - low, high - elevations) / (self._taper * (high - low)))
+        return window ** np.float32(self._power) + LEAST_PRESENCE * (window > 0)
 
 
-def _find_elevations(views: Trajectory, points: Floats) -> tuple[Floats, Floats]:
-    """Return those of the rays to points (..., V, 3), and the rays' lengths across the axis."""
+def _split_rays(views: Trajectory, points: Floats) -> tuple[Floats, Floats]:
+    """Return the lengths along the axis and across it of the rays to points (..., V, 3)."""
     lifts = (points - views.axis.centre) @ views.axis.direction - views.heights
     distances = (
         np.ones_like(lifts) if views.parallel else lengths(across(points - views.beams, views.axis.direction))
     )
-    return lifts / distances, distances
+    return lifts, distances
 
 
 class Stacks(Travel):
@@ -164,8 +171,14 @@ class Helix(Travel):
         self.angles, heights = np.unwrap(views.angles), views.heights
         turns, climbs = np.diff(self.angles), heights * np.sign(heights[-1] - heights[0])
         height, highest = self._height, np.maximum.accumulate(climbs)
-        if (turns * turns[0] <= 0).any() or (highest - climbs).max() > _ROW_TAPER * height:
+        if (
+            (turns * np.median(turns) < 0).any()
+            or not np.median(turns)
+            or (highest - climbs).max() > _ROW_TAPER * height
+        ):
             raise UnfitTrajectoryError("the views travel along the axis and are not in the order of a helix")
+        if (gap := np.abs(turns).max()) > max(WIDEST_BRIDGE, 5 * abs(np.median(turns))):
+            raise UnfitTrajectoryError(f"the helix has a gap of {np.degrees(gap):.0f} degrees")
         furthest = np.minimum(np.searchsorted(highest, highest + self._span), len(views) - 1)
         self._turns = math.ceil(np.abs(self.angles[furthest] - self.angles).max() / (2 * np.pi))
         short, long = np.sort(np.abs(np.median(views.fan_edges(), axis=1)))
