@@ -17,6 +17,7 @@ ROWS = {
     Formula.PROJECTION_SENSITIVITIES: _MOTION,
     Formula.PROJECTION_VIEW_VJP: _MOTION,
     Formula.PROJECTION_JVP: _MOTION,
+    Formula.LABEL_PROJECTION: served_by(BUILT_IN, exact=1e-4, fast=1e-4),
     Formula.RAY_PROJECTION: _DEPTHS,
     Formula.RAY_ENDS_VJP: _MOTION,
     Formula.RAY_VOLUME_VJP: _SCATTER,
