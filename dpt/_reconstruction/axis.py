@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import ceil_div
-from dpt._reconstruction.opposite_rays import SIGMAS, Match, OppositeRays
+from dpt._reconstruction.opposite_rays import NEGLIGIBLE_PIXELS, SIGMAS, Match, OppositeRays
 from dpt._scan import Scan, Stack, as_scan
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -72,44 +72,35 @@ def match_axis(scan: Scan) -> tuple[float, Match]:
     match = OppositeRays(images, slide_detectors(views, shift), **options).search(3 * factor)
     significance = coarse.significance if shift else match.significance
     match = replace(match, shift=shift + match.shift, significance=significance)
-    # Half a turn is closed by extrapolating a view, which can be off by this many columns.
-    doubt = views.arc.step * views.shape[side] / 8
-    if views.parallel and abs(views.arc.length - np.pi) < views.arc.step / 2 and doubt > 1:
-        lines = images.transpose() if axis.transposed else images
-        match = _fit_centroids(lines, views.along_orbit(), doubt) or replace(
-            match, significance=min(significance, SIGMAS * abs(match.shift) / doubt)
-        )
+    # Half a turn is closed by extrapolating a view. Its error in columns grows as the square of the motion.
+    doubt = (views.arc.step * views.shape[side] / 16) ** 2
+    if views.parallel and abs(views.arc.length - np.pi) < views.arc.step / 2 and doubt > NEGLIGIBLE_PIXELS:
+        shift, error = _fit_centroids(images.transpose() if axis.transposed else images, views.along_orbit())
+        if error < doubt:
+            return column, Match(shift, 1.0, 0.0, abs(shift) / max(error, 1e-6))
+        match = replace(match, significance=min(significance, SIGMAS * abs(match.shift) / doubt))
     return column, match
 
 
-def _fit_centroids(images: Stack, views: Trajectory, most_error: float) -> Match | None:
-    """Place a parallel beam's axis, about which the centre of mass swings, unless the object is cut off."""
+def _fit_centroids(images: Stack, views: Trajectory) -> tuple[float, float]:
+    """Return the shift of a parallel beam's axis, about which the centre of mass swings, and its error."""
     chosen = np.arange(0, len(views), ceil_div(len(views), _CENTROID_VIEWS))
     lines = np.array([images[view].mean(axis=0, dtype=float) for view in chosen])
     rim = max(views.columns // 32, 1)
     ends = np.array([lines[:, :rim].mean(axis=1), lines[:, -rim:].mean(axis=1)])
     lines -= np.median(ends)
     masses = lines.sum(axis=1)
-    if (
-        len(chosen) < 5
-        or np.ptp(ends) >= _MOST_RIM * lines.max()
-        or np.ptp(masses) >= _MOST_RIM * masses.mean()
-    ):
-        return None
+    is_whole = np.ptp(ends) < _MOST_RIM * lines.max() and np.ptp(masses) < _MOST_RIM * masses.mean()
+    if len(chosen) < 5 or not is_whole:
+        return 0.0, np.inf
     places = lines @ np.arange(views.columns) / masses - views.image_of(views.axis.centre)[1][chosen]
-    terms = np.column_stack(
-        [np.ones(len(chosen)), np.cos(views.angles[chosen]), np.sin(views.angles[chosen])]
-    )
+    terms = np.column_stack([np.ones(len(views)), np.cos(views.angles), np.sin(views.angles)])[chosen]
     solved = np.linalg.lstsq(terms, places)[0]
     # The views' errors need not be independent, so their number does not narrow the estimate.
     error = np.std(places - terms @ solved) * np.sqrt(len(chosen) * np.linalg.inv(terms.T @ terms)[0, 0])
     # An uneven flat field is the same in all views, and so leaves no residual.
-    error = np.hypot(error, np.diff(np.median(ends, axis=1))[0] * views.columns**2 / 12 / masses.mean())
-    return (
-        Match(float(solved[0]), 1.0, 0.0, float(abs(solved[0]) / max(error, 1e-6)))
-        if error < most_error
-        else None
-    )
+    slope = np.diff(np.median(ends, axis=1))[0]
+    return float(solved[0]), float(np.hypot(error, slope * views.columns**2 / 12 / masses.mean()))
 
 
 def find_axis(depths: ArrayLike | Scan, views: Iterable[View] | None = None) -> RotationAxis:

@@ -195,13 +195,6 @@ class OppositeRays:
         return Match(*map(float, (shift, peak, mismatches[best], significance)))
 
 
-def search_axis(images: Images, views: Trajectory) -> tuple[Match, Match]:
-    """Search the whole of small images, for the given direction of rotation and for the other."""
-    rays = OppositeRays(images, views, whole_height=True, most_rows=max(views.shape))
-    given = rays.search()
-    return given, given if views.parallel else rays.search(sign=-1)
-
-
 def polish_axis(images: Images, views: Trajectory, reach: float) -> Match:
     """Search near the views' axis, in the rows where opposite rays are the same line."""
     return OppositeRays(images, views).search(reach)

@@ -259,11 +259,6 @@ class Trajectory(Sequence[View]):
     def axis(self) -> Axis:
         return self.pinned_axis or fit_axis(self)
 
-    def require_circle(self) -> Trajectory:
-        if self.axis.irregularity:
-            raise UnfitTrajectoryError(self.axis.irregularity)
-        return self
-
     def along_orbit(self) -> Trajectory:
         """Return flat views with their columns counted across the axis, which is pinned."""
         pinned = replace(self, pinned_axis=self.axis)

@@ -1,6 +1,7 @@
 """Filtered back projection of helices, laminography and stacked scans, on the exact chords through balls."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 from measuring import alternate, parser, print_header
@@ -114,23 +115,25 @@ def measure_stacks(random, device):
     print(f"Stacks 2 pixels off: seam {seam.max():.2%} RMS in the worst slice, noise {noise.min():.1%}")
 
 
-def measure_speed(device):
-    """An update is one voxel in one view that sees it, so a helix is credited with its cone alone."""
-    scans = {"circle": (circular_views(np.arange(0, 360, 1), shape=(256, 256), **SCANNER), 256)}
+def measure_speed(rows, slices, device):
+    """Time a circle and helices on one detector. An update is one voxel in one view whose cone holds it."""
+    scans = {"circle": (circular_views(np.arange(360), shape=(rows, 256), **SCANNER), rows)}
     for name, options in DETECTORS.items():
         for pitch in (0.5, 1.4):
-            scans[f"helix, {name}, pitch {pitch}"] = helix(pitch, 64, 256, 256, 1, **options), 64
-    grid, calls, updates = centred_grid((256, 256, 256)), {}, {}
-    for name, (views, rows) in scans.items():
-        depths = np.full((len(views), rows, 256), 0, np.float32)
-        heights = np.array([view.source_mm[2] for view in views])
-        updates[name] = 256**2 * np.sum(
-            np.minimum(heights + rows / 2, 128) - np.maximum(heights - rows / 2, -128)
+            scans[f"{name} helix, pitch {pitch}"] = helix(pitch, rows, 256, slices, 1, **options), slices
+    calls, updates = {}, {}
+    for name, (views, height) in scans.items():
+        depths, grid = np.full((len(views), rows, 256), 0, np.float32), centred_grid((height, 256, 256))
+        ends = np.clip(
+            [view.source_mm[2] + np.array([-rows, rows]) / 2 for view in views], -height / 2, height / 2
         )
-        calls[name] = lambda depths=depths, views=views: dpt.reconstruct(depths, views, grid, device=device)
+        updates[name] = 256**2 * np.ptp(ends, axis=1).sum()
+        calls[name] = partial(dpt.reconstruct, depths, views, grid, device=device)
     rates = {name: updates[name] / seconds for name, seconds in alternate(calls, 3).items()}
     for name, rate in rates.items():
-        print(f"256^3, {name}: {rate / 1e9:.2f} G updates/s, {rate / rates['circle']:.2f} of the circle's")
+        print(
+            f"{rows} rows, {name}: {rate / 1e9:.2f} G updates/s, {rate / rates['circle']:.2f} of the circle's"
+        )
 
 
 if __name__ == "__main__":
@@ -143,4 +146,5 @@ if __name__ == "__main__":
         for measure in (measure_helices, measure_laminography, measure_stacks):
             measure(np.random.default_rng(arguments.seed), arguments.device)
     if arguments.only != "accuracy":
-        measure_speed(arguments.device)
+        measure_speed(64, 256, arguments.device)
+        measure_speed(256, 384, arguments.device)

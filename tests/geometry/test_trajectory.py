@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dpt.geometry import circular_views, helical_views, pack_views, se3_exp
-from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
+from dpt.geometry._trajectory import Trajectory
 
 CONE = {"source_to_isocentre_mm": 200, "source_to_detector_mm": 350}
 BEAMS = {"cone": CONE, "parallel": {"parallel": True}, "cylinder": {**CONE, "detector_radius_mm": 300}}
@@ -47,7 +47,8 @@ def test_the_axis_is_found_in_any_frame(views, transposed):
     pose = se3_exp([1, 2, 3, 0.4, -0.9, 0.3])
     placed = Trajectory.of(views).flatten().transform(pose[:3, :3], pose[:3, 3])
     placed = placed.transpose() if transposed else placed
-    axis = placed.require_circle().axis
+    axis = placed.axis
+    assert axis.irregularity is None
     assert axis.transposed == transposed
     assert abs(axis.direction @ pose[:3, 2]) == pytest.approx(1)
     np.testing.assert_allclose((np.linalg.inv(pose) @ [*axis.centre, 1])[:2], (3, -4), atol=1e-8)
@@ -58,5 +59,4 @@ def test_the_axis_is_found_in_any_frame(views, transposed):
 def test_a_helix_has_an_axis_but_is_no_circle():
     helix = Trajectory.of(helical_views(np.arange(0, 720, 10), rise_per_turn_mm=40, **DETECTOR, **CONE))
     assert abs(helix.axis.direction[2]) == pytest.approx(1)
-    with pytest.raises(UnfitTrajectoryError, match="leaves the plane"):
-        helix.require_circle()
+    assert "leaves the plane" in helix.axis.irregularity and helix.split_circles() is None
