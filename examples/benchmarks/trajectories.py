@@ -127,13 +127,13 @@ def measure_speed(rows, slices, device):
         ends = np.clip(
             [view.source_mm[2] + np.array([-rows, rows]) / 2 for view in views], -height / 2, height / 2
         )
-        updates[name] = 256**2 * np.ptp(ends, axis=1).sum()
+        updates[name] = 256**2 * np.array([np.ptp(ends, axis=1).sum(), len(views) * height])
         calls[name] = partial(dpt.reconstruct, depths, views, grid, device=device)
     rates = {name: updates[name] / seconds for name, seconds in alternate(calls, 3).items()}
     for name, rate in rates.items():
-        print(
-            f"{rows} rows, {name}: {rate / 1e9:.2f} G updates/s, {rate / rates['circle']:.2f} of the circle's"
-        )
+        in_cone, in_grid = rate / rates["circle"]
+        shares = f"{in_cone:.2f} of the circle's; {in_grid:.2f} by views times voxels"
+        print(f"{rows} rows, {name}: {rate[0] / 1e9:.2f} G updates/s, {shares}")
 
 
 if __name__ == "__main__":

@@ -197,6 +197,10 @@ CIRCLE = circular_views(FULL, **SMALL, **CONE)
             "leaves the plane",
         ),
         (helical_views(FULL, rise_per_turn_mm=20, parallel=True, **SMALL) * 2, "along the axis"),
+        (
+            [*CIRCLE, *(replace(v, source_mm=np.add(v.source_mm, (0, 0, 60))) for v in CIRCLE)],
+            "leaves the plane",
+        ),
         (CIRCLE[:40], "cover 120 degrees"),
         (CIRCLE[:60], "cover 180 degrees"),
         (circular_views(FULL[:50], parallel=True, **SMALL), "cover 150 degrees"),

@@ -79,10 +79,10 @@ def _flatten(given: Trajectory, *, is_helix: bool) -> Trajectory:
     return flat.with_vectors(flat.vectors / np.array([1, 1, 1, parts])[:, None])
 
 
-def _check_path(views: Trajectory, *, is_helix: bool) -> None:
+def _check_path(views: Trajectory, *, travels: bool) -> None:
     axis = views.axis
-    # On a helix the detector travels with the source.
-    lag = np.ptp(views.middles @ axis.direction - views.heights) if is_helix else 0
+    # One window serves all the views, so the detector must travel with the source.
+    lag = np.ptp(views.middles @ axis.direction - views.heights) if travels else 0
     if not axis.is_round or lag > 2 * measure_play(views, transposed=False):
         raise UnfitTrajectoryError(axis.irregularity)
     roll = np.arcsin(np.abs(normalise(views.column_steps) @ axis.direction).max())
@@ -117,7 +117,7 @@ class FdkDesign:
         try:
             circles, self.transposed = given.split_circles(), given.axis.transposed
             given = replace(given, pinned_axis=given.axis)
-            _check_path(given.flatten().along_orbit(), is_helix=circles is None)
+            _check_path(given.flatten().along_orbit(), travels=len(circles or ()) != 1)
             flat = _flatten(given, is_helix=circles is None)
             self.views = flat.along_orbit()
             self.weights = RayWeights(self.views, self.views if self.transposed else given, circles, grid)
