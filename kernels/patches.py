@@ -8,7 +8,6 @@ from typing import Literal
 
 import warp as wp
 
-from dpt.kernels import patch_constants
 from dpt.kernels.patch_constants import (
     BLOCK,
     CORRELATION,
@@ -18,11 +17,8 @@ from dpt.kernels.patch_constants import (
     SCORE,
     SUPPORT,
 )
-from dpt.kernels.simd import simd_kernel, simd_options
 
 wp.set_module_options({"enable_backward": False})
-
-_CONSTANTS = {name: value for name, value in vars(patch_constants).items() if isinstance(value, int | float)}
 
 Images = wp.array[wp.float32, Literal[3]]
 Channels = wp.types.vector(8, wp.float32)
@@ -153,25 +149,3 @@ def patch_terms(
             curvature = covariance[2 + i, 2 + j] - along * covariance[0, 2 + j]
             out_terms[block, CURVATURE_START + 6 * i + j, slot] = wp.float64(factor * curvature)
     # endregion book:registration-patch
-
-
-@simd_kernel(
-    """
-    dpt::patches::sum_blocks(
-        ticket,
-        {depths.data, jacobian.data, targets.data, weights.data, floors.c,
-         depths.shape[0], depths.shape[1], depths.shape[2], cell, sharpness},
-        out_sums.data);
-    """,
-    simd_options("patches.h", **_CONSTANTS),
-)
-def simd_patch_sums(
-    depths: Images,
-    jacobian: wp.array[wp.float64],
-    targets: wp.array[wp.float32],
-    weights: wp.array[wp.float32],
-    floors: wp.vec2,
-    cell: int,
-    sharpness: float,
-    out_sums: wp.array[wp.float64],
-) -> None: ...

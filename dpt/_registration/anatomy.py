@@ -85,10 +85,10 @@ class Anatomy:
         edge_voxels: How far all its edges may be out of place together, if it explains none of an image.
     """
 
-    edge_voxels = 0.3
+    edge_voxels, is_metal = 0.3, False
 
     def __init__(self, volume: Volume, device: wp.Device, backend: Backend | str | None = None) -> None:
-        instance_of("volume", volume, Volume, "dpt.Volume")
+        instance_of("volume", volume, Volume, "dpt.Volume or a dpt.Mesh")
         self._device, self._backend = device, backend
         self._trim(volume)
         self._levels: dict[Halvings, Voxels] = {}

@@ -26,7 +26,7 @@ class Bone(Anatomy):
     """What a CT attenuates beyond a threshold, on the grid and in the unit of the whole CT."""
 
     # No mask has moved its edges, and much of what it leaves unexplained belongs to the soft tissue.
-    edge_voxels = 0.15
+    edge_voxels = 0.07
 
     def __init__(self, whole: Anatomy) -> None:
         self._whole, self._device, self._backend = whole, whole._device, whole._backend

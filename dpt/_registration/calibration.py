@@ -1,31 +1,29 @@
-"""Errors in the views: how the caller states them, and how two or more views correct each other.
+"""Errors in the views: how the caller states them, and how they are undone.
 
 A view that is out of place sees what the right view would see of an anatomy that has moved. So each view gets
 six numbers that move the anatomy for it alone: along its axis, as a share of the distance from the source,
-which changes the magnification; two ways across it, in mm; and three turns, in radians.
+which changes the magnification; two ways across it, in mm; and three turns, in radians. Two more are an image
+intensifier's pincushion and S distortion, which grow with the cube of the radius, as a share and in radians
+at the middle of the detector's edge.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from scipy.linalg import block_diag
+from scipy.ndimage import map_coordinates
 from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats, finite_number
-from dpt._registration.objective import Similarity, prepare_objective
-from dpt._registration.operators import NormalEquations
-from dpt._registration.problem import PoseProblem, make_poses, triangulate
-from dpt._registration.solver import Fits, apply_steps, maximise, optimise, split_sums
+from dpt._registration.problem import make_poses
+from dpt._registration.targets import Image, Target
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View
+from dpt.geometry._se3 import cross_matrix
 from dpt.geometry._trajectory import Trajectory
 
-# In pixels: moving the edges this far costs as much as an error of a view by its whole allowance.
-_EDGE_PIXELS = 0.1
-# The source is tried this much nearer and further, and is moved only if that costs this share of the score.
-_TRIAL_DISTANCE, _MIN_LOSS = 0.05, 0.002
+NUMBERS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,140 +70,91 @@ def beam_axes(view: View, point: Floats) -> tuple[Floats, float]:
     return np.array([axis, across, np.cross(axis, across)]), abs(distance)
 
 
-def _world_moves(views: Sequence[View], centre: Floats) -> Floats:
-    """Return (V, 6, 6), from a view's six numbers to a shift and a turn about `centre`, in the world."""
-    frames = (beam_axes(view, centre) for view in views)
-    return np.array([block_diag(axes.T * (distance, 1, 1), np.eye(3)) for axes, distance in frames])
+def distortion_modes(view: View, places: Floats) -> Floats:
+    """Return (..., 2, 3): how each distortion moves the image at world points (..., 3) of the detector."""
+    offsets, normal = places - view.centre_mm, np.cross(view.u, view.v)
+    radius = np.multiply(view.shape[::-1], view.spacing_mm).min() / 2
+    squares = np.square(offsets).sum(axis=-1) / radius**2 * (view.curvature == 0)
+    return squares[..., None, None] * np.stack([offsets, np.cross(normal, offsets)], axis=-2)
 
 
-def view_steps(problem: PoseProblem, pose: Floats) -> Floats:
-    """Return (V, 6, 6), from each view's six numbers to a step from a centred pose."""
-    moves = _world_moves(problem.views, pose[:3, 3])
-    return block_diag(pose[:3, :3].T, pose[:3, :3].T) @ moves
-
-
-def lateral_curvature(problem: PoseProblem, curvatures: Floats) -> Floats:
-    """Return each view's curvature against a step that moves the anatomy 1 mm across its beam, (V,)."""
-    whiten = np.linalg.inv(np.linalg.cholesky(problem.metric))
-    return np.maximum(np.linalg.eigvalsh(whiten @ curvatures @ whiten.T)[:, -3:].mean(axis=1), 1e-12)
-
-
-class Bundle:
-    """The unknowns of a bundle adjustment: a step of the pose, then the free numbers of each view in turn.
-
-    Attributes:
-        chains: (V, 6, unknowns), from the unknowns to the step that each view sees.
-        prior: The precision that holds each unknown near zero. It also fixes the gauge, which is the world.
-    """
-
-    def __init__(self, problem: PoseProblem, fits: Fits, allowances: Floats) -> None:
-        """`allowances` says how far each of a view's six numbers may well move. Those with 0 are held."""
-        self.free, count = np.flatnonzero(allowances), len(problem.targets)
-        own = block_diag(*view_steps(problem, fits.poses[0])[:, :, self.free]).reshape(count, 6, -1)
-        self.chains = np.concatenate([np.tile(np.eye(6), (count, 1, 1)), own], axis=2)
-        self.typical = lateral_curvature(problem, split_sums(fits.best_by_view)[2]).mean()
-        cost = self.typical * (_EDGE_PIXELS * problem.pixels_mm[2]) ** 2
-        self.prior = np.diag(np.r_[np.zeros(6), np.tile(cost / allowances[self.free] ** 2, count)])
-        self._regular = block_diag(1e-9 * cost * problem.metric, 0 * self.prior[6:, 6:])
-
-    def combine(self, sums: Floats, unknowns: Floats) -> list[Floats]:
-        """Return the score, gradient and curvature of the unknowns, from each view's sums there."""
-        scores, gradients, curvatures = split_sums(sums)
-        return [
-            scores.sum() - unknowns @ self.prior @ unknowns / 2,
-            np.einsum("vij,vi->j", self.chains, gradients) - self.prior @ unknowns,
-            (self.chains.swapaxes(1, 2) @ curvatures @ self.chains).sum(axis=0) + self.prior + self._regular,
-        ]
-
-    def numbers(self, unknowns: Floats) -> Floats:
-        """Return each view's six numbers, (V, 6)."""
-        numbers = np.zeros((len(self.chains), 6))
-        numbers[:, self.free] = unknowns[6:].reshape(len(self.chains), -1)
-        return numbers
+def undistort(images: Sequence[Image], view: View, distortion: Sequence[float] | Floats) -> list[Image]:
+    """Return a view's images as they would be without its two distortions, and 0 where they show nothing."""
+    pixels = np.indices(view.shape, np.float32)
+    moves = np.asarray(distortion) @ distortion_modes(view, view.pixel_centre(*pixels))
+    axes = np.array([view.v, view.u]) * np.array(view.spacing_mm)[::-1, None]
+    pixels += np.moveaxis(moves @ np.linalg.pinv(axes), -1, 0)
+    return [map_coordinates(image, pixels, order=1) for image in images]
 
 
 @dataclass(frozen=True)
 class Correction:
-    """Views that were fitted together with a pose.
+    """Views as they were stated, and by how much they are off.
 
     Attributes:
-        pose: Centred.
-        numbers: (V, 6), by which the views were off.
-        gain: The score with these views, over that with the views before.
+        sigmas: One sigma of each of a view's first six numbers, as stated.
+        numbers: (V, NUMBERS).
+        centre: The world point about which the views turn, and at which their distances are measured.
     """
 
-    views: list[View]
-    pose: Floats
+    stated: Sequence[View]
+    sigmas: Floats
     numbers: Floats
-    gain: float
+    centre: Floats
 
+    @property
+    def views(self) -> list[View]:
+        return [
+            self._move(index) if own[:6].any() else self.stated[index]
+            for index, own in enumerate(self.numbers)
+        ]
 
-def predict_numbers(problem: PoseProblem, fits: Fits, allowances: Floats) -> Floats:
-    """Return each view's six numbers as one Gauss-Newton step gives them, which needs no rendering."""
-    bundle = Bundle(problem, fits, allowances)
-    _, gradient, curvature = bundle.combine(fits.best_by_view, np.zeros(len(bundle.prior)))
-    return bundle.numbers(np.linalg.solve(curvature, gradient).astype(np.float64))
+    def _shifts(self, index: int) -> Floats:
+        """Return (3, 3), from a view's first three numbers to a shift in the world."""
+        axes, distance = beam_axes(self.stated[index], self.centre)
+        return axes.T * (distance, 1, 1)
 
+    def _move(self, index: int) -> View:
+        turn = Rotation.from_rotvec(self.numbers[index, 3:6]).as_matrix()
+        shift = self._shifts(index) @ self.numbers[index, :3] + self.centre - turn @ self.centre
+        return Trajectory.of(self.stated[index]).move(make_poses(turn, shift))[0]
 
-def _moved_views(views: Sequence[View], motions: Floats) -> list[View]:
-    pairs = zip(views, motions, strict=True)
-    return [Trajectory.of(view).transform(motion[:3, :3], motion[:3, 3])[0] for view, motion in pairs]
+    def view_steps(self, index: int, pose: Floats) -> Floats:
+        """Return (6, 6), from a view's first six numbers to a step from a centred pose."""
+        world = block_diag(self._shifts(index), np.eye(3))
+        world[:3, 3:] = cross_matrix(self.centre - pose[:3, 3])
+        return block_diag(pose[:3, :3].T, pose[:3, :3].T) @ world
 
+    def apply(self, targets: Sequence[Target]) -> list[Target]:
+        """Return targets of the stated views with their faults undone."""
+        corrected = []
+        for target, view, own in zip(targets, self.views, self.numbers[:, 6:], strict=True):
+            image, weights = target.image, target.weights
+            if own.any():
+                image, weights = undistort((image, weights), view, own)
+                weights = np.float32(weights > 0.999)
+            corrected.append(Target(image, weights, view))
+        return corrected
 
-def join_poses(views: Sequence[View], poses: Floats, gain: float) -> Correction | None:
-    """Return the one pose, and the magnifications, that best explain each view's own centred pose.
-
-    There are none if the views look the same way.
-    """
-    centres = poses[:, :3, 3]
-    frames, distances = zip(*map(beam_axes, views, centres), strict=True)
-    axes, numbers = np.array(frames)[:, 0], np.zeros((len(views), 6))
-    if (place := triangulate(centres, axes)) is None:
-        return None
-    along = ((centres - place) * axes).sum(axis=1)
-    np.divide(along, distances, out=numbers[:, 0], where=np.not_equal(distances, 0))
-    moved = _moved_views(views, make_poses(np.tile(np.eye(3), (len(views), 1, 1)), -along[:, None] * axes))
-    return Correction(
-        moved, make_poses(Rotation.from_matrix(poses[:, :3, :3]).mean().as_matrix(), place), numbers, gain
-    )
-
-
-def fit_views(
-    problem: PoseProblem, levels: Sequence[tuple[float, Similarity]], fits: Fits, allowances: Floats
-) -> Correction:
-    """Fit the views together with the best pose of `fits`, at each level's pixel size in turn."""
-    start, bundle = fits.poses[:1], Bundle(problem, fits, allowances)
-    views = problem.views
-    moves = _world_moves(views, start[0, :3, 3])
-
-    def place(unknowns: Floats) -> Floats:
-        """Return the pose that each view sees."""
-        pose = apply_steps(start, unknowns[None, :6])[0]
-        own = np.einsum("vij,vj->vi", moves, bundle.numbers(unknowns))
-        return make_poses(
-            Rotation.from_rotvec(own[:, 3:]).as_matrix() @ pose[:3, :3], pose[:3, 3] + own[:, :3]
+    def describe(self) -> str:
+        """Say what was found to be off, leaving out what is too small to matter."""
+        scales, shifts, turns, distortions = np.split(self.numbers, (1, 3, 6), axis=1)
+        # Only their differences were measured.
+        apart_mm, apart_deg = (
+            np.linalg.norm(shifts, axis=1).max(),
+            np.degrees(np.linalg.norm(np.ptp(turns, axis=0))),
         )
-
-    def evaluate(operators: list[NormalEquations], unknowns: Floats) -> list[Floats]:
-        pairs = zip(operators, place(unknowns[0]), strict=True)
-        sums = np.array([operator(pose[None]).sum(axis=(0, 1, 2)) for operator, pose in pairs])
-        return [np.array([each]) for each in bundle.combine(sums, unknowns[0])]
-
-    unknowns = np.zeros(len(bundle.prior))
-    # A step's length is how far it moves the edges, so one that moves none has no limit.
-    metric = bundle.combine(fits.best_by_view, unknowns)[2] / (len(views) * bundle.typical)
-    for pixel_mm, similarity in levels:
-        at_level = partial(evaluate, prepare_objective(problem, problem.level(pixel_mm), start, similarity))
-        found = maximise(at_level, np.add, unknowns[None], metric / pixel_mm**2, 10, 0.005)
-        unknowns, score = found[1][0], found[2][0]
-    first_score = at_level(0 * unknowns[None])[0][0]
-
-    pose = apply_steps(start, unknowns[None, :6])[0]
-    fitted = _moved_views(views, pose @ np.linalg.inv(place(unknowns)))
-    return Correction(fitted, pose, bundle.numbers(unknowns), score / first_score if first_score > 0 else 1)
+        parts = [
+            f"magnification {', '.join(f'{1 / (1 + one) - 1:+.1%}' for one in scales.flat)}"
+            * bool(scales.any()),
+            f"up to {apart_mm:.1f} mm aside" * bool(apart_mm > 0.05),
+            f"turned by {apart_deg:.1f} degrees" * bool(apart_deg > 0.05),
+            f"distortion up to {np.linalg.norm(distortions, axis=1).max():.1%}" * bool(distortions.any()),
+        ]
+        return "; ".join(filter(None, parts))
 
 
-def _with_perspective(view: View, centre: Floats, change: float) -> View:
+def with_perspective(view: View, centre: Floats, change: float) -> View:
     """Move the source `change` further from `centre`, and the detector so that the magnification stays."""
     if not isinstance(view, DetectorGeometry):
         return view
@@ -213,25 +162,3 @@ def _with_perspective(view: View, centre: Floats, change: float) -> View:
     beyond = (view.origin_mm - centre) @ axis
     source, origin = view.source_mm - change * distance * axis, view.origin_mm + change * beyond * axis
     return replace(view, source_mm=source, origin_mm=origin)
-
-
-def fit_perspective(problem: PoseProblem, pose: Floats, similarity: Similarity) -> list[View]:
-    """Return the views with their two distances told apart, where the anatomy is deep enough to show that.
-
-    Both distances change the magnification alike. They differ in how it grows through the anatomy, so each
-    view's score is taken at three perspectives, and the peak of the parabola through them is the answer.
-    """
-    level, scores = problem.level(problem.pixels_mm[2]), []
-    for change in (-_TRIAL_DISTANCE, 0, _TRIAL_DISTANCE):
-        for target in level.targets:
-            moved = [replace(target, view=_with_perspective(target.view, pose[:3, 3], change))]
-            scores.append(
-                optimise(problem, replace(level, targets=moved), pose[None], similarity, 3, 0.005).scores
-            )
-    nearer, same, further = np.reshape(scores, (3, -1))
-    loss = same - (nearer + further) / 2
-    peaks = np.where(loss > _MIN_LOSS * np.abs(same), (further - nearer) / np.maximum(4 * loss, 1e-30), 0)
-    return [
-        _with_perspective(target.view, pose[:3, 3], _TRIAL_DISTANCE * peak)
-        for target, peak in zip(problem.targets, np.clip(peaks, -2, 2), strict=True)
-    ]

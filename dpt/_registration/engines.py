@@ -15,7 +15,7 @@ from dpt._runtime.host_results import as_floats
 from dpt._runtime.launcher import Launcher
 from dpt.backends import Backend
 from dpt.backends._names import by_backend
-from dpt.kernels import patches, shifts
+from dpt.kernels import patch_sums, shifts
 from dpt.kernels.patch_constants import BLOCK, SUMS
 from dpt.kernels.stripes import stripe_total_kernel
 
@@ -86,6 +86,8 @@ class ThreadEngine(KernelEngine):
         )
 
     def sum_patches(self, images: list[wp.array], settings: PatchSettings, out_sums: wp.array) -> None:
+        from dpt.kernels import patches
+
         blocks, slots, device = out_sums.size // SUMS, BLOCK**2, self._run.device
         count, *sides = images[0].shape
         cells = (count, *((side - 1) // settings.cell for side in sides))
@@ -109,7 +111,7 @@ class SimdEngine(KernelEngine):
 
     def sum_patches(self, images: list[wp.array], settings: PatchSettings, out_sums: wp.array) -> None:
         numbers = (wp.vec2(*settings.floors), settings.cell, settings.sharpness)
-        self._run.workers(patches.simd_patch_sums, out_sums.size // SUMS, *images, *numbers, out_sums)
+        self._run.workers(patch_sums.simd_patch_sums, out_sums.size // SUMS, *images, *numbers, out_sums)
 
 
 ENGINES: dict[Backend, type[Engine]] = by_backend(ReferenceEngine, ThreadEngine, SimdEngine)

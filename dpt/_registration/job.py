@@ -12,26 +12,32 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from dpt._arguments import Floats, finite_array, instance_of, one_of
+from dpt._arguments import Floats, finite_array, one_of
 from dpt._registration import starts
 from dpt._registration.anatomy import Anatomy
 from dpt._registration.bone import find_bone
 from dpt._registration.calibration import ViewErrors
 from dpt._registration.fitting import RigidBody
+from dpt._registration.metal import Metal, is_metal
 from dpt._registration.options import Images, Options
 from dpt._registration.problem import make_poses, require_in_reach
 from dpt._registration.result import Registration
 from dpt._registration.starts import PickedPoints
 from dpt._registration.targets import MIN_SIDE, BlankImageError, as_targets
 from dpt._registration.tracking import Tracker, register_together
+from dpt._registration.verdict import without_evidence
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
+from dpt.geometry._mesh import Mesh
+from dpt.geometry._placement import move_virtual_detector
 from dpt.geometry._se3 import rigid_matrices
 from dpt.geometry._views import views_of_any_shape
 from dpt.volumes import Volume
 
+Shape = Volume | Mesh
+FrameViews = View | Sequence[View] | Sequence[Sequence[View]]
 Initial = ArrayLike | str | PickedPoints | None
 
 
@@ -54,7 +60,7 @@ def _listed_starts(initial: Any) -> list[Initial]:
     return [initial] if rows else listed
 
 
-def _checked_volumes(volumes: Any) -> list[Volume]:
+def _checked_volumes(volumes: Any) -> list[Shape]:
     if not np.iterable(volumes) or isinstance(volumes, str | np.ndarray):
         raise ContractError(f"volumes is a {type(volumes).__name__}; a dpt.Volume for each body is needed")
     if not (listed := list(volumes)):
@@ -62,19 +68,36 @@ def _checked_volumes(volumes: Any) -> list[Volume]:
     return listed
 
 
+def _checked_views(views: View | Iterable[View]) -> list[View]:
+    listed = views_of_any_shape("views", views)
+    if (side := min(min(view.shape) for view in listed)) < MIN_SIDE:
+        raise ContractError(f"a view has a side of {side} pixels; at least {MIN_SIDE} pixels are needed")
+    return listed
+
+
+def _pair_with_views(frames: Iterable[Images], views: list[Any]) -> Iterator[tuple[Images, list[View]]]:
+    """`views` holds those that all frames share, or a list for each, or one for each frame of one image."""
+    for index, images in enumerate(frames):
+        is_one_image = getattr(images, "ndim", None) == 2
+        if isinstance(views[0], View) and not (is_one_image and len(views) > 1):
+            yield images, views
+        elif index < len(views):
+            yield images, _checked_views(views[index])
+        else:
+            raise ContractError(f"views ends after {len(views)} frames; views for every frame are needed")
+
+
 class _Job:
     """Checks a job's arguments, and registers its bodies in one frame after another."""
 
     def __init__(
         self,
-        volumes: Sequence[Volume],
+        volumes: Sequence[Shape],
         views: View | Sequence[View],
         initial: Sequence[Initial],
         options: Options,
     ) -> None:
-        self._views, self._options = views_of_any_shape("views", views), options
-        if (side := min(min(view.shape) for view in self._views)) < MIN_SIDE:
-            raise ContractError(f"a view has a side of {side} pixels; at least {MIN_SIDE} pixels are needed")
+        self._views, self._options = _checked_views(views), options
         if options.refine_views and len(self._views) < 2:
             raise ContractError("refine_views needs two or more views; an error of one only moves the pose")
         if options.refine_views and len(volumes) > 1:
@@ -92,20 +115,26 @@ class _Job:
                 "initial is one set of picked points; a list with a start for each body is needed"
             )
         checked = [_checked_start(one, self._views) for one in given]
+        if options.free != "all" and any(isinstance(one, str) and one != "anywhere" for one in checked):
+            raise ContractError(
+                "`free` holds the rotation, which a view's name leaves open; give `initial` as a pose"
+            )
         device = resolve_device(options.device, backend=options.backend)
 
-        def track(volume: Volume, start: Floats | starts.Start) -> Tracker:
-            whole = Anatomy(volume, device, options.backend)
-            body = RigidBody(whole, find_bone(whole) if options.match == "bone" else None)
+        def track(volume: Shape, start: Floats | starts.Start) -> Tracker:
+            whole = (Metal if is_metal(volume) else Anatomy)(volume, device, options.backend)
+            body = RigidBody(
+                whole, find_bone(whole) if options.match == "bone" and not whole.is_metal else None
+            )
             return Tracker(body, start, options, alone=len(volumes) == 1)
 
-        self._trackers = list(map(track, volumes, checked))
+        self._trackers, self._first = list(map(track, volumes, checked)), volumes[0]
         self._assembly = None
-        first, searches = volumes[0], options.search_deg > 0 or options.search_mm != 0
-        one_scan = all((volume.grid, volume.units) == (first.grid, first.units) for volume in volumes)
-        if len(volumes) > 1 and one_scan and shared and searches:
-            values = reduce(np.maximum, (volume.values for volume in volumes))
-            self._assembly = track(replace(first, values=values), checked[0])
+        scans = [one for one in volumes if isinstance(one, Volume)]
+        one_scan = len(scans) == len(volumes) and len({(one.grid, one.units) for one in scans}) == 1
+        if len(volumes) > 1 and one_scan and shared and options.searches:
+            values = reduce(np.maximum, (one.values for one in scans))
+            self._assembly = track(replace(scans[0], values=values), checked[0])
         # Parts of one scan may lie outside the field, and are then only distrusted.
         checks = [self._assembly] if self._assembly else self._trackers
         for index, tracker in enumerate(checks):
@@ -113,8 +142,14 @@ class _Job:
                 name = f"body {index}" if len(checks) > 1 else "the volume"
                 require_in_reach(name, tracker.body.whole, self._views, tracker.pose, options.search_mm)
 
-    def register(self, images: Images) -> list[Registration]:
-        targets = as_targets(images, self._options.masks, self._views)
+    def register(self, images: Images, views: list[View] | None = None) -> list[Registration]:
+        has_metal = any(tracker.body.whole.is_metal for tracker in self._trackers)
+        views = views or self._views
+        if isinstance(self._first, Volume):
+            views = list(
+                move_virtual_detector(self._first, views, self._trackers[0].likely_pose(views)[None])
+            )
+        targets = as_targets(images, self._options.masks, views, has_metal=has_metal)
         if len(self._trackers) == 1:
             return [self._trackers[0].accept(self._trackers[0].find(targets))]
         results = register_together(self._trackers, targets, self._assembly)
@@ -123,22 +158,24 @@ class _Job:
             self._assembly = None
         return results
 
-    def register_frame(self, images: Images) -> list[Registration]:
+    def register_frame(self, images: Images, views: list[View]) -> list[Registration]:
         try:
-            return self.register(images)
+            return self.register(images, views)
         except BlankImageError as blank:
             reason = f"the frame is blank: {str(blank).partition(';')[0]}"
-            return [tracker.skip(self._views, reason) for tracker in self._trackers]
+            return [
+                without_evidence(tracker.likely_pose(views), len(views), reason) for tracker in self._trackers
+            ]
 
 
 def register(
-    volume: Volume,
+    volume: Shape,
     images: Images,
     views: View | Sequence[View],
     *,
     initial: Initial = None,
     masks: Images | None = None,
-    search_deg: float = 30.0,
+    search_deg: float | None = None,
     search_mm: float | None = None,
     callback: Callable[[str], object] | None = None,
     device: DeviceLike = None,
@@ -146,21 +183,26 @@ def register(
     match: str = "bone",
     view_errors: ViewErrors | None = None,
     refine_views: bool = False,
+    free: str = "all",
 ) -> Registration:
-    """Find the rigid pose at which a volume casts the given X-ray images.
+    """Find the rigid pose at which a volume or a mesh casts the given X-ray images.
 
     Args:
-        volume: In any units. It may hold only some bones, as `Volume.select` leaves them.
+        volume: In any units. It may hold only some bones, as `Volume.select` leaves them. A `Mesh` is a
+            dense body, such as an implant, and is matched mostly by its outline.
         images: Optical depth (bone bright) with any positive gain and any offset: one (rows, columns) array
             for each view, in a stack or a sequence, or one array for one view.
         views: One view or several, of any shapes.
         initial: The 4x4 pose to start from, as `render` takes it. The default is the identity. "anywhere"
             needs no rotation or position. "ap", "pa" and "lateral" say roughly how the first view sees a
             patient whose CT is in LPS. `PickedPoints` give a few points and their pixels.
-        masks: Like `images`, and True for the pixels to use. Instruments and collimators rarely need one.
-        search_deg: How far a pose in `initial` may be off about each axis. 180 searches all rotations.
+        masks: Like `images`, and True for the pixels to use. By default these are found in each image: all
+            that is inside the collimator's opening, and is not burnt-in text.
+        search_deg: How far a pose in `initial` may be off about each axis. The default is 30, and 180
+            searches all rotations.
         search_mm: How far it may be off along each axis. The default is 50, but between a sixth of the width
-            of the anatomy in view and all of it. With both at 0 the pose is only refined.
+            of the anatomy in view and all of it. A range that is stated is kept, except that with both at 0
+            the pose is only refined.
         callback: Called with the name of each stage as it begins.
         device: The default is CUDA when present, else the CPU.
         backend: The default is the fastest on the device.
@@ -168,6 +210,7 @@ def register(
             all that the volume holds, which follows the organs if they have moved.
         view_errors: How well the views are calibrated. The default suits nominal distances.
         refine_views: Fit two or more views with the pose, and return them as `.refined_views`.
+        free: "translation" holds the rotation of `initial`, as a tumour or a couch's shift needs.
 
     Returns:
         The best pose found, even when it is not to be trusted: look at `.trusted` and `.reason`.
@@ -176,13 +219,13 @@ def register(
         ContractError: For a constant image, an empty volume, or a view that is nowhere near the volume.
     """
     options = Options(
-        masks, search_deg, search_mm, callback, device, backend, match, view_errors, refine_views
+        masks, search_deg, search_mm, callback, device, backend, match, view_errors, refine_views, free
     )
     return _Job([volume], views, [initial], options).register(images)[0]
 
 
 def register_bodies(
-    volumes: Sequence[Volume],
+    volumes: Sequence[Shape],
     images: Images,
     views: View | Sequence[View],
     *,
@@ -201,20 +244,20 @@ def register_bodies(
 
 @overload
 def register_sequence(
-    volume: Volume, frames: Iterable[Images], views: View | Sequence[View], **options: Any
+    volume: Shape, frames: Iterable[Images], views: FrameViews, **options: Any
 ) -> Iterator[Registration]: ...
 
 
 @overload
 def register_sequence(
-    volume: Sequence[Volume], frames: Iterable[Images], views: View | Sequence[View], **options: Any
+    volume: Sequence[Shape], frames: Iterable[Images], views: FrameViews, **options: Any
 ) -> Iterator[list[Registration]]: ...
 
 
 def register_sequence(
-    volume: Volume | Sequence[Volume],
+    volume: Shape | Sequence[Shape],
     frames: Iterable[Images],
-    views: View | Sequence[View],
+    views: FrameViews,
     *,
     initial: Initial | Sequence[Initial] = None,
     **options: Any,
@@ -223,11 +266,15 @@ def register_sequence(
 
     A frame is searched for only if optimising from that pose loses the match. `frames` holds the `images` of
     `register` for each moment, and is read as results are asked for. A blank frame gives an untrusted result.
+    `views` are shared by all frames, or hold a list for each, as while a gantry turns.
     With a list of volumes, each frame gives a list, as in `register_bodies`. The rest is as in `register`.
     """
-    instance_of("frames", frames, Iterable, "sequence of frames")
+    if not np.iterable(frames):
+        raise ContractError(f"frames is a {type(frames).__name__}; a sequence of frames is needed")
+    listed: list[Any] = list(views) if isinstance(views, Iterable) else [views]
+    first = listed[0] if listed and isinstance(listed[0], Iterable) else listed
     if isinstance(volume, list | tuple):
-        job = _Job(_checked_volumes(volume), views, _listed_starts(initial), Options(**options))
-        return (job.register_frame(images) for images in frames)
-    job = _Job([volume], views, [initial], Options(**options))  # type: ignore[list-item]
-    return (job.register_frame(images)[0] for images in frames)
+        job = _Job(_checked_volumes(volume), first, _listed_starts(initial), Options(**options))
+        return (job.register_frame(*frame) for frame in _pair_with_views(frames, listed))
+    job = _Job([volume], first, [initial], Options(**options))  # type: ignore[list-item]
+    return (job.register_frame(*frame)[0] for frame in _pair_with_views(frames, listed))

@@ -29,12 +29,12 @@ class Similarity:
     Attributes:
         cell: Half the side of a patch, in pixels.
         sharpness: From 0 to below 1: how much more a patch counts for matching well.
-        discounts_cuts: Whether to look away from where the scan cuts through the anatomy.
+        exact: Whether to look away from where a scan cuts through the anatomy, and to trace a mesh itself.
     """
 
     cell: int
     sharpness: float
-    discounts_cuts: bool = False
+    exact: bool = False
 
 
 def _windows(problem: PoseProblem, target: Target, poses: Floats, cell: int) -> tuple[Pair, Pair]:
@@ -43,9 +43,10 @@ def _windows(problem: PoseProblem, target: Target, poses: Floats, cell: int) -> 
     Corners are multiples of `cell`, so windows have the same patches where they overlap.
     """
     low, high = problem.shadow_bounds(target.view, poses)
+    low, high = np.maximum(low - _MARGIN, target.bounds[0]), np.minimum(high + _MARGIN, target.bounds[1])
     cells = (np.array(target.view.shape) - 1) // cell
-    first = np.clip(np.floor((low - _MARGIN) / cell) - 1, 0, cells).astype(int)
-    last = np.clip(np.ceil((high + _MARGIN) / cell) + 1, 0, cells).astype(int)
+    first = np.clip(np.floor(low / cell) - 1, 0, cells).astype(int)
+    last = np.clip(np.ceil(high / cell) + 1, 0, cells).astype(int)
     size = np.maximum((last - first).max(axis=0), 2)
     return np.minimum(first, cells - size) * cell, size * cell + 1
 
@@ -87,19 +88,19 @@ def prepare_objective(
     operators = []
     for target in level.targets:
         corners, shape = _windows(problem, target, poses, similarity.cell)
-        count = len(poses) if similarity.discounts_cuts else 1
+        count = len(poses) if similarity.exact else 1
         cropped = {
             tuple(corner): crop_view(target.view, corner, shape) for corner in np.unique(corners, axis=0)
         }
         views = [cropped[tuple(corner)] for corner in corners]
         rendered = level.volume.render(views[:count], poses[:count])
         floors = (
-            _FLOOR * typical_edge(rendered[0]),
+            _FLOOR * max(typical_edge(rendered[0]), level.volume.least_edge**2),
             _FLOOR * typical_edge(*target.cut_pixels(corners[0], shape)),
         )
-        if similarity.discounts_cuts:
+        if similarity.exact:
             target = _discount_cut_faces(problem, target, poses, corners, views, rendered)
         images, weights = np.array([target.cut_pixels(corner, shape) for corner in corners]).swapaxes(0, 1)
         settings = PatchSettings(floors, similarity.cell, similarity.sharpness)
-        operators.append(NormalEquations(level.volume, views, images, weights, settings))
+        operators.append(NormalEquations(level.volume, views, images, weights, settings, similarity.exact))
     return operators

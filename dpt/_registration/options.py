@@ -7,12 +7,14 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, finite_number, flag, instance_of, one_of
 from dpt._registration.calibration import ViewErrors, sigmas_of
+from dpt._registration.problem import Limits
 from dpt._registration.result import MATCHES
 from dpt._runtime.devices import DeviceLike
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 
 Images = ArrayLike | Sequence[ArrayLike]
+_USUAL_DEG = 30.0
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Options:
     """The keywords of `register`, but for `initial`."""
 
     masks: Images | None = None
-    search_deg: float = 30.0
+    search_deg: float | None = None
     search_mm: float | None = None
     callback: Callable[[str], object] | None = None
     device: DeviceLike = None
@@ -28,9 +30,10 @@ class Options:
     match: str = "bone"
     view_errors: ViewErrors | None = None
     refine_views: bool = False
+    free: str = "all"
 
     def __post_init__(self) -> None:
-        if not 0 <= finite_number("search_deg", self.search_deg) <= 180:
+        if self.search_deg is not None and not 0 <= finite_number("search_deg", self.search_deg) <= 180:
             raise ContractError(f"search_deg is {self.search_deg:g}; an angle from 0 to 180 is needed")
         if self.search_mm is not None and finite_number("search_mm", self.search_mm) < 0:
             raise ContractError(f"search_mm is {self.search_mm:g}; a distance that is not negative is needed")
@@ -38,11 +41,27 @@ class Options:
             raise ContractError(f"callback is a {type(self.callback).__name__}; a function is needed")
         instance_of("view_errors", self.view_errors or ViewErrors(), ViewErrors, "dpt.ViewErrors")
         one_of("match", self.match, MATCHES)
+        one_of("free", self.free, ("all", "translation"))
         flag("refine_views", self.refine_views)
 
     @property
     def sigmas(self) -> Floats:
         return sigmas_of(self.view_errors or ViewErrors())
+
+    @property
+    def degrees(self) -> float:
+        """How far rotations are searched."""
+        return (self.free == "all") * (_USUAL_DEG if self.search_deg is None else self.search_deg)
+
+    @property
+    def searches(self) -> bool:
+        return self.degrees > 0 or self.search_mm != 0
+
+    def limits_at(self, pose: Floats | None) -> Limits:
+        """Without a search a pose is only refined, and without a pose there is no range."""
+        if pose is None or not self.searches:
+            return Limits(self.free == "all")
+        return Limits(self.free == "all", pose, self.search_deg, self.search_mm)
 
     def report(self, stage: str) -> None:
         if self.callback is not None:

@@ -5,14 +5,16 @@ A step (tx, ty, tz, rx, ry, rz) then turns about the anatomy, wherever the scann
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter
+from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.operators import DeviceVolume
+from dpt._registration.operators import DeviceVolume, WhitenedVolume
 from dpt._registration.targets import Target, crop_view, pitch_at
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -24,6 +26,10 @@ _LEVELS = 4
 USUAL_SEARCH_MM = 50.0
 # The weight of depth in the distance between two poses that one view sees.
 _DEPTH_WEIGHT = 0.2
+# In radians. What subtends less shows no depth in one view, so if it cannot turn, its depth is held.
+_MIN_ANGLE = 0.1
+# A range of 0 degrees still lets a refinement turn this far.
+_SPARE_DEG = 2.0
 # Bodies that touch share a few coarse voxels. With more of one inside the other, they are in the same place.
 MAX_OVERLAP = 0.25
 
@@ -117,10 +123,29 @@ class Placed:
 
     def overlap(self, anatomy: Anatomy, poses: Floats) -> Floats:
         """Return, for each pose of another body, the larger share of either that is inside the other."""
+        if self.anatomy.is_metal != anatomy.is_metal:
+            # An implant belongs inside its bone.
+            return np.zeros(poses.shape[:-2])
         relative = np.linalg.inv(self.pose) @ poses
         inside = self.anatomy.contains(transform_points(relative, anatomy.points[::10]))
         around = anatomy.contains(transform_points(np.linalg.inv(relative), self.anatomy.points[::10]))
         return np.maximum(inside.mean(axis=-1), around.mean(axis=-1))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the caller allows of a pose.
+
+    Attributes:
+        turns: Whether its rotation may change.
+        anchor: The pose, in the volume's own frame, from which it may be so many `degrees` and `mm` on each
+            axis. Those that are None were not stated.
+    """
+
+    turns: bool = True
+    anchor: Floats = field(default_factory=lambda: np.eye(4))
+    degrees: float | None = None
+    mm: float | None = None
 
 
 @dataclass(frozen=True)
@@ -146,6 +171,8 @@ class PoseProblem:
         finest_mm: The smallest pixel that the images and the voxels make worthwhile.
         pixels_mm: The pixel of each level, from coarse to fine. With few pixels the last ones are alike.
         search_mm: How far the start may be off along each axis.
+        basis: (6, N), the steps that are free.
+        whitens: Whether only fine detail is compared. That suits a small target whose rotation is known.
     """
 
     def __init__(
@@ -154,13 +181,17 @@ class PoseProblem:
         targets: Sequence[Target],
         initial: Floats,
         search_mm: float | None,
-        others: Sequence[Placed] = (),
+        others: Sequence[Placed],
+        limits: Limits,
     ) -> None:
         self.anatomy, self.targets, self.initial, self.others = anatomy, targets, initial, others
-        self.views = [target.view for target in targets]
-        self._levels: dict[float, PyramidLevel] = {}
+        self.views, self.limits = [target.view for target in targets], limits
+        self.levels: dict[float, PyramidLevel] = {}
         world = transform_points(initial, anatomy.points)
-        view_counts = np.sum([_in_reach(target.view, world, search_mm) for target in targets], axis=0)
+        seen = ((target.sees(world), target.view) for target in targets)
+        view_counts = np.sum(
+            [own if own.any() else _in_reach(view, world, search_mm) for own, view in seen], axis=0
+        )
         # The rest of the anatomy counts a little, so that a sliver in view still has a size.
         weights = view_counts**2 + 1e-3
         self.centre = np.average(anatomy.points, axis=0, weights=weights)
@@ -170,30 +201,57 @@ class PoseProblem:
         homogeneous = np.c_[self.points, np.ones(len(self.points))]
         self._moments = homogeneous.T @ homogeneous / len(homogeneous)
 
-        self._pitches = [pitch_at(target.view, self.start[:3, 3]) for target in targets]
+        self.pitches = [pitch_at(target.view, self.start[:3, 3]) for target in targets]
         areas = [
             _shadow_pixels(target, world) * pitch.prod()
-            for target, pitch in zip(targets, self._pitches, strict=True)
+            for target, pitch in zip(targets, self.pitches, strict=True)
         ]
         self.size_mm = float(np.exp(np.log(areas).mean() / 2))
-        self.finest_mm = max(float(np.min(self._pitches)), min(anatomy.grid.spacing_mm) / 2)
+        self.finest_mm = max(float(np.min(self.pitches)), min(anatomy.grid.spacing_mm) / 2)
         self.pixels_mm = [
             max(self.size_mm / _COARSEST / 2**index, self.finest_mm) for index in range(_LEVELS)
         ]
         self.usual_search_mm = float(np.clip(USUAL_SEARCH_MM, self.size_mm / 6, self.size_mm))
         self.search_mm = self.usual_search_mm if search_mm is None else search_mm
+        self.basis = np.eye(6)[:, : 6 if limits.turns else 3]
+        view = self.views[0]
+        beam = np.array(view._beam) if view.parallel else self.start[:3, 3] - view._beam
+        is_small = not limits.turns and self.size_mm < _MIN_ANGLE * (
+            1e3 if view.parallel else np.linalg.norm(beam)
+        )
+        self.whitens = is_small and not anatomy.is_metal
+        if not limits.turns and len(targets) == 1 and (view.parallel or is_small):
+            self.basis = self.basis @ np.linalg.svd([beam @ initial[:3, :3]])[2][1:].T
 
     def with_targets(
-        self,
-        targets: Sequence[Target],
-        initial: Floats,
-        search_mm: float | None,
-        others: Sequence[Placed] = (),
+        self, targets: Sequence[Target], initial: Floats, others: Sequence[Placed] = ()
     ) -> "PoseProblem":
         """Return a problem with the same pixels, which makes the scores comparable."""
-        other = PoseProblem(self.anatomy, targets, initial, search_mm, others)
+        other = PoseProblem(self.anatomy, targets, initial, self.search_mm, others, self.limits)
         other.pixels_mm = self.pixels_mm
         return other
+
+    def confine(self, poses: Floats, share: float = 1.0) -> Floats:
+        """Return the nearest centred poses (K, 4, 4) within the stated range, or a share of it."""
+        limits, rotations, places = self.limits, poses[:, :3, :3], poses[:, :3, 3]
+        anchor = self.centred(limits.anchor)
+        if limits.degrees is not None:
+            turns = Rotation.from_matrix(anchor[:3, :3].T @ rotations).as_rotvec(degrees=True)
+            most = share * (np.sqrt(3) * limits.degrees + _SPARE_DEG)
+            turns *= most / np.maximum(np.linalg.norm(turns, axis=1, keepdims=True), most)
+            rotations = anchor[:3, :3] @ Rotation.from_rotvec(turns, degrees=True).as_matrix()
+        if limits.mm is not None:
+            # The caller may have turned the start about the middle of the volume, and not of what is in view.
+            lever = (rotations - anchor[:3, :3]) @ (self.anatomy.grid.centre_mm - self.centre)
+            most_mm = share * (1.05 * limits.mm + self.pixels_mm[1] + np.abs(lever))
+            shifts = places - anchor[:3, 3]
+            # The axes may be the volume's as well as the world's.
+            is_inside = (np.abs(shifts @ anchor[:3, :3]) <= most_mm).all(axis=1, keepdims=True)
+            places = np.where(is_inside, places, anchor[:3, 3] + shifts.clip(-most_mm, most_mm))
+        return poses if limits.degrees is limits.mm is None else make_poses(rotations, places)
+
+    def allows(self, poses: Floats, share: float = 1.0) -> NDArray[np.bool_]:
+        return np.abs(self.confine(poses, share) - poses).max(axis=(1, 2)) < 1e-6
 
     def centred(self, poses: Floats) -> Floats:
         """Return poses of the volume's own frame as centred ones."""
@@ -212,16 +270,18 @@ class PoseProblem:
         return poses[vacant] if vacant.any() else poses
 
     def level(self, pixel_mm: float) -> PyramidLevel:
-        if pixel_mm not in self._levels:
+        if pixel_mm not in self.levels:
             volume = self.anatomy.volume_at(pixel_mm, self.centre)
             # Binning to a width h and then interpolating blur with the variances h^2 / 12 and h^2 / 6.
             blur = np.mean(np.square(volume.grid.spacing_mm) - np.square(self.anatomy.grid.spacing_mm)) / 4
-            pairs = zip(self.targets, self._pitches, strict=True)
+            pairs = zip(self.targets, self.pitches, strict=True)
             targets = [target.downsample(pitch, pixel_mm, blur) for target, pitch in pairs]
             if self.others:
                 targets = [self._explain_others(target, volume, pixel_mm) for target in targets]
-            self._levels[pixel_mm] = PyramidLevel(pixel_mm, volume, targets)
-        return self._levels[pixel_mm]
+            if self.whitens:
+                targets, volume = [target.whiten() for target in targets], WhitenedVolume(**vars(volume))
+            self.levels[pixel_mm] = PyramidLevel(pixel_mm, volume, targets)
+        return self.levels[pixel_mm]
 
     def _explain_others(self, target: Target, volume: DeviceVolume, pixel_mm: float) -> Target:
         hulls = np.vstack([transform_points(other.pose, other.anatomy.hull) for other in self.others])
@@ -231,13 +291,17 @@ class PoseProblem:
         if (last - first).min() < 4:
             return target
         window = [crop_view(target.view, first, last - first)]
-        shadows = [
-            np.float32(other.sign * other.anatomy.unit / self.anatomy.unit)
-            * other.anatomy.volume_at(pixel_mm, np.zeros(3)).render(window, other.pose[None])[0]
-            for other in self.others
-        ]
-        own = volume.render(window, self.start[None])[0]
-        return target.explain_away(first, np.sum(shadows, axis=0), own)
+        shadows, hidden = [], np.zeros(target.view.shape, bool)
+        for other in self.others:
+            shadow = other.anatomy.volume_at(pixel_mm, np.zeros(3)).render(window, other.pose[None])[0]
+            if other.anatomy.is_metal:
+                hidden[first[0] : last[0], first[1] : last[1]] |= maximum_filter(shadow > 0.1, 3)
+            else:
+                shadows.append(np.float32(other.sign * other.anatomy.unit / self.anatomy.unit) * shadow)
+        target = replace(target, weights=target.weights * ~hidden)
+        if not shadows:
+            return target
+        return target.explain_away(first, np.sum(shadows, axis=0), volume.render(window, self.start[None])[0])
 
     def distance_mm(self, first: Floats, second: Floats) -> Floats:
         """Return the RMS distance in mm between the anatomy at two poses, or at stacks that broadcast.
@@ -258,7 +322,7 @@ class PoseProblem:
         here, there = transform_points(np.array([first, second]), self.points[::10])
         shifts = (
             np.nan_to_num(target.view.project(here) - target.view.project(there)) * pitch
-            for target, pitch in zip(self.targets, self._pitches, strict=True)
+            for target, pitch in zip(self.targets, self.pitches, strict=True)
         )
         return max(float(np.linalg.norm(shift, axis=1).mean()) for shift in shifts)
 

@@ -33,6 +33,8 @@ class Registration:
         depth_mm: The same along the beam, or along the least certain direction when there are several views.
         matched: "bone" if the pose is that of the bone in a CT that also holds soft tissue, else "all".
         refined_views: The views that go with the pose, if they are not those that were given.
+        distortion: Each view's pincushion and S distortion, if the images showed any: a share of the radius,
+            and radians from u toward v, both at the middle of the detector's edge.
     """
 
     pose: Floats
@@ -44,6 +46,7 @@ class Registration:
     depth_mm: float
     matched: str = "all"
     refined_views: tuple[View, ...] | None = field(default=None, repr=False)
+    distortion: tuple[tuple[float, ...], ...] | None = None
 
     @cached_property
     def uncertainty_mm(self) -> float:
@@ -69,6 +72,7 @@ class Registration:
             matched=one_of("matched", self.matched, MATCHES),
             covariance=finite_array("covariance", self.covariance, (6, 6)).tolist(),
             **({"refined_views": view_records(self.refined_views)} if self.refined_views else {}),
+            **({"distortion": self.distortion} if self.distortion else {}),
         )
         with whole_file(path) as draft:
             draft.write_text(text, encoding="ascii", newline="\n")
@@ -94,7 +98,9 @@ class Registration:
                 finite_number(f'its "{name}"', record[name]) if name in record else math.nan
                 for name in ("across_mm", "depth_mm", "uncertainty_mm")
             )
-            views = record.get("refined_views")
+            views, distortion = record.get("refined_views"), record.get("distortion")
+            if distortion is not None:
+                distortion = finite_array('its "distortion"', distortion, (len(similarity), 2)).tolist()
             result = cls(
                 pose=rigid_matrices('its "matrix"', finite_array('its "matrix"', record["matrix"], (4, 4))),
                 covariance=finite_array('its "covariance"', record["covariance"], (6, 6)),
@@ -105,6 +111,7 @@ class Registration:
                 depth_mm=depth_mm,
                 matched=one_of('its "matched"', record.get("matched", "all"), MATCHES),
                 refined_views=None if views is None else views_from_records(views),
+                distortion=distortion and tuple(map(tuple, distortion)),
             )
         vars(result)["uncertainty_mm"] = uncertainty_mm
         return result

@@ -24,7 +24,7 @@ Scores = NDArray[np.float32]
 RANGE_FACTOR = 1.65
 # An edge has half its unit length squared when its square is this share of the typical one.
 _FLOOR = 0.3
-# The best shifts of a rotation in one view, that are followed along their rays through the other views.
+# The fewest shifts of a rotation in one view that are followed along their rays through the other views.
 _PEAKS = 3
 _LEADING_VIEWS = 3
 # In pixels: starts that are closer would converge to the same pose.
@@ -112,7 +112,8 @@ class _ShiftedView:
             self._edges -= gaussian_filter(self._edges, (0, detail, detail))
         squares = np.square(self._edges).sum(axis=0) + _FLOOR * typical_edge(image, weights)
         self._edges *= edge_weights(weights) / np.sqrt(squares)
-        self._floor = _FLOOR * typical_edge(level.volume.render([self._window], middle[None])[0])
+        rendered = level.volume.render([self._window], middle[None])[0]
+        self._floor = _FLOOR * max(typical_edge(rendered), level.volume.least_edge**2)
 
     def score(self, poses: Floats) -> Scores:
         return self._volume.score_shifts([self._window] * len(poses), poses, self._edges, self._floor)
@@ -140,11 +141,11 @@ def shifted_share(
     return max(shares)
 
 
-def _find_peaks(maps: Scores) -> tuple[NDArray[np.int_], Scores]:
+def _find_peaks(maps: Scores, count: int) -> tuple[NDArray[np.int_], Scores]:
     """Return the (row, column) and the height of each map's highest points that are not neighbours."""
     left, each = maps.copy(), np.arange(len(maps))
     places, heights = [], []
-    for _ in range(_PEAKS):
+    for _ in range(count):
         row, column = np.unravel_index(left.reshape(len(maps), -1).argmax(axis=1), maps.shape[1:])
         places.append(np.stack([row, column], axis=-1))
         heights.append(maps[each, row, column])
@@ -171,6 +172,7 @@ def search_shifts(
     count = 2 * max(int(view.reach.max()) for view in views) + 1 if len(views) > 1 else 1
     depths = (np.arange(count) + 1) // 2 * (-1.0) ** np.arange(count) * level.pixel_mm
 
+    peaks = max(_PEAKS, settings.starts // len(poses))
     candidates, totals = [poses[:1]], [np.array([-np.inf])]
     at_once = max(1, _SCORES_AT_ONCE // sum(view.values_per_pose for view in views))
     for first in range(0, len(poses), at_once):
@@ -179,7 +181,7 @@ def search_shifts(
         for leader, own in list(zip(views, maps, strict=True))[:_LEADING_VIEWS]:
             if np.isnan(pixels := leader.view.project(centres)).any():
                 continue
-            places, heights = _find_peaks(own)
+            places, heights = _find_peaks(own, peaks)
             points = _along_rays(
                 leader.view, pixels[:, None] + places - leader.reach, centres[:, None], depths
             )
@@ -187,7 +189,7 @@ def search_shifts(
             for view, others in zip(views, maps, strict=True):
                 if view is not leader:
                     total += view.look_up(others, centres, points)
-            moved = np.repeat(batch, _PEAKS, axis=0)
+            moved = np.repeat(batch, peaks, axis=0)
             moved[:, :3, 3] = points.reshape(-1, count, 3)[
                 np.arange(len(moved)), total.argmax(axis=2).ravel()
             ]

@@ -8,8 +8,9 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._registration.objective import Similarity, prepare_objective
-from dpt._registration.problem import PoseProblem, PyramidLevel, make_poses
-from dpt.kernels.patch_constants import CORRELATION, CURVATURE, GRADIENT, SCORE, SUPPORT
+from dpt._registration.problem import PoseProblem, PyramidLevel, make_poses, step_metric
+from dpt._solvers.gauss_newton import estimate_covariance
+from dpt.kernels.patch_constants import CORRELATION, CURVATURE, GRADIENT, SCORE, SUMS, SUPPORT
 
 # In pixels: the longest step, beyond which the images no longer change linearly.
 _LONGEST_STEP = 3.0
@@ -45,6 +46,20 @@ class Fits:
 def apply_steps(poses: Floats, steps: Floats) -> Floats:
     """Move each pose in its own frame. To first order this is `pose @ exp(step^)`."""
     return poses @ make_poses(Rotation.from_rotvec(steps[:, 3:]).as_matrix(), steps[:, :3])
+
+
+def scatter_mm(problem: PoseProblem, fits: Fits) -> float:
+    """Return the RMS error of the first pose by the cluster sandwich estimate over its blocks of patches.
+
+    This is cheap, but leaves out what distant blocks share, so it only steers the work.
+    """
+    basis = problem.basis
+    _, gradients, curvatures = split_sums(np.vstack([each[0].reshape(-1, SUMS) for each in fits.blocks]))
+    inverse = np.linalg.inv(basis.T @ (curvatures.sum(axis=0) + 1e-9 * problem.metric) @ basis)
+    # Noise that is independent from pixel to pixel sets a floor, for images with only a few blocks.
+    floor = 0.1 * max(1 - fits.similarity.min(), 0.01) * inverse
+    covariance = estimate_covariance(inverse, gradients @ basis) + floor
+    return float(np.sqrt(abs(np.trace(basis.T @ step_metric(problem.points) @ basis @ covariance))))
 
 
 def _update_curvature(curvature: Floats, steps: Floats, drops: Floats) -> Floats:
@@ -121,14 +136,21 @@ def optimise(
     tolerance: float,
 ) -> Fits:
     """`maximise` the similarity of centred poses, and return the fits with the best first."""
-    views = prepare_objective(problem, level, poses, similarity)
+    views, basis = prepare_objective(problem, level, poses, similarity), problem.basis
+    # Poses outside the stated range are only rivals, and go where they will.
+    inside = problem.allows(poses)
 
     def evaluate(poses: Floats) -> list[Floats]:
         blocks = [view(poses) for view in views]
-        return [*split_sums(np.sum([each.sum(axis=(1, 2)) for each in blocks], axis=0)), *blocks]
+        scores, gradients, curvatures = split_sums(np.sum([each.sum(axis=(1, 2)) for each in blocks], axis=0))
+        return [scores, gradients @ basis, basis.T @ curvatures @ basis, *blocks]
 
-    metric = problem.metric / level.pixel_mm**2
-    found = maximise(evaluate, apply_steps, poses, metric, iterations, tolerance)
+    def advance(poses: Floats, steps: Floats) -> Floats:
+        moved = apply_steps(poses, steps @ basis.T)
+        return np.where(inside[:, None, None], problem.confine(moved), moved)
+
+    metric = basis.T @ problem.metric @ basis / level.pixel_mm**2
+    found = maximise(evaluate, advance, poses, metric, iterations, tolerance)
     order = np.argsort(-found[2], kind="stable")
     remaining, poses, scores, _, _, *blocks = (each[order] for each in found)
     return Fits(poses, scores, blocks, remaining * level.pixel_mm)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dpt._arguments import Floats
-from dpt._registration.covariance import scatter_mm
 from dpt._registration.objective import Similarity
 from dpt._registration.problem import USUAL_SEARCH_MM, PoseProblem, make_poses
 from dpt._registration.search import (
@@ -15,13 +14,13 @@ from dpt._registration.search import (
     search_shifts,
     shifted_share,
 )
-from dpt._registration.solver import Fits, optimise
+from dpt._registration.solver import Fits, optimise, scatter_mm
 from dpt.kernels.patch_constants import SCORE
 
 # Small patches that count alike reach furthest. Large ones that reward a close match are the most exact.
 WIDE = Similarity(cell=2, sharpness=0.3)
 MIDDLE = Similarity(cell=2, sharpness=0.5)
-EXACT = Similarity(cell=4, sharpness=0.7, discounts_cuts=True)
+EXACT = Similarity(cell=4, sharpness=0.7, exact=True)
 
 SPARSE = SearchSettings(step_deg=22, starts=12)
 STANDARD = SearchSettings(step_deg=15.5, starts=32)
@@ -35,11 +34,11 @@ _NEARBY_DEG = 8.0
 
 # Wrong poses stay below this similarity, unless the anatomy is nearly symmetric.
 CONVINCING = 0.8
-_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW = 0.15, 0.4
-# The share of the best score that a rival may have, at two similarities: a faint match needs a longer lead.
-_SIMILARITIES, _RIVAL_LIMITS = (_MIN_SIMILARITY, 0.6), (0.65, 0.85)
-# An error under this share of the anatomy's width is less than a view's calibration leaves.
-_CLOSE_ENOUGH = 1 / 3000
+_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW = 0.09, 0.35
+# The share of the best score that a rival may have, at some similarities: a faint match needs a longer lead.
+_SIMILARITIES, _RIVAL_LIMITS = (_MIN_SIMILARITY, 0.15, 0.6), (0.55, 0.67, 0.85)
+# A scatter under this share of the anatomy's width is less than a view's calibration leaves.
+_CLOSE_ENOUGH = 1 / 7500
 # Below this similarity, still smaller pixels would show only more noise.
 _NOISY = 0.3
 # A rival with less of the best score than this has no chance at a finer level.
@@ -85,11 +84,19 @@ def is_clear(similarity: Floats, rival: float) -> bool:
 
 
 def shortlist(
-    problem: PoseProblem, pixel_mm: float, poses: Floats, range_mm: float, settings: SearchSettings
+    problem: PoseProblem,
+    pixel_mm: float,
+    poses: Floats,
+    range_mm: float,
+    settings: SearchSettings,
+    *,
+    is_confined: bool = False,
 ) -> Floats:
     """Shift the poses, optimise the most promising at one coarse level, and return the best distinct few."""
     level = problem.level(pixel_mm)
+    settings = replace(settings, detail=0) if problem.whitens else settings
     poses = search_shifts(problem, level, poses, range_mm, settings)
+    poses = problem.confine(poses) if is_confined else poses
     for iterations, share in ((4, 3), (5, 6)):
         poses = problem.keep_vacant(optimise(problem, level, poses, WIDE, iterations, 0.05).poses)
         poses = poses[problem.pick_distinct(poses, level.pixel_mm, max(settings.starts // share, 3))]
@@ -105,11 +112,16 @@ def find_candidates(
 ) -> Floats:
     """Search around a centred pose, by default the problem's start and within its range."""
     start = problem.start if start is None else start
-    poses = make_poses(
-        start[:3, :3] @ rotation_lattice(problem.metric, degrees, settings.step_deg), start[:3, 3]
+    turns = (
+        rotation_lattice(problem.metric, degrees, settings.step_deg)
+        if problem.limits.turns
+        else np.eye(3)[None]
     )
+    poses = make_poses(start[:3, :3] @ turns, start[:3, 3])
     pixel_mm = max(problem.pixels_mm[0] * settings.pixel, problem.finest_mm)
-    return shortlist(problem, pixel_mm, poses, problem.search_mm if range_mm is None else range_mm, settings)
+    if range_mm is not None:
+        return shortlist(problem, pixel_mm, poses, range_mm, settings)
+    return shortlist(problem, pixel_mm, poses, problem.search_mm, settings, is_confined=True)
 
 
 def find_look_alikes(problem: PoseProblem, pose: Floats, settings: SearchSettings = NEARBY) -> Floats:
@@ -121,6 +133,14 @@ def stands_alone(problem: PoseProblem, pose: Floats) -> bool:
     """Whether no shift of a centred pose comes near it in any view. This costs one image for each."""
     level = problem.level(problem.pixels_mm[1])
     return shifted_share(problem, level, pose, _nearby_mm(problem), gap_mm(problem)) < _MAX_SHIFTED_SHARE
+
+
+def views_conflict(problem: PoseProblem, fits: Fits) -> bool:
+    """Whether one of several views would match clearly better if its image were shifted a few pixels."""
+    if len(problem.targets) == 1 or fits.similarity.min() > CONVINCING:
+        return False
+    level = problem.level(problem.pixels_mm[2])
+    return 1.1 < shifted_share(problem, level, fits.poses[0], 6 * level.pixel_mm, 0) < np.inf
 
 
 def _nearby_mm(problem: PoseProblem) -> float:
@@ -157,6 +177,9 @@ def leads_clearly(problem: PoseProblem, fits: Fits) -> bool:
 
 
 def is_convincing(problem: PoseProblem, fits: Fits) -> bool:
+    if problem.anatomy.is_metal:
+        # No tissue matches the whole of an outline, and its near rivals are weighed later.
+        return bool(fits.similarity.min() > 0.6 and stands_alone(problem, fits.poses[0]))
     return bool(fits.similarity.min() > CONVINCING and rival_share(problem, fits) < 0.7)
 
 
@@ -215,6 +238,27 @@ def _turned_over(problem: PoseProblem, pose: Floats) -> Floats:
     return make_poses((2 * np.outer(view.v, view.v) - np.eye(3)) @ pose[:3, :3], pose[:3, 3] - 2 * aside)
 
 
+def name_mistake(problem: PoseProblem, index: int, degrees: float) -> str | None:
+    """Return what is wrong with an image that matches poorly, if a common mistake explains it."""
+    target = problem.targets[index]
+    trials = {
+        "its bone is dark; optical depth is needed": replace(target, image=-target.image),
+        "it is upside down": target.flip(0),
+        "it is mirrored left to right": target.flip(1),
+    }
+    for other, own in enumerate(problem.targets[:4]):
+        if other != index and own.view.shape == target.view.shape:
+            trials[f"it belongs to view {other}"] = replace(target, view=own.view)
+    trials["it matches alone, so the views contradict each other or the patient has moved"] = target
+    found = {}
+    for mistake, trial in trials.items():
+        other = problem.with_targets([trial], problem.initial)
+        found[mistake] = rank(other, other.start[None], find_candidates(other, degrees, SPARSE)).similarity[0]
+    second, best = sorted(found, key=found.__getitem__)[-2:]
+    is_news = len(problem.targets) > 1 or trials[best] is not target
+    return best if is_news and found[best] > max(0.3, 1.2 * found[second]) else None
+
+
 def find_mirrored_image(problem: PoseProblem, middle: Fits, degrees: float) -> int | None:
     """Return the index of a poorly matching image that matches better when mirrored, a common mistake."""
     alone = len(problem.targets) == 1
@@ -223,12 +267,12 @@ def find_mirrored_image(problem: PoseProblem, middle: Fits, degrees: float) -> i
         if convincing and not alone:
             break
         target = problem.targets[index]
-        mirrored = replace(target, image=target.image[:, ::-1].copy(), weights=target.weights[:, ::-1].copy())
-        other = problem.with_targets([mirrored], problem.initial, problem.search_mm)
+        mirrored = target.flip(1)
+        other = problem.with_targets([mirrored], problem.initial)
         # A search of all rotations answers a mirrored image by turning the patient over.
         turned = _turned_over(other, other.centred(problem.uncentred(middle.poses[0])))
         poses = [find_candidates(other, degrees, STANDARD if alone and not convincing else SPARSE)]
-        if alone and not convincing:
+        if alone and not convincing and problem.limits.turns:
             poses.append(find_candidates(other, _NEARBY_DEG, SPARSE, turned))
         fits = rank(other, *poses)
         # An image that is freed from the other views gains a little by that alone.

@@ -13,6 +13,7 @@ from dpt._arguments import Floats, finite_array, real_array
 from dpt._registration import stages
 from dpt._registration.anatomy import Anatomy
 from dpt._registration.problem import (
+    Limits,
     Placed,
     PoseProblem,
     across_rays,
@@ -122,7 +123,7 @@ def _poses_through_points(problem: PoseProblem, picks: Picks, place: Floats, ste
     """Return the rotations that the points allow, from a lattice that is the finer the fewer those are."""
     metric, error_mm = step_metric(problem.points), picking_error_mm(problem.anatomy)
     for step in step_deg * np.array([1, 0.6, 0.35]):
-        poses = picks.place(all_rotations(metric, step), place)
+        poses = picks.place(all_rotations(metric, step) if problem.limits.turns else np.eye(3)[None], place)
         misses = picks.misses_mm(poses)
         allowed = np.flatnonzero(misses <= misses.min() + error_mm + 0.4 * np.radians(step) * picks.spread_mm)
         if len(allowed) > 150:
@@ -131,6 +132,8 @@ def _poses_through_points(problem: PoseProblem, picks: Picks, place: Floats, ste
 
 
 def _turned_poses(problem: PoseProblem, name: str, place: Floats, step_deg: float) -> Floats:
+    if not problem.limits.turns:
+        return make_poses(np.eye(3)[None], place)
     rotations = all_rotations(step_metric(problem.points - problem.points.mean(axis=0)), step_deg)
     if name != "anywhere":
         view = problem.views[0]
@@ -146,11 +149,12 @@ def locate(
     start: Start,
     settings: SearchSettings,
     others: Sequence[Placed],
+    limits: Limits,
 ) -> Floats:
     """Return a few distinct poses, in the volume's own frame, that match the images well, best first."""
     views = [target.view for target in targets]
     places = likely_places(views)
-    problem = PoseProblem(anatomy, targets, pose_at(anatomy, places[0]), None, others)
+    problem = PoseProblem(anatomy, targets, pose_at(anatomy, places[0]), None, others, limits)
     field_mm = max(float((pitch_at(view, places[0]) * view.shape).max()) for view in views)
     width_mm = float(np.sqrt(12 * np.linalg.eigvalsh(np.cov(anatomy.points.T))[1:].mean()))
     pixel_mm = max(problem.pixels_mm[0], width_mm / _ANATOMY_PIXELS)

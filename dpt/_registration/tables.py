@@ -10,11 +10,14 @@ from scipy.spatial.transform import Rotation
 from dpt._arguments import Floats
 from dpt._registration.result import Registration
 from dpt.contracts import ContractError
+from dpt.geometry._mesh import Mesh
 from dpt.volumes import Volume
 
 
-def _middle_mm(volume: Volume) -> Floats:
-    """Return the centre of the voxels that are not background, in the volume's own frame."""
+def middle_mm(volume: Volume | Mesh) -> Floats:
+    """Return the centre of the voxels that are not background, or of a mesh's box, in its own frame."""
+    if isinstance(volume, Mesh):
+        return (volume.vertices_mm.min(axis=0) + volume.vertices_mm.max(axis=0)) / 2
     filled = volume.values > max(volume.values.min(), -1000)
     if not filled.any():
         return volume.grid.centre_mm
@@ -37,7 +40,7 @@ def _angle_columns(name: str, rotations: Floats, trusted: NDArray[np.bool_]) -> 
 
 def pose_table(
     results: Iterable[Registration | Sequence[Registration]],
-    bodies: Mapping[str, Volume],
+    bodies: Mapping[str, Volume | Mesh],
     *,
     joints: Iterable[tuple[str, str]] = (),
 ) -> dict[str, NDArray]:
@@ -45,7 +48,7 @@ def pose_table(
 
     Args:
         results: What `register_sequence` yields.
-        bodies: The volumes by name, in the order in which they were registered.
+        bodies: The volumes or meshes by name, in the order in which they were registered.
         joints: Pairs of names, (parent, child).
 
     Returns:
@@ -56,7 +59,7 @@ def pose_table(
     rows = [[frame] if isinstance(frame, Registration) else list(frame) for frame in results]
     if not rows:
         raise ContractError("results is empty; at least one frame is needed")
-    if not isinstance(bodies, Mapping) or not all(isinstance(one, Volume) for one in bodies.values()):
+    if not isinstance(bodies, Mapping) or not all(isinstance(one, Volume | Mesh) for one in bodies.values()):
         raise ContractError("bodies is not a mapping of names to volumes; {'femur': volume} is needed, say")
     if counts := {len(row) for row in rows} - {len(bodies)}:
         raise ContractError(f"a frame has {counts.pop()} results, but bodies names {len(bodies)}")
@@ -65,7 +68,7 @@ def pose_table(
     for (name, volume), own in zip(bodies.items(), zip(*rows, strict=True), strict=True):
         poses = np.array([result.pose for result in own])
         table[f"{name}.trusted"] = trusted = np.array([result.trusted for result in own])
-        centres, rotations[name] = poses[:, :3] @ [*_middle_mm(volume), 1], poses[:, :3, :3]
+        centres, rotations[name] = poses[:, :3] @ [*middle_mm(volume), 1], poses[:, :3, :3]
         table |= {f"{name}.{axis}_mm": column for axis, column in zip("xyz", centres.T, strict=True)}
         table |= _angle_columns(name, rotations[name], trusted)
         table[f"{name}.across_mm"] = np.array([result.across_mm for result in own])

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import fft, sparse
-from scipy.ndimage import uniform_filter
+from scipy.ndimage import minimum_filter, uniform_filter
 
 from dpt._arguments import Floats, real_array
 from dpt._reference.registration import edge_weights, edges
+from dpt._registration.field import find_field
 from dpt.contracts import ContractError
 from dpt.geometry import View
 
@@ -18,7 +20,9 @@ Pair = NDArray[np.int_]
 
 MIN_SIDE = 12
 # In binned pixels: enough to keep fine detail from aliasing.
-_MIN_BLUR = 0.4
+MIN_BLUR = 0.4
+# In pixels: whitening takes the mean over this width from each.
+DETAIL_PIXELS = 5
 # In pixels: the side of the squares over which a shadow's gain is taken to be constant.
 _GAIN_SIDE = 13
 
@@ -94,11 +98,23 @@ class Target:
     weights: Image
     view: View
 
+    @cached_property
+    def bounds(self) -> Pair:
+        """The first and the last (row, column) of the pixels that count."""
+        used = (np.flatnonzero(self.weights.any(axis=axis)) for axis in (1, 0))
+        return np.transpose([along[[0, -1]] if along.size else (0, 0) for along in used])
+
+    def sees(self, points: Floats) -> NDArray[np.bool_]:
+        """Return which world points (N, 3) fall on pixels that count."""
+        pixels = np.rint(np.nan_to_num(self.view.project(points), nan=-1))
+        nearest = pixels.clip(0, np.array(self.view.shape) - 1).astype(int)
+        return (pixels == nearest).all(axis=1) & (self.weights[tuple(nearest.T)] > 0)
+
     def downsample(self, pitch_mm: Floats, pixel_mm: float, blur: float) -> "Target":
         """Return the target with pixels near `pixel_mm`, blurred as a volume with the variance `blur` is."""
         most = np.array(self.view.shape) // MIN_SIDE
         factors = np.clip(np.rint(pixel_mm / pitch_mm), 1, most).astype(int)
-        sigmas = np.maximum(np.sqrt(blur) / pitch_mm, _MIN_BLUR * factors)
+        sigmas = np.maximum(np.sqrt(blur) / pitch_mm, MIN_BLUR * factors)
         down, across = (_binning(*each) for each in zip(self.view.shape, factors, sigmas, strict=True))
         if self.weights.min() == 1:
             image = down @ self.image @ across.T
@@ -109,6 +125,16 @@ class Target:
             # A mean over only one side of a pixel stands for another place than its middle.
             weights = np.clip(2 * covered - 1, 0, 1) ** 2
         return Target(image, weights, crop_view(self.view, (factors - 1) / 2, image.shape, factors))
+
+    def flip(self, axis: int) -> "Target":
+        return Target(np.flip(self.image, axis).copy(), np.flip(self.weights, axis).copy(), self.view)
+
+    def whiten(self) -> "Target":
+        """Return the fine detail alone. Other anatomy is mostly broad, so a faint body stands out in it."""
+        weights = np.minimum(self.weights, uniform_filter(self.weights, DETAIL_PIXELS) ** 4)
+        return Target(
+            self.image - uniform_filter(self.image, DETAIL_PIXELS), minimum_filter(weights, 3), self.view
+        )
 
     def explain_away(self, corner: Pair, other: Image, own: Image) -> "Target":
         """Return the target without the edges of the shadow `other`, which lies in a window at `corner`.
@@ -147,13 +173,19 @@ def _split_by_view(name: str, given: object, views: Sequence[View]) -> list[NDAr
     return arrays
 
 
-def as_targets(images: object, masks: object, views: Sequence[View]) -> list[Target]:
-    """Check a job's images and masks, and scale each image to the range 0 to 1."""
-    arrays = _split_by_view("images", images, views)
-    everything = (np.ones(view.shape, bool) for view in views)
-    kept = everything if masks is None else _split_by_view("masks", masks, views)
-    targets = []
-    for index, (image, mask, view) in enumerate(zip(arrays, kept, views, strict=True)):
+def as_targets(
+    images: object, masks: object, views: Sequence[View], *, has_metal: bool = False
+) -> list[Target]:
+    """Check a job's images and masks, and scale each image to the range 0 to 1. Without masks, find them."""
+    arrays, targets = _split_by_view("images", images, views), []
+    if masks is None:
+        masks = [
+            find_field(image, has_metal=has_metal) if np.isfinite(image).all() else np.ones(image.shape, bool)
+            for image in arrays
+        ]
+    for index, (image, mask, view) in enumerate(
+        zip(arrays, _split_by_view("masks", masks, views), views, strict=True)
+    ):
         if mask.dtype != bool and not np.isin(mask, (0, 1)).all():
             raise ContractError(
                 f"masks[{index}] holds other values than 0 and 1; True marks the pixels to use"

@@ -8,16 +8,21 @@ import numpy as np
 
 from dpt._arguments import Floats
 from dpt._registration import stages, starts
-from dpt._registration.fitting import RigidBody, SearchPlan, correct_views, fit_body, with_views
+from dpt._registration.adjustment import correct_views
+from dpt._registration.bone import Bone
+from dpt._registration.calibration import Correction
+from dpt._registration.fitting import RigidBody, SearchPlan, fit_body
 from dpt._registration.options import Options
-from dpt._registration.problem import MAX_OVERLAP, Placed, PoseProblem, is_in_view, transform_points
+from dpt._registration.problem import MAX_OVERLAP, Placed, PoseProblem, transform_points
 from dpt._registration.result import Registration
 from dpt._registration.targets import Target
-from dpt._registration.verdict import Attempt, without_evidence
+from dpt._registration.verdict import Attempt
 from dpt.geometry import View
 
 # A frame that keeps this share of the last searched frame's similarity has not lost the anatomy.
 _STILL_ON_TRACK = 0.9
+# Below this similarity, an image that does not stand out may have been given wrongly.
+_POOR = 0.3
 # The range of the search that follows on from one of all rotations.
 _LOCATED_DEG = 12.0
 # Picked points that a pose misses by this many picking errors speak against it.
@@ -40,9 +45,8 @@ class Tracker:
         self.body, self._options, self._alone = body, options, alone
         self.pose = initial if isinstance(initial, np.ndarray) else None
         self._start = None if isinstance(initial, np.ndarray) else initial
-        self._sigmas = options.sigmas
-        self._allowances: Floats | None = None
-        self._views: tuple[View, ...] | None = None
+        self._correction: Correction | None = None
+        self._views: list[View] = []
         # What each view must reach for a frame to need no search.
         self._min_similarity: Floats | None = None
 
@@ -55,15 +59,18 @@ class Tracker:
         self, targets: Sequence[Target], others: Sequence[Placed] = (), hint: Floats | None = None
     ) -> Attempt:
         """Try the last pose alone, then a search around it or around `hint`, then one from no pose."""
-        targets = with_views(targets, self._views) if self._views else targets
+        if (views := [target.view for target in targets]) != self._views:
+            self._views, self._correction = views, None
+        targets = self._correction.apply(targets) if self._correction else targets
         options, pose = self._options, self.pose if hint is None else hint
-        base = SearchPlan(np.eye(4), self._sigmas, others=others, report=options.report)
+        limits = options.limits_at(self.pose)
+        base = SearchPlan(np.eye(4), options.sigmas, limits, others=others, report=options.report)
         found: list[Attempt] = []
         if pose is not None and (self._start is None or self._is_seen(targets, pose)):
-            plan = replace(base, initial=pose, degrees=options.search_deg, mm=options.search_mm)
-            if self._min_similarity is not None:
+            plan = replace(base, initial=pose, degrees=options.degrees, mm=options.search_mm)
+            if self._min_similarity is not None and len(self._min_similarity) == len(targets):
                 attempt = fit_body(self.body, targets, replace(plan, degrees=0, mm=0, looks_around=False))[0]
-                attempt = replace(attempt, tracked=True, allowances=self._allowances)
+                attempt = replace(attempt, tracked=True, correction=self._correction or attempt.correction)
                 if (attempt.refinement.similarity >= self._min_similarity).all() and attempt.result.trusted:
                     return attempt
             found.append(self._search(targets, plan))
@@ -73,16 +80,24 @@ class Tracker:
             if start is None or (found and found[-1].stands_out):
                 break
             options.report("locating")
-            poses = starts.locate(self.body.whole, targets, start, search, others)
+            poses = starts.locate(self.body.whole, targets, start, search, others, options.limits_at(None))
             candidates = np.array([*poses, *(attempt.pose for attempt in found)])
             plan = replace(base, initial=poses[0], degrees=_LOCATED_DEG, mm=None, candidates=candidates)
+            plan = replace(plan, limits=options.limits_at(None))
             found.append(self._check_points(self._search(targets, plan), start))
         return found[-1]
 
     def polish(self, old: Attempt, others: Sequence[Placed]) -> Attempt:
         """Refine a pose and weigh its rivals again, among bodies that have been placed since it was found."""
         rivals = old.problem.uncentred(stages.leaders(old.problem, old.refinement.middle))
-        plan = SearchPlan(old.pose, old.sigmas, candidates=rivals, looks_around=False, others=others)
+        plan = SearchPlan(
+            old.pose,
+            old.correction.sigmas,
+            old.problem.limits,
+            candidates=rivals,
+            looks_around=False,
+            others=others,
+        )
         attempt = fit_body(self.body, old.problem.targets, plan)[0]
         return replace(attempt, searched=old.searched, tracked=old.tracked, doubt=old.doubt)
 
@@ -90,33 +105,42 @@ class Tracker:
         """Remember a frame's fit if it is trusted, and return its result."""
         result = attempt.result
         if result.trusted:
-            self.pose, self._views = result.pose.copy(), result.refined_views
-            self._sigmas, self._allowances = attempt.sigmas, attempt.allowances
+            self.pose = result.pose.copy()
+            self._correction = attempt.correction if attempt.correction.numbers.any() else None
             if attempt.searched or self._min_similarity is None:
                 self._min_similarity = _STILL_ON_TRACK * np.array(result.similarity)
         return result
 
-    def skip(self, views: Sequence[View], reason: str) -> Registration:
-        """Return the result of a frame that shows nothing."""
-        if (pose := self.pose) is None:
-            pose = starts.pose_at(self.body.whole, starts.likely_places(views)[0])
-        return without_evidence(pose, len(views), reason)
+    def likely_pose(self, views: Sequence[View]) -> Floats:
+        """Return the last trusted pose or the initial one, or else one in the middle of the views."""
+        if self.pose is not None:
+            return self.pose
+        return starts.pose_at(self.body.whole, starts.likely_places(views)[0])
 
     def _is_seen(self, targets: Sequence[Target], pose: Floats) -> bool:
         points = transform_points(pose, self.body.whole.points)
-        return all(is_in_view(target.view, points).any() for target in targets)
+        return all(target.sees(points).any() for target in targets)
 
     def _search(self, targets: Sequence[Target], plan: SearchPlan) -> Attempt:
         attempt, whole = fit_body(self.body, targets, plan)
-        attempt = replace(attempt, allowances=self._allowances)
-        corrects = len(targets) > 1 and self._alone and not self._views
-        if corrects and (better := correct_views(self.body, attempt, plan, asked=self._options.refine_views)):
-            attempt = better
-            whole = PoseProblem(self.body.whole, attempt.problem.targets, attempt.pose, plan.mm, plan.others)
+        if self._correction:
+            attempt = replace(attempt, correction=self._correction)
+        elif self._alone:
+            attempt = correct_views(self.body, attempt, plan, asked=self._options.refine_views)
+            if attempt.correction.numbers.any():
+                whole = PoseProblem(
+                    self.body.whole, attempt.problem.targets, attempt.pose, plan.mm, (), plan.limits
+                )
+        if self._alone and self._start is None and not attempt.refinement.is_clear:
+            worst = int(attempt.refinement.similarity.argmin())
+            if attempt.refinement.similarity[worst] < _POOR and (
+                mistake := stages.name_mistake(whole, worst, plan.degrees)
+            ):
+                return replace(attempt, mistake=mistake)
         if not (attempt.result.trusted and plan.searches):
             return attempt
         plan.report("checking")
-        if attempt.problem.anatomy is self.body.whole:
+        if not isinstance(attempt.problem.anatomy, Bone):
             whole, middle = attempt.problem, attempt.refinement.middle
         else:
             # The organs tell left from right better than the skeleton does.
@@ -167,22 +191,23 @@ def register_together(
     of them as they were scanned. It says which look-alike is which, where they have moved little since.
     """
     hint = None
-    if assembly is not None and (together := assembly.find(targets)).result.trusted:
+    if assembly is not None and (together := assembly.find(targets)).stands_out:
         hint = together.pose
     attempts: dict[int, Attempt] = {}
 
     def others_of(index: int) -> list[Placed]:
         placed = []
         for other, tracker in enumerate(trackers):
-            if other != index and other in attempts and attempts[other].result.trusted:
+            if other != index and other in attempts and attempts[other].stands_out:
                 placed.append(Placed(tracker.body.whole, attempts[other].pose))
             elif other != index and (likely := tracker.last_seen if hint is None else hint) is not None:
-                # It may have moved, so it keeps nothing out. Where it has, its gain is fitted as zero.
-                placed.append(Placed(tracker.body.whole, likely, solid=False))
+                # One that was last seen may have moved, so it keeps nothing out. Where it has, its gain is
+                # fitted as zero. The parts of an assembly do keep each other out, as they may look alike.
+                placed.append(Placed(tracker.body.whole, likely, solid=hint is not None))
         return placed
 
-    def count_trusted() -> int:
-        return sum(attempt.result.trusted for attempt in attempts.values())
+    def count_found() -> int:
+        return sum(attempt.stands_out for attempt in attempts.values())
 
     # A large body has the fewest look-alikes.
     order = sorted(
@@ -190,10 +215,8 @@ def register_together(
     )
     known_before: dict[int, int] = {}
     for index in order * 2:
-        if index not in attempts or (
-            not attempts[index].result.trusted and count_trusted() > known_before[index]
-        ):
-            known_before[index] = count_trusted()
+        if index not in attempts or (not attempts[index].stands_out and count_found() > known_before[index]):
+            known_before[index] = count_found()
             attempts[index] = trackers[index].find(targets, others_of(index), hint)
     for _ in range(_ROUNDS):
         before = dict(attempts)

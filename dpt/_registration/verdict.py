@@ -3,16 +3,17 @@
 No reason advises a narrower search or a smaller field. Those hide a rival without making it wrong.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from dpt._arguments import Floats
-from dpt._registration.covariance import across_and_depth_mm, estimate_covariances
-from dpt._registration.problem import PoseProblem
+from dpt._registration.calibration import Correction, beam_axes
+from dpt._registration.evidence import Evidence, weigh_evidence
+from dpt._registration.problem import PoseProblem, point_moves, transform_points
 from dpt._registration.result import Registration
-from dpt._registration.stages import Refinement, is_clear
+from dpt._registration.stages import Refinement, is_clear, views_conflict
 from dpt.geometry._se3 import cross_matrix
 from dpt.kernels.patch_constants import SUPPORT
 
@@ -23,6 +24,10 @@ _MAX_ACROSS_MM = 3.0
 # One view gets depth from magnification, and a small bone shows too little of it. Its turns out of the
 # image's plane are then in doubt too. This is the most doubt in depth, as a share of the anatomy's width.
 _MAX_DEPTH = 1 / 15
+# Anatomy under this share of the image's width is a small part of what casts it.
+_FAINT_SHARE = 0.5
+# No C-arm sags further than this. Views that disagree by more do not belong together.
+_MAX_ASIDE_MM = 15.0
 # The variance of a pose that nothing is known of.
 _UNKNOWN = 1e12
 
@@ -32,36 +37,54 @@ class Attempt:
     """A fit, with what its verdict needs to know of how it was found.
 
     Attributes:
-        sigmas: One sigma of each of a view's six numbers, before any fit.
-        allowances: How free each of them was, if the views were fitted.
+        correction: What has been done to the stated views.
         searched: Whether a search compared it with other poses.
         tracked: Whether it follows on from a frame in which one did.
         matched: As in `Registration`.
         doubt: A reason for distrust that the fit itself does not show.
+        mistake: What is wrong with the image that matches worst, if that is known.
         notes: Clauses for the reason of a trusted pose.
         offset: A centred step by which another sound fit differs, and which adds to the covariance.
     """
 
     problem: PoseProblem
     refinement: Refinement
-    sigmas: Floats
+    correction: Correction
     searched: bool
-    allowances: Floats | None = None
     tracked: bool = False
     matched: str = "all"
     doubt: str | None = None
+    mistake: str | None = None
     notes: tuple[str, ...] = ()
     offset: Floats | None = None
+    _surveys: list[tuple[object, Evidence, bool]] = field(default_factory=list)
 
     @property
     def pose(self) -> Floats:
         """The best pose, in the volume's own frame."""
-        return self.problem.uncentred(self.refinement.finest.poses[0])
+        return self.problem.uncentred(self.problem.confine(self.refinement.finest.poses[:1])[0])
 
     @property
     def stands_out(self) -> bool:
         """Whether the match is beyond doubt. It may still be too loose to trust, which no search mends."""
         return self.doubt is None and self.refinement.is_clear
+
+    def _survey(self) -> tuple[object, Evidence, bool]:
+        """Copies with the same fit share this."""
+        problem, finest = self.problem, self.refinement.finest
+        if not self._surveys or self._surveys[0][0] is not finest:
+            found = weigh_evidence(problem, finest.poses[0], self.correction, problem.pixels_mm[2])
+            self._surveys[:] = [(finest, found, views_conflict(problem, finest))]
+        return self._surveys[0]
+
+    @property
+    def evidence(self) -> Evidence:
+        return self._survey()[1]
+
+    @property
+    def conflicts(self) -> bool:
+        """Whether the views disagree by more than the evidence can measure."""
+        return self._survey()[2]
 
     @cached_property
     def result(self) -> Registration:
@@ -74,6 +97,20 @@ class Attempt:
         return replace(self, notes=(*self.notes, note))
 
 
+def _likeliest_cause(attempt: Attempt) -> str:
+    """Say why an image matches poorly."""
+    problem = attempt.problem
+    points = transform_points(attempt.refinement.finest.poses[0], problem.points)
+    seen = min(target.sees(points).mean() for target in problem.targets)
+    if attempt.mistake:
+        return attempt.mistake
+    if seen < 0.1:
+        return f"only {seen:.0%} of it lies in the image's field; use a larger one, or a nearer start"
+    if problem.size_mm < _FAINT_SHARE * np.sqrt(problem.views[0].pixels * problem.pitches[0].prod()):
+        return "it is faint among what else the image shows; keep more of the CT, or give the rest as a body"
+    return "the start may be too far off, or the image may show other anatomy"
+
+
 def _doubt_of_match(attempt: Attempt) -> str | None:
     refinement, what = attempt.refinement, "the bone" if attempt.matched == "bone" else "the volume"
     worst = int(refinement.similarity.argmin())
@@ -82,12 +119,10 @@ def _doubt_of_match(attempt: Attempt) -> str | None:
     if patches.min() < _MIN_PATCHES:
         return f"view {patches.argmin()} shows too little of {what} where its image has detail"
     compared = attempt.searched or attempt.tracked
-    if not is_clear(refinement.similarity, 0) or (
-        not compared and similarity < _MIN_SIMILARITY_WITHOUT_SEARCH
-    ):
+    is_faint = not compared and similarity < _MIN_SIMILARITY_WITHOUT_SEARCH
+    if attempt.mistake or is_faint or not is_clear(refinement.similarity, 0):
         return (
-            f"image {worst} matches {what} poorly (similarity {similarity:.2f}); the start may be too "
-            "far off, the image may not belong to its view, or its bone may be dark instead of bright"
+            f"image {worst} matches {what} poorly (similarity {similarity:.2f}); {_likeliest_cause(attempt)}"
         )
     if refinement.rival > 1 and refinement.rival_is_outside:
         return (
@@ -103,15 +138,46 @@ def _doubt_of_match(attempt: Attempt) -> str | None:
     return None
 
 
-def _doubt_of_precision(attempt: Attempt, of_images: Floats, across_mm: float) -> str | None:
-    problem, finest = attempt.problem, attempt.refinement.finest
-    across, depth = across_and_depth_mm(problem, finest.poses[0], of_images)
+def _across_and_depth_mm(problem: PoseProblem, pose: Floats, centred: Floats) -> tuple[float, float]:
+    """Return the RMS error across and along one view's beam, or the least certain direction of several."""
+    moves = point_moves(problem.points[::4])
+    spread = (moves @ centred @ moves.swapaxes(1, 2)).mean(axis=0)
+    beam = np.linalg.eigh(spread)[1][:, -1]
+    if len(problem.targets) == 1:
+        view, centre = problem.views[0], pose[:3, 3]
+        beam = pose[:3, :3].T @ (beam_axes(view, centre)[0][0] if view.parallel else centre - view._beam)
+        beam /= np.linalg.norm(beam)
+    depth = abs(beam @ spread @ beam)
+    return float(np.sqrt(abs(np.trace(spread) - depth))), float(np.sqrt(depth))
+
+
+def _doubt_of_precision(attempt: Attempt, across_mm: float) -> str | None:
+    problem, finest, evidence = attempt.problem, attempt.refinement.finest, attempt.evidence
+    if not problem.allows(finest.poses[:1], 0.99)[0]:
+        return "the best pose lies at the edge of the stated range; widen the search"
+    if attempt.conflicts:
+        return "the views contradict each other; one is out of place, or the patient has moved between them"
+    aside_mm = np.linalg.norm(evidence.numbers[:, 1:3], axis=1).max()
+    if aside_mm > _MAX_ASIDE_MM + 3 * attempt.correction.sigmas[1]:
+        return (
+            f"the views contradict each other by {aside_mm:.0f} mm; one is out of place, or the patient has "
+            "moved between them"
+        )
+    if evidence.field_mm > _MAX_ACROSS_MM / 2:
+        return (
+            f"the anatomy is not rigid: its parts lie about {evidence.field_mm:.1f} mm from any one pose; "
+            "register them as several bodies"
+        )
+    across, depth = _across_and_depth_mm(problem, finest.poses[0], evidence.of_images)
     if across > min(_MAX_ACROSS_MM, problem.size_mm / 15) or depth > _MAX_DEPTH * problem.size_mm:
         spread_mm = np.hypot(across, depth)
         within = f"only to about {spread_mm:.2g} mm" if spread_mm < 100 else "in some directions only"
         return f"the images fix the pose {within}; add a view from another direction"
     if across_mm > _MAX_ACROSS_MM:
-        return f"the views' calibration leaves {across_mm:.2g} mm of doubt across the beam; calibrate them"
+        cause = "the views' calibration leaves"
+        if attempt.correction.numbers.any():
+            cause = f"the views are not as stated ({attempt.correction.describe()}), which leaves"
+        return f"{cause} {across_mm:.2g} mm of doubt across the beam; calibrate them"
     if finest.remaining_mm[0] > problem.pixels_mm[-1] / 2 + (depth if len(problem.targets) == 1 else 0):
         return f"the pose had not settled: its next step was {finest.remaining_mm[0]:.2g} mm"
     return None
@@ -120,18 +186,22 @@ def _doubt_of_precision(attempt: Attempt, of_images: Floats, across_mm: float) -
 def _judge(attempt: Attempt) -> Registration:
     """Return the best pose in the volume's own frame, with its covariance and verdict."""
     problem, refinement = attempt.problem, attempt.refinement
-    of_images, of_views = estimate_covariances(
-        problem, refinement.finest, refinement.similarity, attempt.sigmas, attempt.allowances
-    )
-    centred = (
-        of_images + of_views + (0 if attempt.offset is None else np.outer(attempt.offset, attempt.offset))
-    )
-    across_mm, depth_mm = across_and_depth_mm(problem, refinement.finest.poses[0], centred)
-    doubt = _doubt_of_match(attempt) or attempt.doubt or _doubt_of_precision(attempt, of_images, across_mm)
+    evidence, correction, basis = attempt.evidence, attempt.correction, problem.basis
+    # Parts that are off the rigid pose count as an error of it. A held depth is anywhere in the range.
+    held = np.diag([1.0, 1, 1, 0, 0, 0]) @ (np.eye(6) - basis @ basis.T) * problem.search_mm**2 / 3
+    bent = basis @ np.linalg.inv(basis.T @ problem.metric @ basis) @ basis.T * evidence.field_mm**2 / 4
+    centred = evidence.covariance + held + bent + 1e-14 * np.eye(6)
+    centred += 0 if attempt.offset is None else np.outer(attempt.offset, attempt.offset)
+    across_mm, depth_mm = _across_and_depth_mm(problem, refinement.finest.poses[0], centred)
+    doubt = _doubt_of_match(attempt) or attempt.doubt or _doubt_of_precision(attempt, across_mm)
     reason = f"every image matches (similarity {refinement.similarity.min():.2f} or more)"
     if attempt.searched:
         reason += ", and no other pose in the search comes close"
     notes = list(attempt.notes)
+    if correction.numbers.any():
+        notes.append(f"the views were not as stated, so they were corrected ({correction.describe()})")
+    if evidence.field_mm > 0.5:
+        notes.append(f"parts of the anatomy lie about {evidence.field_mm:.1f} mm from the rigid pose")
     if len(problem.targets) == 1 or depth_mm > 3 * across_mm:
         notes.append(
             f"it holds to {across_mm:.2g} mm across the beam, and to {depth_mm:.2g} mm in depth "
@@ -149,7 +219,12 @@ def _judge(attempt: Attempt) -> Registration:
         across_mm=across_mm,
         depth_mm=depth_mm,
         matched=attempt.matched,
-        refined_views=None if attempt.allowances is None else tuple(problem.views),
+        refined_views=tuple(problem.views)
+        if correction.numbers[:, :6].any() and len(problem.views) > 1
+        else None,
+        distortion=tuple(map(tuple, correction.numbers[:, 6:].tolist()))
+        if correction.numbers[:, 6:].any()
+        else None,
     )
 
 

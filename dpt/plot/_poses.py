@@ -46,7 +46,8 @@ def poses(table: Mapping[str, ArrayLike], *, ax: Axes | Iterable[Axes] | None = 
         lines += panel.plot(frames, np.where(trusted[:, None], values, np.nan), ".-", label=list("xyz"))
         for frame in frames[~trusted]:
             panel.axvspan(frame - 0.5, frame + 0.5, color="0.9", linewidth=0)
-        panel.set(title=name, xlabel="frame", ylabel=label)
+        panel.set_title(name, parse_math=False)
+        panel.set(xlabel="frame", ylabel=label)
         panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         panel.legend(ncols=3, fontsize="small")
     return lines

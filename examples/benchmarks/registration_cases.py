@@ -61,8 +61,8 @@ def steel(view, rods):
     return total
 
 
-def exposure(rng, water, bone, metal, pitch_mm):
-    """Turn g/cm^2 of each material into measured depths, with an unknown gain and offset."""
+def exposure(rng, water, bone, metal, pitch_mm, opening=1.0):
+    """Turn g/cm^2 of each material into depths with an unknown gain and offset. `opening` dims the beam."""
     primary = sum(
         share * np.exp(-(a * water + b * bone + c * metal))
         for share, a, b, c in zip(SHARES, WATER, BONE, IRON, strict=True)
@@ -71,11 +71,25 @@ def exposure(rng, water, bone, metal, pitch_mm):
     scatter = gaussian_filter(-primary * np.log(primary + 1e-30), 40 / pitch_mm, truncate=3)
     behind = water > np.percentile(water[water > 0], 50)
     scatter *= 0.5 / np.median(scatter[behind] / primary[behind])
-    counts = rng.poisson(PHOTONS * (primary + scatter))
+    if np.ndim(opening):
+        scatter *= gaussian_filter(opening, 40 / pitch_mm, truncate=3)
+    counts = rng.poisson(PHOTONS * (primary * opening + scatter))
     return np.float32(rng.uniform(0.7, 1.4) * -np.log(np.maximum(counts, 0.5) / PHOTONS) + rng.uniform(-1, 1))
 
 
-def make_case(volume, seed, *, centre=None, project=None, degrees=30, mm=50, **detector):
+def project_tissue(volume, views, pose):
+    """Return the g/cm^2 of water and of bone in a volume in HU, (2, views, rows, columns), by RTK."""
+    hu = np.maximum(volume.values, -1000, dtype=np.float32)
+    bone_share = np.maximum(hu - 100, 0) / 1400
+    densities = (np.minimum(1 + hu / 1000, 1.1) * np.maximum(1 - bone_share, 0), 1.92 * bone_share)
+    placed = pose @ volume.grid.affine
+    grid = type(volume.grid)(
+        volume.grid.shape, volume.grid.spacing_mm, placed[:3, 3], placed[:3, :3] / volume.grid.spacing_mm
+    )
+    return np.array([np.maximum(rtk_projector(density, grid, views)(), 0) / 10 for density in densities])
+
+
+def make_case(volume, seed, *, centre=None, degrees=30, mm=50, **detector):
     """Two views 60 to 90 degrees apart, the first within 30 degrees of PA, of a volume in HU."""
     rng = np.random.default_rng(seed)
     centre = volume.grid.centre_mm if centre is None else centre
@@ -84,16 +98,7 @@ def make_case(volume, seed, *, centre=None, project=None, degrees=30, mm=50, **d
     first = rng.uniform(-30, 30)
     angles = (first, first + rng.choice([-1, 1]) * rng.uniform(60, 90))
     views = [carm_view(angle, rng.uniform(-10, 10), isocentre_mm=centre, **detector) for angle in angles]
-
-    hu = np.maximum(volume.values, -1000, dtype=np.float32)
-    bone_share = np.maximum(hu - 100, 0) / 1400
-    densities = (np.minimum(1 + hu / 1000, 1.1) * np.maximum(1 - bone_share, 0), 1.92 * bone_share)
-    placed = truth @ volume.grid.affine
-    grid = type(volume.grid)(
-        volume.grid.shape, volume.grid.spacing_mm, placed[:3, 3], placed[:3, :3] / volume.grid.spacing_mm
-    )
-    project = project or (lambda values, grid, views: rtk_projector(values, grid, views)().copy())
-    water, bone = (np.maximum(project(density, grid, views), 0) / 10 for density in densities)
+    water, bone = project_tissue(volume, views, truth)
 
     field = views[0].shape[0] * views[0].spacing_mm[1]
     rods = [

@@ -102,12 +102,12 @@ def move_organs(patient, shift_mm, how, rng):
     return dpt.Volume(soft + bone, grid, "hu")
 
 
-def distort(image, rng):
-    """An image intensifier's pincushion and S distortion: each 1 to 2% at the middle of an edge."""
+def distort(image, rng, limits=(0.01, 0.02)):
+    """An image intensifier's pincushion and S distortion, each between `limits` at the middle of an edge."""
     half = (len(image) - 1) / 2
     place = (np.indices(image.shape) - half) / half
     squared = np.square(place).sum(axis=0)
-    pincushion, twist = rng.uniform(0.01, 0.02, 2) * (1, rng.choice([-1, 1]))
+    pincushion, twist = rng.uniform(min(limits), max(limits), 2) * (1, rng.choice([-1, 1]))
     place += squared * (twist * np.array([place[1], -place[0]]) - pincushion * place)
     return ndimage.map_coordinates(image, half + half * place, order=3, mode="nearest")
 

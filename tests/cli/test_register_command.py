@@ -12,11 +12,18 @@ from support.command_line import fail, succeed
 from support.registration import chest, error_mm, moved, pebble, shadows, two_views, xray
 
 from dpt import Registration, Volume, render
+from dpt.cli import main
 from dpt.cli._register import _make_masks
 from dpt.io import Radiograph, load_pose, save_pose, save_views, save_volume
 
 VIEWS = two_views(chest(), 80)
 TRUTHS = [moved(chest(), (10, -8, turn), (20, -15, 10)) for turn in (12, 15)]
+
+
+def distrust(capsys, *words):
+    """Run a registration that writes its results, of which some are not trusted."""
+    assert main(list(map(str, words))) == 3
+    return capsys.readouterr()
 
 
 @pytest.fixture
@@ -97,7 +104,7 @@ def test_a_files_own_mask_is_joined_to_the_one_given(words):
 
 
 def test_swapped_images_are_written_as_not_trusted(capsys, words, tmp_path):
-    out, _ = succeed(
+    out, _ = distrust(
         capsys, "register", "ct.nrrd", "b.npy", "a.npy", "--search-deg", 0, "--search-mm", 0, *words
     )
     assert out.startswith("NOT TRUSTED: ")
@@ -132,7 +139,7 @@ def test_labelled_bones_in_a_sequence_give_one_table(capsys, tmp_path, monkeypat
     words = "register ct.nrrd a.npy b.npy --geometry a.json --geometry b.json --pixels depth --units per_mm"
     words += " --labels labels.nrrd --keep 1 2 --separate --search-deg 5 --search-mm 3 --no-overlays -o out"
     assert "two of 1, 2" in fail(capsys, *words.split(), "--joint", "1", "3")
-    succeed(capsys, *words.split(), "--joint", "1", "2")
+    distrust(capsys, *words.split(), "--joint", "1", "2")
     with (tmp_path / "out/poses.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["1/2.trusted"] for row in rows] == ["1", "0", "1"]
@@ -144,5 +151,35 @@ def test_a_file_without_counts_is_one_untrusted_frame(capsys, words):
     for name, photons in (("lit", 60000), ("dark", 0)):
         Image.fromarray(np.uint16(photons * np.exp(-render(chest(), VIEWS[0])))).save(f"{name}.png")
     flags = (3 * "--geometry a.json " + "--units hu --search-deg 0 --search-mm 0 --no-overlays").split()
-    out, _ = succeed(capsys, "register", "ct.nrrd", "lit.png", "dark.png", "lit.png", *flags, "-o", "out")
+    out, _ = distrust(capsys, "register", "ct.nrrd", "lit.png", "dark.png", "lit.png", *flags, "-o", "out")
     assert "Frame 1. NOT TRUSTED: the frame is blank" in out and "Frame 2. Trusted" in out
+
+
+def test_a_second_run_leaves_nothing_of_the_first_and_names_stay_text(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bones, views = [pebble(0, (-12, 0, 0)), pebble(1, (12, 0, 0))], two_views(pebble(0), 56, 100)
+    for name, bone in zip(("-2-3", "b"), bones, strict=True):
+        save_volume(bone, f"{name}.nrrd")
+    np.save("x.npy", shadows(bones, views, [np.eye(4)] * 2))
+    save_views(views, "v.json")
+    words = [
+        "x.npy",
+        "--geometry",
+        "v.json",
+        "--pixels",
+        "depth",
+        "--units",
+        "per_mm",
+        "--search-deg",
+        "0",
+        "--search-mm",
+        "0",
+        "-o",
+        "out",
+    ]
+    succeed(capsys, "register", "./-2-3.nrrd", *words, "--body", "b.nrrd")
+    assert (tmp_path / "out/poses.csv").read_text().startswith("frame,'-2-3.trusted,")
+    (tmp_path / "out/notes.txt").touch()
+    succeed(capsys, "register", "b.nrrd", *words, "--no-overlays", "--gantry", "--free", "translation")
+    files = sorted(path.name for path in (tmp_path / "out").rglob("*.*"))
+    assert files == ["notes.txt", "pose_000.json", "pose_000.tfm", "pose_001.json", "pose_001.tfm"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import time
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,18 +20,20 @@ from dpt.contracts import ContractError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from dpt import Volume
+    from dpt import Mesh, Volume
     from dpt.geometry import View
     from dpt.io import Radiograph
 
 _NAMED_STARTS = ("anywhere", "ap", "pa", "lateral")
+# 1 is an error, and 2 a mistake in the flags.
+_UNTRUSTED_STATUS = 3
 
 
 def add_parser(commands: Commands) -> None:
     parser = add_command(
         commands,
         "register",
-        "find the pose of a CT in X-ray images",
+        "find the pose of a CT or an implant in X-ray images",
         _run,
         "dpt register ct.nii.gz ap.dcm lateral.dcm -o out",
         "dpt register ct.nii.gz a.tif b.tif --geometry views.json --initial start.tfm -o out",
@@ -38,9 +41,12 @@ def add_parser(commands: Commands) -> None:
         "    --source-to-isocentre 800 -o out",
         "dpt register ct.nii.gz cine.dcm --labels labels.nii.gz --keep 75 --search-mm 20 -o out",
         "dpt register radius.nrrd a.tif b.tif --body ulna.nrrd --initial anywhere --joint radius ulna -o out",
+        "dpt register stem.stl hip.dcm --initial anywhere -o out",
     )
     parser.add_argument(
-        "volume", metavar="CT", help="NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy, in any units"
+        "volume",
+        metavar="CT",
+        help="NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy, in any units; or an implant's STL, OBJ or PLY",
     )
     parser.add_argument(
         "images",
@@ -55,7 +61,8 @@ def add_parser(commands: Commands) -> None:
         required=True,
         type=Path,
         metavar="DIR",
-        help="the folder for pose.json, pose.tfm (for 3D Slicer) and overlay.png; a sequence numbers them",
+        help="the folder for pose.json, pose.tfm (for 3D Slicer) and overlay.png; a sequence numbers them. "
+        f"The exit status is {_UNTRUSTED_STATUS} if any result is not trusted",
     )
     group = parser.add_argument_group("registration")
     group.add_argument(
@@ -78,12 +85,12 @@ def add_parser(commands: Commands) -> None:
         "--mask",
         action="append",
         metavar="FILE",
-        help="an image that is zero on pixels to ignore; repeat it for each view",
+        help="an image that is zero on pixels to ignore; repeat it for each view (default: ignore the "
+        "collimator and burnt-in text)",
     )
     group.add_argument(
         "--search-deg",
         type=float,
-        default=30.0,
         metavar="DEG",
         help="how far the start may be off about each axis, up to 180 (default: 30)",
     )
@@ -101,6 +108,10 @@ def add_parser(commands: Commands) -> None:
         default="bone",
         help="what must match in a CT in HU (default: bone, since organs move)",
     )
+    group.add_argument(
+        "--free", choices=("all", "translation"), default="all", help="translation holds the start's rotation"
+    )
+    group.add_argument("--mesh-unit", type=float, default=1.0, metavar="MM", help="of meshes (default: 1)")
     _add_calibration_options(parser)
     _add_body_options(parser)
     add_volume_options(parser)
@@ -130,7 +141,7 @@ def _add_body_options(parser: argparse.ArgumentParser) -> None:
         "--body",
         action="append",
         metavar="FILE",
-        help="one more volume that moves on its own, named by its file; repeat it for each",
+        help="one more volume or mesh that moves on its own, named by its file; repeat it for each",
     )
     group.add_argument("--separate", action="store_true", help="each word of --keep is a body of its own")
     group.add_argument(
@@ -142,6 +153,11 @@ def _add_body_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--table", action="store_true", help="write poses.csv and its plot, as several bodies always do"
+    )
+    group.add_argument(
+        "--gantry",
+        action="store_true",
+        help="each image is a frame with a view of its own, as a gantry turns",
     )
     group.add_argument("--no-overlays", action="store_true", help="draw no overlays, which is faster")
 
@@ -157,24 +173,33 @@ def _load_radiographs(arguments: argparse.Namespace, centre_mm: NDArray) -> list
     return radiographs_from(lit, arguments.images, centre_mm=centre_mm)
 
 
-def _group_frames(radiographs: list[Radiograph]) -> tuple[list[View], list[tuple[NDArray, ...]]]:
-    """Return the distinct views, and for each moment one image per view."""
+def _group_frames(
+    radiographs: list[Radiograph], gantry: bool
+) -> tuple[list[list[View]], list[Sequence[NDArray]]]:
+    """Return each moment's views, and its image in each."""
+    pairs = [pair for one in radiographs for pair in zip(one.views or (), one.depths, strict=True)]
+    if gantry:
+        return [[view] for view, _ in pairs], [[depths] for _, depths in pairs]
     by_view: dict[View, list[NDArray]] = {}
-    for radiograph in radiographs:
-        for view, depths in zip(radiograph.views or (), radiograph.depths, strict=True):
-            by_view.setdefault(view, []).append(depths)
+    for view, depths in pairs:
+        by_view.setdefault(view, []).append(depths)
     counts = [len(images) for images in by_view.values()]
     if len(set(counts)) > 1:
         raise ContractError(f"the views have {counts} frames; the same number in each is needed")
-    return list(by_view), list(zip(*by_view.values(), strict=True))
+    return [list(by_view)] * counts[0], list(zip(*by_view.values(), strict=True))
 
 
-def _make_masks(paths: list[str] | None, radiographs: list[Radiograph], views: list[View]) -> list[NDArray]:
-    """Return the pixels to use in each view: those that --mask keeps and no frame's file rules out."""
+def _make_masks(
+    paths: list[str] | None, radiographs: list[Radiograph], views: list[View]
+) -> list[NDArray] | None:
+    """Return the pixels of each view that --mask keeps and no frame's file rules out, if either says any."""
     import numpy as np
 
+    from dpt._registration.field import find_field
     from dpt.io import load_radiograph
 
+    if not paths and all(one.mask is None or one.mask.all() for one in radiographs):
+        return None
     # A mask's notices about its values and its view would mislead.
     with collect_warnings():
         given = [frame != 0 for path in paths or () for frame in load_radiograph(path, pixels="depth").depths]
@@ -186,9 +211,14 @@ def _make_masks(paths: list[str] | None, radiographs: list[Radiograph], views: l
             raise ContractError(f"--mask has shape {mask.shape}, but its image has {view.shape}")
         masks[view] &= mask
     for radiograph in radiographs:
-        if radiograph.mask is not None:
-            for view, mask in zip(radiograph.views or (), radiograph.mask, strict=True):
-                masks[view] &= mask
+        for index, view in enumerate(radiograph.views or ()):
+            # While a gantry turns, all frames share one mask.
+            mask = masks.get(view, masks[views[0]])
+            if mask.shape != view.shape:
+                raise ContractError(f"the frames have shapes {mask.shape} and {view.shape}; a mask needs one")
+            mask &= True if radiograph.mask is None else radiograph.mask[index]
+            if index == 0 and not paths:
+                mask &= find_field(np.nan_to_num(radiograph.depths[0], posinf=0, neginf=0), has_metal=True)
     return list(masks.values())
 
 
@@ -249,28 +279,32 @@ def _load_starts(arguments: argparse.Namespace, bodies: int) -> list[Any]:
     return starts or [np.eye(4)]
 
 
-def _load_body(arguments: argparse.Namespace, path: str, flags: dict[str, Any]) -> tuple[Volume, Volume]:
-    """Return the volume to register, and the one to draw."""
+def _load_body(
+    arguments: argparse.Namespace, path: str, flags: dict[str, Any]
+) -> tuple[Volume | Mesh, Volume | Mesh]:
+    """Return the body to register, and the one to draw."""
     from dpt.cli._exposures import infer_units
+    from dpt.io import load_mesh
 
+    if Path(path).suffix.lower() in (".stl", ".obj", ".ply"):
+        return (load_mesh(path, unit_mm=arguments.mesh_unit),) * 2
     volume = volume_from(argparse.Namespace(**vars(arguments) | flags), path)
     shown = infer_units(volume, path, for_picture=True)
     # Units that were found to be HU have had their notice, and need no second one.
     return shown if shown.units == "hu" else volume, shown
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace) -> int:
     import numpy as np
     from tqdm import tqdm
 
     import dpt
-    from dpt._whole_files import check_writable
-    from dpt.geometry._placement import warn_of_cut
+    from dpt._registration.tables import middle_mm
 
     bodies, views_file = _list_bodies(arguments), arguments.output / "views.json"
     names, several = list(bodies), len(bodies) > 1
     wanted = {"overlays": not arguments.no_overlays, "table": arguments.table or several}
-    Outputs(arguments.output, names, 1, **wanted)
+    outputs = Outputs(arguments.output, names, **wanted, views=arguments.refine_views)
     errors = dpt.ViewErrors(
         distances=arguments.distance_error / 100,
         shift_mm=arguments.shift_error,
@@ -279,26 +313,23 @@ def _run(arguments: argparse.Namespace) -> None:
     starts = _load_starts(arguments, len(bodies))
     volumes, shown = zip(*(_load_body(arguments, *source) for source in bodies.values()), strict=True)
     before = starts[0] if isinstance(starts[0], np.ndarray) else None
-    centre_mm = (np.eye(4) if before is None else before)[:3] @ [*volumes[0].grid.centre_mm, 1]
-    radiographs = _load_radiographs(arguments, centre_mm)
-    views, frames = _group_frames(radiographs)
-    masks = _make_masks(arguments.mask, radiographs, views)
-    outputs = Outputs(arguments.output, names, len(frames), **wanted)
-    if arguments.refine_views and arguments.output.is_dir():
-        check_writable(views_file)
-    if before is not None:
-        warn_of_cut(shown[0], views, before[None])
+    middle = volumes[0].grid.centre_mm if isinstance(volumes[0], dpt.Volume) else middle_mm(volumes[0])
+    radiographs = _load_radiographs(arguments, (np.eye(4) if before is None else before)[:3] @ [*middle, 1])
+    views, frames = _group_frames(radiographs, arguments.gantry)
+    masks = _make_masks(arguments.mask, radiographs, views[0])
+    outputs.claim(len(frames))
 
-    passed = ("search_deg", "search_mm", "device", "backend", "match", "refine_views")
-    options = {name: getattr(arguments, name) for name in passed} | {"view_errors": errors, "masks": masks}
+    passed = ("search_deg", "search_mm", "device", "backend", "match", "refine_views", "free")
+    options: dict[str, Any] = {name: getattr(arguments, name) for name in passed}
     tqdm.monitor_interval, found = 0, []
     with tqdm(total=len(frames), unit="frame", disable=None, leave=False) as bar:
-        began, options = time.perf_counter(), options | {"initial": starts, "callback": bar.set_description}
+        began = time.perf_counter()
+        options |= {"initial": starts, "view_errors": errors, "masks": masks, "callback": bar.set_description}
         # A blank image is a mistake if it is the only frame, and a lost frame if it is not.
         for index, results in enumerate(
             dpt.register_sequence(volumes, frames, views, **options)
             if len(frames) > 1
-            else [dpt.register_bodies(volumes, frames[0], views, **options)]
+            else [dpt.register_bodies(volumes, frames[0], views[0], **options)]
         ):
             seconds, figure = time.perf_counter() - began, None
             titles = [
@@ -308,9 +339,11 @@ def _run(arguments: argparse.Namespace) -> None:
             if wanted["overlays"]:
                 bar.set_description("drawing")
                 images = [np.nan_to_num(image, posinf=0, neginf=0) for image in frames[index]]
-                figure = draw_overlay(shown, images, views, before, results, arguments.device)
-                figure.suptitle("\n".join(titles), wrap=True, fontsize="small" if several else None)
-            outputs.write_frame(index, results, figure)
+                figure = draw_overlay(shown, images, views[index], masks, before, results, arguments.device)
+                figure.suptitle(
+                    "\n".join(titles), wrap=True, parse_math=False, fontsize="small" if several else None
+                )
+            outputs.write_frame(index, len(frames), results, figure)
             lines = [
                 f"{f'Frame {index}. ' * (len(frames) > 1)}{title}"
                 + f" Uncertainty {result.uncertainty_mm:.2g} mm." * result.trusted
@@ -324,7 +357,7 @@ def _run(arguments: argparse.Namespace) -> None:
         outputs.write_table(
             dpt.pose_table(found, dict(zip(names, volumes, strict=True)), joints=arguments.joint or ())
         )
-    print(outputs.finish())
+    print(outputs.describe())
     refined = next((first.refined_views for first, *_ in found if first.trusted), None)
     if arguments.refine_views and refined:
         dpt.io.save_views(refined, views_file)
@@ -333,3 +366,4 @@ def _run(arguments: argparse.Namespace) -> None:
         print("No views.json was written, since no result is trusted.")
     if len(frames) > 1 and not wanted["table"]:
         print("--table gathers the frames in one table, with a plot.")
+    return 0 if all(result.trusted for results in found for result in results) else _UNTRUSTED_STATUS
