@@ -12,11 +12,12 @@ template <class T, int N> DPT_INLINE Vec<T, N> lane_numbers() {
 struct Tile {
     int view, number, row, column, rows, columns;
     const u64* order;  // for explicit rays; the low half of each entry is a ray's number
-    // How the packets lie. `Pixels` describes the usual way, which a scatter leaves when a tile has few rows: for
-    // combs, or else so that no lane adds to voxels that the one before it is still storing.
-    enum { DOWN_COLUMNS, ALONG_ROWS, EVERY_FOURTH } packing;
+    // How the packets lie. `Pixels` describes the usual way, in which the columns of a short strip share packets. Combs
+    // need a column or a row each, and in other scatters no lane should add where the one before is still storing.
+    enum { DOWN_COLUMNS, A_COLUMN_EACH, ALONG_ROWS, EVERY_FOURTH } packing;
 
     int packets(int lanes) const {
+        if (packing == A_COLUMN_EACH) return (rows + lanes - 1) / lanes * columns;
         return packing == DOWN_COLUMNS ? (rows * columns + lanes - 1) / lanes : rows * packets_in_row(lanes);
     }
     int packets_in_row(int lanes) const { return (columns + lanes - 1) / lanes; }
@@ -71,6 +72,9 @@ template <int N> struct Pixels {
             present = lane + double(packet % tile.columns * N) < double(height * tile.columns);
             const D number = present ? lane + double(packet % tile.columns * N) : 0.0;
             column = floor((number + 0.5) * (1.0 / height)), row = number - column * double(height) + double(top);
+        } else if (tile.packing == Tile::A_COLUMN_EACH) {
+            row = lane + double(packet / tile.columns * N), column = packet % tile.columns;
+            present = row < double(tile.rows), row = present ? row : 0.0;
         } else {
             const int in_row = tile.packets_in_row(N), place = packet % in_row;
             const int group = tile.packing == Tile::ALONG_ROWS ? place : place & ~3;

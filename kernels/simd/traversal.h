@@ -75,7 +75,9 @@ public:
     template <class Client> void scatter(Tile tile, const Axes& axes, Owned owned, Client& client) {
         const Beam beam(scene, tile.view);
         if (!may_lead(beam, tile, axes.name[M])) return;
-        if (!tile.order && tile.rows < TILE_ROWS && tile.rows % N)
+        // With this many rows, a tile is no wider than those of a full strip.
+        if (HAS_COMBS && 3 * scene.rows > 2 * TILE_ROWS) tile.packing = Tile::A_COLUMN_EACH;
+        else if (!tile.order && tile.rows < TILE_ROWS && tile.rows % N)
             tile.packing = HAS_COMBS ? Tile::ALONG_ROWS : Tile::EVERY_FOURTH;
         if (starts[tiles] + tile.packets(N) > PACKETS) cross_slabs(axes, owned);
         trace(beam, tile, axes, client);

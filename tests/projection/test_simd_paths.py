@@ -108,7 +108,7 @@ def test_upright_columns_of_rays_agree_with_portable(seed):
 def scan_scene(seed):
     """A circular scan of a slice, a slab or a block, upright or askew, with fine or coarse pixels."""
     rng = np.random.default_rng(seed)
-    slices, side = int(rng.choice([1, 1, 3, 16, 37])), rng.integers(3, 90, 2).tolist()
+    slices, side = int(rng.choice([1, 1, 3, 11, 16, 37])), rng.integers(3, 90, 2).tolist()
     pitch = rng.choice([0.2, 0.5, 0.9, 1.0, 1.3, 3.1], 2)
     pixels = np.clip(np.ceil(np.array([slices, 1.2 * max(side)]) / pitch[::-1]), 1, (40, 150)).astype(int)
     radius = rng.choice([0.4, 1, 6]) * max(side)
