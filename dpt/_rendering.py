@@ -119,7 +119,9 @@ def render(  # type: ignore[misc]
                 to_device(part, device) if device.is_cpu else allocate(part.size, wp.float32, device)
                 for part in parts
             ]
-            projector.project(batch, mapping, outs[0], LabelImages(*tables, outs[1]) if tables else None)
+            projector.project(
+                batch, mapping, outs[0], LabelImages._make([*tables, outs[1]]) if tables else None
+            )
             for part, out in zip(parts, outs, strict=True):
                 part.reshape(-1)[:] = out.numpy()
         return results

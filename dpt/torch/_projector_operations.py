@@ -173,7 +173,8 @@ class ProjectLabels(Operation):
             weights = seeds[1].select(-3, channel).to(ctx.options[2])
             terms = _geometry_vjp((ctx.labels == one).float(), weights, geometry, ctx.options, wanted)
             by_geometry = [
-                new if old is None else old + new for old, new in zip(by_geometry, terms, strict=True)
+                new if old is None or new is None else old + new
+                for old, new in zip(by_geometry, terms, strict=True)
             ]
         return by_mu, *by_geometry, *[None] * 6
 

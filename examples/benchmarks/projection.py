@@ -9,7 +9,7 @@ import numpy as np
 import warp as wp
 from measuring import alternate, parser, print_header
 from peers import nanodrr_camera, nanodrr_subject, rtk_back_projector, rtk_projector
-from workloads import Projector, chest_in_hu, orbit, scan
+from workloads import Projector, chest_in_hu, circular_scan, orbit, scan
 
 import dpt
 from dpt._runtime.devices import start_warp
@@ -177,6 +177,59 @@ def compare_on_scan(device):
         report(alternate(calls, 1), "RTK Joseph (CPU)")
 
 
+def compare_adjoint(device):
+    """Scans of 90 views unless said otherwise. `pitch` is that of the rays at the axis, in voxels."""
+    cube, slab = (256, 256, 256), (16, 512, 512)
+    cases = {
+        "256^3": (cube, {}),
+        "16x512^2": (slab, {"count": 180}),
+        "2048^2": ((1, 2048, 2048), {"count": 180}),
+        "256^3, parallel": (cube, {"parallel": True}),
+        "2048^2, parallel": ((1, 2048, 2048), {"count": 180, "parallel": True}),
+        "256^3, axis tilted by 1 degree": (cube, {"tilt_deg": 1}),
+        "256^3, rays 2/3 of a voxel apart": (cube, {"pitch": 2 / 3}),
+        "256^3, 24 views": (cube, {"count": 24}),
+    }
+    print("The volume VJP against the forward pass")
+    for name, (shape, options) in cases.items():
+        mu, grid, views = circular_scan(shape, **options)
+        projector = Projector(mu, grid, views, device, active_pose=False, active_volume=True)
+        depths, out = (
+            projector.image(),
+            wp.array(np.zeros_like(mu).ravel(), device=device, copy=device != "cpu"),
+        )
+        calls = {
+            "forward": projector.forward,
+            "VJP": partial(projector.backward, projector.depths, out_mu=out),
+        }
+        seconds = alternate(calls, 3)
+        products = (
+            np.einsum("i,i", x.ravel(), y.ravel(), dtype=float)
+            for x, y in ((depths, depths), (mu, out.numpy()))
+        )
+        np.testing.assert_allclose(*products, rtol=1e-6)
+        forward, back = seconds.values()
+        print(f"  {name:34}{1e3 * forward:7.0f} ms{1e3 * back:7.0f} ms{back / forward:7.2f}", flush=True)
+
+
+def measure_labels(ct, data, device):
+    if data is None:
+        return print("Label images need --data.")
+    labels, views = dpt.load_volume(data / "ct/chest/labels.nii.gz"), orbit(ct.grid, 8, 200)
+    largest = (1 + np.argsort(-np.bincount(labels.values.ravel())[1:])[:12]).tolist()
+    choices = {
+        "the radiograph": {},
+        "with the 12 largest labels": {"labels": labels, "label_ids": largest},
+        f"with all {labels.values.max()}": {"labels": labels},
+    }
+    calls = {
+        name: one_by_one([partial(dpt.render, ct, view, device=device, **options) for view in views])
+        for name, options in choices.items()
+    }
+    print("Chest, 200x200, dpt.render with label images, per view")
+    report(alternate(calls, 9), "the radiograph", len(views))
+
+
 def measure_scaling(mu, grid, device):
     def on_threads(count, call):
         dpt.set_num_threads(count)
@@ -220,7 +273,9 @@ def measure_scaling(mu, grid, device):
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--only", nargs="+", choices=["rtk", "nanodrr", "memory", "scan", "scaling"])
+    options.add_argument(
+        "--only", nargs="+", choices=["rtk", "nanodrr", "memory", "scan", "adjoint", "labels", "scaling"]
+    )
     options.add_argument(
         "--memory-of", choices=["nanodrr", "dpt", "dpt.torch"], help="measure one tool's memory"
     )
@@ -236,6 +291,8 @@ def main():
         "nanodrr": lambda: compare_with_nanodrr(mu, grid, device),
         "memory": lambda: sys.platform == "linux" and device == "cpu" and measure_memory(arguments.data),
         "scan": lambda: compare_on_scan(device),
+        "adjoint": lambda: compare_adjoint(device),
+        "labels": lambda: measure_labels(ct, arguments.data, device),
         "scaling": lambda: measure_scaling(mu, grid, device),
     }
     for name in arguments.only or parts:

@@ -5,7 +5,7 @@ import warp as wp
 from scipy.ndimage import zoom
 
 import dpt
-from dpt.geometry import carm_view, pack_pose
+from dpt.geometry import carm_view, circular_views, pack_pose, se3_exp
 from dpt.io import load_demo_ct
 from dpt.projection import ProjectionSpec, prepare_projection, project_optical_depth, projection_vjp
 from dpt.volumes import GridSpec
@@ -42,6 +42,19 @@ def scan():
     z, y, x = np.ogrid[-1:1:256j, -1:1:256j, -1:1:256j]
     mu = 0.02 * np.exp(-4 * (x**2 + y**2 + z**2)) * (1.5 + np.sin(9 * x) * np.cos(7 * y + 3 * z))
     return mu.astype(np.float32), grid, orbit(grid, 90, 256, 256 * 1.6)
+
+
+def circular_scan(shape, count=90, pitch=1.0, parallel=False, tilt_deg=0.0):
+    """Return (mu, grid, views) for random voxels of 1 mm. Rays are `pitch` apart at the axis."""
+    side, axes = shape[2], se3_exp((0, 0, 0, np.radians(tilt_deg), 0, 0))[:3, :3]
+    grid = GridSpec(shape, (1.0,) * 3, axes @ (1 - np.array(shape[::-1])) / 2, axes)
+    cone = {} if parallel else {"source_to_isocentre_mm": 2.5 * side, "source_to_detector_mm": 3.75 * side}
+    detector = {
+        "shape": (round(shape[0] / pitch), round(side / pitch)),
+        "spacing_mm": (pitch * (1 if parallel else 1.5),) * 2,
+    }
+    views = circular_views(3 + np.arange(count) * 360 / count, parallel=parallel, **detector, **cone)
+    return np.random.default_rng(0).random(shape, np.float32), grid, views
 
 
 class Projector:
