@@ -23,12 +23,12 @@ from dpt._solvers.vectors import Vectors
 from dpt.kernels import solvers as kernels
 
 # The estimated distance from the minimum, as a share of the volume's norm, at which a run has converged.
-_TOLERANCE = 0.003
+_TOLERANCE = 0.005
 # The volume's change is measured on about this many of its voxels.
 _SAMPLED_VOXELS = 1 << 16
 # The balance of the two steps is a pass of the volume's, times the curvature of one view. Clean or sparse
 # data need a high one. It is steered by the volume's squared move over the duals', each in its step's norm.
-_FIRST_BALANCE, _LEAST_BALANCE, _MOVE_RATIO, _STEERED_PASSES = 1.5, 0.3, 1.8, 30
+_LEAST_BALANCE, _MOVE_RATIO, _STEERED_PASSES = 0.3, 1.8, 30
 # Dual steps of TV in a pass, at least. They are spread over the subsets.
 _TV_ROUNDS = 6
 _TV_DUALS = ["dual_x", "dual_y", "dual_z"]
@@ -50,7 +50,7 @@ class PrimalDual(Solver):
         self.regularisation, self.set_up_bytes = system.regularisation, 2 * 4 * self._block_rays[0]
         self._stride = system.grid.voxels // _SAMPLED_VOXELS | 1
         # The change is that of the last pass, as a share of the volume's norm.
-        self._balance, self._change, self._is_fresh = _FIRST_BALANCE, 0.0, True
+        self._balance, self._change, self._is_fresh = 1.0, 0.0, True
 
     def declare_buffers(self) -> Layout:
         system, none = self._system, (0, np.float32)
@@ -113,6 +113,9 @@ class PrimalDual(Solver):
         if system.regularisation:
             duals = [buffers[name] for name in _TV_DUALS]
             self._tv = TotalVariation(system.grid, duals, system.backend, self._bounds)
+        signal = math.sqrt(self._first_misfit / system.depths.size)
+        clarity = signal / (system.noise * system.regularisation or 1e-30)
+        self._balance = min(max(0.2 * math.sqrt(clarity), _LEAST_BALANCE), 1.75)
         self._load_initial()
         self._take_sample()
 
