@@ -124,14 +124,17 @@ def fp64_sum_kernel() -> wp.Kernel:
 
 
 @cache
-def dot_kernel() -> wp.Kernel:
+def dot_kernel(is_weighted: bool = False) -> wp.Kernel:
     @wp.kernel(module="unique", enable_backward=False)
-    def dot(first: int, shares: Shares, x: Vector, y: Vector, out_sums: Sums) -> None:
+    def dot(first: int, shares: Shares, x: Vector, y: Vector, weights: Vector, out_sums: Sums) -> None:
         thread = first + wp.tid()
         total = wp.float64(0.0)
         for item in range(_count_items(shares, thread, x.shape[0])):
             i = thread * shares.apart + item * shares.stride
-            total += wp.float64(x[i]) * wp.float64(y[i])
+            value = x[i]
+            if wp.static(is_weighted):
+                value *= weights[i]
+            total += wp.float64(value) * wp.float64(y[i])
         out_sums[thread] = out_sums[thread] + total
 
     return dot
@@ -156,20 +159,6 @@ def squares_kernel() -> wp.Kernel:
         out_sums[thread] = out_sums[thread] + total
 
     return weighted_squares
-
-
-@cache
-def weighted_norm_kernel() -> wp.Kernel:
-    @wp.kernel(module="unique", enable_backward=False)
-    def weighted_norm(first: int, shares: Shares, x: Vector, weights: Vector, out_sums: Sums) -> None:
-        thread = first + wp.tid()
-        total = wp.float64(0.0)
-        for item in range(_count_items(shares, thread, x.shape[0])):
-            i = thread * shares.apart + item * shares.stride
-            total += wp.float64(weights[i] * x[i]) * wp.float64(x[i])
-        out_sums[thread] = out_sums[thread] + total
-
-    return weighted_norm
 
 
 @cache

@@ -1,6 +1,7 @@
 """Boxes of voxels in a grid, such as slabs."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dpt.volumes import GridSpec
 
@@ -14,6 +15,12 @@ def whole_box(shape: tuple[int, ...]) -> Box:
 
 def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in box)
+
+
+def widen(box: Box, margins: NDArray, shape: tuple[int, ...]) -> Box:
+    """Return the box with margins along z, y and x, as far as `shape` reaches."""
+    sides = zip(box, margins.tolist(), shape, strict=True)
+    return tuple(slice(max(part.start - by, 0), min(part.stop + by, size)) for part, by, size in sides)
 
 
 def sub_grid(grid: GridSpec, box: Box) -> GridSpec:

@@ -54,7 +54,8 @@ class Checkpoint:
                 saved[:] = 1, *self._read_header(iterations)
         exists, done, coarsening, regularisation, is_partial = group.sum_on_host(saved).tolist()
         self.done, self.holds_state = round(done), not is_partial
-        self.coarsening, self.regularisation = (round(coarsening), regularisation) if exists else (None, None)
+        self.coarsening: int | None = round(coarsening) if exists else None
+        self.regularisation: float | None = regularisation if exists else None
 
     @contextmanager
     def _open(self) -> Iterator[Mapping[str, NDArray]]:

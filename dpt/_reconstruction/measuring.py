@@ -1,7 +1,5 @@
 """`dpt.measure`: the mean of a region, with its standard error."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from dataclasses import dataclass
@@ -11,12 +9,13 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
 from dpt._arguments import Floats, instance_of
-from dpt._reconstruction.boxes import sub_grid, whole_box
+from dpt._reconstruction.boxes import sub_grid, whole_box, widen
 from dpt._reconstruction.field_of_view import require_overlap
 from dpt._reconstruction.iterative.method import Iterative
 from dpt._reconstruction.iterative.regions import measure_slant
 from dpt._reconstruction.memory import Needs
 from dpt._reconstruction.method import Options, Task
+from dpt._reconstruction.placing import place_views
 from dpt._reconstruction.priors import check_priors
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._scan import Scan, as_scan
@@ -31,6 +30,8 @@ _STEPS = 25
 _EDGE_BLUR = 1 / 32
 # The share of a region's smoothed mask that no sum of the rays gives, as on a short arc.
 _MOST_UNSEEN = 0.2
+_WIDE = "the object is wider than the detector, so the means share an error that their standard errors lack"
+_UNSEEN = "the views do not determine every region's mean, so some standard errors are widened"
 _NOISE_LEVELS, _NOISE_SAMPLES = 8, 1 << 20
 
 
@@ -88,10 +89,10 @@ def measure(
         regions: Booleans (K, nz, ny, nx), or one mask; or labels (nz, ny, nx), in which 0 is no region.
         device: By default CUDA when present, else the CPU.
     """
-    scan, grid = (
-        as_scan(instance_of("scan", scan, Scan), uses_masks=True),
-        instance_of("volume", volume, Volume).grid,
-    )
+    grid, group = instance_of("volume", volume, Volume).grid, ProcessGroup(resolve_device(device))
+    scan = place_views(as_scan(instance_of("scan", scan, Scan), uses_masks=True), group.device)
+    if isinstance(regions, Volume) and not np.allclose(regions.grid.affine, grid.affine, atol=1e-3):
+        raise ContractError("regions lies on another grid than volume; resample it")
     given = np.asarray(regions.values if isinstance(regions, Volume) else regions)
     is_masks = given.dtype == bool
     if given.shape[is_masks * (given.ndim == 4) :] != grid.shape or (not is_masks and np.any(given % 1)):
@@ -104,12 +105,14 @@ def measure(
     if not labels.size or not (filled := given.any(axis=(1, 2, 3))).all():
         raise ContractError(f"region {np.argmin(filled) if labels.size else 0} is empty; each needs a voxel")
     require_overlap(grid, scan.views)
-    options, group = Options("tv" if scan.counts is None else "poisson"), ProcessGroup(resolve_device(device))
+    options = Options("tv" if scan.counts is None else "poisson")
     whole = Task(scan, grid, options, group, check_priors(grid, volume, None, None))
     if shortage := whole.measure_budget().find_shortage(Needs(4 * (6 * grid.voxels + 10 * scan.depths.size))):
         raise ContractError(f"measuring {shortage}; use binned images, or a volume of part of the object")
     # If matter lies outside the grid, this task has a margin, and images from which that matter is taken.
-    part = Iterative(whole).restrict_whole()
+    part = (method := Iterative(whole)).restrict_whole()
+    if method.surroundings.envelope:
+        warnings.warn(ResultNotice(_WIDE), stacklevel=2)
     task, inner = part.task, getattr(part, "inner", whole_box(grid.shape))
     assert task.priors.initial
     values = task.priors.initial()
@@ -124,7 +127,8 @@ def measure(
         share = np.zeros(task.grid.shape, np.float32)
         share[inner] = given[label] if is_masks else given[0] == label
         results.append(_measure_region(task, share, values, roots, roots * residuals))
-    return RegionMeans(*np.transpose(results), labels)
+    means, errors = np.transpose(results)
+    return RegionMeans(means, errors, labels)
 
 
 def _measure_region(
@@ -133,16 +137,9 @@ def _measure_region(
     """Return a mask's mean and its standard error. `roots` have given the residuals unit variance."""
     # Only the voxels matter that share rays with the region.
     (box,) = ndimage.find_objects(mask.astype(np.uint8))
-    margins = measure_slant(task, box) + 2
-    box = tuple(
-        slice(max(part.start - margin, 0), min(part.stop + margin, size))
-        for part, margin, size in zip(box, margins.tolist(), mask.shape, strict=True)
-    )
-    projector, mask, scale = (
-        Projector(sub_grid(task.grid, box), task.views, task.group.device),
-        mask[box],
-        float(roots.max()),
-    )
+    box = widen(box, measure_slant(task, box) + 2, mask.shape)
+    projector = Projector(sub_grid(task.grid, box), task.views, task.group.device)
+    mask, scale = mask[box], float(roots.max())
     weighted = roots / scale
     block = LargeBlock(
         np.zeros_like(roots),
@@ -161,9 +158,6 @@ def _measure_region(
     errors = [noise, grain, _EDGE_BLUR * dot(mask, curvatures)]
     unseen, seen = (np.linalg.norm(ndimage.gaussian_filter(each, 2)) for each in (step.residuals, mask))
     if unseen > _MOST_UNSEEN * seen:
-        errors.append(dot(step.residuals, values))
-        warnings.warn(
-            ResultNotice("the views do not determine every region's mean, so some errors are widened"),
-            stacklevel=3,
-        )
+        errors.append(size * float(unseen / seen) ** 2 * float(values.std()))
+        warnings.warn(ResultNotice(_UNSEEN), stacklevel=3)
     return (float(np.sum(mask * values, dtype=np.float64)) + terms.sum()) / size, math.hypot(*errors) / size

@@ -6,10 +6,10 @@ import logging
 import math
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -27,7 +27,6 @@ from dpt._reconstruction.priors import check_priors
 from dpt._scan import Scan, as_scan
 from dpt._solvers.group import ProcessGroup
 from dpt.contracts import ContractError, NumericalError, ResultNotice
-from dpt.geometry import View
 from dpt.volumes import GridSpec
 
 _log = logging.getLogger("dpt")
@@ -60,7 +59,7 @@ class Reconstruction:
     def __init__(
         self,
         depths: Scan | ArrayLike | None,
-        views: View | Iterable[View] | GridSpec | None,
+        views: Any,
         grid: GridSpec | None,
         method: str,
         keywords: Keywords,
@@ -68,7 +67,7 @@ class Reconstruction:
     ) -> None:
         if isinstance(depths, Scan) and isinstance(views, GridSpec) and grid is None:
             views, grid = None, views
-        given = keywords.get
+        given: Callable[[str], Any] = keywords.get
         self._group, self._callback, self._checkpoint_path = group, given("callback"), given("checkpoint")
         with group.fail_together("check its input"):
             measured = {name: given(name) for name in ("counts", "open_beam", "weights")}
@@ -214,7 +213,7 @@ class Reconstruction:
             checkpoint.coarsening = coarsening = self._agree_with(checkpoint)
         if coarsening:
             _log.info("A coarse pass accounts for what the rays cross outside the grid.")
-        regularisation = self.settle(coarsening, checkpoint and checkpoint.regularisation)
+        regularisation = self.settle(coarsening, checkpoint.regularisation if checkpoint else None)
         if checkpoint:
             checkpoint.regularisation = regularisation
         return self.compute(whole_box(self.grid.shape), coarsening, self._group, checkpoint=checkpoint)

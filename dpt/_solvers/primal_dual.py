@@ -33,6 +33,7 @@ _LEAST_BALANCE, _MOVE_RATIO, _STEERED_PASSES = 0.3, 1.8, 30
 _TV_ROUNDS = 6
 _TV_DUALS = ["dual_x", "dual_y", "dual_z"]
 _DATA = ("measured", "open_beam", "weights", "ray_duals")
+_SCRATCH, _SAMPLES = ("residuals", "roots", "direction"), ("sample", "change", "scaled")
 _NUMBERS = ("gain", "in_rays", "in_volume", "length", "dual_move", "misfit", "change", "move", "size")
 
 
@@ -58,12 +59,10 @@ class PrimalDual(Solver):
         return {
             **dict.fromkeys((*self._list_volumes(), "gradient", "steps"), self._all_voxels),
             **dict.fromkeys(("measured", "ray_duals"), self._all_rays),
-            **dict.fromkeys(("residuals", "roots", "direction"), self._block_rays),
+            **dict.fromkeys(_SCRATCH, self._block_rays),
             "open_beam": self._all_rays if system.photons and system.photons[1].ndim == 3 else beam,
             "weights": none if system.weights is None else self._all_rays,
-            **dict.fromkeys(
-                ("sample", "change", "scaled"), (ceil_div(system.grid.voxels, self._stride), np.float32)
-            ),
+            **dict.fromkeys(_SAMPLES, (ceil_div(system.grid.voxels, self._stride), np.float32)),
             "numbers": (len(_NUMBERS), np.float64),
         }
 
@@ -91,7 +90,7 @@ class PrimalDual(Solver):
         self._shared_sums = buffers["numbers"][:2]
         self._parts = [self._cut_parts(block) for block in self._blocks]
         if system.photons and system.photons[1].ndim == 2:
-            buffers["open_beam"].assign(system.photons[1].ravel())
+            buffers["open_beam"].assign(system.photons[1][:].ravel())
         # The first subset's rays stand for all in their lengths.
         lengths = self._blocks[0].leading_part(buffers["residuals"])
         self._blocks[0].apply(self._fill_support(), out=lengths)
@@ -107,12 +106,12 @@ class PrimalDual(Solver):
         exposure = self._fill_steps(buffers["steps"].numpy(), scale)
         # The noise suggests as the weight of TV the standard deviation that it gives a voxel's gradient.
         # A ray's squared weights in the voxels add up to about half its length times a voxel's size.
-        self._tv_weight = system.noise * math.sqrt(
-            (system.exposure or exposure) * voxel_size_mm(system.grid) / 2
-        )
+        exposure = system.exposure or exposure
+        self._tv_weight = system.noise * math.sqrt(exposure * voxel_size_mm(system.grid) / 2)
         if system.regularisation:
             duals = [buffers[name] for name in _TV_DUALS]
             self._tv = TotalVariation(system.grid, duals, system.backend, self._bounds)
+        # The clearer the data are of noise and of smoothing, the higher the balance that they need.
         signal = math.sqrt(self._first_misfit / system.depths.size)
         clarity = signal / (system.noise * system.regularisation or 1e-30)
         self._balance = min(max(0.2 * math.sqrt(clarity), _LEAST_BALANCE), 1.75)
@@ -121,9 +120,7 @@ class PrimalDual(Solver):
 
     def _cut_parts(self, block: Block) -> dict[str, wp.array]:
         """Return a subset's part of each buffer. One that all views share, or that is empty, stays whole."""
-        parts = {
-            name: block.leading_part(self._buffers[name]) for name in ("residuals", "roots", "direction")
-        }
+        parts = {name: block.leading_part(self._buffers[name]) for name in _SCRATCH}
         for name in _DATA:
             whole = self._buffers[name]
             parts[name] = block.own_part(whole) if whole.size == self._all_rays[0] else whole
@@ -177,8 +174,7 @@ class PrimalDual(Solver):
         block.transpose(direction, out=gradient)
         self._group.all_reduce(gradient)
         self._group.all_reduce(self._shared_sums)
-        vectors.add_to_sum(kernels.weighted_norm_kernel(), gradient, steps)
-        vectors.store_sum(numbers["in_volume"])
+        vectors.store_dot(gradient, gradient, steps, out=numbers["in_volume"])
         vectors.each(kernels.line_search_kernel(), 1, subsets * self._balance, self._buffers["numbers"])
         # The first pass is far from the data. Its duals would take long to forget, so they are not kept.
         how = numbers["length"], float(subsets), float(not self._is_fresh)
@@ -192,19 +188,13 @@ class PrimalDual(Solver):
     # endregion book:primal-dual-step
 
     def _take_sample(self) -> None:
-        vectors, numbers = self._vectors, self._numbers
-        volume, steps, sample, change, scaled = (
-            self._buffers[name] for name in ("volume", "steps", "sample", "change", "scaled")
-        )
-        vectors.each(
-            kernels.sample_kernel(), sample.size, volume, steps, self._stride, sample, change, scaled
-        )
-        for name, pair in {
-            "change": (change, change),
-            "move": (change, scaled),
-            "size": (sample, sample),
-        }.items():
-            vectors.store_dot(*pair, out=numbers[name])
+        vectors, numbers, buffers = self._vectors, self._numbers, self._buffers
+        sample, change, scaled = (buffers[name] for name in _SAMPLES)
+        source = buffers["volume"], buffers["steps"], self._stride
+        vectors.each(kernels.sample_kernel(), sample.size, *source, sample, change, scaled)
+        vectors.store_dot(change, change, out=numbers["change"])
+        vectors.store_dot(change, scaled, out=numbers["move"])
+        vectors.store_dot(sample, sample, out=numbers["size"])
 
     def iterate(self, done: int) -> float:
         self._numbers["dual_move"].zero_()
@@ -227,13 +217,8 @@ class PrimalDual(Solver):
         balance = min(max(self._balance * min(max(factor, 2 / 3), 1.5), _LEAST_BALANCE), most)
         # The steps stay as they are. The gradient scales instead, and so do the weight of TV and its duals.
         for name in _TV_DUALS * bool(self._system.regularisation):
-            self._vectors.combine(
-                balance / self._balance,
-                self._buffers[name],
-                0.0,
-                self._buffers[name],
-                out=self._buffers[name],
-            )
+            dual = self._buffers[name]
+            self._vectors.combine(balance / self._balance, dual, 0.0, dual, out=dual)
         self._balance = balance
 
     def count_remaining(self, done: int) -> int | None:

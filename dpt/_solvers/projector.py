@@ -88,7 +88,7 @@ class Projector:
     def jvp(self, volume: Array, *, d_pose: Floats | None = None, d_views: Floats | None = None) -> Array:
         """Return the derivative of A volume along a change of what `aim` takes, shaped like it."""
         out = allocate(self.rays, wp.float32, self.device)
-        changes = {
+        changes: dict[str, Any] = {
             "d_pose": None if d_pose is None else self._pack(d_pose),
             "d_views": None if d_views is None else to_device(np.asarray(d_views, np.float64), self.device),
         }
@@ -120,5 +120,5 @@ class Projector:
         return to_device(np.asarray(values, np.float32), self.device)
 
 
-def _like(given: Array, result: wp.array, shape: tuple[int, ...]) -> Array:
+def _like(given: NDArray | wp.array, result: wp.array, shape: tuple[int, ...]) -> Any:
     return result if isinstance(given, wp.array) else result.numpy().reshape(shape)

@@ -78,8 +78,8 @@ class Vectors:
         threads = self._launch(kernel, items.size, items, *arguments, self._sums)
         self._sums_in_use = max(self._sums_in_use, threads)
 
-    def add_dot(self, x: wp.array, y: wp.array) -> None:
-        self.add_to_sum(kernels.dot_kernel(), x, y)
+    def add_dot(self, x: wp.array, y: wp.array, weights: wp.array | None = None) -> None:
+        self.add_to_sum(kernels.dot_kernel(weights is not None), x, y, weights)
 
     def store_sum(self, out: wp.array) -> None:
         """Move the running sum into one FP64 number on the device, and start it again."""
@@ -95,8 +95,8 @@ class Vectors:
         self.store_sum(self._total)
         return float(self._run.download(self._total)[0])
 
-    def store_dot(self, x: wp.array, y: wp.array, *, out: wp.array) -> None:
-        self.add_dot(x, y)
+    def store_dot(self, x: wp.array, y: wp.array, weights: wp.array | None = None, *, out: wp.array) -> None:
+        self.add_dot(x, y, weights)
         self.store_sum(out)
 
     def _launch(self, kernel: wp.Kernel, size: int, *arguments: object, most: int = _PARTIAL_SUMS) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.command_line import fail, succeed
 from support.scans import exact_scan
 
 import dpt
@@ -70,6 +71,35 @@ def test_checkpoints_of_version_1_still_resume(method, tmp_path):
     resumed = run(method, 4, checkpoint=path, callback=lambda progress: seen.append(progress.done))
     assert seen == [3, 4]
     np.testing.assert_allclose(resumed, run(method, 4), atol=2e-5 * resumed.max())
+
+
+@pytest.mark.parametrize("name", ["sart", "cgls", "tv", "poisson", "sart_dead_pixel"])
+@pytest.mark.parametrize("release", ["7a6fba0", "0130e03"])
+def test_what_the_command_saved_from_raw_counts_resumes(release, name, tmp_path, capsys):
+    """The releases ran this command with --iterations 2. Never regenerate their files."""
+    folder, (method, _, flaw) = VERSION_1 / "commands", name.partition("_")
+    path = shutil.copy(folder / f"{release}_{name}.npz", tmp_path / "run.npz")
+    words = [
+        "--geometry",
+        folder / "views.json",
+        "--flat",
+        folder / f"flat{flaw and '_dead'}.npy",
+        "--dark",
+        100,
+    ]
+    words += ["--method", method, "--iterations", 3, "--device", "cpu", "-o", tmp_path / "a.nii"]
+    if not flaw:
+        np.save(tmp_path / "other.npy", np.load(folder / "counts.npy") + 1)
+        refusal = fail(capsys, "reconstruct", tmp_path / "other.npy", *words, "--checkpoint", path)
+        assert "differs in its images" in refusal
+    said = succeed(capsys, "reconstruct", folder / "counts.npy", *words, "--checkpoint", path)[1]
+    assert ("read this scan in another way" if flaw else "after iteration 2") in said
+    resumed = dpt.load_volume(tmp_path / "a.nii").values
+    if method in ("tv", "poisson") or flaw:
+        assert resumed[:, 5:7, 5:7].mean() == pytest.approx(0.1, rel=0.15)
+    else:
+        succeed(capsys, "reconstruct", folder / "counts.npy", *words)
+        np.testing.assert_allclose(resumed, dpt.load_volume(tmp_path / "a.nii").values, atol=1e-5)
 
 
 def test_a_finished_run_is_returned_at_once_and_can_be_taken_further(tmp_path):

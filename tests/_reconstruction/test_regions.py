@@ -136,7 +136,24 @@ def test_a_solver_that_does_not_fit_goes_slab_by_slab_and_resumes(tmp_path, monk
     assert seen[0].done == 5 and seen[-1].done == seen[-1].total >= 12
     assert (tmp_path / "a.nii").read_bytes() == (tmp_path / "b.nii").read_bytes()
     difference = (dpt.load_volume(tmp_path / "a.nii").values - whole) / MU
-    assert np.sqrt(np.mean(difference**2)) < 0.03 and np.abs(difference.mean(axis=(1, 2))).max() < 0.005
+    assert np.sqrt(np.mean(difference**2)) < 0.001 and np.abs(difference.mean(axis=(1, 2))).max() < 0.001
+
+
+@pytest.mark.parametrize("method", ["tv", "poisson"])
+def test_slabs_share_the_weight_that_the_whole_would_have(method, tmp_path, monkeypatch):
+    views = circular_views(12.0 * np.arange(30), shape=(36, 24), spacing_mm=(1.6, 1.6), **CONE)
+    depths = ball_depths(views, (0, 0, 4), 9, 0.1) + ball_depths(views, (1, 0, -10), 4)
+    counts = np.random.default_rng(0).poisson(3e3 * np.exp(-depths))
+    scan, seen = (None, views, centred_grid((32, 22, 22), 1)), []
+    options = {"method": method, "counts": counts, "open_beam": 3e3, "device": "cpu"}
+    monkeypatch.setattr(iterative, "choose_coarsening", lambda *_: 2)
+    monkeypatch.setattr(iterative, "_SAMPLE_VOXELS", 0)
+    whole = dpt.reconstruct(*scan, **options).values
+    monkeypatch.setattr(Budget, "find_shortage", lambda _, needs, *a: needs.largest_call > 17_000 or None)
+    dpt.reconstruct_to_file(*scan, path=tmp_path / "a.nii", callback=seen.append, **options)
+    assert len({progress._grid.origin_mm for progress in seen}) > 1
+    assert [progress.done for progress in seen] == list(range(1, seen[-1].total + 1))
+    assert np.linalg.norm(dpt.load_volume(tmp_path / "a.nii").values - whole) < 0.005 * np.linalg.norm(whole)
 
 
 @pytest.mark.parametrize("method", ["fdk", *ITERATIVE])

@@ -99,6 +99,42 @@ def test_tv_reaches_the_minimum_of_its_documented_objective():
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
+def test_subsets_reach_the_same_minimum_as_one():
+    options = {"method": "tv", "regularisation": 1, "iterations": 150}
+    np.testing.assert_allclose(
+        solved(noisy_depths(), subsets=4, **options),
+        solved(noisy_depths(), subsets=1, **options),
+        atol=2e-4,
+    )
+
+
+@cache
+def noisy_discs(photons):
+    views = circular_views(3.0 * np.arange(60), shape=(1, 64), spacing_mm=(1, 1), parallel=True)
+    grid, discs = centred_grid((1, 64, 64), 1), [((0, 0, 0), 28, 0.04), ((9, 4, 0), 8, 0.03)]
+    truth = sum(mu * np.clip(radius + 0.5 - distances_from(grid, at), 0, 1) for at, radius, mu in discs)
+    counts = np.random.default_rng(4).poisson(photons * np.exp(-sum(ball_depths(views, *d) for d in discs)))
+    return {"depths": None, "views": views, "grid": grid, "counts": counts, "open_beam": photons}, truth
+
+
+def test_by_default_poisson_stops_soon_and_within_a_percent_of_its_minimum():
+    options, seen = noisy_discs(2000)[0] | {"method": "poisson", "regularisation": 1.5}, []
+    found = dpt.reconstruct(**options, callback=seen.append).values
+    minimum = dpt.reconstruct(**options, iterations=60).values
+    assert seen[-1].done == seen[-1].total <= 12
+    assert np.linalg.norm(found - minimum) < 0.01 * np.linalg.norm(minimum)
+
+
+@pytest.mark.parametrize(("method", "photons"), [("tv", 3000), ("poisson", 200)])
+def test_held_out_views_choose_a_weight_that_is_as_good_as_the_best(method, photons):
+    scan, truth = noisy_discs(photons)
+    chosen, *others = (
+        np.linalg.norm(dpt.reconstruct(**scan, method=method, regularisation=factor).values - truth)
+        for factor in (None, 0.5, 1, 1.4, 2, 4)
+    )
+    assert chosen < 1.05 * min(others) < max(others)
+
+
 @pytest.mark.parametrize("beam_shape", [(), (1, 11), (12, 1, 1)])
 def test_poisson_reaches_the_most_likely_volume_though_some_pixels_count_nothing(beam_shape):
     matrix, truth = tiny_system()[2:]
@@ -177,6 +213,17 @@ def test_from_thirty_views_of_the_walnut_tv_predicts_the_others_best():
     assert errors["tv"] < 0.7 * min(errors["fdk"], errors["cgls"])
 
 
+def test_a_scan_stands_for_its_depths_and_views():
+    options, _ = noisy_discs(2000)
+    scan = as_scan(None, options["views"], counts=options["counts"], open_beam=2000)
+    found = dpt.reconstruct(scan, options["grid"], method="poisson", iterations=1)
+    np.testing.assert_array_equal(
+        found.values, dpt.reconstruct(**options, method="poisson", iterations=1).values
+    )
+    with pytest.raises(TypeError, match="iteration'"):
+        dpt.reconstruct(scan, iteration=3)
+
+
 @pytest.mark.parametrize("method", ["cgls", "tv"])
 def test_a_callback_sees_each_iteration_and_can_end_the_run(method):
     seen = []
@@ -229,6 +276,7 @@ ONES = np.ones((24, 20, 24))
         ({"iterations": 3}, "'fdk' takes no iterations"),
         ({"method": "cgls", "regularisation": 1}, "an option of 'tv', 'poisson'"),
         ({"method": "cgls", "iterations": 0}, "iterations is 0"),
+        ({"method": "sart", "iterations": 10**9}, "from 1 to 100,000"),
         ({"method": "sart", "subsets": 25}, "from 1 to 24"),
         ({"method": "tv", "regularisation": -1}, "not negative"),
         ({"method": "poisson"}, "needs raw counts"),

@@ -52,7 +52,7 @@ def test_the_interleaved_shares_of_a_gpu_reach_every_item():
     shares = solvers.Shares()
     shares.length, shares.apart, shares.stride = 4, 1, 3
     x, sums = wp.array(2.0 ** np.arange(10), dtype=wp.float32, device="cpu"), wp.zeros(3, wp.float64, "cpu")
-    Vectors(x.device)._run.each(solvers.dot_kernel(), 3, shares, x, wp.ones_like(x), sums)
+    Vectors(x.device)._run.each(solvers.dot_kernel(), 3, shares, x, wp.ones_like(x), None, sums)
     assert sums.numpy().tolist() == [0b1001001001, 0b0010010010, 0b0100100100]
 
 
@@ -74,7 +74,6 @@ def test_the_interleaved_shares_of_a_gpu_reach_every_item():
         solvers.line_search_kernel,
         solvers.ascend_kernel,
         solvers.sample_kernel,
-        solvers.weighted_norm_kernel,
     ],
 )
 def test_cuda_kernels_compile_and_stay_in_registers(factory, tmp_path):

@@ -159,6 +159,20 @@ def test_support_and_start_are_resampled_and_bounds_are_kept(tmp_path, capsys, m
     np.testing.assert_array_equal(started.values[volume.values == 0], -1000)
 
 
+@pytest.mark.parametrize("flag", ["--initial", "--support"])
+def test_a_prior_that_lies_on_its_side_is_refused(flag, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    grid = GridSpec((30, 30, 30), (1.1,) * 3, (-16,) * 3)
+    rod = MU * (np.hypot(*(np.indices((30, 30)) - 14.5)) < 5) * np.ones((30, 1, 1))
+    views = circular_views(ANGLES, shape=(32, 48), spacing_mm=(1.2, 1.2), **CONE)
+    save_scan("scan.npz", dpt.render(dpt.Volume(rod, grid, "per_mm"), views), ANGLES, 1.2)
+    for name, values in (("upright.nii", rod), ("sideways.nii", rod.swapaxes(0, 1))):
+        dpt.io.save_volume(dpt.Volume(values, grid, "per_mm"), name)
+    command = ("reconstruct", "scan.npz", "-o", "a.nii", "--method", "sart", "--voxel-size", 3, flag)
+    assert "does not lie where the scan shows the object" in fail(capsys, *command, "sideways.nii")
+    succeed(capsys, *command, "upright.nii", "--iterations", 1)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -196,6 +210,8 @@ def test_a_prior_that_does_not_fit_is_named(words, message, tmp_path, capsys, mo
         (("-o", "volume.stl"), "cannot write a volume"),
         (("-o", "volume.npy", "--auto"), "cannot write a volume"),
         (("--memory", "plenty"), "plenty"),
+        (("--auto", "--memory", "50M"), "allow more memory"),
+        (("--auto", "--iterations", 3), "takes no iterations"),
         (("--bin", 0), "--bin is 0"),
         (("--slice", 900), "no view sees the grid"),
         (("--slice", "-o", "slice.png", "--units", "hu"), "grey levels"),

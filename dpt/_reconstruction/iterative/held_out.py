@@ -57,7 +57,8 @@ def choose_regularisation(task: Task, pixel_mm: float) -> float:
     options = replace(task.options, subsets=default_subsets("tv", len(scan.views)), regularisation=1.0)
     exposure = task.exposure and task.exposure * len(scan.views) / len(views)
     solver = PrimalDual(describe_system(replace(task, scan=scan, options=options, exposure=exposure)))
-    score, scores, power, done = _prepare_score(task, held, pixel_mm), {}, _FIRST_POWER, 0
+    score, power, done = _prepare_score(task, held, pixel_mm), _FIRST_POWER, 0
+    scores: dict[int, float] = {}
     solver.start()
     while power in _POWERS and power not in scores:
         solver.regularisation, first = 2.0**power, done

@@ -27,13 +27,13 @@ class Iterative(Method):
     def __init__(self, task: Task) -> None:
         task = replace(task, scan=replace(task.scan, views=tuple(extend_rays(task.views, task.grid))))
         super().__init__(task)
-        self._surroundings = Surroundings.of_grid(task)
+        self.surroundings = Surroundings.of_grid(task)
         self._coarse_passes: dict[tuple[int, int], CoarsePass] = {}
         is_region, support = task.options.region_of_interest, task.priors.support
         if (support is None or _touches_faces(support())) if is_region is None else is_region:
             found = survey(task)
             if is_region or (found.has_matter and found.is_all_round):
-                self._surroundings, self.coarsening = found, choose_coarsening(task, found)
+                self.surroundings, self.coarsening = found, choose_coarsening(task, found)
                 if found.envelope and task.group.rank == 0:
                     logging.getLogger("dpt").info(
                         "The object is wider than the detector, so the level of the result rests on an "
@@ -46,7 +46,7 @@ class Iterative(Method):
     def settle(self, axis: int, regularisation: float | None = None) -> float:
         factor = self._task.options.regularisation if regularisation is None else regularisation
         if factor is None:
-            factor = choose_regularisation(self._take_sample(axis), self._surroundings.pixel_mm)
+            factor = choose_regularisation(self._take_sample(axis), self.surroundings.pixel_mm)
             if self._task.group.rank == 0:
                 logging.getLogger("dpt").info("Held-out views chose a regularisation of %.3g.", factor)
         self._task = replace(self._task, options=replace(self._task.options, regularisation=factor))
@@ -65,9 +65,8 @@ class Iterative(Method):
             return whole.task
         coarse = self._prepare_coarse_pass(task, max(self.choose_coarsening_for_slabs(), 2))
         masses = np.cumsum(np.moveaxis(coarse.values, axis, 0).sum(axis=(1, 2)))
-        middle = (np.searchsorted(masses, masses[-1] / 2) + 0.5) * coarse.ratios[
-            axis
-        ] + coarse.surroundings.low[axis]
+        median = np.searchsorted(masses, masses[-1] / 2) + 0.5
+        middle = median * coarse.ratios[axis] + coarse.surroundings.low[axis]
         while True:
             thickness = min(thickness, planes)
             first = int(np.clip(middle - thickness / 2, 0, planes - thickness))
@@ -77,11 +76,11 @@ class Iterative(Method):
             thickness //= 2
 
     def choose_coarsening_for_slabs(self) -> int:
-        return self.coarsening or choose_coarsening(self._task, self._surroundings)
+        return self.coarsening or choose_coarsening(self._task, self.surroundings)
 
     def _prepare_coarse_pass(self, task: Task, coarsening: int) -> CoarsePass:
         if (key := (coarsening, task.group.size)) not in self._coarse_passes:
-            self._coarse_passes[key] = CoarsePass(task, self._surroundings, coarsening)
+            self._coarse_passes[key] = CoarsePass(task, self.surroundings, coarsening)
         return self._coarse_passes[key]
 
     def restrict(self, box: Box, group: ProcessGroup) -> Solve | Region:
@@ -93,10 +92,9 @@ class Iterative(Method):
         return Region(task, box, coarse, starts_empty=not self._is_region)
 
     def restrict_whole(self) -> Solve | Region:
+        """Return the work on the whole grid, whatever coarsening slabs have been given."""
         task = self._task
-        if not (self.coarsening and self._is_region):
-            return Solve(task)
-        return Region(task, whole_box(task.grid.shape), self._prepare_coarse_pass(task, self.coarsening))
+        return self.restrict(whole_box(task.grid.shape), task.group) if self._is_region else Solve(task)
 
 
 def _touches_faces(support: NDArray[np.bool_]) -> bool:

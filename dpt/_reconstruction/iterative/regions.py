@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from dpt._arguments import ceil_div
-from dpt._reconstruction.boxes import Box, one_voxel, sub_grid
+from dpt._reconstruction.boxes import Box, one_voxel, sub_grid, widen
 from dpt._reconstruction.checkpoints import Checkpoint
 from dpt._reconstruction.field_of_view import extend_rays
 from dpt._reconstruction.iterative.solving import Solve, default_subsets
@@ -35,7 +35,7 @@ _MARGIN_BLURS = 2.5
 # The coarse pass may have this many voxels, or one for every so many of a large grid's.
 _COARSE_VOXELS, _FINE_PER_COARSE = 1 << 20, 64
 _COARSE_BYTES_PER_VOXEL = 64
-_EXPOSURE_VIEWS = 32
+_FEW_VIEWS = 32
 
 
 def choose_coarsening(task: Task, surroundings: Surroundings) -> int:
@@ -73,9 +73,7 @@ class CoarsePass:
         # The data leave a wide object's level open, and total variation would pull it from the envelope's.
         passes, factor = (10, 1.0) if surroundings.envelope is None else (6, 0.0)
         subsets = default_subsets("tv", len(scan.views))
-        options = Options(
-            "tv", iterations=passes, subsets=subsets, regularisation=factor, backend=task.backend
-        )
+        options = Options("tv", "ramp", passes, subsets, factor, backend=task.backend)
         initial = None if surroundings.envelope is None else partial(surroundings.envelope.draw, self.grid)
         self.solve = Solve(Task(scan, self.grid, options, task.group, Priors(initial)))
 
@@ -89,16 +87,14 @@ class CoarsePass:
         task, scan, size = self._task, self._task.scan, np.array(self._task.grid.shape)
         inside = np.ones((1, 1, 1), bool)
         if task.priors.support:
-            inside = task.priors.support()[*(slice(step // 2, None, step) for step in ceil_div(size, 64))]
+            inside = task.priors.support()[tuple(slice(side // 128, None, side // 64 + 1) for side in size)]
         grid, total = cover(task.grid, 0 * size, size, np.array(inside.shape)), 0.0
-        views = range(0, len(scan.views), ceil_div(len(scan.views), _EXPOSURE_VIEWS))
+        views = range(0, len(scan.views), ceil_div(len(scan.views), _FEW_VIEWS))
         for view in views:
             terms = Projector(grid, [scan.views[view]], task.group.device, task.backend).apply(inside)[0]
             if task.options.method == "poisson":
                 terms *= np.maximum(scan.count_scale * scan.photons()[0][view], 1)
-            total += float(
-                np.sum(terms if scan.weights is None else terms * scan.weights[view], dtype=np.float64)
-            )
+            total += float(np.sum(terms * (1 if scan.weights is None else scan.weights[view])))
         return total * len(scan.views) / len(views) / max(task.grid.voxels * float(inside.mean()), 1)
 
 
@@ -118,10 +114,7 @@ def _find_windows(views: list[View], grid: GridSpec) -> tuple[NDArray, NDArray, 
 
 def measure_slant(task: Task, box: Box) -> NDArray:
     """Return how many voxels along z, y and x the rays through a box advance as they cross the grid."""
-    views, size = (
-        task.scan.trajectory[:: ceil_div(len(task.views), _EXPOSURE_VIEWS)],
-        np.array(task.grid.shape),
-    )
+    views, size = task.scan.trajectory[:: ceil_div(len(task.views), _FEW_VIEWS)], np.array(task.grid.shape)
     corners = sub_grid(task.grid, box).corners_mm[:, None]
     pixels = np.nan_to_num(views.project(corners[:, 0]).swapaxes(0, 1)).clip(0, np.subtract(views.shape, 1))
     rays = views.rays_to(views.points(pixels[..., 0], pixels[..., 1]))
@@ -134,14 +127,12 @@ class Region:
 
     def __init__(self, task: Task, box: Box, coarse: CoarsePass, *, starts_empty: bool = False) -> None:
         self._task, self._coarse, self._box, self._starts_empty = task, coarse, box, starts_empty
-        starts, stops = np.array([(part.start, part.stop) for part in box]).T
         # A method that stops early needs the whole of each ray that crosses the box at a slant.
         slant = measure_slant(task, box) * (task.options.method in ("cgls", "sart"))
-        self._low = np.maximum(np.maximum(starts - slant, 0) - coarse.margins, coarse.surroundings.low)
-        high = np.minimum(
-            np.minimum(stops + slant, task.grid.shape) + coarse.margins, coarse.surroundings.high
-        )
-        self.inner = tuple(map(slice, (starts - self._low).tolist(), (stops - self._low).tolist()))
+        starts, stops = np.array([(part.start, part.stop) for part in widen(box, slant, task.grid.shape)]).T
+        self._low = np.maximum(starts - coarse.margins, coarse.surroundings.low)
+        high = np.minimum(stops + coarse.margins, coarse.surroundings.high)
+        self.inner = tuple(slice(p.start - low, p.stop - low) for p, low in zip(box, self._low, strict=True))
         self._grid = sub_grid(task.grid, tuple(map(slice, self._low.tolist(), high.tolist())))
         self._seeing, self._corners, self._shape = _find_windows(list(coarse.views), self._grid)
         self._views = [

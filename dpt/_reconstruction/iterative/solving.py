@@ -1,5 +1,6 @@
 """Running a solver on a scan, with reports and checkpoints."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -98,4 +99,6 @@ class Solve:
                 if checkpoint:
                     checkpoint.save(solver, done, always=True)
                 break
+        if done == self._most_iterations and not asked and solver.count_remaining(done):
+            logging.getLogger("dpt").info("The solver has not converged in %d passes; ask for more.", done)
         return solver.fetch_volume()
