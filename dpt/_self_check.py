@@ -97,6 +97,13 @@ def _projection(on: _Bench) -> Callable[[], Any]:
     }[on.formula.removeprefix("projection_")]
 
 
+@_tries("label_projection")
+def _labels(on: _Bench) -> Callable[[], Any]:
+    volume = dpt.Volume(on.draw(_GRID.shape, 0.02), _GRID, "per_mm")
+    labels = dpt.Volume(on.draw(_GRID.shape, 4).astype(np.uint8), _GRID, "unknown")
+    return lambda: dpt.render(volume, _VIEWS, _POSE, labels=labels, numerics=on.numerics, **on.where)[1]
+
+
 @_tries("ray_projection", "ray_ends_vjp", "ray_volume_vjp")
 def _rays(on: _Bench) -> Callable[[], Any]:
     call = partial(on.call, workspace=projection.prepare_rays(_GRID, _RAYS, _describe_rule(on), **on.where))
