@@ -6,7 +6,9 @@ rest of dpt only inside `run`, so that `dpt --help` is quick.
 
 import _thread
 import argparse
+import atexit
 import functools
+import gc
 import logging
 import signal
 import sys
@@ -52,6 +54,10 @@ def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
+    if argv is None:
+        # Imports make many objects and no garbage, and at exit nothing is worth collecting.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     log, handler = logging.getLogger("dpt"), logging.StreamHandler()
     level, hook, arguments = log.level, sys.unraisablehook, argparse.Namespace()
     try:

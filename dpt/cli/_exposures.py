@@ -1,5 +1,7 @@
 """The work of `dpt render`: from a volume as it was read to a stack of images."""
 
+from __future__ import annotations
+
 import argparse
 import warnings
 from collections.abc import Sequence
@@ -9,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 import dpt
-from dpt import Instrument, Spectrum
 from dpt._limits import Limit
 from dpt.cli._beam_options import model_from
 from dpt.cli._messages import collect_warnings
@@ -82,8 +83,8 @@ def expose(
     volume: Volume,
     views: Sequence[View],
     poses: NDArray,
-    spectrum: Spectrum | None,
-    instruments: Sequence[Instrument],
+    spectrum: dpt.Spectrum | None,
+    instruments: Sequence[dpt.Instrument],
 ) -> NDArray[np.float32]:
     """Return (V, rows, columns) of optical depth, or of the detector's signal for --signal."""
     Limit.RAYS.check(sum(view.pixels for view in views), "the stack of images", "split the views")
