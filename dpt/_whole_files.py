@@ -436,22 +436,3 @@ def frame_paths(path: Path, frames: int) -> list[Path]:
     """Return `path` for one frame, and numbered names for several: a_000.png, a_001.png and so on."""
     digits = max(_FRAME_DIGITS[0], len(str(frames - 1)))
     return [_numbered(path, index, digits) for index in range(frames)] if frames > 1 else [path]
-
-
-def remove_stale_frames(path: Path, frames: int, is_own: Callable[[Path], bool]) -> None:
-    """Remove what is left of an earlier, longer series, after `frame_paths(path, frames)` were written.
-
-    Only an unbroken run of numbers is followed. An input, or a file that fails `is_own`, is kept.
-    """
-    current = set(frame_paths(path, frames))
-    for digits in _FRAME_DIGITS if frames > 1 else ():
-        for stale in (_numbered(path, index, digits) for index in count()):
-            if stale in current:
-                continue
-            if not stale.is_file():
-                break
-            if _is_input(stale) or not is_own(stale):
-                notice = Notice(f"{stale} is not one of the {frames} frames just written; it was kept")
-                warnings.warn(notice, stacklevel=3)
-                break
-            stale.unlink()

@@ -38,3 +38,12 @@ def add_command(
     )
     parser.set_defaults(run=run)
     return parser
+
+
+def add_numbers(group: argparse._ActionsContainer, usage: str, help: str, **options: Any) -> None:
+    """Add a flag as its usage spells it, such as "--centre X Y Z". Its `type` is float unless given."""
+    flag, *names = usage.split()
+    shape: dict[str, Any] = (
+        {"metavar": tuple(names), "nargs": len(names)} if names[1:] else {"metavar": names[0]}
+    )
+    group.add_argument(flag, help=help, **{"type": float, **shape, **options})

@@ -12,7 +12,7 @@ from dpt._whole_files import claim_frames, claim_output, whole_file
 from dpt.cli._beam_options import add_beam_options, instruments_from, spectrum_from
 from dpt.cli._messages import defer_warnings
 from dpt.cli._outputs import check_output
-from dpt.cli._parsers import Commands, add_command
+from dpt.cli._parsers import Commands, add_command, add_numbers
 from dpt.cli._scene_options import add_scene_options, scene_from
 from dpt.cli._volume_options import add_volume_options, volume_from
 from dpt.contracts import ContractError
@@ -59,7 +59,7 @@ def add_parser(commands: Commands) -> None:
         default="joseph",
         help="default: joseph",
     )
-    group.add_argument("--samples", type=int, metavar="N", help="along each ray, for midpoint (default: 500)")
+    add_numbers(group, "--samples N", "along each ray, for midpoint (default: 500)", type=int)
     group.add_argument("--numerics", choices=("fast", "exact"), default="fast", help="default: fast")
     group.add_argument("--device", help="cpu or cuda:N (default: CUDA when present)")
     group.add_argument("--backend", help="one that `dpt backends` lists (default: the fastest)")

@@ -4,6 +4,7 @@ import argparse
 
 import dpt
 from dpt.cli._messages import RENAMED_FOR_VOLUMES, defer_warnings, with_flags
+from dpt.cli._parsers import add_numbers
 from dpt.contracts import ContractError
 
 
@@ -12,9 +13,7 @@ def add_volume_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--units", type=str.lower, choices=("hu", "per_mm"), help="of the values, if the file does not say"
     )
-    group.add_argument(
-        "--spacing", type=float, nargs="+", metavar="MM", help="voxel size along x, y and z, or one for all"
-    )
+    add_numbers(group, "--spacing MM", "voxel size along x, y and z, or one for all", nargs="+")
     group.add_argument("--series", help="which DICOM series: its number, description or UID")
     group.add_argument("--labels", metavar="FILE", help="a label map on any grid, or a 3D Slicer .seg.nrrd")
     group.add_argument(

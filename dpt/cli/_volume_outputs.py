@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpt._whole_files import check_writable, claim_output, retire_outputs, whole_file
 from dpt.cli._outputs import new_figure, save_figure
+from dpt.cli._parsers import add_numbers
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
@@ -35,21 +36,15 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
         help="make the output a folder with a file for each slice",
     )
     group.add_argument("--units", choices=("per_mm", "hu"), help="default: per_mm, but hu for DICOM")
-    group.add_argument(
-        "--water-per-mm", type=float, metavar="MU", help="for hu: water's attenuation (default: at 70 keV)"
-    )
+    add_numbers(group, "--water-per-mm MU", "for hu: water's attenuation (default: at 70 keV)")
     group.add_argument("--dtype", choices=("uint8", "uint16"), help="store whole numbers (default: FP32)")
-    group.add_argument(
-        "--window",
-        type=float,
-        nargs=2,
-        metavar=("LOW", "HIGH"),
-        help="the values, in --units, of the lowest and highest whole number (default: all are kept)",
+    add_numbers(
+        group,
+        "--window LOW HIGH",
+        "the values, in --units, of the lowest and highest whole number (default: all are kept)",
     )
     group = parser.add_argument_group("a patient's scan")
-    group.add_argument(
-        "--isocentre", type=float, nargs=3, metavar=("X", "Y", "Z"), help="in the planning CT, in LPS and mm"
-    )
+    add_numbers(group, "--isocentre X Y Z", "in the planning CT, in LPS and mm")
     group.add_argument("--patient-position", metavar="CODE", help="how the patient lay: HFS, FFP, HFDR...")
     group.add_argument(
         "--planning-ct", metavar="DICOM", help="whose patient, study, frame and position the output takes"

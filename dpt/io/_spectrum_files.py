@@ -42,7 +42,7 @@ def _parse_heading(heading: str, table: Floats) -> tuple[int, str | None, str]:
     if len(names) == 2 and scores[0] != scores[1]:
         column = int(scores[1] > scores[0])
     else:
-        names, column, rises = [heading, ""], 0, (np.diff(table, axis=0) > 0).all(axis=0)
+        names, column, rises = [heading, ""], 0, [(np.diff(one) > 0).all() for one in table.T]
         if len(table) > 2 and rises[1] and not rises[0] and (np.diff(table[:, 0]) > 0).any():
             raise ContractError(
                 "only its second column rises steadily, as energies do, and no heading says which is which; "

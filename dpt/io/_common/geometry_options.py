@@ -4,8 +4,6 @@ Errors and notices name a reader's arguments in backticks, so that a front end c
 their place.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -32,12 +30,13 @@ class MissingArgumentError(ContractError):
     """A file lacks something that the caller can give.
 
     Attributes:
-        missing: The names of the arguments that are asked for. The message says whether one is enough.
+        missing: The names of the arguments that are asked for, by default those that the message names.
+            It says whether one is enough.
     """
 
-    def __init__(self, message: str, missing: Iterable[str] = ()) -> None:
+    def __init__(self, message: str, missing: Iterable[str] | None = None) -> None:
         super().__init__(message)
-        self.missing = tuple(missing)
+        self.missing = tuple(self.arguments if missing is None else missing)
 
 
 def quote_names(*arguments: str, joiner: str = "and") -> str:
@@ -78,7 +77,7 @@ class GeometryOptions:
     def require(self, *arguments: str) -> None:
         if missing := [name for name in arguments if getattr(self, name) is None]:
             raise MissingArgumentError(
-                f"the file does not describe the detector fully; give {quote_names(*missing)}", missing
+                f"the file does not describe the detector fully; give {quote_names(*missing)}"
             )
 
     def unused(self, *used: str) -> list[str]:

@@ -10,12 +10,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View, carm_view
 from dpt.io._common.frame_tags import FrameTags, describe_changing, describe_nonzero
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, missing_for_view
-from dpt.io._geometry.field_of_view import (
-    describe_field_size,
-    read_field_offset,
-    read_field_transform,
-    read_image_axes,
-)
+from dpt.io._geometry import field_of_view
 
 # The primary angle that puts the detector against each side of the patient.
 _PRIMARY_ANGLES = {"PA": 0.0, "LL": 90.0, "AP": 180.0, "RL": -90.0}
@@ -147,7 +142,7 @@ def _describe_unapplied(frames: Sequence[FrameTags], size_mm: Floats) -> list[st
     intensifier = first.word("XRayReceptorType") == "IMG_INTENSIFIER" or first.length("IntensifierSize")
     if properties == "NON_UNIFORM" or (intensifier and not properties):
         notices.append("its pixels may be distorted, as by an image intensifier; a correction is not applied")
-    return notices + describe_field_size(first, size_mm)
+    return notices + field_of_view.describe_field_size(first, size_mm)
 
 
 def read_positioner_views(
@@ -176,12 +171,15 @@ def read_positioner_views(
             source_to_detector_mm=far,
         )
         # An orientation that frames share is that of the first, and the detector then turns with the arm.
-        orientation = id(tags.get("PatientOrientation")), read_field_transform(tags).tolist()
+        orientation = id(tags.get("PatientOrientation")), field_of_view.read_field_transform(tags).tolist()
         if orientation != described:
-            axes, described = read_image_axes(tags, upright, options.mirror, notices), orientation
+            axes, described = (
+                field_of_view.read_image_axes(tags, upright, options.mirror, notices),
+                orientation,
+            )
         u, v = axes @ (upright.u, upright.v)
         size_mm = np.multiply(shape[::-1], pitch)
-        right, down = read_field_offset(tags, size_mm, notices) - (size_mm - pitch) / 2
+        right, down = field_of_view.read_field_offset(tags, size_mm, notices) - (size_mm - pitch) / 2
         views.append(
             DetectorGeometry(upright.source_mm, upright.centre_mm + right * u + down * v, u, v, pitch, shape)
         )

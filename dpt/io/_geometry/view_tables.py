@@ -54,7 +54,7 @@ def _detect_layout(table: Floats) -> str:
     if as_vectors and distant and not as_matrices and not unit:
         return "cone_vec"
     raise MissingArgumentError(
-        "rows of 12 numbers may be 'matrices', 'cone_vec' or 'parallel3d_vec'; give `layout`", ["layout"]
+        "rows of 12 numbers may be 'matrices', 'cone_vec' or 'parallel3d_vec'; give `layout`"
     )
 
 
@@ -65,8 +65,7 @@ def _views_from_matrices(matrices: Floats, options: GeometryOptions) -> tuple[Vi
         if in_front is None and (in_front := common_target(matrices)) is None:
             raise MissingArgumentError(
                 "a matrix does not say which way it looks; give `in_front_mm`, any point in front "
-                "of the source",
-                ["in_front_mm"],
+                "of the source"
             )
     assert options.shape is not None
     views, scales = [], {name: getattr(options, name) for name in _SCALES}

@@ -14,18 +14,7 @@ from numpy.typing import ArrayLike
 from dpt._arguments import finite_array, one_of, positive_tuple
 from dpt._whole_files import is_run_output
 from dpt.contracts import ContractError
-from dpt.io._common.formats import (
-    DICOM,
-    HDF5,
-    METAIMAGE,
-    NIFTI,
-    NRRD,
-    PICTURES,
-    TIFF,
-    is_dicom,
-    marked_volume_format,
-    refuse_unread_format,
-)
+from dpt.io._common import formats
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix, warn_of
@@ -35,16 +24,16 @@ from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume
 from dpt.volumes import GridSpec, Volume
 
 _FORMATS = {
-    **dict.fromkeys(NIFTI, "NIfTI"),
-    **dict.fromkeys(NRRD, "NRRD"),
-    **dict.fromkeys(METAIMAGE, "MetaImage"),
-    **dict.fromkeys(TIFF, "TIFF"),
+    **dict.fromkeys(formats.NIFTI, "NIfTI"),
+    **dict.fromkeys(formats.NRRD, "NRRD"),
+    **dict.fromkeys(formats.METAIMAGE, "MetaImage"),
+    **dict.fromkeys(formats.TIFF, "TIFF"),
     ".npy": "NumPy",
 }
 _NOT_VOLUMES = {
-    **dict.fromkeys(PICTURES, "a 2D picture"),
-    **dict.fromkeys(DICOM, "named like DICOM, but does not begin as DICOM does"),
-    **dict.fromkeys(HDF5, "HDF5, which dpt reads only as a scan or a pose"),
+    **dict.fromkeys(formats.PICTURES, "a 2D picture"),
+    **dict.fromkeys(formats.DICOM, "named like DICOM, but does not begin as DICOM does"),
+    **dict.fromkeys(formats.HDF5, "HDF5, which dpt reads only as a scan or a pose"),
     ".npz": "a NumPy archive, which dpt reads only as a scan",
     ".mat": "a MATLAB file, which dpt reads only as a scan",
 }
@@ -64,13 +53,13 @@ _SMALLEST_LIKELY_MM = 2.0
 
 
 def _detect_folder_format(folder: Path) -> str:
-    if any(map(is_dicom, files_in(folder))):
+    if any(map(formats.is_dicom, files_in(folder))):
         return "DICOM"
     nested = any(path.is_dir() for path in folder.iterdir())
     # One TIFF beside subfolders is a preview of the study in them.
-    if len(files_in(folder, TIFF)) > (1 if nested else 0):
+    if len(files_in(folder, formats.TIFF)) > (1 if nested else 0):
         return _TIFF_FOLDER
-    if not nested and (volumes := files_in(folder, NIFTI + NRRD + METAIMAGE)):
+    if not nested and (volumes := files_in(folder, formats.NIFTI + formats.NRRD + formats.METAIMAGE)):
         raise ContractError(f"it is a folder with no slices; name one file in it, such as {volumes[0].name}")
     return "DICOM"
 
@@ -81,15 +70,15 @@ def volume_format(path: Path) -> str:
         if (path / "zarr.json").is_file():
             return "OME-Zarr"
         if suffix(path) in (".zarr", ".n5"):
-            refuse_unread_format(path)
+            formats.refuse_unread_format(path)
         return _detect_folder_format(path)
     if suffix(path) in _ARCHIVES:
         raise ContractError("it is an archive; unpack it, and name the folder or file inside")
-    if kind := marked_volume_format(path) or _FORMATS.get(suffix(path)):
+    if kind := formats.marked_volume_format(path) or _FORMATS.get(suffix(path)):
         return kind
-    if is_dicom(path) or path.name.upper() == "DICOMDIR":
+    if formats.is_dicom(path) or path.name.upper() == "DICOMDIR":
         return "DICOM"
-    refuse_unread_format(path)
+    formats.refuse_unread_format(path)
     what = _NOT_VOLUMES.get(suffix(path), "in a format that dpt does not know")
     raise ContractError(f"it is {what}; a volume is read from NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy")
 
@@ -108,7 +97,7 @@ def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:
 def _make_grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None, is_in_mm: bool) -> GridSpec:
     if stored.affine is None:
         if spacing_mm is None:
-            raise MissingArgumentError("it gives no voxel size; state `spacing_mm`", ["spacing_mm"])
+            raise MissingArgumentError("it gives no voxel size; state `spacing_mm`")
         return GridSpec(stored.values.shape, spacing_mm)
     affine = finite_array("its geometry", stored.affine)
     steps = np.array(positive_tuple("its voxel size", np.linalg.norm(affine[:3, :3], axis=0), 3))
