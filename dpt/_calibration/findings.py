@@ -15,6 +15,7 @@ from dpt.geometry._trajectory import Trajectory
 _NAMES = ("the axis's shift", "the roll", "the tilt", "the slant")
 # An axis this share of the width from the middle leaves most lines measured only once.
 _OFFSET = 0.2
+_UNSEEN_PIXELS = 0.03
 _FIELDS = ("axis_shift_pixels", "roll_deg", "tilt_deg", "slant_deg")
 _UNITS = np.array([1, *np.degrees([1, 1, 1])])
 # The largest standard errors that still say that there is no error. The shift's is in binned pixels.
@@ -45,6 +46,8 @@ class Findings:
         self._unknown: set[int] = set()
         self._negligible = NEGLIGIBLE_PIXELS * np.array([1, 2 / max(views.shape), 0, 0])
         self.deviations: dict[int, float] = {}
+        # The fit stops short of an angle by what moves the outer rows sideways by a fraction of its pixels.
+        self._unseen = np.array([0, 1, 1, 1]) * _UNSEEN_PIXELS * (1 if views.arc.is_full else 2) / views.rows
         if not aligns:
             self.give_up(self.free, "as asked")
         elif views.shape[0] < FEWEST_ROWS:
@@ -77,7 +80,8 @@ class Findings:
         is_asserted: bool = False,
     ) -> None:
         """Set an error to 0 and stop seeking it, unless it is shown, and larger than the model's own."""
-        deviation = self.deviations[index] = float(np.hypot(deviation, _MODEL_ERRORS[index]))
+        deviation = float(np.hypot(deviation, _MODEL_ERRORS[index]))
+        self.deviations[index] = float(np.hypot(deviation, self._unseen[index] * binning))
         if is_asserted or (
             is_shown and abs(errors[index]) > max(SIGMAS * deviation, self._negligible[index])
         ):

@@ -299,9 +299,11 @@ class _Job:
             self._estimate, fit.residuals = still, still_residuals
 
     def _measure_motion(self) -> float:
-        """Return how far the estimate's motion moves the images, in the scan's pixels."""
-        still = self._estimate.apply(self._views, moves=False)
-        return measure_distance(still, self._estimate.apply(self._views))
+        """Return how far the estimate's motion moves the images beyond any errors, in the scan's pixels."""
+        moved, curved = self._estimate.apply(self._views), self._given.curved
+        errors = split_motion(self._views, moved, self._findings.free, curved=curved)[0]
+        held = self._estimate.errors * ~np.isin(range(4), self._findings.free)
+        return measure_distance(adjust(self._views, errors + held, curved=curved), moved)
 
     def _try_without_turns(self, fit: Fit) -> None:
         """Keep only the translations of a motion if they explain the images as well.

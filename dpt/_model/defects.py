@@ -140,8 +140,13 @@ def _find_spikes(image: NDArray) -> NDArray[np.bool_]:
     return spikes & ~spikes.all(axis=1, keepdims=True)
 
 
-def find_bad_pixels(scan: Scan, mean: NDArray, variance: NDArray, doubled_axes: NDArray) -> NDArray[np.bool_]:
-    """Mark the pixels that are stuck, that flicker, or that stand far off their neighbours."""
+def find_bad_pixels(
+    scan: Scan, mean: NDArray, variances: NDArray, doubled_axes: NDArray
+) -> NDArray[np.bool_]:
+    """Mark the pixels that are stuck, that flicker, or that stand far off their neighbours.
+
+    `variances` are those over the views of each pixel, and of the second difference along its row.
+    """
     spikes = _find_spikes(mean)
     if spikes.any():
         # An edge of the object makes a spike in the mean by lingering there, but only in a few views.
@@ -150,9 +155,13 @@ def find_bad_pixels(scan: Scan, mean: NDArray, variance: NDArray, doubled_axes: 
         heights = np.concatenate([block[:, spikes] - filling.interpolate(block, rows) for _, block in blocks])
         low, high = np.quantile(heights, (0.2, 0.8), axis=0)
         spikes[spikes] = np.abs(low + high) > np.maximum(high - low, 1.5 * _FAINTEST_PIXEL)
-    usual = ndimage.median_filter(variance, (1, 2 * _WIDEST_CLUSTER + 1), mode="mirror")
-    is_stuck = (variance < 0.01 * usual) & (usual > 1e-8)
-    suspects = spikes | (variance > 25 * np.maximum(usual, 1e-6))
+    usual, usual_bends = ndimage.median_filter(variances, (1, 1, 2 * _WIDEST_CLUSTER + 1), mode="mirror")
+    is_stuck = (variances[0] < 0.01 * usual) & (usual > 1e-8)
+    is_peak = variances[1] >= ndimage.maximum_filter1d(variances[1], 3)
+    flickers = (variances[0] > 25 * np.maximum(usual, 1e-6)) | (
+        is_peak & (variances[1] > 25 * np.maximum(usual_bends, 1e-5))
+    )
+    suspects = spikes | flickers
     has_neighbour = (
         ndimage.convolve(suspects.astype(np.uint8), np.ones((3, 3), np.uint8), mode="constant") > 1
     )

@@ -21,6 +21,10 @@ NAMES = (
     "truncation",
 )
 
+#: No beam has enough photons to measure a greater depth.
+DEEPEST = 30
+NEEDS_DEPTHS = "the values are too large to be optical depths"
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy import signal
 
 from dpt._arguments import Floats
-from dpt._model.finding import Finding, absent, undetermined
+from dpt._model.finding import DEEPEST, NEEDS_DEPTHS, Finding, absent, undetermined
 from dpt._model.outside import is_circular
 from dpt._model.statistics import estimate_noise, estimate_spread
 from dpt._reconstruction.opposite_rays import find_opposites
@@ -26,6 +26,8 @@ _FLICKER_VIEWS, _FLICKER_WINDOW = 90, 11
 def level_flux(scan: Scan, is_asserted: bool) -> tuple[Scan, Finding]:
     """Subtract from each view the depth that it shows where nothing is in the beam."""
     coarse = scan.shrink(len(scan.views), *_BLOCKS)
+    if np.quantile(coarse.depths, 0.9) > DEEPEST:
+        return scan, undetermined("drift", NEEDS_DEPTHS)
     levels, method = _measure_air(np.asarray(coarse.depths), is_asserted), "from the air beside the object"
     if levels is None:
         levels, method = _compare_opposite_rays(coarse), "from opposite rays, as no air is in view"

@@ -7,13 +7,14 @@ departs too, but it leaves the air at zero, which hardening does not. So the air
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, ceil_div, finite_tuple
 from dpt._model.beam import Beam
+from dpt._model.finding import DEEPEST, NEEDS_DEPTHS
 from dpt._model.outside import is_circular
 from dpt._model.regions import FDK_ERROR, Regions
 from dpt._model.statistics import estimate_noise
@@ -41,7 +42,7 @@ _DEVIATIONS = np.array([3, 0.4, 0.6, 0.5, 0.15, 0.15])
 _BOUNDS = np.array([[0, 0, -2, -2.3, -0.5, -0.5], [4, 1.5, 2, 0.9, 0.5, 0.5]])
 _DIFFERENCES = np.array([0.04, 0.1, 0.2, 0.1, 0.1, 0.1])
 # Raising the deepest rays by a smaller share than this changes nothing visible.
-_LEAST_GAIN = 0.03
+_LEAST_GAIN, _USUAL_GAIN = 0.03, 0.15
 # The air overrules the materials if it confirms less than this share of what they suggest.
 _CONFIRMED = 0.85
 _LIKENESS = 0.2
@@ -82,7 +83,7 @@ class Solution:
     point: Floats
     slices: NDArray
     dense: NDArray | float = 0.0
-    covariance: Floats | None = None
+    covariance: Floats = field(default_factory=lambda: np.diag(_DEVIATIONS**2))
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,8 @@ class MaterialFit:
             self.fault = f"that takes {_FEWEST_COLUMNS} columns"
         elif not suits_fdk(slab.views):
             self.fault = "the scan has too few views, or the object moves too far along the axis"
+        elif slab.deepest > DEEPEST:
+            self.fault = NEEDS_DEPTHS
         elif slab.deepest <= 10 * estimate_noise(slab.depths) + 1e-6:
             self.fault = "no object stands out from the noise near the orbit's plane"
 
@@ -210,31 +213,30 @@ class MaterialFit:
         if not hardens:
             return Verdict(plain.point, 0.0, "")
         hardened = self._solve(start, hardens=True)
-        if not hardened.point[STRENGTH]:
-            return Verdict(plain.point, 0.0, "")
-        evidence, in_air, (before, after) = self._compare(plain, hardened)
-        reason = f"the materials' unevenness falls from {before:.1%} to {after:.1%}"
-        # A density that rises outwards gives a factor from 0 to 1. One far from that has another cause.
-        is_foreign = not -0.5 < in_air.confirmed < 2
-        if in_air.differs_from(1) and in_air.confirmed < _CONFIRMED and not is_foreign:
-            hardened = self._solve(plain, hardens=True, by_air=True)
-            evidence, reason = self._compare(plain, hardened)[1], "the air round the object then reads zero"
-        elif is_foreign or not in_air.differs_from(0):
-            if hardened.point[STRENGTH] == _BOUNDS[1, STRENGTH] and not is_asserted:
-                return Verdict(
-                    plain.point, None, "the values rise outwards by more than any spectrum explains"
+        evidence, reason, doubt = Evidence(0, np.inf, 0, 0), "", None
+        if hardened.point[STRENGTH]:
+            evidence, in_air, (before, after) = self._compare(plain, hardened)
+            reason = f"the materials' unevenness falls from {before:.1%} to {after:.1%}"
+            # A density that rises outwards gives a factor from 0 to 1. One far from that has another cause.
+            has_say = -0.5 < in_air.confirmed < 2
+            if has_say and in_air.differs_from(1) and in_air.confirmed < _CONFIRMED:
+                hardened = self._solve(plain, hardens=True, by_air=True)
+                evidence, reason = (
+                    self._compare(plain, hardened)[1],
+                    "the air round the object then reads zero",
                 )
-            if self._outside and hardened.point[STRENGTH] > _USUAL_STRENGTH and not is_asserted:
-                return Verdict(
-                    plain.point, None, "the object is cut off, and its density may really rise outwards"
-                )
-            reason += ", though in this scan a density that rises outwards would look the same"
-        gain = self.measure_gain(hardened.point)
-        if not (is_asserted or (evidence.is_shown and gain > _LEAST_GAIN)):
-            return Verdict(plain.point, 0.0, "")
-        assert hardened.covariance is not None
-        steps = np.diag(_DIFFERENCES) / 100
-        slopes = np.array([self.measure_gain(hardened.point + step) - gain for step in steps]) / np.diag(
-            steps
-        )
-        return Verdict(hardened.point, gain, reason, float(np.sqrt(slopes @ hardened.covariance @ slopes)))
+            elif not (has_say and in_air.differs_from(0)):
+                reason += ", though in this scan a density that rises outwards would look the same"
+                evidence = evidence if after < before else replace(evidence, gain=0)
+                if hardened.point[STRENGTH] == _BOUNDS[1, STRENGTH]:
+                    doubt = "the values rise outwards by more than any spectrum explains"
+                elif self._outside and hardened.point[STRENGTH] > _USUAL_STRENGTH:
+                    doubt = "the object is cut off, and its density may really rise outwards"
+        gain, steps = self.measure_gain(hardened.point), np.diag(_DIFFERENCES) / 100
+        slopes = np.linalg.solve(steps, [self.measure_gain(hardened.point + step) - gain for step in steps])
+        error = float(np.sqrt(slopes @ hardened.covariance @ slopes))
+        if is_asserted or (evidence.is_shown and gain > max(_LEAST_GAIN, error) and not doubt):
+            return Verdict(hardened.point, gain if gain > 1e-6 else 0.0, reason, error)
+        if not doubt and gain + 2 * error > _USUAL_GAIN:
+            doubt = f"the scan allows anything up to {gain + 2 * error:.0%}"
+        return Verdict(plain.point, None if doubt else 0.0, doubt or "")

@@ -37,8 +37,9 @@ class Metal:
 
     def __init__(self, trial: Trial, values: NDArray, usual: float) -> None:
         # Streaks can be as bright as bone, but are far from the metal's own level.
-        least = max(_DENSEST_BONE * usual, ndimage.gaussian_filter(values, 1).max() / 3)
-        self._trial, self._usual, self._core = trial, usual, values > least
+        blurred = ndimage.gaussian_filter(values, 1)
+        least = max(_DENSEST_BONE * usual, blurred.max() / 3)
+        self._trial, self._usual, self._core = trial, usual, np.minimum(values, 1.5 * blurred) > least
         self._mask = ndimage.binary_dilation(self._core, iterations=2).astype(np.float32)
         is_insert = 0 < self._core.sum() < _LARGEST_SHARE * np.count_nonzero(values > usual / 2)
         self.is_deep = is_insert and trial.project(values * self._core).max() > _DEEPEST_METAL

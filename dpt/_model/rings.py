@@ -62,7 +62,8 @@ class Detector:
     def report(self) -> list[Finding]:
         count, size = int(self.bad.sum()), float(self.errors.std())
         bad = Finding("bad pixels", True, count, f"filled {count:,} from their neighbours")
-        rings = Finding("rings", True, size, f"removed errors of {size:.2%} RMS in the pixels' gain")
+        words = f"{size:.2%} RMS in the pixels' gain" if size < 1 else f"{size:.3g} RMS in the pixels' values"
+        rings = Finding("rings", True, size, f"removed errors of {words}")
         return [finding if finding.size else absent(finding.name) for finding in (bad, rings)]
 
 
@@ -83,11 +84,11 @@ def examine_detector(scan: Scan, known: Detector | None, is_asserted: bool) -> D
         return Detector(
             known.bad | rest.bad, known.errors + rest.errors * (2 * rest.errors.std() > known.errors.std())
         )
-    halves, variance, lines = _average_views(scan)
+    halves, variances, lines = _average_views(scan)
     doubled_axes = locate_axis(scan, halves.mean(axis=0))
     stripes = find_stripes(halves, lines, doubled_axes)
     halves -= stripes
-    bad = find_bad_pixels(scan, halves.mean(axis=0), variance, doubled_axes)
+    bad = find_bad_pixels(scan, halves.mean(axis=0), variances, doubled_axes)
     pattern = _estimate_at_all_scales(
         Filling(bad).apply(halves, slice(0, len(bad))), doubled_axes[1], is_asserted
     )
@@ -110,20 +111,22 @@ def _is_shown(scan: Scan, detector: Detector) -> bool:
 
 
 def _average_views(scan: Scan) -> tuple[NDArray, NDArray, NDArray]:
-    """Return the mean images of the scan's halves, each pixel's variance, and some views' bands."""
+    """Return the means of the scan's halves, the variances for `find_bad_pixels`, and some views' bands."""
     chosen = Stack.of(scan.depths).select(np.s_[:: ceil_div(len(scan.views), _MOST_VIEWS)])
-    count = len(chosen)
-    sums, squares = np.zeros((2, *scan.depths.shape[1:])), np.zeros(scan.depths.shape[1:])
-    images = (image for _, block in chosen.blocks() for image in block)
-    bands, lines = split_rows(len(squares)), []
-    for index, image in enumerate(images):
+    count, (sums, squares) = len(chosen), np.zeros((2, 2, *scan.depths.shape[1:]))
+    bands, lines = split_rows(sums.shape[1]), []
+
+    def add_bends(image: NDArray) -> NDArray:
+        return np.array([image, ndimage.correlate1d(image, (1, -2, 1), mode="mirror")], np.float64)
+
+    for index, image in enumerate(image for _, block in chosen.blocks() for image in block):
         if index % ceil_div(count, _LINE_VIEWS) == 0:
             lines.append([image[band].mean(axis=0) for band in bands])
         sums[int(index >= count // 2)] += image
-        squares += np.square(image, dtype=np.float64)
-    variance = squares / count - np.square(sums.sum(axis=0) / count)
+        squares += np.square(add_bends(image))
+    variances = squares / count - np.square(add_bends(sums.sum(axis=0) / count))
     sums /= np.reshape([count // 2, count - count // 2], (2, 1, 1))
-    return sums.astype(np.float32), variance.astype(np.float32), np.array(lines)
+    return sums.astype(np.float32), variances.astype(np.float32), np.array(lines)
 
 
 class _Tiles:
