@@ -133,8 +133,8 @@ class _Job:
         try:
             self._flat = self._given.flatten()
             views = self._all_views = self._flat.upright()
-        except UnfitTrajectoryError as reason:
-            raise ContractError(f"views cannot be calibrated, because {reason}") from None
+        except UnfitTrajectoryError as error:
+            raise ContractError(f"views cannot be calibrated, because {error}") from None
         check_coverage(views)
         curved, self._fitted = self._given.curved, np.arange(len(views))
         if len(views) > _FITTED_VIEWS:
@@ -365,8 +365,8 @@ class _Job:
         errors, binning = self._estimate.errors, self._levels[-1].binning[1]
         if self._prior or self._match.agreement < LEAST_AGREEMENT:
             return deviation
-        if not self._all_views.arc.is_full:
-            # Without a full turn, a volume can take up most of a shift.
+        if not self._all_views.arc.is_full or is_offset(self._views):
+            # Where most lines are measured once, a volume can take up most of a shift.
             errors[SHIFT], deviation = self._match.shift, _MATCHING_ERROR * binning
         elif binning <= _POLISHED_BINNING:
             return deviation
@@ -410,5 +410,12 @@ class _Job:
             if errors.any() or self._reversed or self._prior
             else tuple(self._given)
         )
-        motion = {"motion_pixels": size, "motion": poses}
-        return Calibration(found, True, reason, reversed=self._reversed, **motion, **findings.report(errors))
+        return Calibration(
+            found,
+            True,
+            reason,
+            reversed=self._reversed,
+            motion_pixels=size,
+            motion=poses,
+            **findings.report(errors),
+        )

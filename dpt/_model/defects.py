@@ -191,8 +191,13 @@ def find_blemishes(halves: NDArray, doubled_axes: NDArray) -> NDArray:
 
 
 def _mirror(values: NDArray, doubled_axes: NDArray) -> NDArray:
-    """Return the largest value within two columns of each pixel's mirror images about the axes."""
+    """Return the largest value within two columns of each pixel's mirror images about the axes.
+
+    Where an offset detector has no mirror image, the columns round the pixel stand in, as layers repeat.
+    """
     near = np.pad(ndimage.maximum_filter1d(values, 5, axis=1), ((0, 0), (1, 1)))
     columns = np.arange(values.shape[1], dtype=np.int32)
-    opposites = (np.clip(doubled[:, None] - columns + 1, 0, len(columns) + 1) for doubled in doubled_axes)
-    return np.max([np.take_along_axis(near, opposite, 1) for opposite in opposites], axis=0)
+    opposites = [np.clip(doubled[:, None] - columns + 1, 0, len(columns) + 1) for doubled in doubled_axes]
+    around = ndimage.maximum_filter(values, footprint=np.abs(np.arange(-12, 13)[None]) > 2, mode="constant")
+    lacking = np.where(opposites[0] % (len(columns) + 1) == 0, around, np.zeros_like(around))
+    return np.max([lacking, *(np.take_along_axis(near, opposite, 1) for opposite in opposites)], axis=0)

@@ -180,7 +180,8 @@ class Fit:
             residuals, jacobian if values.size else None, noise * precision, values, volume, iterations
         )
         self.residuals, estimate.volume, change = step.residuals, step.values, step.change
-        errors = np.bincount(np.array(free, int), change[: len(free)], 4)
+        errors = np.zeros(4)
+        errors[list(free)] = change[: len(free)]
         # The interpolation has kinks, about which a weakly determined error would swing for ever.
         self._damping[errors * self._last_change < 0] /= 2 if prior is None else 1
         estimate.errors, self._last_change = estimate.errors + self._damping * errors, errors
@@ -288,10 +289,11 @@ class Fit:
             size, variance, is_shown = estimate.errors[index], 0.0, True
             for parts in partitions:
                 normals, gradients = (
-                    np.bincount(parts, (effect * other).ravel()) for other in (effect, self.residuals)
+                    np.bincount(parts, (effect * other).ravel()).astype(float)
+                    for other in (effect, self.residuals)
                 )
                 variance += estimate_covariance(
-                    np.array([[1 / (normals.sum() + 1e-30)]]), gradients[:, None].astype(float)
+                    np.array([[1 / (normals.sum() + 1e-30)]]), gradients[:, None]
                 ).item()
                 evidence = weigh_evidence(normals[:, None, None], (gradients + size * normals)[:, None])
                 is_shown = is_shown and evidence.is_shown and evidence.gain > least_gain

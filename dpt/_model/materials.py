@@ -16,7 +16,7 @@ from dpt._arguments import Floats, ceil_div, finite_tuple
 from dpt._model.beam import Beam
 from dpt._model.finding import DEEPEST, NEEDS_DEPTHS
 from dpt._model.outside import is_circular
-from dpt._model.regions import FDK_ERROR, Regions
+from dpt._model.regions import BLUR_VOXELS, FDK_ERROR, Regions
 from dpt._model.statistics import estimate_noise
 from dpt._model.trials import NEEDS_CIRCLE, Trial, suits_fdk
 from dpt._runtime.devices import DeviceLike
@@ -105,7 +105,8 @@ class MaterialFit:
     """Fits a slab of a scan."""
 
     def __init__(self, scan: Scan, device: DeviceLike, *, extends: bool) -> None:
-        self.fault, self._blur = None, ()
+        self.fault: str | None = None
+        self._blur = BLUR_VOXELS
         if not (is_circular(scan.trajectory) and suits_fdk(scan.trajectory)):
             self.fault = NEEDS_CIRCLE
             return
@@ -126,7 +127,7 @@ class MaterialFit:
         return Solution(point, trial.reconstruct(depths, point[OUTSIDE]), dense)
 
     def _find_regions(self, solution: Solution) -> Regions:
-        return Regions(self._trial.trim(solution.slices), *self._blur)
+        return Regions(self._trial.trim(solution.slices), self._blur)
 
     def _measure(self, regions: Regions, solution: Solution) -> Floats:
         return regions.measure(self._trial.trim(solution.slices))
@@ -159,7 +160,7 @@ class MaterialFit:
             step = solve_step(
                 -regions.deviate(values, weights), DenseJacobian(rows), precision, (point - _MEANS)[free]
             )
-            largest = np.abs(step.change / _DIFFERENCES[free]).max()
+            largest = float(np.abs(step.change / _DIFFERENCES[free]).max())
             point[free] += step.change * min(1, 20 / max(largest, 1e-9))
             covariance = np.zeros((len(point), len(point)))
             sandwich = estimate_covariance(step.covariance, regions.add_by_tile(rows * step.residuals))
@@ -175,7 +176,7 @@ class MaterialFit:
         """Return the evidence for hardening in all cells and in air, and the unevenness before and after."""
         regions = self._find_regions(hardened)
         before, after = (self._measure(regions, solution) for solution in (plain, hardened))
-        others, found = self._differentiate(regions, plain, self._outside), []
+        others, found = self._differentiate(regions, plain, self._outside), list[Evidence]()
         for is_used in (True, regions.is_air):
             weights = regions.weigh((before + after) / 2, is_used)
             pair, rivals = (
@@ -206,9 +207,9 @@ class MaterialFit:
             return Verdict(_MEANS, None, self.fault)
         plain = self._reconstruct(_MEANS, 0.0)
         if self._find_regions(plain).coverage < _LEAST_COVERAGE:
-            self._blur = (_TEXTURE_BLUR,)
-        if self._blur and self._find_regions(plain).coverage < 4 * _LEAST_COVERAGE:
-            return Verdict(_MEANS, None, "no material near the orbit's plane is thick and uniform enough")
+            self._blur = _TEXTURE_BLUR
+            if self._find_regions(plain).coverage < 4 * _LEAST_COVERAGE:
+                return Verdict(_MEANS, None, "no material near the orbit's plane is thick and uniform enough")
         start, plain = plain, self._solve(plain, hardens=False)
         if not hardens:
             return Verdict(plain.point, 0.0, "")

@@ -155,7 +155,7 @@ def _smooth(table: Floats) -> Floats:
     return ndimage.median_filter(table, (1, table.shape[1] // 40 * 2 + 1, 5), mode="nearest")
 
 
-def _match_slope(slopes: Floats, lengths: Floats) -> Floats:
+def _match_slope(slopes: NDArray, lengths: NDArray) -> NDArray:
     return np.clip(1 - 2 * slopes * lengths, float(_BULGES[0]), float(_BULGES[-1]))
 
 

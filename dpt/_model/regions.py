@@ -9,7 +9,7 @@ from scipy import ndimage
 from dpt._arguments import Floats
 from dpt._model.statistics import estimate_spread
 
-_BLUR_VOXELS = 0.8
+BLUR_VOXELS = 0.8
 _FEWEST_VOXELS, _FEWEST_MATTER = 12, 1000
 # A region under this share of the usual material's attenuation is taken for air.
 _AIR = 0.05
@@ -34,7 +34,7 @@ class Regions:
         coverage: The share of the matter that lies in cells.
     """
 
-    def __init__(self, slices: NDArray, blur: float = _BLUR_VOXELS) -> None:
+    def __init__(self, slices: NDArray, blur: float = BLUR_VOXELS) -> None:
         _, y, x = np.indices(slices.shape) / np.reshape(slices.shape, (3, 1, 1, 1))
         radii, self._blur = np.hypot(x - x.mean(), y - y.mean()), (0, blur, blur)
         inside, blurred = radii < 0.46, ndimage.gaussian_filter(slices, self._blur)

@@ -70,7 +70,9 @@ class Corrections:
     """
 
     def __init__(self, arguments: argparse.Namespace, outputs: VolumeOutputs) -> None:
-        self._arguments, self._corrected, self.level = arguments, None, {}
+        self._arguments = arguments
+        self._corrected: CorrectedScan | None = None
+        self.level: dict[str, float | None] = {}
         self._is_auto = bool(arguments.auto or arguments.only or arguments.skip or arguments.recipe)
         is_hu = outputs._units == "hu"
         self._keywords: dict[str, Any] = beam_from(arguments, has_use=self._is_auto or is_hu)
@@ -119,8 +121,7 @@ class Corrections:
         return found
 
     def write_reports(self, grid: GridSpec) -> None:
-        corrected: CorrectedScan | None = self._corrected
-        if corrected is None:
+        if (corrected := self._corrected) is None:
             return
         import dpt.io
         import dpt.plot

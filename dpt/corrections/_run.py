@@ -127,8 +127,8 @@ class Run:
             lines.append(f"from the recipe, {sizes}{'; reversed' * recipe.reversed}. Beyond that:")
         try:
             found = calibrate_scan(scan, self._sought, self._asserted, self._device, for_fdk=self._for_fdk)
-        except ContractError as error:
-            found = Calibration(scan.views, False, str(error))
+        except ContractError as refusal:
+            found = Calibration(scan.views, False, str(refusal))
         if not (found.trusted or lines):
             warnings.warn(ResultNotice(f"the geometry stays as it was given: {found.reason}"), stacklevel=4)
             self._note(scan, *(undetermined(name, found.reason) for name in ("geometry", "motion")))
@@ -140,7 +140,7 @@ class Run:
             "axis_shift_pixels", 0
         ):
             more[0] = 0.0
-        alignment, is_reversed = recipe.alignment + more * units, recipe.reversed != bool(found.reversed)
+        alignment, is_reversed = units * more + recipe.alignment, recipe.reversed != bool(found.reversed)
         self._recipe = replace(recipe, alignment=tuple(alignment.tolist()), reversed=is_reversed)
         lines += (line for line in str(found).splitlines() if not line.startswith("Motion"))
         size = (

@@ -80,8 +80,10 @@ def test_on_a_round_object_the_doubt_is_stated_and_an_impossible_spectrum_is_ref
 def test_a_wide_object_comes_out_as_with_a_wide_detector(phantom):
     whole, cut = scan(phantom, "wide", margin=24), scan(phantom, "wide")
     corrected = extend_detector(cut.depths, cut.views)
+    # FDK would continue the rows by itself, unless they end in zeros.
+    ended = replace(cut, depths=np.pad(cut.depths, corrected.padding), views=corrected.views)
     best, before, after = (
-        measure_error(reconstruct(one, cut.grid), cut.truth) for one in (whole, cut, corrected)
+        measure_error(reconstruct(one, cut.grid), cut.truth) for one in (whole, ended, corrected)
     )
     assert after < 1.05 * best < before
     (first, last), depths = corrected.padding[2], corrected.depths[:]
