@@ -141,11 +141,10 @@ def correct_views(body: RigidBody, attempt: Attempt, plan: SearchPlan, *, asked:
         again = replace(plan, initial=problem.initial, degrees=min(plan.degrees, 10), candidates=rivals)
     fitted = fit_body(body, problem.targets, again)[0]
     problem = fitted.problem.with_targets(problem.targets, fitted.pose, fitted.problem.others)
+    problem, correction, fault = _iterate(problem, targets, correction, 2, "views" if asked else "shown")
     if asked:
         correction = _fit_perspective(problem, correction)
         problem = _move_to(problem, targets, correction, problem.initial)
-    problem, correction, fault = _iterate(problem, targets, correction, 2, "views" if asked else "shown")
-    if asked:
         problem, correction, _ = _iterate(problem, targets, correction, 3, "views")
     elif fault < SIGNIFICANT:
         return attempt

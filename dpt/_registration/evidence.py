@@ -31,7 +31,7 @@ _FIELD_LENGTH, _FIELD_MODES = 1 / 3, 12
 # aside, and an image intensifier's distortion at the middle of an edge.
 _LOOSE_DISTANCES, _SAG_MM, _SAG_RADIANS, _DISTORTION = 0.035, 8.0, 0.012, 0.03
 # The prior probabilities of those faults, and that the views are ten times better than stated.
-_P_LOOSE, _P_SAG, _P_HIDDEN_SAG, _P_DISTORTION, _P_BETTER = 0.15, 0.1, 0.12, 0.05, 0.3
+_P_LOOSE, _P_SAG, _P_HIDDEN_SAG, _P_DISTORTION, _P_BETTER = 0.15, 0.04, 0.09, 0.05, 0.3
 # The first view defines the world, so a conflict is this much less likely to be its fault.
 _FIRST_VIEW = 0.15
 SIGNIFICANT = 0.95

@@ -28,6 +28,8 @@ _CHECK = replace(stages.EXACT, exact=False)
 _DENSER = replace(stages.DENSE, starts=48)
 # A pose outside the caller's range replaces the best inside it only if it scores this many times as much.
 _CLEAR_LEAD = 1.2
+# A distant rival counts this much against a part that is best where its assembly puts it.
+_UNEXPECTED_SHARE = 0.6
 # The bone's pose is that of the whole CT if they differ by less than this many times the blocks' scatter.
 _AGREED_SCATTERS = 6
 
@@ -50,6 +52,7 @@ class SearchPlan:
         candidates: (K, 4, 4), more poses to compare.
         looks_around: Whether to look for look-alikes of the best pose, outside the range too.
         others: The other bodies whose places are known.
+        expected: Where the body is if it has kept its place in an assembly that matches the images.
     """
 
     initial: Floats
@@ -60,11 +63,17 @@ class SearchPlan:
     candidates: Floats = field(default_factory=lambda: np.empty((0, 4, 4)))
     looks_around: bool = True
     others: Sequence[Placed] = ()
+    expected: Floats | None = None
     report: Callable[[str], object] = lambda stage: None
 
     @property
     def searches(self) -> bool:
         return self.degrees > 0 or self.mm != 0
+
+    def expects(self, problem: PoseProblem, pose: Floats) -> bool:
+        if self.expected is None:
+            return False
+        return bool(problem.distance_mm(pose, problem.centred(self.expected)) < stages.gap_mm(problem))
 
 
 def _rank_first(problem: PoseProblem, plan: SearchPlan) -> Fits:
@@ -119,7 +128,7 @@ def _settle(
         # Organs that are not found say nothing of the bone, which may well be near the start.
         searches.append(partial(stages.find_look_alikes, problem, start, stages.CLOSE))
     for search in searches if plan.searches else ():
-        if stages.leads_clearly(problem, ranked):
+        if stages.leads_clearly(problem, ranked) or plan.expects(problem, ranked.poses[0]):
             break
         plan.report("searching further")
         best = ranked.poses[0]
@@ -139,6 +148,10 @@ def _refine(
         refinement = stages.refine(problem, ranked)
     if outsider:
         refinement = replace(refinement, rival=outsider[0], rival_mm=outsider[1], rival_is_outside=True)
+    elif plan.expects(problem, refinement.finest.poses[0]) and refinement.rival_mm > 2 * stages.gap_mm(
+        problem
+    ):
+        refinement = replace(refinement, rival=_UNEXPECTED_SHARE * refinement.rival)
     numbers, centre = np.zeros((len(problem.views), NUMBERS)), refinement.finest.poses[0, :3, 3]
     correction = Correction(problem.views, plan.sigmas, numbers, centre)
     return Attempt(problem, refinement, correction, plan.searches or plan.looks_around)

@@ -64,7 +64,9 @@ class Tracker:
         targets = self._correction.apply(targets) if self._correction else targets
         options, pose = self._options, self.pose if hint is None else hint
         limits = options.limits_at(self.pose)
-        base = SearchPlan(np.eye(4), options.sigmas, limits, others=others, report=options.report)
+        base = SearchPlan(
+            np.eye(4), options.sigmas, limits, others=others, expected=hint, report=options.report
+        )
         found: list[Attempt] = []
         if pose is not None and (self._start is None or self._is_seen(targets, pose)):
             plan = replace(base, initial=pose, degrees=options.degrees, mm=options.search_mm)
@@ -87,7 +89,7 @@ class Tracker:
             found.append(self._check_points(self._search(targets, plan), start))
         return found[-1]
 
-    def polish(self, old: Attempt, others: Sequence[Placed]) -> Attempt:
+    def polish(self, old: Attempt, others: Sequence[Placed], hint: Floats | None) -> Attempt:
         """Refine a pose and weigh its rivals again, among bodies that have been placed since it was found."""
         rivals = old.problem.uncentred(stages.leaders(old.problem, old.refinement.middle))
         plan = SearchPlan(
@@ -98,7 +100,7 @@ class Tracker:
             looks_around=False,
             others=others,
         )
-        attempt = fit_body(self.body, old.problem.targets, plan)[0]
+        attempt = fit_body(self.body, old.problem.targets, replace(plan, expected=hint))[0]
         return replace(attempt, searched=old.searched, tracked=old.tracked, doubt=old.doubt)
 
     def accept(self, attempt: Attempt) -> Registration:
@@ -137,7 +139,8 @@ class Tracker:
                 mistake := stages.name_mistake(whole, worst, plan.degrees)
             ):
                 return replace(attempt, mistake=mistake)
-        if not (attempt.result.trusted and plan.searches):
+        # An assembly has had this check, and a small round target is its own mirror image.
+        if not (attempt.result.trusted and plan.searches) or plan.expected is not None or whole.whitens:
             return attempt
         plan.report("checking")
         if not isinstance(attempt.problem.anatomy, Bone):
@@ -222,7 +225,7 @@ def register_together(
         before = dict(attempts)
         for index in order:
             if attempts[index].stands_out and (others := others_of(index)):
-                attempts[index] = trackers[index].polish(attempts[index], others)
+                attempts[index] = trackers[index].polish(attempts[index], others, hint)
         if not any(_has_moved(before[index], attempts[index]) for index in order):
             break
     checked = _separate(trackers, [attempts[index] for index in range(len(trackers))])
