@@ -18,7 +18,7 @@ from dpt._scan import stack
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views
 from dpt.io import load_scan, open_scan, save_radiograph, save_views
-from dpt.io._images import image_headers
+from dpt.io._images import frame_files, image_headers
 from dpt.io._scans import assembly
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -158,10 +158,10 @@ def test_a_scan_beyond_the_kernels_limit_opens_and_gives_rows_in_little_memory(t
 
 def test_a_png_is_decoded_at_most_twice_for_any_number_of_slabs(tmp_path, monkeypatch):
     WRITERS["pngs"](tmp_path / "scan")
-    decoded, read_frames = [], image_headers.read_frames
+    decoded, read_frames = [], frame_files.read_frames
     with open_scan(tmp_path / "scan", flat=50000, **CIRCLE) as scan, ThreadPoolExecutor(3) as pool:
         monkeypatch.setattr(
-            image_headers, "read_frames", lambda *file, **how: decoded.append(1) or read_frames(*file, **how)
+            frame_files, "read_frames", lambda *file, **how: decoded.append(1) or read_frames(*file, **how)
         )
         slabs = [scan.depths[:, :5], scan.depths[:, 5:10]]
         slabs += pool.map(lambda top: scan.depths[:, top : top + 5], range(10, 45, 5))

@@ -189,7 +189,7 @@ def _read_waygate(path: Path) -> LabScan:
     circle = Circle(
         (path.stem,),
         numbers,
-        angles,
+        np.asarray(angles, float),
         (rows, columns),
         pitch,
         (near, far),

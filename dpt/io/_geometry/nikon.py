@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._limits import Limit
@@ -147,6 +146,8 @@ def name_unused_processing(settings: NikonSettings) -> list[str]:
 
 def read_nikon(path: Path, text: str) -> tuple[tuple[View, ...], list[str]]:
     """Return views in the frame of the turning sample, whose z axis is the axis of rotation, and notices."""
+    from scipy.spatial.transform import Rotation
+
     settings, notices = NikonSettings(text), list[str]()
     unit = mm_per(settings.text("Units"), [])
     shape = (settings.count("DetectorPixelsY"), settings.count("DetectorPixelsX"))

@@ -16,6 +16,7 @@ from dpt.io._common.npy_files import read_npy
 from dpt.io._common.own_json import is_json, parse_record, record_text, view_records, views_from_records
 from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix, warn_of
 from dpt.io._geometry.lab_scans import LAB_SUFFIXES, read_lab_scan
+from dpt.io._geometry.nikon import read_nikon
 from dpt.io._geometry.view_tables import views_from_table, views_from_text
 
 
@@ -33,8 +34,6 @@ def _read(path: Path, options: GeometryOptions) -> tuple[tuple[View, ...], list[
 
         return read_rtk(text, options)
     if suffix(path) == ".xtekct" or re.search(r"\[XTek(Helix)?CT\]", text, re.IGNORECASE):
-        from dpt.io._geometry.nikon import read_nikon
-
         views, notices = read_nikon(path, text)
         return views, notices + options.unused()
     return views_from_text(text, options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,18 +12,7 @@ from numpy.typing import NDArray
 
 from dpt._scan import Images
 from dpt.contracts import ContractError
-from dpt.io._common.formats import (
-    DICOM,
-    IMAGES,
-    METAIMAGE,
-    NRRD,
-    PICTURES,
-    PNG_KEY,
-    RADIOGRAPH_TAG,
-    TIFF,
-    is_dicom,
-    refuse_unread_format,
-)
+from dpt.io._common import formats
 from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.npy_files import read_npy
 from dpt.io._common.reading import reading, suffix
@@ -31,8 +21,6 @@ from dpt.io._images.frames import Frames, as_stack, restore_saved_frames, to_gre
 
 if TYPE_CHECKING:
     from tifffile import TiffFile
-
-    from dpt.io._volumes.volume_headers import StoredVolume
 
 PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "PPM")
 
@@ -61,7 +49,7 @@ def describe_tiff(tiff: TiffFile, values: Images, notices: list[str]) -> Frames:
     from dpt.io._common.tiff_calibration import read_pixel_size
 
     tags = tiff.pages.first.tags
-    record = tags.valueof(RADIOGRAPH_TAG)
+    record = tags.valueof(formats.RADIOGRAPH_TAG)
     if isinstance(record, str) and "dpt-radiograph" in record:
         return restore_saved_frames(values, record)
     if tags.valueof("Orientation", 1) != 1:
@@ -95,34 +83,23 @@ def _read_picture(path: Path) -> Frames:
             values = to_grey(np.asarray(image.convert("RGBA")), notices)
         if image.getexif().get(0x0112, 1) != 1:
             notices.append("the picture's orientation tag was not applied; rows and columns are as stored")
-        record = image.info.get(PNG_KEY)
+        record = image.info.get(formats.PNG_KEY)
     return restore_saved_frames(values[None], record) if record else Frames(values[None], notices=notices)
 
 
-def describe_itk_image(stored: StoredVolume) -> Frames:
+def read_itk_image(path: Path, **options: bool) -> Frames:
     """Return the frames of a MetaImage or NRRD file, with their pitch and origin."""
-    frames = Frames(stored.values, notices=stored.notices)
-    if stored.affine is not None:
-        pitch = np.diag(stored.affine)[:2]
-        if pitch.min() <= 0 or not np.allclose(
-            stored.affine[:2, :2], np.diag(pitch), atol=1e-6 * pitch.min()
-        ):
-            raise ContractError(
-                "its axes are turned or mirrored; projections with the identity direction are needed"
-            )
-        frames.spacing_mm = tuple(pitch.tolist())
-        frames.detector_origin_mm = tuple(stored.affine[:2, 3].tolist())
-    return frames
-
-
-def _read_itk_image(path: Path) -> Frames:
-    if suffix(path) in METAIMAGE:
-        from dpt.io._volumes.metaimage import read_metaimage
-
-        return describe_itk_image(read_metaimage(path, may_be_flat=True))
-    from dpt.io._volumes.nrrd import read_nrrd
-
-    return describe_itk_image(read_nrrd(path, may_be_flat=True))
+    read = "metaimage:read_metaimage" if suffix(path) in formats.METAIMAGE else "nrrd:read_nrrd"
+    stored = resolve_name(f"dpt.io._volumes.{read}")(path, may_be_flat=True, **options)
+    if stored.affine is None:
+        return Frames(stored.values, notices=stored.notices)
+    axes, origin = stored.affine[:2, :2], tuple(stored.affine[:2, 3].tolist())
+    pitch = tuple(np.diag(axes).tolist())
+    if min(pitch) <= 0 or not np.allclose(axes, np.diag(pitch), atol=1e-6 * min(pitch)):
+        raise ContractError(
+            "its axes are turned or mirrored; projections with the identity direction are needed"
+        )
+    return Frames(stored.values, spacing_mm=pitch, detector_origin_mm=origin, notices=stored.notices)
 
 
 def refuse_colour_array(values: NDArray) -> None:
@@ -144,17 +121,19 @@ def read_frames(
     with reading(path, "an image"):
         if path.is_dir():
             raise ContractError("it is a folder; one image file is needed (load_scan reads a folder)")
-        if suffix(path) in DICOM or is_dicom(path):
+        if suffix(path) in formats.DICOM or formats.is_dicom(path):
             from dpt.io._images.radiograph_dicom import read_dicom
 
             return read_dicom(path, options, as_stored, with_views)
         for suffixes, read in (
-            (TIFF, _read_tiff),
-            (PICTURES, _read_picture),
-            (METAIMAGE + NRRD, _read_itk_image),
+            (formats.TIFF, _read_tiff),
+            (formats.PICTURES, _read_picture),
+            (formats.METAIMAGE + formats.NRRD, read_itk_image),
             ((".npy",), _read_array),
         ):
             if suffix(path) in suffixes:
                 return read(path)
-        refuse_unread_format(path)
-        raise ContractError(f"it is not DICOM, and its name does not end in one of {', '.join(IMAGES)}")
+        formats.refuse_unread_format(path)
+        raise ContractError(
+            f"it is not DICOM, and its name does not end in one of {', '.join(formats.IMAGES)}"
+        )

@@ -18,19 +18,11 @@ from dpt.contracts import ContractError
 from dpt.io._common.formats import IMAGES, METAIMAGE, PICTURES, PNG_KEY, TIFF, is_dicom
 from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.npy_files import map_npy
-from dpt.io._common.reading import existing_path, files_in, reading, suffix
+from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix
 from dpt.io._common.shapes import check_view_count, stack_axes
-from dpt.io._images.frame_files import (
-    PICTURE_FORMATS,
-    describe_itk_image,
-    describe_tiff,
-    interpret_tiff_values,
-    read_frames,
-    refuse_colour_array,
-)
+from dpt.io._images import frame_files
 from dpt.io._images.frames import Frames
 from dpt.io._images.image_stacks import join_stacks, stack_raw_images, stack_rows, unmap, watch
-from dpt.io._images.references import combine
 
 if TYPE_CHECKING:
     from tifffile import TiffFrame, TiffPage
@@ -106,9 +98,9 @@ def _open_tiff(path: Path) -> Frames | None:
                     parts.append(_stack_tiff_page(path, page, series.keyframe))
         stored = join_stacks(parts)
         notices: list[str] = []
-        dtype = interpret_tiff_values(tiff, np.zeros((1, 1, 1), first.dtype), notices).dtype
-        values = map_images(lambda block: interpret_tiff_values(tiff, block, []), stored)
-        return describe_tiff(tiff, replace(values, dtype=dtype), notices)
+        dtype = frame_files.interpret_tiff_values(tiff, np.zeros((1, 1, 1), first.dtype), notices).dtype
+        values = map_images(lambda block: frame_files.interpret_tiff_values(tiff, block, []), stored)
+        return frame_files.describe_tiff(tiff, replace(values, dtype=dtype), notices)
 
 
 @lru_cache(1)
@@ -122,7 +114,7 @@ def _find_nearest_measured(mask: bytes, size: tuple[int, ...]) -> NDArray:
 
 def _decode_file(path: Path, options: GeometryOptions, as_stored: bool, with_views: bool = False) -> Frames:
     """Read a file whole. What a shutter hides is filled in, since its edge would streak the whole volume."""
-    frames = read_frames(path, options, as_stored=as_stored, with_views=with_views)
+    frames = frame_files.read_frames(path, options, as_stored=as_stored, with_views=with_views)
     if frames.mask is None:
         return frames
     filled = [
@@ -153,7 +145,7 @@ def _decode_on_demand(path: Path, header: Frames, dtype: DTypeLike, as_stored: b
 def _open_picture(path: Path) -> Frames | None:
     from PIL import Image
 
-    with Image.open(path, formats=PICTURE_FORMATS) as image:
+    with Image.open(path, formats=frame_files.PICTURE_FORMATS) as image:
         mark, (width, height) = _END_MARKS.get(image.format or ""), image.size
         dtype = {"I;16": "u2", "I;16B": "u2", "I": "i4", "F": "f4"}.get(image.mode, "u1")
         if mark is None or PNG_KEY in image.info or getattr(image, "n_frames", 1) > 1:
@@ -179,12 +171,10 @@ def _open_header(path: Path) -> Frames | None:
         notices: list[str] = []
         values = map_npy(path, notices, check_stack)
         check_stack(values.shape, values.dtype)
-        refuse_colour_array(values)
+        frame_files.refuse_colour_array(values)
         return Frames(unmap(values), notices=notices)
     if ending in METAIMAGE:
-        from dpt.io._volumes.metaimage import read_metaimage
-
-        frames = describe_itk_image(read_metaimage(path, may_be_flat=True, mapped=True))
+        frames = frame_files.read_itk_image(path, mapped=True)
         if isinstance(frames.values, np.memmap):
             return replace(
                 frames, values=unmap(frames.values), data_files=(Path(str(frames.values.filename)),)
@@ -255,8 +245,11 @@ def list_images(folder: Path) -> list[Path]:
     return [path for path in files_in(folder) if suffix(path) in IMAGES or is_dicom(path)]
 
 
-def average_files(files: Sequence[Path]) -> NDArray[np.float32]:
-    """Return the mean of all the images in some files, such as a series of flat fields."""
-    frames = open_images(files, GeometryOptions()).values
-    mean = combine("dark", frames, [])
-    return np.zeros(frames.shape[1:], np.float32) if mean is None else mean.images[0]
+def list_field(kind: str, given: PathLike) -> list[Path]:
+    """Return the files of a flat or dark field that the caller named as a file or a folder."""
+    path = existing_path(given)
+    if not (files := list_images(path) if path.is_dir() else [path]):
+        raise ContractError(
+            f"{path}: it holds no images; give `{kind}` as a folder of them, a file or a number"
+        )
+    return files

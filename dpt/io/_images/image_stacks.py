@@ -18,7 +18,7 @@ from dpt.io._common.reading import reading
 
 # A virtual dataset may have thousands of files. Looking at more than these takes a twentieth of the time.
 _FEW_FILES = 16
-_Images = TypeVar("_Images", NDArray, Stack)
+_Images = TypeVar("_Images", bound=NDArray | Stack)
 
 
 def stack_rows(

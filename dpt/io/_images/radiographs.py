@@ -25,7 +25,8 @@ from dpt.io._geometry.view_files import read_views
 from dpt.io._images.depths import PIXELS, convert_to_depths
 from dpt.io._images.frame_files import read_frames
 from dpt.io._images.frames import Frames
-from dpt.io._images.image_headers import average_files, list_images
+from dpt.io._images.image_headers import list_field, open_images
+from dpt.io._images.references import combine
 
 ReferenceImages = PathLike | ArrayLike | None
 
@@ -55,13 +56,9 @@ def read_reference(name: str, given: ReferenceImages) -> NDArray | None:
     if given is None:
         return None
     if isinstance(given, str | os.PathLike):
-        path = existing_path(given)
-        with reading(path, f"a {name} field"):
-            if not (files := list_images(path) if path.is_dir() else [path]):
-                raise ContractError(
-                    f"it holds no images; give `{name}` as a folder of them, a file or a number"
-                )
-            return average_files(files)
+        frames = open_images(list_field(name, given), GeometryOptions()).values
+        mean = combine("dark", frames, [])
+        return np.zeros(frames.shape[1:], np.float32) if mean is None else mean.images[0]
     images = real_array(name, given)
     if not images.size:
         raise ContractError(f"{name} has shape {images.shape}; a number or an image is needed")

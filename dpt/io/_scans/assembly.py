@@ -168,8 +168,7 @@ def stack_scans(parts: list[tuple[Scan, float | None]], sources: list[Path], ste
     """Return as one the scans of a sample at several heights, which are centred on the origin."""
     scans, stages = [scan for scan, _ in parts], np.array([stage for _, stage in parts], float)
     if step_mm is None and not np.ptp(stages) > 0:
-        text = "the scans do not say how high each lies; give `stack_step_mm`"
-        raise MissingArgumentError(text, ["stack_step_mm"])
+        raise MissingArgumentError("the scans do not say how high each lies; give `stack_step_mm`")
     kinds = [(scan.depths.shape[1:], scan.counts is None) for scan in scans]
     if odd := [source for source, kind in zip(sources, kinds, strict=True) if kind != kinds[0]]:
         raise ContractError(f"{odd[0]}: its images differ in size or kind from those of {sources[0]}")

@@ -13,18 +13,7 @@ from dpt._limits import Limit
 from dpt._scan import Stack
 from dpt.contracts import ContractError
 from dpt.io._images.references import Reference, combine
-from dpt.io._scans.hdf5_files import (
-    decode,
-    find_numbers,
-    read_degrees,
-    read_energy_kev,
-    read_length_mm,
-    read_numbers,
-    refuse_broken_link,
-    require_written,
-    stack_dataset,
-    varies,
-)
+from dpt.io._scans import hdf5_files as hdf5
 from dpt.io._scans.signs import find_sign
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
 
@@ -48,17 +37,21 @@ _ANGLE_STEPS = ("rotation/rotation_step", "rotation/step", "setup/angular_step")
 _RECORD_GROUPS = ("exchange", _ACQUISITION, "measurement/instrument/acquisition")
 
 
+def _read_frame_places(file: h5py.File) -> NDArray[np.str_]:
+    """Return the dataset that areaDetector put each frame in, in the order in which they were taken."""
+    places = file.get("defaults/HDF5FrameLocation")
+    is_list = isinstance(places, h5py.Dataset) and places.ndim == 1 and places.size <= Limit.VIEWS.most
+    return np.array([hdf5.decode(place) for place in places[()]] if is_list else [], str)
+
+
 def _find_flat_times(file: h5py.File, frames: int, count: int) -> Floats | None:
     """Return where each flat frame falls among the projections, if the file says."""
-    places = file.get("defaults/HDF5FrameLocation")
-    if isinstance(places, h5py.Dataset) and places.ndim == 1 and places.size <= Limit.VIEWS.most:
-        names = np.array([decode(place) for place in places[()]])
-        if (
-            times := np.cumsum(names == "/exchange/data")[names == "/exchange/data_white"] - 0.5
-        ).size == frames:
-            return times
-    angles, theta = read_numbers(file, "exchange/theta_white"), read_numbers(file, "exchange/theta")
-    if len(angles) == frames and varies(angles, 0) and len(theta) == count:
+    names = _read_frame_places(file)
+    times = np.cumsum(names == "/exchange/data")[names == "/exchange/data_white"] - 0.5
+    if len(times) == frames:
+        return times
+    angles, theta = hdf5.read_numbers(file, "exchange/theta_white"), hdf5.read_numbers(file, "exchange/theta")
+    if len(angles) == frames and hdf5.varies(angles, 0) and len(theta) == count:
         sign = np.sign(theta[-1] - theta[0])
         return np.interp(sign * angles, sign * theta, np.arange(count), -0.5, count - 0.5)
     if _read_word(file, f"{_FLATS}/flat_field_mode", f"{_FLATS}/mode") == "both" and frames % 2 == 0:
@@ -68,17 +61,19 @@ def _find_flat_times(file: h5py.File, frames: int, count: int) -> Floats | None:
 
 def _read_word(file: h5py.File, *names: str) -> str:
     datasets = (file.get(name) for name in names)
-    return next((decode(one[()]) for one in datasets if isinstance(one, h5py.Dataset) and one.size == 1), "")
+    return next(
+        (hdf5.decode(one[()]) for one in datasets if isinstance(one, h5py.Dataset) and one.size == 1), ""
+    )
 
 
 def _read_exposures(file: h5py.File, count: int) -> tuple[Floats | None, float | None]:
     """Return the exposure time of each projection, and that of the flat fields."""
-    times = read_numbers(file, *(f"{group}/image_exposure_time" for group in _RECORD_GROUPS))
-    usual = read_numbers(file, "measurement/instrument/detector/exposure_time")[:1]
+    times = hdf5.read_numbers(file, *(f"{group}/image_exposure_time" for group in _RECORD_GROUPS))
+    usual = hdf5.read_numbers(file, "measurement/instrument/detector/exposure_time")[:1]
     times = times if len(times) == count else np.repeat(usual, count)
     # tomoscan keeps the flats' time in the file even when it was not used.
     groups = (_FLATS, "measurement/instrument/detector")
-    flat = read_numbers(file, *(f"{group}/flat_exposure_time" for group in groups))[:1]
+    flat = hdf5.read_numbers(file, *(f"{group}/flat_exposure_time" for group in groups))[:1]
     if (
         _read_word(file, *(f"{group}/different_flat_exposure" for group in groups)) == "same"
         or not flat.any()
@@ -90,16 +85,16 @@ def _read_exposures(file: h5py.File, count: int) -> tuple[Floats | None, float |
 def _read_reference(file: h5py.File, kind: str, notices: list[str], count: int = 1) -> Reference | None:
     """Return the flat or dark images; or if they are only a placeholder, the stated level."""
     name = "data_white" if kind == "flat" else "data_dark"
-    refuse_broken_link(file["exchange"], name)
+    hdf5.refuse_broken_link(file["exchange"], name)
     dataset = file["exchange"].get(name)
     if dataset is not None and dataset.size:
-        frames, _, written = stack_dataset(dataset, notices)
+        frames, _, written = hdf5.stack_dataset(dataset, notices)
         times = _find_flat_times(file, len(frames), count)
         times, doses = None if times is None else times[written], _read_exposures(file, count)[1]
         if found := combine(kind, frames.select(written), notices, count=count, times=times, doses=doses):
             return found
     group = f"{_ACQUISITION}/{kind}_fields"
-    level = read_numbers(file, f"{group}/{kind}_field_value", f"{group}/value")
+    level = hdf5.read_numbers(file, f"{group}/{kind}_field_value", f"{group}/value")
     if level.size and level[0]:
         notices.append(f"it has no {kind} images, so its {kind}_field_value of {level[0]:g} was used")
         return Reference.of(level[0])
@@ -108,20 +103,20 @@ def _read_reference(file: h5py.File, kind: str, notices: list[str], count: int =
 
 def _find_recorded_frames(file: h5py.File) -> NDArray:
     """Return which of the planned projections the camera delivered, from areaDetector's frame numbers."""
-    numbers, places = read_numbers(file, "defaults/NDArrayUniqueId"), file.get("defaults/HDF5FrameLocation")
-    if places is None or places.size != numbers.size:
-        return np.empty(0, int)
-    numbers = numbers[[decode(place) == "/exchange/data" for place in places[()]]].astype(int)
+    numbers, places = hdf5.read_numbers(file, "defaults/NDArrayUniqueId"), _read_frame_places(file)
+    numbers = (numbers[places == "/exchange/data"] if len(places) == len(numbers) else numbers[:0]).astype(
+        int
+    )
     return numbers - numbers[:1]
 
 
 def _read_angles(file: h5py.File, count: int, notices: list[str]) -> Floats:
-    refuse_broken_link(file["exchange"], "theta")
-    if (theta := find_numbers(file, "exchange/theta", f"{_ACQUISITION}/image_theta")) is not None:
-        angles = read_degrees(theta, notices)
+    hdf5.refuse_broken_link(file["exchange"], "theta")
+    if (theta := hdf5.find_numbers(file, "exchange/theta", f"{_ACQUISITION}/image_theta")) is not None:
+        angles = hdf5.read_degrees(theta, notices)
     else:
         first, step = (
-            read_numbers(file, *(f"{_ACQUISITION}/{name}" for name in names))
+            hdf5.read_numbers(file, *(f"{_ACQUISITION}/{name}" for name in names))
             for names in (_FIRST_ANGLES, _ANGLE_STEPS)
         )
         if not (first.size and step.size and step[0]):
@@ -130,7 +125,7 @@ def _read_angles(file: h5py.File, count: int, notices: list[str]) -> Floats:
                 "if they are not, give `scan_angles_deg`"
             )
             return np.linspace(0, 180, count)
-        planned = read_numbers(file, f"{_ACQUISITION}/rotation/num_angles")
+        planned = hdf5.read_numbers(file, f"{_ACQUISITION}/rotation/num_angles")
         angles = first[0] + step[0] * np.arange(
             Limit.VIEWS.check(int(planned[0]), "num_angles") if planned.size else count
         )
@@ -148,7 +143,7 @@ def _read_angles(file: h5py.File, count: int, notices: list[str]) -> Floats:
 
 def _read_pitch(file: h5py.File, notices: list[str]) -> tuple[float, ...]:
     for pattern in _PITCHES:
-        across, down = (read_length_mm(file, pattern.format(axis)) for axis in "xy")
+        across, down = (hdf5.read_length_mm(file, pattern.format(axis)) for axis in "xy")
         if across and down:
             return across, down
     return ask_for_pitch(notices)
@@ -161,8 +156,8 @@ def _read_shifts(file: h5py.File, images: Stack, notices: list[str]) -> Floats |
         names = (
             f"{group}/{kind}_shift_{axis}" for group in _RECORD_GROUPS for kind in ("data", "sample_image")
         )
-        if (record := find_numbers(file, *names)) is None or not (
-            values := read_numbers(file, record.name)
+        if (record := hdf5.find_numbers(file, *names)) is None or not (
+            values := hdf5.read_numbers(file, record.name)
         ).any():
             continue
         # Some writers record how far the image moved, and others the correction. Its jumps tell which.
@@ -182,7 +177,7 @@ def _read_shifts(file: h5py.File, images: Stack, notices: list[str]) -> Floats |
 
 def _name_unused_records(file: h5py.File, notices: list[str], view_notices: list[str]) -> None:
     names = (f"{group}/sample_position_{axis}" for group in _RECORD_GROUPS for axis in "xyz")
-    if positions := [name for name in names if varies(read_numbers(file, name), 0)]:
+    if positions := [name for name in names if hdf5.varies(hdf5.read_numbers(file, name), 0)]:
         view_notices.append(
             f"the sample moves, by {' and '.join(positions)}; that was not applied, since the format does "
             "not say whether these axes turn with it"
@@ -192,18 +187,18 @@ def _name_unused_records(file: h5py.File, notices: list[str], view_notices: list
 
 
 def read_data_exchange(file: h5py.File, request: ScanRequest) -> StoredScan:
-    refuse_broken_link(file["exchange"], "data")
+    hdf5.refuse_broken_link(file["exchange"], "data")
     dataset, notices = file["exchange/data"], list[str]()
-    images, files, written = stack_dataset(dataset, notices)
-    require_written(dataset, written)
+    images, files, written = hdf5.stack_dataset(dataset, notices)
+    hdf5.require_written(dataset, written)
     scan = StoredScan(images, notices=notices, files=files, places_axis=False)
     scan.read_flat = partial(_read_reference, file, "flat", count=len(images))
     scan.read_dark = partial(_read_reference, file, "dark")
     scan.doses = _read_exposures(file, len(images))[0]
-    scan.energy_kev = read_energy_kev(file, "measurement/instrument/monochromator/energy")
+    scan.energy_kev = hdf5.read_energy_kev(file, "measurement/instrument/monochromator/energy")
     with suppress(ContractError):
-        scan.distance_mm = next(filter(None, (read_length_mm(file, name) for name in _DISTANCES)), None)
-    record = find_numbers(file, *(f"{group}/image_is_complete" for group in _RECORD_GROUPS))
+        scan.distance_mm = next(filter(None, (hdf5.read_length_mm(file, name) for name in _DISTANCES)), None)
+    record = hdf5.find_numbers(file, *(f"{group}/image_is_complete" for group in _RECORD_GROUPS))
     if record is not None and record.size == len(images) and not (complete := np.ravel(record[()]) > 0).all():
         notices.append(f"the images that {record.name[1:]} marks as incomplete were left out")
         scan.usable = complete

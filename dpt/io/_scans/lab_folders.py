@@ -11,7 +11,6 @@ from dpt.contracts import ContractError
 from dpt.io._common.formats import PICTURES, TIFF
 from dpt.io._common.reading import files_in
 from dpt.io._geometry.lab_scans import Circle, read_lab_scan
-from dpt.io._images.image_headers import open_images
 from dpt.io._images.references import Reference
 from dpt.io._scans.signs import find_sign
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan
@@ -67,12 +66,9 @@ def read_lab_folder(path: Path, folder: Path, request: ScanRequest) -> StoredSca
             )
         lab.circles[place] = replace(circle, angles_deg=circle.angles_deg[: len(own)])
         files += own
-    opened = open_images(files, request.options, as_stored=request.as_stored)
-    if opened.values.shape != (len(files), *lab.circles[0].shape):
-        raise ContractError(
-            f"its images have {opened.values.shape[1:]}, but {path.name} says {lab.circles[0].shape}"
-        )
-    scan = StoredScan(**vars(opened), files=files, geometry=request.geometry)
+    scan = request.open_images(files, request.geometry)
+    if scan.values.shape != (len(files), *(size := lab.circles[0].shape)):
+        raise ContractError(f"its images have {scan.values.shape[1:]}, but {path.name} says {size}")
     scan.read_flat = lambda _: Reference.of(lab.open_beam or None)
     if request.geometry is None and request.scan_angles_deg is None:
         starts = np.cumsum([0, *(len(circle.angles_deg) for circle in lab.circles)]).tolist()

@@ -15,19 +15,7 @@ from dpt.contracts import ContractError
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.lengths import mm_per
 from dpt.io._images.references import Reference, combine
-from dpt.io._scans.hdf5_files import (
-    decode,
-    find_numbers,
-    read_degrees,
-    read_energy_kev,
-    read_length_mm,
-    read_numbers,
-    read_units,
-    refuse_broken_link,
-    require_written,
-    stack_dataset,
-    varies,
-)
+from dpt.io._scans import hdf5_files as hdf5
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
 
 _PROJECTION, _FLAT, _DARK = 0, 1, 2
@@ -41,7 +29,7 @@ def _list_groups(parent: h5py.Group, nx_class: str = "") -> list[h5py.Group]:
         group
         for name in parent
         if isinstance(group := parent.get(name), h5py.Group)
-        and (not nx_class or f"nx{nx_class}" in (decode(group.attrs.get("NX_class", "")), f"nx{name}"))
+        and (not nx_class or f"nx{nx_class}" in (hdf5.decode(group.attrs.get("NX_class", "")), f"nx{name}"))
     ]
 
 
@@ -62,7 +50,7 @@ def find_detector(file: h5py.File, notices: list[str]) -> tuple[h5py.Group, h5py
     if not with_images:
         # Diamond gives its other sensors a key too, so the last link is as likely to be the images' as any.
         for _, detector in reversed(keyed):
-            refuse_broken_link(detector, "data")
+            hdf5.refuse_broken_link(detector, "data")
         return None
     entry, detector = with_images[0]
     if others := [other.name for _, other in with_images if other["data"] != detector["data"]]:
@@ -74,9 +62,9 @@ def find_detector(file: h5py.File, notices: list[str]) -> tuple[h5py.Group, h5py
 
 
 def _read_keys(detector: h5py.Group, count: int) -> Floats:
-    refuse_broken_link(detector, "image_key")
+    hdf5.refuse_broken_link(detector, "image_key")
     # The ESRF's second key marks the alignment images with -1, where the first calls them projections.
-    keys = read_numbers(detector, "image_key_control", "image_key")
+    keys = hdf5.read_numbers(detector, "image_key_control", "image_key")
     if len(keys) != count:
         raise ContractError(f"{detector.name} has {count} images but {len(keys)} values of image_key")
     return keys
@@ -95,7 +83,7 @@ def _read_reference(
 
 def read_nexus_frames(detector: h5py.Group, kind: str, notices: list[str]) -> Stack:
     """Return the flat or dark frames of a file that was named for them: those so marked, or else all."""
-    frames, _, written = stack_dataset(detector["data"], notices)
+    frames, _, written = hdf5.stack_dataset(detector["data"], notices)
     keys = _read_keys(detector, len(frames))
     chosen = keys == (_FLAT if kind == "flat" else _DARK)
     return frames.select(written & (chosen if chosen.any() else keys == _PROJECTION))
@@ -104,30 +92,30 @@ def read_nexus_frames(detector: h5py.Group, kind: str, notices: list[str]) -> St
 def _find_angles(entry: h5py.Group, detector: h5py.Group) -> h5py.Dataset:
     plots = [group for group in _list_groups(entry, "data") if group.get("data") == detector["data"]]
     for group in (*_list_groups(entry, "sample"), *plots):
-        refuse_broken_link(group, "rotation_angle")
-        if (angles := find_numbers(group, "rotation_angle")) is not None:
+        hdf5.refuse_broken_link(group, "rotation_angle")
+        if (angles := hdf5.find_numbers(group, "rotation_angle")) is not None:
             return angles
     # Diamond names the angle after its motor. The measured value sorts before the one that was set.
     for group in plots:
         names = [name for name in sorted(group) if re.search(r"theta|angle|(?<![a-z])rot", name.casefold())]
-        if (angles := find_numbers(group, *names)) is not None:
+        if (angles := hdf5.find_numbers(group, *names)) is not None:
             return angles
         for name in names:
-            refuse_broken_link(group, name)
+            hdf5.refuse_broken_link(group, name)
     raise MissingArgumentError(
         f"{entry.name} has no rotation_angle; give `scan_angles_deg`", ["scan_angles_deg"]
     )
 
 
 def _read_angles(entry: h5py.Group, detector: h5py.Group, keys: Floats, notices: list[str]) -> Floats:
-    angles = read_degrees(_find_angles(entry, detector), notices)
+    angles = hdf5.read_degrees(_find_angles(entry, detector), notices)
     # The sample turns right-handedly about up, so the views turn the other way round it.
     return -_select(angles, keys == _PROJECTION)
 
 
 def _read_pitch(groups: list[h5py.Group]) -> Floats | None:
     for group in groups:
-        across, down = (read_length_mm(group, f"{axis}_pixel_size") for axis in "xy")
+        across, down = (hdf5.read_length_mm(group, f"{axis}_pixel_size") for axis in "xy")
         if across and down:
             return np.array([across, down])
     return None
@@ -138,8 +126,10 @@ def _read_beam(
 ) -> tuple[Floats | None, tuple[float | None, float | None]]:
     """Return the pitch if it is known, and the distances from the source to the axis and to the detector."""
     options, sources = request.options, _list_groups(detector.parent, "source")
-    near = options.source_to_isocentre_mm or (read_length_mm(sources[0], "distance") if sources else None)
-    scan.distance_mm = behind = read_length_mm(detector, "distance")
+    near = options.source_to_isocentre_mm or (
+        hdf5.read_length_mm(sources[0], "distance") if sources else None
+    )
+    scan.distance_mm = behind = hdf5.read_length_mm(detector, "distance")
     far = options.source_to_detector_mm or (near + behind if near and behind else None)
     magnification = far / near if near and far else 1.0
     at_sample = _read_pitch(_list_groups(entry, "sample"))
@@ -163,22 +153,24 @@ def _find_axes(entry: h5py.Group) -> list[int]:
 
     NeXus has McStas's axes. Before version 2, the ESRF's files had x along the beam and z up.
     """
-    system, version = (decode(entry.attrs.get(name, "")) for name in ("NeXus_Coordinate_System", "version"))
+    system, version = (
+        hdf5.decode(entry.attrs.get(name, "")) for name in ("NeXus_Coordinate_System", "version")
+    )
     return [1, 2, 0] if system == "esrf" or (not system and re.match(r"[01](\.|$)", version)) else [0, 1, 2]
 
 
 def _read_mirroring(entry: h5py.Group, detector: h5py.Group, notices: list[str]) -> NDArray[np.bool_]:
     """Return whether the columns, and the rows, are stored in reverse order."""
-    mirrored = np.array([read_numbers(detector, f"{axis}_flipped").any() for axis in "xy"])
+    mirrored = np.array([hdf5.read_numbers(detector, f"{axis}_flipped").any() for axis in "xy"])
     flipped = np.zeros(2, bool)
     for group in _list_groups(detector, "transformations"):
         for name in group:
-            if name == "gravity" or not read_numbers(group, name).any():
+            if name == "gravity" or not hdf5.read_numbers(group, name).any():
                 continue
             step = group[name]
             axis = np.abs(np.ravel(step.attrs.get("vector", ())))
-            turns = decode(step.attrs.get("transformation_type", "")) == "rotation"
-            half_turn = turns and np.allclose(np.abs(read_degrees(step, [])), 180)
+            turns = hdf5.decode(step.attrs.get("transformation_type", "")) == "rotation"
+            half_turn = turns and np.allclose(np.abs(hdf5.read_degrees(step, [])), 180)
             if half_turn and sorted(axis) == [0, 0, 1]:
                 # A half turn about one axis reverses the other two.
                 flipped ^= axis[_find_axes(entry)[:2]] == 0
@@ -198,20 +190,20 @@ def _read_positions(entry: h5py.Group, keys: Floats) -> Floats:
     positions = np.full((np.count_nonzero(keys == _PROJECTION), 3), np.nan)
     for sample in _list_groups(entry, "sample"):
         for axis, name in enumerate("xyz"):
-            if (record := find_numbers(sample, f"{name}_translation")) is not None:
+            if (record := hdf5.find_numbers(sample, f"{name}_translation")) is not None:
                 values = _select(np.ravel(record[()]), keys == _PROJECTION)
                 # A record of another length, or in a motor's own steps, says nothing.
                 with suppress(ValueError):
-                    positions[:, axis] = values * mm_per(read_units(record), [])
+                    positions[:, axis] = values * mm_per(hdf5.read_units(record), [])
     left, up, along = positions.T[_find_axes(entry)]
     return np.column_stack([-left, along, up])
 
 
 def _read_axis_offset(detector: h5py.Group, columns: int) -> float:
     """Return the motors' estimate of the axis, in columns from the middle of the unflipped image."""
-    position = read_numbers(detector, "x_rotation_axis_pixel_position", "estimated_cor_from_motor")
+    position = hdf5.read_numbers(detector, "x_rotation_axis_pixel_position", "estimated_cor_from_motor")
     view = detector.get("field_of_view")
-    is_offset_scan = isinstance(view, h5py.Dataset) and view.size == 1 and decode(view[()]) == "half"
+    is_offset_scan = isinstance(view, h5py.Dataset) and view.size == 1 and hdf5.decode(view[()]) == "half"
     if not position.size:
         return 0.0
     # tomoscan counts it from the middle. Others count from the edge, which puts it near half the width.
@@ -224,24 +216,24 @@ def _read_doses(entry: h5py.Group, detector: h5py.Group, keys: Floats, notices: 
     lit, doses = np.isin(keys, (_PROJECTION, _FLAT)), np.ones(len(keys))
     monitors = [group for group in _list_groups(entry) if group.name.endswith("/control")]
     for group, name in [(detector, "count_time"), *((group, "data") for group in monitors)]:
-        record = find_numbers(group, name)
+        record = hdf5.find_numbers(group, name)
         values = np.empty(0) if record is None else np.ravel(record[()]).astype(np.float64)
         if len(values) == len(keys) and (np.isfinite(values) & (values > 0))[lit].all():
             # A monitor that counts through the exposure has its time in it already.
-            counts = name == "data" and read_units(record).startswith("count")
+            counts = name == "data" and hdf5.read_units(record).startswith("count")
             doses = np.where(lit, values if counts else doses * values, 1)
-        elif varies(values[np.isfinite(values)], 0):
+        elif hdf5.varies(values[np.isfinite(values)], 0):
             notices.append(
                 f"{group.name}/{name} has no positive value for some images, so it was not applied"
             )
-    return doses if varies(doses[lit], 0) else None
+    return doses if hdf5.varies(doses[lit], 0) else None
 
 
 def _read_bad_pixels(detector: h5py.Group, size: tuple[int, ...], notices: list[str]) -> NDArray | None:
     mask = detector.get("pixel_mask")
     is_usable = isinstance(mask, h5py.Dataset) and mask.shape == size and mask.dtype.kind in "biuf"
     for name in ("flatfield",) if is_usable else ("pixel_mask", "flatfield"):
-        if name in detector and not read_numbers(detector, f"{name}_applied").any():
+        if name in detector and not hdf5.read_numbers(detector, f"{name}_applied").any():
             notices.append(f"{detector.name}/{name} was not applied")
     # The upper bits are tags, such as that of a virtual pixel, and not faults.
     return (mask[()].astype(np.int64) & 0xFFFF) > 0 if is_usable else None
@@ -250,11 +242,11 @@ def _read_bad_pixels(detector: h5py.Group, size: tuple[int, ...], notices: list[
 def read_nxtomo(
     entry: h5py.Group, detector: h5py.Group, request: ScanRequest, notices: list[str]
 ) -> StoredScan:
-    frames, files, written = stack_dataset(detector["data"], notices)
+    frames, files, written = hdf5.stack_dataset(detector["data"], notices)
     keys = _read_keys(detector, len(frames))
     if not (projections := keys == _PROJECTION).any():
         raise ContractError(f"{detector.name} has no projections: its image_key is never 0")
-    require_written(detector["data"], written, projections)
+    hdf5.require_written(detector["data"], written, projections)
     if left_out := np.count_nonzero(~np.isin(keys, (_PROJECTION, _FLAT, _DARK))):
         notices.append(f"the images that are marked as invalid or for alignment were left out ({left_out})")
     scan = StoredScan(frames.select(projections), notices=notices, files=files, places_axis=False)
@@ -264,7 +256,7 @@ def read_nxtomo(
     scan.read_dark = partial(_read_reference, "dark", frames, np.where(written, keys, -1), None)
     scan.bad_pixels = _read_bad_pixels(detector, frames.shape[1:], notices)
     beams = (f"{place}beam/incident_energy" for place in ("", "instrument/", "sample/"))
-    scan.energy_kev = read_energy_kev(entry, *beams, "instrument/monochromator/energy")
+    scan.energy_kev = hdf5.read_energy_kev(entry, *beams, "instrument/monochromator/energy")
     pitch, distances = _read_beam(entry, detector, scan, request)
     positions = _read_positions(entry, keys)
     scan.height_mm = float(positions[:, 2].mean()) if np.isfinite(positions[:, 2]).all() else None

@@ -14,11 +14,12 @@ from dpt.contracts import ContractError
 from dpt.io._common.formats import HDF5
 from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.reading import existing_path, reading, suffix
-from dpt.io._images.image_headers import list_images, open_images
+from dpt.io._images.image_headers import list_field, list_images, open_images
 from dpt.io._images.image_stacks import join_stacks
 from dpt.io._images.radiographs import ReferenceImages, read_reference
 from dpt.io._images.references import Reference, combine
 from dpt.io._scans.file_series import name_series
+from dpt.io._scans.zeiss import read_xrm_reference
 
 # FleX-ray scanners write "io" and "di", and neutron beamlines "ob" and "dc".
 _FLAT = re.compile(
@@ -98,8 +99,6 @@ def read_reference_files(
         for path in files:
             with reading(existing_path(path), f"a {kind} field"):
                 if suffix(path) in (".txrm", ".xrm"):
-                    from dpt.io._scans.zeiss import read_xrm_reference
-
                     return read_xrm_reference(path, kind, notices)
                 is_hdf5 = suffix(path) in HDF5
                 parts.append(
@@ -127,9 +126,4 @@ def read_given_reference(
     """Return the caller's flat or dark field."""
     if not isinstance(given, str | os.PathLike):
         return Reference.of(read_reference(kind, given))
-    path = existing_path(given)
-    if not (files := list_images(path) if path.is_dir() else [path]):
-        raise ContractError(
-            f"{path}: it holds no images; give `{kind}` as a folder of them, a file or a number"
-        )
-    return read_reference_files(kind, files, notices, count)
+    return read_reference_files(kind, list_field(kind, given), notices, count)

@@ -1,14 +1,11 @@
 """A folder of projections, with its geometry file and its flat and dark fields."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dpt._limits import Limit
 from dpt._whole_files import is_run_output
@@ -18,16 +15,14 @@ from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import npy_shape
 from dpt.io._common.number_tables import one_table, read_blocks
 from dpt.io._common.reading import files_in, natural_order, reading, start_of_text, suffix
+from dpt.io._geometry import nikon
 from dpt.io._geometry.lab_scans import LAB_SUFFIXES
-from dpt.io._images.image_headers import list_images, open_images
+from dpt.io._images.image_headers import list_images
 from dpt.io._images.references import Reference
 from dpt.io._scans.file_series import check_order, describe_gap, find_longest_series, name_series
 from dpt.io._scans.lab_folders import read_lab_folder
 from dpt.io._scans.reference_files import find_references, read_reference_files, tell_kind
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan
-
-if TYPE_CHECKING:
-    from dpt.io._geometry.nikon import NikonSettings
 
 _NIKON_SUFFIXES = (".xtekct", ".xtekhelixct")
 _TABLE_SUFFIXES = (".geom", ".txt", ".csv")
@@ -74,10 +69,8 @@ def _find_geometry(folder: Path, *, vendors_only: bool = False) -> Path | None:
             path for path in others if suffix(path) not in (".json", ".xml") and _is_table(path)
         ]
     if len(files) > 1 and all(suffix(path) == ".xtekct" for path in files):
-        from dpt.io._geometry.nikon import is_reconstruction_of
-
         original = min(files, key=lambda path: len(path.name))
-        files = [path for path in files if not is_reconstruction_of(path, original)]
+        files = [path for path in files if not nikon.is_reconstruction_of(path, original)]
     if len(files) > 1 and not vendors_only:
         names = ", ".join(path.name for path in files[:4])
         raise MissingArgumentError(
@@ -90,7 +83,7 @@ def _list_subfolders(folder: Path) -> list[Path]:
     return natural_order(path for path in folder.iterdir() if path.is_dir())
 
 
-def _list_nikon_projections(images: list[Path], settings: NikonSettings) -> list[Path]:
+def _list_nikon_projections(images: list[Path], settings: nikon.NikonSettings) -> list[Path]:
     """Return the files that are named as the settings say, or none if most of them are not there."""
     name = settings.text("InputName") or settings.text("Name")
     pattern = f"{re.escape(name)}({re.escape(settings.text('InputSeparator') or '_')})?[0-9]+"
@@ -98,7 +91,7 @@ def _list_nikon_projections(images: list[Path], settings: NikonSettings) -> list
     return files if 2 * len(files) > settings.count("Projections", limit=Limit.VIEWS) else []
 
 
-def list_candidates(folder: Path, settings: NikonSettings | None = None) -> list[Path]:
+def list_candidates(folder: Path, settings: nikon.NikonSettings | None = None) -> list[Path]:
     """Return the images of the folder that holds the projections, which may be one inside this one."""
     places = [folder]
     if settings is not None:
@@ -162,12 +155,10 @@ def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
     if vendors is not None and (
         (vendors == geometry and suffix(vendors) in _NIKON_SUFFIXES) or suffix(vendors) == ".xtekct"
     ):
-        from dpt.io._geometry.nikon import find_alignment, name_unused_processing, read_settings
-
         with reading(vendors):
-            settings = read_settings(vendors)
-            white_level, notices = settings.number("WhiteLevel", 0), name_unused_processing(settings)
-            places_axis = vendors != geometry or find_alignment(vendors, settings, []).has_axis()
+            settings = nikon.read_settings(vendors)
+            white_level, notices = settings.number("WhiteLevel", 0), nikon.name_unused_processing(settings)
+            places_axis = vendors != geometry or nikon.find_alignment(vendors, settings, []).has_axis()
 
     given = [*request.other_inputs, *filter(None, [geometry])]
     skipped = {path.resolve() for path in given} | {path.parent.resolve() / path.name for path in given}
@@ -194,18 +185,12 @@ def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
     if settings is not None:
         files = _drop_closing_image(files, settings.count("Projections", limit=Limit.VIEWS), notices)
 
-    with_views = geometry is None and request.scan_angles_deg is None
-    opened = open_images(files, request.options, as_stored=request.as_stored, with_views=with_views)
-    opened.notices += notices
-    ordered_by_name = opened.number is None and opened.views is None
-    if ordered_by_name:
+    scan = request.open_images(files, geometry)
+    scan.notices, scan.places_axis = scan.notices + notices, places_axis
+    scan.read_flat = partial(_read_references, "flat", flats, files, len(scan.values), white_level)
+    scan.read_dark = partial(_read_references, "dark", darks, files, len(scan.values), 0)
+    if scan.number is None and scan.views is None:
+        # Only their names order them.
         check_order(files)
-    return StoredScan(
-        **vars(opened),
-        files=files,
-        read_flat=partial(_read_references, "flat", flats, files, len(opened.values), white_level),
-        read_dark=partial(_read_references, "dark", darks, files, len(opened.values), 0),
-        geometry=geometry,
-        places_axis=places_axis,
-        gap=describe_gap(files, [*references, *skipped]) if ordered_by_name else None,
-    )
+        scan.gap = describe_gap(files, [*references, *skipped])
+    return scan

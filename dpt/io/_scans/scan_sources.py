@@ -25,6 +25,7 @@ from dpt.io._scans.reference_files import read_reference_files, tell_kind
 from dpt.io._scans.scan_folders import GEOMETRY_SUFFIXES, list_candidates, read_folder
 from dpt.io._scans.sinogram_files import read_mat, read_npz
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan, place_on_circle
+from dpt.io._scans.zeiss import read_txrm
 
 
 def _read_hdf5(path: Path, request: ScanRequest) -> StoredScan:
@@ -44,17 +45,10 @@ def _read_hdf5(path: Path, request: ScanRequest) -> StoredScan:
     )
 
 
-def _read_txrm(path: Path, request: ScanRequest) -> StoredScan:
-    from dpt.io._scans.zeiss import read_txrm
-
-    return read_txrm(path, request)
-
-
 # The formats that keep their projections and their angles in one file.
 _READERS = {
     **dict.fromkeys(HDF5, _read_hdf5),
-    ".txrm": _read_txrm,
-    ".xrm": _read_txrm,
+    **dict.fromkeys((".txrm", ".xrm"), read_txrm),
     ".npz": read_npz,
     ".mat": read_mat,
 }
@@ -73,11 +67,8 @@ def read_source(path: Path, request: ScanRequest) -> StoredScan:
             scan = read_source(scans[0], request)
             for kind in ("flat", "dark"):
                 if fields := [file for file in files if file not in scans and tell_kind(file.stem) == kind]:
-                    setattr(
-                        scan,
-                        f"read_{kind}",
-                        partial(read_reference_files, kind, fields, count=len(scan.values)),
-                    )
+                    read = partial(read_reference_files, kind, fields, count=len(scan.values))
+                    setattr(scan, f"read_{kind}", read)
             return scan
     if path.is_dir():
         return read_folder(path, request)
@@ -86,9 +77,7 @@ def read_source(path: Path, request: ScanRequest) -> StoredScan:
             scan = _READERS[suffix(path)](path, request)
         scan.places_axis |= request.geometry is not None
         return replace(scan, files=[path, *scan.files], geometry=request.geometry, is_circle=True)
-    with_views = request.geometry is None and request.scan_angles_deg is None
-    opened = open_images([path], request.options, as_stored=request.as_stored, with_views=with_views)
-    return StoredScan(**vars(opened), files=[path], geometry=request.geometry)
+    return request.open_images([path], request.geometry)
 
 
 def _place_by_angles(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tuple[View, ...]:

@@ -1,5 +1,6 @@
 """Measured scans as optical depth, with their views: read whole, or opened to be read on demand."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -137,7 +138,7 @@ def load_scan(path: PathLike | Sequence[PathLike], **options: Any) -> Scan:
     """Read a scan into memory. It takes the arguments of `open_scan`."""
     with warnings.catch_warnings(action="ignore", category=InputNotice):
         scan = open_scan(path, **options)
-    first = path[0] if isinstance(path, list | tuple) else path
+    first = path if isinstance(path, str | os.PathLike) else path[0]
     with scan, reading(first, "a scan"):
         notices = tuple(notice for notice in scan.notices if not notice.startswith(HELD))
         loaded = replace(scan.load(), notices=notices)

@@ -18,6 +18,7 @@ from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentErro
 from dpt.io._common.reading import PathLike
 from dpt.io._geometry.circles import move_detectors, move_sample
 from dpt.io._images.frames import Frames
+from dpt.io._images.image_headers import open_images
 from dpt.io._images.references import Reference
 
 NO_PITCH = "the file gives no pixel size"
@@ -52,10 +53,11 @@ class ScanRequest:
     every: int = 1
     weights: PathLike | ArrayLike | None = None
 
-    @property
-    def as_stored(self) -> bool:
-        """Whether the caller said what the values are."""
-        return self.pixels is not None
+    def open_images(self, files: Sequence[Path], geometry: Path | None) -> StoredScan:
+        """Open projections. Their own tags give the views, unless a geometry or the caller's angles do."""
+        with_views = geometry is None and self.scan_angles_deg is None
+        opened = open_images(files, self.options, as_stored=self.pixels is not None, with_views=with_views)
+        return StoredScan(**vars(opened), files=files, geometry=geometry)
 
     @property
     def other_inputs(self) -> list[Path]:
@@ -139,7 +141,7 @@ def place_on_circle(
     far = request.options.source_to_detector_mm or distances_mm[1]
     if (near is None) != (far is None):
         missing = "source_to_isocentre_mm" if near is None else "source_to_detector_mm"
-        raise MissingArgumentError(f"a cone beam needs both of its distances; give `{missing}`", [missing])
+        raise MissingArgumentError(f"a cone beam needs both of its distances; give `{missing}`")
     if near is None and request.detector_radius_mm:
         raise MissingArgumentError(
             "`detector_radius_mm` needs a cone beam; give `source_to_isocentre_mm` and "
