@@ -9,10 +9,9 @@ CONVOLVED_RUN = 16
 _Run = wp.types.vector(CONVOLVED_RUN, wp.float32)
 _Near = wp.types.vector(5, wp.int32)
 _Taps = wp.types.vector(2 * CONVOLVED_RUN, wp.float32)
-# A warp takes a patch this many rows high, so that it uses most of each sector that it reads or writes.
-PATCH_ROWS = 4
-# On the CPU, a thread takes a run of rows in one column, which share their set-up.
-CPU_ROWS = 16
+# A run of rows in one column shares its set-up. On a GPU, so many threads take turns along it, so that a warp
+# uses most of each sector that it reads or writes.
+ROW_RUN, GPU_TURNS = 16, 4
 
 
 @wp.func_native("return values.data[index];")
@@ -29,14 +28,13 @@ def _is_on_cuda() -> bool: ...
 
 
 @wp.func
-def _find_pixels(thread: int, columns: int, rows: int) -> tuple[int, int, int, int]:
-    """Return a thread's view, its column, and the start and the end of its rows."""
-    patch = wp.where(_is_on_cuda(), PATCH_ROWS, 1)
-    run = wp.where(_is_on_cuda(), 1, CPU_ROWS)
-    down = (rows + patch * run - 1) // (patch * run)
-    rest = thread // patch // columns
-    row = (rest % down * patch + thread % patch) * run
-    return rest // down, thread // patch % columns, row, wp.min(row + run, rows)
+def _find_pixels(thread: int, columns: int, rows: int) -> tuple[int, int, int, int, int]:
+    """Return a thread's view, its column, and the start, the end and the step of its rows."""
+    turns = wp.where(_is_on_cuda(), GPU_TURNS, 1)
+    runs = (rows + ROW_RUN - 1) // ROW_RUN
+    rest = thread // turns // columns
+    top = rest % runs * ROW_RUN
+    return rest // runs, thread // turns % columns, top + thread % turns, wp.min(top + ROW_RUN, rows), turns
 
 
 @cache
@@ -83,12 +81,12 @@ def rebinning_kernel(transposed: bool = False) -> wp.Kernel:
         source: wp.array[wp.float32],
         target: wp.array[wp.float32],
     ) -> None:
-        slot, column, start, end = _find_pixels(first + wp.tid(), made[2], made[1])
+        slot, column, start, end, step = _find_pixels(first + wp.tid(), made[2], made[1])
         place = places[kinds[first_view + slot] * made[2] + column]
         left = wp.floor(place[0])
         part = place[0] - left
         weights = wp.vec4(_keys(1.0 + part), _keys(part), _keys(1.0 - part), _keys(2.0 - part))
-        for row in range(start, end):
+        for row in range(start, end, step):
             at = wp.clamp(
                 place[1] + float(made[0] + row) * place[2], float(held[0]), float(held[0] + held[1] - 1)
             )
@@ -181,7 +179,7 @@ def weighting_kernel(
         depths: wp.array[wp.float32],
         weighted: wp.array[wp.float32],
     ) -> None:
-        slot, column, start, end = _find_pixels(first + wp.tid(), w.columns, tile[3])
+        slot, column, start, end, step = _find_pixels(first + wp.tid(), w.columns, tile[3])
         view, shares, row_taps = tile[0] + slot, w.shares, w.row_taps
         parts, scale = w.components[view], load(w.scales, view)
         first_share = wp.where(shares.shape[0] > w.share_nodes, view * w.share_nodes, 0)
@@ -196,7 +194,7 @@ def weighting_kernel(
             -wp.min(view, 1) * image,
             wp.min(w.scales.shape[0] - 1 - view, 1) * image,
         )
-        for row in range(start, end):
+        for row in range(start, end, step):
             # Rows past the detector's are copies of its edge rows.
             own = wp.clamp(tile[2] + row - w.first_read_row, 0, last_row)
             ray = top + float(w.first_read_row + own) * down

@@ -13,14 +13,14 @@ from dpt._runtime.launcher import Launcher
 from dpt._scan import Images, Stack
 from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory
-from dpt.kernels.filtering import CPU_ROWS, PATCH_ROWS, rebinning_kernel
+from dpt.kernels.filtering import GPU_TURNS, ROW_RUN, rebinning_kernel
 
 
 def launch_on_pixels(run: Launcher, kernel: wp.Kernel, shape: tuple[int, ...], *arguments: object) -> None:
     """Run a kernel of `kernels.filtering` on (views, rows, columns), in the calling thread."""
     views, rows, columns = shape
-    down = PATCH_ROWS * ceil_div(rows, PATCH_ROWS) if run.device.is_cuda else ceil_div(rows, CPU_ROWS)
-    run.each(kernel, views * down * columns, *arguments, grain=views * down * columns)
+    threads = views * ceil_div(rows, ROW_RUN) * columns * (GPU_TURNS if run.device.is_cuda else 1)
+    run.each(kernel, threads, *arguments, grain=threads)
 
 
 class Rebinning:

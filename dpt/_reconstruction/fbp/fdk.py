@@ -41,9 +41,9 @@ class Fdk(Method):
         )
         self._box = whole_box(task.grid.shape)
         framed = design.framed_shape(range(design.views.rows))
-        pixels, where = math.prod(framed), {"device": task.group.device, "backend": task.backend}
+        pixels, scene = math.prod(framed), (task.grid.shape, design.matrices, framed)
         self._scratch = whole_scan_bytes(
-            task.grid.shape, design.matrices, framed, table=design.table, **where
+            *scene, table=design.table, device=task.group.device, backend=task.backend
         )
         for_volume = min(int(_BATCH_SHARE * task.grid.voxels / pixels), _MOST_IN_LARGE_BATCH)
         batch = _VIEW_GROUP * ceil_div(max(_BATCH_BYTES // (4 * pixels), for_volume, 1), _VIEW_GROUP)

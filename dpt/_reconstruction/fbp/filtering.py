@@ -80,7 +80,7 @@ class Filter:
             moved = np.exp(-2j * np.pi * design.before * scipy.fft.fftfreq(len(design.spectrum)))
             self._spectrum = (design.spectrum * moved).astype(np.complex64)[:, None]
             return
-        height = kernels.PATCH_ROWS * ceil_div(len(rows), kernels.PATCH_ROWS)
+        height = kernels.GPU_TURNS * ceil_div(len(rows), kernels.GPU_TURNS)
         w.layout = wp.vec3i(0, _pad(columns) * height, height)
         self._images, self._weighted = (
             run.zeros(batch * n, wp.float32) for n in (self._pixels, _pad(columns) * height)
