@@ -81,12 +81,12 @@ def rebinning_kernel(transposed: bool = False) -> wp.Kernel:
         source: wp.array[wp.float32],
         target: wp.array[wp.float32],
     ) -> None:
-        slot, column, start, end, step = _find_pixels(first + wp.tid(), made[2], made[1])
+        slot, column, row, end, step = _find_pixels(first + wp.tid(), made[2], made[1])
         place = places[kinds[first_view + slot] * made[2] + column]
         left = wp.floor(place[0])
         part = place[0] - left
         weights = wp.vec4(_keys(1.0 + part), _keys(part), _keys(1.0 - part), _keys(2.0 - part))
-        for row in range(start, end, step):
+        while row < end:
             at = wp.clamp(
                 place[1] + float(made[0] + row) * place[2], float(held[0]), float(held[0] + held[1] - 1)
             )
@@ -104,6 +104,7 @@ def rebinning_kernel(transposed: bool = False) -> wp.Kernel:
                 total += tap(source, below + c, weights[i] * down, seed)
             if wp.static(not transposed):
                 _store(target, index, total)
+            row += step
 
     return rebin_columns
 
@@ -162,12 +163,16 @@ def _sample_function(transposed: bool, differentiates: bool) -> wp.Function:
 
 @cache
 def weighting_kernel(
-    transposed: bool = False, parallel: bool = False, varies: bool = True, differentiates: bool = False
+    transposed: bool = False,
+    parallel: bool = False,
+    varies: bool = True,
+    differentiates: bool = False,
+    thick: bool = True,
 ) -> wp.Kernel:
     """`tile` is the first view, its place among the depths, the first row and the rows.
 
-    The rays' shares are looked up only if that table `varies`. If it `differentiates`, the depths also hold
-    the views before and after.
+    Shares are looked up only if that table `varies`, and rows are averaged only for `thick` voxels. If it
+    `differentiates`, the depths also hold the views before and after.
     """
     sample = _sample_function(transposed, differentiates)
 
@@ -179,11 +184,15 @@ def weighting_kernel(
         depths: wp.array[wp.float32],
         weighted: wp.array[wp.float32],
     ) -> None:
-        slot, column, start, end, step = _find_pixels(first + wp.tid(), w.columns, tile[3])
+        slot, column, row, end, step = _find_pixels(first + wp.tid(), w.columns, tile[3])
         view, shares, row_taps = tile[0] + slot, w.shares, w.row_taps
         parts, scale = w.components[view], load(w.scales, view)
         first_share = wp.where(shares.shape[0] > w.share_nodes, view * w.share_nodes, 0)
-        middle_node, last_row, reach = 0.5 * float(w.share_nodes - 1), w.read_rows - 1, row_taps.shape[0] // 2
+        middle_node, last_row, reach = (
+            0.5 * float(w.share_nodes - 1),
+            w.read_rows - 1,
+            wp.where(wp.static(thick), row_taps.shape[0] // 2, 0),
+        )
         across, image = float(column) - wp.static(0.5 * differentiates), w.read_rows * w.columns
         top, down = parts * wp.vec3(1.0, across, 0.0), parts * wp.vec3(0.0, 0.0, 1.0)
         read, written = (tile[1] + slot) * image + column, wp.dot(w.layout, wp.vec3i(1, slot, column))
@@ -194,7 +203,8 @@ def weighting_kernel(
             -wp.min(view, 1) * image,
             wp.min(w.scales.shape[0] - 1 - view, 1) * image,
         )
-        for row in range(start, end, step):
+        # Warp's ranges take several times as long on the CPU.
+        while row < end:
             # Rows past the detector's are copies of its edge rows.
             own = wp.clamp(tile[2] + row - w.first_read_row, 0, last_row)
             ray = top + float(w.first_read_row + own) * down
@@ -216,15 +226,18 @@ def weighting_kernel(
             if wp.static(transposed):
                 seed = weight * load(weighted, written + row)
             total = float(0.0)
-            for i in range(2 * reach + 1):
+            i = int(0)
+            while i <= 2 * reach:
                 at_row = wp.clamp(own + i - reach, 0, last_row)
                 above, below = wp.min(at_row, 1), wp.min(last_row - at_row, 1)
                 near[1] = -above * w.columns
                 near[2] = below * w.columns
                 rates = wp.vec2(flow[0], flow[1] * wp.where(above + below == 2, 0.5, 1.0))
                 total += sample(depths, read + at_row * w.columns, near, rates, load(row_taps, i), seed)
+                i += 1
             if wp.static(not transposed):
                 _store(weighted, written + row, weight * total)
+            row += step
 
     return weight_depths
 

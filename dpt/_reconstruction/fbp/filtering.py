@@ -142,7 +142,7 @@ class Filter:
         slot += min(views.start - slot, self._halo)
         w, tile = self._weighting, wp.vec4i(views.start, slot, rows.start, len(rows))
         kernel = kernels.weighting_kernel(
-            transposed, self._design.views.parallel, w.share_nodes > 1, self._halo > 0
+            transposed, self._design.views.parallel, w.share_nodes > 1, self._halo > 0, w.row_taps.size > 1
         )
         launch_on_pixels(run, kernel, (len(views), len(rows), w.columns), w, tile, *arrays)
 
