@@ -24,12 +24,15 @@ def find_taps(indices: NDArray, voxels: int, controls: int) -> tuple[NDArray[np.
     return first, np.stack(weights, -1) / 6
 
 
+def make_basis(indices: NDArray, voxels: int, controls: int) -> Floats:
+    """Return the weights of `find_taps` as a matrix, (indices, controls)."""
+    (first, weights), basis = find_taps(indices, voxels, controls), np.zeros((len(indices), controls))
+    np.put_along_axis(basis, first[:, None] + np.arange(4), weights, 1)
+    return basis
+
+
 def _list_bases(shape: tuple[int, ...], controls: tuple[int, ...]) -> Iterator[Floats]:
-    for voxels, count in zip(shape, controls, strict=False):
-        first, weights = find_taps(np.arange(voxels), voxels, count)
-        basis = np.zeros((voxels, count))
-        np.put_along_axis(basis, first[:, None] + np.arange(4), weights, 1)
-        yield basis
+    return map(make_basis, map(np.arange, shape), shape, controls)
 
 
 def _expand(coefficients: Floats, shape: tuple[int, ...]) -> Floats:
@@ -41,7 +44,7 @@ def _expand(coefficients: Floats, shape: tuple[int, ...]) -> Floats:
 def _list_corners(coefficients: Floats, shape: tuple[int, ...]) -> Iterator[tuple[tuple, Floats, Floats]]:
     """Yield each of the eight voxels round every sample, its weight, and that weight's gradient."""
     points, last = (
-        np.stack(np.indices(shape)[::-1], -1) + _expand(coefficients, shape),
+        np.moveaxis(np.indices(shape)[::-1], 0, -1) + _expand(coefficients, shape),
         np.subtract(shape[::-1], 1),
     )
     held = np.clip(np.nan_to_num(points), 0, last)

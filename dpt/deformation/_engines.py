@@ -74,7 +74,7 @@ class ThreadEngine:
         self._runs = sizes[2] * sizes[1] * (len(runs) - 1)
         items, spec = sizes[2] * controls[0] * controls[1], workspace.spec
         self._planes = workspace._scratch(items, types.vec3)
-        self._others = workspace._scratch(items, types.vec3) if spec.active_coefficients else None
+        self._others = workspace._scratch(items if spec.active_coefficients else 1, types.vec3)
         if workspace.device.is_cuda:
             modes = [kernels.SAMPLE] + [kernels.TO_VOLUME] * spec.active_volume
             for mode in modes + [kernels.TANGENT, kernels.TO_FIELD] * spec.active_coefficients:
@@ -83,7 +83,7 @@ class ThreadEngine:
                 self._run.load(kernels.planes_kernel(self._real, transposed))
             self._run.load(scan_kernel(self._real))
 
-    def _blend(self, coefficients: wp.array, planes: wp.array | None, *, transposed: bool = False) -> None:
+    def _blend(self, coefficients: wp.array, planes: wp.array, *, transposed: bool = False) -> None:
         count = coefficients.size // 3 if transposed else self._planes.size
         arguments = self._lattice, coefficients, planes
         self._run.each(kernels.planes_kernel(self._real, transposed), count, *arguments, grain=4096)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from dpt._arguments import (
     MAX_ELEMENTS,
@@ -17,6 +18,9 @@ from dpt._arguments import (
 from dpt._reference.deformation import find_taps
 from dpt.contracts import ContractError
 from dpt.volumes import GridSpec
+
+# Coordinates at a time, since each point takes 64 weights.
+_BLOCK = 1 << 16
 
 
 def check_controls(name: str, controls: Iterable[int], grid: GridSpec) -> tuple[int, ...]:
@@ -60,9 +64,20 @@ def displacements(grid: GridSpec, coefficients: ArrayLike, points_mm: ArrayLike)
     controls = check_controls("coefficients", values.shape[:-1], grid)
     values = finite_array("coefficients", values, (*controls, 3))
     points = finite_array("points_mm", points, (*points.shape[:-1], 3))
-    indices = (points.reshape(-1, 3) - grid.origin_mm) @ np.linalg.inv(grid.affine[:3, :3]).T
-    (z, deep), (y, down), (x, across) = map(find_taps, indices.T[::-1], grid.shape, controls)
-    total = np.zeros(indices.shape)
-    for k, j, i in np.ndindex(4, 4, 4):
-        total += (deep[:, k] * down[:, j] * across[:, i])[:, None] * values[z + k, y + j, x + i]
-    return total.reshape(points.shape)
+    blocks = np.array_split(points.reshape(-1, 3), points.size // _BLOCK + 1)
+    found = [make_spline(grid, controls, block) @ values.reshape(-1, 3) for block in blocks]
+    return np.concatenate(found).reshape(points.shape)
+
+
+def find_indices(points_mm: Floats, grid: GridSpec) -> Floats:
+    """Return the voxel indices (z, y, x) of points (N, 3)."""
+    return ((points_mm - grid.origin_mm) @ np.linalg.inv(grid.affine[:3, :3]).T)[:, ::-1]
+
+
+def make_spline(grid: GridSpec, controls: tuple[int, ...], points_mm: Floats) -> sparse.csr_array:
+    """Return the weights of all the control points at each of the points (N, 3)."""
+    firsts, taps = zip(*map(find_taps, find_indices(points_mm, grid).T, grid.shape, controls), strict=True)
+    block = np.ravel_multi_index(tuple(np.indices((4, 4, 4)).reshape(3, -1)), controls[:3])
+    columns = np.ravel_multi_index(firsts, controls[:3])[:, None] + block
+    entries = np.einsum("nk,nj,ni->nkji", *taps).ravel(), columns.ravel(), 64 * np.arange(len(points_mm) + 1)
+    return sparse.csr_array(entries, (len(points_mm), np.prod(controls[:3])))

@@ -99,7 +99,8 @@ class Derivative(Operation):
                 deformation.deformation_jvp(*inputs, d_coefficients=vector, out_deformed=out, **options)
             else:
                 require_determinism("the gradient of dpt's deform", workspace, Formula.DEFORMATION_VJP)
-                deformation.deformation_vjp(*inputs, adj_deformed=vector, **options | {f"out_{kind}": out})
+                options[f"out_{kind}"] = out
+                deformation.deformation_vjp(*inputs, adj_deformed=vector, **options)
         return results
 
     @staticmethod

@@ -9,7 +9,7 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats, ceil_div, finite_array, whole_number
+from dpt._arguments import Floats, ceil_div, finite_array, instance_of, whole_number
 from dpt._reconstruction.boxes import Box, shape_of, whole_box
 from dpt._reconstruction.fbp.fourier import FourierEngine, PlaneGeometry
 from dpt._reference import backprojection as reference
@@ -273,7 +273,11 @@ class Backprojector(Workspace):
         (given_name, given_size), (out_name, out_size) = ends[::-1] if splats else ends
         inputs = [Buffer(given_name, given, wp.float32, [(given_size,)])]
         if self._nodes or weights is not None:
-            inputs.append(Buffer("weights", weights, wp.float32, [(count * self._nodes,)]))
+            inputs.append(
+                Buffer(
+                    "weights", instance_of("weights", weights, wp.array), wp.float32, [(count * self._nodes,)]
+                )
+            )
         self._check_call(None, inputs, [Buffer(f"out_{out_name}", out, wp.float32, [(out_size,)])])
 
     def add(

@@ -47,7 +47,7 @@ def _tabulate_window() -> Floats:
 
 
 def _list_distances() -> Floats:
-    return np.arange(TAPS) - _LEAD - (np.arange(PLACES)[:, None] + 0.5) / PLACES
+    return np.arange(TAPS, dtype=np.float64) - _LEAD - (np.arange(PLACES)[:, None] + 0.5) / PLACES
 
 
 class PlaneGeometry:
@@ -125,6 +125,10 @@ def _in_chunks(count: int, cells: int, task: Callable[[slice], object]) -> None:
     run_on_threads(take_chunks, min(get_num_threads(), ceil_div(count, size)))
 
 
+def _clear(cells: NDArray) -> None:
+    _in_chunks(len(cells), cells.shape[1] // 16 + 1, lambda some: cells[some].fill(0))
+
+
 def _allocate_cells(rows: int, columns: int) -> NDArray:
     """Return (rows, columns, PLANES) complex numbers, of which no cell lies across two cache lines."""
     memory = np.empty((rows * columns + 1) * PLANES, np.complex64)
@@ -176,10 +180,8 @@ class FourierEngine:
                 _share(self._taps, kernels.Taps),
             )
             planes.cells, planes.first_row = wp.vec2i(*geometry.cells), self._rows.start
-            for array in (spectra, grid):
-                _in_chunks(
-                    len(array), array.shape[1] // 16 + 1, lambda some, array=array: array[some].fill(0)
-                )
+            _clear(spectra)
+            _clear(grid)
             stack = images.reshape((count, self._columns, len(self._rows)))
             yield _Pass(self, planes, stack, spectra, grid, voxels[start : start + PLANES])
 

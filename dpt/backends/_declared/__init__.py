@@ -9,11 +9,10 @@ from dpt.backends._declared import (
     registration,
     transport,
 )
-from dpt.backends._names import BUILT_IN, Declaration, Formula, served_by
+from dpt.backends._names import Declaration, Formula
 
 ROWS: dict[Formula, Declaration] = {
     **projection.ROWS,
-    Formula.LABEL_PROJECTION: served_by(BUILT_IN, exact=1e-4, fast=1e-4),
     **physics.ROWS,
     **transport.ROWS,
     **registration.ROWS,

@@ -1,0 +1,1 @@
+"""Anatomy that moves: smooth fields, and the jobs that fit them."""
