@@ -1,5 +1,7 @@
 """Counts beyond the limits are refused before the text is parsed, or memory is taken for them."""
 
+import gzip
+
 import numpy as np
 import pytest
 import tifffile
@@ -37,3 +39,9 @@ def test_an_ome_description_cannot_claim_a_billion_planes(capsys, tmp_path):
     tifffile.imwrite(path := tmp_path / "a.ome.tif", np.zeros((2, 5, 5), "u1"), metadata={"axes": "ZYX"})
     tifffile.tiffcomment(path, tifffile.tiffcomment(path).replace('SizeZ="2"', 'SizeZ="1000000000"').encode())
     assert "the limit is 200,000" in fail(capsys, "info", path)
+
+
+def test_a_stream_is_not_expanded_without_end_to_find_its_last_bytes(capsys, tmp_path):
+    header = b"NRRD0004\ntype: uchar\nsizes: 2 2 2\nencoding: gzip\nbyte skip: -1\n\n"
+    (path := tmp_path / "a.nrrd").write_bytes(header + gzip.compress(bytes(2**24)))
+    assert "precede its voxels" in fail(capsys, "info", path)

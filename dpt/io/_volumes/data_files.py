@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import math
 import re
 import zlib
 from collections.abc import Iterable, Sequence
@@ -68,12 +67,12 @@ def find_data_files(header: Path, entry: str, following: Sequence[str], count: i
     return files
 
 
-def _decompress(file: BinaryIO, encoding: str, most: float) -> bytearray:
+def _decompress(file: BinaryIO, encoding: str, most: int) -> bytearray:
     """Return a stream's bytes, stopping soon after `most` of them."""
     content = bytearray()
     if encoding == "zlib":
         stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
-        content += stream.decompress(file.read(), int(most) if most < math.inf else 0)
+        content += stream.decompress(file.read(), most)
         if len(content) < most and not stream.eof:
             raise EOFError("the compressed data stop before their end")
     else:
@@ -99,8 +98,10 @@ def read_voxels(
             if len(words) != count:
                 raise ContractError(f"it holds {len(words):,} values, but the header describes {count:,}")
             return np.array(words, dtype)
-        most = math.inf if skip < 0 else skip + needed + HARMLESS_SURPLUS + 1
+        most = (_LONGEST_HEADER if skip < 0 else skip) + needed + HARMLESS_SURPLUS + 1
         content = None if encoding == "raw" else _decompress(file, encoding, most)
+    if skip < 0 and content is not None and len(content) >= most:
+        raise ContractError(f"over {_LONGEST_HEADER:,} bytes precede its voxels; check its sizes and type")
     size = path.stat().st_size - start if content is None else len(content)
     skip = max(size - needed, 0) if skip < 0 else skip
     check_byte_count(size - skip, needed, notices)
