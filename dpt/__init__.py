@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dpt._calibration.result import Calibration
     from dpt._counts import counts_to_depths
     from dpt._linear_operator import linear_operator
+    from dpt._motion.deformable import DeformableRegistration, register_deformable
     from dpt._reconstruction.axis import RotationAxis, find_axis
     from dpt._reconstruction.field_of_view import grid_for
     from dpt._reconstruction.job import Progress, reconstruct
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Calibration",
+    "DeformableRegistration",
     "Instrument",
     "Mesh",
     "PickedPoints",
@@ -63,6 +65,7 @@ __all__ = [
     "reconstruct_to_file",
     "register",
     "register_bodies",
+    "register_deformable",
     "register_sequence",
     "render",
     "set_num_threads",
@@ -73,9 +76,10 @@ __all__ = [
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
 _HOMES = {
     "Calibration": "dpt._calibration.result",
-    "PickedPoints": "dpt._registration.starts",
+    "DeformableRegistration": "dpt._motion.deformable",
     "Instrument": "dpt._simulation.instruments",
     "Mesh": "dpt.geometry._mesh",
+    "PickedPoints": "dpt._registration.starts",
     "Progress": "dpt._reconstruction.job",
     "RegionMeans": "dpt._reconstruction.measuring",
     "Registration": "dpt._registration.result",
@@ -98,6 +102,7 @@ _HOMES = {
     "reconstruct_to_file": "dpt._reconstruction.to_file",
     "register": "dpt._registration.job",
     "register_bodies": "dpt._registration.job",
+    "register_deformable": "dpt._motion.deformable",
     "register_sequence": "dpt._registration.job",
     "render": "dpt._rendering",
     "set_num_threads": "dpt._runtime.threads",
