@@ -142,12 +142,18 @@ class Anatomy:
         halvings = self._halvings(voxel_mm)
         if halvings not in self._on_device:
             self._on_device[halvings] = to_device(self._level(halvings), self._device)
-        grid = self._grid(halvings)
-        moved = GridSpec(grid.shape, grid.spacing_mm, grid.origin_mm - centre_mm, grid.orientation)
-        return DeviceVolume(moved, self._on_device[halvings], self._backend)
+        return self._centred(self._grid(halvings), self._on_device[halvings], centre_mm)
 
     def cut_faces(self, centre_mm: Floats) -> list[DeviceVolume]:
         """Return the outer half voxel of each face at which the grid cuts through the anatomy."""
+        return [self._centred(grid, sheet, centre_mm) for grid, sheet in self._faces]
+
+    def _centred(self, grid: GridSpec, values: wp.array, centre_mm: Floats) -> DeviceVolume:
+        moved = GridSpec(grid.shape, grid.spacing_mm, grid.origin_mm - centre_mm, grid.orientation)
+        return DeviceVolume(moved, values, self._backend)
+
+    @cached_property
+    def _faces(self) -> list[tuple[GridSpec, wp.array]]:
         faces = []
         for axis, high in product(range(3), (False, True)):
             sheet = self._attenuation(
@@ -157,9 +163,9 @@ class Anatomy:
                 spacing, index = np.array(self.grid.spacing_mm), np.zeros(3)
                 spacing[axis] /= 2
                 index[axis] = self.grid.shape[2 - axis] - 0.75 if high else -0.25
-                origin = self.grid.affine[:3] @ [*index, 1] - centre_mm
+                origin = self.grid.affine[:3] @ [*index, 1]
                 grid = GridSpec(sheet.shape, spacing, origin, self.grid.orientation)
-                faces.append(DeviceVolume(grid, to_device(sheet, self._device), self._backend))
+                faces.append((grid, to_device(sheet, self._device)))
         return faces
 
     def _is_cut(self, sheet: Voxels) -> bool:

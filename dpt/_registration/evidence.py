@@ -12,7 +12,6 @@ from itertools import product
 from typing import Literal
 
 import numpy as np
-from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 from dpt._arguments import Floats
@@ -20,13 +19,12 @@ from dpt._registration.calibration import NUMBERS, Correction, beam_axes, distor
 from dpt._registration.objective import Similarity, prepare_objective
 from dpt._registration.operators import NormalEquations
 from dpt._registration.problem import PoseProblem
-from dpt._registration.solver import apply_steps, split_sums
-from dpt._solvers.gauss_newton import invert
-from dpt.kernels.patch_constants import CORRELATION, SUPPORT
+from dpt._registration.solver import Fits, apply_steps, split_sums
+from dpt.kernels.patch_constants import CORRELATION, CURVATURE, SUPPORT
 
 SURVEY = Similarity(cell=2, sharpness=0.7, exact=True)
-# The field varies over this share of the anatomy's width, and is kept as so many modes.
-_FIELD_LENGTH, _FIELD_MODES = 1 / 3, 12
+# The field varies over this share of the anatomy's width, and is a sum of so many bumps along each side.
+_FIELD_LENGTH, _FIELD_BUMPS = 1 / 3, 5
 # The faults that equipment has, as one sigma: distances that are only guessed, a C-arm that sags or rolls
 # aside, and an image intensifier's distortion at the middle of an edge.
 _LOOSE_DISTANCES, _SAG_MM, _SAG_RADIANS, _DISTORTION = 0.035, 8.0, 0.012, 0.03
@@ -36,7 +34,8 @@ _P_LOOSE, _P_SAG, _P_HIDDEN_SAG, _P_DISTORTION, _P_BETTER = 0.15, 0.04, 0.09, 0.
 _FIRST_VIEW = 0.15
 SIGNIFICANT = 0.95
 Freedom = Literal["shown", "views", "all"]
-_POSE, _VIEW = slice(0, 6), slice(6, 6 + NUMBERS)
+# The columns of a view's regression. The last one holds the measurements.
+_POSE, _VIEW, _FIELD = slice(0, 6), slice(6, 6 + NUMBERS), slice(6 + NUMBERS, -1)
 
 
 @dataclass(frozen=True)
@@ -82,46 +81,59 @@ def edge_errors_mm(problem: PoseProblem, similarity: Floats | float) -> Floats:
     return problem.anatomy.edge_voxels * voxel_mm * np.clip(1 - similarity, 0, 1) ** 1.5
 
 
-def _measure_blocks(operator: NormalEquations, pose: Floats, probe: Floats) -> tuple[Floats, Floats, float]:
-    """Return each block's gradient and curvature, and the similarity.
+def _measure_blocks(operator: NormalEquations, pose: Floats, pixel_mm: float) -> Floats:
+    """Return each block's sums.
 
     Gauss-Newton takes all rendered detail to be in the image too, so its curvature is scaled to a secant.
     """
+    across = beam_axes(operator.views[0], pose[:3, 3])[0][1:]
+    probe = np.r_[0.07 * pixel_mm * across.sum(axis=0) @ pose[:3, :3], 0, 0, 0]
     sums, probed = (operator(each)[0] for each in (pose[None], apply_steps(pose, probe[None])))
-    _, gradients, curvatures = split_sums(sums.reshape(-1, sums.shape[-1]))
-    drop = probe @ (gradients.sum(axis=0) - split_sums(probed.sum(axis=(0, 1)))[1])
-    scale = np.clip(drop / max(probe @ curvatures.sum(axis=0) @ probe, 1e-30), 0.2, 1.5)
-    return gradients, scale * curvatures, sums[..., CORRELATION].sum() / max(sums[..., SUPPORT].sum(), 1e-9)
+    _, gradients, curvatures = split_sums(np.sum([sums, probed], axis=(1, 2)))
+    drop = probe @ (gradients[0] - gradients[1])
+    sums[..., CURVATURE] *= np.clip(drop / max(probe @ curvatures[0] @ probe, 1e-30), 0.2, 1.5)
+    return sums
 
 
-def _estimate_variances(fixed: Floats, field: Floats, values: Floats, least: float) -> tuple[float, float]:
-    """Return the posterior means of the noise's variance and of the field's, for `values` of any `fixed`."""
-    basis, sizes, _ = np.linalg.svd(fixed / np.maximum(np.linalg.norm(fixed, axis=0), 1e-30), False)
-    basis = basis[:, sizes > 1e-6]
-    values = values - basis @ (basis.T @ values)
-    modes, gains, _ = np.linalg.svd(field - basis @ (basis.T @ field), False)
-    ratios = 4.0 ** np.arange(-4, 6) / max(np.square(field).sum() / len(values), 1e-30)
-    signals = np.outer(ratios, gains**2)
+def _whitening(gram: Floats) -> Floats:
+    """Return the combinations of some columns that are orthonormal, given the columns' products."""
+    scales = 1 / np.sqrt(np.maximum(np.diag(gram), 1e-300))
+    sizes, axes = np.linalg.eigh(gram * np.outer(scales, scales))
+    return scales[:, None] * axes[:, sizes > 1e-10] / np.sqrt(sizes[sizes > 1e-10])
+
+
+def _estimate_variances(gram: Floats, count: int, least: float) -> tuple[float, float]:
+    """Return the posterior means of the noise's variance and the field's, for any step and distortion."""
+    fixed = np.r_[:6, _VIEW.stop - 2 : _VIEW.stop]
+    taken = gram[_VIEW.stop :, fixed] @ _whitening(gram[np.ix_(fixed, fixed)])
+    left = gram[_VIEW.stop :, _VIEW.stop :] - taken @ taken.T
+    gains, modes = np.linalg.eigh(left[:-1, :-1])
+    ratios = 4.0 ** np.arange(-4, 6) * count / max(np.trace(gram[_FIELD, _FIELD]), 1e-30)
+    signals = np.outer(ratios, np.maximum(gains, 0))
+    explained = ratios[:, None] / (1 + signals) @ (left[-1, :-1] @ modes) ** 2
     # Four values' worth of the noise that the similarity suggests steadies an image with few blocks.
-    squares = values @ values - signals / (1 + signals) @ (modes.T @ values) ** 2 + 4 * least
-    count = len(values) - basis.shape[1] + 4
+    squares, count = np.maximum(left[-1, -1] - explained, 0) + 4 * least, count - taken.shape[1] + 4
     shares = softmax(-(np.log1p(signals).sum(axis=1) + count * np.log(squares)) / 2)
     noises = squares / (count - 2)
     return float(shares @ noises), float(shares @ (ratios * noises))
 
 
+def _bumps(places_mm: Floats, length_mm: float) -> Floats:
+    """Return features of points (N, 2) whose products are near a Gaussian kernel of that length."""
+    nodes = np.linspace(places_mm.min(axis=0), places_mm.max(axis=0), _FIELD_BUMPS).T
+    widths = np.maximum(length_mm, nodes[:, 1:2] - nodes[:, :1])
+    down, across = np.exp(-np.square((places_mm[..., None] - nodes) / widths)).swapaxes(0, 1)
+    features = (down[:, :, None] * across[:, None]).reshape(len(places_mm), -1)
+    return features / np.linalg.norm(features, axis=1, keepdims=True)
+
+
 def _fit_view(
-    problem: PoseProblem,
-    index: int,
-    operator: NormalEquations,
-    pose: Floats,
-    own: Correction,
-    pixel_mm: float,
+    problem: PoseProblem, index: int, sums: Floats, places: Floats, pose: Floats, own: Correction
 ) -> _ViewFit:
-    view, turn, size = problem.views[index], pose[:3, :3], 6 + NUMBERS
-    across = beam_axes(view, pose[:3, 3])[0][1:]
-    probe = np.r_[0.07 * pixel_mm * across.sum(axis=0) @ turn, 0, 0, 0]
-    gradients, curvatures, similarity = _measure_blocks(operator, pose, probe)
+    """`sums` are those of the view's blocks, whose middles are at `places`."""
+    view, size = problem.views[index], _VIEW.stop
+    _, gradients, curvatures = split_sums(sums.reshape(len(places), -1))
+    similarity = sums[..., CORRELATION].sum() / max(sums[..., SUPPORT].sum(), 1e-9)
     # Each well-determined direction of each block is one measurement, with the same noise as the others.
     root = np.linalg.cholesky(problem.metric)
     whiten = np.linalg.inv(root)
@@ -134,35 +146,31 @@ def _fit_view(
     values = (directions @ whiten * gradients[blocks]).sum(axis=1) / lengths
     steps = lengths[:, None] * directions @ root.T
 
-    shifts, shrink = steps[:, :3] @ turn.T, float(np.clip(view._depth(pose[:3, 3]), 1e-3, 1))
-    used, blocks = np.unique(blocks, return_inverse=True)
-    places = operator.block_centres()[used]
+    shifts, shrink = steps[:, :3] @ pose[:3, :3].T, float(np.clip(view._depth(pose[:3, 3]), 1e-3, 1))
+    across = beam_axes(view, pose[:3, 3])[0][1:].T
     distortions = np.einsum("ni,nki->nk", shifts, shrink * distortion_modes(view, places)[blocks])
-    design = np.hstack([steps, steps @ own.view_steps(index, pose), distortions])
-    kernel = np.exp(
-        -cdist(places, places, "sqeuclidean") * (shrink / _FIELD_LENGTH / problem.size_mm) ** 2 / 2
-    )
-    powers, modes = (each[..., -_FIELD_MODES:] for each in np.linalg.eigh(kernel))
-    modes = (modes * np.sqrt(np.maximum(powers, 0)))[blocks]
-    field = np.hstack([modes * (shifts @ axis)[:, None] for axis in across])
-    fixed = np.hstack([steps, distortions])
-    noise, variance = _estimate_variances(fixed, field, values, 0.4 * max(1 - similarity, 0.01))
+    bumps = _bumps(shrink * places[blocks] @ across, _FIELD_LENGTH * problem.size_mm)
+    field = [bumps * each[:, None] for each in (shifts @ across).T]
+    columns = np.column_stack([steps, steps @ own.view_steps(index, pose), distortions, *field, values])
+    # A matrix product this large would wake BLAS's threads, which then spin against the projector's.
+    gram = np.einsum("ni,nj->ij", columns, columns)
+    noise, variance = _estimate_variances(gram, len(values), 0.4 * max(1 - similarity, 0.01))
 
     # Displaced edges can imitate any step, and the less a step shows in an image, the longer it can be.
-    lateral = max(np.square(shifts @ across.T).sum() / 2, 1e-30)
-    imitations = np.linalg.qr(steps)[0] * edge_errors_mm(problem, similarity) * np.sqrt(lateral)
-    random = np.hstack([field * np.sqrt(variance), imitations])
-    inverse = invert(random.T @ random + noise * np.eye(random.shape[1]))
-    both = np.c_[design, values]
-    remains = both - random @ (inverse @ (random.T @ both))
-    normal = design.T @ remains / noise
-    # The field's posterior mean, less the part that a step of this view would explain.
-    residuals = values - steps @ np.linalg.lstsq(normal[_POSE, _POSE], normal[_POSE, -1], 1e-12)[0]
-    bent = random @ (inverse @ (random.T @ residuals))
-    bent -= steps @ np.linalg.lstsq(steps, bent, 1e-9)[0]
-    return _ViewFit(
-        normal[:, :-1], normal[:, -1], design.T @ design / lateral, np.sqrt(bent @ bent / lateral)
+    lateral, unit = max(np.square(shifts @ across).sum() / 2, 1e-30), np.eye(len(gram))
+    rigid = unit[:, _POSE] @ _whitening(gram[_POSE, _POSE])
+    edges = rigid * edge_errors_mm(problem, similarity) * np.sqrt(lateral)
+    random = np.hstack([unit[:, _FIELD] * np.sqrt(variance), edges])
+    fitted = random @ np.linalg.solve(
+        random.T @ gram @ random + noise * np.eye(random.shape[1]), random.T @ gram
     )
+    normal = (gram - gram @ fitted)[:size] / noise
+    # The field's posterior mean, less the part that a step of this view would explain.
+    step = np.linalg.lstsq(normal[_POSE, _POSE], normal[_POSE, -1], 1e-12)[0]
+    bent = fitted[:, -1] - fitted[:, _POSE] @ step
+    bent -= rigid @ (rigid.T @ gram @ bent)
+    field_mm = float(np.sqrt(abs(bent @ gram @ bent) / lateral))
+    return _ViewFit(normal[:, :size], normal[:, -1], gram[:size, :size] / lateral, field_mm)
 
 
 def _list_explanations(problem: PoseProblem, centre: Floats, sigmas: Floats) -> tuple[Floats, Floats, Floats]:
@@ -212,17 +220,25 @@ def _list_explanations(problem: PoseProblem, centre: Floats, sigmas: Floats) -> 
 
 
 def weigh_evidence(
-    problem: PoseProblem, pose: Floats, correction: Correction, pixel_mm: float, *, frees: Freedom = "shown"
+    problem: PoseProblem,
+    pose: Floats,
+    correction: Correction,
+    pixel_mm: float,
+    *,
+    frees: Freedom = "shown",
+    close: Fits | None = None,
 ) -> Evidence:
     """Survey a centred pose at one level. The problem's targets have had the `correction`.
 
     The chosen explanation is the one that is "shown" best. Or it frees the "views", and their distortion if
-    that is shown, or "all".
+    that is shown, or "all". `close` is a fit at this pose that matches so well that its own sums will do.
     """
-    operators = prepare_objective(problem, problem.level(pixel_mm), pose[None], SURVEY)
-    fits = [
-        _fit_view(problem, index, each, pose, correction, pixel_mm) for index, each in enumerate(operators)
-    ]
+    if close is None:
+        operators = prepare_objective(problem, problem.level(pixel_mm), pose[None], SURVEY)
+        surveys = [(_measure_blocks(each, pose, pixel_mm), each.block_centres(0)) for each in operators]
+    else:
+        surveys = [(blocks[0], places()) for blocks, places in zip(close.blocks, close.places, strict=True)]
+    fits = [_fit_view(problem, index, *survey, pose, correction) for index, survey in enumerate(surveys)]
     normals, basis = np.array([fit.normal for fit in fits]), problem.basis
     # The priors are about the stated views, so the equations are moved there.
     gradients = np.array([fit.gradient for fit in fits]) + np.einsum(

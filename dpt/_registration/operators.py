@@ -108,7 +108,7 @@ class NormalEquations:
         """`targets` and `weights` are (V, rows, columns), with more than `2 * cell` pixels per side."""
         self._volume, self._projector = volume, volume.prepare(views, active_pose=True)
         self._engine, self._settings = volume.engine_for(Formula.PROJECTION_NORMAL_EQUATIONS), settings
-        self._views, self._exact = views, exact
+        self.views, self._exact = views, exact
         device, rays = self._projector.device, self._projector.rays
         self._depths, jacobian = allocate(rays, wp.float32, device), allocate(6 * rays, wp.float64, device)
         measured = (to_device(np.asarray(array, np.float32), device) for array in (targets, weights))
@@ -117,9 +117,9 @@ class NormalEquations:
         self._layout = (len(views), down, across, SUMS)
         self._sums = allocate(len(views) * down * across * SUMS, wp.float64, device)
 
-    def block_centres(self) -> Floats:
-        """Return the world position of each block's middle in the first view, (blocks, 3)."""
-        view, cell = self._views[0], self._settings.cell
+    def block_centres(self, index: int) -> Floats:
+        """Return the world position of each block's middle in one view, (blocks, 3)."""
+        view, cell = self.views[index], self._settings.cell
         firsts = np.indices(self._layout[1:3]).reshape(2, -1).T * BLOCK * cell
         return view.pixel_centre(*(firsts + np.minimum(firsts + (BLOCK + 1) * cell, view.shape)).T / 2)
 
@@ -127,6 +127,6 @@ class NormalEquations:
         """Return the sums of each block of patches, (V, blocks down, blocks across, SUMS)."""
         self._projector.aim(pose=poses)
         self._projector.differentiate(self._volume.mu, out=self._depths, out_jacobian=self._images[1])
-        self._volume.adjust(self._views, poses, self._depths, self._images[1], self._exact)
+        self._volume.adjust(self.views, poses, self._depths, self._images[1], self._exact)
         self._engine.sum_patches(self._images, self._settings, self._sums)
         return _require_finite(self._sums.numpy().reshape(self._layout).copy())

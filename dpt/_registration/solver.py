@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -25,12 +26,14 @@ class Fits:
         scores: (K,), over all views.
         blocks: For each view, the sums of `NormalEquations` at those poses.
         remaining_mm: (K,) how far each would move in its next step.
+        places: For each view, gives the world positions of the first pose's blocks.
     """
 
     poses: Floats
     scores: Floats
     blocks: list[Floats]
     remaining_mm: Floats
+    places: list[Callable[[], Floats]]
 
     @property
     def best_by_view(self) -> Floats:
@@ -153,4 +156,5 @@ def optimise(
     found = maximise(evaluate, advance, poses, metric, iterations, tolerance)
     order = np.argsort(-found[2], kind="stable")
     remaining, poses, scores, _, _, *blocks = (each[order] for each in found)
-    return Fits(poses, scores, blocks, remaining * level.pixel_mm)
+    places: list[Callable[[], Floats]] = [partial(view.block_centres, order[0]) for view in views]
+    return Fits(poses, scores, blocks, remaining * level.pixel_mm, places)

@@ -137,7 +137,8 @@ def stands_alone(problem: PoseProblem, pose: Floats) -> bool:
 
 def views_conflict(problem: PoseProblem, fits: Fits) -> bool:
     """Whether one of several views would match clearly better if its image were shifted a few pixels."""
-    if len(problem.targets) == 1 or fits.similarity.min() > CONVINCING:
+    # An outline that is shifted matches so poorly that it needs no such test.
+    if len(problem.targets) == 1 or problem.anatomy.is_metal or fits.similarity.min() > CONVINCING:
         return False
     level = problem.level(problem.pixels_mm[2])
     return 1.1 < shifted_share(problem, level, fits.poses[0], 6 * level.pixel_mm, 0) < np.inf

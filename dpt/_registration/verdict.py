@@ -19,6 +19,9 @@ from dpt.kernels.patch_constants import SUPPORT
 
 # Without a search there is no rival to measure against, so the match itself must convince.
 _MIN_SIMILARITY_WITHOUT_SEARCH = 0.45
+# Above this similarity nearly all rendered detail is in the images. If the last fit also has this many blocks
+# in each view, it needs no second survey.
+_CLOSE, _MIN_BLOCKS = 0.65, 12
 _MIN_PATCHES = 4
 _MAX_ACROSS_MM = 3.0
 # One view gets depth from magnification, and a small bone shows too little of it. Its turns out of the
@@ -73,7 +76,12 @@ class Attempt:
         """Copies with the same fit share this."""
         problem, finest = self.problem, self.refinement.finest
         if not self._surveys or self._surveys[0][0] is not finest:
-            found = weigh_evidence(problem, finest.poses[0], self.correction, problem.pixels_mm[2])
+            is_close = self.refinement.similarity.min() > _CLOSE and not problem.anatomy.is_metal
+            has_blocks = min(np.count_nonzero(each[0, ..., SUPPORT]) for each in finest.blocks) >= _MIN_BLOCKS
+            close = finest if is_close and has_blocks else None
+            found = weigh_evidence(
+                problem, finest.poses[0], self.correction, problem.pixels_mm[2], close=close
+            )
             self._surveys[:] = [(finest, found, views_conflict(problem, finest))]
         return self._surveys[0]
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpt.cli._messages import collect_warnings
 from dpt.cli._parsers import Commands, add_command
+from dpt.cli._register import deformable
 from dpt.cli._register.outputs import Outputs, draw_overlay
 from dpt.cli._view_options import add_radiograph_options, radiographs_from
 from dpt.cli._volume_options import add_volume_options, volume_from
@@ -114,6 +115,7 @@ def add_parser(commands: Commands) -> None:
     group.add_argument("--mesh-unit", type=float, default=1.0, metavar="MM", help="of meshes (default: 1)")
     _add_calibration_options(parser)
     _add_body_options(parser)
+    deformable.add_options(parser)
     add_volume_options(parser)
     add_radiograph_options(parser)
 
@@ -317,14 +319,18 @@ def _run(arguments: argparse.Namespace) -> int:
     radiographs = _load_radiographs(arguments, (np.eye(4) if before is None else before)[:3] @ [*middle, 1])
     views, frames = _group_frames(radiographs, arguments.gantry)
     masks = _make_masks(arguments.mask, radiographs, views[0])
-    outputs.claim(len(frames))
 
     passed = ("search_deg", "search_mm", "device", "backend", "match", "refine_views", "free")
     options: dict[str, Any] = {name: getattr(arguments, name) for name in passed}
+    options |= {"view_errors": errors, "masks": masks}
+    if arguments.deformable or arguments.rigid:
+        trusted = deformable.run(arguments, volumes, frames, views[0], starts[0], **options)
+        return 0 if trusted else _UNTRUSTED_STATUS
+    outputs.claim(len(frames))
     tqdm.monitor_interval, found = 0, []
     with tqdm(total=len(frames), unit="frame", disable=None, leave=False) as bar:
         began = time.perf_counter()
-        options |= {"initial": starts, "view_errors": errors, "masks": masks, "callback": bar.set_description}
+        options |= {"initial": starts, "callback": bar.set_description}
         # A blank image is a mistake if it is the only frame, and a lost frame if it is not.
         for index, results in enumerate(
             dpt.register_sequence(volumes, frames, views, **options)
