@@ -1,0 +1,145 @@
+"""`dpt reconstruct --moving`: the volume of a breathing patient, the signal, and chosen moments."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dpt._whole_files import check_ending, whole_file
+from dpt.cli._outputs import new_figure, save_figure
+from dpt.cli._progress import progress_bar
+from dpt.contracts import ContractError
+
+if TYPE_CHECKING:
+    from dpt import MovingReconstruction
+    from dpt.cli._volume_outputs import VolumeOutputs
+    from dpt.io import Scan
+    from dpt.volumes import GridSpec, Volume
+
+_OF_STILL_SCANS = (
+    *("filter", "iterations", "subsets", "regularisation", "region_of_interest", "checkpoint"),
+    *("support", "bounds", "initial", "memory"),
+)
+
+
+def add_moving_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a breathing patient", "VIEW is a number from 0, inhale or exhale.")
+    group.add_argument(
+        "--moving",
+        action="store_true",
+        help="follow the breathing; the output is the mean position, with the signal and its plot beside it",
+    )
+    group.add_argument("--prior", metavar="CT", help="an earlier CT of the patient, which lowers the noise")
+    for flag, what in (
+        ("--at", "the volume at"),
+        ("--field", "ITK's .nrrd displacement field from the output to"),
+    ):
+        group.add_argument(
+            flag, nargs=2, action="append", metavar=("VIEW", "FILE"), help=f"write {what} a view"
+        )
+
+
+class Breathing:
+    """What those flags ask for. Bad flags are refused, and the files are claimed, when it is made.
+
+    Attributes:
+        files: The further outputs that the flags name, by their roles.
+    """
+
+    def __init__(self, arguments: argparse.Namespace, outputs: VolumeOutputs) -> None:
+        self._arguments, self._outputs, self._prior = arguments, outputs, None
+        self._volumes, self._fields = arguments.at or [], arguments.field or []
+        named = enumerate(self._volumes + self._fields, 1)
+        self.files = {f"output {index} of --at and --field": Path(path) for index, (_, path) in named}
+        endings = ".breathing.json", ".breathing.png"
+        self._record, self._plot = (outputs.beside(ending, wanted=arguments.moving) for ending in endings)
+        if not arguments.moving:
+            if arguments.prior or self.files:
+                raise ContractError("--prior, --at and --field need --moving")
+            return
+        unused = [name for name in _OF_STILL_SCANS if getattr(arguments, name) is not None]
+        if unused or arguments.method != "fdk":
+            raise ContractError(
+                f"--moving has its own method; omit --{[*unused, 'method'][0].replace('_', '-')}"
+            )
+        if arguments.water_per_mm is not None and not 0 < arguments.water_per_mm < math.inf:
+            raise ContractError("--water-per-mm must be a positive number")
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise ContractError("--moving runs in one process; start it without torchrun")
+        if self._fields and (arguments.isocentre or arguments.patient_position):
+            raise ContractError("--field is in the scanner's frame; omit --isocentre and --patient-position")
+        import dpt
+        from dpt.io._slabs.unfinished import Export
+
+        for _, path in self._volumes:
+            Export(path, format=arguments.format).check_target()
+        for _, path in self._fields:
+            check_ending(path, [".nrrd"], "a displacement field")
+        self._prior = dpt.load_volume(arguments.prior) if arguments.prior else None
+        # A rigid fit would take a part of the breathing, and the moments would then be out of place.
+        if arguments.auto or arguments.skip:
+            arguments.skip = [*(arguments.skip or ()), "motion"]
+
+    def reconstruct(self, scan: Scan, grid: GridSpec, **level: float | None) -> None:
+        """Fit, write and report. `level` is that of `VolumeOutputs.keywords`."""
+        import dpt
+
+        count = len(scan.views)
+        for word, _ in self._volumes + self._fields:
+            if word not in ("inhale", "exhale") and not (word.isdecimal() and int(word) < count):
+                raise ContractError(f"{word!r} is no view; inhale, exhale or 0 to {count - 1} is needed")
+        with progress_bar("motion") as report:
+            options: dict[str, Any] = {
+                "prior": self._prior,
+                "callback": report,
+                "device": self._arguments.device,
+            }
+            result = dpt.reconstruct_moving(scan, grid, **options)
+        ends = {"inhale": int(result.breathing.argmax()), "exhale": int(result.breathing.argmin())}
+        keywords = self._outputs.keywords(scan, **level)
+        reference = _save(result.volume(), scan, **keywords)
+        for word, path in self._volumes:
+            _save(result.volume(ends[word] if word in ends else int(word)), scan, **keywords | {"path": path})
+        for word, path in self._fields:
+            result.save_field(path, ends[word] if word in ends else int(word))
+        verdict = f"{'Trusted' if result.trusted else 'NOT TRUSTED'}: {result.reason}."
+        record = {"trusted": result.trusted, "reason": result.reason, **ends}
+        with whole_file(self._record) as draft:
+            draft.write_text(
+                json.dumps(record | {"breathing_mm": result.breathing.round(3).tolist()}, indent=1)
+            )
+        _plot_signal(result, verdict, self._plot)
+        print(f"{verdict}\nWrote {', '.join(map(str, [self._record, self._plot, *self.files.values()]))}")
+        self._outputs.finish(reference)
+
+
+def _save(
+    volume: Volume,
+    scan: Scan,
+    path: Path | None,
+    units: str,
+    water_per_mm: float | None = None,
+    **keywords: Any,
+) -> Volume:
+    import dpt.io
+    from dpt.volumes import _WATER_PER_MM
+
+    if units == "hu":
+        water = water_per_mm or _WATER_PER_MM
+        volume = dpt.Volume(1000 * (volume.values / water - 1), volume.grid, "hu")
+    if path:
+        dpt.io.save_volume(volume, path, views=scan.views, **keywords)
+    return volume
+
+
+def _plot_signal(result: MovingReconstruction, title: str, path: Path) -> None:
+    figure = new_figure(11, 3.2)
+    axes = figure.subplots()
+    axes.plot(result.breathing, ".-", markersize=3, linewidth=1)
+    axes.set(xlabel="view", ylabel="depth of breath (mm)")
+    axes.set_title(title, wrap=True, parse_math=False)
+    save_figure(figure, path)
