@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dpt._counts import counts_to_depths
     from dpt._linear_operator import linear_operator
     from dpt._motion.deformable import DeformableRegistration, register_deformable
+    from dpt._motion.moving import MovingReconstruction, reconstruct_moving
     from dpt._reconstruction.axis import RotationAxis, find_axis
     from dpt._reconstruction.field_of_view import grid_for
     from dpt._reconstruction.job import Progress, reconstruct
@@ -42,6 +43,7 @@ __all__ = [
     "DeformableRegistration",
     "Instrument",
     "Mesh",
+    "MovingReconstruction",
     "PickedPoints",
     "Progress",
     "RegionMeans",
@@ -62,6 +64,7 @@ __all__ = [
     "measure",
     "pose_table",
     "reconstruct",
+    "reconstruct_moving",
     "reconstruct_to_file",
     "register",
     "register_bodies",
@@ -79,6 +82,7 @@ _HOMES = {
     "DeformableRegistration": "dpt._motion.deformable",
     "Instrument": "dpt._simulation.instruments",
     "Mesh": "dpt.geometry._mesh",
+    "MovingReconstruction": "dpt._motion.moving",
     "PickedPoints": "dpt._registration.starts",
     "Progress": "dpt._reconstruction.job",
     "RegionMeans": "dpt._reconstruction.measuring",
@@ -99,6 +103,7 @@ _HOMES = {
     "measure": "dpt._reconstruction.measuring",
     "pose_table": "dpt._registration.tables",
     "reconstruct": "dpt._reconstruction.job",
+    "reconstruct_moving": "dpt._motion.moving",
     "reconstruct_to_file": "dpt._reconstruction.to_file",
     "register": "dpt._registration.job",
     "register_bodies": "dpt._registration.job",
