@@ -34,7 +34,7 @@ RENDER = """
 def assert_cpu_by_default(run, need):
     by_default, again, by_device, by_backend = run.stdout.splitlines()
     assert float(by_default) == float(again) == pytest.approx(dpt.render(VOLUME, SCENE.views).max(), abs=1e-4)
-    assert run.stderr.count("UserWarning: running on the CPU") == 1
+    assert run.stderr.count("Notice: running on the CPU") == 1
     assert all(need in text for text in (run.stderr, by_device, by_backend))
 
 
