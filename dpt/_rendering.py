@@ -123,7 +123,8 @@ def render(  # type: ignore[misc]
                 batch, mapping, outs[0], LabelImages._make([*tables, outs[1]]) if tables else None
             )
             for part, out in zip(parts, outs, strict=True):
-                part.reshape(-1)[:] = out.numpy()
+                if device.is_cuda:
+                    part.reshape(-1)[:] = out.numpy()
         return results
 
     if labels is None:

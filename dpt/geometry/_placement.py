@@ -14,7 +14,10 @@ from dpt.geometry._views import View
 from dpt.volumes import GridSpec, Volume
 
 # These keep the search for a cut cheap: it looks at a few views and voxels, and only for a deep cut.
-_CUT_VIEWS, _CUT_SAMPLES, _DEEP_CUT, _LEAST_CUT_SHARE = 4, 16, 0.75, 0.05
+_CUT_VIEWS, _DEEP_CUT, _LEAST_CUT_SHARE = 4, 0.75, 0.05
+# As shares of a grid's sides: its middle and corners, and points of Roberts' evenly spread sequence.
+_BOX = np.array([(0.5, 0.5, 0.5), *np.ndindex(2, 2, 2)])
+_SAMPLES = (0.5 + np.arange(1000)[:, None] / 1.2207440846 ** np.arange(1, 4)) % 1
 # A detector this near the grid's middle, as a share of its half depth, is virtual whatever lies behind it.
 _CENTRAL_CUT = 0.25
 # The pairs of a grid's corners that are joined: those whose numbers differ in one bit.
@@ -105,21 +108,19 @@ def _is_virtual(volume: Volume, view: View, pose: Floats) -> bool:
     if view.parallel:
         return False
     to_world, sizes = pose @ volume.grid.affine, np.array(volume.grid.shape[::-1])
-    box = np.vstack([volume.grid.centre_mm, volume.grid.corners_mm]) @ pose[:3, :3].T + pose[:3, 3]
     # A source in the detector's plane gives NaN, and no cut.
     with np.errstate(divide="ignore", invalid="ignore"):
-        depths = view._depth(box)
-        offset = 2 * abs(depths[0] - 1) / np.ptp(depths)
+        depths = view._depth((_BOX * sizes - 0.5) @ to_world[:3, :3].T + to_world[:3, 3])
+        offset = 2 * abs(depths[0] - 1) / (depths.max() - depths.min())
     if not _CENTRAL_CUT < offset < _DEEP_CUT:
         return bool(offset <= _CENTRAL_CUT)
-    shares = (np.indices((_CUT_SAMPLES,) * 3).reshape(3, -1).T + 0.5) / _CUT_SAMPLES
-    indices = (shares * sizes).astype(int)
+    indices = (_SAMPLES * sizes).astype(int)
     values = volume.values[tuple(indices.T[::-1])].astype(np.float64)
     air = -1000 if volume.units == "hu" else 0 if volume.units == "per_mm" else max(values.min(), -1000)
     points = indices @ to_world[:3, :3].T + to_world[:3, 3]
     places = view.project(points) + 0.5
     matter = np.maximum(values - air, 0) * ((places >= 0) & (places <= view.shape)).all(axis=1)
-    return bool(matter[view._depth(points) > 1].sum() > _LEAST_CUT_SHARE * matter.sum())
+    return bool(matter @ (view._depth(points) > 1) > _LEAST_CUT_SHARE * matter.sum())
 
 
 def has_virtual_detector(volume: Volume, views: Sequence[View], poses: Floats) -> bool:
@@ -142,13 +143,6 @@ def move_virtual_detector(volume: Volume, views: Sequence[View], poses: Floats) 
         # The margin leaves room for a pose that is still being fitted.
         moved.append(view._magnify(max(depths.max() + np.ptp(depths), 1)))
     return moved
-
-
-def warn_of_cut(volume: Volume, views: Sequence[View], poses: Floats) -> None:
-    if has_virtual_detector(volume, views, poses):
-        warnings.warn(
-            GeometryNotice("the detector cuts the object, and what is behind it is left out"), stacklevel=3
-        )
 
 
 def warn_of_misses(grid: GridSpec, views: Sequence[View], poses: Floats, blank: ArrayLike) -> None:

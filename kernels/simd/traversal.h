@@ -158,7 +158,12 @@ private:
                 next = footprint(axes, 0, count, int(low) + Rule::THICKNESS);
                 // In columns the prefetch also steps during the copy.
                 const int steps = in_columns ? 3 * count : count;
-                if (next.packets > 0 && next.dense()) prefetcher = {volume, axes, next.box, steps};
+                // Along x a slab's rows are only a cache line long, and memory is quicker to give two at once.
+                const int slabs = axes.name[M] == 0 ? 2 : 1;
+                Box ahead = next.box;
+                ahead.high[M] += (slabs - 1) * Rule::THICKNESS;
+                if (next.packets > 0 && next.dense() && (low - Rule::FIRST) / Rule::THICKNESS % slabs == 0)
+                    prefetcher = {volume, axes, ahead, steps};
             }
             cross(axes, 0, count, current, owned);
             if (current.packets > 0) labels.template cross<Rule>(axes, packets, count, current.box, current.dense());
