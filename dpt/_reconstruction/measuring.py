@@ -26,8 +26,8 @@ from dpt.contracts import ContractError, ResultNotice
 from dpt.volumes import Volume
 
 _STEPS = 25
-# A voxel's value is uncertain by about this share of the second difference there.
-_EDGE_BLUR = 1 / 32
+# Voxels misstate an object by about this share of the second difference at an edge, and this of a mean.
+_EDGE_BLUR, _MODEL_ERROR = 1 / 32, 5e-4
 # The share of a region's smoothed mask that no sum of the rays gives, as on a short arc.
 _MOST_UNSEEN = 0.2
 _WIDE = "the object is wider than the detector, so the means share an error that their standard errors lack"
@@ -155,7 +155,7 @@ def _measure_region(
     # What the rays leave of the mask is read from the volume, with its grain. Voxels also blur an edge.
     curvatures = ndimage.laplace(values, mode="nearest")
     grain = float(np.median(np.abs(curvatures[mask > 0]))) / 3 * float(np.linalg.norm(step.residuals))
-    errors = [noise, grain, _EDGE_BLUR * dot(mask, curvatures)]
+    errors = [noise, grain, _EDGE_BLUR * dot(mask, curvatures), _MODEL_ERROR * dot(mask, values)]
     unseen, seen = (np.linalg.norm(ndimage.gaussian_filter(each, 2)) for each in (step.residuals, mask))
     if unseen > _MOST_UNSEEN * seen:
         errors.append(size * float(unseen / seen) ** 2 * float(values.std()))

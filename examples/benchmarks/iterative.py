@@ -106,7 +106,7 @@ def against_svmbir(device):
 
 
 def cube(device):
-    scan, truth, _ = make_scan(256, 120, 1e4, seed=2, flat=False)
+    scan, truth, _ = make_scan(256, 120, 1e4, seed=1, flat=False)
     small = make_scan(16, 10, 1e4, seed=2, flat=False)[0]
     dpt.reconstruct(**small, method="poisson", regularisation=1, device=device)
     for factor in (1, None)[: 1 + hasattr(dpt, "measure")]:

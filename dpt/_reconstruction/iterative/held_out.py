@@ -16,7 +16,7 @@ from dpt._solvers.projector import Projector
 
 _HELD_EVERY = 8
 # One solver runs through the factors, which are powers of two. Each starts from the volume of the one before.
-_FIRST_POWER, _POWERS = 1, range(-4, 6)
+_FIRST_POWER, _POWERS = 2, range(-4, 6)
 _FIRST_PASSES, _LATER_PASSES = 4, 2
 # The variance, in voxels squared, of the blur that voxels add to a projection.
 _VOXEL_BLUR = 1 / 8
@@ -59,10 +59,12 @@ def choose_regularisation(task: Task, pixel_mm: float) -> float:
     solver = PrimalDual(describe_system(replace(task, scan=scan, options=options, exposure=exposure)))
     score, power, done = _prepare_score(task, held, pixel_mm), _FIRST_POWER, 0
     scores: dict[int, float] = {}
+    # With few views the solver is slower, and a factor would seem better for being tried later.
+    patience = 2 if 2 * len(views) < max(task.grid.shape) else 1
     solver.start()
     while power in _POWERS and power not in scores:
         solver.regularisation, first = 2.0**power, done
-        for done in range(first + 1, first + 1 + (_LATER_PASSES if scores else _FIRST_PASSES)):
+        for done in range(first + 1, first + 1 + patience * (_LATER_PASSES if scores else _FIRST_PASSES)):
             solver.iterate(done)
         scores[power] = score(solver.fetch_volume())
         best = min(scores, key=scores.__getitem__)
