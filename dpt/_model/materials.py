@@ -31,6 +31,7 @@ _STEEPEST_CONE = np.radians(3)
 # A fine texture, such as a stack of foils, is judged as one material after a blur of so many voxels.
 _TEXTURE_BLUR = 4.0
 _LEAST_COVERAGE = 0.08
+_NO_MATERIAL = "no material near the orbit's plane is thick and uniform enough"
 # A fit has settled when a step is under so many standard errors.
 _MOST_STEPS, _SETTLED = 7, 0.4
 # The unknowns are those of `Beam.of_shape`, as light squared, log(dense / light) and softness, and the three
@@ -127,7 +128,7 @@ class MaterialFit:
         return Solution(point, trial.reconstruct(depths, point[OUTSIDE]), dense)
 
     def _find_regions(self, solution: Solution) -> Regions:
-        return Regions(self._trial.trim(solution.slices), self._blur)
+        return Regions(self._trial.trim(solution.slices), self._blur, is_cut_off=self._trial.is_cut_off)
 
     def _measure(self, regions: Regions, solution: Solution) -> Floats:
         return regions.measure(self._trial.trim(solution.slices))
@@ -207,12 +208,13 @@ class MaterialFit:
             return Verdict(_MEANS, None, self.fault)
         plain = self._reconstruct(_MEANS, 0.0)
         if self._find_regions(plain).coverage < _LEAST_COVERAGE:
-            self._blur = _TEXTURE_BLUR
-            if self._find_regions(plain).coverage < 4 * _LEAST_COVERAGE:
-                return Verdict(_MEANS, None, "no material near the orbit's plane is thick and uniform enough")
+            is_texture = Regions(self._trial.trim(plain.slices), _TEXTURE_BLUR).coverage > 4 * _LEAST_COVERAGE
+            self._blur = _TEXTURE_BLUR if is_texture else BLUR_VOXELS
         start, plain = plain, self._solve(plain, hardens=False)
         if not hardens:
             return Verdict(plain.point, 0.0, "")
+        if self._find_regions(plain).coverage < _LEAST_COVERAGE:
+            return Verdict(plain.point, None, _NO_MATERIAL)
         hardened = self._solve(start, hardens=True)
         evidence, reason, doubt = Evidence(0, np.inf, 0, 0), "", None
         if hardened.point[STRENGTH]:
@@ -220,7 +222,13 @@ class MaterialFit:
             reason = f"the materials' unevenness falls from {before:.1%} to {after:.1%}"
             # A density that rises outwards gives a factor from 0 to 1. One far from that has another cause.
             has_say = -0.5 < in_air.confirmed < 2
-            if has_say and in_air.differs_from(1) and in_air.confirmed < _CONFIRMED:
+            # An unusually strong hardening is doubted as soon as the air can tell it from none.
+            is_doubted = in_air.differs_from(1) or (
+                hardened.point[STRENGTH] > _USUAL_STRENGTH and in_air.error < 0.5
+            )
+            if self._find_regions(hardened).coverage < _LEAST_COVERAGE / 2:
+                doubt = _NO_MATERIAL
+            elif has_say and is_doubted and in_air.confirmed < _CONFIRMED:
                 hardened = self._solve(plain, hardens=True, by_air=True)
                 evidence, reason = (
                     self._compare(plain, hardened)[1],
@@ -231,7 +239,9 @@ class MaterialFit:
                 evidence = evidence if after < before else replace(evidence, gain=0)
                 if hardened.point[STRENGTH] == _BOUNDS[1, STRENGTH]:
                     doubt = "the values rise outwards by more than any spectrum explains"
-                elif self._outside and hardened.point[STRENGTH] > _USUAL_STRENGTH:
+                elif self._outside and (
+                    hardened.point[STRENGTH] > _USUAL_STRENGTH or self._blur == _TEXTURE_BLUR
+                ):
                     doubt = "the object is cut off, and its density may really rise outwards"
         gain, steps = self.measure_gain(hardened.point), np.diag(_DIFFERENCES) / 100
         slopes = np.linalg.solve(steps, [self.measure_gain(hardened.point + step) - gain for step in steps])

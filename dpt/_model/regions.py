@@ -34,7 +34,7 @@ class Regions:
         coverage: The share of the matter that lies in cells.
     """
 
-    def __init__(self, slices: NDArray, blur: float = BLUR_VOXELS) -> None:
+    def __init__(self, slices: NDArray, blur: float = BLUR_VOXELS, *, is_cut_off: bool = False) -> None:
         _, y, x = np.indices(slices.shape) / np.reshape(slices.shape, (3, 1, 1, 1))
         radii, self._blur = np.hypot(x - x.mean(), y - y.mean()), (0, blur, blur)
         inside, blurred = radii < 0.46, ndimage.gaussian_filter(slices, self._blur)
@@ -53,8 +53,8 @@ class Regions:
         self._mask = is_flat & (sizes[labels] >= _FEWEST_VOXELS)
         is_open = ~ndimage.binary_fill_holes(self.is_object | (inside & is_edge), within_slice)
         # Holes are region 0, whose level is known. The air outside may have any level at each radius,
-        # which is what rings and an error in the flux give it.
-        of_air = np.where(is_open, 1 + (2 * _CELLS * radii).astype(int), 0)
+        # which is what rings and an error in the flux give it, unless the object is cut off.
+        of_air = np.where(is_open & (not is_cut_off), 1 + (2 * _CELLS * radii).astype(int), 0)
         owners = np.where(levels[labels] < _AIR, of_air, 2 * _CELLS + labels)
         # The ringing of the outline is no part of the air.
         self._mask &= ~is_open | ~ndimage.binary_dilation(~is_open, within_slice, 3)
