@@ -23,6 +23,7 @@ from dpt._model.outside import extend_rows, is_circular
 from dpt._model.scatter import prepare_scatter
 from dpt._model.trials import NEEDS_CIRCLE, suits_fdk
 from dpt._model.zingers import remove_zingers
+from dpt._motion.breathing import look_for_breathing
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._scan import Images, Scan, map_images
 from dpt.contracts import ContractError, ResultNotice
@@ -125,13 +126,22 @@ class Run:
             angles = f"a roll, tilt and slant of {roll:+.2f}, {tilt:+.2f} and {slant:+.2f} degrees"
             sizes = f"a shift of {shift:+.2f} pixels, and {angles}"
             lines.append(f"from the recipe, {sizes}{'; reversed' * recipe.reversed}. Beyond that:")
+        # A rigid motion would take up part of a breath, and blur what keeps still.
+        breathing = (
+            look_for_breathing(scan, self._device) if "motion" in self._sought - self._asserted else None
+        )
+        sought = self._sought - {"motion"} if breathing else self._sought
         try:
-            found = calibrate_scan(scan, self._sought, self._asserted, self._device, for_fdk=self._for_fdk)
+            found = calibrate_scan(scan, sought, self._asserted, self._device, for_fdk=self._for_fdk)
         except ContractError as refusal:
             found = Calibration(scan.views, False, str(refusal))
         if not (found.trusted or lines):
             warnings.warn(ResultNotice(f"the geometry stays as it was given: {found.reason}"), stacklevel=4)
-            self._note(scan, *(undetermined(name, found.reason) for name in ("geometry", "motion")))
+            self._note(
+                scan,
+                undetermined("geometry", found.reason),
+                undetermined("motion", breathing or found.reason),
+            )
             return
         more = [
             size or 0.0 for size in (found.axis_shift_pixels, found.roll_deg, found.tilt_deg, found.slant_deg)
@@ -148,7 +158,11 @@ class Run:
         )
         error = found.standard_errors.get("axis_shift_pixels")
         geometry = Finding("geometry", bool(alignment.any() or is_reversed), size, "\n  ".join(lines), error)
-        motion = absent("motion") if found.motion_pixels == 0 else undetermined("motion", "see the geometry")
+        motion = (
+            absent("motion")
+            if found.motion_pixels == 0
+            else undetermined("motion", breathing or "see the geometry")
+        )
         if found.motion_pixels:
             motion = Finding(
                 "motion", True, found.motion_pixels, f"{found.motion_pixels:.2f} pixels on average"
