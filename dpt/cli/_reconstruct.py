@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpt.cli._auto import Corrections, add_auto_options
 from dpt.cli._messages import defer_warnings
+from dpt.cli._moving import Breathing, add_moving_options
 from dpt.cli._parsers import Commands, add_command
 from dpt.cli._priors import add_prior_options, place_priors, read_priors
 from dpt.cli._progress import show_progress
@@ -94,6 +95,7 @@ def add_parser(commands: Commands) -> None:
     )
 
     add_prior_options(parser)
+    add_moving_options(parser)
 
     volume = parser.add_argument_group("volume")
     volume.add_argument("--voxel-size", type=float, metavar="MM", help="default: a pixel's size at the axis")
@@ -123,7 +125,8 @@ def _run(arguments: argparse.Namespace) -> None:
     outputs, checkpoint = VolumeOutputs(arguments), arguments.checkpoint
     if checkpoint is None and arguments.method != "fdk":
         checkpoint = arguments.output.with_name(f"{arguments.output.name}.checkpoint.npz")
-    others, corrections = {"the checkpoint": checkpoint}, Corrections(arguments, outputs)
+    breathing = Breathing(arguments, outputs)
+    others, corrections = {"the checkpoint": checkpoint, **breathing.files}, Corrections(arguments, outputs)
     options: dict[str, Any] = {name: getattr(arguments, name) for name in ("method", *_PASSED_ON)}
     options |= {"checkpoint": checkpoint, "distributed": os.environ.get("WORLD_SIZE", "1") != "1"}
     with ExitStack() as resources:
@@ -144,6 +147,9 @@ def _run(arguments: argparse.Namespace) -> None:
         if leads:
             corrections.write_reports(grid)
         scan = phase_from(arguments, scan, leads)
+        if arguments.moving:
+            breathing.reconstruct(scan, grid, **corrections.level)
+            return
         options |= place_priors(priors, arguments, scan, grid)
         if leads:
             options["callback"] = resources.enter_context(show_progress(arguments.method))
