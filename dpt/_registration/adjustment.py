@@ -131,7 +131,8 @@ def correct_views(body: RigidBody, attempt: Attempt, plan: SearchPlan, *, asked:
     if apart:
         correction, problem = apart[0], _move_to(problem, targets, *apart)
     problem, correction, fault = _iterate(problem, targets, correction, 1, "all")
-    if not asked and fault < 0.5:
+    # Views that no rigid pose suits are corrected even if their stated errors allow for that.
+    if not (asked or apart) and fault < 0.5:
         return attempt
     if refinement.is_clear:
         again = replace(plan, initial=problem.initial, degrees=0, mm=0, looks_around=False)
@@ -146,7 +147,7 @@ def correct_views(body: RigidBody, attempt: Attempt, plan: SearchPlan, *, asked:
         correction = _fit_perspective(problem, correction)
         problem = _move_to(problem, targets, correction, problem.initial)
         problem, correction, _ = _iterate(problem, targets, correction, 3, "views")
-    elif fault < SIGNIFICANT:
+    elif not apart and fault < SIGNIFICANT:
         return attempt
     new = stages.refine(problem, stages.rank(problem, problem.start[None]))
     kept = refinement if refinement.is_clear else fitted.refinement

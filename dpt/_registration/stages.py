@@ -34,9 +34,9 @@ _NEARBY_DEG = 8.0
 
 # Wrong poses stay below this similarity, unless the anatomy is nearly symmetric.
 CONVINCING = 0.8
-_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW = 0.09, 0.35
-# The share of the best score that a rival may have, at some similarities: a faint match needs a longer lead.
-_SIMILARITIES, _RIVAL_LIMITS = (_MIN_SIMILARITY, 0.15, 0.6), (0.55, 0.67, 0.85)
+_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW = 0.15, 0.4
+# The share of the best score that a rival may have, at two similarities: a faint match needs a longer lead.
+_SIMILARITIES, _RIVAL_LIMITS = (_MIN_SIMILARITY, 0.6), (0.65, 0.85)
 # A scatter under this share of the anatomy's width is less than a view's calibration leaves.
 _CLOSE_ENOUGH = 1 / 7500
 # Below this similarity, still smaller pixels would show only more noise.

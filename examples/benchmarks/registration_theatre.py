@@ -17,8 +17,8 @@ from scipy.spatial.transform import Rotation
 
 import dpt
 
-# Everything was tuned on seeds below 100.
-FIRST_SEED = 1020
+# Nothing was tuned on these seeds.
+FIRST_SEED = 1030
 PARTS = ("mixed", "implants", "tumour", "wrist")
 
 
