@@ -117,27 +117,31 @@ def smooth_depths(views):
     return np.array([np.float32(np.exp(-20 * (rows**2 + (columns - shift) ** 2))) for shift in shifts])
 
 
-def compare_cone(side, count, arguments):
+def compare_cone(side, count, every, arguments):
+    """RTK gets only some of the views, so the two are compared by their updates a second."""
     grid = centred_grid((side,) * 3, 256 / side)
     views, volumes = workloads.orbit(grid, count, side, 256 * 1.6), {}
-    scan = smooth_depths(views), views, grid
-    peer, seen = RtkScan(*scan), (slice(side // 4, -side // 4),) * 3
+    depths = smooth_depths(views)
+    few, seen = (depths[::every], views[::every], grid), (slice(side // 4, -side // 4),) * 3
+    peer = RtkScan(*few)
     calls = {
-        "dpt": lambda: volumes.update(dpt=dpt.reconstruct(*scan, device=arguments.device).values),
+        "dpt": lambda: dpt.reconstruct(depths, views, grid, device=arguments.device),
         "RTK": lambda: volumes.update(RTK=peer.fdk()),
     }
     ours, theirs = alternate(calls, rounds=arguments.rounds).values()
-    agreement = correlation(volumes["dpt"][seen], volumes["RTK"][seen])
+    agreement = correlation(dpt.reconstruct(*few, device=arguments.device).values[seen], volumes["RTK"][seen])
     assert agreement > 0.999, agreement
-    rates = f"{ours:.2f} s | {count * side**3 / ours:.1e} | {theirs:.1f} s | {theirs / ours:.1f}"
-    print(f"| {side}³ | {count} | {rates} | {agreement:.6f} |", flush=True)
+    times = f"{ours:.2f} s, {count} views | {theirs:.1f} s, {count // every} views"
+    rates = f"{count * side**3 / ours:.1e} | {every * theirs / ours:.1f}"
+    print(f"| {side}³ | {times} | {rates} | {agreement:.6f} |", flush=True)
 
 
 def cone(arguments):
-    """RTK is slow, so the larger cube has few views, for both."""
-    print("\n| Voxels | Views | dpt | Updates a second | RTK | Factor | Correlation |\n" + "|---" * 7 + "|")
+    print(
+        "\n| Voxels | dpt | RTK | dpt's updates a second | Times RTK's | Correlation |\n" + "|---" * 6 + "|"
+    )
     for side in arguments.sides:
-        compare_cone(side, 90 if side <= 256 else 60, arguments)
+        compare_cone(side, *((90, 1) if side <= 256 else (360, 6)), arguments)
 
 
 def turn_detectors(views, roll_deg, tilt_deg):
