@@ -96,7 +96,10 @@ class Regions:
                 estimate_spread(residuals[(np.abs(residuals) > 1e-12) & (self.is_air == air)])
                 for air in (True, False)
             ]
-            deviation = np.hypot(np.where(self.is_air, *spreads), FDK_ERROR * np.sqrt(self._sizes))
+            # Scatter lifts the air a little, so it is never trusted more than the matter.
+            deviation = np.hypot(
+                np.where(self.is_air, max(spreads), spreads[1]), FDK_ERROR * np.sqrt(self._sizes)
+            )
             weights = given / (deviation**2 + (residuals / _HALF_WEIGHT) ** 2)
         return weights
 

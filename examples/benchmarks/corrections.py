@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from measuring import parser, print_header
+from scipy import ndimage
 
 import dpt
 from dpt.corrections import correct_scan
@@ -44,10 +45,43 @@ def compare(phantom, device):
     )
 
 
+def measure_cupping(plane, is_disc):
+    """Return the share by which the acrylic in the middle is below that near the rim."""
+    depths, inner = (
+        ndimage.distance_transform_edt(ndimage.binary_fill_holes(is_disc)),
+        ndimage.binary_erosion(is_disc, iterations=5),
+    )
+    return (
+        1
+        - plane[inner & (depths > 0.6 * depths.max())].mean()
+        / plane[inner & (depths < 0.15 * depths.max())].mean()
+    )
+
+
+def discs(data, device):
+    """The acrylic discs of the Helsinki Tomography Challenge. The solid one takes the first one's recipe."""
+    recipes = []
+    for name in ("ta", "tb", "tc", "td", "solid_disc"):
+        scan = dpt.io.load_scan(data / "scans" / "htc2022" / f"htc2022_{name}_full.mat")
+        corrected = correct_scan(scan, recipe=recipes[0] if name == "solid_disc" else None, device=device)
+        recipes.append(corrected.recipe)
+        before, after = (
+            dpt.reconstruct(one, dpt.grid_for(scan.views), device=device).values[0]
+            for one in (scan, corrected)
+        )
+        is_disc = ndimage.gaussian_filter(after, 1) > 0.017
+        cupping = " -> ".join(f"{measure_cupping(plane, is_disc):.1%}" for plane in (before, after))
+        print(
+            f"Disc {name}: cupping {cupping}, mean {after[is_disc].mean() / before[is_disc].mean() - 1:+.1%}"
+        )
+
+
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("phantoms", nargs="*", default=["core", "part", "fruit", "tube"])
     arguments = options.parse_args()
     print_header("Corrections", arguments.device)
+    if arguments.data:
+        discs(arguments.data, arguments.device)
     for name in arguments.phantoms:
         compare(name, arguments.device)
