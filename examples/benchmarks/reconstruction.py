@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import workloads
-from measuring import alternate, parser, print_header
+from measuring import parser, print_header
 from peers import load_rtk, rtk_geometry, rtk_projections, rtk_volume
 
 import dpt
@@ -65,19 +65,6 @@ def correlation(first, second):
 def scan_workload(device):
     mu, grid, views = workloads.scan()
     return dpt.render(dpt.Volume(mu, grid, "per_mm"), views, device=device), views, grid
-
-
-def fdk(arguments):
-    scan, volumes = scan_workload(arguments.device), {}
-    peer = RtkScan(*scan)
-    calls = {
-        "dpt": lambda: volumes.update(dpt=dpt.reconstruct(*scan, device=arguments.device).values),
-        "RTK": lambda: volumes.update(RTK=peer.fdk()),
-    }
-    dpt_s, rtk_s = alternate(calls, rounds=3).values()
-    agreement = correlation(volumes["dpt"], volumes["RTK"])
-    assert agreement > 0.99, agreement
-    print(f"FDK: dpt {dpt_s:.2f} s, RTK {rtk_s:.2f} s, {rtk_s / dpt_s:.1f}x; correlation {agreement:.6f}")
 
 
 def cgls(arguments, iterations=3):
@@ -191,7 +178,7 @@ def memory(arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (fdk, cgls, walnut, sparse, memory)}
+    parts = {part.__name__: part for part in (cgls, walnut, sparse, memory)}
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     options.add_argument("--rtk-weights", nargs="+", type=float, default=[3e-4], metavar="WEIGHT")

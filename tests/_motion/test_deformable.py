@@ -10,6 +10,7 @@ from support.registration import chest, moved, two_views, xray
 import dpt
 from dpt._motion import deformable
 from dpt._motion.field import Field
+from dpt.cli import main
 from dpt.contracts import ContractError
 from dpt.volumes import GridSpec
 
@@ -110,3 +111,20 @@ def test_a_field_is_inverted_and_its_folds_are_seen():
     assert 0 < field.find_least_volumes().min() < 0.7
     np.testing.assert_allclose(field.carry(points + field.at(points)), points, atol=1e-4)
     assert Field(grid, 6 * field.coefficients).find_least_volumes().min() < 0
+
+
+def test_the_command_writes_its_files_and_can_run_again(tmp_path, capsys):
+    images, views, pose = scene()
+    dpt.io.save_volume(chest(), tmp_path / "ct.nrrd")
+    dpt.io.save_views(views, tmp_path / "views.json")
+    dpt.io.save_pose(pose, tmp_path / "start.tfm")
+    np.save(tmp_path / "images.npy", np.float32(images))
+    words = ["register", "ct.nrrd", "images.npy", "--geometry", "views.json", "--initial", "start.tfm"]
+    words = [str(tmp_path / word) if "." in word else word for word in words]
+    words += ["--pixels", "depth", "--search-deg", "0", "--search-mm", "0", "--deformable"]
+    for _ in range(2):
+        assert main([*words, "-o", str(tmp_path / "out")]) == 0
+        assert "Trusted: the deformed volume matches" in capsys.readouterr().out
+    written = {path.name for path in (tmp_path / "out").iterdir()}
+    assert written == {"deformed.nii", "field.nrrd", "pose.tfm", "overlay.png"}
+    assert dpt.load_volume(tmp_path / "out" / "deformed.nii").grid.shape == chest().grid.shape
