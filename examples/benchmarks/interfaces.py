@@ -12,7 +12,7 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
-from timeit import timeit
+from timeit import repeat
 
 import numpy as np
 import scipy.fft
@@ -404,8 +404,8 @@ def main():
                     {"yardstick": call} | {way: calls[way] for way in calls if way != "command"}
                 )
                 if "command" in calls:
-                    # Python's calls have compiled the kernels.
-                    seconds["command"] = timeit(calls["command"], number=1)
+                    # Python's calls have compiled the kernels, and the small input warms the imports.
+                    seconds["command"] = min(repeat(calls["command"], number=1, repeat=1 + (size == "small")))
             bases = dict.fromkeys(("Python", "torch"), seconds["yardstick"])
             bases["command"] = start_s + seconds.get("Python", 0)
             cells = [
