@@ -27,7 +27,7 @@ from dpt.volumes import Volume
 
 _STEPS = 25
 # Voxels misstate an object by about this share of the second difference at an edge, and this of a mean.
-_EDGE_BLUR, _MODEL_ERROR = 1 / 32, 5e-4
+_EDGE_BLUR, _MODEL_ERROR = 1 / 32, 1e-3
 # The share of a region's smoothed mask that no sum of the rays gives, as on a short arc.
 _MOST_UNSEEN = 0.2
 _WIDE = "the object is wider than the detector, so the means share an error that their standard errors lack"
