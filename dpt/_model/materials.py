@@ -47,6 +47,8 @@ _LEAST_GAIN, _USUAL_GAIN = 0.03, 0.15
 # The air overrules the materials if it confirms less than this share of what they suggest.
 _CONFIRMED = 0.85
 _LIKENESS = 0.2
+# No real beam leaves a material more uneven than this once it is fitted.
+_UNEXPLAINED = 0.08
 # Only a bare tube or a heavy element is stronger.
 _USUAL_STRENGTH = 0.7
 
@@ -223,11 +225,13 @@ class MaterialFit:
             # A density that rises outwards gives a factor from 0 to 1. One far from that has another cause.
             has_say = -0.5 < in_air.confirmed < 2
             # An unusually strong hardening is doubted as soon as the air can tell it from none.
-            is_doubted = in_air.differs_from(1) or (
-                hardened.point[STRENGTH] > _USUAL_STRENGTH and in_air.error < 0.5
-            )
-            if self._find_regions(hardened).coverage < _LEAST_COVERAGE / 2:
+            is_strong = hardened.point[STRENGTH] > _USUAL_STRENGTH
+            is_doubted = in_air.differs_from(1) or (is_strong and in_air.error < 0.5)
+            is_thin = self._find_regions(hardened).coverage < _LEAST_COVERAGE / 2
+            if is_thin or (self._outside and self._blur == _TEXTURE_BLUR):
                 doubt = _NO_MATERIAL
+            elif hardened.point[STRENGTH] == _BOUNDS[1, STRENGTH] or (is_strong and after > _UNEXPLAINED):
+                doubt = "the values rise outwards by more than any spectrum explains"
             elif has_say and is_doubted and in_air.confirmed < _CONFIRMED:
                 hardened = self._solve(plain, hardens=True, by_air=True)
                 evidence, reason = (
@@ -237,11 +241,7 @@ class MaterialFit:
             elif not (has_say and in_air.differs_from(0)):
                 reason += ", though in this scan a density that rises outwards would look the same"
                 evidence = evidence if after < before else replace(evidence, gain=0)
-                if hardened.point[STRENGTH] == _BOUNDS[1, STRENGTH]:
-                    doubt = "the values rise outwards by more than any spectrum explains"
-                elif self._outside and (
-                    hardened.point[STRENGTH] > _USUAL_STRENGTH or self._blur == _TEXTURE_BLUR
-                ):
+                if self._outside and is_strong:
                     doubt = "the object is cut off, and its density may really rise outwards"
         gain, steps = self.measure_gain(hardened.point), np.diag(_DIFFERENCES) / 100
         slopes = np.linalg.solve(steps, [self.measure_gain(hardened.point + step) - gain for step in steps])
@@ -249,5 +249,8 @@ class MaterialFit:
         if is_asserted or (evidence.is_shown and gain > max(_LEAST_GAIN, error) and not doubt):
             return Verdict(hardened.point, gain if gain > 1e-6 else 0.0, reason, error)
         if not doubt and gain + 2 * error > _USUAL_GAIN:
+            regions = self._find_regions(hardened)
             doubt = f"the scan allows anything up to {gain + 2 * error:.0%}"
+            if regions.measure_unevenness(self._measure(regions, hardened)) > _UNEXPLAINED / 2:
+                doubt = "the values vary within a material by more than any spectrum explains"
         return Verdict(plain.point, None if doubt else 0.0, doubt or "")
