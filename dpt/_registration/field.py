@@ -64,7 +64,7 @@ def _follow_edges(strengths: Floats) -> NDArray[np.intp]:
     return np.array(path[::-1])[(spokes >= 0) & (spokes < _SPOKES)]
 
 
-def _find_blades(image: NDArray[np.float32]) -> Floats:
+def _find_blades(image: NDArray[np.float32], has_metal: bool) -> Floats:
     """Return the opening as half planes (K, 3), in which (row, column, 1) gives less than 0."""
     image, last = ndimage.gaussian_filter(image, 1), np.array(image.shape) - 1
     lit = image <= min(np.quantile(image[::2, ::2], 0.4), image.max() - 0.05 * np.ptp(image))
@@ -85,6 +85,10 @@ def _find_blades(image: NDArray[np.float32]) -> Floats:
     crests *= (lasting > np.abs(beyond - inside) / 2) & (
         gradients > 1.5 * along(gradients, _PENUMBRA) * (np.arange(_SAMPLES) < _SAMPLES - _PENUMBRA)
     )
+    if has_metal:
+        # An implant may be as dark as a blade, but the depth falls again beyond it, and as abruptly.
+        lowest, steepest = np.minimum.accumulate(np.flip([beyond, gradients], 2), axis=2)[..., ::-1]
+        crests *= (lowest > (inside + beyond) / 2) | (steepest > -gradients / 2)
     strengths = crests / (crests + max(2 * np.median(np.abs(gradients)), 0.004 * np.ptp(image), 1e-30))
     strengths[:, :_PENUMBRA], strengths[:, -1] = -1, _EDGE
     planes = ConvexHull(places[np.arange(_SPOKES), _follow_edges(strengths)]).equations
@@ -118,7 +122,7 @@ def _find_blades(image: NDArray[np.float32]) -> Floats:
 def find_field(image: NDArray, *, has_metal: bool = False) -> Mask:
     """Return the pixels of finite depths (rows, columns) that are neither behind the collimator nor text.
 
-    With `has_metal`, small shapes of high depth are kept, since they may be what is to be registered.
+    With `has_metal`, dense shapes are less readily taken for either, as they may be what is registered.
     """
     image = np.asarray(image, np.float32)
     field = ~_find_text(image, dense=not has_metal)
@@ -128,7 +132,7 @@ def find_field(image: NDArray, *, has_metal: bool = False) -> Mask:
         small = small[
             tuple(ndimage.distance_transform_edt(text, return_distances=False, return_indices=True))
         ]
-    down, across, offsets = _find_blades(small).T
+    down, across, offsets = _find_blades(small, has_metal).T
     rows, columns = ((np.arange(size) + 0.5) / factor - 0.5 for size in image.shape)
     bounds = -(rows[:, None] * down + offsets) / np.where(across == 0, 1e-12, across)
     field &= columns > bounds[:, across < 0].max(axis=1, initial=-np.inf)[:, None]

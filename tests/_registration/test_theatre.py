@@ -47,6 +47,12 @@ def test_the_opening_is_found(name, softness):
     assert field[opening > 1].mean() < 0.01 and field[opening < -7].mean() > 0.97
 
 
+def test_an_implant_that_divides_the_opening_is_no_blade():
+    opening = OPENINGS["round"]
+    field = find_field(collimated(np.maximum(opening, 6 - np.abs(X + 0.1 * Y + 8)), 0.3), has_metal=True)
+    assert field[opening < -7].mean() > 0.97 and field[opening > 1].mean() < 0.03
+
+
 @pytest.mark.parametrize("ink", [np.min, np.max])
 def test_text_is_left_out_and_a_clean_image_is_whole(images, ink):
     assert all(find_field(image).all() for image in (*images, *dpt.render(chest(), VIEWS)))
