@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 DEVICE ?= cpu
 BENCHMARKS ?= projection learning cylinders cuda_counts registration registration_hard reconstruction limited_angles \
 	topological_prior large_scans calibration corrections spectral transport scatter_scans persistence \
-	point_persistence segmentation_loss
+	point_persistence segmentation_loss backprojection trajectories iterative phase random_flaws patient_scans \
+	registration_theatre deformation deformable moving interfaces
 
 .PHONY: demo test test-cuda test-peers lint book bench check-package check-lowest
 

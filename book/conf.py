@@ -12,7 +12,7 @@ author = "the dpt developers"
 release = dpt.__version__
 
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "generated", "mathml", "regions"]
-exclude_patterns = ["_build", "figures"]
+exclude_patterns = ["_build"]
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
