@@ -157,7 +157,7 @@ class MaterialFit:
             values = self._measure(regions, solution)
             weights = regions.weigh(values, regions.is_air | (not by_air))
             # Only the tiles are independent, so together the cells count as so many measurements.
-            weights *= len(np.unique(regions.tiles)) / max(np.count_nonzero(weights), 1)
+            weights *= len(np.unique(regions.tiles)) / max(int(np.count_nonzero(weights)), 1)
             rows = regions.deviate(self._differentiate(regions, solution, free), weights)
             precision = np.diag(_DEVIATIONS[free] ** -2.0)
             step = solve_step(

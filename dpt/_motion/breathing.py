@@ -42,7 +42,7 @@ class Room:
             )
         self.scan, field = scan.transpose() if views.axis.transposed else scan, grid_for(views)
         self._axes = np.reshape((grid or field).orientation, (3, 3))
-        profiles = self.scan.shrink(16, 32, 64).depths.mean(1)
+        profiles = np.mean(self.scan.shrink(16, 32, 64).depths, 1)
         is_cut = profiles[:, [0, -1]].max(0).min() > 0.3 * profiles.max()
         offsets = field.corners_mm - field.centre_mm
         along = np.outer(offsets @ views.axis.direction, views.axis.direction)
@@ -70,7 +70,7 @@ class Room:
         seen = (columns.mean(0) > 0.45) & (rows.mean(0) > 0.9)
         if not seen.any():
             raise ContractError("no part of the object stays in view; following motion needs a circular scan")
-        return np.float32(seen.reshape(blocks.shape[:3])[np.ix_(*(np.arange(n) // 2 for n in grid.shape))])
+        return seen.reshape(blocks.shape[:3])[np.ix_(*(np.arange(n) // 2 for n in grid.shape))].astype("f4")
 
     def start(self, device: DeviceLike) -> tuple[MovingScan, NDArray]:
         """Return the coarsest fit, whose one signal is each view's shift in mm, and its still volume."""

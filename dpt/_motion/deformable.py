@@ -114,7 +114,7 @@ class _Fit:
         def transpose(seeds: NDArray) -> NDArray:
             parts = np.split(seeds, np.cumsum([len(each) for each in residuals]))
             return prior.transpose(
-                sum(term.transpose(part) for term, part in zip(terms, parts, strict=False))
+                np.asarray(sum(term.transpose(part) for term, part in zip(terms, parts, strict=False)))
             )
 
         return np.concatenate(residuals), LargeBlock(
@@ -158,7 +158,7 @@ def _judge(
     seen = np.any([is_in_view(view, transform_points(pose, points)) for view in views], axis=0)
     share = (_find_spread(errors, points[seen]) < _DETERMINED_MM).sum() / max(seen.sum(), 1)
     known = f"they place {share:.0%} of the anatomy in view to {_DETERMINED_MM:g} mm"
-    starts, rays = np.moveaxis([view.rays(*np.divide(view.shape, 2)) for view in views], 1, 0)
+    starts, rays = np.stack([view.rays(*np.divide(view.shape, 2)) for view in views], 1)
     if min(similarity) < _MIN_SIMILARITY:
         worst = int(np.argmin(similarity))
         return False, (

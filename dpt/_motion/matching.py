@@ -68,7 +68,7 @@ class _ViewMatch:
             )
         shadow, is_cut = self.projector.apply(volume.values)[0], self.projector.apply(cuts)[0] > 0
         near = binary_dilation(shadow > 0.02 * shadow.max(), iterations=3)
-        self._used = np.float32(target.weights * (near & ~binary_dilation(is_cut, iterations=3)))
+        self._used = (target.weights * (near & ~binary_dilation(is_cut, iterations=3))).astype(np.float32)
         self._image, self.similarity = target.image, 0.0
         self._reweight(self._used)
 
@@ -119,7 +119,7 @@ class ImageMatch:
         self._work = wp.empty_like(self._volume)
 
     def _upload(self, values: NDArray) -> wp.array:
-        return to_device(values.astype(np.float32), self._volume.device)
+        return to_device(values.astype(np.float32), wp.get_device(self._volume.device))
 
     def _project(self, view: _ViewMatch) -> NDArray:
         return view.projector.apply(self._work).numpy().reshape(view.projector.shape[1:])

@@ -23,7 +23,9 @@ _ITERATIONS, _INNER_ITERATIONS = 3, 40
 def resample(volume: Volume, grid: GridSpec) -> NDArray:
     """Return the trilinear values on another grid. Beyond the volume they are those of its edge."""
     to_source = np.linalg.solve(volume.grid.affine, grid.affine)[np.ix_([2, 1, 0, 3], [2, 1, 0, 3])]
-    return ndimage.affine_transform(volume.values, to_source, 0, grid.shape, np.float32, 1, "nearest")
+    return ndimage.affine_transform(
+        volume.values, to_source, output_shape=grid.shape, output=np.float32, order=1, mode="nearest"
+    )
 
 
 def locate(grid: GridSpec, other: GridSpec) -> list[Floats]:
@@ -94,12 +96,13 @@ def improve(
     # The mean is weighted by the tensors themselves, so that the air round a body does not count.
     penalty = stiffness * (traces @ traces) / (3 * traces.sum()) * laplacian.tocsr()
     rough = (penalty + sparse.bsr_array((blocks, np.arange(len(blocks)), np.arange(len(blocks) + 1)))).tocsr()
-    inner = {"M": sparse.diags_array(1 / rough.diagonal()), "maxiter": _INNER_ITERATIONS, "rtol": 1e-2}
+    inner: dict = {"M": sparse.diags_array(1 / rough.diagonal()), "maxiter": _INNER_ITERATIONS, "rtol": 1e-2}
 
     def each(function: Callable[[Floats], Floats], values: Floats) -> Floats:
         return np.reshape([function(field.ravel()) for field in values], fields.shape)
 
-    descent, earlier = descent - each(penalty.dot, fields), []
+    descent = descent - each(penalty.dot, fields)
+    earlier: list = []
     for _ in range(_ITERATIONS):
         direction = each(lambda side: cg(rough, side, **inner)[0], descent)
         for before, product in earlier:

@@ -170,7 +170,7 @@ def reconstruct_moving(
                 level.group()
                 break
     motion, reference = level.motion, Volume(values, level.grid, "per_mm")
-    placed = prior and place_prior(prior, reference, seen, motion.modes.shape[1:4], scan, device)
+    placed = place_prior(prior, reference, seen, motion.modes.shape[1:4], scan, device) if prior else None
     say(total - 1, total)
 
     ends = [Field(level.world, motion.mix(end(motion.signals, key=lambda s: s[0]))) for end in (min, max)]

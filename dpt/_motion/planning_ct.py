@@ -78,8 +78,8 @@ def _align(prior: PlacedPrior, target: Volume, seen: NDArray, device: DeviceLike
     workspace = prepare_deformation(grid, fields.shape[1:4], device=device)
     call: dict[str, Any] = {"workspace": workspace, "validate": False}
     upload, (values, inside) = Vectors(workspace.device).to_device, prior.place(grid)
-    weights = np.float32(
-        seen * Field(grid, fields[0]).apply(Volume(inside, grid, "unknown"), device).values > 0.7
+    weights = np.asarray(
+        seen * Field(grid, fields[0]).apply(Volume(inside, grid, "unknown"), device).values > 0.7, np.float32
     )
     wanted, volume, gradient = (
         _sharpen(target.values, weights),

@@ -113,7 +113,7 @@ class MovingScan:
             deformation_jvp(*inputs, d_coefficients=self._upload(change), **outputs)
         return state.projector.apply(self._work).numpy().reshape(state.projector.shape)
 
-    def _pull_back(self, state: _State, volume: wp.array, images: NDArray, **out: wp.array) -> None:
+    def _pull_back(self, state: _State, volume: wp.array, images: NDArray, **out: Any) -> None:
         state.projector.transpose(self._upload(images), out=self._work)
         deformation_vjp(volume, self._field(state), adj_deformed=self._work, **out, **self._call)
 
@@ -176,7 +176,7 @@ class MovingScan:
                     a.reshape(len(a), len(views), -1).swapaxes(0, 1)
                     for a in (tangents, self._filter(state, tangents[:free]))
                 )
-                products = np.float64(filtered @ rows.mT)
+                products = np.asarray(filtered @ rows.mT, np.float64)
                 descents = filtered @ (self.depths[views] - model).reshape(len(views), -1, 1)
                 descents = descents - products @ (signals[views] - state.signals)[..., None]
                 normals = products[..., :free]

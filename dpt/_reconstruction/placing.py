@@ -109,7 +109,7 @@ def _measure_step(scan: Scan, pair: tuple[NDArray, NDArray], device: wp.Device) 
                 volumes.append(Fdk(task).run(lambda *_: False, None))
             except ContractError:
                 return np.zeros(3)
-    shift = _register(*volumes, reach[::-1])[::-1]
+    shift = _register(volumes[0], volumes[1], reach[::-1])[::-1]
     return spacing * shift * (np.abs(shift * pixels) > NEGLIGIBLE_PIXELS)
 
 

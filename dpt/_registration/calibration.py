@@ -132,7 +132,7 @@ class Correction:
             image, weights = target.image, target.weights
             if own.any():
                 image, weights = undistort((image, weights), view, own)
-                weights = np.float32(weights > 0.999)
+                weights = (weights > 0.999).astype(np.float32)
             corrected.append(Target(image, weights, view))
         return corrected
 

@@ -76,7 +76,7 @@ def _find_blades(image: NDArray[np.float32], has_metal: bool) -> Floats:
     depths = ndimage.map_coordinates(image, np.moveaxis(places, -1, 0), order=1, mode="nearest")
     gradients = np.gradient(depths, axis=1)
 
-    def along(values: Floats, samples: int) -> Floats:
+    def along(values: np.ndarray, samples: int) -> np.ndarray:
         return values[:, np.clip(np.arange(_SAMPLES) + samples, 0, _SAMPLES - 1)]
 
     inside, beyond = along(depths, -_PENUMBRA), along(depths, _PENUMBRA)

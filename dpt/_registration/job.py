@@ -122,7 +122,8 @@ class _Job:
         device = resolve_device(options.device, backend=options.backend)
 
         def track(volume: Shape, start: Floats | starts.Start) -> Tracker:
-            whole = (Metal if is_metal(volume) else Anatomy)(volume, device, options.backend)
+            kind: Any = Metal if is_metal(volume) else Anatomy
+            whole = kind(volume, device, options.backend)
             body = RigidBody(
                 whole, find_bone(whole) if options.match == "bone" and not whole.is_metal else None
             )
@@ -272,7 +273,7 @@ def register_sequence(
     if not np.iterable(frames):
         raise ContractError(f"frames is a {type(frames).__name__}; a sequence of frames is needed")
     listed: list[Any] = list(views) if isinstance(views, Iterable) else [views]
-    first = listed[0] if listed and isinstance(listed[0], Iterable) else listed
+    first: Any = listed[0] if listed and isinstance(listed[0], Iterable) else listed
     if isinstance(volume, list | tuple):
         job = _Job(_checked_volumes(volume), first, _listed_starts(initial), Options(**options))
         return (job.register_frame(*frame) for frame in _pair_with_views(frames, listed))

@@ -253,8 +253,8 @@ def name_mistake(problem: PoseProblem, index: int, degrees: float) -> str | None
     trials["it matches alone, so the views contradict each other or the patient has moved"] = target
     found = {}
     for mistake, trial in trials.items():
-        other = problem.with_targets([trial], problem.initial)
-        found[mistake] = rank(other, other.start[None], find_candidates(other, degrees, SPARSE)).similarity[0]
+        alone = problem.with_targets([trial], problem.initial)
+        found[mistake] = rank(alone, alone.start[None], find_candidates(alone, degrees, SPARSE)).similarity[0]
     second, best = sorted(found, key=found.__getitem__)[-2:]
     is_news = len(problem.targets) > 1 or trials[best] is not target
     return best if is_news and found[best] > max(0.3, 1.2 * found[second]) else None

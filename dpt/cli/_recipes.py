@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # These belong to one sample or one machine.
 _OWN = ("help", "output", "checkpoint", "recipe", "device", "memory", "weights", "support", "initial")
-_OWN_PATIENT = ("isocentre", "patient_position", "planning_ct")
+_OWN_PATIENT = ("isocentre", "patient_position", "planning_ct", "prior", "at", "field")
 _FILES = ("geometry", "flat", "dark", "spectrum")
 # One of these that is typed replaces all of its group.
 _GROUPS = (

@@ -98,13 +98,14 @@ def test_a_mesh_displaces_the_tissue_that_it_fills(backend, integration):
 
 
 @pytest.mark.filterwarnings("ignore:the detector cuts")
-def test_what_is_displaced_is_the_bone_and_labels_there_and_nothing_outside_the_grid():
+def test_what_is_displaced_is_the_bone_and_labels_there_and_nothing_outside_the_grid(monkeypatch):
     values = np.random.default_rng(0).uniform(-1000, 1800, GRID.shape)
     labels = dpt.Volume(np.random.default_rng(1).integers(0, 2, GRID.shape), GRID, "unknown")
     volume = dpt.Volume(values, GRID, "hu")
     options = {"labels": labels, "materials": {1: "Al"}, "integration": "cell_gauss"}
     slab = dpt.Instrument(from_trimesh(make_box((-90, -90, 5), (90, 90, 70))), "PMMA")
-    # A detector on the slab's face sees the tissue in front of it.
+    # A detector on the slab's face sees the tissue in front of it, if it is taken to be real.
+    monkeypatch.setattr("dpt._simulation.job.move_virtual_detector", lambda volume, views, poses: views)
     cut, whole = (DetectorGeometry((0, 0, -1e6), (-20, -20, z), *DETECTOR[1:4], (40, 40)) for z in (5, 200))
     expected = measure_depths(volume, cut, **options) + 65 * per_mm("PMMA")
     np.testing.assert_allclose(measure_depths(volume, whole, slab, **options), expected, atol=2e-3)

@@ -124,11 +124,19 @@ class Filter:
                     images = self._host_images[first : first + len(block), 1:-1, 1:-1]
                     self._filter_on_cpu(depths(self._surround(block)), block, images, thread, transposed)
 
+        # Python 3.11 cannot parse in two threads at once, so the kernel is made before they start.
+        self._weighting_kernel(transposed)
         run_on_threads(filter_share, threads)
 
     def _surround(self, views: range) -> range:
         """Return the views that are read to filter some."""
         return range(max(views.start - self._halo, 0), min(views.stop + self._halo, len(self._design.views)))
+
+    def _weighting_kernel(self, transposed: bool) -> wp.Kernel:
+        w = self._weighting
+        return kernels.weighting_kernel(
+            transposed, self._design.views.parallel, w.share_nodes > 1, self._halo > 0, w.row_taps.size > 1
+        )
 
     def _weigh(
         self,
@@ -141,9 +149,7 @@ class Filter:
     ) -> None:
         slot += min(views.start - slot, self._halo)
         w, tile = self._weighting, wp.vec4i(views.start, slot, rows.start, len(rows))
-        kernel = kernels.weighting_kernel(
-            transposed, self._design.views.parallel, w.share_nodes > 1, self._halo > 0, w.row_taps.size > 1
-        )
+        kernel = self._weighting_kernel(transposed)
         launch_on_pixels(run, kernel, (len(views), len(rows), w.columns), w, tile, *arrays)
 
     def _filter_on_cpu(

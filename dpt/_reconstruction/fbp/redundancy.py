@@ -170,14 +170,14 @@ class Redundancy:
         """Return the sum over all rays along the same lines. `slack` is in steps."""
         opposite = angles + np.pi + (0 if self._views.parallel else 2 * fans)
         rays = [(sweep, *ray) for sweep in self._sweeps for ray in ((angles, fans), (opposite, -fans))]
-        return np.asarray(sum(sweep.presence(*ray, slack * sweep.circle.step) for sweep, *ray in rays))
+        return np.asarray(sum(sweep.presence(a, f, slack * sweep.circle.step) for sweep, a, f in rays))
 
     def _find_complete_fan(self, wanted: float) -> float:
         """Return the fan coordinate, up to `wanted`, within which every line is measured."""
         fans = np.linspace(0, wanted, 33)
         total = self._add_presences(np.radians(np.arange(0.0, 360))[:, None], 0.999 * fans, slack=0.5)
         is_missed = np.broadcast_to((total == 0).any(axis=0), fans.shape)
-        return float(fans[max(is_missed.argmax() - 1, 0)]) if is_missed.any() else wanted
+        return float(fans[max(int(is_missed.argmax()) - 1, 0)]) if is_missed.any() else wanted
 
     # region book:redundancy
     def shares(self, fans: Floats) -> Floats:

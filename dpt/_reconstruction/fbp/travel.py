@@ -65,7 +65,7 @@ class Travel:
     def _bound(self, fans: Floats | float) -> tuple[Floats, Floats]:
         """Return the lowest and the highest elevation that is measured."""
         nodes, (low, high) = self._edges
-        return np.interp(fans, nodes, low), np.interp(fans, nodes, high)
+        return np.asarray(np.interp(fans, nodes, low)), np.asarray(np.interp(fans, nodes, high))
 
     def _list_rivals(self, chosen: range, fans: Floats) -> tuple[Floats, Floats, NDArray]:
         """Return the views that measure the same directions as the rays `fans`, (views, columns).
@@ -114,7 +114,7 @@ class Travel:
         return (own / total * is_inside * (depths if self.differentiates else np.float32(1)))[kinds]
 
     def _window(self, elevations: NDArray, fans: NDArray) -> NDArray:
-        low, high = np.float32(self._bound(fans))
+        low, high = np.asarray(self._bound(fans), np.float32)
         window = rise(np.minimum(elevations - low, high - elevations) / (self._taper * (high - low)))
         return window ** np.float32(self._power) + LEAST_PRESENCE * (window > 0)
 

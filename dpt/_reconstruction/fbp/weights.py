@@ -37,6 +37,9 @@ class RayWeights:
         travel: The weights of each voxel, if the source travels along the axis.
     """
 
+    scales: Floats
+    shares: Floats
+
     def __init__(
         self, views: Trajectory, measured: Trajectory, circles: list[NDArray] | None, grid: GridSpec
     ) -> None:

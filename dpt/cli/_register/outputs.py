@@ -46,7 +46,7 @@ def draw_overlay(
 
     first, poses = results[0], [result.pose for result in results]
     views, compares = (first.refined_views or views)[:_PICTURED_VIEWS], before is not None and len(poses) == 1
-    if compares:
+    if compares and before is not None:
         figure, poses = new_figure(10.4, 5.2 * len(views) + 0.6), [before, *poses]
         rows = figure.subplots(len(views), 2, squeeze=False)
     else:
