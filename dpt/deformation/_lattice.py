@@ -35,7 +35,7 @@ def check_controls(name: str, controls: Iterable[int], grid: GridSpec) -> tuple[
 def control_grid(grid: GridSpec, spacing_mm: ArrayLike) -> GridSpec:
     """Return the fewest control points for a volume's grid that are at most `spacing_mm` apart.
 
-    A field is given by coefficients of shape (*control_grid.shape, 3), in mm along the object's (x, y, z).
+    A field is given by coefficients of shape `(*control_grid.shape, 3)`, in mm along the object's (x, y, z).
     Any shape of at least 4 along each axis serves: n control points make n - 3 equal intervals from face to
     face of the volume, as in ITK's `BSplineTransform`.
 
