@@ -6,20 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dpt._arguments import one_of
+from dpt._flaws import FLAWS
 from dpt.contracts import ContractError
-
-#: The flaws in the order in which they are corrected: the detector's first, and then the source's.
-NAMES = (
-    "zingers",
-    "bad pixels",
-    "rings",
-    "geometry",
-    "motion",
-    "drift",
-    "scatter",
-    "hardening",
-    "truncation",
-)
 
 #: No beam has enough photons to measure a greater depth.
 DEEPEST = 30
@@ -55,7 +43,7 @@ def check_names(argument: str, names: Iterable[str]) -> tuple[str, ...]:
     if not isinstance(names, Iterable):
         raise ContractError(f"`{argument}` is {names!r}; a list of the flaws' names is needed")
     listed = [names] if isinstance(names, str) else names
-    return tuple(one_of(f"a name in `{argument}`", name, NAMES) for name in listed)
+    return tuple(one_of(f"a name in `{argument}`", name, FLAWS) for name in listed)
 
 
 def absent(name: str) -> Finding:

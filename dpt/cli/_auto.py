@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dpt._flaws import FLAWS
 from dpt.cli._beam_options import add_scatter_options, beam_from
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.cli._progress import progress_bar
@@ -19,19 +20,6 @@ if TYPE_CHECKING:
     from dpt.corrections import CorrectedScan, Finding
     from dpt.io import Scan
     from dpt.volumes import GridSpec
-
-# Those of dpt.corrections, which is not imported for the help.
-FLAWS = (
-    "zingers",
-    "bad pixels",
-    "rings",
-    "geometry",
-    "motion",
-    "drift",
-    "scatter",
-    "hardening",
-    "truncation",
-)
 
 
 def _flaw(text: str) -> str:

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import flag, one_of
-from dpt._model.finding import NAMES, Finding, check_names
+from dpt._flaws import FLAWS
+from dpt._model.finding import Finding, check_names
 from dpt._model.scatter import check_exposure
 from dpt._reconstruction.memory import Budget, Needs, parse_memory
 from dpt._reconstruction.options import METHODS
@@ -169,4 +170,4 @@ def correct_scan(
     needed = _FIT_BYTES * min(scan.depths.size, _MOST_FITTED) + _IMAGE_BYTES * scan.views[0].pixels
     if shortage := budget.find_shortage(Needs(needed)):
         raise ContractError(f"correcting the scan {shortage}; raise `memory`, or bin the scan")
-    return Run(scan, settings, NAMES, device, recipe, callback, for_fdk).finish()
+    return Run(scan, settings, FLAWS, device, recipe, callback, for_fdk).finish()

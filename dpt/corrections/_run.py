@@ -12,10 +12,11 @@ from dpt._arguments import Floats
 from dpt._calibration.findings import LIKELIER
 from dpt._calibration.job import calibrate_scan
 from dpt._calibration.result import Calibration
+from dpt._flaws import FLAWS
 from dpt._model import rings
 from dpt._model.alignment import realign
 from dpt._model.beam import Beam, measure_bow_tie
-from dpt._model.finding import NAMES, Finding, absent, undetermined
+from dpt._model.finding import Finding, absent, undetermined
 from dpt._model.flux import level_flux
 from dpt._model.hardening import linearise
 from dpt._model.materials import BEAM, OUTSIDE, MaterialFit, make_beam
@@ -44,7 +45,7 @@ class Run:
         self,
         given: Scan,
         settings: Settings,
-        names: tuple[str, ...] = NAMES,
+        names: tuple[str, ...] = FLAWS,
         device: DeviceLike = None,
         earlier: Recipe | None = None,
         callback: Callable[[Finding], None] | None = None,
