@@ -7,6 +7,7 @@ each voxel as it is back-projected, after the filter.
 
 import math
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,7 +33,7 @@ _OFFSET = 0.75
 _INNER_FAN = 0.8
 
 
-class Travel:
+class Travel(ABC):
     """The part that helices and stacks share.
 
     An elevation is a ray's rise along the axis per mm across it, or a parallel ray's height over the
@@ -67,13 +68,13 @@ class Travel:
         nodes, (low, high) = self._edges
         return np.asarray(np.interp(fans, nodes, low)), np.asarray(np.interp(fans, nodes, high))
 
+    @abstractmethod
     def _list_rivals(self, chosen: range, fans: Floats) -> tuple[Floats, Floats, NDArray]:
         """Return the views that measure the same directions as the rays `fans`, (views, columns).
 
         The first is the ray's own. They are given by their heights over it and by their presence, which
         broadcast to (views, columns, rivals), and by which of them run the opposite way.
         """
-        raise NotImplementedError
 
     def lay_out(self, reach: float) -> TableLayout:
         """Return the nodes of the tables for a field whose widest fan coordinate is `reach`."""
