@@ -50,6 +50,8 @@ class Scan:
         energy_kev: That of a monochromatic beam, if the file states it.
         distance_mm: From the sample to the detector, if the file states it. Where a slightly divergent beam
             was taken to be parallel, it is divided by the magnification.
+        field_radius_mm: How far from the axis the measured columns reach, if others were guessed. FDK is 0
+            beyond it.
         former_identity: What dpt 0.1 knew these images by, so that its unfinished volumes resume.
         resources: The files that `close` releases.
     """
@@ -68,6 +70,7 @@ class Scan:
     places_axis: bool = True
     energy_kev: float | None = None
     distance_mm: float | None = None
+    field_radius_mm: float | None = None
     former_identity: str | None = None
     resources: ExitStack = field(default_factory=ExitStack)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import dpt
 from dpt.cli._messages import printable
 from dpt.cli._outputs import check_output, new_figure, save_figure
-from dpt.cli._parsers import Commands, add_command
+from dpt.cli._parsers import Commands, add_command, add_flag
 from dpt.cli._scan_options import add_scan_layout_options
 from dpt.cli._scene_options import add_scene_options
 from dpt.cli._view_options import add_image_options
@@ -28,15 +28,12 @@ def add_parser(commands: Commands) -> None:
         "dpt info geometry.xml --detector-size 512 512 --pixel-size 0.8",
         "dpt info ct.nii.gz --geometry views.json -o scene.png",
     )
-    parser.add_argument(
-        "file", metavar="FILE", help="a volume, radiograph, scan, geometry, pose, spectrum, table or mesh"
-    )
+    kinds = "a volume, radiograph, scan, geometry, pose, spectrum, table or mesh"
+    parser.add_argument("file", metavar="FILE", help=kinds)
     parser.add_argument(
         "--as", dest="kind", choices=_KINDS, help="what the file is, where it could be either"
     )
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help="draw source, detector and volume: .png, .svg or .pdf"
-    )
+    add_flag(parser, "-o --output FILE", "draw source, detector and volume: .png, .svg or .pdf")
     add_scene_options(parser)
     add_volume_options(parser)
     add_image_options(parser)

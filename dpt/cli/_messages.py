@@ -3,32 +3,16 @@
 import argparse
 import errno
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from dpt.contracts import ContractError, Notice, NumericalError
 
-# The library's keywords whose flags have another name, as argparse stores it. Others at most lose "_mm".
-RENAMED = {
-    "angles_deg": "angles",
-    "axis_offset_pixels": "axis_offset",
-    "axis_roll_deg": "axis_roll",
-    "axis_tilt_deg": "axis_tilt",
-    "binning": "bin",
-    "detector_origin_mm": "detector_origin",
-    "detector_radius_mm": "detector_radius",
-    "distance_mm": "distance",
-    "energy_kev": "energy",
-    "in_front_mm": "in_front",
-    "rise_per_turn_mm": "rise_per_turn",
-    "scan_angles_deg": "scan_angles",
-    "shape": "detector_size",
-    "source_to_detector_mm": "source_to_detector",
-    "source_to_isocentre_mm": "source_to_isocentre",
-    "spacing_mm": "pixel_size",
-    "stack_step_mm": "stack_step",
-}
+# A flag is named as the library's keyword, or as that without its unit, except for these.
+RENAMED = {"binning": "bin", "shape": "detector_size", "spacing_mm": "pixel_size"}
 RENAMED_FOR_VOLUMES = {"spacing_mm": "spacing"}
 
 _LESS_MEMORY = "free some, raise the limit on it, or ask for fewer views, pixels or voxels"
@@ -50,13 +34,22 @@ def printable(text: object) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
 
 
+def name_of(keyword: str, arguments: argparse.Namespace, renamed: Mapping[str, str] = RENAMED) -> str:
+    """Return the name under which a command stores the flag for one of the library's keywords."""
+    plain = keyword if keyword in arguments else re.sub(r"_(mm|deg|kev|pixels)$", "", keyword)
+    return renamed.get(keyword, plain)
+
+
+def keywords_from(arguments: argparse.Namespace, *keywords: str) -> dict[str, Any]:
+    """Return the values of those of the keywords whose flags were given."""
+    values = {keyword: getattr(arguments, name_of(keyword, arguments), None) for keyword in keywords}
+    return {keyword: value for keyword, value in values.items() if value is not None}
+
+
 def with_flags(message: object, arguments: argparse.Namespace, renamed: Mapping[str, str] = RENAMED) -> str:
     """Replace the keywords that a message names by the flags that this command has for them."""
     notice = Notice(message)
-    names = {
-        keyword: renamed.get(keyword, keyword if keyword in arguments else keyword.removesuffix("_mm"))
-        for keyword in notice.arguments
-    }
+    names = {keyword: name_of(keyword, arguments, renamed) for keyword in notice.arguments}
     return notice.worded({keyword: flag_of(name) for keyword, name in names.items() if name in arguments})
 
 

@@ -2,10 +2,16 @@
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+
+# The types of the words that stand for a flag's values. Any other word is a real number.
+_TYPES = {
+    **dict.fromkeys(("N", "NX", "NY", "NZ", "ROWS", "COLUMNS"), int),
+    **dict.fromkeys(("FILE", "DIR", "CT", "DICOM", "CSV", "NAME", "CODE", "ID", "SIZE", "VIEW"), str),
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,10 +46,33 @@ def add_command(
     return parser
 
 
-def add_numbers(group: argparse._ActionsContainer, usage: str, help: str, **options: Any) -> None:
-    """Add a flag as its usage spells it, such as "--centre X Y Z". Its `type` is float unless given."""
-    flag, *names = usage.split()
-    shape: dict[str, Any] = (
-        {"metavar": tuple(names), "nargs": len(names)} if names[1:] else {"metavar": names[0]}
-    )
-    group.add_argument(flag, help=help, **{"type": float, **shape, **options})
+def add_flag(group: argparse._ActionsContainer, usage: str, help: str, **options: Any) -> None:
+    """Add a flag as its usage spells it. `options` are those of `add_argument`, and take precedence.
+
+    The forms are "--auto", "--[no-]find-axis", "--axis {vertical,horizontal}", "--centre X Y Z",
+    "--spacing MM..." for one value or more, and "-o --output FILE".
+    """
+    flags = [word for word in usage.replace("[no-]", "").split() if word[0] == "-"]
+    words = usage.removesuffix("...").split()[len(flags) :]
+    spelt: dict[str, Any]
+    if not words:
+        spelt = {"action": argparse.BooleanOptionalAction if "[no-]" in usage else "store_true"}
+    elif words[0][0] == "{":
+        spelt = {"type": str.lower, "choices": tuple(words[0][1:-1].split(","))}
+    else:
+        spelt = {"type": _TYPES.get(words[0], float), "metavar": tuple(words) if words[1:] else words[0]}
+        spelt["nargs"] = "+" if usage.endswith("...") else len(words) if words[1:] else None
+    group.add_argument(*flags, help=help, **spelt | options)
+
+
+add_numbers = add_flag
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, flags: Mapping[str, str], description: str | None = None
+) -> argparse._ArgumentGroup:
+    """Add a group of flags, from the help of each usage, as for `add_flag`."""
+    group = parser.add_argument_group(title, description)
+    for usage, help in flags.items():
+        add_flag(group, usage, help)
+    return group

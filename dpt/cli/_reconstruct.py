@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 from dpt.cli._auto import Corrections, add_auto_options
 from dpt.cli._messages import defer_warnings
 from dpt.cli._moving import Breathing, add_moving_options
-from dpt.cli._parsers import Commands, add_command
+from dpt.cli._parsers import Commands, add_command, add_flag, add_flags
 from dpt.cli._priors import add_prior_options, place_priors, read_priors
 from dpt.cli._progress import show_progress
 from dpt.cli._recipes import apply_recipe
-from dpt.cli._scan_options import add_scan_options, phase_from, scan_from
-from dpt.cli._view_options import add_trajectory_options, place_views
+from dpt.cli._scan_options import add_scan_options, phase_from, place_views, scan_from
 from dpt.cli._volume_outputs import VolumeOutputs, add_output_options
 
 if TYPE_CHECKING:
@@ -28,6 +27,23 @@ if TYPE_CHECKING:
     from dpt.volumes import GridSpec, Volume
 
 _PASSED_ON = ("filter", "iterations", "subsets", "regularisation", "region_of_interest", "device", "memory")
+_METHOD_FLAGS = {
+    "--method {fdk,cgls,sart,tv,poisson}": "tv suits few views, and poisson needs raw counts (default: fdk)",
+    "--filter {ramp,shepp-logan,cosine,hamming,hann}": "for fdk (default: ramp)",
+    "--iterations N": "default: cgls 20, sart 10, others until converged",
+    "--subsets N": "for sart, tv and poisson: steps in a pass",
+    "--regularisation FACTOR": "for tv and poisson: scales the smoothing that the noise suggests (default: "
+    "what best predicts held-out views)",
+    "--[no-]region-of-interest": "for the iterative methods: whether matter lies outside the grid (default: "
+    "as the rays show)",
+    "--device NAME": "cpu or cuda (default: cuda when present)",
+    "--memory SIZE": "the most that the process may hold, such as 4G (default: what is free)",
+}
+_GRID_FLAGS = {
+    "--voxel-size MM": "default: a pixel's size at the axis",
+    "--size NX NY NZ": "default: all in view",
+    "--centre X Y Z": "of the grid, in mm",
+}
 
 
 def add_parser(commands: Commands) -> None:
@@ -45,75 +61,21 @@ def add_parser(commands: Commands) -> None:
         "dpt reconstruct projections/ --geometry geometry.xml -o volume.nii.gz --method tv",
         "torchrun --nproc-per-node 4 -m dpt reconstruct scan.h5 -o volume.nii",
     )
-    parser.add_argument(
-        "scan",
-        metavar="SCAN",
-        help="a folder or stack of projections, .xtekct, .h5, .nxs, .txrm, .npz or .mat",
-    )
+    kinds = "a folder or stack of projections, .xtekct, .h5, .nxs, .txrm, .npz or .mat"
+    parser.add_argument("scan", metavar="SCAN", help=kinds)
     add_output_options(parser)
     add_auto_options(parser)
-    parser.add_argument("--device", help="cpu or cuda (default: cuda when present)")
-    parser.add_argument(
-        "--memory",
-        metavar="SIZE",
-        help="the most that the process may hold, such as 4G (default: what is free)",
-    )
-
-    method = parser.add_argument_group("method")
-    method.add_argument(
-        "--method",
-        choices=("fdk", "cgls", "sart", "tv", "poisson"),
-        default="fdk",
-        help="fdk needs a circular orbit, and poisson raw counts; tv suits few views (default: fdk)",
-    )
-    method.add_argument(
-        "--filter",
-        choices=("ramp", "shepp-logan", "cosine", "hamming", "hann"),
-        help="for fdk (default: ramp)",
-    )
-    method.add_argument(
-        "--iterations", type=int, metavar="N", help="default: cgls 20, sart 10, others until converged"
-    )
-    method.add_argument("--subsets", type=int, metavar="N", help="for sart, tv and poisson: steps in a pass")
-    method.add_argument(
-        "--regularisation",
-        type=float,
-        metavar="FACTOR",
-        help="for tv and poisson: scales the smoothing that the noise suggests (default: what best predicts "
-        "held-out views)",
-    )
-    method.add_argument(
-        "--region-of-interest",
-        action=argparse.BooleanOptionalAction,
-        help="for the iterative methods: whether matter lies outside the grid (default: as the rays show)",
-    )
-    method.add_argument(
-        "--checkpoint",
-        type=Path,
-        metavar="FILE",
-        help="resume from this file, and keep it (default: one beside the output, removed on success)",
-    )
-
+    kept = "resume from this file, and keep it (default: one beside the output, removed on success)"
+    add_flag(add_flags(parser, "method", _METHOD_FLAGS), "--checkpoint FILE", kept, type=Path)
+    parser.set_defaults(method="fdk")
     add_prior_options(parser)
     add_moving_options(parser)
-
-    volume = parser.add_argument_group("volume")
-    volume.add_argument("--voxel-size", type=float, metavar="MM", help="default: a pixel's size at the axis")
-    volume.add_argument("--size", type=int, nargs=3, metavar=("NX", "NY", "NZ"), help="default: all in view")
-    volume.add_argument("--centre", type=float, nargs=3, metavar=("X", "Y", "Z"), help="of the grid, in mm")
-    volume.add_argument(
-        "--slice",
-        type=float,
-        nargs="?",
-        const=True,
-        metavar="MM",
-        help="only the slice at this position along the rotation axis (default: the middle one)",
-    )
+    only = "only the slice at this position along the rotation axis (default: the middle one)"
+    add_flag(add_flags(parser, "volume", _GRID_FLAGS), "--slice MM", only, nargs="?", const=True)
     add_scan_options(parser)
-    add_trajectory_options(parser)
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace) -> int:
     import dpt
     from dpt._reconstruction.job import check_reconstruction
 
@@ -139,7 +101,7 @@ def _run(arguments: argparse.Namespace) -> None:
             if leads:
                 outputs.check(others)
         measured = place_views(arguments, measured, leads)
-        if corrections._is_wanted:
+        if corrections.is_wanted:
             grid = _choose_grid(measured, arguments)
             check_reconstruction(measured, grid, **options, **place_priors(priors, arguments, measured, grid))
         scan = corrections.apply(measured, leads)
@@ -148,8 +110,7 @@ def _run(arguments: argparse.Namespace) -> None:
             corrections.write_reports(grid)
         scan = phase_from(arguments, scan, leads)
         if arguments.moving:
-            breathing.reconstruct(scan, grid, **corrections.level)
-            return
+            return breathing.reconstruct(scan, grid, **corrections.level)
         options |= place_priors(priors, arguments, scan, grid)
         if leads:
             options["callback"] = resources.enter_context(show_progress(arguments.method))
@@ -162,7 +123,7 @@ def _run(arguments: argparse.Namespace) -> None:
                 scan, grid, **outputs.keywords(scan, **corrections.level), **options
             )
     if not leads:
-        return
+        return 0
     seconds = time.perf_counter() - start
     if checkpoint is not None and arguments.checkpoint is None:
         checkpoint.unlink(missing_ok=True)
@@ -172,6 +133,7 @@ def _run(arguments: argparse.Namespace) -> None:
         f"{arguments.method}: {size} voxels of {spacing} mm from {len(scan.views)} views, in {seconds:.1f} s"
     )
     outputs.finish(result)
+    return 0
 
 
 def _choose_grid(scan: Scan, arguments: argparse.Namespace) -> GridSpec:

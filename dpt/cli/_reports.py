@@ -15,7 +15,7 @@ from PIL import Image
 
 import dpt.io
 from dpt.cli import _descriptions as describe
-from dpt.cli._messages import RENAMED, RENAMED_FOR_VOLUMES, collect_warnings, with_flags
+from dpt.cli._messages import RENAMED, RENAMED_FOR_VOLUMES, collect_warnings, name_of, with_flags
 from dpt.cli._scan_options import scan_from
 from dpt.cli._scene_options import scene_from
 from dpt.cli._view_options import load_images, views_from
@@ -152,7 +152,7 @@ def _read_in_part(kind: str, arguments: argparse.Namespace) -> Report:
             if not any(set(request.missing) <= set(earlier.missing) for earlier in requests):
                 requests.append(request)
             renamed = RENAMED | RENAMED_FOR_VOLUMES if kind == "volume" and not arguments.spacing else RENAMED
-            asked = {renamed.get(keyword) for keyword in request.missing}
+            asked = {name_of(keyword, arguments, renamed) for keyword in request.missing}
             unset = [name for name in _PLACEHOLDERS if name in asked and getattr(arguments, name) is None]
             if not unset or arguments.output or (kind == "volume" and arguments.geometry):
                 raise requests[0] from None

@@ -7,93 +7,51 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from dpt.cli._view_options import _add_shared, _keywords, add_image_options
+from dpt.cli._messages import keywords_from
+from dpt.cli._parsers import add_flags
+from dpt.cli._view_options import add_geometry_options, add_image_options
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
     from dpt.geometry import View
     from dpt.io import Scan
 
+_LAYOUT_FLAGS = {
+    "--scan-angles FIRST STEP": "in degrees; with --pixel-size and the distances, they need no --geometry",
+    "--detector-radius MM": "of a cylindrical detector; the distance from the source, if it is centred there",
+    "--rise-per-turn MM": "for a helix: how far the beam climbs the sample as the angle grows by 360 degrees",
+    "--axis-tilt DEGREES": "for laminography: how far the top of the axis leans towards the source",
+    "--axis {vertical,horizontal}": "how the rotation axis lies in the images (default: vertical)",
+    "--axis-offset PIXELS": "the axis's column in the middle row, less the middle column; before binning",
+    "--axis-roll DEGREES": "how far the axis leans in the images; positive if its column grows with the row",
+    "--bin N": "average N x N pixels",
+    "--every N": "use every Nth view",
+}
+_PLACING_FLAGS = {
+    "--stack-step MM": "for several scans: how much higher in the sample each lies (default: as they say)",
+    "--[no-]find-axis": "find the rotation axis from the images (default: if the file does not place it)",
+}
+_PHASE_FLAGS = {
+    "--delta-over-beta RATIO": "the material's; applies Paganin's filter",
+    "--energy KEV": "the beam's (default: as the file says)",
+    "--distance MM": "from the sample to the detector (default: as the geometry or the file says)",
+}
+
 
 def add_scan_layout_options(parser: argparse.ArgumentParser) -> None:
     """Add the flags that only scans have."""
-    group = parser.add_argument_group("scan")
-    group.add_argument(
-        "--scan-angles",
-        type=float,
-        nargs=2,
-        metavar=("FIRST", "STEP"),
-        help="in degrees; with --pixel-size and the distances, a circular scan without a geometry file",
-    )
-    group.add_argument(
-        "--detector-radius",
-        type=float,
-        metavar="MM",
-        help="for a cylindrical detector; the distance from the source, if it is centred there",
-    )
-    group.add_argument(
-        "--rise-per-turn",
-        type=float,
-        default=0.0,
-        metavar="MM",
-        help="for a helix: how far the beam climbs the sample as the angle grows by 360 degrees",
-    )
-    group.add_argument(
-        "--axis-tilt",
-        type=float,
-        default=0.0,
-        metavar="DEGREES",
-        help="for laminography: how far the top of the axis leans towards the source",
-    )
-    group.add_argument(
-        "--axis",
-        choices=("vertical", "horizontal"),
-        default="vertical",
-        help="how the rotation axis lies in the images; horizontal transposes them (default: vertical)",
-    )
-    group.add_argument(
-        "--axis-offset",
-        type=float,
-        default=0.0,
-        metavar="PIXELS",
-        help="the axis's column in the middle row, less the middle column; before binning",
-    )
-    group.add_argument(
-        "--axis-roll",
-        type=float,
-        default=0.0,
-        metavar="DEGREES",
-        help="how far the axis leans in the images; positive if its column grows with the row",
-    )
-    group.add_argument("--bin", type=int, default=1, metavar="N", help="average N x N pixels")
-    group.add_argument("--every", type=int, default=1, metavar="N", help="use every Nth view")
+    add_flags(parser, "scan", _LAYOUT_FLAGS)
+    parser.set_defaults(axis="vertical", axis_offset=0.0, bin=1)
 
 
 def add_scan_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags for `scan_from`."""
+    """Add the flags for `scan_from`, `place_views` and `phase_from`."""
+    parser.add_argument("more_scans", nargs="*", metavar="SCAN", help="the same sample at other heights")
     add_scan_layout_options(parser)
-    _add_shared(parser)
+    add_flags(parser, "placing the views", _PLACING_FLAGS)
+    add_geometry_options(parser, for_scans=True)
     add_image_options(parser)
-    parser.add_argument(
-        "more_scans", nargs="*", metavar="SCAN", help="more scans of a tall sample, at other heights"
-    )
-    parser.add_argument(
-        "--stack-step",
-        type=float,
-        metavar="MM",
-        help="for several scans: how much higher in the sample each lies (default: as their files say)",
-    )
-    group = parser.add_argument_group("phase retrieval")
-    group.add_argument(
-        "--delta-over-beta", type=float, metavar="RATIO", help="the material's; applies Paganin's filter"
-    )
-    group.add_argument("--energy", type=float, metavar="KEV", help="the beam's (default: as the file says)")
-    group.add_argument(
-        "--distance",
-        type=float,
-        metavar="MM",
-        help="from the sample to the detector (default: as the geometry or the file says)",
-    )
+    add_flags(parser, "phase retrieval", _PHASE_FLAGS)
 
 
 def phase_from(arguments: argparse.Namespace, scan: Scan, speaks: bool = False) -> Scan:
@@ -113,19 +71,40 @@ def phase_from(arguments: argparse.Namespace, scan: Scan, speaks: bool = False) 
 
 def scan_from(arguments: argparse.Namespace, path: str) -> Scan:
     """Open a scan as the flags say. It has the weights of --weights, if the command takes that flag."""
+    from inspect import signature
+
     from dpt.io import open_scan
 
-    circle = ("scan_angles_deg", "detector_radius_mm", "source_to_isocentre_mm")
-    layout = ("axis", "axis_offset_pixels", "axis_roll_deg", "binning", "every")
-    keywords = _keywords(arguments, "geometry", "pixels", "flat", "dark", *circle, *layout)
-    keywords |= {"rise_per_turn_mm": arguments.rise_per_turn, "axis_tilt_deg": arguments.axis_tilt}
-    given = vars(arguments)
-    paths = [path, *given.get("more_scans", ())]
-    scan = open_scan(paths, stack_step_mm=given.get("stack_step"), weights=given.get("weights"), **keywords)
-    if "delta_over_beta" in given:
+    keywords = keywords_from(arguments, *signature(open_scan).parameters)
+    scan = open_scan([path, *getattr(arguments, "more_scans", ())], **keywords)
+    if "delta_over_beta" in arguments:
         # What phase retrieval lacks is asked for now, and not after the other corrections.
         phase_from(arguments, scan)
     return scan
+
+
+def place_views(arguments: argparse.Namespace, scan: Scan, speaks: bool) -> Scan:
+    """Return the scan with the views that its images show."""
+    import dpt
+
+    if not arguments.find_axis and (scan.places_axis or arguments.find_axis is False or arguments.auto):
+        return replace(scan, places_axis=True) if arguments.find_axis is False else scan
+    try:
+        axis = dpt.find_axis(scan)
+    except ContractError:
+        if arguments.find_axis:
+            raise
+        # The reconstruction says that the axis is in doubt, or why it cannot take the views.
+        return scan
+    if not arguments.find_axis and not axis.is_significant:
+        return replace(scan, places_axis=abs(axis.shift_pixels) <= 1)
+    if speaks:
+        offset = arguments.axis_offset + axis.shift_pixels * arguments.bin
+        print(
+            f"The rotation axis is at column {axis.column:.2f}, {axis.shift_pixels:+.2f} from the geometry's "
+            f"(--axis-offset {offset:.2f})"
+        )
+    return replace(scan, views=axis.views, places_axis=True)
 
 
 def as_stored(arguments: argparse.Namespace, views: Iterable[View]) -> list[View]:

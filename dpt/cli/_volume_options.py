@@ -4,26 +4,21 @@ import argparse
 
 import dpt
 from dpt.cli._messages import RENAMED_FOR_VOLUMES, defer_warnings, with_flags
-from dpt.cli._parsers import add_numbers
+from dpt.cli._parsers import add_flag, add_flags
 from dpt.contracts import ContractError
+
+_FLAGS = {
+    "--units {hu,per_mm}": "of the values, if the file does not say",
+    "--spacing MM...": "voxel size along x, y and z, or one for all",
+    "--series NAME": "which DICOM series: its number, description or UID",
+    "--labels FILE": "a label map on any grid, or a 3D Slicer .seg.nrrd",
+    "--names CSV": "the label map's ids and names, unless it has its own",
+}
 
 
 def add_volume_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading the volume")
-    group.add_argument(
-        "--units", type=str.lower, choices=("hu", "per_mm"), help="of the values, if the file does not say"
-    )
-    add_numbers(group, "--spacing MM", "voxel size along x, y and z, or one for all", nargs="+")
-    group.add_argument("--series", help="which DICOM series: its number, description or UID")
-    group.add_argument("--labels", metavar="FILE", help="a label map on any grid, or a 3D Slicer .seg.nrrd")
-    group.add_argument(
-        "--keep",
-        nargs="+",
-        action="extend",
-        metavar="ID",
-        help="structures to keep, the rest becoming air: ids, ranges (25-50), names or patterns ('rib_*')",
-    )
-    group.add_argument("--names", metavar="CSV", help="the label map's ids and names, unless it has its own")
+    kept = "structures to keep, the rest becoming air: ids, ranges (25-50), names or patterns ('rib_*')"
+    add_flag(add_flags(parser, "reading the volume", _FLAGS), "--keep ID...", kept, action="extend")
 
 
 def volume_from(arguments: argparse.Namespace, path: str) -> "dpt.Volume":

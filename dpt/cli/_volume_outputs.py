@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dpt._whole_files import check_writable, claim_output, retire_outputs, whole_file
+from dpt.cli._messages import keywords_from
 from dpt.cli._outputs import new_figure, save_figure
-from dpt.cli._parsers import add_numbers
+from dpt.cli._parsers import add_flag, add_flags
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
@@ -17,38 +18,28 @@ if TYPE_CHECKING:
     from dpt.io import Scan
 
 _PASSED_ON = ("format", "dtype", "window", "isocentre_mm", "patient_position", "planning_ct")
+_OUTPUT = (
+    ".nii, .nii.gz, .nrrd, .mha, .tif, .zarr or .dcm (a folder with a CT series), with a .png of three "
+    "slices beside it; or with --slice, just a .png. A stopped run resumes when it is given again"
+)
+_FILE_FLAGS = {
+    "--format {dicom,tiff-slices}": "make the output a folder with a file for each slice",
+    "--units {per_mm,hu}": "default: per_mm, but hu for DICOM",
+    "--water-per-mm MU": "for hu: water's attenuation (default: at 70 keV)",
+    "--dtype {uint8,uint16}": "store whole numbers (default: FP32)",
+    "--window LOW HIGH": "the values, in --units, of the lowest and highest whole number (default: all fit)",
+}
+_PATIENT_FLAGS = {
+    "--isocentre X Y Z": "in the planning CT, in LPS and mm",
+    "--patient-position CODE": "how the patient lay: HFS, FFP, HFDR...",
+    "--planning-ct DICOM": "whose patient, study, frame and position the output takes",
+}
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("output")
-    group.add_argument(
-        "-o",
-        "--output",
-        required=True,
-        type=Path,
-        metavar="FILE",
-        help=".nii, .nii.gz, .nrrd, .mha, .tif, .zarr or .dcm (a folder with a CT series), with a .png of "
-        "three slices beside it; or with --slice, just a .png. A stopped run resumes when it is given again",
-    )
-    group.add_argument(
-        "--format",
-        choices=("dicom", "tiff-slices"),
-        help="make the output a folder with a file for each slice",
-    )
-    group.add_argument("--units", choices=("per_mm", "hu"), help="default: per_mm, but hu for DICOM")
-    add_numbers(group, "--water-per-mm MU", "for hu: water's attenuation (default: at 70 keV)")
-    group.add_argument("--dtype", choices=("uint8", "uint16"), help="store whole numbers (default: FP32)")
-    add_numbers(
-        group,
-        "--window LOW HIGH",
-        "the values, in --units, of the lowest and highest whole number (default: all are kept)",
-    )
-    group = parser.add_argument_group("a patient's scan")
-    add_numbers(group, "--isocentre X Y Z", "in the planning CT, in LPS and mm")
-    group.add_argument("--patient-position", metavar="CODE", help="how the patient lay: HFS, FFP, HFDR...")
-    group.add_argument(
-        "--planning-ct", metavar="DICOM", help="whose patient, study, frame and position the output takes"
-    )
+    add_flag(parser, "-o --output FILE", _OUTPUT, required=True, type=Path)
+    add_flags(parser, "output", _FILE_FLAGS)
+    add_flags(parser, "a patient's scan", _PATIENT_FLAGS)
 
 
 class VolumeOutputs:
@@ -56,6 +47,7 @@ class VolumeOutputs:
 
     Attributes:
         volume: None if only a picture of one slice is asked for.
+        units: "per_mm" or "hu".
     """
 
     def __init__(self, arguments: argparse.Namespace) -> None:
@@ -64,18 +56,17 @@ class VolumeOutputs:
         # A folder's name may have a point, but no ending.
         name = re.sub(r"(?i)(\.nii\.gz|(\.ome)?\.[a-z]+)?$", ".png", output.absolute().name, count=1)
         self.picture = self._stem = output.parent / name if self.volume else output
-        values = {keyword: getattr(arguments, keyword.removesuffix("_mm")) for keyword in _PASSED_ON}
-        self._keywords = {keyword: value for keyword, value in values.items() if value is not None}
+        self._keywords = keywords_from(arguments, *_PASSED_ON)
         is_dicom = arguments.format == "dicom" or (not arguments.format and output.suffix.lower() == ".dcm")
-        self._units = arguments.units or ("hu" if is_dicom else "per_mm")
+        self.units = self._units = arguments.units or ("hu" if is_dicom else "per_mm")
         if self.volume is None and arguments.slice is None:
             raise ContractError(
                 f"cannot write a volume to {output}; add --slice for a picture of one slice, or name a .nii, "
                 ".nii.gz, .nrrd, .mha, .tif, .zarr or .dcm"
             )
-        if arguments.water_per_mm is not None and self._units != "hu":
+        if arguments.water_per_mm is not None and self.units != "hu":
             raise ContractError("--water-per-mm only sets the scale of HU; add --units hu")
-        if self._units == "hu" and self.volume is None:
+        if self.units == "hu" and self.volume is None:
             raise ContractError(
                 "a .png holds grey levels, not HU; write the slice as .tif or .nii, or omit --units"
             )
@@ -115,7 +106,7 @@ class VolumeOutputs:
         if self._arguments.water_per_mm is not None:
             level["water_per_mm"] = self._arguments.water_per_mm
         known = {keyword: value for keyword, value in level.items() if value is not None}
-        return {"path": self.volume, "units": self._units, **known, **self._keywords}
+        return {"path": self.volume, "units": self.units, **known, **self._keywords}
 
     def finish(self, result: Volume | SavedReconstruction) -> None:
         (_save_preview if self._arguments.slice is None else _save_slice)(result, self.picture)

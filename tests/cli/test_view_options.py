@@ -1,14 +1,17 @@
+from argparse import Namespace
+from inspect import signature
+
 import numpy as np
 import pytest
 from support.views import RTK, as_text, assert_same_rays, write_radiograph
 
 from dpt.cli import _view_options as options
-from dpt.cli._messages import RENAMED
+from dpt.cli._messages import name_of
 from dpt.cli._parsers import Parser
 from dpt.cli._scan_options import add_scan_options, scan_from
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, view_to_matrix
-from dpt.io import save_views
+from dpt.io import open_scan, save_views
 
 VIEWS = tuple(carm_view(angle, shape=(5, 8), spacing_mm=(0.5, 0.75)) for angle in (0, 90))
 
@@ -32,20 +35,16 @@ def folder(tmp_path, monkeypatch):
 def test_every_flag_that_a_message_names_exists():
     adders = (options.add_geometry_options, options.add_radiograph_options, add_scan_options)
     known = {name for add in adders for name in vars(parsed(add))}
-    assert known == {
-        *RENAMED.values(),
-        "view",
+    keywords = {
+        *signature(open_scan).parameters,
+        "shape",
+        "angles_deg",
         "mirror",
-        "geometry",
-        "layout",
-        "pixels",
-        "flat",
-        "dark",
-        "axis",
-        "every",
-        "more_scans",
-        "delta_over_beta",
+        "energy_kev",
+        "distance_mm",
     }
+    named = {name_of(keyword, Namespace()) for keyword in keywords - {"path", "weights"}}
+    assert known == {*named, "view", "more_scans", "delta_over_beta", "find_axis"}
 
 
 def test_flags_complete_an_rtk_file(folder):
