@@ -3,7 +3,16 @@ from pathlib import Path
 import pytest
 
 from dpt.contracts import ContractError
-from dpt.io._common.reading import decode_text, files_in, natural_order, read_text, reading, suffix
+from dpt.io._common.reading import (
+    decode_text,
+    files_in,
+    natural_order,
+    note,
+    noting,
+    read_text,
+    reading,
+    suffix,
+)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
@@ -47,3 +56,18 @@ def test_a_failure_becomes_one_line_that_names_the_file_once():
     with pytest.raises(ContractError) as caught, reading("a.nii"), reading("a.nii", "NIfTI"):
         raise RuntimeError("bad\n\x1bmagic")
     assert str(caught.value) == "a.nii: cannot be read as NIfTI (bad magic)"
+
+
+@pytest.mark.parametrize("text", ["1,±", "# °\n1 2", "a=5²", "½", "1 2 # µ", "×3 ÷"])  # noqa: RUF001
+def test_a_tiny_text_with_one_symbol_is_not_misread(text):
+    assert decode_text(text.encode()) == decode_text(text.encode("cp1252")) == text
+
+
+def test_notices_go_to_the_innermost_collector_once_each():
+    note("dropped")
+    with noting() as outer:
+        note("a", "b", "a")
+        with noting() as inner:
+            note("c")
+        note("b", "d")
+    assert (outer, inner) == (["a", "b", "d"], ["c"])

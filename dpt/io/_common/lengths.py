@@ -1,6 +1,7 @@
 """The units of length that headers name."""
 
 from dpt.contracts import ContractError
+from dpt.io._common.reading import note
 
 _MM_IN = {
     **dict.fromkeys(("", "unknown", "mm", "millimeter", "millimetre"), 1.0),
@@ -14,12 +15,14 @@ _MM_IN = {
 }
 
 
-def mm_per(unit: str, notices: list[str]) -> float:
+def mm_per(unit: str, notices: list[str] | None = None) -> float:
     """Return the size of a header's unit of length in mm, noting a conversion."""
     scale = _MM_IN.get(unit.strip().casefold().removesuffix("s"))
     if scale is None:
         raise ContractError(f"its unit of length is {unit!r}; one of m, cm, mm, um, nm or inch is needed")
     notice = f"lengths were converted to mm from the file's unit, {unit}"
-    if scale != 1 and notice not in notices:
+    if scale != 1 and notices is None:
+        note(notice)
+    elif scale != 1 and notices is not None and notice not in notices:
         notices.append(notice)
     return scale

@@ -1,4 +1,4 @@
-"""What every reader shares: one-line refusals, name order, suffixes and text as people save it."""
+"""What every reader shares: one-line refusals, notices, name order, suffixes and text as people save it."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from dpt._limits import Limit
@@ -15,6 +16,7 @@ from dpt.contracts import ContractError, InputNotice
 
 _LONGEST_CAUSE = 300
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_NOTICES: ContextVar[list[str]] = ContextVar("notices")
 
 
 def existing_path(path: PathLike) -> Path:
@@ -68,6 +70,22 @@ def reading(path: PathLike, kind: str = "", *, is_input: bool = True) -> Iterato
         raise ContractError(f"{path}: cannot be read{as_kind} ({cause})") from error
 
 
+@contextmanager
+def noting() -> Iterator[list[str]]:
+    """Collect what the block passes to `note`, in order and without repeats. An inner block keeps its own."""
+    token = _NOTICES.set([])
+    try:
+        yield _NOTICES.get()
+    finally:
+        _NOTICES.reset(token)
+
+
+def note(*notices: str) -> None:
+    """Say what was assumed or repaired. Outside `noting`, as when an image is read again, it is dropped."""
+    collected = _NOTICES.get([])
+    collected += (notice for notice in notices if notice not in collected)
+
+
 def warn_of(path: PathLike, notices: Iterable[str]) -> None:
     """Give a file's notices as warnings, placed at the call of the public function."""
     for notice in notices:
@@ -107,7 +125,9 @@ def decode_text(content: bytes) -> str:
     from charset_normalizer import from_bytes
 
     # No threshold, since tables of symbols and numbers look like noise to the library.
-    text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
+    readings = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    # Bytes hardly ever form UTF-8 by chance, which says more of a short text than the library's score does.
+    text = max(readings, key=lambda reading: reading.multi_byte_usage)
     # DOS programs end a file with Ctrl-Z.
     return str(text).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
