@@ -1,12 +1,10 @@
-"""Prim's algorithm on point clouds, with squared distances computed as they are needed."""
+"""Prim's algorithm on point clouds in vectors, with squared distances computed as they are needed."""
 
 from functools import cache
 
 import warp as wp
 
-from dpt.kernels.h0_clouds import reader
-from dpt.kernels.h0_keys import total_key
-from dpt.kernels.h0_prim import IN_TREE, LAST, SMALL_SIZES, earlier_edge, edge_code, edge_ends
+from dpt.kernels.h0_prim import SMALL_SIZES
 from dpt.kernels.simd import simd_kernel, simd_options
 
 # The simd kernel numbers the points of two tiles with 16 bits, and pads a tile to whole groups of vectors.
@@ -14,56 +12,6 @@ SIMD_MAX_TILE = 32768
 SIMD_PADDING = 64
 # The rows of a tile's scratch, besides one for each axis.
 SIMD_ROWS = 5
-
-
-@cache
-def point_prim_kernel(dtype: type) -> wp.Kernel:
-    read = reader(dtype)
-
-    @wp.kernel(module="unique", enable_backward=False)
-    def tiled_point_prim(
-        by_axis: wp.array[dtype],
-        size: wp.vec2i,
-        slots: int,
-        keys: wp.array2d[wp.int64],
-        nearest: wp.array2d[wp.int32],
-        out_edges: wp.array[wp.int64],
-    ) -> None:
-        item, lane = wp.tid()
-        points = size[0]
-        # A lane touches only its own points' state, so the reduction is the one barrier needed.
-        for point in range(lane, points, wp.block_dim()):
-            keys[item, point] = LAST
-            nearest[item, point] = 0
-        for slot in range(points - 1 + lane, slots, wp.block_dim()):
-            out_edges[item * slots + slot] = LAST
-        joined = int(0)
-        for edge in range(points - 1):
-            offer = wp.vec2l(LAST, LAST)
-            for point in range(lane, points, wp.block_dim()):
-                inside = nearest[item, point]
-                if point == joined:
-                    nearest[item, point] = IN_TREE
-                elif inside != IN_TREE:
-                    squares = dtype(0)
-                    for row in range(item * size[1], (item + 1) * size[1]):
-                        gap = read(by_axis, row * points + point) - read(by_axis, row * points + joined)
-                        squares += gap * gap
-                    key = total_key(squares)
-                    held = keys[item, point]
-                    if key < held or (key == held and joined < inside):
-                        held = key
-                        inside = joined
-                        keys[item, point] = held
-                        nearest[item, point] = inside
-                    offer = earlier_edge(offer, wp.vec2l(held, edge_code(inside, point)))
-            code = wp.tile_extract(wp.tile_reduce(earlier_edge, wp.tile(offer, preserve_type=True)), 0)[1]
-            ends = edge_ends(code)
-            joined = wp.where((code & wp.int64(1)) == wp.int64(0), ends[0], ends[1])
-            if lane == 0:
-                out_edges[item * slots + edge] = code
-
-    return tiled_point_prim
 
 
 @cache

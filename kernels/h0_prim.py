@@ -1,4 +1,4 @@
-"""Prim's algorithm on a batch of distance matrices: a block for each matrix, or a CPU thread for two.
+"""Prim's algorithm on a batch: a block for each distance matrix or cloud, or a CPU thread for two matrices.
 
 An edge is a key, its value as an integer, and a code that orders it by (i, j).
 """
@@ -40,19 +40,38 @@ def edge_ends(code: wp.int64) -> wp.vec2i:
     return wp.vec2i(int(code >> wp.int64(32)), int((code >> wp.int64(1)) & wp.int64(0x7FFFFFFF)))
 
 
+def prim_lanes(points: int) -> int:
+    """There are few sizes of block, because each is compiled apart. Lanes stride, so any size is right."""
+    return 64 if points <= 128 else 256
+
+
 @cache
-def prim_kernel(dtype: type) -> wp.Kernel:
+def prim_kernel(dtype: type, of_clouds: bool = False) -> wp.Kernel:
+    """`rows` holds `height` rows for each item: a distance matrix, or a cloud with a row for each axis."""
+
+    @wp.func
+    def length(rows: wp.array2d[dtype], top: int, height: int, one: int, other: int) -> dtype:
+        if wp.static(not of_clouds):
+            return rows[top + one, other]
+        squares = dtype(0)
+        for row in range(top, top + height):
+            gap = rows[row, other] - rows[row, one]
+            squares += gap * gap
+        return squares
+
     # region book:h0-prim
     @wp.kernel(module="unique", enable_backward=False)
     def tiled_prim(
         rows: wp.array2d[dtype],
-        points: int,
+        height: int,
         keys: wp.array2d[wp.int64],
         nearest: wp.array2d[wp.int32],
-        out_tree: wp.array2d[wp.vec2l],
+        out_keys: wp.array2d[wp.int64],
+        out_codes: wp.array2d[wp.int64],
         out_status: wp.array[wp.int32],
     ) -> None:
         item, lane = wp.tid()
+        points = rows.shape[1]
         # A lane touches only its own points' state, so the reduction is the one barrier needed.
         for point in range(lane, points, wp.block_dim()):
             keys[item, point] = LAST
@@ -65,7 +84,7 @@ def prim_kernel(dtype: type) -> wp.Kernel:
                 if point == joined:
                     nearest[item, point] = IN_TREE
                 elif inside != IN_TREE:
-                    value = rows[item * points + joined, point]
+                    value = length(rows, item * height, height, joined, point)
                     if wp.isnan(value):
                         out_status[0] = 1
                     key = total_key(value)
@@ -81,25 +100,26 @@ def prim_kernel(dtype: type) -> wp.Kernel:
             ends = edge_ends(shortest[1])
             joined = ends[int(shortest[1] & wp.int64(1))]
             if lane == 0:
-                out_tree[item, edge] = wp.vec2l(
-                    total_key(rows[item * points + ends[0], ends[1]]), shortest[1]
-                )
+                out_keys[item, edge] = total_key(length(rows, item * height, height, ends[0], ends[1]))
+                out_codes[item, edge] = shortest[1]
 
     # endregion book:h0-prim
     return tiled_prim
 
 
 @wp.kernel(module="unique", enable_backward=False)
-def sort_edges(first: int, tree: wp.array2d[wp.vec2l], edges: int, out_edges: wp.array3d[wp.int32]) -> None:
+def sort_edges(
+    first: int, keys: wp.array2d[wp.int64], codes: wp.array2d[wp.int64], out_edges: wp.array3d[wp.int32]
+) -> None:
     """Each edge counts those before it. That is no more work than Prim's, and needs no barrier."""
-    index = first + wp.tid()
-    item = index // edges
-    own = tree[item, index - item * edges]
+    edges = keys.shape[1]
+    item, own = (first + wp.tid()) // edges, (first + wp.tid()) % edges
+    key, code = keys[item, own], codes[item, own]
     place = int(0)
     for edge in range(edges):
-        other = tree[item, edge]
-        place += wp.where(other[0] < own[0] or (other[0] == own[0] and other[1] < own[1]), 1, 0)
-    ends = edge_ends(own[1])
+        other = keys[item, edge]
+        place += wp.where(other < key or (other == key and codes[item, edge] < code), 1, 0)
+    ends = edge_ends(code)
     out_edges[item, place, 0] = ends[0]
     out_edges[item, place, 1] = ends[1]
 

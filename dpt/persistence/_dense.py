@@ -10,18 +10,19 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
-from dpt._runtime.buffers import STORAGE, Buffer
+from dpt._arguments import MAX_ELEMENTS, one_of, whole_number
+from dpt._runtime.buffers import STORAGE
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.workspace import Workspace, require_workspace
+from dpt._runtime.workspace import require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.persistence._arrays import as_exact_floats, share
+from dpt.persistence._arrays import as_exact_floats
 from dpt.persistence._dense_engines import ENGINES
+from dpt.persistence._trees import TreeWorkspace
 
 
-class H0Workspace(Workspace):
+class H0Workspace(TreeWorkspace):
     """The scratch for `h0_edges`, linear in batch times points. Made by `prepare_h0`.
 
     Attributes:
@@ -36,15 +37,21 @@ class H0Workspace(Workspace):
         self,
         batch: int,
         points: int,
-        precision: Precision,
+        dtype: type,
         device: wp.Device,
         stream: wp.Stream | None,
         choice: Choice,
     ) -> None:
         super().__init__(device, stream, choice)
-        self.batch, self.points, self.dtype, self._precision = batch, points, STORAGE[precision], precision
+        self.batch, self.points, self._width, self.dtype = batch, points, points, dtype
         if batch and points > 1:
-            self._engine = ENGINES[choice.backend](batch, points, self.dtype, self._run, self._scratch)
+            self._engine = ENGINES[choice.backend](batch, points, dtype, self._run, self._scratch)
+
+    def _span(self, name: str, values: wp.array, edges: wp.array, validate: bool, rounding: str) -> None:
+        if edges.size and validate:
+            self._engine.check_and_span(name, values, rounding, edges, self._immediate)
+        elif edges.size:
+            self._engine.span(values, edges, self._collected)
 
 
 def prepare_h0(
@@ -77,7 +84,7 @@ def prepare_h0(
         return f"it takes at most {most:,} points" if points > most else None
 
     choice = choose([Formula.H0_EDGES], storage, on_cuda=resolved.is_cuda, forced=backend, limits=limits)
-    return H0Workspace(batch, points, storage, resolved, stream, choice)
+    return H0Workspace(batch, points, STORAGE[storage], resolved, stream, choice)
 
 
 def h0_edges(
@@ -103,47 +110,7 @@ def h0_edges(
             `workspace.check_status()`.
     """
     require_workspace(workspace, H0Workspace)
-    find_edges("distances", distances, workspace, out_edges, stream, validate, workspace._precision)
-
-
-def find_edges(
-    name: str,
-    distances: wp.array,
-    workspace: H0Workspace,
-    out_edges: wp.array,
-    stream: wp.Stream | None,
-    validate: bool,
-    rounding: str,
-) -> None:
-    """`h0_edges` for an argument called `name`, whose values were once stored in the type `rounding`."""
-    batch, points = workspace.batch, workspace.points
-    unsigned = getattr(out_edges, "dtype", None) is wp.uint32
-    workspace._refuse_tape("h0_edges")
-    output = Buffer(
-        "out_edges", out_edges, wp.uint32 if unsigned else wp.int32, [(batch, max(points - 1, 0), 2)]
-    )
-    workspace._check_call(
-        stream, [Buffer(name, distances, workspace.dtype, [(batch, points, points)])], [output]
-    )
-    if out_edges.size:
-        _span(
-            name,
-            distances,
-            workspace,
-            out_edges.view(wp.int32) if unsigned else out_edges,
-            validate,
-            rounding,
-        )
-
-
-def _span(
-    name: str, distances: wp.array, workspace: H0Workspace, edges: wp.array, validate: bool, rounding: str
-) -> None:
-    status = workspace._status(flag("validate", validate))
-    if validate:
-        workspace._engine.check_and_span(name, distances, rounding, edges, status)
-    else:
-        workspace._engine.span(distances, edges, status)
+    workspace._span_buffers("h0_edges", "distances", distances, out_edges, stream, validate)
 
 
 def batch_and_points(name: str, shape: Sequence[int]) -> tuple[int, int]:
@@ -172,10 +139,6 @@ def h0_batched(
     assert distances is not None
     matrices = as_exact_floats("distances", distances)
     batch, points = batch_and_points("distances", matrices.shape)
-    edges = np.empty((batch, max(points - 1, 0), 2), np.int32)
-    if edges.size:
-        workspace = _host_workspace(threading.get_ident(), batch, points, matrices.dtype)
-        rounding = "float16" if getattr(distances, "dtype", None) == np.float16 else workspace._precision
-        # These buffers are right by construction, so they need no check.
-        _span("distances", share(matrices), workspace, share(edges), validate, rounding)
-    return edges.view(np.uint32)
+    workspace = _host_workspace(threading.get_ident(), batch, points, matrices.dtype)
+    rounding = "float16" if getattr(distances, "dtype", None) == np.float16 else workspace.dtype.__name__
+    return workspace._span_array("distances", matrices, validate, rounding)

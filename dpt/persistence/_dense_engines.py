@@ -64,20 +64,17 @@ class ThreadEngine(Engine):
     def __init__(self, batch: int, points: int, dtype: type, run: Launcher, allocate: Callable) -> None:
         super().__init__(batch, points, dtype, run, allocate)
         self._state = (allocate((batch, points), wp.int64), allocate((batch, points), wp.int32))
-        self._tree = allocate((batch, points - 1), wp.vec2l)
+        self._tree = [allocate((batch, points - 1), wp.int64) for _ in range(2)]
         self._measures = allocate((batch * points, 2), dtype)
         self._grain = 1 + _THREAD_GRAIN // points
-        # Few sizes, because each is compiled apart. Lanes stride, so any size is right for any N.
-        self._lanes = 64 if points <= 128 else 256
+        self._lanes = kernels.prim_lanes(points)
         run.load(kernels.prim_kernel(dtype), self._lanes)
         run.load(kernels.sort_edges)
 
     def span(self, distances: wp.array, out_edges: wp.array, status: wp.array) -> None:
-        arguments = (self._rows(distances), self._points, *self._state, self._tree, status)
+        arguments = (self._rows(distances), self._points, *self._state, *self._tree, status)
         self._run.blocks(kernels.prim_kernel(self._dtype), self._batch, self._lanes, *arguments)
-        self._run.each(
-            kernels.sort_edges, self._tree.size, self._tree, self._points - 1, out_edges, grain=self._grain
-        )
+        self._run.each(kernels.sort_edges, out_edges.size // 2, *self._tree, out_edges, grain=self._grain)
 
     def _find_suspects(self, distances: wp.array, rounding: str) -> Iterable[int]:
         kernel, rows = symmetry_kernel(self._dtype), self._rows(distances)

@@ -13,16 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 from dpt._arguments import ceil_div, checked_shape, flag, one_of
 from dpt._runtime.buffers import STORAGE, Buffer, allocate, flat, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.reuse import borrow
 from dpt._runtime.workspace import Workspace, require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
-from dpt.persistence._arrays import as_exact_floats, sort_stably
+from dpt.persistence._arrays import as_exact_floats, lend, sort_stably
 from dpt.persistence._grid_engines import ENGINES, Filtration
-
-# `grid_h0` keeps no workspace for more voxels than this: preparing it is little beside the call.
-_MOST_KEPT = 1 << 18
 
 
 def grid_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
@@ -178,30 +174,14 @@ def grid_h0(
     """Return the H0 bars of a 2D or 3D NumPy array. The options are those of `prepare_grid_h0`."""
     grid = as_exact_floats("values", values)
     shape = grid_shape("the shape of values", grid.shape)
-    rule, resolved = (
-        Filtration.parse(filtration, connectivity, threshold),
-        resolve_device(device, None, backend),
-    )
-
-    def prepare() -> GridH0Workspace:
-        return prepare_grid_h0(
-            shape,
-            filtration=filtration,
-            connectivity=connectivity,
-            threshold=threshold,
-            precision=grid.dtype.name,
-            device=resolved,
-            backend=backend,
-        )
-
-    if grid.size <= _MOST_KEPT:
-        with borrow(("grid_h0", shape, grid.dtype, rule, repr(backend)), resolved, prepare) as workspace:
-            pairs = _find_pairs(grid, workspace)
-    else:
-        pairs = _find_pairs(grid, prepare())
+    options = {"filtration": filtration, "connectivity": connectivity, "threshold": threshold}
+    with lend(grid, prepare_grid_h0, shape, device=device, backend=backend, **options) as workspace:
+        pairs = _find_pairs(grid, workspace)
+    # The scratch of a large grid is freed before its bars are sorted.
+    del workspace
     births, deaths = grid.ravel()[pairs.T].astype(np.float64)
     endless = pairs[:, 1] < 0
-    deaths[endless] = -np.inf if rule.superlevel else np.inf
+    deaths[endless] = -np.inf if filtration == "superlevel" else np.inf
     with np.errstate(invalid="ignore"):
         # Lengths are not negative, so they are ordered as their bits are.
         keys = -np.abs(deaths - births).view(np.int64)

@@ -16,7 +16,7 @@ from dpt._runtime.threads import get_num_threads
 from dpt.kernels import h0_boruvka, h0_kd_tree, h0_point_prim
 from dpt.kernels.h0_clouds import NOT_FINITE, ZERO_VECTOR, cloud_kernels
 from dpt.kernels.h0_kd_tree import LEAF
-from dpt.kernels.h0_prim import SMALL_POINTS
+from dpt.kernels.h0_prim import LAST, SMALL_POINTS, prim_kernel, prim_lanes
 from dpt.persistence._sorting import SimdSorter, Sorter
 
 # Coordinates that make it worth waking another thread for one pass over the points.
@@ -124,17 +124,18 @@ class ThreadPrim(_KernelEngine):
     _BY_AXIS = True
 
     def _prepare(self, allocate: Callable) -> tuple[wp.Kernel, ...]:
-        shape = (self._clouds.batch, self._clouds.points)
-        self._state = (allocate(shape, wp.int64), allocate(shape, wp.int32))
-        # Few sizes, because each is compiled apart. Lanes stride, so any size is right for any N.
-        self._lanes = 64 if self._clouds.points <= 128 else 256
-        self._prim = h0_point_prim.point_prim_kernel(self._clouds.dtype)
+        clouds = self._clouds
+        state = [allocate((clouds.batch, clouds.points), kind) for kind in (wp.int64, wp.int32, wp.int64)]
+        # No call writes the slots past a tree's edges, and no staged point is NaN.
+        self._run.upload(self._edges, np.full(self._edges.size, int(LAST)))
+        rows, codes = self._staged.reshape((-1, clouds.points)), self._edges.reshape((clouds.batch, -1))
+        self._arguments = (rows, clouds.dimensions, *state, codes, allocate(1, wp.int32))
+        self._prim, self._lanes = prim_kernel(clouds.dtype, of_clouds=True), prim_lanes(clouds.points)
         self._run.load(self._prim, self._lanes)
         return ()
 
     def _find_edges(self) -> None:
-        arguments = (self._staged, self._size, self._clouds.slots, *self._state, self._edges)
-        self._run.blocks(self._prim, self._clouds.batch, self._lanes, *arguments)
+        self._run.blocks(self._prim, self._clouds.batch, self._lanes, *self._arguments)
 
 
 class SimdPrim(_KernelEngine):

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import MAX_ELEMENTS, flag, one_of, whole_number
-from dpt._runtime.buffers import STORAGE, Buffer, allocate, flat, to_device
+from dpt._arguments import MAX_ELEMENTS, one_of, whole_number
+from dpt._runtime.buffers import STORAGE, flat
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.reuse import borrow
-from dpt._runtime.threads import get_num_threads
-from dpt._runtime.workspace import Workspace, require_workspace
+from dpt._runtime.workspace import require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
 from dpt.backends._declared.persistence import point_method
 from dpt.backends._names import by_backend
@@ -22,8 +19,9 @@ from dpt.backends._table import choose
 from dpt.contracts import ContractError
 from dpt.kernels.h0_prim import SMALL_POINTS
 from dpt.persistence import _point_engines as engines
-from dpt.persistence._arrays import as_exact_floats, share
+from dpt.persistence._arrays import as_exact_floats, lend
 from dpt.persistence._point_engines import Clouds
+from dpt.persistence._trees import TreeWorkspace
 
 METRICS = ("euclidean", "cosine")
 _ENGINES: dict[str, dict[Backend, type[engines.Engine]]] = {
@@ -34,11 +32,9 @@ _ENGINES: dict[str, dict[Backend, type[engines.Engine]]] = {
 _MOST_COORDINATES = MAX_ELEMENTS // 2
 # The scaling of the points leaves room for the sum of this many squares.
 _MOST_DIMENSIONS = 1 << 22
-# `h0_points` keeps no workspace for more coordinates than this: preparing it is little beside the call.
-_MOST_KEPT = 1 << 19
 
 
-class H0PointsWorkspace(Workspace):
+class H0PointsWorkspace(TreeWorkspace):
     """The scratch for `h0_point_edges`, linear in the size of the clouds. Made by `prepare_h0_points`.
 
     Attributes:
@@ -56,13 +52,26 @@ class H0PointsWorkspace(Workspace):
         self, clouds: Clouds, method: str, device: wp.Device, stream: wp.Stream | None, choice: Choice
     ) -> None:
         super().__init__(device, stream, choice)
-        self.batch, self.points, self.dimensions = clouds.batch, clouds.points, clouds.dimensions
+        self.batch, self.points = clouds.batch, clouds.points
+        self.dimensions = self._width = clouds.dimensions
         self.metric, self.method, self.dtype = METRICS[clouds.cosine], method, clouds.dtype
         if clouds.batch and clouds.points > 1:
             engine = _ENGINES[method][choice.backend]
             if engine is engines.SimdPrim and clouds.points <= SMALL_POINTS and not clouds.cosine:
                 engine = engines.SmallPrim
             self._engine = engine(clouds, self._run, self._scratch)
+
+    def _span(self, name: str, values: wp.array, edges: wp.array, validate: bool, rounding: str) -> None:
+        status = self._status(validate)
+        if edges.size:
+            if self._engine.span_at_once(values, edges):
+                return
+            self._engine.survey(flat(values), status)
+        # No kernel looks at clouds of one point.
+        if validate and values.size and (not edges.size or self._take(status)):
+            require_distances(name, self._run.download(values), self.metric)
+        if edges.size:
+            self._engine.span(flat(values), edges)
 
 
 def require_distances(name: str, clouds: NDArray, metric: str) -> None:
@@ -145,42 +154,7 @@ def h0_point_edges(
             `workspace.check_status()`.
     """
     require_workspace(workspace, H0PointsWorkspace)
-    find_point_edges("points", points, workspace, out_edges, stream, validate)
-
-
-def find_point_edges(
-    name: str,
-    points: wp.array,
-    workspace: H0PointsWorkspace,
-    out_edges: wp.array,
-    stream: wp.Stream | None,
-    validate: bool,
-) -> None:
-    """`h0_point_edges` for an argument called `name`."""
-    batch, count = workspace.batch, workspace.points
-    unsigned = getattr(out_edges, "dtype", None) is wp.uint32
-    workspace._refuse_tape("h0_point_edges")
-    workspace._check_call(
-        stream,
-        [Buffer(name, points, workspace.dtype, [(batch, count, workspace.dimensions)])],
-        [
-            Buffer(
-                "out_edges", out_edges, wp.uint32 if unsigned else wp.int32, [(batch, max(count - 1, 0), 2)]
-            )
-        ],
-    )
-    status = workspace._status(flag("validate", validate))
-    if not out_edges.size:
-        if validate and points.size:
-            require_distances(name, workspace._run.download(points), workspace.metric)
-        return
-    if workspace._engine.span_at_once(points, out_edges):
-        return
-    values = flat(points)
-    workspace._engine.survey(values, status)
-    if validate and workspace._take(status):
-        require_distances(name, workspace._run.download(points), workspace.metric)
-    workspace._engine.span(values, out_edges.view(wp.int32) if unsigned else out_edges)
+    workspace._span_buffers("h0_point_edges", "points", points, out_edges, stream, validate)
 
 
 def require_clouds(name: str, shape: Sequence[int]) -> None:
@@ -204,31 +178,7 @@ def h0_points(
     """
     clouds = as_exact_floats("points", points)
     require_clouds("points", clouds.shape)
-    batch, count, dimensions = clouds.shape
-    resolved, precision = resolve_device(device, None, backend), clouds.dtype.name
-
-    def prepare() -> H0PointsWorkspace:
-        return prepare_h0_points(
-            batch,
-            count,
-            dimensions,
-            metric=metric,
-            method=method,
-            precision=precision,
-            device=resolved,
-            backend=backend,
-        )
-
-    key = ("h0_points", clouds.shape, precision, repr((metric, method, backend)), get_num_threads())
-    with borrow(key, resolved, prepare) if clouds.size <= _MOST_KEPT else nullcontext(prepare()) as workspace:
-        shape = (batch, max(count - 1, 0), 2)
-        if resolved.is_cpu and clouds.size:
-            found = np.empty(shape, np.int32)
-            h0_point_edges(share(clouds), workspace=workspace, out_edges=share(found), validate=validate)
-            return found.view(np.uint32)
-        edges, values = (
-            allocate(shape, wp.uint32, resolved),
-            to_device(clouds, resolved).reshape(clouds.shape),
-        )
-        h0_point_edges(values, workspace=workspace, out_edges=edges, validate=validate)
-        return edges.numpy()
+    with lend(
+        clouds, prepare_h0_points, *clouds.shape, metric=metric, method=method, device=device, backend=backend
+    ) as workspace:
+        return workspace._span_array("points", clouds, validate, clouds.dtype.name)

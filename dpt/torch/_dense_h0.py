@@ -1,36 +1,46 @@
 """The H0 deaths of distance matrices as tensors, and a loss that matches them to a reference."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
-import warp as wp
 
 from dpt._arguments import flag, whole_number
+from dpt._runtime.threads import get_num_threads
 from dpt.contracts import ContractError
-from dpt.persistence import H0Workspace, prepare_h0
-from dpt.persistence._dense import batch_and_points, find_edges
+from dpt.persistence import prepare_h0
+from dpt.persistence._dense import batch_and_points
+from dpt.persistence._trees import TreeWorkspace
 from dpt.torch._bridge import WorkspaceCache, borrow, can_check, require_tensor
 from dpt.torch._indices import empty_edges, index_op
 
-_workspaces: WorkspaceCache[H0Workspace] = WorkspaceCache()
+_workspaces: WorkspaceCache[TreeWorkspace] = WorkspaceCache(capacity=16)
 _ROUNDING = {torch.float64: "float64", torch.float32: "float32", torch.float16: "float16"}
+
+
+def span(
+    values: torch.Tensor, name: str, validate: bool, prepare: Callable, *sizes: int, **options: str
+) -> torch.Tensor:
+    """Return the spanning trees of matrices or clouds, with the workspace that `prepare` makes."""
+    edges = empty_edges(values, dtype=torch.int32)
+    if values.numel():
+        precision = "float64" if values.dtype == torch.float64 else "float32"
+        workspace = _workspaces.get(
+            (prepare, sizes, precision, *options.values(), get_num_threads()),
+            values.device,
+            lambda device, stream: prepare(
+                *sizes, precision=precision, device=device, stream=stream, **options
+            ),
+        )
+        exact = values.to(getattr(torch, precision)).contiguous()
+        buffers = borrow(exact, flat=False), borrow(edges, flat=False)
+        workspace._span(name, *buffers, can_check(validate, values), describe_rounding(values))
+    return edges.long()
 
 
 @index_op("h0_edges", empty_edges, batched=True)
 def _find_edges(D: torch.Tensor, name: str, validate: bool) -> torch.Tensor:
-    batch, points = D.shape[:2]
-    edges = empty_edges(D, dtype=torch.int32)
-    if edges.numel():
-        precision = "float64" if D.dtype == torch.float64 else "float32"
-
-        def prepare(device: wp.Device, stream: wp.Stream | None) -> H0Workspace:
-            return prepare_h0(batch, points, precision=precision, device=device, stream=stream)
-
-        workspace = _workspaces.get((batch, points, precision), D.device, prepare)
-        values = D.to(getattr(torch, precision)).contiguous()
-        distances, out_edges = borrow(values, flat=False), borrow(edges, flat=False)
-        find_edges(name, distances, workspace, out_edges, None, can_check(validate, D), describe_rounding(D))
-    return edges.long()
+    return span(D, name, validate, prepare_h0, *D.shape[:2])
 
 
 def describe_rounding(values: torch.Tensor) -> str:

@@ -1,9 +1,10 @@
 """The components and holes of a grid as tensors, and a loss on the number of components."""
 
 import math
+from functools import partial
+from typing import Any
 
 import torch
-import warp as wp
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -28,19 +29,10 @@ def find_pairs(
     shape = grid_shape("the shape of values", tuple(values.shape))
     precision = "float64" if values.dtype == torch.float64 else "float32"
 
-    def prepare(device: wp.Device, stream: wp.Stream | None) -> GridH0Workspace:
-        return prepare_grid_h0(
-            shape,
-            filtration=filtration,
-            connectivity=connectivity,
-            threshold=threshold,
-            precision=precision,
-            device=device,
-            stream=stream,
-        )
-
+    options: dict[str, Any] = {"filtration": filtration, "connectivity": connectivity, "threshold": threshold}
+    prepare = partial(prepare_grid_h0, shape, precision=precision, **options)
     key = (shape, precision, Filtration.parse(filtration, connectivity, threshold))
-    workspace = _workspaces.get(key, values.device, prepare)
+    workspace = _workspaces.get(key, values.device, lambda on, stream: prepare(device=on, stream=stream))
     grid = values.to(getattr(torch, precision)).contiguous()
     pairs = torch.empty((workspace.max_bars, 2), dtype=torch.int32, device=values.device)
     count = torch.empty(1, dtype=torch.int32, device=values.device)

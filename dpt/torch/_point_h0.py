@@ -1,38 +1,18 @@
 """The H0 deaths of point clouds as tensors, and a loss that matches them to a reference."""
 
 import torch
-import warp as wp
 from torch import Tensor
 
 from dpt._arguments import flag, one_of
-from dpt._runtime.threads import get_num_threads
-from dpt.persistence import H0PointsWorkspace, prepare_h0_points
-from dpt.persistence._points import METRICS, find_point_edges, require_clouds
-from dpt.torch._bridge import WorkspaceCache, borrow, can_check
-from dpt.torch._dense_h0 import DeathsLoss, as_floating
+from dpt.persistence import prepare_h0_points
+from dpt.persistence._points import METRICS, require_clouds
+from dpt.torch._dense_h0 import DeathsLoss, as_floating, span
 from dpt.torch._indices import empty_edges, index_op
-
-_workspaces: WorkspaceCache[H0PointsWorkspace] = WorkspaceCache()
 
 
 @index_op("h0_point_edges", empty_edges, batched=True)
 def _find_edges(points: Tensor, name: str, metric: str, validate: bool) -> Tensor:
-    batch, count, dimensions = points.shape
-    precision = "float64" if points.dtype == torch.float64 else "float32"
-
-    def prepare(device: wp.Device, stream: wp.Stream | None) -> H0PointsWorkspace:
-        return prepare_h0_points(
-            batch, count, dimensions, metric=metric, precision=precision, device=device, stream=stream
-        )
-
-    edges = empty_edges(points, dtype=torch.int32)
-    if points.numel():
-        key = (batch, count, dimensions, metric, precision, get_num_threads())
-        workspace = _workspaces.get(key, points.device, prepare)
-        values = points.to(getattr(torch, precision)).contiguous()
-        clouds, out_edges = borrow(values, flat=False), borrow(edges, flat=False)
-        find_point_edges(name, clouds, workspace, out_edges, None, can_check(validate, points))
-    return edges.long()
+    return span(points, name, validate, prepare_h0_points, *points.shape, metric=metric)
 
 
 def _norms(vectors: Tensor, extreme: bool) -> Tensor:

@@ -17,7 +17,7 @@ from dpt.backends._declared.persistence import point_method
 from dpt.contracts import ContractError, NumericalError
 from dpt.kernels import h0_boruvka, h0_kd_tree
 from dpt.kernels.h0_clouds import cloud_kernels
-from dpt.kernels.h0_point_prim import point_prim_kernel
+from dpt.kernels.h0_prim import prim_kernel
 from dpt.kernels.h0_sorting import merge_runs
 from dpt.persistence import h0_batched, h0_point_edges, h0_points, prepare_h0_points
 
@@ -250,7 +250,7 @@ def test_a_graph_captures_an_unchecked_call(driver, method):
     [
         pytest.param(lambda: merge_runs, id="sorting"),
         pytest.param(lambda: cloud_kernels(wp.float32).survey, id="clouds"),
-        pytest.param(lambda: point_prim_kernel(wp.float32), id="prim"),
+        pytest.param(lambda: prim_kernel(wp.float32, of_clouds=True), id="prim"),
         pytest.param(lambda: h0_kd_tree.tree_kernels(wp.float32).key_points, id="tree"),
         pytest.param(lambda: h0_kd_tree.bounding_kernel(wp.float32), id="boxes"),
         pytest.param(lambda: h0_boruvka.round_kernels(wp.float32).join, id="rounds"),
