@@ -12,69 +12,41 @@ if TYPE_CHECKING:
     from dpt import geometry as geometry
     from dpt import io as io
     from dpt import plot as plot
-    from dpt._calibration.job import calibrate
-    from dpt._calibration.result import Calibration
-    from dpt._counts import counts_to_depths
-    from dpt._linear_operator import linear_operator
-    from dpt._motion.deformable import DeformableRegistration, register_deformable
-    from dpt._motion.moving import MovingReconstruction, reconstruct_moving
-    from dpt._reconstruction.axis import RotationAxis, find_axis
-    from dpt._reconstruction.field_of_view import grid_for
-    from dpt._reconstruction.job import Progress, reconstruct
-    from dpt._reconstruction.measuring import RegionMeans, measure
-    from dpt._reconstruction.to_file import SavedReconstruction, reconstruct_to_file
-    from dpt._registration.calibration import ViewErrors
-    from dpt._registration.job import register, register_bodies, register_sequence
-    from dpt._registration.result import Registration
-    from dpt._registration.starts import PickedPoints
-    from dpt._registration.tables import pose_table
-    from dpt._rendering import render
-    from dpt._runtime.threads import get_num_threads, set_num_threads
-    from dpt._simulation.instruments import Instrument
-    from dpt._simulation.job import simulate
-    from dpt._simulation.scatter import Scatter, simulate_scatter
-    from dpt._spectrum import Spectrum
-    from dpt.geometry._mesh import Mesh
-    from dpt.io._volumes.volume_files import load_volume
-    from dpt.volumes import Volume
-
-__all__ = [
-    "Calibration",
-    "DeformableRegistration",
-    "Instrument",
-    "Mesh",
-    "MovingReconstruction",
-    "PickedPoints",
-    "Progress",
-    "RegionMeans",
-    "Registration",
-    "RotationAxis",
-    "SavedReconstruction",
-    "Scatter",
-    "Spectrum",
-    "ViewErrors",
-    "Volume",
-    "calibrate",
-    "counts_to_depths",
-    "find_axis",
-    "get_num_threads",
-    "grid_for",
-    "linear_operator",
-    "load_volume",
-    "measure",
-    "pose_table",
-    "reconstruct",
-    "reconstruct_moving",
-    "reconstruct_to_file",
-    "register",
-    "register_bodies",
-    "register_deformable",
-    "register_sequence",
-    "render",
-    "set_num_threads",
-    "simulate",
-    "simulate_scatter",
-]
+    from dpt._calibration.job import calibrate as calibrate
+    from dpt._calibration.result import Calibration as Calibration
+    from dpt._counts import counts_to_depths as counts_to_depths
+    from dpt._linear_operator import linear_operator as linear_operator
+    from dpt._motion.deformable import DeformableRegistration as DeformableRegistration
+    from dpt._motion.deformable import register_deformable as register_deformable
+    from dpt._motion.moving import MovingReconstruction as MovingReconstruction
+    from dpt._motion.moving import reconstruct_moving as reconstruct_moving
+    from dpt._reconstruction.axis import RotationAxis as RotationAxis
+    from dpt._reconstruction.axis import find_axis as find_axis
+    from dpt._reconstruction.field_of_view import grid_for as grid_for
+    from dpt._reconstruction.job import Progress as Progress
+    from dpt._reconstruction.job import reconstruct as reconstruct
+    from dpt._reconstruction.measuring import RegionMeans as RegionMeans
+    from dpt._reconstruction.measuring import measure as measure
+    from dpt._reconstruction.to_file import SavedReconstruction as SavedReconstruction
+    from dpt._reconstruction.to_file import reconstruct_to_file as reconstruct_to_file
+    from dpt._registration.calibration import ViewErrors as ViewErrors
+    from dpt._registration.job import register as register
+    from dpt._registration.job import register_bodies as register_bodies
+    from dpt._registration.job import register_sequence as register_sequence
+    from dpt._registration.result import Registration as Registration
+    from dpt._registration.starts import PickedPoints as PickedPoints
+    from dpt._registration.tables import pose_table as pose_table
+    from dpt._rendering import render as render
+    from dpt._runtime.threads import get_num_threads as get_num_threads
+    from dpt._runtime.threads import set_num_threads as set_num_threads
+    from dpt._simulation.instruments import Instrument as Instrument
+    from dpt._simulation.job import simulate as simulate
+    from dpt._simulation.scatter import Scatter as Scatter
+    from dpt._simulation.scatter import simulate_scatter as simulate_scatter
+    from dpt._spectrum import Spectrum as Spectrum
+    from dpt.geometry._mesh import Mesh as Mesh
+    from dpt.io._volumes.volume_files import load_volume as load_volume
+    from dpt.volumes import Volume as Volume
 
 # Names load on first use, because importing Warp takes longer than `dpt --help` may.
 _HOMES = {
@@ -114,6 +86,7 @@ _HOMES = {
     "simulate": "dpt._simulation.job",
     "simulate_scatter": "dpt._simulation.scatter",
 }
+__all__ = list(_HOMES)
 _MODULES = (
     "backends",
     "contracts",
