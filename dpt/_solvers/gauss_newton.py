@@ -1,4 +1,4 @@
-"""Gauss-Newton steps for one large block of unknowns and a small one, and the test of what they find.
+"""Gauss-Newton steps for one large block of unknowns and a small one.
 
 Fitting the two in turn stalls or drifts, because the large block, such as a volume, takes up much of any
 error in the small one. Here a step solves for both: conjugate gradients run over the large block, and the
@@ -6,8 +6,6 @@ small one is eliminated from their equations exactly (its Schur complement).
 
 Residuals are what was measured less what is predicted, weighted so that their squares add up to the misfit.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,12 +48,14 @@ class LargeBlock:
     Attributes:
         apply: The derivative of the prediction, from a change of the values to one of the residuals' shape.
         penalty: Multiplies by the prior's precision. The prior's mean is zero.
+        precondition: Symmetric, and near the inverse of the normal matrix plus the penalty.
     """
 
     values: NDArray
     apply: Linear
     transpose: Linear
     penalty: Linear
+    precondition: Linear | None = None
 
 
 @dataclass(frozen=True)
@@ -109,11 +109,12 @@ def solve_step(
     direction, last_square = np.zeros_like(values), np.inf
     for _ in range(iterations):
         descent = large.transpose(residuals) - prior_gradient
-        square = dot(descent, descent)
+        turned = large.precondition(descent) if large.precondition else descent
+        square = dot(descent, turned)
         if square == 0:
             break
         direction *= square / last_square
-        direction += descent
+        direction += turned
         whole, penalised = large.apply(direction), large.penalty(direction)
         images = whole if jacobian is None else whole.copy()
         taken = eliminate(images)
