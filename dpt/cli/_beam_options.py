@@ -6,6 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dpt.cli._messages import flag_of
+from dpt.cli._parsers import add_flag, add_flags
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
@@ -26,43 +27,44 @@ def _filter(text: str) -> tuple[str, float]:
 def _add_model_options(group: argparse._ArgumentGroup, filter_flag: str) -> None:
     """Add the flags that simulating scatter and correcting for it share."""
     source = group.add_mutually_exclusive_group()
-    source.add_argument("--kvp", type=float, metavar="KV", help="the peak voltage of a tungsten tube")
-    source.add_argument("--spectrum", metavar="FILE", help="two columns: keV, and photons per pixel")
-    group.add_argument(
-        filter_flag,
+    add_flag(source, "--kvp KV", "the peak voltage of a tungsten tube")
+    add_flag(source, "--spectrum FILE", "two columns: keV, and photons per pixel")
+    add_flag(
+        group,
+        f"{filter_flag} MATERIAL:MM",
+        "all that the tube's beam passes through; repeat it for several (default: Al:2.5)",
         type=_filter,
         action="append",
-        metavar="MATERIAL:MM",
-        help="all that the tube's beam passes through; repeat it for several (default: Al:2.5)",
     )
-    group.add_argument("--detector", choices=("integrating", "counting"), help="default: integrating")
-    group.add_argument(
-        "--collimator",
-        type=float,
-        nargs="+",
-        metavar="MM",
-        help="the field's width and height on the detector, and optionally its centre's offsets along them "
+    add_flag(group, "--detector {integrating,counting}", "default: integrating")
+    add_flag(
+        group,
+        "--collimator MM...",
+        "the field's width and height on the detector, and optionally its centre's offsets along them "
         "(default: just the detector)",
     )
-    group.add_argument(
-        "--grid-transmission",
-        type=float,
-        nargs=2,
-        metavar=("PRIMARY", "SCATTER"),
-        help="the shares that an anti-scatter grid passes, such as 0.7 0.15 (default: no grid)",
+    add_flag(
+        group,
+        "--grid-transmission PRIMARY SCATTER",
+        "the shares that an anti-scatter grid passes, such as 0.7 0.15 (default: no grid)",
     )
 
 
 def add_beam_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
+    group = add_flags(
+        parser,
         "beam",
+        {
+            "--scatter": "add the photons that scatter in the volume, by Monte Carlo",
+            "--photons COUNT": "per pixel in the open beam (default: 100000, or the file's)",
+            "--seed N": "adds quantum noise, the same for the same seed",
+            "--signal": "write what the detector records, in keV or photons, to .tif or .npy",
+        },
         "Without --kvp or --spectrum the beam is 70 keV. These flags need the extra 'spectral', and with\n"
         "them optical depth is -log(signal / open beam).",
     )
+    parser.set_defaults(signal=None)
     _add_model_options(group, "--filter")
-    group.add_argument(
-        "--scatter", action="store_true", help="add the photons that scatter in the volume, by Monte Carlo"
-    )
     group.add_argument(
         "--instrument",
         nargs="+",
@@ -71,22 +73,7 @@ def add_beam_options(parser: argparse.ArgumentParser) -> None:
         help="a closed .stl, .obj or .ply in the volume's frame; its material, such as steel or TiO2:4.2 "
         "(with g/cm3); and optionally a file of poses that move it there. Repeat it for several",
     )
-    group.add_argument(
-        "--mesh-unit", type=float, metavar="MM", help="the length of the meshes' unit (default: 1)"
-    )
-    group.add_argument(
-        "--photons",
-        type=float,
-        metavar="N",
-        help="per pixel in the open beam (default: 100000, or the file's)",
-    )
-    group.add_argument("--seed", type=int, metavar="N", help="adds quantum noise, the same for the same seed")
-    group.add_argument(
-        "--signal",
-        action="store_true",
-        default=None,
-        help="write what the detector records, in keV or photons, to .tif or .npy",
-    )
+    add_flag(group, "--mesh-unit MM", "the length of the meshes' unit (default: 1)")
 
 
 def add_scatter_options(parser: argparse.ArgumentParser) -> None:
@@ -95,10 +82,10 @@ def add_scatter_options(parser: argparse.ArgumentParser) -> None:
         "With --auto or --units hu, a spectrum makes the values those at its mean detected energy.\n"
         "These flags need the extra 'spectral'.",
     )
-    group.add_argument(
+    add_flag(
+        group,
         "--scatter",
-        action="store_true",
-        help="remove scatter, simulated by Monte Carlo in a first reconstruction; needs --kvp or --spectrum, "
+        "remove scatter, simulated by Monte Carlo in a first reconstruction; needs --kvp or --spectrum, "
         "and writes a slice before and after beside the output",
     )
     # In this command --filter is that of the back projection.

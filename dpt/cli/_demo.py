@@ -5,7 +5,7 @@ from pathlib import Path
 
 import dpt
 from dpt._whole_files import claim_output, whole_files
-from dpt.cli._parsers import Commands, add_command
+from dpt.cli._parsers import Commands, add_command, add_flag
 from dpt.cli._view_options import NAMED_VIEWS
 from dpt.contracts import ContractError
 
@@ -18,13 +18,7 @@ _CREDIT = (
 
 def add_parser(commands: Commands) -> None:
     parser = add_command(commands, "demo", "render the chest CT that comes with dpt", _run, "dpt demo -o out")
-    parser.add_argument(
-        "-o",
-        "--output",
-        default="dpt-demo",
-        metavar="DIR",
-        help="the folder for the pictures (default: dpt-demo)",
-    )
+    add_flag(parser, "-o --output DIR", "the folder for the pictures (default: dpt-demo)", default="dpt-demo")
 
 
 def _run(arguments: argparse.Namespace) -> None:

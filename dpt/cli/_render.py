@@ -12,7 +12,7 @@ from dpt._whole_files import claim_frames, claim_output, whole_file
 from dpt.cli._beam_options import add_beam_options, instruments_from, spectrum_from
 from dpt.cli._messages import defer_warnings
 from dpt.cli._outputs import check_output
-from dpt.cli._parsers import Commands, add_command, add_numbers
+from dpt.cli._parsers import Commands, add_command, add_flag, add_flags
 from dpt.cli._scene_options import add_scene_options, scene_from
 from dpt.cli._volume_options import add_volume_options, volume_from
 from dpt.contracts import ContractError
@@ -40,29 +40,26 @@ def add_parser(commands: Commands) -> None:
         "dpt render ct.nii.gz --labels labels.nii.gz --names names.csv --keep 'rib_*' -o ribs.png",
     )
     parser.add_argument("volume", metavar="CT", help="NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy")
-    parser.add_argument(
-        "-o",
-        "--output",
-        required=True,
-        metavar="FILE",
-        help=".png or .gif for a picture; .tif, .npy or .dcm for optical depth. Several views make numbered "
+    add_flag(
+        parser,
+        "-o --output FILE",
+        ".png or .gif for a picture; .tif, .npy or .dcm for optical depth. Several views make numbered "
         ".png files, or one file of any other kind",
+        required=True,
     )
-    parser.add_argument("--save-geometry", metavar="FILE", help="also write the views, as .json or RTK .xml")
+    add_flag(parser, "--save-geometry FILE", "also write the views, as .json or RTK .xml")
     add_scene_options(parser)
     add_volume_options(parser)
     add_beam_options(parser)
-    group = parser.add_argument_group("computing")
-    group.add_argument(
-        "--integration",
-        choices=("joseph", "cell_gauss", "midpoint"),
-        default="joseph",
-        help="default: joseph",
-    )
-    add_numbers(group, "--samples N", "along each ray, for midpoint (default: 500)", type=int)
-    group.add_argument("--numerics", choices=("fast", "exact"), default="fast", help="default: fast")
-    group.add_argument("--device", help="cpu or cuda:N (default: CUDA when present)")
-    group.add_argument("--backend", help="one that `dpt backends` lists (default: the fastest)")
+    flags = {
+        "--integration {joseph,cell_gauss,midpoint}": "default: joseph",
+        "--samples N": "along each ray, for midpoint (default: 500)",
+        "--numerics {fast,exact}": "default: fast",
+        "--device NAME": "cpu or cuda:N (default: CUDA when present)",
+        "--backend NAME": "one that `dpt backends` lists (default: the fastest)",
+    }
+    add_flags(parser, "computing", flags)
+    parser.set_defaults(integration="joseph", numerics="fast")
 
 
 def _save_images(images: NDArray, views: Sequence[dpt.geometry.View] | None, path: Path) -> str:

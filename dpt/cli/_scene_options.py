@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+from dpt._limits import Limit
+from dpt.cli._parsers import add_flags
 from dpt.cli._view_options import NAMED_VIEWS, add_geometry_options, add_mirror_option, views_from
 from dpt.contracts import ContractError
 
@@ -14,24 +16,16 @@ if TYPE_CHECKING:
     from dpt.geometry import View
     from dpt.volumes import GridSpec
 
-_MOST_VIEWS = 200_000
-
 
 def add_scene_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "view", "Distances and sizes that are left out are chosen to frame the volume."
-    )
-    group.add_argument(
-        "--view",
-        type=str.lower,
-        choices=tuple(NAMED_VIEWS),
-        help="ap (the default) and pa have the patient's left on the right; lateral faces left",
-    )
-    group.add_argument(
-        "--orbit", type=int, metavar="N", help="N views in a full turn about the patient's long axis"
-    )
-    group.add_argument(
-        "--pose", metavar="FILE", help="moves the volume: dpt's .json, an ITK .tfm or a 4x4 matrix"
+    flags = {
+        "--view {ap,pa,lateral}": "ap (the default) and pa have the patient's left on the right; "
+        "lateral faces left",
+        "--orbit N": "N views in a full turn about the patient's long axis",
+        "--pose FILE": "moves the volume: dpt's .json, an ITK .tfm or a 4x4 matrix",
+    }
+    group = add_flags(
+        parser, "view", flags, "Distances and sizes that are left out are chosen to frame the volume."
     )
     add_mirror_option(group)
     add_geometry_options(parser)
@@ -54,8 +48,8 @@ def _frame_volume(arguments: argparse.Namespace, grid: GridSpec) -> tuple[View, 
     )
     secondary = arguments.angles[1] if arguments.angles else 0.0
     count = 1 if arguments.orbit is None else arguments.orbit
-    if not 1 <= count <= _MOST_VIEWS:
-        raise ContractError(f"--orbit is {count}; a whole number from 1 to {_MOST_VIEWS:,} is needed")
+    if not 1 <= count <= Limit.VIEWS.most:
+        raise ContractError(f"--orbit is {count}; a whole number from 1 to {Limit.VIEWS.most:,} is needed")
     return framing_views(
         grid,
         [(primary + 360 * index / count, secondary) for index in range(count)],
