@@ -9,6 +9,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MOST_WHEEL_BYTES = 6_000_000
+SAVE_DATA = """
+import dpt, numpy
+dpt.io.save_volume(dpt.io.load_demo_ct(), "ct.nii")
+scan = dpt.io.load_demo_scan()
+numpy.save("scan.npy", scan.depths)
+dpt.io.save_views(scan.views, "views.json")
+"""
+# A registration that is not trusted exits with a status of its own.
+JOBS = (
+    ("python", "-c", SAVE_DATA),
+    ("dpt", "render", "ct.nii", "--orbit", "3", "-o", "xrays.tif"),
+    ("dpt", "register", "ct.nii", "xrays.tif", "-o", "fit"),
+    ("dpt", "reconstruct", "scan.npy", "--geometry", "views.json", "--pixels", "depth", "-o", "walnut.nii"),
+)
 
 
 def require(condition, fault):
@@ -34,7 +48,7 @@ def build_wheel(folder):
     return wheel
 
 
-def try_install(source, folder):
+def try_install(source, folder, *commands):
     venv.create(folder / "venv", with_pip=True)
 
     def run(program, *arguments):
@@ -42,7 +56,7 @@ def try_install(source, folder):
             [folder / "venv/bin" / program, *arguments], cwd=folder, capture_output=True, text=True
         )
 
-    for command in (("pip", "install", "--no-compile", source), ("dpt", "demo", "-o", "out")):
+    for command in (("pip", "install", "--no-compile", source), ("dpt", "demo", "-o", "out"), *commands):
         done = run(*command)
         require(done.returncode == 0, done.stderr)
     require(len(list(folder.glob("out/*.png"))) >= 2, "dpt demo wrote no pictures")
@@ -59,5 +73,5 @@ def try_install(source, folder):
 
 with tempfile.TemporaryDirectory() as temporary:
     scratch = Path(temporary)
-    try_install(build_wheel(scratch), scratch / "from-wheel")
+    try_install(build_wheel(scratch), scratch / "from-wheel", *JOBS)
     try_install(f"git+{ROOT.as_uri()}", scratch / "from-git")
