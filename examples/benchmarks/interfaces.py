@@ -20,7 +20,7 @@ import torch
 from measuring import alternate, parser, print_header
 from peers import rtk_back_projector, rtk_projector
 from reconstruction import RtkScan
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, map_coordinates
 from scipy.spatial.distance import cdist
 
 import dpt
@@ -41,6 +41,15 @@ def centred(shape, spacing_mm):
     return GridSpec(shape, spacing_mm, -np.multiply(spacing_mm, np.subtract(shape[::-1], 1)) / 2)
 
 
+def inhaled(ct, depth_mm):
+    """The chest with the middle of its lungs moved so far towards the feet."""
+    z, y, x = places = np.indices(ct.grid.shape, np.float32)
+    nz, ny, nx = ct.grid.shape
+    bump = np.sin(np.pi * z / nz) * (np.sin(np.pi * y / ny) * np.sin(np.pi * x / nx)) ** 2
+    places[0] += depth_mm / ct.grid.spacing_mm[2] * bump
+    return dpt.Volume(map_coordinates(ct.values, places, order=1, mode="nearest"), ct.grid, "hu")
+
+
 def words(shape):
     return "x".join(map(str, shape))
 
@@ -56,9 +65,9 @@ class Inputs:
         wanted = np.array(large if self.large else small)
         return tuple(np.ceil(wanted * self.random.uniform(0.9, 1.1, wanted.shape)).astype(int).tolist())
 
-    def ct(self):
+    def ct(self, small=(60, 90, 90), large=(230, 420, 420)):
         """The demo's chest, resampled to another size."""
-        demo, shape = dpt.io.load_demo_ct(), self.size((60, 90, 90), (230, 420, 420))
+        demo, shape = dpt.io.load_demo_ct(), self.size(small, large)
         hu = torch.from_numpy(np.float32(demo.values))[None, None]
         values = torch.nn.functional.interpolate(hu, shape, mode="trilinear")[0, 0].round().short().numpy()
         spacing = np.multiply(demo.grid.spacing_mm, demo.grid.shape[::-1]) / shape[::-1]
@@ -205,6 +214,42 @@ def register(inputs):
     return f"{words(ct.grid.shape)} to {words(view.shape)}", calls, bound
 
 
+@feature
+def deformable(inputs):
+    ct, shape = inputs.ct(large=(130, 250, 250)), inputs.size((110, 130), (400, 450))
+    views = [carm_view(angle, shape=shape, spacing_mm=(520 / shape[1],) * 2) for angle in (10, 100)]
+    images = dpt.render(inhaled(ct, 12), views)
+    dpt.io.save_volume(ct, inputs.folder / "ct.nii")
+    dpt.io.save_radiograph(images, views, inputs.folder / "xrays.tif")
+    calls = {
+        "Python": partial(dpt.register_deformable, ct, images, views),
+        "command": inputs.command("register", "ct.nii", "xrays.tif", "--deformable", "-o", "fit"),
+    }
+    return (
+        f"{words(ct.grid.shape)} to 2 of {words(shape)}",
+        calls,
+        ("rigid", partial(dpt.register, ct, images, views)),
+    )
+
+
+@feature
+def moving(inputs):
+    ct = inputs.ct((40, 60, 60), (70, 110, 110))
+    count, *shape = inputs.size((120, 40, 80), (240, 70, 140))
+    beam = {"source_to_isocentre_mm": 1000, "source_to_detector_mm": 1500}
+    views = circular_views(
+        np.arange(count) * 360 / count, shape=tuple(shape), spacing_mm=(760 / shape[1],) * 2, **beam
+    )
+    states = np.rint(4 + 4 * np.sin(np.linspace(0, 2 * np.pi * 9.3, count)))
+    depths = np.empty((count, *shape), np.float32)
+    for state in np.unique(states):
+        taken = np.flatnonzero(states == state)
+        depths[taken] = dpt.render(inhaled(ct, 2 * state), [views[index] for index in taken])
+    scan = depths, views, ct.grid
+    calls = {"Python": partial(dpt.reconstruct_moving, *scan)}
+    return describe(scan), calls, ("`tv`", partial(dpt.reconstruct, *scan, method="tv", regularisation=1))
+
+
 def _fbp(inputs, scan):
     return {
         "Python": partial(dpt.reconstruct, *scan),
@@ -260,6 +305,17 @@ def _iterative(inputs, method, passes=5):
 
 
 FEATURES |= {method: partial(_iterative, method=method) for method in ("cgls", "sart", "tv", "poisson")}
+
+
+@feature
+def measure(inputs):
+    depths, views, grid = scan = inputs.scan(large=(20, 190, 180))
+    z, y, x = np.indices(grid.shape) / np.reshape(grid.shape, (3, 1, 1, 1)) - 0.5
+    regions = [(x - at) ** 2 + y**2 + z**2 < 0.01 for at in (-0.2, 0, 0.2)]
+    solve = partial(dpt.reconstruct, *scan, method="tv", regularisation=1)
+    loaded = dpt.io.Scan(depths, views)
+    calls = {"Python": partial(dpt.measure, loaded, solve(), regions)}
+    return f"3 regions, {describe(scan)}", calls, ("`tv`", solve)
 
 
 @feature
@@ -363,7 +419,7 @@ def grid_h0(inputs):
     return words(values.shape), calls, ("cripser", partial(cripser.computePH, np.float64(values), maxdim=0))
 
 
-def measure(calls):
+def time_calls(calls):
     """Return the median seconds of each call. They alternate for about two seconds after a warm-up."""
     seconds = {name: [] for name in calls}
     while len(seconds["yardstick"]) < 2 or sum(sum(times[1:]) for times in seconds.values()) < 2:
@@ -400,7 +456,7 @@ def main():
                 text, calls, (yardstick, call) = FEATURES[name](
                     Inputs(size == "large", arguments.seed, Path(folder))
                 )
-                seconds = measure(
+                seconds = time_calls(
                     {"yardstick": call} | {way: calls[way] for way in calls if way != "command"}
                 )
                 if "command" in calls:
