@@ -14,16 +14,16 @@ import pytest
 from PIL import Image
 
 import dpt
-from dpt import _whole_files, plot
+from dpt import plot
 from dpt._whole_files import (
     change_together,
-    check_replaceable_folder,
     claim_frames,
     claim_output,
     publish_outputs,
     retire_outputs,
     whole_file,
 )
+from dpt._whole_files.drafts import check_replaceable_folder
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view
 from dpt.io import load_pose, load_views, protect_inputs, save_pose, save_radiograph, save_views, save_volume
@@ -142,6 +142,23 @@ with whole_file("a.txt") as draft:
     assert names() == ["a.txt"] and Path("a.txt").read_text() == "old"
 
 
+def test_the_draft_of_a_killed_run_is_removed_by_the_next_and_that_of_a_live_one_is_not():
+    script = """
+import signal, sys
+from dpt._whole_files import whole_file
+with whole_file(sys.argv[1]) as draft:
+    draft.write_text("new")
+    if sys.argv[2:]:
+        signal.raise_signal(signal.SIGKILL)
+"""
+    with whole_file("live.txt") as draft:
+        draft.write_text("live")
+        subprocess.run([sys.executable, "-c", script, "a.txt", "killed"], check=False)
+        assert len(list(Path().glob(".dpt-draft-*"))) == 2
+        subprocess.run([sys.executable, "-c", script, "b.txt"], check=True)
+    assert contents() == {"b.txt": b"new", "live.txt": b"live"}
+
+
 def test_signal_handlers_are_as_they_were_after_a_write():
     before = signal.getsignal(signal.SIGTERM)
     with whole_file("a.txt") as draft:
@@ -242,11 +259,11 @@ def test_a_frame_does_not_replace_someone_elses_picture():
 
 
 def test_on_windows_drafts_are_not_private(monkeypatch):
-    monkeypatch.setattr(_whole_files, "os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    monkeypatch.setattr("dpt._whole_files.drafts.sys", SimpleNamespace(platform="win32"))
     Path("usual").mkdir()
     with whole_file("a.txt") as draft:
         draft.touch()
-        assert draft.parent.stat().st_mode == Path("usual").stat().st_mode
+        assert {folder.stat().st_mode for folder in draft.parents[:2]} == {Path("usual").stat().st_mode}
 
 
 def test_the_pictures_of_a_batch_are_not_frames_of_another_run():

@@ -13,7 +13,7 @@ from dpt.io._images.radiographs import Radiograph, load_radiograph, load_radiogr
 from dpt.io._mesh_files import load_mesh
 from dpt.io._scans.demo_scan import load_demo_scan
 from dpt.io._scans.scans import load_scan, open_scan
-from dpt.io._slabs.saving import save_volume
+from dpt.io._slabs.export import save_volume
 from dpt.io._spectrum_files import load_spectrum
 from dpt.io._volumes.structures import load_structures, select_structures
 from dpt.io._volumes.volume_files import load_demo_ct

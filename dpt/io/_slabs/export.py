@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypedDict, Unpack
 
@@ -14,15 +15,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dpt._arguments import finite_tuple, one_of, positive_number
-from dpt._whole_files import MARK, check_ending, check_replaceable_folder, check_writable, is_run_output
+from dpt._whole_files import MARK, check_ending, check_writable, is_run_output, whole_file
+from dpt._whole_files.drafts import check_replaceable_folder, draft_folder, replace_file
 from dpt.contracts import ContractError, Notice, ResultNotice
 from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory
 from dpt.io._common.reading import PathLike
-from dpt.io._slabs.ome_zarr import ZarrStore, check_zarr_target
+from dpt.io._slabs.ome_zarr import ZarrStore, is_zarr_part
 from dpt.io._slabs.stores import RAW_FORMATS, Box, RawStore, plane_box
+from dpt.io._volumes.ome_zarr import import_zarr
 from dpt.io._volumes.volume_headers import UNIT_NAMES, VolumeHeader, is_sheared
-from dpt.volumes import GridSpec
+from dpt.volumes import GridSpec, Volume, require_volume
 
 ReadBox = Callable[[Box], NDArray]
 
@@ -66,12 +69,11 @@ class Export:
         self.path, self.comment, window = Path(path), MARK, keywords.get("window")
         if (energy := keywords.get("energy_kev")) is not None:
             self.comment += f"; values at {positive_number('`energy_kev`', energy):.4g} keV"
-        if keywords.get("format") is None:
-            self.kind = _ENDINGS[
-                check_ending(path, _ENDINGS, "a volume" + " with no `format`" * (not self.path.suffix))
-            ]
+        if (format := keywords.get("format")) is None:
+            what = "a volume" if self.path.suffix else "a volume with no `format`"
+            self.kind = _ENDINGS[check_ending(path, _ENDINGS, what)]
         else:
-            self.kind = one_of("`format`", keywords["format"], (DICOM, TIFF_SLICES))
+            self.kind = one_of("`format`", format, (DICOM, TIFF_SLICES))
         self._dtype = self._check_dtype(keywords.get("dtype"), window is not None)
         self._window = None if window is None else finite_tuple("`window`", window, 2)
         if self._window and not self._window[0] < self._window[1]:
@@ -120,16 +122,12 @@ class Export:
 
     def check_target(self) -> None:
         """Refuse a path that may not be written."""
-        if self.kind == ZARR:
-            check_zarr_target(self.path)
-        elif self.is_folder:
-            check_replaceable_folder(self.path, self._is_own_slice)
-        else:
+        if not self.is_folder:
             check_writable(self.path)
-
-    def _is_own_slice(self, file: Path) -> bool:
-        name = file.relative_to(self.path.resolve()).as_posix()
-        return bool(re.fullmatch(r"slice_\d+\.(dcm|tif)|volume\.mhd", name)) and is_run_output(file)
+            return
+        if self.kind == ZARR:
+            import_zarr()
+        check_replaceable_folder(self.path, is_zarr_part if self.kind == ZARR else _is_slice)
 
     def place(self, grid: GridSpec, views: View | Iterable[View] | None) -> GridSpec:
         """Return the grid in the file's frame, or refuse one that the format cannot hold."""
@@ -199,14 +197,14 @@ class Export:
             return header
         dtype = np.dtype("<u2") if self._dtype is None else self._dtype
         low, high = self._window or _find_range(planes)
-        if (
-            self._dtype is None
-            and self._window is None
-            and header.units == "hu"
-            and max(-low, high) < 2**15 - 1
-        ):
+        is_left_open = self._dtype is None and self._window is None
+        if is_left_open and header.units == "hu" and max(-low, high) < 2**15 - 1:
             return replace(header, dtype=np.dtype("<i2"), line=(1.0, 0.0))
         return replace(header, dtype=dtype, line=((high - low) / np.iinfo(dtype).max or 1.0, low))
+
+
+def _is_slice(file: Path, name: str) -> bool:
+    return bool(re.fullmatch(r"slice_\d+\.(dcm|tif)|volume\.mhd", name)) and is_run_output(file)
 
 
 def _find_range(planes: Iterable[NDArray]) -> tuple[float, float]:
@@ -257,3 +255,43 @@ def _turn_to_patient(views: Trajectory, position: str) -> NDArray:
     table, supine = find_table_axes(position), find_table_axes("HFS")
     assert table is not None and supine is not None
     return table if along == 1 else table @ supine.T
+
+
+def save_volume(
+    volume: Volume,
+    path: PathLike,
+    *,
+    views: View | Iterable[View] | None = None,
+    **keywords: Unpack[ExportKeywords],
+) -> None:
+    """Write a volume with its geometry and units, whole or not at all.
+
+    Args:
+        volume: Without `dtype`, its values keep their type; bool becomes uint8 and FP16 becomes FP32.
+        path: Ends in .nii, .nii.gz, .nrrd, .mha, .tif or .tiff; or for a folder, in .zarr or .dcm. A folder
+            is replaced only if dpt wrote all that it holds.
+        format: "dicom" or "tiff-slices", for a folder of any name with a CT series or numbered TIFFs. The
+            series has axial slices of 16 bits, and by default holds HU as whole numbers.
+        dtype: "uint8" or "uint16". The file records the window, and `load_volume` undoes it.
+        window: The values, in the volume's units, of the lowest and the highest whole number. Those outside
+            are clipped, and counted in a notice. The default is from the least value to the greatest.
+        isocentre_mm: Where the scan's isocentre, the origin of `views`, was in the planning CT, in LPS.
+        patient_position: How the patient lay in the scan, as DICOM's code: "HFS", "FFP", "HFDR" and so on.
+            The file is then in the patient's LPS. With `isocentre_mm`, the default is the planning CT's.
+        planning_ct: A DICOM file or folder, whose patient, study and frame of reference a series takes.
+        energy_kev: The energy at which the values hold, for the header's comment.
+        views: Those that the volume was reconstructed from, for `isocentre_mm` and `patient_position`.
+    """
+    own = require_volume(volume).values.dtype
+    if own.kind in "bf":
+        own = np.dtype("u1" if own.kind == "b" else "f4" if own.itemsize <= 4 else "f8")
+    export = Export(path, **keywords)
+    export.check_target()
+    header = VolumeHeader(export.place(volume.grid, views), volume.units, own.newbyteorder("<"))
+    write = partial(export.write, header=header, read=volume.values.__getitem__, is_streamed=False)
+    if export.is_folder:
+        with draft_folder(export.path.resolve().parent) as folder:
+            replace_file(write(folder), export.path)
+    else:
+        with whole_file(path) as draft:
+            write(draft.parent).replace(draft)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._whole_files import check_replaceable_folder
 from dpt.io._slabs.stores import Box
 from dpt.io._volumes.ome_zarr import VERSION, import_zarr
 from dpt.io._volumes.volume_headers import UNIT_NAMES, VolumeHeader
@@ -19,18 +18,14 @@ from dpt.volumes import GridSpec, Volume
 _CHUNK_SIDE = 512
 # The pyramid ends with a level whose sides are at most this long.
 _SMALLEST_SIDE = 256
-_LEVEL_FILE = re.compile(r"\d+/(zarr\.json|c/\d+/\d+/\d+)")
 
 
-def check_zarr_target(target: Path) -> None:
-    def is_own(file: Path) -> bool:
-        if file == target.resolve() / "zarr.json":
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                return json.loads(file.read_bytes())["attributes"].keys() == {"ome", "dpt"}
-        return bool(_LEVEL_FILE.fullmatch(file.relative_to(target.resolve()).as_posix()))
-
-    import_zarr()
-    check_replaceable_folder(target, is_own)
+def is_zarr_part(file: Path, name: str) -> bool:
+    """Whether dpt wrote a file that has this name within a store."""
+    if name == "zarr.json":
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return json.loads(file.read_bytes())["attributes"].keys() == {"ome", "dpt"}
+    return bool(re.fullmatch(r"\d+/(zarr\.json|c/\d+/\d+/\d+)", name))
 
 
 class ZarrStore:
@@ -91,14 +86,9 @@ class ZarrStore:
         # The library writes a chunk under this suffix and renames it, so a killed run may have left some.
         for stray in self.draft.rglob("*.partial"):
             stray.unlink()
-        header = self._header
-        own: dict[str, Any] = {
-            "version": VERSION,
-            "comment": header.comment,
-            "affine": header.grid.affine.tolist(),
-        }
-        own |= {"units": UNIT_NAMES.get(header.units, "unknown"), "line": header.line}
-        own["chunks"] = self._finest.nchunks_initialized
+        header, chunks = self._header, self._finest.nchunks_initialized
+        own: dict = {"version": VERSION, "comment": header.comment, "affine": header.grid.affine.tolist()}
+        own |= {"units": UNIT_NAMES.get(header.units, "unknown"), "line": header.line, "chunks": chunks}
         ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": datasets, "type": "mean"}]}
         import_zarr().open_group(self.draft, mode="a").attrs.put({"ome": ome, "dpt": own})
         return self.draft

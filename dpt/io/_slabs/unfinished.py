@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from dpt._whole_files import publish_outputs, replace_file, whole_file
+from dpt._whole_files import publish_outputs, whole_file
+from dpt._whole_files.drafts import LOCK, replace_file, take_lock
 from dpt.contracts import ContractError
 from dpt.io._common.reading import PathLike
 from dpt.io._slabs.export import ZARR, Export
@@ -30,7 +30,6 @@ from dpt.volumes import GridSpec
 
 _FORMAT = "dpt unfinished volume"
 _VERSION = 1
-_LOCK = "dpt.lock"
 
 
 def _add_bits(values: NDArray) -> int:
@@ -69,7 +68,7 @@ class UnfinishedVolume:
         real = Path(os.path.realpath(export.path))
         self.folder = real.with_name(f"{real.name}.partial")
         self._store = export.open_store(self.folder, self._header)
-        self._record, self._lock = self.folder / "record.npz", FileLock(self.folder / _LOCK, timeout=0)
+        self._record, self._lock = self.folder / "record.npz", ExitStack()
         self._voxel_sum, self._is_former = 0, False
         self.planes = 0
         self.plan: list[int] | None = None
@@ -77,30 +76,24 @@ class UnfinishedVolume:
 
     def __enter__(self) -> Self:
         # Windows removes a lock's file with the lock.
-        is_own = (self.folder / _LOCK).exists() or (self._record.exists() and self._store.draft.exists())
+        is_own = (self.folder / LOCK).exists() or (self._record.exists() and self._store.draft.exists())
         is_empty = self.folder.is_dir() and not any(self.folder.iterdir())
         if os.path.lexists(self.folder) and not is_own and not is_empty:
             raise ContractError(f"{self.folder} is in the way of the draft; move it, or choose another name")
         self.folder.mkdir(exist_ok=True)
         with ExitStack() as failure:
-            try:
-                failure.enter_context(self._lock)
-            except Timeout:
-                raise ContractError(
-                    f"another run is writing {self._target}; wait for it, or end it"
-                ) from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+            if take_lock(self.folder, failure) is False:
+                raise ContractError(f"another run is writing {self._target}; wait for it, or end it")
             # Without its draft, a record is left over from a run that was killed as it ended.
             if self._record.exists() and self._store.draft.exists():
                 self._read_record()
-            failure.pop_all()
+            self._lock = failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         if not self.planes:
             self._empty_folder()
-        self._lock.release()
+        self._lock.close()
         if not self.planes:
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -110,7 +103,7 @@ class UnfinishedVolume:
         for path in self.folder.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
-            elif path.name != _LOCK:
+            elif path.name != LOCK:
                 path.unlink()
 
     def _compare(self, saved: Mapping[str, Any]) -> str | None:
@@ -170,9 +163,8 @@ class UnfinishedVolume:
         if not self.planes:
             self._empty_folder()
         done = self.planes / self._grid.shape[self.plan[0]] if self.plan else 0
-        needed = 4 * self._grid.voxels * (self._export.copies + self._is_former - done) + count_held_bytes(
-            self._grid
-        )
+        copies = self._export.copies + self._is_former - done
+        needed = 4 * self._grid.voxels * copies + count_held_bytes(self._grid)
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise ContractError(
                 f"writing {self._target} needs about {needed / 1e9:.3g} GB of disk, but the limit is the "
