@@ -34,20 +34,28 @@ def check_real(name: str, values: ArrayLike | None) -> NDArray:
     return real_array(name, values)
 
 
-def find_nonfinite(block: NDArray, *index: slice) -> tuple[float, ...] | None:
-    """Return a block's first value that is no finite FP32 number, with its view, row and column; or None."""
+def _check_finite(block: NDArray, index: Sequence[slice], message: str) -> NDArray:
     for number, image in enumerate(block if block.dtype.kind == "f" else ()):
         if not (float(image.min()) >= -_LARGEST and float(image.max()) <= _LARGEST):
             at = (number, *np.argwhere(~(np.abs(image, dtype=np.float64) <= _LARGEST))[0])
-            return block[at], *(part.start + n * part.step for part, n in zip(index, at, strict=True))
-    return None
-
-
-def check_finite(name: str, block: NDArray, *index: slice) -> NDArray:
-    if found := find_nonfinite(block, *index):
-        text = "{} holds {} in view {}, at row {} and column {}; finite numbers are needed"
-        raise ContractError(text.format(name, *found))
+            place = (part.start + n * part.step for part, n in zip(index, at, strict=True))
+            raise ContractError(message.format(block[at], *place))
     return block
+
+
+def require_finite(images: Stack, weights: Images | None, message: str) -> Stack:
+    """Return images that refuse what is no finite FP32 number, but read it as 0 under a weight of 0.
+
+    `message` is formatted with the value, its view, its row and its column.
+    """
+
+    def read(*index: slice) -> NDArray:
+        block = images.read(*index)
+        if weights is not None and not (finite := np.isfinite(block)).all():
+            block = np.where(finite | (weights[index] > 0), block, 0)
+        return _check_finite(block, index, message)
+
+    return replace(images, read=read, function_of=None)
 
 
 def _on_demand(name: str, source: Any) -> Stack | None:
@@ -94,17 +102,13 @@ def check_images(
         raise ContractError(f"{name} holds {len(stack)} images, but the geometry has {len(views)} views")
     if stack.shape[1:] != shape:
         raise ContractError(f"{name} holds images of shape {stack.shape[1:]}, but the views have {shape}")
+    message = name + " holds {} in view {}, at row {} and column {}; finite numbers are needed"
     if isinstance(stack, np.ndarray) and weights is None:
-        return check_finite(name, stack, *[slice(0, None, 1)] * 3)
-    source = Stack.of(stack)
-
-    def read(*index: slice) -> NDArray:
-        block = source.read(*index)
-        return check_finite(
-            name, block if weights is None else np.where(weights[index] > 0, block, 0), *index
-        )
-
-    return replace(source, read=read, function_of=None)
+        return _check_finite(stack, [slice(0, None, 1)] * 3, message)
+    source = stack = Stack.of(stack)
+    if weights is not None:
+        stack = replace(source, read=lambda *index: np.where(weights[index] > 0, source.read(*index), 0))
+    return require_finite(stack, None, message)
 
 
 def _check_open_beam(open_beam: ArrayLike, shape: tuple[int, ...]) -> Images:

@@ -11,8 +11,7 @@ from dpt.io._geometry.view_files import load_views, save_views
 from dpt.io._images.radiograph_writing import save_radiograph
 from dpt.io._images.radiographs import Radiograph, load_radiograph, load_radiographs
 from dpt.io._mesh_files import load_mesh
-from dpt.io._scans.demo_scan import load_demo_scan
-from dpt.io._scans.scans import load_scan, open_scan
+from dpt.io._scans.scans import load_demo_scan, load_scan, open_scan
 from dpt.io._slabs.export import save_volume
 from dpt.io._spectrum_files import load_spectrum
 from dpt.io._volumes.structures import load_structures, select_structures

@@ -120,6 +120,15 @@ def test_connected_scans_are_one_scan_and_each_part_opens_alone(tmp_path):
         load_scan(tmp_path)
 
 
+@pytest.mark.parametrize(("old", "new"), [("=   12", "=13"), ("[System]", "[System]\nScanner=Skyscan1172")])
+def test_a_last_image_may_be_missing_if_the_log_shows_it_to_be_spare(tmp_path, old, new):
+    log, count = write_skyscan(tmp_path) / "bone_.log", 11 if "1172" in new else 12
+    log.write_text(log.read_text().replace(old, new))
+    (tmp_path / f"bone_{count:08}.tif").unlink(missing_ok=True)
+    assert_sees_bead(scan := load_scan(tmp_path))
+    assert len(scan.views) == count and f"bone_{count:08}.tif is missing" in scan.notices[0]
+
+
 def test_waygates_table_gives_the_angles(tmp_path):
     angles = 30.0 * np.arange(13) + np.random.default_rng(0).uniform(-3, 3, 13)
     rows = "".join(f"{n}\t{angle:.3f}\t80\r\n".replace(".", ",") for n, angle in enumerate(angles, 1))
@@ -140,6 +149,7 @@ def test_a_saved_geometry_keeps_the_scanners_files_and_open_beam(tmp_path):
     [
         (write_skyscan, "bone_00000007.tif", None, None, "bone_00000007.tif is missing"),
         (write_skyscan, "bone_00000000.tif", None, None, "bone_00000000.tif is missing"),
+        (write_skyscan, "bone_00000011.tif", None, None, "bone_00000011.tif is missing"),
         (write_waygate, "plug 200012.tif", None, None, "plug 200012.tif is missing"),
         (write_skyscan, "bone_.log", "Object to", "Sample to", r"Object to Source \(mm\) is missing"),
         (write_skyscan, "bone_.log", "=   12", "=2000000000", "the limit is 200,000"),

@@ -177,6 +177,22 @@ def test_without_room_for_decoded_images_they_are_decoded_again(tmp_path, monkey
     np.testing.assert_allclose(np.concatenate(slabs, axis=1), TRUTH, atol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["pngs", "dicom", "frames.h5", "tiffs"])
+@pytest.mark.parametrize("axis", ["vertical", "horizontal"])
+@pytest.mark.parametrize("is_noisy", [True, False])
+def test_blank_images_are_left_out_whatever_the_size_of_the_scan(tmp_path, monkeypatch, name, axis, is_noisy):
+    random, blank = np.random.default_rng(3), [5, 31, 32, 33, 34, 35, 36, 37, 59]
+    counts = random.poisson(9000, (60, 45, 52)) if is_noisy else np.full((60, 45, 52), 9000)
+    counts[blank] = random.poisson(20, (len(blank), 45, 52))
+    monkeypatch.setitem(globals(), "RAW", counts.astype("u2"))
+    WRITERS[name](tmp_path / name)
+    with open_scan(tmp_path / name, flat=50000, axis=axis, **CIRCLE) as large:
+        monkeypatch.setattr(assembly, "_SAMPLED_BYTES", 2**26)
+        small = load_scan(tmp_path / name, flat=50000, axis=axis, **CIRCLE)
+        assert large.views == small.views and len(large.views) == 51
+        np.testing.assert_array_equal(large.depths[:], small.depths)
+
+
 def cut_short(path):
     path.write_bytes(path.read_bytes()[:-600])
 

@@ -30,6 +30,7 @@ class Circle:
         angles_deg: One for each, as for `circular_views`.
         centre: The (column, row) that the central ray meets.
         axis_offset: How many columns from there the vendor's software found the axis; 0 if it did not.
+        has_spare: Whether the scan is complete without its last file.
         height_mm: How far the stage was raised.
     """
 
@@ -41,6 +42,7 @@ class Circle:
     distances_mm: tuple[float, float]
     centre: tuple[float, float]
     axis_offset: float
+    has_spare: bool = False
     height_mm: float = 0.0
 
     def views(self) -> tuple[View, ...]:
@@ -109,18 +111,11 @@ def _read_skyscan_circle(path: Path, log: Settings, axis_offset: float) -> Circl
     step = log.positive("Rotation Step (deg)") * (-1 if log.text("Rotation Direction").upper() == "CW" else 1)
     # Lines are counted from the bottom, and the images are stored from the top.
     row = rows - 1 - log.number("Optical Axis (line)", (rows - 1) / 2)
-    prefixes = (log.text("Filename Prefix") or path.stem, path.stem)
-    centre = ((columns - 1) / 2, row)
-    return Circle(
-        prefixes,
-        numbers,
-        step * np.array(numbers),
-        (rows, columns),
-        (pitch, pitch),
-        (near, far),
-        centre,
-        axis_offset,
-    )
+    prefixes, centre = (log.text("Filename Prefix") or path.stem, path.stem), ((columns - 1) / 2, row)
+    # A last image may repeat the first. The SkyScan 1172's software counts a file that is no projection.
+    has_spare = abs(step) * (len(numbers) - 0.5) > 360 or log.text("Scanner", "System").endswith("1172")
+    detector = (rows, columns), (pitch, pitch), (near, far), centre
+    return Circle(prefixes, numbers, step * np.array(numbers), *detector, axis_offset, has_spare)
 
 
 def _read_skyscan(path: Path) -> LabScan:
@@ -186,16 +181,8 @@ def _read_waygate(path: Path) -> LabScan:
         angles = listed
     pitch = (voxel * far / near, pca.number("VoxelSizeY", voxel) * far / near)
     centre = (pca.number("cx", (columns - 1) / 2), pca.number("cy", (rows - 1) / 2))
-    circle = Circle(
-        (path.stem,),
-        numbers,
-        np.asarray(angles, float),
-        (rows, columns),
-        pitch,
-        (near, far),
-        centre,
-        pca.number("CalibValue", 0),
-    )
+    detector = (rows, columns), pitch, (near, far), centre
+    circle = Circle((path.stem,), numbers, angles, *detector, pca.number("CalibValue", 0))
     scan = LabScan([circle], pca.number("FreeRay", 0, "Image"))
     if unused := pca.list_changed({"DetectorRot": 0, "Tilt": 0}):
         scan.notices.append(

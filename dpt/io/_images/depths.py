@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._counts import counts_to_depths, default_floor
-from dpt._scan.checks import find_nonfinite
+from dpt._scan.checks import require_finite
 from dpt._scan.scan import Scan
 from dpt._scan.stack import ALL, Images, Stack, bin_pixels, map_images, take
 from dpt.contracts import ContractError, InputNotice
+from dpt.io._common.reading import note, noting
 from dpt.io._images.references import Reference
 
 PIXELS = ("counts", "depth", "log_counts", "scaled_depth")
@@ -30,22 +31,7 @@ VIEWS_TO_JUDGE = 8
 _SAMPLED_VALUES = 2**20
 # A beam that changes by less than this share counts as steady: the mean of all flats has less noise.
 _STEADY = 0.003
-
-
-def _require_finite(images: Stack, weights: Images | None) -> Stack:
-    """Return images that refuse what is not finite as they are read. Under a weight of 0, it is read as 0."""
-
-    def read(*index: slice) -> NDArray:
-        block = images.read(*index)
-        if weights is not None and find_nonfinite(block, *index):
-            block = np.where(np.isfinite(block) | (weights[index] > 0), block, 0)
-        if found := find_nonfinite(block, *index):
-            raise ContractError(
-                "view {1} holds {0} at row {2}, column {3}; finite values are needed".format(*found)
-            )
-        return block
-
-    return replace(images, read=read, function_of=None)
+_NOT_FINITE = "view {1} holds {0} at row {2}, column {3}; finite values are needed"
 
 
 def _broadcast_reference(name: str, image: NDArray, size: tuple[int, ...]) -> NDArray:
@@ -128,26 +114,21 @@ class _DeadPixels:
         return replace(images, read=read, dtype=np.dtype(np.float32))
 
 
-def _assume_pixels(images: Stack, sample: _Sample, turning: bool, notices: list[str]) -> str:
+def _assume_pixels(images: Stack, sample: _Sample, turning: bool) -> str:
     if images.dtype.kind != "f" or np.percentile(sample.values, 99) > _DEEPEST:
-        notices.append("the values are read as counts, with bone dark; if they are not, give `pixels`")
+        note("the values are read as counts, with bone dark; if they are not, give `pixels`")
         return "counts"
     if turning and images.shape[2] >= 8 and sample.looks_like_transmission():
         raise ContractError(
             "its values are near 1 at the sides and lower between, like transmission; give `flat` as 1 "
             "if so, or else `pixels` as 'depth'"
         )
-    notices.append("the values are read as optical depth, with bone bright; if they are not, give `pixels`")
+    note("the values are read as optical depth, with bone bright; if they are not, give `pixels`")
     return "depth"
 
 
 def _find_beams(
-    sample: _Sample,
-    flat: Reference | None,
-    dark: NDArray,
-    count: int,
-    doses: NDArray | None,
-    notices: list[str],
+    sample: _Sample, flat: Reference | None, dark: NDArray, count: int, doses: NDArray | None
 ) -> tuple[NDArray, NDArray]:
     """Return the flat fields less the dark, and how much of each is in each projection's open beam."""
     if flat is not None:
@@ -155,7 +136,7 @@ def _find_beams(
         return np.array(beams, order="C"), flat.mix(count, doses)
     # A few hot pixels should not set the level.
     level = float(np.nanpercentile(sample.values, 99.9, method="higher"))
-    notices.append(f"the open beam is taken to be {level:g}, the brightest level; if not, give `flat`")
+    note(f"the open beam is taken to be {level:g}, the brightest level; if not, give `flat`")
     shares = np.ones(count) if doses is None else doses / doses.max()
     return np.full((1, *dark.shape), level, np.float32), shares[:, None]
 
@@ -218,7 +199,6 @@ def convert(
     pixels: str | None,
     flat: Reference | None,
     dark: NDArray | None,
-    notices: list[str],
     *,
     doses: NDArray | None = None,
     bad_pixels: NDArray[np.bool_] | None = None,
@@ -235,7 +215,6 @@ def convert(
         pixels: What the values are, or None to tell from them.
         flat: By default the brightest level.
         dark: One number or one image. By default zero.
-        notices: Gains what was assumed.
         doses: What each image was exposed to.
         bad_pixels: (rows, columns), True at those that are to be taken for dead.
         shuttered: Likewise, those that their reader has filled in.
@@ -253,18 +232,18 @@ def convert(
         pixels = "counts"
     if bad_pixels is not None and weights is None:
         weights = np.broadcast_to(~bad_pixels, values.shape)
-    stored, turning = _require_finite(Stack.of(values), weights), sampled is not None
+    stored, turning = require_finite(Stack.of(values), weights, _NOT_FINITE), sampled is not None
     offset = _broadcast_reference("dark", np.zeros(()) if dark is None else dark, stored.shape[1:])
     with np.errstate(invalid="ignore", over="ignore"):
         sample = _Sample(stored if sampled is None else stored.select(sampled), offset)
-        pixels = pixels or _assume_pixels(stored, sample, turning, notices)
+        pixels = pixels or _assume_pixels(stored, sample, turning)
         images = replace(stored, fingerprint=f"{stored.fingerprint} {pixels} {sample.digest.hexdigest()}")
         images = images.select(slice(None, None, every))
         if pixels != "counts":
             filled = images if bad_pixels is None else _DeadPixels(bad_pixels).fill(images, offset)
-            depths = _scale(filled.bin(*binning), pixels, sample, notices)
+            depths = _scale(filled.bin(*binning), pixels, sample)
             return Scan(depths, (), mask=_mask(binning, len(depths), bad_pixels, shuttered))
-        beams, shares = _find_beams(sample, flat, offset, len(stored), doses, notices)
+        beams, shares = _find_beams(sample, flat, offset, len(stored), doses)
         shares = shares[::every]
         beam = np.tensordot(shares.mean(axis=0), beams, 1).astype(np.float32)
         dead, usual = _find_dead(sample, beam, offset, turning)
@@ -280,9 +259,9 @@ def convert(
     if starved := int(sample.zero_counts.sum(where=~dead, dtype=np.int64)):
         where = "" if sample.count == len(stored) else f" in a sample of {sample.count} views"
         cap = np.log(usual / floor)
-        notices.append(f"{starved:,} values{where} have no counts; their depth is capped at about {cap:.1f}")
+        note(f"{starved:,} values{where} have no counts; their depth is capped at about {cap:.1f}")
     if dead.any():
-        notices.append(f"{np.count_nonzero(dead):,} dead pixels were filled in from their neighbours")
+        note(f"{np.count_nonzero(dead):,} dead pixels were filled in from their neighbours")
 
     def to_depths(counts: NDArray, beams: NDArray) -> NDArray:
         if stored.dtype.kind == "f":
@@ -320,15 +299,16 @@ def convert_to_depths(
     values: NDArray, pixels: str | None, flat: NDArray | None, dark: NDArray | None, notices: list[str]
 ) -> NDArray[np.float32]:
     """Convert the (frames, rows, columns) of a radiograph, as `convert` does."""
-    return convert(values, pixels, Reference.of(flat), dark, notices).depths[:]
+    with noting() as noted:
+        depths = convert(values, pixels, Reference.of(flat), dark).depths[:]
+    notices += noted
+    return depths
 
 
-def _scale(images: Stack, pixels: str, sample: _Sample, notices: list[str]) -> Stack:
+def _scale(images: Stack, pixels: str, sample: _Sample) -> Stack:
     if pixels == "depth":
         return images
-    notices.append(
-        "the values give optical depth only up to a scale and an offset; it was scaled from 0 to 1"
-    )
+    note("the values give optical depth only up to a scale and an offset; it was scaled from 0 to 1")
     low, high = np.float32(sample.lowest), np.float32(sample.highest)
     span = high - low or np.float32(1)
     scaled = map_images(

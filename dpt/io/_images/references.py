@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats
 from dpt._scan import Images, Stack
+from dpt.io._common.reading import note
 
 # A frame whose level is this far from that of its series was taken with the shutter or the sample in the way.
 _SPOILT = 0.1
@@ -58,7 +59,7 @@ def _guess_times(levels: Floats, count: int) -> Floats:
 def combine(
     kind: str,
     frames: Images,
-    notices: list[str],
+    _: object = None,
     *,
     count: int = 1,
     times: ArrayLike | None = None,
@@ -103,9 +104,7 @@ def combine(
         kept[series] = alike | ~alike.any()
     if spoilt := np.flatnonzero(used & ~kept).tolist():
         listed = ", ".join(map(str, spoilt[:5]))
-        notices.append(
-            f"{len(spoilt)} of the {kind} frames differ plainly from the rest, and were left out ({listed})"
-        )
+        note(f"{len(spoilt)} of the {kind} frames differ plainly from the rest, and were left out ({listed})")
     groups = [np.flatnonzero(kept & (times == time)) for time in np.unique(times[kept])]
     parts = (stack.select(group).blocks() for group in groups)
     totals = (sum(block.sum(axis=0, dtype=np.float64) for _, block in blocks) for blocks in parts)
@@ -115,13 +114,11 @@ def combine(
     return Reference(images, np.unique(times[kept]), None if doses is None else means)
 
 
-def describe_clipping(flat: Reference) -> list[str]:
-    """Return a notice if the flat field stands at the detector's full scale in more than stray pixels."""
+def note_clipping(flat: Reference) -> None:
+    """Say so if the flat field stands at the detector's full scale in more than stray pixels."""
     top = flat.images.max()
-    share = np.mean(flat.images == top) if flat.images.ndim == 3 and top in _FULL_SCALES else 0
-    if share < 0.005:
-        return []
-    return [
-        f"the flat field is clipped at {top:.0f} in {share:.0%} of its pixels, so attenuation comes out too "
-        "low; take the flats with a shorter exposure, and give them scaled as `flat`"
-    ]
+    if flat.images.ndim == 3 and top in _FULL_SCALES and (share := np.mean(flat.images == top)) >= 0.005:
+        note(
+            f"the flat field is clipped at {top:.0f} in {share:.0%} of its pixels, so attenuation comes out "
+            "too low; take the flats with a shorter exposure, and give them scaled as `flat`"
+        )

@@ -1,81 +1,88 @@
 """From what a reader found to a scan: its views, its fields, its usable images, and its identity."""
 
 import hashlib
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from dpt._limits import Limit
 from dpt._scan import Images, Scan, Stack
 from dpt.contracts import ContractError
-from dpt.io._common.geometry_options import MissingArgumentError
-from dpt.io._common.reading import reading
+from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
+from dpt.io._common.reading import PathLike, existing_path, note, noting, reading, suffix
 from dpt.io._images.depths import VIEWS_TO_JUDGE, convert
+from dpt.io._images.image_headers import open_images
 from dpt.io._images.image_stacks import join_stacks, stamp
-from dpt.io._images.references import Reference, describe_clipping
+from dpt.io._images.references import Reference, note_clipping
+from dpt.io._scans.blank_images import find_lit
 from dpt.io._scans.reference_files import read_given_reference
 from dpt.io._scans.row_cache import cache_rows
-from dpt.io._scans.scan_sources import align_axis, find_views, read_source, read_weights, reduce_views
+from dpt.io._scans.scan_sources import align_axis, find_views, read_source, reduce_views
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan
 
 # Opening a scan reads about this much of it, to find the open beam's level and the pixels that never count.
 _SAMPLED_BYTES = 2**26
-# An image that is nowhere brighter than this share of the usual one was taken without a beam.
-_BLANK = 0.02
 HELD = "it cannot be read by rows"
 
 
-def _prepare_images(stored: StoredScan, request: ScanRequest) -> tuple[Stack, NDArray, bool]:
-    """Return the images upright, the indices of a sample, and whether a row is cheap to read."""
+def _prepare_images(stored: StoredScan, request: ScanRequest) -> tuple[Stack, NDArray]:
+    """Return the images upright, and the indices of a sample of them."""
     images = Stack.of(stored.values)
     size = images.size * images.dtype.itemsize
     if isinstance(stored.values, np.ndarray) and size > 4 * _SAMPLED_BYTES:
-        stored.notices.append(
+        note(
             f"{HELD}, so its {size / 1e9:.2g} GB are held in memory; to avoid that, save it uncompressed, "
             "as TIFF, MetaImage or a C-ordered .npy"
         )
-    images = images.transpose() if request.horizontal else images
-    is_costly = images.reads_whole_images and size > _SAMPLED_BYTES
-    if images.reads_whole_images:
+    if images.reads_whole_images and size <= _SAMPLED_BYTES:
         # The sample would decode all of a small scan anyway.
-        images = cache_rows(images, request.resources) if is_costly else Stack.of(images[:])
+        stored.values = images = Stack.of(images[:])
+    images = images.transpose() if request.horizontal else images
+    if images.reads_whole_images:
+        images = cache_rows(images, request.resources) if size > _SAMPLED_BYTES else Stack.of(images[:])
     count = min(max(_SAMPLED_BYTES * len(images) // size, VIEWS_TO_JUDGE), len(images))
-    return images, np.arange(count) * len(images) // count, not is_costly
+    return images, np.arange(count) * len(images) // count
 
 
-def _read_references(stored: StoredScan, request: ScanRequest) -> tuple[Reference | None, NDArray | None]:
-    """Return the flat and dark fields, upright: the caller's, or else the scan's own if it holds counts."""
-    fields = []
-    for kind, given, read in (
-        ("flat", request.flat, stored.read_flat),
-        ("dark", request.dark, stored.read_dark),
+def _read_field(kind: str, stored: StoredScan, request: ScanRequest) -> Reference | None:
+    """Return the flat or dark field, upright: the caller's, or else the scan's own if it holds counts."""
+    field = read_given_reference(kind, getattr(request, kind), len(stored.values))
+    if field is None and (request.pixels or stored.pixels) in (None, "counts"):
+        field = stored.read_field(kind)
+    if field is not None and request.horizontal and field.images.ndim == 3:
+        field = replace(field, images=field.images.swapaxes(1, 2))
+    return field
+
+
+def _read_weights(given: PathLike | ArrayLike, shape: tuple[int, ...], horizontal: bool) -> Stack:
+    """Return weights that are laid out as the stored projections, as a stack of the upright `shape`."""
+    if not isinstance(given, str | os.PathLike):
+        name, weights = "`weights`", np.asarray(given)
+    elif suffix(name := os.fspath(given)) == ".npy":
+        # Mapping the file keeps a large stack on disk, and takes the booleans that no image format holds.
+        with reading(existing_path(given), "weights"):
+            weights = np.lib.format.open_memmap(given, "r")
+    else:
+        weights = open_images([Path(given)], GeometryOptions(), as_stored=True).values[:]
+    upright = weights[None] if weights.ndim == 2 else weights
+    if upright.ndim == 3:
+        upright = upright.swapaxes(1, 2) if horizontal else upright
+        # A fan beam's weights may be laid out as its sinogram.
+        upright = upright.swapaxes(0, 1) if upright.shape[:2] == (1, shape[0]) and shape[1] == 1 else upright
+    if (
+        upright.shape[1:] != shape[1:]
+        or len(upright) not in (1, shape[0])
+        or upright.dtype.kind not in "biuf"
     ):
-        field = read_given_reference(kind, given, stored.notices, len(stored.values))
-        if field is None and (request.pixels or stored.pixels) in (None, "counts"):
-            field = read(stored.notices)
-        if field is not None and request.horizontal and field.images.ndim == 3:
-            field = replace(field, images=field.images.swapaxes(1, 2))
-        fields.append(field)
-    flat, dark = fields
-    stored.notices += describe_clipping(flat) if flat else []
-    return flat, None if dark is None else dark.images[0]
-
-
-def _find_lit(images: Stack, dark: NDArray | None, notices: list[str]) -> NDArray[np.bool_]:
-    """Return which images have a beam. One row of each shows which are worth reading whole."""
-    offset = np.broadcast_to(np.float32(0) if dark is None else dark, images.shape[1:])
-    probe = (images.shape[1] // 2, slice(None, None, images.shape[2] // 256 + 1))
-    levels = np.percentile(np.nan_to_num(images[:, *probe] - offset[probe]), 98, axis=1)
-    least = _BLANK * np.median(levels)
-    lit = (levels >= least) | (least <= 0)
-    lit[~lit] = [np.percentile(images[view] - offset, 98) >= least for view in np.flatnonzero(~lit)]
-    if blank := np.flatnonzero(~lit).tolist():
-        listed = ", ".join(map(str, blank[:5]))
-        notices.append(f"{len(blank)} images were taken without a beam, and were left out (view {listed})")
-    return lit
+        raise ContractError(
+            f"{name} has shape {weights.shape}; weights need the size of the stored projections, as one "
+            "image or as one for each projection"
+        )
+    return Stack.of(np.broadcast_to(upright, shape))
 
 
 def _fingerprint(stored: StoredScan, fields: list[Any], is_sampled_whole: bool) -> str:
@@ -107,20 +114,21 @@ def _identify_as_before(
 
 def _convert(stored: StoredScan, request: ScanRequest, binning: tuple[int, int]) -> tuple[Scan, NDArray]:
     """Return the scan without its views, and which of its images are usable."""
-    flat, dark = _read_references(stored, request)
-    images, sampled, has_cheap_rows = _prepare_images(stored, request)
+    flat, darks = (_read_field(kind, stored, request) for kind in ("flat", "dark"))
+    dark = None if darks is None else darks.images[0]
+    if flat:
+        note_clipping(flat)
+    images, sampled = _prepare_images(stored, request)
     chosen, upright = slice(None, None, request.every), np.transpose if request.horizontal else np.asarray
     bad = None if stored.bad_pixels is None else upright(stored.bad_pixels)
-    weights = None
-    if request.weights is not None:
-        weights = read_weights(request.weights, images.shape, request.horizontal)
+    given = request.weights
+    weights = None if given is None else _read_weights(given, images.shape, request.horizontal)
     fields = [*(vars(flat).values() if flat else ()), dark, stored.doses, bad, request.horizontal]
     scan = convert(
         replace(images, fingerprint=_fingerprint(stored, fields, len(sampled) == len(images))),
         request.pixels or stored.pixels,
         flat,
         dark,
-        stored.notices,
         doses=stored.doses,
         bad_pixels=bad,
         shuttered=None if stored.mask is None else upright(~stored.mask[0]),
@@ -130,8 +138,8 @@ def _convert(stored: StoredScan, request: ScanRequest, binning: tuple[int, int])
         binning=binning,
     )
     usable = np.ones(len(images), bool) if stored.usable is None else stored.usable
-    if scan.counts is not None and has_cheap_rows:
-        usable = usable & _find_lit(images, dark, stored.notices)
+    if scan.counts is not None:
+        usable = usable & find_lit(stored, upright(0 if dark is None else dark))
     # A binned pixel is no better than its worst part, so a ray that is left out spoils no other.
     weights = weights and weights.select(chosen).bin(*binning, add=True, by=np.minimum)
     identity = _identify_as_before(stored, request, flat, dark)
@@ -140,9 +148,11 @@ def _convert(stored: StoredScan, request: ScanRequest, binning: tuple[int, int])
 
 def assemble_scan(source: Path, request: ScanRequest) -> tuple[Scan, float | None]:
     """Open one scan. Returns it, and how far its stage was raised if its file says."""
-    with reading(source, "a scan"):
-        stored, view_notices = read_source(source, request), list[str]()
-        views = find_views(stored, request, view_notices)
+    with reading(source, "a scan"), noting() as notices:
+        stored = read_source(source, request)
+        # The views are refused before any image is read, but what is said of them comes last.
+        with noting() as view_notices:
+            views = find_views(stored, request)
         views = align_axis(views, request.axis_offset_pixels, request.axis_roll_deg)
         rows, columns = stored.values.shape[1:][:: -1 if request.horizontal else 1]
         if request.binning > columns:
@@ -156,7 +166,7 @@ def assemble_scan(source: Path, request: ScanRequest) -> tuple[Scan, float | Non
     scan = replace(
         scan,
         views=views,
-        notices=(*stored.notices, *view_notices),
+        notices=(*notices, *view_notices),
         places_axis=stored.places_axis or bool(request.axis_offset_pixels),
         energy_kev=stored.energy_kev,
         distance_mm=stored.distance_mm,

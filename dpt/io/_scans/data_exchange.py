@@ -12,10 +12,12 @@ from dpt._arguments import Floats
 from dpt._limits import Limit
 from dpt._scan import Stack
 from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.io._common.reading import note
 from dpt.io._images.references import Reference, combine
 from dpt.io._scans import hdf5_files as hdf5
-from dpt.io._scans.signs import find_sign
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
+from dpt.io._scans.hdf5_images import open_dataset, require_written
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, find_sign, place_on_circle
 
 _ACQUISITION = "process/acquisition"
 # The pixel's size at the sample. Writers have moved it from version to version.
@@ -34,7 +36,12 @@ _DISTANCES = (
 )
 _FIRST_ANGLES = ("rotation/rotation_start", "rotation/start", "setup/rotation_start")
 _ANGLE_STEPS = ("rotation/rotation_step", "rotation/step", "setup/angular_step")
-_RECORD_GROUPS = ("exchange", _ACQUISITION, "measurement/instrument/acquisition")
+
+
+def _name_records(*names: str) -> list[str]:
+    """Return the paths at which writers keep records that have a value for each image."""
+    groups = ("exchange", _ACQUISITION, "measurement/instrument/acquisition")
+    return [f"{group}/{name}" for group in groups for name in names]
 
 
 def _read_frame_places(file: h5py.File) -> NDArray[np.str_]:
@@ -51,52 +58,42 @@ def _find_flat_times(file: h5py.File, frames: int, count: int) -> Floats | None:
     if len(times) == frames:
         return times
     angles, theta = hdf5.read_numbers(file, "exchange/theta_white"), hdf5.read_numbers(file, "exchange/theta")
-    if len(angles) == frames and hdf5.varies(angles, 0) and len(theta) == count:
+    if len(angles) == frames and hdf5.varies(angles) and len(theta) == count:
         sign = np.sign(theta[-1] - theta[0])
         return np.interp(sign * angles, sign * theta, np.arange(count), -0.5, count - 0.5)
-    if _read_word(file, f"{_FLATS}/flat_field_mode", f"{_FLATS}/mode") == "both" and frames % 2 == 0:
+    if hdf5.read_word(file, f"{_FLATS}/flat_field_mode", f"{_FLATS}/mode") == "both" and frames % 2 == 0:
         return np.repeat([-0.5, count - 0.5], frames // 2)
     return None
 
 
-def _read_word(file: h5py.File, *names: str) -> str:
-    datasets = (file.get(name) for name in names)
-    return next(
-        (hdf5.decode(one[()]) for one in datasets if isinstance(one, h5py.Dataset) and one.size == 1), ""
-    )
-
-
 def _read_exposures(file: h5py.File, count: int) -> tuple[Floats | None, float | None]:
     """Return the exposure time of each projection, and that of the flat fields."""
-    times = hdf5.read_numbers(file, *(f"{group}/image_exposure_time" for group in _RECORD_GROUPS))
+    times = hdf5.read_numbers(file, *_name_records("image_exposure_time"))
     usual = hdf5.read_numbers(file, "measurement/instrument/detector/exposure_time")[:1]
     times = times if len(times) == count else np.repeat(usual, count)
     # tomoscan keeps the flats' time in the file even when it was not used.
     groups = (_FLATS, "measurement/instrument/detector")
     flat = hdf5.read_numbers(file, *(f"{group}/flat_exposure_time" for group in groups))[:1]
-    if (
-        _read_word(file, *(f"{group}/different_flat_exposure" for group in groups)) == "same"
-        or not flat.any()
-    ):
-        flat = usual
+    is_same = hdf5.read_word(file, *(f"{group}/different_flat_exposure" for group in groups)) == "same"
+    flat = usual if is_same or not flat.any() else flat
     return times if times.size and times.min() > 0 else None, float(flat[0]) if flat.any() else None
 
 
-def _read_reference(file: h5py.File, kind: str, notices: list[str], count: int = 1) -> Reference | None:
+def _read_reference(file: h5py.File, count: int, kind: str) -> Reference | None:
     """Return the flat or dark images; or if they are only a placeholder, the stated level."""
     name = "data_white" if kind == "flat" else "data_dark"
     hdf5.refuse_broken_link(file["exchange"], name)
     dataset = file["exchange"].get(name)
     if dataset is not None and dataset.size:
-        frames, _, written = hdf5.stack_dataset(dataset, notices)
-        times = _find_flat_times(file, len(frames), count)
+        frames, written = open_dataset(dataset)
+        times = _find_flat_times(file, len(written), count)
         times, doses = None if times is None else times[written], _read_exposures(file, count)[1]
-        if found := combine(kind, frames.select(written), notices, count=count, times=times, doses=doses):
+        if found := combine(kind, frames.values.select(written), count=count, times=times, doses=doses):
             return found
     group = f"{_ACQUISITION}/{kind}_fields"
     level = hdf5.read_numbers(file, f"{group}/{kind}_field_value", f"{group}/value")
     if level.size and level[0]:
-        notices.append(f"it has no {kind} images, so its {kind}_field_value of {level[0]:g} was used")
+        note(f"it has no {kind} images, so its {kind}_field_value of {level[0]:g} was used")
         return Reference.of(level[0])
     return None
 
@@ -104,61 +101,44 @@ def _read_reference(file: h5py.File, kind: str, notices: list[str], count: int =
 def _find_recorded_frames(file: h5py.File) -> NDArray:
     """Return which of the planned projections the camera delivered, from areaDetector's frame numbers."""
     numbers, places = hdf5.read_numbers(file, "defaults/NDArrayUniqueId"), _read_frame_places(file)
-    numbers = (numbers[places == "/exchange/data"] if len(places) == len(numbers) else numbers[:0]).astype(
-        int
-    )
-    return numbers - numbers[:1]
+    numbers = numbers[places == "/exchange/data"] if len(places) == len(numbers) else numbers[:0]
+    return (numbers - numbers[:1]).astype(int)
 
 
-def _read_angles(file: h5py.File, count: int, notices: list[str]) -> Floats:
+def _read_angles(file: h5py.File, count: int) -> Floats:
     hdf5.refuse_broken_link(file["exchange"], "theta")
     if (theta := hdf5.find_numbers(file, "exchange/theta", f"{_ACQUISITION}/image_theta")) is not None:
-        angles = hdf5.read_degrees(theta, notices)
+        angles = hdf5.read_degrees(theta)
     else:
-        first, step = (
-            hdf5.read_numbers(file, *(f"{_ACQUISITION}/{name}" for name in names))
-            for names in (_FIRST_ANGLES, _ANGLE_STEPS)
-        )
+        first = hdf5.read_numbers(file, *(f"{_ACQUISITION}/{name}" for name in _FIRST_ANGLES))
+        step = hdf5.read_numbers(file, *(f"{_ACQUISITION}/{name}" for name in _ANGLE_STEPS))
         if not (first.size and step.size and step[0]):
-            notices.append(
+            note(
                 "the file has no exchange/theta; the views are spread evenly from 0 to 180 degrees; "
                 "if they are not, give `scan_angles_deg`"
             )
             return np.linspace(0, 180, count)
         planned = hdf5.read_numbers(file, f"{_ACQUISITION}/rotation/num_angles")
-        angles = first[0] + step[0] * np.arange(
-            Limit.VIEWS.check(int(planned[0]), "num_angles") if planned.size else count
-        )
-        notices.append(
+        total = Limit.VIEWS.check(int(planned[0]), "num_angles") if planned.size else count
+        angles = first[0] + step[0] * np.arange(total)
+        note(
             f"the file has no exchange/theta; its acquisition record gives {first[0]:g} degrees, and steps "
             f"of {step[0]:g}"
         )
     if len(angles) > count:
         recorded = _find_recorded_frames(file)
         if len(recorded) == count and 0 <= recorded.min() <= recorded.max() < len(angles):
-            notices.append(f"{len(angles) - count} projections were not recorded; their angles were left out")
+            note(f"{len(angles) - count} projections were not recorded; their angles were left out")
             return angles[recorded]
     return angles
 
 
-def _read_pitch(file: h5py.File, notices: list[str]) -> tuple[float, ...]:
-    for pattern in _PITCHES:
-        across, down = (hdf5.read_length_mm(file, pattern.format(axis)) for axis in "xy")
-        if across and down:
-            return across, down
-    return ask_for_pitch(notices)
-
-
-def _read_shifts(file: h5py.File, images: Stack, notices: list[str]) -> Floats | None:
+def _read_shifts(file: h5py.File, images: Stack) -> Floats:
     """Return (views, 2): how many columns and rows each image must move."""
     shifts = np.zeros((len(images), 2))
     for column, axis in enumerate("xy"):
-        names = (
-            f"{group}/{kind}_shift_{axis}" for group in _RECORD_GROUPS for kind in ("data", "sample_image")
-        )
-        if (record := hdf5.find_numbers(file, *names)) is None or not (
-            values := hdf5.read_numbers(file, record.name)
-        ).any():
+        record = hdf5.find_numbers(file, *_name_records(f"data_shift_{axis}", f"sample_image_shift_{axis}"))
+        if record is None or not (values := hdf5.read_numbers(file, record.name)).any():
             continue
         # Some writers record how far the image moved, and others the correction. Its jumps tell which.
         jumps = np.diff(values) if len(values) == len(images) else np.empty(0)
@@ -167,48 +147,45 @@ def _read_shifts(file: h5py.File, images: Stack, notices: list[str]) -> Floats |
             (images[view], images[view + 1], jumps[view] * np.eye(2)[column]) for view in largest
         )
         shifts[:, column] = -sign * values if sign else 0
-        notices.append(
+        note(
             f"{record.name[1:]} was applied, with the sign that the images show"
             if sign
             else f"{record.name[1:]} was not applied, since neither the format nor the images fix its sign"
         )
-    return shifts if shifts.any() else None
+    return shifts
 
 
-def _name_unused_records(file: h5py.File, notices: list[str], view_notices: list[str]) -> None:
-    names = (f"{group}/sample_position_{axis}" for group in _RECORD_GROUPS for axis in "xyz")
-    if positions := [name for name in names if hdf5.varies(hdf5.read_numbers(file, name), 0)]:
-        view_notices.append(
+def _read_circle(file: h5py.File, images: Stack, request: ScanRequest) -> tuple[View, ...]:
+    pitch = request.options.spacing_mm or hdf5.read_pitch_mm(file, *_PITCHES)
+    read_angles = partial(_read_angles, file, len(images))
+    views = place_on_circle(request, images.shape, read_angles, pitch, shifts=_read_shifts(file, images))
+    names = _name_records(*(f"sample_position_{axis}" for axis in "xyz"))
+    if positions := [name for name in names if hdf5.varies(hdf5.read_numbers(file, name))]:
+        note(
             f"the sample moves, by {' and '.join(positions)}; that was not applied, since the format does "
             "not say whether these axes turn with it"
         )
-    if others := [name for name in file if re.fullmatch(r"exchange_?[0-9]+", name)]:
-        notices.append(f"only the group exchange was read, not {', '.join(others[:3])}")
+    return views
 
 
 def read_data_exchange(file: h5py.File, request: ScanRequest) -> StoredScan:
     hdf5.refuse_broken_link(file["exchange"], "data")
-    dataset, notices = file["exchange/data"], list[str]()
-    images, files, written = hdf5.stack_dataset(dataset, notices)
-    hdf5.require_written(dataset, written)
-    scan = StoredScan(images, notices=notices, files=files, places_axis=False)
-    scan.read_flat = partial(_read_reference, file, "flat", count=len(images))
-    scan.read_dark = partial(_read_reference, file, "dark")
-    scan.doses = _read_exposures(file, len(images))[0]
+    scan, written = open_dataset(file["exchange/data"])
+    require_written(file["exchange/data"], ~written)
+    scan.read_field = partial(_read_reference, file, len(written))
+    scan.read_circle = partial(_read_circle, file, scan.values, request)
+    scan.doses = _read_exposures(file, len(written))[0]
     scan.energy_kev = hdf5.read_energy_kev(file, "measurement/instrument/monochromator/energy")
     with suppress(ContractError):
         scan.distance_mm = next(filter(None, (hdf5.read_length_mm(file, name) for name in _DISTANCES)), None)
-    record = hdf5.find_numbers(file, *(f"{group}/image_is_complete" for group in _RECORD_GROUPS))
-    if record is not None and record.size == len(images) and not (complete := np.ravel(record[()]) > 0).all():
-        notices.append(f"the images that {record.name[1:]} marks as incomplete were left out")
+    record = hdf5.find_numbers(file, *_name_records("image_is_complete"))
+    if (
+        record is not None
+        and record.size == len(written)
+        and not (complete := np.ravel(record[()]) > 0).all()
+    ):
+        note(f"the images that {record.name[1:]} marks as incomplete were left out")
         scan.usable = complete
-    if request.geometry is None:
-        scan.views = place_on_circle(
-            request,
-            images.shape,
-            partial(_read_angles, file, len(images), scan.view_notices),
-            request.options.spacing_mm or _read_pitch(file, scan.view_notices),
-            shifts=_read_shifts(file, images, scan.view_notices),
-        )
-    _name_unused_records(file, notices, scan.view_notices)
+    if others := [name for name in file if re.fullmatch(r"exchange_?[0-9]+", name)]:
+        note(f"only the group exchange was read, not {', '.join(others[:3])}")
     return scan

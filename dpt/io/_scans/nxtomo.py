@@ -12,13 +12,16 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats
 from dpt._scan import Stack
 from dpt.contracts import ContractError
+from dpt.geometry import View
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.lengths import mm_per
+from dpt.io._common.reading import note
 from dpt.io._images.references import Reference, combine
 from dpt.io._scans import hdf5_files as hdf5
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
+from dpt.io._scans.hdf5_images import open_dataset, require_written
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, place_on_circle
 
-_PROJECTION, _FLAT, _DARK = 0, 1, 2
+_PROJECTION, _FIELDS = 0, {"flat": 1, "dark": 2}
 # A beam counts as parallel if its divergence moves no point in view by more than this many pixels.
 _PARALLEL_PIXELS = 0.1
 
@@ -43,7 +46,7 @@ def _list_detectors(file: h5py.File) -> Iterator[tuple[h5py.Group, h5py.Group]]:
                         yield entry, detector
 
 
-def find_detector(file: h5py.File, notices: list[str]) -> tuple[h5py.Group, h5py.Group] | None:
+def find_detector(file: h5py.File) -> tuple[h5py.Group, h5py.Group] | None:
     """Return the entry and the detector that hold the scan, or None if the file has no image key."""
     keyed = list(_list_detectors(file))
     with_images = [pair for pair in keyed if getattr(pair[1].get("data"), "ndim", 0) >= 3]
@@ -54,7 +57,7 @@ def find_detector(file: h5py.File, notices: list[str]) -> tuple[h5py.Group, h5py
         return None
     entry, detector = with_images[0]
     if others := [other.name for _, other in with_images if other["data"] != detector["data"]]:
-        notices.append(
+        note(
             f"it holds several scans, and {detector.name} was read, not {', '.join(others[:3])}; to read "
             "another, link its entry from a new file with h5py.ExternalLink"
         )
@@ -70,23 +73,18 @@ def _read_keys(detector: h5py.Group, count: int) -> Floats:
     return keys
 
 
-def _read_reference(
-    kind: str, frames: Stack, keys: Floats, doses: Floats | None, notices: list[str]
-) -> Reference | None:
-    if not (chosen := keys == (_FLAT if kind == "flat" else _DARK)).any():
+def _read_reference(frames: Stack, keys: Floats, doses: Floats | None, kind: str) -> Reference | None:
+    if not (chosen := keys == _FIELDS[kind]).any():
         return None
     times = np.cumsum(keys == _PROJECTION)[chosen] - 0.5
-    return combine(
-        kind, frames.select(chosen), notices, times=times, doses=None if doses is None else doses[chosen]
-    )
+    return combine(kind, frames.select(chosen), times=times, doses=None if doses is None else doses[chosen])
 
 
-def read_nexus_frames(detector: h5py.Group, kind: str, notices: list[str]) -> Stack:
+def read_nexus_frames(detector: h5py.Group, kind: str) -> Stack:
     """Return the flat or dark frames of a file that was named for them: those so marked, or else all."""
-    frames, _, written = hdf5.stack_dataset(detector["data"], notices)
-    keys = _read_keys(detector, len(frames))
-    chosen = keys == (_FLAT if kind == "flat" else _DARK)
-    return frames.select(written & (chosen if chosen.any() else keys == _PROJECTION))
+    frames, written = open_dataset(detector["data"])
+    keys = _read_keys(detector, len(written))
+    return frames.values.select(written & (keys == (_FIELDS[kind] if _FIELDS[kind] in keys else _PROJECTION)))
 
 
 def _find_angles(entry: h5py.Group, detector: h5py.Group) -> h5py.Dataset:
@@ -102,46 +100,27 @@ def _find_angles(entry: h5py.Group, detector: h5py.Group) -> h5py.Dataset:
             return angles
         for name in names:
             hdf5.refuse_broken_link(group, name)
-    raise MissingArgumentError(
-        f"{entry.name} has no rotation_angle; give `scan_angles_deg`", ["scan_angles_deg"]
-    )
-
-
-def _read_angles(entry: h5py.Group, detector: h5py.Group, keys: Floats, notices: list[str]) -> Floats:
-    angles = hdf5.read_degrees(_find_angles(entry, detector), notices)
-    # The sample turns right-handedly about up, so the views turn the other way round it.
-    return -_select(angles, keys == _PROJECTION)
-
-
-def _read_pitch(groups: list[h5py.Group]) -> Floats | None:
-    for group in groups:
-        across, down = (hdf5.read_length_mm(group, f"{axis}_pixel_size") for axis in "xy")
-        if across and down:
-            return np.array([across, down])
-    return None
+    raise MissingArgumentError(f"{entry.name} has no rotation_angle; give `scan_angles_deg`")
 
 
 def _read_beam(
     entry: h5py.Group, detector: h5py.Group, scan: StoredScan, request: ScanRequest
 ) -> tuple[Floats | None, tuple[float | None, float | None]]:
     """Return the pitch if it is known, and the distances from the source to the axis and to the detector."""
-    options, sources = request.options, _list_groups(detector.parent, "source")
-    near = options.source_to_isocentre_mm or (
-        hdf5.read_length_mm(sources[0], "distance") if sources else None
-    )
+    sources = (hdf5.read_length_mm(group, "distance") for group in _list_groups(detector.parent, "source"))
+    near = request.options.source_to_isocentre_mm or next(sources, None)
     scan.distance_mm = behind = hdf5.read_length_mm(detector, "distance")
-    far = options.source_to_detector_mm or (near + behind if near and behind else None)
+    far = request.options.source_to_detector_mm or (near + behind if near and behind else None)
     magnification = far / near if near and far else 1.0
-    at_sample = _read_pitch(_list_groups(entry, "sample"))
-    pitch = _read_pitch([detector]) if at_sample is None else at_sample * magnification
-    pitch = np.array(options.spacing_mm) if options.spacing_mm else pitch
+    places = [*((sample, magnification) for sample in _list_groups(entry, "sample")), (detector, 1.0)]
+    stated = (
+        np.multiply(n, size) for group, n in places if (size := hdf5.read_pitch_mm(group, "{}_pixel_size"))
+    )
+    pitch = np.array(request.options.spacing_mm) if request.options.spacing_mm else next(stated, None)
     if not (near and far):
         return pitch, (None, None)
-    is_given = options.source_to_isocentre_mm or options.source_to_detector_mm
-    if (
-        not is_given
-        and (scan.values.shape[2] / 2) ** 2 * (1 if pitch is None else pitch[0]) / far < _PARALLEL_PIXELS
-    ):
+    divergence = (scan.values.shape[2] / 2) ** 2 * (1 if pitch is None else pitch[0]) / far
+    if divergence < _PARALLEL_PIXELS and not any(request.choose_distances(None, None)):
         scan.distance_mm = (far - near) / magnification
         return None if pitch is None else pitch / magnification, (None, None)
     scan.distance_mm = far - near
@@ -153,13 +132,12 @@ def _find_axes(entry: h5py.Group) -> list[int]:
 
     NeXus has McStas's axes. Before version 2, the ESRF's files had x along the beam and z up.
     """
-    system, version = (
-        hdf5.decode(entry.attrs.get(name, "")) for name in ("NeXus_Coordinate_System", "version")
-    )
+    system = hdf5.decode(entry.attrs.get("NeXus_Coordinate_System", ""))
+    version = hdf5.decode(entry.attrs.get("version", ""))
     return [1, 2, 0] if system == "esrf" or (not system and re.match(r"[01](\.|$)", version)) else [0, 1, 2]
 
 
-def _read_mirroring(entry: h5py.Group, detector: h5py.Group, notices: list[str]) -> NDArray[np.bool_]:
+def _read_mirroring(entry: h5py.Group, detector: h5py.Group) -> NDArray[np.bool_]:
     """Return whether the columns, and the rows, are stored in reverse order."""
     mirrored = np.array([hdf5.read_numbers(detector, f"{axis}_flipped").any() for axis in "xy"])
     flipped = np.zeros(2, bool)
@@ -170,12 +148,12 @@ def _read_mirroring(entry: h5py.Group, detector: h5py.Group, notices: list[str])
             step = group[name]
             axis = np.abs(np.ravel(step.attrs.get("vector", ())))
             turns = hdf5.decode(step.attrs.get("transformation_type", "")) == "rotation"
-            half_turn = turns and np.allclose(np.abs(hdf5.read_degrees(step, [])), 180)
+            half_turn = turns and np.allclose(np.abs(hdf5.read_degrees(step)), 180)
             if half_turn and sorted(axis) == [0, 0, 1]:
                 # A half turn about one axis reverses the other two.
                 flipped ^= axis[_find_axes(entry)[:2]] == 0
             else:
-                notices.append(f"the detector's transformation {step.name} was not applied")
+                note(f"the detector's transformation {step.name} was not applied")
     # A file may say the same in both ways.
     return mirrored | flipped
 
@@ -202,18 +180,16 @@ def _read_positions(entry: h5py.Group, keys: Floats) -> Floats:
 def _read_axis_offset(detector: h5py.Group, columns: int) -> float:
     """Return the motors' estimate of the axis, in columns from the middle of the unflipped image."""
     position = hdf5.read_numbers(detector, "x_rotation_axis_pixel_position", "estimated_cor_from_motor")
-    view = detector.get("field_of_view")
-    is_offset_scan = isinstance(view, h5py.Dataset) and view.size == 1 and hdf5.decode(view[()]) == "half"
     if not position.size:
         return 0.0
     # tomoscan counts it from the middle. Others count from the edge, which puts it near half the width.
-    from_edge = position[0] > (0.5 if is_offset_scan else 0.4) * columns
+    from_edge = position[0] > (0.5 if hdf5.read_word(detector, "field_of_view") == "half" else 0.4) * columns
     return float(position[0]) - from_edge * (columns - 1) / 2
 
 
-def _read_doses(entry: h5py.Group, detector: h5py.Group, keys: Floats, notices: list[str]) -> Floats | None:
+def _read_doses(entry: h5py.Group, detector: h5py.Group, keys: Floats) -> Floats | None:
     """Return each frame's exposure time, times the monitor's reading."""
-    lit, doses = np.isin(keys, (_PROJECTION, _FLAT)), np.ones(len(keys))
+    lit, doses = np.isin(keys, (_PROJECTION, _FIELDS["flat"])), np.ones(len(keys))
     monitors = [group for group in _list_groups(entry) if group.name.endswith("/control")]
     for group, name in [(detector, "count_time"), *((group, "data") for group in monitors)]:
         record = hdf5.find_numbers(group, name)
@@ -222,63 +198,60 @@ def _read_doses(entry: h5py.Group, detector: h5py.Group, keys: Floats, notices: 
             # A monitor that counts through the exposure has its time in it already.
             counts = name == "data" and hdf5.read_units(record).startswith("count")
             doses = np.where(lit, values if counts else doses * values, 1)
-        elif hdf5.varies(values[np.isfinite(values)], 0):
-            notices.append(
-                f"{group.name}/{name} has no positive value for some images, so it was not applied"
-            )
-    return doses if hdf5.varies(doses[lit], 0) else None
+        elif hdf5.varies(values[np.isfinite(values)]):
+            note(f"{group.name}/{name} has no positive value for some images, so it was not applied")
+    return doses if hdf5.varies(doses[lit]) else None
 
 
-def _read_bad_pixels(detector: h5py.Group, size: tuple[int, ...], notices: list[str]) -> NDArray | None:
+def _read_bad_pixels(detector: h5py.Group, size: tuple[int, ...]) -> NDArray | None:
     mask = detector.get("pixel_mask")
     is_usable = isinstance(mask, h5py.Dataset) and mask.shape == size and mask.dtype.kind in "biuf"
     for name in ("flatfield",) if is_usable else ("pixel_mask", "flatfield"):
         if name in detector and not hdf5.read_numbers(detector, f"{name}_applied").any():
-            notices.append(f"{detector.name}/{name} was not applied")
+            note(f"{detector.name}/{name} was not applied")
     # The upper bits are tags, such as that of a virtual pixel, and not faults.
     return (mask[()].astype(np.int64) & 0xFFFF) > 0 if is_usable else None
 
 
-def read_nxtomo(
-    entry: h5py.Group, detector: h5py.Group, request: ScanRequest, notices: list[str]
-) -> StoredScan:
-    frames, files, written = hdf5.stack_dataset(detector["data"], notices)
-    keys = _read_keys(detector, len(frames))
+def read_nxtomo(entry: h5py.Group, detector: h5py.Group, request: ScanRequest) -> StoredScan:
+    scan, written = open_dataset(detector["data"])
+    frames, keys = scan.values, _read_keys(detector, len(written))
     if not (projections := keys == _PROJECTION).any():
         raise ContractError(f"{detector.name} has no projections: its image_key is never 0")
-    hdf5.require_written(detector["data"], written, projections)
-    if left_out := np.count_nonzero(~np.isin(keys, (_PROJECTION, _FLAT, _DARK))):
-        notices.append(f"the images that are marked as invalid or for alignment were left out ({left_out})")
-    scan = StoredScan(frames.select(projections), notices=notices, files=files, places_axis=False)
-    doses = _read_doses(entry, detector, keys, notices)
+    require_written(detector["data"], projections & ~written)
+    if left_out := np.count_nonzero(~np.isin(keys, (_PROJECTION, *_FIELDS.values()))):
+        note(f"the images that are marked as invalid or for alignment were left out ({left_out})")
+    scan.values, scan.stored_bytes = frames.select(projections), np.compress(projections, scan.stored_bytes)
+    doses = _read_doses(entry, detector, keys)
     scan.doses = None if doses is None else doses[projections]
-    scan.read_flat = partial(_read_reference, "flat", frames, np.where(written, keys, -1), doses)
-    scan.read_dark = partial(_read_reference, "dark", frames, np.where(written, keys, -1), None)
-    scan.bad_pixels = _read_bad_pixels(detector, frames.shape[1:], notices)
+    scan.read_field = partial(_read_reference, frames, np.where(written, keys, -1), doses)
+    scan.bad_pixels = _read_bad_pixels(detector, frames.shape[1:])
     beams = (f"{place}beam/incident_energy" for place in ("", "instrument/", "sample/"))
     scan.energy_kev = hdf5.read_energy_kev(entry, *beams, "instrument/monochromator/energy")
-    pitch, distances = _read_beam(entry, detector, scan, request)
+    pitch, (near, far) = _read_beam(entry, detector, scan, request)
     positions = _read_positions(entry, keys)
     scan.height_mm = float(positions[:, 2].mean()) if np.isfinite(positions[:, 2]).all() else None
-    if request.geometry is not None:
-        return scan
-    moves = np.nan_to_num(positions - (positions.min(axis=0) + positions.max(axis=0)) / 2)
-    # Less than a tenth of a pixel is an encoder's noise. Without the pixel's size, lengths have no scale.
-    near, far = distances
-    least = np.inf if pitch is None else 0.1 * pitch.min() * (near / far if near and far else 1)
-    moves[:, np.ptp(moves, axis=0) < least] = 0
-    mirrored = _read_mirroring(entry, detector, scan.view_notices)
-    offset = _read_axis_offset(detector, frames.shape[2]) * (-1 if mirrored[0] else 1)
-    # Columns run along NeXus's x, to the left as the source sees it. The caller's angles are for the right.
-    mirrored[0] ^= request.scan_angles_deg is None
-    scan.views = place_on_circle(
-        request,
-        scan.values.shape,
-        partial(_read_angles, entry, detector, keys, scan.view_notices),
-        ask_for_pitch(scan.view_notices) if pitch is None else pitch.tolist(),
-        distances,
-        mirrored=(bool(mirrored[0]), bool(mirrored[1])),
-        shifts=np.tile([-offset, 0], (len(moves), 1)) if offset and not request.axis_offset_pixels else None,
-        moves_mm=moves,
-    )
+
+    def read_circle() -> tuple[View, ...]:
+        moves = np.nan_to_num(positions - (positions.min(axis=0) + positions.max(axis=0)) / 2)
+        # Less than a tenth of a pixel is an encoder's noise. Without the pixel's size, lengths have no scale.
+        least = np.inf if pitch is None else 0.1 * pitch.min() * (near / far if near and far else 1)
+        moves[:, np.ptp(moves, axis=0) < least] = 0
+        mirrored = _read_mirroring(entry, detector)
+        offset = _read_axis_offset(detector, frames.shape[2]) * (-1 if mirrored[0] else 1)
+        # Columns run along NeXus's x, to the source's left. The caller's angles are for the right.
+        mirrored[0] ^= request.scan_angles_deg is None
+        return place_on_circle(
+            request,
+            scan.values.shape,
+            # The sample turns right-handedly about up, so the views turn the other way round it.
+            lambda: -_select(hdf5.read_degrees(_find_angles(entry, detector)), projections),
+            None if pitch is None else pitch.tolist(),
+            (near, far),
+            mirrored=mirrored.tolist(),
+            shifts=(0 if request.axis_offset_pixels else -offset, 0),
+            moves_mm=moves,
+        )
+
+    scan.read_circle = read_circle
     return scan

@@ -51,35 +51,32 @@ def find_references(images: list[Path], others: list[Path]) -> dict[str, list[Pa
 def _open_hdf5_frames(path: Path, kind: str, resources: ExitStack) -> Images:
     import h5py
 
-    from dpt.io._scans.hdf5_files import open_hdf5, stack_dataset
+    from dpt.io._scans.hdf5_files import open_hdf5
+    from dpt.io._scans.hdf5_images import open_dataset
     from dpt.io._scans.nxtomo import find_detector, read_nexus_frames
 
     file = resources.enter_context(open_hdf5(path))
-    if found := find_detector(file, []):
-        return read_nexus_frames(found[1], kind, [])
+    if found := find_detector(file):
+        return read_nexus_frames(found[1], kind)
     names: list[str] = []
     file.visititems(
         lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) and item.ndim > 1 else None
     )
-    usual = (
-        "exchange/data_white" if kind == "flat" else "exchange/data_dark",
-        "exchange/data",
-        "entry/data/data",
-    )
+    own = "exchange/data_white" if kind == "flat" else "exchange/data_dark"
+    usual = (own, "exchange/data", "entry/data/data")
     names = [name for name in usual if name in file and file[name].size][:1] or names
     if len(names) != 1:
         raise ContractError(
             f"it holds {len(names)} datasets of images; a file with one is needed as `{kind}`"
         )
-    frames, _, written = stack_dataset(file[names[0]], [])
-    return frames.select(written)
+    frames, written = open_dataset(file[names[0]])
+    return frames.values.select(written)
 
 
 def _find_time(path: Path, count: int, projections: Sequence[Path]) -> float | None:
     """Return where a flat field falls among the projections, if its name shares their counter or says so."""
-    if _AFTER.search(path.stem.casefold()) or (
-        _AFTER.search(path.parent.name.casefold()) and tell_kind(path.parent.name)
-    ):
+    names = (path.stem, path.parent.name) if tell_kind(path.parent.name) else (path.stem,)
+    if any(_AFTER.search(name.casefold()) for name in names):
         return count - 0.5
     if len(projections) == count > 1 and path.parent == projections[0].parent:
         start = projections[0].stem.rstrip("0123456789")
@@ -91,7 +88,7 @@ def _find_time(path: Path, count: int, projections: Sequence[Path]) -> float | N
 
 
 def read_reference_files(
-    kind: str, files: Sequence[Path], notices: list[str], count: int, projections: Sequence[Path] = ()
+    kind: str, files: Sequence[Path], count: int, projections: Sequence[Path] = ()
 ) -> Reference | None:
     """Read the files of one field, for `count` projections, whose own files help to tell the times."""
     with ExitStack() as resources:
@@ -99,31 +96,23 @@ def read_reference_files(
         for path in files:
             with reading(existing_path(path), f"a {kind} field"):
                 if suffix(path) in (".txrm", ".xrm"):
-                    return read_xrm_reference(path, kind, notices)
-                is_hdf5 = suffix(path) in HDF5
-                parts.append(
-                    _open_hdf5_frames(path, kind, resources)
-                    if is_hdf5
-                    else open_images([path], GeometryOptions()).values
-                )
+                    return read_xrm_reference(path, kind)
+                if suffix(path) in HDF5:
+                    parts.append(_open_hdf5_frames(path, kind, resources))
+                else:
+                    parts.append(open_images([path], GeometryOptions()).values)
                 if parts[-1].shape[1:] != parts[0].shape[1:]:
                     raise ContractError(
                         f"its size is {parts[-1].shape[1:]}, but {files[0].name} has {parts[0].shape[1:]}"
                     )
         found = [_find_time(path, count, projections) for path in files]
-        times = (
-            np.repeat([time or -0.5 for time in found], [len(part) for part in parts]) if any(found) else None
-        )
-        frames = join_stacks(parts)
-        return combine(kind, frames, notices, count=count, times=times) or Reference.of(
-            np.zeros(frames.shape[1:], "f4")
-        )
+        times = np.repeat([time or -0.5 for time in found], list(map(len, parts))) if any(found) else None
+        field = combine(kind, join_stacks(parts), count=count, times=times)
+        return field or Reference.of(np.zeros(parts[0].shape[1:], "f4"))
 
 
-def read_given_reference(
-    kind: str, given: ReferenceImages, notices: list[str], count: int
-) -> Reference | None:
+def read_given_reference(kind: str, given: ReferenceImages, count: int) -> Reference | None:
     """Return the caller's flat or dark field."""
     if not isinstance(given, str | os.PathLike):
         return Reference.of(read_reference(kind, given))
-    return read_reference_files(kind, list_field(kind, given), notices, count)
+    return read_reference_files(kind, list_field(kind, given), count)

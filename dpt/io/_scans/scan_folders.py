@@ -1,10 +1,10 @@
 """A folder of projections, with its geometry file and its flat and dark fields."""
 
 import csv
+import os
 import re
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from dpt._limits import Limit
@@ -14,7 +14,7 @@ from dpt.io._common.formats import HDF5
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import npy_shape
 from dpt.io._common.number_tables import one_table, read_blocks
-from dpt.io._common.reading import files_in, natural_order, reading, start_of_text, suffix
+from dpt.io._common.reading import files_in, natural_order, note, reading, start_of_text, suffix
 from dpt.io._geometry import nikon
 from dpt.io._geometry.lab_scans import LAB_SUFFIXES
 from dpt.io._images.image_headers import list_images
@@ -120,23 +120,12 @@ def _count_series(images: list[Path]) -> int:
     return max((count for name, count in series.items() if not tell_kind(name)), default=0)
 
 
-def _read_references(
-    kind: str, files: list[Path], projections: list[Path], count: int, white_level: float, notices: list[str]
-) -> Reference | None:
-    if not files:
-        return Reference.of(white_level or None)
-    more = f" and {len(files) - 1} more" if len(files) > 1 else ""
-    instead = ", in place of Nikon's WhiteLevel" if white_level else ""
-    notices.append(f"the {kind} field is {files[0].name}{more}{instead}")
-    return read_reference_files(kind, files, notices, count, projections)
-
-
-def _drop_closing_image(files: list[Path], count: int, notices: list[str]) -> list[Path]:
+def _drop_closing_image(files: list[Path], count: int) -> list[Path]:
     """Nikon's scanners take one image more than `count`, back at the first angle."""
     if gap := describe_gap(files, [], range(1, count + 1)) if len(files) <= count + 1 else None:
         raise ContractError(f"it should have {count} projections, but {gap}")
     if len(files) == count + 1:
-        notices.append(f"{files[-1].name} was left out, as the closing image after the {count} projections")
+        note(f"{files[-1].name} was left out, as the closing image after the {count} projections")
         return files[:-1]
     return files
 
@@ -147,20 +136,19 @@ def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
     if geometry is not None and suffix(geometry) not in (*_NIKON_SUFFIXES, *LAB_SUFFIXES):
         vendors = _find_geometry(folder, vendors_only=True)
     if vendors is not None and suffix(vendors) in LAB_SUFFIXES:
-        return read_lab_folder(
-            vendors, folder, replace(request, geometry=None if vendors == geometry else geometry)
-        )
-    settings, white_level, notices, places_axis = None, 0.0, [], True
+        return read_lab_folder(vendors, folder, request, None if vendors == geometry else geometry)
+    settings, white_level, places_axis = None, 0.0, True
     # A helix's settings are refused, unless the caller has given its views.
-    if vendors is not None and (
-        (vendors == geometry and suffix(vendors) in _NIKON_SUFFIXES) or suffix(vendors) == ".xtekct"
-    ):
+    if vendors is not None and suffix(vendors) in (_NIKON_SUFFIXES if vendors == geometry else (".xtekct",)):
         with reading(vendors):
             settings = nikon.read_settings(vendors)
-            white_level, notices = settings.number("WhiteLevel", 0), nikon.name_unused_processing(settings)
+            white_level = settings.number("WhiteLevel", 0)
+            note(*nikon.name_unused_processing(settings))
             places_axis = vendors != geometry or nikon.find_alignment(vendors, settings, []).has_axis()
 
-    given = [*request.other_inputs, *filter(None, [geometry])]
+    # What the caller named for other purposes is no projection.
+    named = (request.flat, request.dark, request.weights, geometry)
+    given = [Path(path) for path in named if isinstance(path, str | os.PathLike)]
     skipped = {path.resolve() for path in given} | {path.parent.resolve() / path.name for path in given}
     images = list_candidates(folder, settings)
     home = images[0].parent.resolve() if images else folder
@@ -175,20 +163,25 @@ def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
     ]
     fields = find_references(images, [path for path in beside if path.resolve() not in (home, *skipped)])
     references = {*fields["flat"], *fields["dark"]} - set(files)
-    flats, darks = ([path for path in fields[kind] if path in references] for kind in ("flat", "dark"))
     files = files or find_longest_series([path for path in images if path not in references])
     if not files:
         raise ContractError("it holds no projections (TIFF, PNG, DICOM, .npy, MetaImage or NRRD)")
     if others := natural_order(set(images) - references - set(files)):
         names = ", ".join(path.name for path in others[:3])
-        notices.append(f"{len(others)} images not named like the projections were left out ({names})")
+        note(f"{len(others)} images not named like the projections were left out ({names})")
     if settings is not None:
-        files = _drop_closing_image(files, settings.count("Projections", limit=Limit.VIEWS), notices)
+        files = _drop_closing_image(files, settings.count("Projections", limit=Limit.VIEWS))
 
-    scan = request.open_images(files, geometry)
-    scan.notices, scan.places_axis = scan.notices + notices, places_axis
-    scan.read_flat = partial(_read_references, "flat", flats, files, len(scan.values), white_level)
-    scan.read_dark = partial(_read_references, "dark", darks, files, len(scan.values), 0)
+    def read_field(kind: str) -> Reference | None:
+        own, level = [path for path in fields[kind] if path in references], white_level * (kind == "flat")
+        if not own:
+            return Reference.of(level or None)
+        more = f" and {len(own) - 1} more" if len(own) > 1 else ""
+        instead = ", in place of Nikon's WhiteLevel" if level else ""
+        note(f"the {kind} field is {own[0].name}{more}{instead}")
+        return read_reference_files(kind, own, len(scan.values), files)
+
+    scan = replace(request.open_images(files, geometry), read_field=read_field, places_axis=places_axis)
     if scan.number is None and scan.views is None:
         # Only their names order them.
         check_order(files)

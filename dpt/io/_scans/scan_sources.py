@@ -1,26 +1,22 @@
-"""Choosing the reader for a scan, and settling its views and its flat and dark fields."""
+"""Choosing the reader for a scan, and settling its views."""
 
-import os
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from dpt._scan import Stack
 from dpt._whole_files import is_run_output
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 from dpt.io._common.formats import HDF5
-from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, quote_names
-from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix
+from dpt.io._common.geometry_options import MissingArgumentError, quote_names
+from dpt.io._common.reading import files_in, note, reading, suffix
 from dpt.io._geometry.circles import move_detectors
 from dpt.io._geometry.view_files import read_views
-from dpt.io._images.image_headers import open_images
 from dpt.io._images.radiographs import resolve_views
+from dpt.io._images.references import Reference
 from dpt.io._scans.reference_files import read_reference_files, tell_kind
 from dpt.io._scans.scan_folders import GEOMETRY_SUFFIXES, list_candidates, read_folder
 from dpt.io._scans.sinogram_files import read_mat, read_npz
@@ -36,9 +32,8 @@ def _read_hdf5(path: Path, request: ScanRequest) -> StoredScan:
     file = request.resources.enter_context(open_hdf5(path))
     if "exchange" in file and file["exchange"].get("data", getlink=True) is not None:
         return read_data_exchange(file, request)
-    notices: list[str] = []
-    if found := find_detector(file, notices):
-        return read_nxtomo(*found, request, notices)
+    if found := find_detector(file):
+        return read_nxtomo(*found, request)
     raise ContractError(
         "it has no exchange/data, and no detector with data and an image_key; a Data Exchange or an NXtomo "
         "file is needed"
@@ -65,22 +60,23 @@ def read_source(path: Path, request: ScanRequest) -> StoredScan:
         scans = [file for file in files if len(files) == 1 or not tell_kind(file.stem)]
         if len(scans) == 1 and all(map(is_run_output, list_candidates(path))):
             scan = read_source(scans[0], request)
-            for kind in ("flat", "dark"):
-                if fields := [file for file in files if file not in scans and tell_kind(file.stem) == kind]:
-                    read = partial(read_reference_files, kind, fields, count=len(scan.values))
-                    setattr(scan, f"read_{kind}", read)
-            return scan
+
+            def read_field(kind: str) -> Reference | None:
+                own = [file for file in files if file not in scans and tell_kind(file.stem) == kind]
+                return read_reference_files(kind, own, len(scan.values)) if own else scan.read_field(kind)
+
+            return replace(scan, read_field=read_field)
     if path.is_dir():
         return read_folder(path, request)
     if suffix(path) in _READERS:
         with reading(path, "a scan"):
             scan = _READERS[suffix(path)](path, request)
         scan.places_axis |= request.geometry is not None
-        return replace(scan, files=[path, *scan.files], geometry=request.geometry, is_circle=True)
+        return replace(scan, files=[path, *scan.files], geometry=request.geometry)
     return request.open_images([path], request.geometry)
 
 
-def _place_by_angles(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tuple[View, ...]:
+def _place_by_angles(scan: StoredScan, request: ScanRequest) -> tuple[View, ...]:
     if scan.gap:
         raise ContractError(
             f"{scan.gap}, so the images after it would get the wrong angles; restore it, or renumber the "
@@ -91,25 +87,25 @@ def _place_by_angles(scan: StoredScan, request: ScanRequest, notices: list[str])
     if pitch is None:
         raise MissingArgumentError("`scan_angles_deg` needs the pitch too; give `spacing_mm`", ["spacing_mm"])
     if options.spacing_mm is None:
-        notices.append(
-            f"the images' pixel size, {pitch[0]:g} x {pitch[1]:g} mm, is taken to be the detector's"
-        )
-    if options.source_to_isocentre_mm is None and options.source_to_detector_mm is None:
-        notices.append(
+        note(f"the images' pixel size, {pitch[0]:g} x {pitch[1]:g} mm, is taken to be the detector's")
+    if not any(request.choose_distances(None, None)):
+        note(
             "the beam is taken to be parallel; for a cone beam, give `source_to_isocentre_mm` and "
             "`source_to_detector_mm`"
         )
     if scan.geometry is not None:
-        notices.append(f"the views come from `scan_angles_deg`, and not from {scan.geometry.name}")
-    notices += options.unused("spacing_mm", "source_to_isocentre_mm", "source_to_detector_mm")
+        note(f"the views come from `scan_angles_deg`, and not from {scan.geometry.name}")
+    note(*options.unused("spacing_mm", "source_to_isocentre_mm", "source_to_detector_mm"))
     scan.places_axis = False
     return place_on_circle(request, scan.values.shape, list, pitch)
 
 
-def find_views(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tuple[View, ...]:
+def find_views(scan: StoredScan, request: ScanRequest) -> tuple[View, ...]:
     """Return one view per projection: from the caller's angles, a geometry file, or the scan itself."""
-    if request.scan_angles_deg is not None and not scan.is_circle:
-        return _place_by_angles(scan, request, notices)
+    if scan.read_circle and scan.geometry is None:
+        return scan.read_circle()
+    if request.scan_angles_deg is not None:
+        return _place_by_angles(scan, request)
     views: tuple[View, ...] | None
     if scan.geometry is not None and suffix(scan.geometry) == ".json":
         # A run saves the views of its images as it read them, so their size is checked with the binning.
@@ -124,16 +120,14 @@ def find_views(scan: StoredScan, request: ScanRequest, notices: list[str]) -> tu
             "`spacing_mm`, and for a cone beam `source_to_isocentre_mm` and `source_to_detector_mm`",
             [*scan.missing, "geometry", "scan_angles_deg"],
         )
-    if scan.geometry is not None or not scan.is_circle:
-        circle = ("detector_radius_mm", "rise_per_turn_mm", "axis_tilt_deg")
-        if given := [name for name in circle if getattr(request, name)]:
-            what = "detector's shape" if request.detector_radius_mm else "path of the views"
-            raise ContractError(
-                f"its geometry already gives the {what}; leave `{given[0]}` out, or give `scan_angles_deg`"
-            )
-        views = _turn_upright(views, scan) if request.horizontal else views
-    notices += view_notices
-    return views
+    circle = ("detector_radius_mm", "rise_per_turn_mm", "axis_tilt_deg")
+    if given := [name for name in circle if getattr(request, name)]:
+        what = "detector's shape" if request.detector_radius_mm else "path of the views"
+        raise ContractError(
+            f"its geometry already gives the {what}; leave `{given[0]}` out, or give `scan_angles_deg`"
+        )
+    note(*view_notices)
+    return _turn_upright(views, scan) if request.horizontal else views
 
 
 def _turn_upright(views: tuple[View, ...], scan: StoredScan) -> tuple[View, ...]:
@@ -176,30 +170,3 @@ def align_axis(views: tuple[View, ...], offset_pixels: float, roll_deg: float) -
     cosine, sine = np.cos(np.radians(roll_deg)), np.sin(np.radians(roll_deg))
     turn = np.array([[cosine, sine], [-sine, cosine]])
     return move_detectors(views, turn, (-offset_pixels, 0))
-
-
-def read_weights(given: PathLike | ArrayLike, shape: tuple[int, ...], horizontal: bool) -> Stack:
-    """Return weights that are laid out as the stored projections, as a stack of the upright `shape`."""
-    if not isinstance(given, str | os.PathLike):
-        name, weights = "`weights`", np.asarray(given)
-    elif suffix(name := os.fspath(given)) == ".npy":
-        # Mapping the file keeps a large stack on disk, and takes the booleans that no image format holds.
-        with reading(existing_path(given), "weights"):
-            weights = np.lib.format.open_memmap(given, "r")
-    else:
-        weights = open_images([Path(given)], GeometryOptions(), as_stored=True).values[:]
-    upright = weights[None] if weights.ndim == 2 else weights
-    if upright.ndim == 3:
-        upright = upright.swapaxes(1, 2) if horizontal else upright
-        # A fan beam's weights may be laid out as its sinogram.
-        upright = upright.swapaxes(0, 1) if upright.shape[:2] == (1, shape[0]) and shape[1] == 1 else upright
-    if (
-        upright.shape[1:] != shape[1:]
-        or len(upright) not in (1, shape[0])
-        or upright.dtype.kind not in "biuf"
-    ):
-        raise ContractError(
-            f"{name} has shape {weights.shape}; weights need the size of the stored projections, as one "
-            "image or as one for each projection"
-        )
-    return Stack.of(np.broadcast_to(upright, shape))

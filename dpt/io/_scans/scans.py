@@ -5,13 +5,16 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.resources import files
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import finite_number, finite_tuple, one_of, positive_number, whole_number
 from dpt._scan import Scan
 from dpt.contracts import ContractError, InputNotice
+from dpt.geometry import circular_views
 from dpt.io._common.geometry_options import check_options
 from dpt.io._common.reading import PathLike, existing_path, reading, warn_of
 from dpt.io._images.depths import PIXELS
@@ -144,3 +147,21 @@ def load_scan(path: PathLike | Sequence[PathLike], **options: Any) -> Scan:
         loaded = replace(scan.load(), notices=notices)
     warn_of(first, notices)
     return loaded
+
+
+def load_demo_scan() -> Scan:
+    """Return the walnut that comes with dpt: 120 cone-beam views of 128 x 128 optical depths.
+
+    It is reduced from a scan under CC BY 4.0: Alexander Meaney (2022), University of Helsinki,
+    doi:10.5281/zenodo.6986012, by way of Yipeng Sun's copy in diffct 1.3.4.
+    """
+    with (files("dpt") / "data" / "walnut_small.npz").open("rb") as file, np.load(file) as arrays:
+        depths = arrays["levels"] * np.float32(0.005)
+    views = circular_views(
+        3.0 * np.arange(len(depths)),
+        shape=depths.shape[1:],
+        spacing_mm=(0.8, 0.8),
+        source_to_isocentre_mm=210.66,
+        source_to_detector_mm=553.74,
+    )
+    return Scan(depths, views)

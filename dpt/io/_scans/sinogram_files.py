@@ -1,7 +1,6 @@
 """Optical depths in one file with their geometry: diffct's .npz and Helsinki's .mat. Both are read whole."""
 
 import math
-import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, finite_array, positive_number
 from dpt.contracts import ContractError
+from dpt.geometry import View
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import npy_header
 from dpt.io._images.image_headers import check_stack
@@ -28,38 +28,26 @@ def _build_scan(
 
     def read_length(name: str, argument: str) -> float:
         if name not in numbers:
-            raise MissingArgumentError(f"it has no {name}; give `{argument}`", [argument])
+            raise MissingArgumentError(f"it has no {name}; give `{argument}`")
         return positive_number(name, np.squeeze(numbers[name]))
 
-    values = sinogram[:, None] if sinogram.ndim == 2 else sinogram
-    scan = StoredScan(values.reshape(check_stack(values.shape, values.dtype)), "depth")
-    if request.geometry is None:
+    def read_circle() -> tuple[View, ...]:
         options = request.options
         near = options.source_to_isocentre_mm or read_length(names[0], "source_to_isocentre_mm")
         far = options.source_to_detector_mm or read_length(names[1], "source_to_detector_mm")
         # A fan beam's one row needs no pitch of its own.
-        pitch_names = names[2:] if scan.values.shape[1] > 1 else (names[2], names[2])
+        pitch_names = names[2:] if values.shape[1] > 1 else (names[2], names[2])
         pitch = options.spacing_mm or [read_length(name, "spacing_mm") for name in pitch_names]
-        scan.views = place_on_circle(request, scan.values.shape, read_angles_deg, pitch, (near, far))
-    return scan
+        return place_on_circle(request, values.shape, read_angles_deg, pitch, (near, far))
 
-
-def _check_members(path: Path) -> None:
-    """Refuse an array whose header claims more than the archive holds, before memory is taken for it."""
-    with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            with archive.open(member) as file:
-                shape, _, dtype = npy_header(file)
-            claimed = 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
-            if claimed > min(member.file_size, 2000 * path.stat().st_size):
-                raise ContractError(f"it is truncated: {member.filename} describes {claimed:,} bytes")
+    values = sinogram[:, None] if sinogram.ndim == 2 else sinogram
+    values = values.reshape(check_stack(values.shape, values.dtype))
+    return StoredScan(values, "depth", read_circle=read_circle)
 
 
 def _read_npz_angles(arrays: Mapping[str, NDArray]) -> Floats:
     if "angles" not in arrays:
-        raise MissingArgumentError(
-            "it has no array named angles; give `scan_angles_deg`", ["scan_angles_deg"]
-        )
+        raise MissingArgumentError("it has no array named angles; give `scan_angles_deg`")
     angles = finite_array("angles", arrays["angles"]).ravel()
     if angles.size > 1 and np.median(np.abs(np.diff(angles))) > 0.2 and np.ptp(angles) > 4 * np.pi:
         raise ContractError(f"its angles span {np.ptp(angles):g}, like degrees; radians are needed")
@@ -68,12 +56,18 @@ def _read_npz_angles(arrays: Mapping[str, NDArray]) -> Floats:
 
 
 def read_npz(path: Path, request: ScanRequest) -> StoredScan:
-    _check_members(path)
-    with np.load(path, allow_pickle=False) as arrays:
-        if "sinogram" not in arrays:
-            raise ContractError("it has no array named sinogram")
-        names = ("sid", "sdd", "du", "dv")
-        return _build_scan(arrays["sinogram"], lambda: _read_npz_angles(arrays), arrays, names, request)
+    arrays = request.resources.enter_context(np.lib.npyio.NpzFile(path, allow_pickle=False))
+    # No memory is taken for an array whose header claims more than the archive holds.
+    for member in arrays.zip.infolist():
+        with arrays.zip.open(member) as file:
+            shape, _, dtype = npy_header(file)
+        claimed = 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
+        if claimed > min(member.file_size, 2000 * path.stat().st_size):
+            raise ContractError(f"it is truncated: {member.filename} describes {claimed:,} bytes")
+    if "sinogram" not in arrays:
+        raise ContractError("it has no array named sinogram")
+    names = ("sid", "sdd", "du", "dv")
+    return _build_scan(arrays["sinogram"], lambda: _read_npz_angles(arrays), arrays, names, request)
 
 
 def read_mat(path: Path, request: ScanRequest) -> StoredScan:

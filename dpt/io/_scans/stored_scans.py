@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +14,13 @@ from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
 from dpt.geometry import View, helical_views
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
-from dpt.io._common.reading import PathLike
+from dpt.io._common.reading import PathLike, note
 from dpt.io._geometry.circles import move_detectors, move_sample
 from dpt.io._images.frames import Frames
 from dpt.io._images.image_headers import open_images
 from dpt.io._images.references import Reference
 
 NO_PITCH = "the file gives no pixel size"
-# It adds to the notices. It is called only if it is needed.
-ReferenceReader = Callable[[list[str]], Reference | None]
 
 
 @dataclass(frozen=True)
@@ -32,38 +29,36 @@ class ScanRequest:
 
     Attributes:
         resources: Closes what a reader leaves open, when the scan is closed.
-        geometry: The caller's geometry file. The scan's own geometry is then not read.
         horizontal: Whether the rotation axis runs along the rows of the stored images.
     """
 
     options: GeometryOptions
     resources: ExitStack
-    geometry: Path | None = None
-    scan_angles_deg: tuple[float, ...] | None = None
-    detector_radius_mm: float | None = None
-    rise_per_turn_mm: float = 0.0
-    axis_tilt_deg: float = 0.0
-    axis_offset_pixels: float = 0.0
-    horizontal: bool = False
-    axis_roll_deg: float = 0.0
-    pixels: str | None = None
-    flat: PathLike | ArrayLike | None = None
-    dark: PathLike | ArrayLike | None = None
-    binning: int = 1
-    every: int = 1
-    weights: PathLike | ArrayLike | None = None
+    geometry: Path | None
+    scan_angles_deg: tuple[float, ...] | None
+    detector_radius_mm: float | None
+    rise_per_turn_mm: float
+    axis_tilt_deg: float
+    axis_offset_pixels: float
+    horizontal: bool
+    axis_roll_deg: float
+    pixels: str | None
+    flat: PathLike | ArrayLike | None
+    dark: PathLike | ArrayLike | None
+    binning: int
+    every: int
+    weights: PathLike | ArrayLike | None
+
+    def choose_distances(self, near: float | None, far: float | None) -> tuple[float | None, float | None]:
+        """Return the caller's distances from the source to the axis and the detector, or else these."""
+        return self.options.source_to_isocentre_mm or near, self.options.source_to_detector_mm or far
 
     def open_images(self, files: Sequence[Path], geometry: Path | None) -> StoredScan:
         """Open projections. Their own tags give the views, unless a geometry or the caller's angles do."""
         with_views = geometry is None and self.scan_angles_deg is None
         opened = open_images(files, self.options, as_stored=self.pixels is not None, with_views=with_views)
+        note(*opened.notices)
         return StoredScan(**vars(opened), files=files, geometry=geometry)
-
-    @property
-    def other_inputs(self) -> list[Path]:
-        """The files and folders that the caller named for other purposes than projections."""
-        given = (self.flat, self.dark, self.weights, self.geometry)
-        return [Path(path) for path in given if isinstance(path, str | os.PathLike)]
 
 
 @dataclass
@@ -74,7 +69,8 @@ class StoredScan(Frames):
         files: Those that hold the projections.
         geometry: The geometry file that lies beside them.
         gap: A sentence on the first file that is missing from a numbered series.
-        is_circle: Whether the reader places the views itself, with `place_on_circle`.
+        read_field: Returns the "flat" or the "dark" field. It is called only if the caller gave none.
+        read_circle: Returns the views, from `place_on_circle`. It is called only if no geometry is given.
         places_axis: Whether the reader's views have the axis where it was measured to be.
         doses: What each projection was exposed to, in any unit, if the file says.
         usable: False for the projections that the file marks as spoilt.
@@ -85,11 +81,11 @@ class StoredScan(Frames):
     """
 
     files: Sequence[Path] = ()
-    read_flat: ReferenceReader = lambda notices: None
-    read_dark: ReferenceReader = lambda notices: None
+    stored_bytes: NDArray | None = None
     geometry: Path | None = None
     gap: str | None = None
-    is_circle: bool = False
+    read_field: Callable[[str], Reference | None] = lambda kind: None
+    read_circle: Callable[[], tuple[View, ...]] | None = None
     places_axis: bool = True
     doses: Floats | None = None
     usable: NDArray[np.bool_] | None = None
@@ -99,23 +95,15 @@ class StoredScan(Frames):
     distance_mm: float | None = None
 
 
-def ask_for_pitch(notices: list[str]) -> tuple[float, ...]:
-    notices.append(
-        f"{NO_PITCH}, so a pixel counts as 1 mm and attenuation comes out per pixel; "
-        "for true lengths, give `spacing_mm`"
-    )
-    return (1.0, 1.0)
-
-
 def place_on_circle(
     request: ScanRequest,
     shape: tuple[int, ...],
     read_angles_deg: Callable[[], ArrayLike],
-    spacing_mm: Sequence[float],
+    spacing_mm: Sequence[float] | None,
     distances_mm: tuple[float | None, float | None] = (None, None),
     *,
-    mirrored: tuple[bool, bool] = (False, False),
-    shifts: NDArray | None = None,
+    mirrored: Sequence[bool] = (False, False),
+    shifts: ArrayLike = (0, 0),
     moves_mm: Floats | None = None,
 ) -> tuple[View, ...]:
     """Return the views of a circular scan, for the images as they are after any transposition.
@@ -124,21 +112,25 @@ def place_on_circle(
         request: Its angles and distances take the place of the file's.
         shape: (views, rows, columns), as stored. The pairs that follow are (columns, rows), also as stored.
         read_angles_deg: Returns the file's angles, in the sense of `circular_views`.
-        spacing_mm: The pitch at the detector.
+        spacing_mm: The pitch at the detector, if it is known.
         distances_mm: From the source to the axis and to the detector. Without them the beam is parallel.
         mirrored: Whether the columns, and the rows, are stored in reverse order.
-        shifts: (views, 2), how many pixels each image would have to move to be aligned.
+        shifts: (views, 2) or (2,), how many pixels each image would have to move to be aligned.
         moves_mm: Those of the sample, as for `move_sample`.
     """
     count, rows, columns = shape
+    if not spacing_mm:
+        note(
+            f"{NO_PITCH}, so a pixel counts as 1 mm and attenuation comes out per pixel; for true lengths, "
+            "give `spacing_mm`"
+        )
     if request.scan_angles_deg is None:
         angles = finite_array("its angles", read_angles_deg()).ravel()
     else:
         angles = request.scan_angles_deg[0] + request.scan_angles_deg[1] * np.arange(count)
     if len(angles) != count:
         raise ContractError(f"it has {count} projections but {len(angles)} angles; give `scan_angles_deg`")
-    near = request.options.source_to_isocentre_mm or distances_mm[0]
-    far = request.options.source_to_detector_mm or distances_mm[1]
+    near, far = request.choose_distances(*distances_mm)
     if (near is None) != (far is None):
         missing = "source_to_isocentre_mm" if near is None else "source_to_detector_mm"
         raise MissingArgumentError(f"a cone beam needs both of its distances; give `{missing}`")
@@ -154,7 +146,7 @@ def place_on_circle(
         rise_per_turn_mm=request.rise_per_turn_mm,
         tilt_deg=request.axis_tilt_deg,
         shape=(columns, rows) if request.horizontal else (rows, columns),
-        spacing_mm=spacing_mm[order],
+        spacing_mm=(spacing_mm or (1, 1))[order],
         source_to_isocentre_mm=near,
         source_to_detector_mm=far,
         parallel=near is None,
@@ -162,7 +154,21 @@ def place_on_circle(
     )
     if moves_mm is not None and moves_mm.any():
         views = move_sample(views, angles, moves_mm)
-    if shifts is None and not any(mirrored):
+    if not np.any(shifts) and not any(mirrored):
         return views
-    axes = np.diag(np.where(mirrored[order], -1, 1))
-    return move_detectors(views, axes, 0 if shifts is None else shifts[:, order])
+    return move_detectors(views, np.diag(np.where(mirrored[order], -1, 1)), np.asarray(shifts)[..., order])
+
+
+def find_sign(pairs: Iterable[tuple[NDArray, NDArray, ArrayLike]]) -> int:
+    """Return 1 if each second image is the first moved by (columns, rows), -1 if the other way, or 0."""
+    from scipy.ndimage import shift
+
+    misfits = np.zeros(2)
+    for first, second, move in pairs:
+        images = [
+            np.asarray(image, np.float32) - np.mean(image, dtype=np.float32) for image in (first, second)
+        ]
+        for place, sign in enumerate((1, -1)):
+            moved = shift(images[0], sign * np.flip(move), order=1, mode="nearest")
+            misfits[place] += np.mean(np.square(moved - images[1]))
+    return int(misfits[1] > 1.2 * misfits[0]) - int(misfits[0] > 1.2 * misfits[1])

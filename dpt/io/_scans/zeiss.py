@@ -12,11 +12,12 @@ from dpt._scan import Images
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._common.geometry_options import MissingArgumentError
+from dpt.io._common.reading import note
 from dpt.io._images.image_headers import check_stack
 from dpt.io._images.image_stacks import watch
 from dpt.io._images.references import Reference, combine
 from dpt.io._scans.ole_files import CompoundFile
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, ask_for_pitch, place_on_circle
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, place_on_circle
 
 _TYPES = {2: "i1", 3: "u1", 4: "<i2", 5: "<u2", 6: "<i4", 7: "<u4", 10: "<f4", 11: "<f8"}
 _CENTRES = ("AutoRecon/CenterShift", "ReconSettings/CenterShift")
@@ -40,7 +41,7 @@ def _stack_images(file: CompoundFile, names: list[str], *type_names: str) -> Ima
     return file.stack_images(names, check_stack(size)[1:], np.dtype(_TYPES[code]))
 
 
-def _stack_projections(file: CompoundFile, notices: list[str]) -> Images:
+def _stack_projections(file: CompoundFile) -> Images:
     planned = _read_integer(file, "ImageInfo/NoOfImages")
     if planned is None:
         raise ContractError(
@@ -50,15 +51,17 @@ def _stack_projections(file: CompoundFile, notices: list[str]) -> Images:
         raise ContractError("it is a mosaic of tiles; a tomography is needed")
     taken = min(_read_integer(file, "ImageInfo/ImagesTaken") or planned, planned)
     if taken < planned:
-        notices.append(f"the scan stopped after {taken} of its {planned} projections")
+        note(f"the scan stopped after {taken} of its {planned} projections")
     check_stack((taken, 1, 1))
     names = [f"ImageData{index // _IMAGES_PER_STORAGE + 1}/Image{index + 1}" for index in range(taken)]
     return _stack_images(file, names, "ImageInfo/DataType")
 
 
-def _read_reference(file: CompoundFile, views: int, notices: list[str]) -> Reference | None:
+def _read_reference(file: CompoundFile, views: int, kind: str) -> Reference | None:
+    if kind == "dark":
+        return None
     if _read_integer(file, "ImageInfo/OriginalDataRefCorrected"):
-        notices.append("its images were saved with their reference applied, so it was not applied again")
+        note("its images were saved with their reference applied, so it was not applied again")
         return None
     storage = "MultiReferenceData"
     names = list(takewhile(file.__contains__, (f"{storage}/Image{number}" for number in count(1))))
@@ -66,14 +69,14 @@ def _read_reference(file: CompoundFile, views: int, notices: list[str]) -> Refer
         storage, names = "ReferenceData", ["ReferenceData/Image"]
     if not names:
         if outside := file.read_numbers("ImageInfo/ReferenceFile", "u1").tobytes().partition(b"\0")[0]:
-            notices.append(f"its reference is in {outside.decode('cp1252', 'replace')}; give that as `flat`")
+            note(f"its reference is in {outside.decode('cp1252', 'replace')}; give that as `flat`")
         return None
     frames = _stack_images(file, names, f"{storage}/DataType", f"{storage}/ImageInfo/DataType")
     exposures = _read_exposures(file, f"{storage}/ImageInfo/ExpTimes", len(names))
     exposures = _read_exposures(file, f"{storage}/ExpTime", 1) if exposures is None else exposures
     # Several are taken at even intervals, from before the scan to after it.
     times = np.linspace(-0.5, views - 0.5, len(names))
-    return combine("flat", frames, notices, count=views, times=times, doses=exposures)
+    return combine("flat", frames, count=views, times=times, doses=exposures)
 
 
 def _read_exposures(file: CompoundFile, name: str, count: int) -> Floats | None:
@@ -85,8 +88,7 @@ def _read_angles(file: CompoundFile, views: int) -> Floats:
     angles = _read_floats(file, "ImageInfo/Angles", views)
     if len(angles) > 1 and np.ptp(angles) < 0.1:
         raise MissingArgumentError(
-            "the sample does not turn, by ImageInfo/Angles; if it did, give `scan_angles_deg`",
-            ["scan_angles_deg"],
+            "the sample does not turn, by ImageInfo/Angles; if it did, give `scan_angles_deg`"
         )
     # They are the sample's angles, and a view's angle is the source's.
     return -angles
@@ -105,7 +107,7 @@ def _read_distances(file: CompoundFile, views: int) -> tuple[float | None, float
     return float(before[0]), float(before[0] + behind[0])
 
 
-def _read_shifts(file: CompoundFile, views: int, notices: list[str]) -> Floats:
+def _read_shifts(file: CompoundFile, views: int) -> Floats:
     """Return (views, 2): how many columns and rows each image must move."""
     shifts = np.zeros((views, 2))
     # These are the sums of the other shifts that the file lists, for the stage, for drift and so on.
@@ -117,7 +119,7 @@ def _read_shifts(file: CompoundFile, views: int, notices: list[str]) -> Floats:
     for name in _CENTRES:
         if (centre := _read_floats(file, name)).any():
             shifts[:, 0] += centre[0]
-            notices.append(
+            note(
                 f"its {name} of {centre[0]:.2f} pixels was applied; Zeiss does not publish the sign, so "
                 "check a slice for doubled edges"
             )
@@ -125,44 +127,33 @@ def _read_shifts(file: CompoundFile, views: int, notices: list[str]) -> Floats:
     return shifts
 
 
-def _read_views(
-    file: CompoundFile, shape: tuple[int, ...], request: ScanRequest, notices: list[str]
-) -> tuple[View, ...]:
-    near, far = _read_distances(file, shape[0])
-    near = request.options.source_to_isocentre_mm or near
-    far = request.options.source_to_detector_mm or far
+def _read_circle(file: CompoundFile, shape: tuple[int, ...], request: ScanRequest) -> tuple[View, ...]:
+    near, far = distances = request.choose_distances(*_read_distances(file, shape[0]))
     pitch = request.options.spacing_mm
     # PixelSize is in micrometres at the axis, with the binning and the optical magnification in it.
     if pitch is None and (size := _read_floats(file, "ImageInfo/PixelSize")).any():
         pitch = (1e-3 * float(size[0]) * (far / near if near and far else 1),) * 2
-    return place_on_circle(
-        request,
-        shape,
-        partial(_read_angles, file, shape[0]),
-        pitch or ask_for_pitch(notices),
-        (near, far),
-        # The bottom row is stored first.
-        mirrored=(False, True),
-        shifts=_read_shifts(file, shape[0], notices),
-    )
+    angles, shifts = partial(_read_angles, file, shape[0]), _read_shifts(file, shape[0])
+    # The bottom row is stored first.
+    return place_on_circle(request, shape, angles, pitch, distances, mirrored=(False, True), shifts=shifts)
 
 
 def read_txrm(path: Path, request: ScanRequest) -> StoredScan:
     file = request.resources.enter_context(closing(CompoundFile(path)))
-    notices: list[str] = []
-    scan = StoredScan(watch(_stack_projections(file, notices), [path]), notices=notices)
-    scan.doses = _read_exposures(file, "ImageInfo/ExpTimes", len(scan.values))
-    scan.places_axis = any(_read_floats(file, name).any() for name in _CENTRES)
-    scan.read_flat = partial(_read_reference, file, len(scan.values))
+    images = watch(_stack_projections(file), [path])
     if (hardening := _read_floats(file, "ReconSettings/BeamHardening")).any():
-        notices.append(f"Zeiss's beam hardening correction (BeamHardening {hardening[0]:g}) was not applied")
-    if request.geometry is None:
-        scan.views = _read_views(file, scan.values.shape, request, scan.view_notices)
-    return scan
+        note(f"Zeiss's beam hardening correction (BeamHardening {hardening[0]:g}) was not applied")
+    return StoredScan(
+        images,
+        read_field=partial(_read_reference, file, len(images)),
+        read_circle=partial(_read_circle, file, images.shape, request),
+        places_axis=any(_read_floats(file, name).any() for name in _CENTRES),
+        doses=_read_exposures(file, "ImageInfo/ExpTimes", len(images)),
+    )
 
 
-def read_xrm_reference(path: Path, kind: str, notices: list[str]) -> Reference | None:
+def read_xrm_reference(path: Path, kind: str) -> Reference | None:
     """Return the images of an .xrm or .txrm file, such as a reference that was saved apart."""
     with closing(CompoundFile(path)) as file:
-        frames = _stack_projections(file, [])
-        return combine(kind, frames, notices, doses=_read_exposures(file, "ImageInfo/ExpTimes", len(frames)))
+        frames = _stack_projections(file)
+        return combine(kind, frames, doses=_read_exposures(file, "ImageInfo/ExpTimes", len(frames)))
