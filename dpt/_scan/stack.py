@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -54,15 +55,45 @@ def bin_pixels(
     return sums if add else np.divide(sums, down * across, out=sums)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Stack:
+class ScanArray(ABC):
     """(views, rows, columns) values that are read from their files, or computed, when they are indexed.
 
-    It takes integers, slices and at most one list, and returns a new NumPy array. A value is the same
-    however it is asked for. Threads may share it. `numpy.asarray` reads everything.
+    It has a `shape` and a `dtype`. It takes integers, slices and at most one list, and returns a new NumPy
+    array. A value is the same however it is asked for. Threads may share it. `numpy.asarray` reads it all.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype = np.dtype(np.float32)
+    ndim = 3
+
+    @abstractmethod
+    def __getitem__(self, key: Any) -> NDArray: ...
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[NDArray]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"ScanArray(shape={self.shape}, dtype={self.dtype})"
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray:
+        if copy is False:
+            raise ValueError("a stack is read when it is indexed, which always makes a copy")
+        return np.asarray(self[:], dtype)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stack(ScanArray):
+    """A `ScanArray`, with what dpt's own code needs to make one and to derive others from it.
 
     Attributes:
-        shape: (views, rows, columns).
         read: Takes three rising slices that are not empty and have all their numbers, and returns that block.
         fingerprint: Stands for the contents, if the source offers that without being read.
         reads_whole_images: Whether one row of an image may cost as much as all of them.
@@ -81,33 +112,12 @@ class Stack:
     cost: int = 1
     function_of: tuple[Callable[..., NDArray], tuple[Images, ...]] | None = None
 
-    ndim = 3
-
     @staticmethod
     def of(images: Images) -> Stack:
         """Return an array as a stack, without copying it. A stack is returned as it is."""
         if isinstance(images, Stack):
             return images
         return Stack(images.shape, lambda *index: images[index], None, images.dtype, reads_whole_images=False)
-
-    @property
-    def size(self) -> int:
-        """The number of values."""
-        return math.prod(self.shape)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[NDArray]:
-        return (self[index] for index in range(len(self)))
-
-    def __repr__(self) -> str:
-        return f"Stack(shape={self.shape}, dtype={self.dtype})"
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray:
-        if copy is False:
-            raise ValueError("a stack is read when it is indexed, which always makes a copy")
-        return np.asarray(self[:], dtype)
 
     def __getitem__(self, key: Any) -> NDArray:
         keys = list(key) if isinstance(key, tuple) else [key]

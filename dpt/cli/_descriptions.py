@@ -100,17 +100,11 @@ def describe_views(views: Sequence[View], *, sized: bool = True) -> Lines:
     if not sized:
         return lines
     rows, columns = first.shape
+    across, down = (_format_point(np.round(axis, 4)) for axis in (first._across, first.v))
     lines += [
-        (
-            "detector",
-            f"{rows} rows x {columns} columns, centred at {_format_point(first.centre_mm)} mm",
-        ),
+        ("detector", f"{rows} rows x {columns} columns, centred at {_format_point(first.centre_mm)} mm"),
         ("pixel size", f"{_format_sizes(first.spacing_mm)} mm (columns, rows)"),
-        (
-            "axes",
-            f"columns grow along {_format_point(np.round(first._across, 4))}, "
-            f"rows along {_format_point(np.round(first.v, 4))}",
-        ),
+        ("axes", f"columns grow along {across}, rows along {down}"),
     ]
     if cones:
         distances = [float((view.centre_mm - view._beam) @ _beam_direction(view)) for view in cones]

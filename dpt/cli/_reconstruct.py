@@ -16,7 +16,7 @@ from dpt.cli._messages import defer_warnings
 from dpt.cli._moving import Breathing, add_moving_options
 from dpt.cli._parsers import Commands, add_command, add_flag, add_flags
 from dpt.cli._priors import add_prior_options, place_priors, read_priors
-from dpt.cli._progress import show_progress
+from dpt.cli._progress import progress_bar
 from dpt.cli._recipes import apply_recipe
 from dpt.cli._scan_options import add_scan_options, phase_from, place_views, scan_from
 from dpt.cli._volume_outputs import VolumeOutputs, add_output_options
@@ -113,7 +113,9 @@ def _run(arguments: argparse.Namespace) -> int:
             return breathing.reconstruct(scan, grid, **corrections.level)
         options |= place_priors(priors, arguments, scan, grid)
         if leads:
-            options["callback"] = resources.enter_context(show_progress(arguments.method))
+            unit = "view" if arguments.method == "fdk" else "iteration"
+            report = resources.enter_context(progress_bar(arguments.method, unit=unit))
+            options["callback"] = lambda progress: report(progress.done, progress.total)
         start = time.perf_counter()
         result: Volume | SavedReconstruction
         if outputs.volume is None:

@@ -117,7 +117,10 @@ def _save_preview(result: Volume | SavedReconstruction, path: Path) -> None:
     import dpt.plot
 
     figure = new_figure(15, 4.8)
-    dpt.plot.slices(result, ax=figure.subplots(1, 3))
+    # Fitting the layout would draw everything twice. The colour bar takes a fifth of this width.
+    figure.set_layout_engine(None)
+    margins = {"left": 0.055, "right": 1.07, "bottom": 0.12, "top": 0.96, "wspace": 0.25}
+    dpt.plot.slices(result, ax=figure.subplots(1, 3, gridspec_kw=margins))
     save_figure(figure, path)
 
 

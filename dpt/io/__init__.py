@@ -2,7 +2,7 @@
 
 from dpt._scan import Scan
 from dpt._scan import Scan as OpenScan
-from dpt._scan import Stack as ScanArray
+from dpt._scan.stack import ScanArray
 from dpt._whole_files import protect_inputs
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._file_types import FileType, identify

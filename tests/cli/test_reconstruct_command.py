@@ -95,10 +95,10 @@ def test_a_slice_lies_across_the_axis_and_may_be_in_hu(tmp_path, capsys):
 
 
 def test_a_log_gets_the_time_left_counted_from_where_a_run_resumed(capsys, monkeypatch):
-    monkeypatch.setattr(_progress, "time", SimpleNamespace(monotonic=iter([0, 30, 100]).__next__))
-    with _progress.show_progress("fdk") as show:
+    monkeypatch.setattr(_progress, "time", SimpleNamespace(monotonic=iter([-50, 0, 30, 100]).__next__))
+    with _progress.progress_bar("fdk") as report:
         for done in (500, 530, 600):
-            show(SimpleNamespace(done=done, total=1000))
+            report(done, 1000)
     assert capsys.readouterr().err == "fdk: 60% done, 06:40 left\n"
 
 

@@ -45,7 +45,7 @@ class _Sample:
 
     Attributes:
         values: About a million values, less the dark field.
-        sides: Those of the first and the last column.
+        sides: The stored values of the first and the last column.
         zero_counts: (rows, columns), in how many images each pixel is no brighter than the dark field.
         digest: Of the images as they are stored.
     """
@@ -55,12 +55,12 @@ class _Sample:
         self.count, self.lowest, self.highest = len(images), math.inf, -math.inf
         self.zero_counts = np.zeros(images.shape[1:], np.min_scalar_type(len(images)))
         values, sides, self.digest = [], [], hashlib.sha256()
-        for _, stored in images.blocks():
-            self.digest.update(stored.data)
-            block = np.subtract(stored, dark, dtype=np.float32)
-            values.append(block.reshape(-1)[::stride].copy())
+        for _, block in images.blocks():
+            self.digest.update(block.data)
+            places = np.arange(0, block.size, stride)
+            values.append(np.subtract(block.take(places), dark.flat[places % dark.size], dtype=np.float32))
             sides.append(block[..., (0, -1)].ravel())
-            self.zero_counts += (block <= 0).sum(axis=0, dtype=self.zero_counts.dtype)
+            self.zero_counts += (block <= dark).sum(axis=0, dtype=self.zero_counts.dtype)
             self.lowest, self.highest = min(self.lowest, block.min()), max(self.highest, block.max())
         self.values, self.sides = np.concatenate(values), np.concatenate(sides)
 

@@ -67,8 +67,8 @@ class RawStore:
             for part, whole_rows in zip(values, self._visit_rows(file, box), strict=True):
                 if part.shape != whole_rows.shape:
                     file.seek(-file.readinto(whole_rows.data), os.SEEK_CUR)
-                whole_rows[:, box[2]] = part
-                file.write(whole_rows.data)
+                    whole_rows[:, box[2]], part = part, whole_rows
+                file.write(np.ascontiguousarray(part, whole_rows.dtype).data)
             file.flush()
             if durably:
                 os.fsync(file.fileno())
