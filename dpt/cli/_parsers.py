@@ -14,12 +14,21 @@ _TYPES = {
 }
 
 
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    """Keeps the line breaks of examples, and leaves the optional flags, which are many, out of the usage."""
+
+    def add_usage(self, usage: Any, actions: Any, groups: Any, prefix: str | None = None) -> None:
+        super().add_usage(
+            usage, [one for one in actions if one.required or not one.option_strings], (), prefix
+        )
+
+
 class Parser(argparse.ArgumentParser):
-    """Keeps the line breaks of examples, and reports a mistake in one line."""
+    """Reports a mistake in one line."""
 
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today could become ambiguous when a flag is added.
-        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+        super().__init__(formatter_class=_Formatter, allow_abbrev=False, **options)
         # Before Python 3.14, argparse takes -1e-3 for a flag.
         self._negative_number_matcher = re.compile(r"-\.?\d")
 

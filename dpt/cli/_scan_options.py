@@ -21,7 +21,7 @@ _LAYOUT_FLAGS = {
     "--detector-radius MM": "of a cylindrical detector; the distance from the source, if it is centred there",
     "--rise-per-turn MM": "for a helix: how far the beam climbs the sample as the angle grows by 360 degrees",
     "--axis-tilt DEGREES": "for laminography: how far the top of the axis leans towards the source",
-    "--axis {vertical,horizontal}": "how the rotation axis lies in the images (default: vertical)",
+    "--axis {vertical,horizontal}": "how the rotation axis lies in the stored images (default: vertical)",
     "--axis-offset PIXELS": "the axis's column in the middle row, less the middle column; before binning",
     "--axis-roll DEGREES": "how far the axis leans in the images; positive if its column grows with the row",
     "--bin N": "average N x N pixels",

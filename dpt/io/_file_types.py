@@ -122,7 +122,8 @@ def _identify_folder(path: Path) -> FileType:
         return FileType("images", ("scan",))
     images = files_in(path, (*TIFF, *PICTURES, ".npy"))
     # DICOM is what `volume_format` assumes when it finds nothing else.
-    if images and name == "DICOM" and not any(one.is_dir() or is_dicom(one) for one in path.iterdir()):
+    may_be_scan = images or files_in(path, (".log", ".pca", ".xtekct"))
+    if may_be_scan and name == "DICOM" and not any(one.is_dir() or is_dicom(one) for one in path.iterdir()):
         return FileType("images", ("scan",))
     beside = files_in(path, (*_GEOMETRIES, *_TABLES, ".log", ".pca")) or any(map(Path.is_dir, path.iterdir()))
     # Flats and darks among the images have names of their own.

@@ -24,7 +24,7 @@ from support.views import assert_same_rays
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views, helical_views
 from dpt.geometry._trajectory import Trajectory
-from dpt.io import load_scan, open_scan, save_views
+from dpt.io import load_demo_scan, load_scan, open_scan, save_views
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -175,6 +175,15 @@ def test_the_identity_is_that_of_the_values_and_a_scan_that_changes_is_refused(
     assert open_scan(folder / name, **CIRCLE).identity != scan.identity
     with pytest.raises(ContractError, match="changed while the scan was open"):
         scan.depths[:, 2]
+
+
+@pytest.mark.parametrize("axis", ["vertical", "horizontal"])
+@pytest.mark.parametrize("is_sideways", [False, True])
+def test_an_axis_that_lies_the_other_way_is_named(tmp_path, axis, is_sideways):
+    depths = load_demo_scan().depths[::10]
+    np.save(tmp_path / "a.npy", 9000 * np.exp(-(depths.swapaxes(1, 2) if is_sideways else depths)))
+    notices = " ".join(load_scan(tmp_path / "a.npy", flat=9000, axis=axis, **CIRCLE).notices)
+    assert ("as if the rotation axis were" in notices) == (is_sideways != (axis == "horizontal"))
 
 
 def test_flags_describe_a_helix_and_laminography(tmp_path):

@@ -165,7 +165,9 @@ def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
     references = {*fields["flat"], *fields["dark"]} - set(files)
     files = files or find_longest_series([path for path in images if path not in references])
     if not files:
-        raise ContractError("it holds no projections (TIFF, PNG, DICOM, .npy, MetaImage or NRRD)")
+        raise ContractError(
+            "it holds no projections (TIFF, PNG, DICOM, .npy, MetaImage or NRRD); name one scan's own folder"
+        )
     if others := natural_order(set(images) - references - set(files)):
         names = ", ".join(path.name for path in others[:3])
         note(f"{len(others)} images not named like the projections were left out ({names})")
