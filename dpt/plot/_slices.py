@@ -88,8 +88,8 @@ def _draw_planes(
         across, up = (axis for axis in range(3) if axis != 2 - normal)
         extent = (*spans[across], *spans[up])
         images.append(panel.imshow(plane, "gray", vmin=low, vmax=high, origin="lower", extent=extent))
-        # A slice of a few rows would be a hairline at true scale.
-        panel.set_aspect("equal" if min(plane.shape) > 8 else "auto")
+        # A thin slab would be a hairline at true scale.
+        panel.set_aspect("equal" if 0.1 < np.ptp(spans[up]) / np.ptp(spans[across]) < 10 else "auto")
         panel.set(xlabel=f"{'xyz'[across]} (mm)", ylabel=f"{'xyz'[up]} (mm)")
     panels[0].figure.colorbar(images[-1], ax=panels, label=_LABELS[volume.units])
     return images

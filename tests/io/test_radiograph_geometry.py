@@ -302,6 +302,115 @@ def test_the_distance_to_the_patient_of_a_dx_image_ends_at_the_table(load):
     assert load(DX | {"Modality": "CR", "DistanceSourceToPatient": 1300}).views[0].source_mm[1] == -1300
 
 
+COS, SIN = 0.96, 0.28
+TILT = round(np.degrees(np.arcsin(SIN)), 9)
+
+
+@pytest.mark.parametrize(
+    ("tags", "ray"),
+    [
+        ({"ColumnAngulation": TILT}, (0, COS, SIN)),
+        ({"ColumnAngulation": TILT, "PatientPosition": "FFS"}, (0, COS, -SIN)),
+        ({"ColumnAngulationPatient": -TILT, "PatientPosition": "FFS"}, (0, COS, -SIN)),
+        ({"DetectorSecondaryAngle": TILT, "ColumnAngulation": TILT}, (0, COS, SIN)),
+        ({"DetectorPrimaryAngle": TILT}, (SIN, COS, 0)),
+    ],
+)
+def test_an_angled_beam_meets_a_detector_that_stays_behind_the_patient(load, tags, ray):
+    (view,) = load(DX | tags, source_to_isocentre_mm=1000).views
+    found = [view.source_mm, view.centre_mm, view.u, view.v]
+    np.testing.assert_allclose(found, [*np.outer((-1000, 500), ray), (1, 0, 0), (0, 0, -1)], atol=1e-3)
+
+
+def test_a_c_arms_detector_is_tilted_against_its_beam(load):
+    # The beam runs to the front. It leans toward the last column, or the first row, so those edges recede.
+    (view,) = load(XA | {"DetectorPrimaryAngle": TILT}).views
+    np.testing.assert_allclose([view.source_mm, view.u], [(0, 1000, 0), (COS, -SIN, 0)], atol=1e-6)
+    assert_lands(view, LEFT, 0, 10 / (COS - SIN / 100))
+    (view,) = load(XA | {"DetectorSecondaryAngle": TILT}).views
+    np.testing.assert_allclose(view.v, (0, SIN, -COS), atol=1e-6)
+
+
+def in_room(**tags):
+    zeros = {"PositionerIsocenterPrimaryAngle": 0.0, "PositionerIsocenterSecondaryAngle": 0.0}
+    return {"IsocenterReferenceSystem": zeros | {"TableXPositionToIsocenter": 0.0} | tags}
+
+
+def table_top(**places):
+    return {"TablePosition": {f"TableTop{axis}Position": place for axis, place in places.items()}}
+
+
+@pytest.mark.parametrize(
+    ("tags", "bead", "down", "right"),
+    [
+        # Each is the second frame. The table carries the bead from where it was in the first.
+        (XA | {"TableLongitudinalIncrement": [0, 10], "TableLateralIncrement": [0, 4]}, (0, 0, 0), -4, 10),
+        (enhanced({}, table_top(Longitudinal=10, Lateral=4), PatientPosition="HFS"), (0, 0, 0), -4, 10),
+        (enhanced({}, table_top(Longitudinal=10, Lateral=4), PatientPosition="FFS"), (0, 0, 0), 4, -10),
+        (enhanced({}, table_top(Vertical=500), PatientPosition="HFS"), LEFT, 0, 20),
+        (enhanced(in_room(), in_room(TableZPositionToIsocenter=4.0), PatientPosition="HFS"), LEFT, -4, 10),
+        # Turned clockwise from above, the head goes to the right of the image and the left side down.
+        (
+            enhanced(in_room(), in_room(TableHorizontalRotationAngle=90.0), PatientPosition="HFS"),
+            LEFT + HEAD,
+            10,
+            4,
+        ),
+        # The raised head, or left side, is nearer to the detector above and less magnified.
+        (
+            enhanced(in_room(), in_room(TableHeadTiltAngle=TILT), PatientPosition="HFS"),
+            HEAD,
+            -3840 / 1001.12,
+            0,
+        ),
+        (
+            enhanced(in_room(), in_room(TableCradleTiltAngle=TILT), PatientPosition="HFS"),
+            LEFT,
+            0,
+            9600 / 1002.8,
+        ),
+        (
+            enhanced(in_room(), in_room(TableHeadTiltAngle=TILT), PatientPosition="FFS"),
+            HEAD,
+            3840 / 998.88,
+            0,
+        ),
+    ],
+)
+def test_a_table_that_moves_or_turns_takes_the_bead_along(load, tags, bead, down, right):
+    np.testing.assert_allclose(load(tags, frames=2).views[1].project(bead) - MIDDLE, (down, right), atol=1e-5)
+
+
+def test_a_couch_that_moves_between_exposures_takes_the_bead_along(load):
+    places = [{"TableTopLateralPosition": 2 + 10 * n, "TableTopLongitudinalPosition": 4 * n} for n in (0, 1)]
+    exposures = [item(ReferencedFrameNumber=n, **place) for n, place in enumerate(places, 1)]
+    first, second = load(RT_IMAGE | {"ExposureSequence": exposures}, frames=2).views
+    assert_lands(first, ISOCENTRE, 0, 0)
+    assert_lands(second, ISOCENTRE, -4, 10)
+
+
+@pytest.mark.parametrize(
+    ("tags", "words", "missing"),
+    [
+        (XA | {"TableVerticalIncrement": [0, 20]}, "table moves", "geometry"),
+        (XA | {"TableMotion": "DYNAMIC"}, "table moves", "geometry"),
+        (enhanced({}, table_top(Lateral=9)), "table moves", "geometry"),
+        (
+            enhanced(in_room(), in_room(PositionerIsocenterDetectorRotationAngle=8.0)),
+            "RotationAngle, 8",
+            "angles_deg",
+        ),
+        (enhanced(in_room(), in_room(TableHeadTiltAngle=5.0)), "TableHeadTiltAngle, 5", "angles_deg"),
+    ],
+)
+def test_a_turn_or_a_move_that_the_file_does_not_fix_gives_no_view(load, tags, words, missing):
+    image = load(tags, frames=2)
+    assert (image.views, image.missing) == (None, (missing,)) and words in image.notices[-1]
+    if missing == "angles_deg":
+        with pytest.warns(UserWarning, match=f"a.dcm: .*{words}"):
+            assert load(tags, frames=2, angles_deg=(0, 0)).views
+
+
 @pytest.mark.parametrize(
     ("patient", "pitch", "noticed"), [(1.2, 1.5, False), (12, 12, True), (0.3, 1.5, True)]
 )
@@ -314,29 +423,11 @@ def test_a_pixel_spacing_that_no_magnification_explains_is_named(load, patient, 
 @pytest.mark.parametrize(
     ("tags", "words"),
     [
-        (XA | {"DetectorPrimaryAngle": 12}, "DetectorPrimaryAngle, 12"),
         (XA | {"ViewPosition": "AP"}, "ViewPosition, AP"),
-        (XA | {"TableLongitudinalIncrement": [0, 20]}, "table moves"),
         (XA | {"TableXPositionToIsocenter": 40.0}, "table position"),
         (XA | {"IntensifierSize": 230}, "distorted"),
         (XA | {"FieldOfViewOrigin": [10, 0]}, "FieldOfViewOrigin"),
         (XA | {"FieldOfViewDimensions": [430, 350]}, "FieldOfViewDimensions"),
-        (
-            DX | {"BodyPartThickness": 9, "DistanceSourceToPatient": 999, "ColumnAngulation": 15},
-            "ColumnAngulation, 15",
-        ),
-        (
-            enhanced(
-                {"TablePosition": {"TableTopLateralPosition": 0}},
-                {"TablePosition": {"TableTopLateralPosition": 9}},
-            ),
-            "changes by 9",
-        ),
-        (
-            enhanced({}, {"IsocenterReferenceSystem": {"PositionerIsocenterDetectorRotationAngle": 8.0}}),
-            "RotationAngle, 8",
-        ),
-        (enhanced({}, {"IsocenterReferenceSystem": {"TableHeadTiltAngle": 5.0}}), "TableHeadTiltAngle, 5"),
         (RT_IMAGE | {"XRayImageReceptorTranslation": [0, 0, -400]}, "disagrees with its RTImageSID"),
         (RT_IMAGE | {"PatientOrientation": ["R", "F"]}, "PatientOrientation"),
         (RT_IMAGE | {"ExposureSequence": [item(DiaphragmPosition=[-9, 9, -9, 9])]}, "DiaphragmPosition"),

@@ -1,11 +1,15 @@
 """ImageJ's and OME's descriptions of a TIFF stack, written as those programs write them."""
 
+import re
+
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image, ImageOps
 from support.volume_files import noticed, refusal
 
 import dpt
+from dpt.io import load_radiograph, load_scan
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -42,6 +46,46 @@ def test_imagej_calibration_is_applied(tmp_path, lines, stored, expected, units)
     volume = dpt.load_volume(imagej(tmp_path / "a.tif", lines, stored))
     np.testing.assert_array_equal(volume.values, expected)
     assert volume.units == units
+
+
+@pytest.mark.parametrize(
+    ("function", "coefficients", "expected"),
+    [
+        (4, (2, 0.01), (2, 2.44281, 5.43656, 25.6142)),
+        (5, (2, 0.5), (0, 8.94427, 20, 31.9374)),
+        (6, (2, 0.5), (-2000, 4.60517, 7.82405, 9.69623)),
+        (7, (1, 2, 90, 7), (1, 1.28235, 4.31492, 6.33538)),
+        (8, (10, 2, 1.5, 40), (0, 49.2557, 179.983, 16.7774)),
+        (9, (1, 2, -3), (3.19722, 7.27099, 10.2695, 12.1059)),
+        (10, (5, 2, 3, 220), (0, 0.821584, 2.66927, 0)),
+        (11, (3, 0.02, 1), (4, 3.01096, 1.40601, 1.01829)),
+        (12, (1, 5, 90, 40), (1.31824, 1.86506, 4.87693, 1.00081)),
+        (13, (3, 0.02, 1), (1, 1.98904, 3.59399, 3.98171)),
+        (21, (), (2.70757, 1.10551, 0.40654, 0)),
+    ],
+)
+def test_each_curve_gives_the_values_that_imagej_1_53_measures(tmp_path, function, coefficients, expected):
+    lines = f"cf={function} " + " ".join(f"c{index}={one}" for index, one in enumerate(coefficients))
+    path = imagej(tmp_path / "a.tif", lines, np.resize(np.uint8([0, 20, 100, 255]), RAW.shape))
+    np.testing.assert_allclose(dpt.load_volume(path).values[0, 0, :4], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_the_orientation_tag_turns_volumes_images_and_scans_as_pillow_does(tmp_path, orientation):
+    picture, exif = Image.fromarray(RAW[0].astype("u1")), Image.Exif()
+    exif[274] = orientation
+    picture.save(tmp_path / "a.png", exif=exif)
+    with Image.open(tmp_path / "a.png") as saved:
+        shown = np.asarray(ImageOps.exif_transpose(saved))
+    path = imagej(tmp_path / "a.tif", "", extratags=[(274, "H", 1, orientation, False)])
+    volume = noticed(path, "Orientation")
+    np.testing.assert_array_equal(volume.values[0], shown)
+    assert volume.grid.spacing_mm[:2] == ((0.5, 0.25) if orientation < 5 else (0.25, 0.5))
+    for name in ("a.png", "a.tif"):
+        np.testing.assert_array_equal(load_radiograph(tmp_path / name, pixels="depth").depths[0], shown)
+    with pytest.warns(UserWarning):
+        scan = load_scan(path, pixels="depth", scan_angles_deg=(0, 36))
+    np.testing.assert_array_equal(scan.depths, volume.values)
 
 
 def test_each_slice_of_a_folder_is_calibrated(tmp_path):
@@ -81,12 +125,11 @@ def test_microns_with_a_resolution_per_cm(tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"lines": "cf=7 c0=1 c1=1 c2=1 c3=1 vunit=HU"}, "function 7"),
-        ({"lines": "cf=21 vunit=OD"}, "function 21"),
+        ({"lines": "cf=7 c0=1 c1=1 vunit=HU"}, "function 7"),
+        ({"lines": "cf=22 vunit=OD"}, "function 22"),
         ({"lines": "unit=furlong"}, "'furlong'"),
         ({"lines": "", "axis": "channels=5"}, "channels"),
         ({"lines": "", "axis": "frames=5"}, "time points"),
-        ({"lines": "unit=pixel", "extratags": [(274, "H", 1, 4, True)]}, "Orientation"),
     ],
 )
 def test_what_is_not_applied_is_named(tmp_path, options, words):
@@ -121,6 +164,22 @@ def test_ome_times_and_stage_positions_are_named(tmp_path):
     assert dpt.load_volume(ome(tmp_path / "a.tif", **SIZES)).grid.spacing_mm == (2, 2, 2)
     noticed(ome(tmp_path / "a.tif", axes="TYX", **SIZES), "time points")
     noticed(ome(tmp_path / "a.tif", Plane={"PositionZ": [9, 7, 5, 3, 1]}, **SIZES), "stage positions")
+
+
+@pytest.mark.parametrize(
+    "planes",
+    [
+        {"PositionZ": [0, 2, 4, 10, 12]},
+        {"PositionZ": [0, 3, 6, 9, 12], "PositionZUnit": ["mm"] * 5},
+        {"PositionZ": [0, 2, 4, 6, 8], "PositionX": [0, 0, 14, 14, 14]},
+        {"PositionX": [0, 14, 28, 42, 56]},
+    ],
+    ids=["uneven", "another step", "stepped aside", "tiles"],
+)
+def test_planes_whose_stage_positions_make_no_even_stack_are_refused(tmp_path, planes):
+    path = ome(tmp_path / "a.tif", Plane=planes, **SIZES)
+    assert re.search("stage positions.*spacing_mm", refusal(path))
+    np.testing.assert_array_equal(noticed(path, "no even stack", spacing_mm=1).values, RAW)
 
 
 @pytest.mark.parametrize(

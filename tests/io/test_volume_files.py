@@ -16,6 +16,7 @@ from support.volume_files import assert_same_volume, noticed, oblique_volume, re
 import dpt
 from dpt.contracts import ContractError
 from dpt.io import load_demo_ct, save_volume
+from dpt.io._volumes.volume_files import read_volume
 
 WRITTEN = [".nii", ".nii.gz", ".nrrd", ".mha", ".tif"]
 
@@ -249,6 +250,16 @@ def test_a_header_that_overstates_is_refused_before_allocating(tmp_path, extensi
 def test_a_stream_is_not_expanded_far_beyond_its_header(tmp_path):
     path = _claiming(tmp_path, ".nii.gz", 4, payload=bytes(10**8))
     assert _peak_bytes(lambda: noticed(path, "more bytes follow")) < 40e6
+
+
+@pytest.mark.parametrize("name", [*WRITTEN, ".zarr", ".dcm", ""])
+def test_some_planes_of_a_volume_lie_where_they_do_in_the_whole(tmp_path, name):
+    path, volume = tmp_path / f"a{name}", oblique_volume(shape=(7, 6, 5), units="hu")
+    with warnings.catch_warnings(action="ignore"):
+        save_volume(volume, path, format=None if name else "tiff-slices", dtype="uint16")
+    whole, (some, grid, _) = dpt.load_volume(path), read_volume(path, most_voxels=70)
+    np.testing.assert_array_equal(some.values, whole.values[::3])
+    assert grid == whole.grid and np.allclose(some.grid.affine, grid.affine * (1, 1, 3, 1))
 
 
 def test_the_demo_ct_is_a_chest_in_hu():

@@ -248,7 +248,7 @@ def test_raw_metaimage_and_npy_can_be_mapped(tmp_path):
     VALUES.tofile(tmp_path / "a.raw")
     (tmp_path / "a.mhd").write_text(MHD.format("a.raw"))
     np.save(tmp_path / "a.npy", VALUES)
-    for values in (read_metaimage(tmp_path / "a.mhd", mapped=True).values, map_npy(tmp_path / "a.npy", [])):
+    for values in (read_metaimage(tmp_path / "a.mhd").load(), map_npy(tmp_path / "a.npy")):
         assert isinstance(values, np.memmap) and not values.flags.writeable
         np.testing.assert_array_equal(values, VALUES)
 

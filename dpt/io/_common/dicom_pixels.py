@@ -1,4 +1,4 @@
-"""Decoding grey DICOM pixels, in every transfer syntax that scanners and archives commonly use."""
+"""Grey DICOM pixels: decoding the transfer syntaxes in common use, and rescaling the stored values."""
 
 import math
 from itertools import islice
@@ -7,69 +7,37 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
-from pydicom.pixels import pixel_array
+from pydicom.pixels import apply_modality_lut, pixel_array
 from pydicom.pixels.utils import get_j2k_parameters
 
 from dpt.contracts import ContractError
-from dpt.io._common.dicom_files import frames_shape
+from dpt.io._common.dicom_files import Tags, frames_shape
+from dpt.io._common.shapes import check_fits
 
 # pydicom's own decoders for these are GPL, end the process on damaged data, or need further packages.
-_JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
 _JPEG_2000 = (uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
 _DECODERS = {
-    **dict.fromkeys(_JPEG, "jpeg_decode"),
+    **dict.fromkeys((uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1), "jpeg_decode"),
     **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls_decode"),
     **dict.fromkeys(_JPEG_2000, "jpeg2k_decode"),
 }
 _END_OF_IMAGE = b"\xff\xd9"
 
 
-def _decode_frames(dataset: Dataset, shape: tuple[int, ...]) -> NDArray:
+def _decode_frame(encoded: bytes, dataset: Dataset) -> NDArray:
     import imagecodecs
 
-    syntax = dataset.file_meta.TransferSyntaxUID
-    size = 4 if dataset.BitsAllocated > 16 else 2
-    if syntax in _JPEG_2000 and dataset.BitsAllocated <= 8:
-        size = 1
-    frames: list[NDArray] = []
-    for encoded in islice(generate_frames(dataset.PixelData, number_of_frames=shape[0]), shape[0]):
-        bits = dataset.BitsStored
-        if syntax in _JPEG_2000:
-            bits = get_j2k_parameters(encoded).get("precision", bits)
-        elif _END_OF_IMAGE not in encoded[-16:]:
-            # libjpeg would fill in what is missing.
-            raise ContractError(f"its compressed frame {len(frames) + 1} is truncated")
-        frame = getattr(imagecodecs, _DECODERS[syntax])(encoded)
-        if frame.shape != shape[1:]:
-            raise ContractError(f"a compressed frame has shape {frame.shape}; its tags give {shape[1:]}")
-        # JPEG has no sign and JPEG 2000's is often wrong, so the tag's sign is applied to the top bit.
-        width = max(size, frame.itemsize)
-        unused, kind = 8 * width - bits, "i" if dataset.PixelRepresentation else "u"
-        frames.append((frame.astype(f"u{width}") << unused).view(f"{kind}{width}") >> unused)
-    if len(frames) < shape[0]:
-        raise ContractError(f"it holds {len(frames)} of its {shape[0]} frames")
-    return np.stack(frames)
-
-
-def check_has_pixels(dataset: Dataset) -> None:
-    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
-        raise ContractError("it holds no pixels: it is truncated, or not an image")
-
-
-def _fill_in_tags(dataset: Dataset) -> None:
-    """Supply the tags that scripts leave out, where a grey image allows only one value."""
-    implied = {
-        "SamplesPerPixel": 1,
-        "PhotometricInterpretation": "MONOCHROME2",
-        "BitsStored": dataset.get("BitsAllocated"),
-    }
-    for keyword, value in implied.items():
-        if not dataset.get(keyword):
-            setattr(dataset, keyword, value)
-    if "TransferSyntaxUID" not in dataset.file_meta:
-        implicit, little = dataset.original_encoding
-        explicit = uid.ExplicitVRBigEndian if little is False else uid.ExplicitVRLittleEndian
-        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    syntax, bits = dataset.file_meta.TransferSyntaxUID, dataset.BitsStored
+    if syntax in _JPEG_2000:
+        bits = get_j2k_parameters(encoded).get("precision", bits)
+    elif _END_OF_IMAGE not in encoded[-16:]:
+        # libjpeg would fill in what is missing.
+        raise ContractError("a compressed frame is truncated")
+    frame = getattr(imagecodecs, _DECODERS[syntax])(encoded)
+    # JPEG has no sign and JPEG 2000's is often wrong, so the tag's sign is applied to the top bit.
+    width = max(frame.itemsize, -(-dataset.BitsAllocated // 8), 1 if syntax in _JPEG_2000 else 2)
+    unused, kind = 8 * width - bits, "i" if dataset.PixelRepresentation else "u"
+    return (frame.astype(f"u{width}") << unused).view(f"{kind}{width}") >> unused
 
 
 def _check_uncompressed(dataset: Dataset, count: int) -> None:
@@ -91,14 +59,44 @@ def _check_uncompressed(dataset: Dataset, count: int) -> None:
             )
 
 
+def check_has_pixels(dataset: Dataset) -> None:
+    if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ContractError("it holds no pixels: it is truncated, or not an image")
+
+
 def decode_pixels(dataset: Dataset) -> NDArray:
     """Return a grey image's stored values, (frames, rows, columns), before any rescaling."""
     check_has_pixels(dataset)
-    shape = frames_shape(dataset)
-    _fill_in_tags(dataset)
-    syntax = dataset.file_meta.TransferSyntaxUID
-    if syntax in _DECODERS:
-        return _decode_frames(dataset, shape)
+    shape, (implicit, little) = frames_shape(dataset), dataset.original_encoding
+    check_fits(shape)
+    # Scripts leave out the tags for which a grey image allows only one value.
+    dataset.SamplesPerPixel = 1
+    dataset.PhotometricInterpretation = dataset.get("PhotometricInterpretation") or "MONOCHROME2"
+    dataset.BitsStored = dataset.get("BitsStored") or dataset.get("BitsAllocated")
+    explicit = uid.ExplicitVRBigEndian if little is False else uid.ExplicitVRLittleEndian
+    implied = uid.ImplicitVRLittleEndian if implicit else explicit
+    syntax = dataset.file_meta.setdefault("TransferSyntaxUID", implied).value
     if syntax in uid.UncompressedTransferSyntaxes and "PixelData" in dataset:
         _check_uncompressed(dataset, math.prod(shape))
-    return pixel_array(dataset).reshape(shape)
+    if syntax not in _DECODERS:
+        return pixel_array(dataset).reshape(shape)
+    encoded = islice(generate_frames(dataset.PixelData, number_of_frames=shape[0]), shape[0])
+    if (frames := np.array([_decode_frame(one, dataset) for one in encoded])).shape != shape:
+        raise ContractError(f"its compressed frames have shape {frames.shape}, but its tags give {shape}")
+    return frames
+
+
+def read_line(tags: Tags) -> list[float]:
+    """Return a frame's RescaleSlope and RescaleIntercept."""
+    return [*tags.optional("RescaleSlope", default=1).tolist(), *tags.optional("RescaleIntercept").tolist()]
+
+
+def rescale(stored: NDArray, tags: Tags, table: Dataset | None = None) -> NDArray:
+    """Apply a look-up `table`; by default the frame's Modality LUT, or else its slope and intercept."""
+    if tables := [table] if table else tags.get("ModalityLUTSequence"):
+        holder = Dataset()
+        holder.file_meta, holder.ModalityLUTSequence = tags.dataset.file_meta, tables
+        # pydicom's look-up stays in the type of the values, which may be too narrow for the table's length.
+        return apply_modality_lut(stored.astype(np.int32), holder)
+    slope, intercept = read_line(tags)
+    return stored if (slope, intercept) == (1, 0) else stored * slope + intercept

@@ -1,27 +1,28 @@
 """The sizes that files claim, checked against dpt's limits before memory is taken."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from dpt._arguments import checked_shape
 from dpt._limits import Limit
 from dpt.contracts import ContractError
+from dpt.io._common.reading import note
 
 # An editor or a transfer may add a line end.
 HARMLESS_SURPLUS = 2
 
 
-def check_byte_count(found: int, needed: int, notices: list[str]) -> None:
-    """Refuse fewer bytes of voxels than a header describes, and add a notice if there are more."""
+def check_byte_count(found: int, needed: int) -> None:
+    """Refuse fewer bytes of voxels than a header describes, and note if there are more."""
     if found < needed:
         raise ContractError(
             f"it is truncated: the header describes {needed:,} bytes of voxels, and {max(found, 0):,} follow"
         )
-    surplus = "more bytes follow the voxels than the header describes; check its sizes and type"
-    if found > needed + HARMLESS_SURPLUS and surplus not in notices:
-        notices.append(surplus)
+    if found > needed + HARMLESS_SURPLUS:
+        note("more bytes follow the voxels than the header describes; check its sizes and type")
 
 
 def without_spare_axes(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -31,35 +32,39 @@ def without_spare_axes(sizes: tuple[int, ...]) -> tuple[int, ...]:
     return sizes
 
 
-def volume_shape(sizes: Sequence[int], *, limited: bool = True) -> tuple[int, ...]:
-    """Return (nz, ny, nx) from a header's sizes, fastest axis first. Axes after the third must be 1.
-
-    Data that are read piece by piece need not be `limited` to 2^31 - 1 values.
-    """
-    sizes = [int(size) for size in sizes]
-    if len(sizes) < 3 or any(size != 1 for size in sizes[3:]):
-        listed = " x ".join(map(str, sizes)) or "one number"
+def volume_shape(sizes: Iterable[float]) -> tuple[int, ...]:
+    """Return (nz, ny, nx), of any product, from a header's sizes, fastest first. Later axes must be 1."""
+    sizes = [int(size) if size % 1 == 0 else 0 for size in sizes]
+    listed = " x ".join(map(str, sizes)) or "one number"
+    if len(sizes) < 3 or set(sizes[3:]) - {1} or min(sizes) < 1:
         raise ContractError(f"it holds {len(sizes)}D data ({listed}); a 3D volume is needed")
-    Limit.SIDE.check(max(sizes), "it")
-    if not limited and min(sizes) > 0:
-        return tuple(sizes[2::-1])
-    return checked_shape("its shape", sizes[2::-1], ("nz", "ny", "nx"), "voxels")
-
-
-def stack_axes(sizes: tuple[int, ...], dtype: DTypeLike) -> tuple[int, ...]:
-    """Return (frames, rows, columns), of any size, from the shape of an array of real numbers."""
-    if np.dtype(dtype).kind not in "iuf":
-        raise ContractError(f"its values have type {np.dtype(dtype)}; real numbers are needed")
-    sizes = without_spare_axes(sizes)
-    if len(sizes) not in (2, 3):
-        raise ContractError(f"it has shape {sizes}; (rows, columns) or (frames, rows, columns) is needed")
-    Limit.SIDE.check(max(sizes[-2:]), "it")
-    return (1, *sizes)[-3:]
+    return tuple(Limit.SIDE.check(int(size), "it") for size in sizes[2::-1])
 
 
 def stack_shape(sizes: tuple[int, ...], dtype: DTypeLike = np.float32) -> tuple[int, ...]:
-    """Return the `stack_axes` of images that are read whole."""
-    return checked_shape("its shape", stack_axes(sizes, dtype), ("frames", "rows", "columns"), "pixels")
+    """Return (images, rows, columns) from an array's shape. Only each image must keep within the limit."""
+    if np.dtype(dtype).kind not in "iuf":
+        raise ContractError(f"its values have type {np.dtype(dtype)}; real numbers are needed")
+    if len(sizes := without_spare_axes(sizes)) not in (2, 3):
+        raise ContractError(f"it has shape {sizes}; (rows, columns) or (frames, rows, columns) is needed")
+    count, *size = (1, *sizes)[-3:]
+    check_view_count(count)
+    Limit.SIDE.check(max(size), "it")
+    return (count, *checked_shape("its images' shape", size, ("rows", "columns"), "pixels"))
+
+
+def turn_upright(images: NDArray, orientation: int) -> NDArray:
+    """Return (..., rows, columns) as they are shown, given the Orientation of TIFF 6 and Exif, 1 to 8."""
+    if not 2 <= orientation <= 8:
+        return images
+    note(f"it was turned or flipped as its Orientation tag, {orientation}, says")
+    down, across = ((1, 1), (1, -1), (-1, -1), (-1, 1))[(orientation - 1) % 4]
+    return (images.swapaxes(-1, -2) if orientation > 4 else images)[..., ::down, ::across]
+
+
+def check_fits(shape: Iterable[int]) -> None:
+    """Refuse values that are too many to be read whole."""
+    Limit.VOXELS.check(math.prod(shape), "it")
 
 
 def check_view_count(count: int) -> None:

@@ -3,6 +3,8 @@
 Plain TIFF resolution is a printer's and has no third axis, so it is not used without ImageJ's unit.
 """
 
+from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -12,34 +14,56 @@ from numpy.typing import NDArray
 
 from dpt.contracts import ContractError
 from dpt.io._common.lengths import mm_per
+from dpt.io._common.reading import note
+from dpt.io._common.tiff_files import read_orientation
 
-# ImageJ numbers its calibration functions. The first four are polynomials of degree one to four.
-_POLYNOMIALS = range(4)
-_NO_FUNCTION = 20
+# The functions of ImageJ's Calibration, by their numbers. Its file names their coefficients c0, c1 and so on.
+_FUNCTIONS: dict[object, Callable[..., NDArray]] = {
+    0: lambda x, a, b: a + x * b,
+    1: lambda x, a, b, c: a + x * (b + x * c),
+    2: lambda x, a, b, c, d: a + x * (b + x * (c + x * d)),
+    3: lambda x, a, b, c, d, e: a + x * (b + x * (c + x * (d + x * e))),
+    4: lambda x, a, b: a * np.exp(b * x),
+    5: lambda x, a, b: a * x**b,
+    6: lambda x, a, b: a * np.where(x == 0, -1000, np.log(b * x)),
+    7: lambda x, a, b, c, d: d + (a - d) / (1 + (x / c) ** b),
+    8: lambda x, a, b, c, d: np.where(x > a, b * (x - a) ** c * np.exp((a - x) / d), 0),
+    9: lambda x, a, b, c: np.where(x > c, a + b * np.log(x - c), np.nan),
+    10: lambda x, a, b, c, d: np.where((a <= x) & (x < d), c * ((x - a) / (d - x)) ** (1 / b), 0),
+    11: lambda x, a, b, c: a * np.exp(-b * x) + c,
+    12: lambda x, a, b, c, d: a + (b - a) * np.exp(-(((x - c) / d) ** 2) / 2),
+    13: lambda x, a, b, c: a * (1 - np.exp(-b * x)) + c,
+    21: lambda x: np.log10(255 / np.maximum(x, 0.5)),
+}
+_NO_FUNCTION, _OPTICAL_DENSITY = 20, 21
 _UNSCALED = ("", "pixel", "pixels", "reference frame")
 
 
-def calibrate_values(tiff: tifffile.TiffFile, values: NDArray, notices: list[str]) -> NDArray:
+def calibrate_values(tiff: tifffile.TiffFile, values: NDArray) -> NDArray:
     """Apply ImageJ's calibration function, giving FP32. ImageJ saves even signed 16 bits by way of one."""
-    imagej = tiff.imagej_metadata or {}
-    function = imagej.get("cf", _NO_FUNCTION)
-    # ImageJ itself applies a function to 8 and 16 bits only.
-    if function == _NO_FUNCTION or values.dtype.kind not in "iu" or values.itemsize > 2:
+    imagej, kind = tiff.imagej_metadata or {}, values.dtype.str[1:]
+    number = imagej.get("cf", _NO_FUNCTION)
+    # ImageJ itself applies a function to 8 and 16 bits only, and optical density to 8.
+    if number == _NO_FUNCTION or kind not in (
+        ("u1",) if number == _OPTICAL_DENSITY else ("u1", "i1", "u2", "i2")
+    ):
         return values
-    names = [f"c{power}" for power in range(int(function) + 2)] if function in _POLYNOMIALS else []
-    if not names or any(name not in imagej for name in names):
-        notices.append(
-            f"its ImageJ calibration (function {function}) was not applied, so the values are as stored; "
-            "convert the image to 32 bits in ImageJ to apply it"
-        )
+    # It holds signed 16 bits as unsigned, and its function takes those.
+    levels = np.arange(2 ** (8 * values.itemsize)).astype(kind) + (32768.0 if kind == "i2" else 0.0)
+    page = tiff.pages.first
+    is_inverted = (
+        not page.photometric if page.colormap is None else page.colormap[0, 0] > page.colormap[0, 255]
+    )
+    if number == _OPTICAL_DENSITY and is_inverted:
+        levels = 255 - levels
+    coefficients = [float(imagej[f"c{index}"]) for index in range(5) if f"c{index}" in imagej]
+    function = _FUNCTIONS.get(number)
+    if function is None or len(coefficients) < (count := len(signature(function).parameters) - 1):
+        note(f"it does not describe its calibration (function {number}), so as in ImageJ that is not applied")
         return values
-    levels = np.arange(2 ** (8 * values.itemsize)).astype(values.dtype)
-    # ImageJ holds signed 16 bits as unsigned, and its function takes those.
-    inputs = levels + (32768.0 if levels.dtype.kind == "i" and values.itemsize == 2 else 0.0)
-    table = np.polynomial.polynomial.polyval(inputs, [float(imagej[name]) for name in names])
-    if imagej.get("zeroclip") is True:
-        table = np.maximum(table, 0)
-    return table.astype(np.float32)[values]
+    with np.errstate(all="ignore"):
+        table = function(levels, *coefficients[:count]).astype(np.float32)
+    return (np.maximum(table, 0) if imagej.get("zeroclip") is True else table)[values]
 
 
 def find_ome_pixels(tiff: tifffile.TiffFile) -> Any:
@@ -47,33 +71,26 @@ def find_ome_pixels(tiff: tifffile.TiffFile) -> Any:
     return ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels") if tiff.is_ome else None
 
 
-def _imagej_lengths(tiff: tifffile.TiffFile) -> list[tuple[float, str]]:
-    imagej, page = tiff.imagej_metadata or {}, tiff.pages.first
-    unit = str(imagej.get("unit", ""))
-    # Where the tags count pixels per cm and the description says "um", ImageJ converts.
-    scale = 1e4 if unit == "um" and page.resolutionunit == tifffile.RESUNIT.CENTIMETER else 1.0
-    sizes = [scale / resolution if resolution else 1.0 for resolution in page.resolution]
-    # ImageJ leaves out a spacing of 1.
-    sizes.append(abs(float(imagej.get("spacing", 1))))
-    return list(
-        zip(sizes, (unit, str(imagej.get("yunit", unit)), str(imagej.get("zunit", unit))), strict=True)
-    )
-
-
-def read_pixel_size(
-    tiff: tifffile.TiffFile, notices: list[str], axes: str = "XY"
-) -> tuple[float, ...] | None:
+def read_pixel_size(tiff: tifffile.TiffFile, axes: str = "XY") -> tuple[float, ...] | None:
     """Return OME's or else ImageJ's size along "XY" or "XYZ" in mm, or None if neither gives them all."""
-    pixels = find_ome_pixels(tiff)
+    pixels, imagej, page = find_ome_pixels(tiff), tiff.imagej_metadata or {}, tiff.pages.first
     if pixels is not None and all(f"PhysicalSize{axis}" in pixels.attrib for axis in axes):
-        names = [f"PhysicalSize{axis}" for axis in axes]
-        lengths = [(float(pixels.get(name)), pixels.get(f"{name}Unit", "um")) for name in names]
+        sizes = [float(pixels.get(f"PhysicalSize{axis}")) for axis in axes]
+        units = [pixels.get(f"PhysicalSize{axis}Unit", "um") for axis in axes]
     else:
-        lengths = _imagej_lengths(tiff)[: len(axes)]
-    if any(unit.casefold() in _UNSCALED for _, unit in lengths):
+        units = [str(imagej.get(f"{axis.lower()}unit", imagej.get("unit", ""))) for axis in axes]
+        # Where the tags count pixels per cm and the description says "um", ImageJ converts.
+        scale = 1e4 if units[0] == "um" and page.resolutionunit == tifffile.RESUNIT.CENTIMETER else 1.0
+        # ImageJ leaves out a spacing of 1.
+        sizes = [
+            *(scale / one if one else 1.0 for one in page.resolution),
+            abs(float(imagej.get("spacing", 1))),
+        ]
+    if any(unit.casefold() in _UNSCALED for unit in units):
         return None
     try:
-        return tuple(size * mm_per(unit, notices) for size, unit in lengths)
+        x, y, *z = (size * mm_per(unit) for size, unit in zip(sizes, units, strict=False))
     except ContractError as error:
-        notices.append(f"its pixel size was not used: {error}")
+        note(f"its pixel size was not used: {error}")
         return None
+    return (y, x, *z) if read_orientation(tiff) > 4 else (x, y, *z)

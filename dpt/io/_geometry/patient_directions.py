@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats
-from dpt.io._common.frame_tags import FrameTags
+from dpt.io._common.dicom_files import Tags
 
 AXES = dict(zip("LPHRAF", np.vstack([np.eye(3), -np.eye(3)]), strict=True))
 # A quadruped's directions along the trunk. Those of its limbs and head have no fixed axis.
@@ -29,7 +29,7 @@ def spell_direction(direction: ArrayLike) -> str:
     return "".join(letter for letter in sorted(parts, key=lambda key: -parts[key]) if parts[letter] > 0.05)
 
 
-def read_orientation(tags: FrameTags) -> Floats | None:
+def read_orientation(tags: Tags) -> Floats | None:
     """Return rough unit vectors along the rows and down the columns, (2, 3), or None if they are unknown."""
     words = tags.words("PatientOrientation")
     if tags.word("AnatomicalOrientationType") == "QUADRUPED":

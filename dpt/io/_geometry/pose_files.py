@@ -16,7 +16,7 @@ from dpt._whole_files import whole_file
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import rigid_matrices
 from dpt.io._common.formats import HDF5, read_start
-from dpt.io._common.npy_files import read_npy
+from dpt.io._common.npy_files import map_npy
 from dpt.io._common.number_tables import one_table, read_blocks
 from dpt.io._common.own_json import is_json, parse_record, record_text
 from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix
@@ -34,7 +34,7 @@ def _check_rigid(pose: ArrayLike) -> Floats:
 
 def _read_matrix(path: Path) -> ArrayLike:
     if suffix(path) == ".npy":
-        return read_npy(path, [])
+        return np.array(map_npy(path))
     if suffix(path) in HDF5:
         return np.linalg.inv(_check_rigid(read_itk_hdf5(path)))
     if suffix(path) == ".mat" and b"Transform" in (start := read_start(path)) and b"\0" in start[:20]:

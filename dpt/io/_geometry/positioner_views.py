@@ -1,187 +1,193 @@
-"""The views of DX, CR, XA and RF images, enhanced ones included (PS3.3 C.8.7.5, C.8.11.5 and C.8.19.6)."""
+"""The views of DX, CR, XA and RF images, enhanced ones included (PS3.3 C.8.7.4 to 6, C.8.11.5 and C.8.19.6).
+
+The room's axes are the LPS of a patient who lies head first and supine, on a table that is not turned.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View, carm_view
-from dpt.io._common.frame_tags import FrameTags, describe_changing, describe_nonzero
+from dpt.io._common.dicom_files import Tags
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, missing_for_view
+from dpt.io._common.reading import note
 from dpt.io._geometry import field_of_view
+from dpt.io._geometry.patient_directions import find_table_axes
 
 # The primary angle that puts the detector against each side of the patient.
 _PRIMARY_ANGLES = {"PA": 0.0, "LL": 90.0, "AP": 180.0, "RL": -90.0}
 # The same views in ViewCodeSequence, by their SNOMED CT codes and the older SNOMED RT ones.
-_VIEW_CODES = {
-    **dict.fromkeys(("272479007", "R-40888", "R-10214"), "PA"),
-    **dict.fromkeys(("399173006", "R-10236"), "LL"),
-    **dict.fromkeys(("399348003", "R-10206"), "AP"),
-    **dict.fromkeys(("399198007", "R-10232"), "RL"),
-}
+_VIEW_CODES = {"272479007": "PA", "399173006": "LL", "399348003": "AP", "399198007": "RL"}
+_VIEW_CODES |= {"R-40888": "PA", "R-10214": "PA", "R-10236": "LL", "R-10206": "AP", "R-10232": "RL"}
 _DIGITAL_X_RAY = ("DX", "MG", "IO", "PX")
 _TABLE_ANGLES = ("TableHorizontalRotationAngle", "TableHeadTiltAngle", "TableCradleTiltAngle")
-_TABLE_POSITIONS = (
-    *(f"Table{axis}PositionToIsocenter" for axis in "XYZ"),
-    *(f"TableTop{axis}Position" for axis in ("Vertical", "Longitudinal", "Lateral")),
-)
-_UNAPPLIED = (
-    "ColumnAngulation",
-    "ColumnAngulationPatient",
-    "DetectorPrimaryAngle",
-    "DetectorSecondaryAngle",
+# Along x, y and z. The standard names them as seen from the side of the table.
+_TABLE_AXES = ("Longitudinal", "Vertical", "Lateral")
+_TABLE_TOP = [f"TableTop{axis}Position" for axis in _TABLE_AXES]
+_TABLE_IN_ROOM = [f"Table{axis}PositionToIsocenter" for axis in "XYZ"]
+# The standard's text does not say from which side these are seen.
+_UNFIXED = (
     "PositionerIsocenterDetectorRotationAngle",
-    "PixelDataAreaOriginRelativeToFOV",
     "PixelDataAreaRotationAngleRelativeToFOV",
-    *_TABLE_ANGLES,
+    "PixelDataAreaOriginRelativeToFOV",
 )
+# A positioner's readings waver by less than this, in degrees or mm.
+_STEADY = 0.3
 
 
-def _read_arm_angles(frames: Sequence[FrameTags]) -> Floats | None:
-    """Return (primary, secondary) for each frame."""
-    angles = np.empty((len(frames), 2))
-    for axis, keyword in enumerate(("PositionerPrimaryAngle", "PositionerSecondaryAngle")):
-        values = [frame.number(keyword) for frame in frames]
-        if None in values:
-            return None
-        angles[:, axis] = values
+def _read_arm_angles(frames: Sequence[Tags], system: str = "") -> Floats | None:
+    """Return (primary, secondary) for each frame: about the patient, or in the "Isocenter" `system`."""
+    keywords = [f"Positioner{system}{axis}Angle" for axis in ("Primary", "Secondary")]
+    angles = np.array([[*map(tags.number, keywords)] for tags in frames], np.float64)
+    for column, keyword in zip(angles.T, () if system else keywords, strict=False):
         # A single increment is the change from frame to frame; one per frame is the offset from the first.
-        if (steps := frames[0].numbers(f"{keyword}Increment")) is not None:
-            if len(steps) not in (1, len(frames)):
-                raise ContractError(
-                    f"{keyword}Increment has {len(steps)} values; 1 or {len(frames)} is needed"
-                )
-            angles[:, axis] += steps * np.arange(len(frames)) if len(steps) == 1 else steps
-    return angles
+        if len(steps := frames[0].numbers(f"{keyword}Increment") or [0]) not in (1, len(frames)):
+            raise ContractError(f"{keyword}Increment has {len(steps)} values; 1 or {len(frames)} is needed")
+        column += np.multiply(steps, np.arange(len(frames)) if len(steps) == 1 else 1)
+    return None if np.isnan(angles).any() else angles
 
 
-def _read_view_position(tags: FrameTags) -> str:
-    codes = [str(item.get("CodeValue")) for item in tags.get("ViewCodeSequence") or []]
-    return tags.word("ViewPosition") or next((_VIEW_CODES[code] for code in codes if code in _VIEW_CODES), "")
-
-
-def _read_angles(frames: Sequence[FrameTags], reasons: list[str], notices: list[str]) -> Floats | None:
-    """Return (primary, secondary) for each frame, or None with a reason where it is not plain."""
-    first = frames[0]
-    positioner, modality = first.word("PositionerType"), first.word("Modality")
-    if modality in ("MG", "PX") or positioner in ("MAMMOGRAPHIC", "PANORAMIC"):
-        reasons.append("the angles of a mammographic or panoramic positioner are not read")
-        return None
-    position = _read_view_position(first)
-    primary, arm = _PRIMARY_ANGLES.get(position), _read_arm_angles(frames)
+def _read_angles(frames: Sequence[Tags]) -> tuple[Floats | None, bool]:
+    """Return each frame's (primary, secondary) if known, and whether they aim the detector alone."""
+    first, arm = frames[0], _read_arm_angles(frames)
+    positioner, is_digital = first.word("PositionerType"), first.word("Modality") in _DIGITAL_X_RAY
+    if first.word("Modality") in ("MG", "PX") or positioner in ("MAMMOGRAPHIC", "PANORAMIC"):
+        note("the angles of a mammographic or panoramic positioner are not read")
+        return None, False
+    codes = (_VIEW_CODES.get(str(item.get("CodeValue")), "") for item in first.get("ViewCodeSequence") or [])
+    primary = _PRIMARY_ANGLES.get(position := first.word("ViewPosition") or max(codes, default=""))
     # The angles are a C-arm's only where PositionerType is CARM. Plain XA has no such tag.
-    may_be_arm = positioner == "CARM" or not (
-        positioner or (modality in _DIGITAL_X_RAY and primary is not None)
-    )
+    may_be_arm = positioner == "CARM" or not (positioner or (is_digital and primary is not None))
     if arm is not None and may_be_arm:
         if len(frames) > 1 and first.word("PositionerMotion") == "DYNAMIC" and not np.ptp(arm, axis=0).any():
-            reasons.append("its positioner moves, but it does not say how")
-            return None
+            note("its positioner moves, but it does not say how")
+            return None, False
         if primary is not None and np.cos(np.radians(arm[0, 0] - primary)) < 0.5:
-            notices.append(
+            note(
                 f"its ViewPosition, {position}, disagrees with its positioner's angles and is not applied; "
                 "if it is right, give `angles_deg`"
             )
-        elif not positioner and modality in _DIGITAL_X_RAY:
-            notices.append("the file has no PositionerType; its angles are taken to be a C-arm's")
-        return arm
+        elif is_digital and not positioner:
+            note("the file has no PositionerType; its angles are taken to be a C-arm's")
+        return arm, False
     if primary is None or (may_be_arm and first.number("PositionerPrimaryAngle")):
         if position and primary is None:
-            reasons.append(f"its ViewPosition, {position}, does not fix the direction of the beam")
-        elif first.get("PositionerIsocenterPrimaryAngle") is not None:
-            reasons.append("its isocentre reference system, which belongs to the room, is not applied")
-        return None
-    notices += describe_nonzero(frames, "PositionerPrimaryAngle", "PositionerSecondaryAngle")
-    return np.tile((primary, 0.0), (len(frames), 1))
+            note(f"its ViewPosition, {position}, does not fix the direction of the beam")
+        return None, False
+    if first.number("PositionerPrimaryAngle") or first.number("PositionerSecondaryAngle"):
+        note("its positioner is no C-arm, so its angles are not applied; if it is one, give `angles_deg`")
+    return np.tile((primary, 0.0), (len(frames), 1)), True
 
 
-def _read_distances(
-    tags: FrameTags, options: GeometryOptions, reasons: list[str], notices: list[str]
-) -> tuple[float | None, float | None]:
-    """Return the distances from the source to the isocentre and to the detector."""
+def _read_distances(tags: Tags, options: GeometryOptions) -> tuple[float | None, float | None]:
+    """Return the distances from the source to the detector and to the isocentre, along the central ray."""
     far = options.source_to_detector_mm or tags.length("DistanceSourceToDetector")
     isocentre = options.source_to_isocentre_mm or tags.length("DistanceSourceToIsocenter")
-    patient = tags.length("DistanceSourceToPatient")
     # In digital radiography, the distance to the patient and the magnification are those of the table.
-    at_table = tags.word("Modality") in _DIGITAL_X_RAY
+    patient, at_table = tags.length("DistanceSourceToPatient"), tags.word("Modality") in _DIGITAL_X_RAY
     if magnification := tags.length("EstimatedRadiographicMagnificationFactor"):
         near = patient if at_table else isocentre or patient
         far, patient = far or (near and near * magnification), patient or (far and far / magnification)
-    if isocentre or not patient:
-        return isocentre, far
-    if not at_table and (not far or patient < far):
-        return patient, far
+    if isocentre or not patient or not (at_table or (far and patient >= far)):
+        return far, isocentre or patient
     if at_table and (thickness := tags.length("BodyPartThickness")):
-        notices.append(
-            f"the isocentre is put half of BodyPartThickness, {thickness:g} mm, in front of the table"
-        )
-        return patient - thickness / 2, far
-    reasons.append(
+        note(f"the isocentre is put half of BodyPartThickness, {thickness:g} mm, in front of the table")
+        return far, patient - thickness / 2
+    note(
         f"its distance to the patient, {patient:g} mm, ends at the {'table' if at_table else 'detector'}, "
         "and the middle of the patient is nearer to the source"
     )
-    return None, far
+    return far, None
 
 
-def _describe_unapplied(frames: Sequence[FrameTags], size_mm: Floats) -> list[str]:
-    first = frames[0]
-    notices = describe_nonzero(frames, *_UNAPPLIED) + describe_changing(frames, *_TABLE_POSITIONS)
-    if any(map(first.number, _TABLE_POSITIONS)):
-        notices.append(
-            "its table position is not applied; images between which the table moved do not fit together"
-        )
-    steps = (first.numbers(f"Table{axis}Increment") for axis in ("Vertical", "Longitudinal", "Lateral"))
-    moves = first.word("TableMotion") == "DYNAMIC" or any(step is not None and step.any() for step in steps)
-    if len(frames) > 1 and moves:
-        notices.append(
-            "the table moves between frames, which is not applied; for exact views, give `geometry`"
-        )
-    properties = first.word("GeometricalProperties")
-    intensifier = first.word("XRayReceptorType") == "IMG_INTENSIFIER" or first.length("IntensifierSize")
-    if properties == "NON_UNIFORM" or (intensifier and not properties):
-        notices.append("its pixels may be distorted, as by an image intensifier; a correction is not applied")
-    return notices + field_of_view.describe_field_size(first, size_mm)
+def _read_table(frames: Sequence[Tags]) -> tuple[Floats, Floats]:
+    """Return each frame's rotation from the room to the patient, and the isocentre's move since the first.
+
+    Both are NaN where they depend on a PatientPosition that the file lacks.
+    """
+    first, supine = frames[0], find_table_axes("HFS")
+    lying = find_table_axes(position := first.word("PatientPosition"))
+    lying = np.full((3, 3), np.nan) if lying is None or supine is None else lying @ supine.T
+    angles = [tags.optional(*_TABLE_ANGLES) * (1, 1, -1) for tags in frames]
+    to_table = Rotation.from_euler("YXZ", angles, degrees=True).inv()
+    places = np.array([tags.optional(*_TABLE_TOP) for tags in frames])
+    if first.get(_TABLE_IN_ROOM[0]) is not None:
+        places = to_table.apply([tags.optional(*_TABLE_IN_ROOM) for tags in frames])
+    if places[0].any():
+        note("its table position is not applied; images between which the table moved do not fit together")
+    moves, steps = np.zeros_like(places), [first.numbers(f"Table{axis}Increment") for axis in _TABLE_AXES]
+    if np.ptp(places, axis=0).max() > _STEADY:
+        moves = (places[0] - places) @ lying.T
+    elif len(frames) > 1 and (any(map(any, steps)) or first.word("TableMotion") == "DYNAMIC"):
+        # These follow the positioner's angles, and so the patient. The vertical one has no stated sign.
+        is_fixed = {*map(len, steps)} - {0} == {len(frames)} and not any(steps[1]) and "D" not in position
+        moves -= np.transpose([one or [0] * len(frames) for one in steps]) if is_fixed else np.nan
+    return lying @ to_table.as_matrix(), moves
+
+
+def _read_tilt(tags: Tags, image_axes: Floats, upright: Floats) -> Rotation:
+    """Return the turn from the detector's normal to the central ray. `upright` has a C-arm's u, v and ray."""
+    primary, secondary = np.tan(np.radians(tags.optional("DetectorPrimaryAngle", "DetectorSecondaryAngle")))
+    lean, first_in = (primary, -secondary) @ image_axes, tags.word("PatientPosition")[:2]
+    to_head, to_table_head = tags.optional("ColumnAngulationPatient", "ColumnAngulation")
+    if not lean.any() and tags.word("PositionerType") != "CARM":
+        if to_table_head and not to_head and first_in not in ("HF", "FF"):
+            note("its ColumnAngulation is toward the head of the table, where the patient's is taken to be")
+        lean = -np.tan(np.radians(to_head or to_table_head * (-1 if first_in == "FF" else 1))) * upright[1]
+    return Rotation.align_vectors(upright[2] + lean, upright[2])[0]
+
+
+def _find_set(frames: Sequence[Tags], keywords: Sequence[str]) -> list[str]:
+    """Return those of the tags that are not zero in some frame, each with its largest value."""
+    most = (max([0, *(n for tags in frames for n in tags.numbers(one))], key=abs) for one in keywords)
+    return [f"{one}, {value:g}" for one, value in zip(keywords, most, strict=True) if abs(value) > _STEADY]
 
 
 def read_positioner_views(
-    frames: Sequence[FrameTags],
-    shape: tuple[int, ...],
-    pitches: Sequence[Any],
-    options: GeometryOptions,
-    notices: list[str],
+    frames: Sequence[Tags], shape: tuple[int, ...], pitches: Sequence[Any], options: GeometryOptions
 ) -> list[View]:
     """Return one view per frame, given each frame's (column pitch, row pitch) or None."""
-    reasons: list[str] = []
-    count, given = len(frames), options.angles_deg
-    angles: Any = [given] * count if given else _read_angles(frames, reasons, notices)
-    distances: list[Any] = [_read_distances(tags, options, reasons, notices) for tags in frames]
-    nears, fars = zip(*distances, strict=True)
-    complete = (None if None in values else values for values in (pitches, fars, nears))
+    first, given, (rooms, moves) = frames[0], options.angles_deg, _read_table(frames)
+    if np.isnan(moves).any():
+        note("its table moves, and which way is not fixed by its PatientPosition or by the standard")
+        raise MissingArgumentError("", ["geometry"])
+    angles: Any
+    angles, is_of_detector = ([given] * len(frames), False) if given else _read_angles(frames)
+    # Angles about the patient leave open how a turned table rolls the image. Those in the room fix that too.
+    turned, in_room = _find_set(frames, _TABLE_ANGLES), _read_arm_angles(frames, "Isocenter")
+    if in_room is not None and not given and (angles is None or turned) and not np.isnan(rooms).any():
+        angles, is_of_detector, turned = in_room, False, []
+    else:
+        rooms[:] = np.eye(3)
+    for tag in turned + _find_set(frames, _UNFIXED):
+        note(f"its {tag}, turns or moves the image in a way that it does not fix, and is not applied")
+        angles = angles if given else None
+    distances: list[Any] = [_read_distances(tags, options) for tags in frames]
+    complete = (None if None in values else values for values in (pitches, *zip(*distances, strict=True)))
     if missing := missing_for_view(*complete, angles):
-        raise MissingArgumentError("; ".join(dict.fromkeys(reasons)), missing)
+        raise MissingArgumentError("", missing)
     views: list[View] = []
     described = None
-    for tags, pitch, pair, (near, far) in zip(frames, pitches, angles, distances, strict=True):
-        upright = carm_view(
-            *pair,
-            isocentre_mm=options.isocentre_mm or (0, 0, 0),
-            source_to_isocentre_mm=near,
-            source_to_detector_mm=far,
-        )
+    for index, (tags, pitch, (far, near)) in enumerate(zip(frames, pitches, distances, strict=True)):
+        arm = carm_view(*angles[index], source_to_isocentre_mm=near, source_to_detector_mm=far)
+        upright = np.array([arm.u, arm.v, np.divide(arm.source_mm, -near)]) @ rooms[index].T
         # An orientation that frames share is that of the first, and the detector then turns with the arm.
         orientation = id(tags.get("PatientOrientation")), field_of_view.read_field_transform(tags).tolist()
         if orientation != described:
-            axes, described = (
-                field_of_view.read_image_axes(tags, upright, options.mirror, notices),
-                orientation,
-            )
-        u, v = axes @ (upright.u, upright.v)
+            axes, described = field_of_view.read_image_axes(tags, upright[:2], options.mirror), orientation
+        plane, ray = axes @ upright[:2], upright[2]
+        tilt = _read_tilt(tags, plane, upright)
+        plane, ray = (plane, tilt.apply(ray)) if is_of_detector else (tilt.apply(plane, inverse=True), ray)
         size_mm = np.multiply(shape[::-1], pitch)
-        right, down = field_of_view.read_field_offset(tags, size_mm, notices) - (size_mm - pitch) / 2
-        views.append(
-            DetectorGeometry(upright.source_mm, upright.centre_mm + right * u + down * v, u, v, pitch, shape)
-        )
-    notices += _describe_unapplied(frames, np.multiply(shape[::-1], pitches[0]))
+        corner = (field_of_view.read_field_offset(tags, size_mm) - (size_mm - pitch) / 2) @ plane
+        source = moves[index] + (options.isocentre_mm or 0) - near * ray
+        views.append(DetectorGeometry(source, source + far * ray + corner, plane[0], plane[1], pitch, shape))
+    properties = first.word("GeometricalProperties")
+    intensifier = first.word("XRayReceptorType") == "IMG_INTENSIFIER" or first.length("IntensifierSize")
+    if properties == "NON_UNIFORM" or (intensifier and not properties):
+        note("its pixels may be distorted, as by an image intensifier; a correction is not applied")
     return views

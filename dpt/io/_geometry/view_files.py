@@ -12,7 +12,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import views_of_any_shape
 from dpt.io._common.geometry_options import GeometryOptions, check_options
-from dpt.io._common.npy_files import read_npy
+from dpt.io._common.npy_files import map_npy
 from dpt.io._common.own_json import is_json, parse_record, record_text, view_records, views_from_records
 from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix, warn_of
 from dpt.io._geometry.lab_scans import LAB_SUFFIXES, read_lab_scan
@@ -22,7 +22,7 @@ from dpt.io._geometry.view_tables import views_from_table, views_from_text
 
 def _read(path: Path, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
     if suffix(path) == ".npy":
-        return views_from_table(read_npy(path, []), options)
+        return views_from_table(map_npy(path), options)
     if suffix(path) in LAB_SUFFIXES:
         lab = read_lab_scan(path)
         return lab.views(), lab.notices + options.unused()

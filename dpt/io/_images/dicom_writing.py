@@ -1,6 +1,7 @@
 """Writing a radiograph as an X-ray angiographic image, with the standard tags for its views."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -13,12 +14,11 @@ from dpt._version import __version__
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._steps import facing
-from dpt.io._common.dicom_files import format_decimals
+from dpt.io._common.dicom_files import Tags, format_decimals
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
-from dpt.io._common.frame_tags import FrameTags
 from dpt.io._common.geometry_options import GeometryOptions
-from dpt.io._geometry.dicom_views import read_dicom_views
 from dpt.io._geometry.patient_directions import spell_direction
+from dpt.io._geometry.positioner_views import read_positioner_views
 
 # Tags that an angiographic image must have, if only empty.
 _EMPTY_TAGS = (
@@ -32,53 +32,37 @@ def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
     """Set the standard tags for other programs. Angles are set only if they give the views back."""
     first = views[0]
     dataset.PatientOrientation = [spell_direction(first._across), spell_direction(first.v)]
-    if not all(np.allclose(view.spacing_mm, first.spacing_mm) for view in views):
+    if all(np.allclose(view.spacing_mm, first.spacing_mm) for view in views):
+        dataset.ImagerPixelSpacing = format_decimals(*first.spacing_mm[::-1])
+    if "ImagerPixelSpacing" not in dataset or any(view.parallel or view.curvature for view in views):
         return
-    dataset.ImagerPixelSpacing = format_decimals(*first.spacing_mm[::-1])
-    # The tags that follow describe a cone beam and a flat detector.
-    if any(view.parallel or view.curvature for view in views):
-        return
-    sources = np.array([view._beam for view in views])
-    try:
-        beams = np.array([facing(view) for view in views])
-    except ContractError:
-        return
-    far = beams[0] @ (first.centre_mm - sources[0])
-    dataset.DistanceSourceToDetector = format_decimals(far)
+    sources, beams = np.array([view._beam for view in views]), np.array([facing(view) for view in views])
+    dataset.DistanceSourceToDetector = format_decimals(beams[0] @ (first.centre_mm - sources[0]))
     # The isocentre is where the beams cross. One beam does not fix it: the point nearest the origin serves.
-    turned = beams - beams.mean(axis=0)
-    near = (
-        -np.sum(turned * sources) / np.sum(turned**2)
-        if np.abs(turned).max() > 1e-6
-        else -beams[0] @ sources[0]
-    )
-    if not 0 < near <= far:
-        return
-    primary = np.degrees(np.unwrap(np.arctan2(beams[:, 0], -beams[:, 1])))
-    secondary = np.degrees(np.arcsin(np.clip(beams[:, 2], -1, 1)))
+    moves = np.abs(turned := beams - beams.mean(axis=0)).max() > 1e-6
+    near = -np.sum(turned * sources) / np.sum(turned**2) if moves else -beams[0] @ sources[0]
+    primary, secondary = np.unwrap(np.arctan2(beams[:, 0], -beams[:, 1])), np.arcsin(beams[:, 2].clip(-1, 1))
     tags = Dataset()
     tags.DistanceSourceToPatient = format_decimals(near)
-    for name, angles in (("PositionerPrimaryAngle", primary), ("PositionerSecondaryAngle", secondary)):
-        setattr(tags, name, format_decimals(angles[0]))
-        if np.abs(turned).max() > 1e-6:
+    for axis, angles in (("Primary", np.degrees(primary)), ("Secondary", np.degrees(secondary))):
+        tags.update({f"Positioner{axis}Angle": format_decimals(angles[0])})
+        if moves:
             tags.PositionerMotion = "DYNAMIC"
-            setattr(tags, f"{name}Increment", format_decimals(*(angles - angles[0])))
-    trial = [FrameTags([tags, dataset])] * len(views)
-    isocentre = GeometryOptions(isocentre_mm=tuple(sources[0] + near * beams[0]))
-    try:
-        again = read_dicom_views(trial, first.shape, isocentre)[0]
-    except ContractError:
-        return
-    corners = ((0, 0, first.shape[0]), (0, first.shape[1], 0))
-    if again and all(
-        np.allclose(view.pixel_centre(*corners), read.pixel_centre(*corners), rtol=0, atol=1e-3)
-        for view, read in zip(views, again, strict=True)
-    ):
+            tags.update({f"Positioner{axis}AngleIncrement": format_decimals(*(angles - angles[0]))})
+    trial, pitches = [Tags(dataset, [tags, dataset])] * len(views), [first.spacing_mm] * len(views)
+    aim, corners = GeometryOptions(isocentre_mm=tuple(sources[0] + near * beams[0])), np.diag(first.shape)
+    found, wanted = (
+        [[*view.pixel_centre(*corners), view.origin_mm] for view in some]
+        for some in (read_positioner_views(trial, first.shape, pitches, aim), views)
+    )
+    if np.allclose(found, wanted, rtol=0, atol=1e-3):
         dataset.update(tags)
 
 
 def write_dicom(levels: NDArray[np.uint16], views: Sequence[View] | None, record: str, path: Path) -> None:
     """Write (frames, rows, columns), with dpt's own `record` in a private tag."""
+    if max(levels.shape[1:]) >= 2**16:
+        raise ContractError(f"depths has shape {levels.shape}; DICOM holds at most 65,535 rows and columns")
     dataset, now = Dataset(), datetime.now()
     tags: dict[str, object] = {
         **dict.fromkeys(_EMPTY_TAGS),
@@ -102,10 +86,11 @@ def write_dicom(levels: NDArray[np.uint16], views: Sequence[View] | None, record
     }
     if len(levels) > 1:
         tags |= {"FrameIncrementPointer": "FrameTime", "FrameTime": 100, "PositionerMotion": None}
-    for keyword, value in tags.items():
-        setattr(dataset, keyword, value)
+    dataset.update(tags)
     if views:
-        _set_view_tags(dataset, views)
+        # What no C-arm could have taken is refused on the way, and keeps the tags set so far.
+        with suppress(ContractError):
+            _set_view_tags(dataset, views)
     dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR, create=True).add_new(0x01, "UT", record)
     dataset.set_pixel_data(levels if len(levels) > 1 else levels[0], "MONOCHROME2", 16)
     dataset.save_as(path, enforce_file_format=True)

@@ -12,7 +12,7 @@ from dpt._scan import Images
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._common.own_json import parse_record, views_from_records
-from dpt.io._common.shapes import stack_shape
+from dpt.io._common.reading import note
 from dpt.io._images.depths import PIXELS
 
 
@@ -21,7 +21,7 @@ class Frames:
     """What one or more image files hold.
 
     Attributes:
-        values: (frames, rows, columns): an array, or from `open_images` also a stack that is read on demand.
+        values: (frames, rows, columns): an array, or a stack that is read on demand.
         pixels: What the values measure, as the `pixels` keyword names it, or None if the file does not say.
         views: One per frame, if the file gives them.
         views_are_whole: Whether they were stored as they are, so that the caller's options change nothing.
@@ -33,6 +33,7 @@ class Frames:
         mask: Shaped like `values`, and False where the file says that a pixel is no measurement. From
             `open_images`, it has only the first frame.
         data_files: Those that hold the values, where a header lies apart from them.
+        stored_bytes: What each frame takes in its file.
     """
 
     values: Any
@@ -47,10 +48,7 @@ class Frames:
     notices: list[str] = field(default_factory=list)
     mask: NDArray[np.bool_] | None = None
     data_files: tuple[Path, ...] = ()
-
-
-def as_stack(values: NDArray) -> NDArray:
-    return values.reshape(stack_shape(values.shape, values.dtype))
+    stored_bytes: Any = None
 
 
 def restore_saved_frames(values: Images, text: str) -> Frames:
@@ -68,17 +66,13 @@ def restore_saved_frames(values: Images, text: str) -> Frames:
         finite_number(name, record.get(name, "missing")) for name in ("depth_step", "depth_at_zero")
     )
     depths = values if values.dtype.kind == "f" else values[:] * np.float32(step) + np.float32(first)
-    return Frames(
-        depths,
-        one_of("its pixels", record.get("pixels", "depth"), PIXELS),
-        views,
-        views_are_whole=views is not None,
-    )
+    pixels = one_of("its pixels", record.get("pixels", "depth"), PIXELS)
+    return Frames(depths, pixels, views, views_are_whole=views is not None)
 
 
-def to_grey(colours: NDArray, notices: list[str]) -> NDArray:
+def to_grey(colours: NDArray) -> NDArray:
     """Return the mean of red, green and blue, from (..., 3 or 4)."""
     if (colours[..., :3] == colours[..., :1]).all():
         return colours[..., 0]
-    notices.append("the image is in colour; its channels were averaged")
+    note("the image is in colour; its channels were averaged")
     return colours[..., :3].mean(axis=-1).astype(colours.dtype)

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from dpt._scan.stack import Images, Stack, take
 from dpt.contracts import ContractError
 from dpt.io._common.reading import reading
+from dpt.io._common.shapes import stack_shape
 
 # A virtual dataset may have thousands of files. Looking at more than these takes a twentieth of the time.
 _FEW_FILES = 16
@@ -69,7 +70,8 @@ def watch(images: _Images, files: Sequence[Path]) -> _Images:
 
 
 def unmap(values: NDArray) -> Images:
-    """Return a memory map as a stack that reads its file, so that its pages do not stay resident."""
+    """Return images as (images, rows, columns): a map as a stack, so that its pages do not stay resident."""
+    values = values.reshape(stack_shape(values.shape, values.dtype))
     if isinstance(values, np.memmap) and values.flags.c_contiguous and values.filename:
         offsets = values.offset + values[0].nbytes * np.arange(len(values))
         return stack_raw_images(Path(values.filename), offsets.tolist(), values.shape[1:], values.dtype)

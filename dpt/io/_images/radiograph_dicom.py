@@ -1,4 +1,4 @@
-"""Reading a DICOM radiograph: its values, its mask and its views."""
+"""A DICOM radiograph, and what its values say of the beam (PS3.3 C.8.7.1.1.2, C.8.11.3.1.2, C.8.19.6.4)."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,27 +6,31 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset
+from pydicom.uid import RTImageStorage
 
 from dpt.contracts import ContractError
-from dpt.io._common.dicom_files import frames_shape, ignore_pydicom_warnings, open_dicom, storage_class
-from dpt.io._common.dicom_pixels import check_has_pixels, decode_pixels
+from dpt.io._common import dicom_files
+from dpt.io._common.dicom_files import Tags
+from dpt.io._common.dicom_pixels import check_has_pixels, decode_pixels, rescale
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
-from dpt.io._common.frame_tags import FrameTags, read_frame_tags
-from dpt.io._common.geometry_options import GeometryOptions
-from dpt.io._common.shapes import check_view_count
-from dpt.io._geometry.dicom_views import read_dicom_views, read_pitch
+from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
+from dpt.io._common.reading import note, noting
+from dpt.io._geometry.field_of_view import read_pitch
+from dpt.io._geometry.positioner_views import read_positioner_views
+from dpt.io._geometry.rt_image_views import read_rt_image_views
 from dpt.io._images.dicom_masks import read_mask
-from dpt.io._images.dicom_values import describe_processing, grows_with_beam, interpret_values, rescale
 from dpt.io._images.frames import Frames, restore_saved_frames, to_grey
 
 _NOT_PROJECTIONS = ("CT", "MR", "PT", "US", "SEG", "RTDOSE")
+# These are displayed as the beam is, with bone dark. The rest are displayed as film is, with bone bright.
+_FLUOROSCOPY = ("XA", "RF")
+_RELATIONSHIP, _SIGN = "PixelIntensityRelationship", "PixelIntensityRelationshipSign"
 
 
-def _check_is_radiograph(dataset: Dataset) -> None:
-    tags, kind = FrameTags([dataset]), storage_class(dataset)
+def _check_is_radiograph(tags: Tags) -> None:
     if (modality := tags.word("Modality")) in _NOT_PROJECTIONS:
         raise ContractError(f"its Modality is {modality}; a radiograph (DX, CR, XA, RF, RTIMAGE) is needed")
-    if kind.startswith(("X-Ray 3D", "Breast Tomosynthesis")):
+    if (kind := dicom_files.storage_class(tags.dataset)).startswith(("X-Ray 3D", "Breast Tomosynthesis")):
         raise ContractError(f"it holds reconstructed slices ({kind}); a radiograph is needed")
     if modality == "RTIMAGE" and (content := {"FLUENCE", "BLANK"}.intersection(tags.words("ImageType"))):
         raise ContractError(f"its ImageType is {content.pop()}; an image of the patient is needed")
@@ -34,66 +38,135 @@ def _check_is_radiograph(dataset: Dataset) -> None:
         raise ContractError("it is in palette colour; a grey image is needed")
 
 
-def _decode(dataset: Dataset, notices: list[str]) -> NDArray:
-    if dataset.get("SamplesPerPixel", 1) == 3:
-        return to_grey(dataset.pixel_array, notices).reshape(frames_shape(dataset))
-    return decode_pixels(dataset)
+def _find_linear_table(tags: Tags) -> Dataset | None:
+    """Return the table from stored values to values that are proportional to the beam."""
+    tables = [
+        one for one in tags.get(f"{_RELATIONSHIP}LUTSequence") or [] if one.get("LUTFunction") == "TO_LINEAR"
+    ]
+    if tags.word(_RELATIONSHIP) in (("LOG", "DISP") if tags.word("Modality") in _FLUOROSCOPY else ("LOG",)):
+        tables += tags.get("ModalityLUTSequence") or []
+    return next(iter(tables), None)
 
 
-def _find_saved_record(dataset: Dataset) -> str | None:
-    try:
-        value = dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR)[0x01].value
-    except KeyError:
-        return None
-    # An archive that rewrites the file with implicit types leaves bytes.
-    return value.decode("ascii").rstrip("\0 ") if isinstance(value, bytes) else str(value)
+def _grows_with_beam(tags: Tags) -> bool:
+    """Return whether the stored values grow with the beam; for a processed image, the rescaled ones."""
+    if sign := tags.number(_SIGN):
+        return sign > 0
+    bone_dark = tags.word("Modality") in _FLUOROSCOPY
+    inverted = (
+        tags.word("PhotometricInterpretation") == "MONOCHROME1"
+        or tags.word("PresentationLUTShape") == "INVERSE"
+    )
+    usual, unusual = ("dark", "bright") if bone_dark else ("bright", "dark")
+    if tags.word(_RELATIONSHIP) not in ("LIN", "LOG"):
+        note(
+            f"the file has no {_SIGN}; bone is taken to be {usual} on display, as is usual for its "
+            "modality; if it is not, give `pixels`"
+        )
+        return bone_dark != inverted
+    if bone_dark == inverted:
+        note(
+            f"the file has no {_SIGN}; its values are taken to grow with the beam, although bone would then "
+            f"be {unusual} on display; if they do not, give `pixels`"
+        )
+    return True
 
 
-def _read_values(dataset: Dataset, tags: Sequence[FrameTags], as_stored: bool) -> Frames:
-    notices: list[str] = []
-    stored = _decode(dataset, notices)
-    if record := _find_saved_record(dataset):
-        # Another program may have stored the same picture inverted, and kept the private tag.
-        inverted = dataset.get("PhotometricInterpretation") == "MONOCHROME1" and grows_with_beam(tags[0], [])
-        return restore_saved_frames(np.invert(stored) if inverted else stored, record)
+def _interpret(stored: NDArray, frames: Sequence[Tags], as_stored: bool) -> tuple[NDArray, str | None]:
+    """Return the values, and what they measure as the `pixels` argument names it."""
+    first, tables = frames[0], [*map(_find_linear_table, frames)]
+    if all(tables) and not as_stored:
+        return np.stack([*map(rescale, stored, frames, tables)]), "counts"
+    if len({(tags.word(_RELATIONSHIP), tags.number(_SIGN)) for tags in frames}) > 1 and not as_stored:
+        raise ContractError(f"its frames differ in {_RELATIONSHIP} or its sign; save them apart")
+    relationship = first.word(_RELATIONSHIP)
+    is_whole = not as_stored and relationship != "LIN" and (relationship == "LOG" or first.number(_SIGN))
+    values = stored if is_whole else np.stack([*map(rescale, stored, frames)])
     if as_stored:
-        values, pixels = rescale(stored, dataset, tags), None
+        return values, None
+    grows = _grows_with_beam(first)
+    if relationship != "LIN":
+        return values, "log_counts" if grows else "scaled_depth"
+    if not np.array_equal(values, stored):
+        # Portal imagers rescale to dose, or to its negative. Any other rescaling is only for display.
+        rises = bool(values.flat[stored.argmax()] >= values.flat[stored.argmin()])
+        if (counts := values if rises == grows else np.negative(values, dtype=np.float64)).mean() > 0:
+            return counts, "counts"
+        note("its rescaling gives no counts of the beam, and is not applied")
+    if not grows:
+        stored = (
+            2 ** (first.get("BitsStored") - first.get("PixelRepresentation")) - 1 - stored.astype(np.int64)
+        )
+    return stored, "counts"
+
+
+def _note_processing(tags: Tags) -> None:
+    """Name the processing that makes the values other than a plain measurement."""
+    if steps := [
+        step for step in tags.words("ImageProcessingApplied") if step not in ("NONE", "FRAME_AVERAGING")
+    ]:
+        note(f"the image was processed ({', '.join(steps)}), which cannot be undone")
+    if (tags.word(_RELATIONSHIP), tags.word("PresentationIntentType")) == ("LIN", "FOR PRESENTATION"):
+        note(
+            "the image is FOR PRESENTATION, so its values may not be linear in the beam, although it says LIN"
+        )
+    if tags.get("MaskSubtractionSequence"):
+        note("its MaskSubtractionSequence is not applied; the frames are unsubtracted")
+    if tags.word("LossyImageCompression") == "01":
+        note("the image went through LossyImageCompression")
+    if tags.word("BurnedInAnnotation") == "YES":
+        note("it has a BurnedInAnnotation, which counts as depth")
+
+
+def _read_values(
+    frames: Sequence[Tags], shape: tuple[int, ...], as_stored: bool, header_only: bool
+) -> Frames:
+    dataset = frames[0].dataset
+    if header_only:
+        stored = np.broadcast_to(np.float32(0), shape)
     else:
-        values, pixels = interpret_values(stored, dataset, tags, notices)
-    notices += describe_processing(tags[0])
-    return Frames(values, pixels, mask=read_mask(tags, stored, notices), notices=notices)
+        stored = (
+            to_grey(dataset.pixel_array).reshape(shape)
+            if dataset.get("SamplesPerPixel") == 3
+            else decode_pixels(dataset)
+        )
+    if PRIVATE_CREATOR in dataset.private_creators(PRIVATE_GROUP):
+        # An archive that rewrites the file with implicit types leaves bytes.
+        record = dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR)[0x01].value
+        text = record.decode("ascii").rstrip("\0 ") if isinstance(record, bytes) else str(record)
+        # Another program may have stored the same picture inverted, and kept the private tag.
+        inverted = dataset.get("PhotometricInterpretation") == "MONOCHROME1" and _grows_with_beam(frames[0])
+        return restore_saved_frames(np.invert(stored) if inverted and not header_only else stored, text)
+    if header_only:
+        return Frames(stored)
+    values, pixels = _interpret(stored, frames, as_stored)
+    _note_processing(frames[0])
+    return Frames(values, pixels, mask=read_mask(frames, stored))
 
 
 def read_dicom(
-    path: Path, options: GeometryOptions, as_stored: bool, with_views: bool, *, header_only: bool = False
+    path: Path, options: GeometryOptions, as_stored: bool, with_views: bool, header_only: bool
 ) -> Frames:
-    """Read a file. With `as_stored`, the values are only rescaled, and the caller says what they measure.
-
-    With `header_only`, the values are FP32 zeros that take no memory, and nothing is said about them.
-    """
-    with ignore_pydicom_warnings():
-        dataset = open_dicom(path, pixels=not header_only)
-        if dataset is None:
+    """Read a file, as `read_frames` does."""
+    with dicom_files.ignore_pydicom_warnings():
+        if (dataset := dicom_files.open_dicom(path, pixels=not header_only)) is None:
             raise ContractError("it is truncated, or is not DICOM")
         if not header_only:
             check_has_pixels(dataset)
-        _check_is_radiograph(dataset)
-        shape = frames_shape(dataset)
-        check_view_count(shape[0])
-        tags = read_frame_tags(dataset, shape[0])
-        if header_only:
-            blank, record = np.broadcast_to(np.float32(0), shape), _find_saved_record(dataset)
-            frames = restore_saved_frames(blank, record) if record else Frames(blank)
-        else:
-            frames = _read_values(dataset, tags, as_stored)
+        _check_is_radiograph(Tags(dataset))
+        tags = dicom_files.read_frame_tags(dataset, (shape := dicom_files.frames_shape(dataset))[0])
+        frames = _read_values(tags, shape, as_stored, header_only)
         frames.number = number if isinstance(number := dataset.get("InstanceNumber"), int) else None
-        if frames.views is None:
-            # A pitch that changes between frames cannot complete a geometry file.
-            notices: list[str] = []
-            pitches = {read_pitch(each, notices) for each in tags}
-            frames.spacing_mm = pitches.pop() if len(pitches) == 1 else None
-            if options.spacing_mm is None:
-                frames.notices += dict.fromkeys(notices)
-            if with_views:
-                frames.views, frames.missing, frames.view_notices = read_dicom_views(tags, shape[1:], options)
+        if frames.views is not None:
+            return frames
+        pitches = [options.spacing_mm or read_pitch(each) for each in tags]
+        # A pitch that changes between frames cannot complete a geometry file.
+        frames.spacing_mm = pitches[0] if len(set(pitches)) == 1 else None
+        is_rt_image = tags[0].word("Modality") == "RTIMAGE" or dataset.get("SOPClassUID") == RTImageStorage
+        read = read_rt_image_views if is_rt_image else read_positioner_views
+        with noting() as frames.view_notices:
+            try:
+                frames.views = tuple(read(tags, shape[1:], pitches, options)) if with_views else None
+            except MissingArgumentError as error:
+                frames.missing = error.missing
     return frames

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from inspect import signature
-from typing import Any
+from typing import TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,6 +20,7 @@ from dpt.io._common.geometry_options import (
     quote_names,
 )
 from dpt.io._common.reading import PathLike, existing_path, reading, warn_of
+from dpt.io._common.shapes import check_fits
 from dpt.io._geometry.view_files import read_views
 from dpt.io._images.depths import PIXELS, convert_to_depths
 from dpt.io._images.frame_files import read_frames
@@ -29,6 +29,24 @@ from dpt.io._images.image_headers import list_field, open_images
 from dpt.io._images.references import combine
 
 ReferenceImages = PathLike | ArrayLike | None
+
+
+class RadiographKeywords(TypedDict, total=False):
+    """What `load_radiograph`, which describes them, and `load_radiographs` take."""
+
+    geometry: PathLike | None
+    pixels: str | None
+    flat: ReferenceImages
+    dark: ReferenceImages
+    spacing_mm: ArrayLike | None
+    source_to_detector_mm: float | None
+    source_to_isocentre_mm: float | None
+    angles_deg: ArrayLike | None
+    isocentre_mm: ArrayLike | None
+    detector_origin_mm: ArrayLike | None
+    layout: str | None
+    in_front_mm: ArrayLike | None
+    mirror: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +75,7 @@ def read_reference(name: str, given: ReferenceImages) -> NDArray | None:
         return None
     if isinstance(given, str | os.PathLike):
         frames = open_images(list_field(name, given), GeometryOptions()).values
-        mean = combine("dark", frames, [])
+        mean = combine("dark", frames)
         return np.zeros(frames.shape[1:], np.float32) if mean is None else mean.images[0]
     images = real_array(name, given)
     if not images.size:
@@ -82,12 +100,6 @@ def resolve_views(
         image_origin_mm=frames.detector_origin_mm,
     )
     return read_views(geometry, completed)
-
-
-def describe_missing(frames: Frames) -> str:
-    tags = f"{quote_names(*frames.missing)}, or " if frames.missing else ""
-    reason = "".join(f": {notice}" for notice in frames.view_notices)
-    return f"the view is not known{reason}; give {tags}a file as `geometry`"
 
 
 def _limit_masked_values(values: NDArray, mask: NDArray[np.bool_]) -> NDArray:
@@ -125,23 +137,7 @@ def _add_carm_views(frames: Frames, options: GeometryOptions) -> None:
         )
 
 
-def load_radiograph(
-    path: PathLike,
-    *,
-    geometry: PathLike | None = None,
-    pixels: str | None = None,
-    flat: ReferenceImages = None,
-    dark: ReferenceImages = None,
-    spacing_mm: ArrayLike | None = None,
-    source_to_detector_mm: float | None = None,
-    source_to_isocentre_mm: float | None = None,
-    angles_deg: ArrayLike | None = None,
-    isocentre_mm: ArrayLike | None = None,
-    detector_origin_mm: ArrayLike | None = None,
-    layout: str | None = None,
-    in_front_mm: ArrayLike | None = None,
-    mirror: bool = False,
-) -> Radiograph:
+def load_radiograph(path: PathLike, **keywords: Unpack[RadiographKeywords]) -> Radiograph:
     """Read a DICOM (DX, CR, XA, RF, RT Image), TIFF, PNG, JPEG, MetaImage, NRRD or .npy image as depths.
 
     A keyword takes the place of the tag that says the same. An image without tags gets a view from
@@ -170,72 +166,53 @@ def load_radiograph(
         mirror: The image is as seen from the source, as AP views are hung. For views that come from angles,
             where the file does not give its orientation.
     """
-    return load_radiographs(
-        [path],
-        geometry=geometry,
-        pixels=pixels,
-        flat=flat,
-        dark=dark,
-        spacing_mm=spacing_mm,
-        source_to_detector_mm=source_to_detector_mm,
-        source_to_isocentre_mm=source_to_isocentre_mm,
-        angles_deg=angles_deg,
-        isocentre_mm=isocentre_mm,
-        detector_origin_mm=detector_origin_mm,
-        layout=layout,
-        in_front_mm=in_front_mm,
-        mirror=mirror,
-    )[0]
+    return load_radiographs([path], **keywords)[0]
 
 
-def load_radiographs(
-    paths: Iterable[PathLike],
-    *,
-    geometry: PathLike | None = None,
-    pixels: str | None = None,
-    flat: ReferenceImages = None,
-    dark: ReferenceImages = None,
-    **keywords: Any,
-) -> list[Radiograph]:
+def load_radiographs(paths: Iterable[PathLike], **keywords: Unpack[RadiographKeywords]) -> list[Radiograph]:
     """Read several images, whose frames take the views of one `geometry` file in turn.
 
     The frames of a single file may also share one view. The keywords are those of `load_radiograph`.
     """
     if isinstance(paths, str | os.PathLike):
         raise ContractError("paths is one file name; give a list of them, or call load_radiograph")
-    if unknown := keywords.keys() - signature(load_radiograph).parameters.keys():
-        raise TypeError(f"load_radiographs() got an unexpected keyword argument {min(unknown)!r}")
-    if keywords.get("in_front_mm") is None:
-        keywords["in_front_mm"] = keywords.get("isocentre_mm")
-    paths, options = list(paths), check_options(**keywords)
+    if unknown := keywords.keys() - RadiographKeywords.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    paths, geometry, pixels = list(paths), keywords.pop("geometry", None), keywords.pop("pixels", None)
     if pixels is not None:
         one_of("pixels", pixels, PIXELS)
-    references = read_reference("flat", flat), read_reference("dark", dark)
+    flat, dark = (
+        read_reference("flat", keywords.pop("flat", None)),
+        read_reference("dark", keywords.pop("dark", None)),
+    )
+    options = check_options(**keywords)
+    options = replace(options, in_front_mm=options.in_front_mm or options.isocentre_mm)
     files = [
-        read_frames(existing_path(path), options, as_stored=pixels is not None, with_views=geometry is None)
-        for path in paths
+        read_frames(existing_path(path), options, pixels is not None, geometry is None) for path in paths
     ]
     images, first, total = [], 0, sum(len(frames.values) for frames in files)
     for path, frames in zip(paths, files, strict=True):
-        count = len(frames.values)
-        if geometry is None and frames.views is None and not frames.missing:
-            with reading(path):
+        with reading(path):
+            check_fits(frames.values.shape)
+            values, notices = frames.values[:], frames.notices
+            if frames.mask is not None and pixels != "depth":
+                values = _limit_masked_values(values, frames.mask)
+                notices.append("the pixels without a measurement are masked")
+            depths = convert_to_depths(values, pixels or frames.pixels, flat, dark, notices)
+            if geometry is None and frames.views is None and not frames.missing:
                 _add_carm_views(frames, options)
-        views, notices = resolve_views(frames, geometry, options)
-        if geometry is not None and views is not None:
+        views, view_notices = resolve_views(frames, geometry, options)
+        if views is None:
+            wanted = "" if frames.missing in ((), ("geometry",)) else f"{quote_names(*frames.missing)}, or "
+            reasons = "".join(f": {notice}" for notice in frames.view_notices)
+            view_notices = [f"the view is not known{reasons}; give {wanted}a file as `geometry`"]
+        elif geometry is not None:
             if len(views) != total and (len(views), len(files)) != (1, 1):
                 raise ContractError(f"{geometry}: it has {len(views)} views, but there are {total} frames")
-            views = views * count if len(views) == 1 else views[first : first + count]
-        if frames.mask is not None and pixels != "depth":
-            frames.values = _limit_masked_values(frames.values, frames.mask)
-            frames.notices.append("the pixels without a measurement are masked")
-        with reading(path):
-            depths = convert_to_depths(frames.values, pixels or frames.pixels, *references, frames.notices)
-        if views is None:
-            notices = [describe_missing(frames)]
-        notices = frames.notices + notices
+            views = views * len(depths) if len(views) == 1 else views[first : first + len(depths)]
+        notices += view_notices
         # Assumptions are routine for images, and are only listed. A tag that is not applied is not routine.
         warn_of(path, [notice for notice in notices if "not applied" in notice])
         images.append(Radiograph(depths, views, tuple(notices), () if views else frames.missing, frames.mask))
-        first += count
+        first += len(depths)
     return images

@@ -2,35 +2,27 @@
 
 import bz2
 import gzip
+import math
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dpt._arguments import Floats
+from dpt._limits import Limit
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.reading import decode_text
 from dpt.io._common.shapes import HARMLESS_SURPLUS, check_byte_count
 
 _LONGEST_HEADER = _CHUNK = 2**22
-
-
-def split_header(path: Path, last_line: bytes) -> tuple[list[str], int]:
-    """Return the lines of a text header and its length in bytes.
-
-    The header ends with the first match of the pattern `last_line`, or else with the file.
-    """
-    with path.open("rb") as file:
-        start = file.read(_LONGEST_HEADER + 1)
-    end = re.search(last_line, start)
-    if end is None and len(start) > _LONGEST_HEADER:
-        raise ContractError(f"its header does not end within {_LONGEST_HEADER:,} bytes")
-    length = end.end() if end else len(start)
-    return decode_text(start[:length]).split("\n"), length
+_STREAMS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open}
 
 
 def find_companion(header: Path, name: str) -> Path:
@@ -45,73 +37,106 @@ def find_companion(header: Path, name: str) -> Path:
     return named
 
 
-def find_data_files(header: Path, entry: str, following: Sequence[str], count: int) -> list[Path]:
-    """Return the files of a detached header, whose `count` voxels they share equally.
+class TextHeader:
+    """The fields of NRRD or MetaImage, whose names match whatever their case and spaces. Some have several.
 
-    NRRD and MetaImage both take one name, "LIST" with names on the `following` lines, or a pattern with its
-    first number, last number and step.
+    The header ends with the first match of the pattern `last_line`, or else with the file.
     """
-    numbered = re.fullmatch(r"(.*%0?\d?d\S*)\s+(-?\d+)\s+(-?\d+)\s+(-?\d+)(?:\s+\d+)?", entry)
-    if numbered:
-        first, last, step = map(int, numbered.groups()[1:])
-        files = [
-            find_companion(header, numbered[1] % n)
-            for n in range(first, last + (1 if step > 0 else -1), step)
-        ]
-    elif re.fullmatch(r"LIST(\s+\dD?)?", entry):
-        files = [find_companion(header, name) for name in following if name.strip()]
-    else:
-        files = [find_companion(header, entry)]
-    if not files or count % len(files):
-        raise ContractError(f"it names {len(files)} data files, which cannot share {count:,} voxels equally")
-    return files
+
+    def __init__(self, path: Path, separator: str, last_line: bytes) -> None:
+        with path.open("rb") as file:
+            start = file.read(_LONGEST_HEADER + 1)
+        self._path, self.length = path, end.end() if (end := re.search(last_line, start)) else len(start)
+        if self.length > _LONGEST_HEADER:
+            raise ContractError(f"its header does not end within {_LONGEST_HEADER:,} bytes")
+        text, *listed = re.split(r"(?<=LIST)(?: +\dD?)? *\n", decode_text(start[: self.length]), maxsplit=1)
+        self.lines, self._listed = text.split("\n"), "".join(listed).split("\n")
+        fields = (line.partition(separator) for line in self.lines)
+        self._fields = {"".join(name.lower().split()): value.strip() for name, _, value in fields}
+
+    def text(self, *names: str) -> str:
+        return next(filter(None, (self._fields.get(name.lower().replace(" ", "")) for name in names)), "")
+
+    def words(self, *names: str) -> list[str]:
+        return re.findall(r'[^\s,()"]+', self.text(*names))
+
+    def numbers(self, count: int, *names: str, default: Any = None) -> Floats:
+        """Return `count` numbers, which may be NaN. Without a `default`, the field must be there."""
+        if not (words := self.words(*names)) and default is not None:
+            return np.broadcast_to(np.asarray(default, np.float64), count)
+        if len(words) != count or not all(re.fullmatch(r"(?i)[-+.\de]+|nan", word) for word in words):
+            found = self.text(*names) or "missing"
+            raise ContractError(f"its {names[0]} is {found:.60}; {count} number(s) are needed")
+        return np.array(words, np.float64)
+
+    def find_data_files(self, name: str) -> list[Path]:
+        """The field has one name, "LIST" with names below it, or a pattern with first, last and step."""
+        names = list(filter(str.strip, self._listed)) if (entry := self.text(name)) == "LIST" else [entry]
+        if numbered := re.fullmatch(r"(.*%0?\d?d\S*)\s+(-?\d+)\s+(-?\d+)\s+(-?\d+)(?:\s+\d+)?", entry):
+            first, last, step = map(int, numbered.groups()[1:])
+            numbers = range(first, last + (1 if step > 0 else -1), step)
+            return [find_companion(self._path, numbered[1] % number) for number in numbers]
+        return [find_companion(self._path, one) for one in names]
 
 
-def _decompress(file: BinaryIO, encoding: str, most: int) -> bytearray:
-    """Return a stream's bytes, stopping soon after `most` of them."""
-    content = bytearray()
-    if encoding == "zlib":
-        stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
-        content += stream.decompress(file.read(), most)
-        if len(content) < most and not stream.eof:
-            raise EOFError("the compressed data stop before their end")
-    else:
-        members = gzip.open(file) if encoding == "gzip" else bz2.open(file)  # noqa: SIM115
-        while len(content) < most and (chunk := members.read(_CHUNK)):
-            content += chunk
-    return content
+@dataclass(frozen=True)
+class Voxels:
+    """Where the values of (nz, ny, nx) `shape` are, in files that share them equally.
 
-
-def read_voxels(
-    path: Path, start: int, skip: int, encoding: str, dtype: np.dtype, count: int, notices: list[str]
-) -> NDArray:
-    """Return the `count` values that are encoded from byte `start` on. Raw ones are mapped, not read.
-
-    `encoding` is "raw", "text", "gzip", "bzip2" or "zlib". The values follow `skip` decoded bytes, or with
-    -1 they are the last.
+    In each, the `encoding` ("raw", "text", "gzip", "bzip2" or "zlib") begins after `start` bytes and so many
+    `lines`. The values follow `skip` decoded bytes, or with -1 they are the last.
     """
-    needed = count * dtype.itemsize
-    with path.open("rb") as file:
-        file.seek(start)
-        if encoding == "text":
-            words = decode_text(file.read()[max(skip, 0) :]).replace(",", " ").split()
-            if len(words) != count:
-                raise ContractError(f"it holds {len(words):,} values, but the header describes {count:,}")
-            return np.array(words, dtype)
+
+    files: Sequence[Path]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    encoding: str
+    start: int = 0
+    skip: int = 0
+    lines: int = 0
+
+    def _read_file(self, path: Path, shape: tuple[int, ...], step: int) -> NDArray:
+        count, plane = math.prod(shape), math.prod(shape[1:]) * self.dtype.itemsize
+        needed, skip = shape[0] * plane, self.skip
+        # No stream is expanded far beyond what the header describes.
         most = (_LONGEST_HEADER if skip < 0 else skip) + needed + HARMLESS_SURPLUS + 1
-        content = None if encoding == "raw" else _decompress(file, encoding, most)
-    if skip < 0 and content is not None and len(content) >= most:
-        raise ContractError(f"over {_LONGEST_HEADER:,} bytes precede its voxels; check its sizes and type")
-    size = path.stat().st_size - start if content is None else len(content)
-    skip = max(size - needed, 0) if skip < 0 else skip
-    check_byte_count(size - skip, needed, notices)
-    if content is None:
-        return np.memmap(path, dtype, "r", start + skip, (count,))
-    return np.frombuffer(content, dtype, count, skip)
+        with path.open("rb") as file:
+            start = file.seek(file.seek(self.start) + sum(map(len, islice(file, self.lines))))
+            if self.encoding == "raw":
+                start = max(path.stat().st_size - needed, start) if skip < 0 else start + skip
+                check_byte_count(path.stat().st_size - start, needed)
+                return np.memmap(path, self.dtype, "r", start, shape)[::step]
+            Limit.VOXELS.check(count // step if self.encoding in _STREAMS else count, "it")
+            if self.encoding == "text":
+                words = decode_text(file.read()[max(skip, 0) :]).replace(",", " ").split()
+                if len(words) != count:
+                    raise ContractError(f"it holds {len(words):,} values, but the header describes {count:,}")
+                return np.array(words, self.dtype).reshape(shape)[::step]
+            if self.encoding == "zlib":
+                whole = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(file.read(), most)
+                check_byte_count(len(whole), needed)
+                return np.frombuffer(whole, self.dtype, count).reshape(shape)[::step]
+            if (
+                skip < 0
+                and (skip := max(_STREAMS[self.encoding](file).seek(most) - needed, 0)) > _LONGEST_HEADER
+            ):
+                raise ContractError(f"over {_LONGEST_HEADER:,} bytes precede its voxels; check its sizes")
+            file.seek(start)
+            stream, content = _STREAMS[self.encoding](file), bytearray()
+            for offset in range(skip, skip + needed, step * plane):
+                stream.seek(offset)
+                for left in range(plane, 0, -_CHUNK):
+                    content += stream.read(min(left, _CHUNK))
+            check_byte_count(stream.seek(most) - skip, needed)
+        return np.frombuffer(content, self.dtype).reshape(-1, *shape[1:])
 
-
-def join_parts(parts: Iterable[NDArray]) -> NDArray:
-    """Return the values of `read_voxels` as one array in memory, in this machine's byte order."""
-    # Each part is copied at once, since a map holds its file open and a process may open only so many.
-    copies = [np.require(part, part.dtype.newbyteorder("="), ("W", "A")).view(np.ndarray) for part in parts]
-    return copies[0] if len(copies) == 1 else np.concatenate(copies)
+    def read(self, step: int) -> NDArray:
+        """Return every `step`th plane, in the file's byte order. Those of one raw file are mapped."""
+        if len(self.files) == 1:
+            return self._read_file(self.files[0], self.shape, step)
+        count = Limit.VOXELS.check(math.prod(self.shape), "it")
+        if not self.files or count % len(self.files):
+            raise ContractError(f"its {len(self.files)} data files cannot share {count:,} voxels equally")
+        # Each part is copied at once, since a map holds its file open and a process may open only so many.
+        parts = [np.array(self._read_file(file, (1, count // len(self.files)), 1)) for file in self.files]
+        return np.concatenate(parts).reshape(self.shape)[::step]

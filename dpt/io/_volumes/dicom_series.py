@@ -1,106 +1,158 @@
-"""Grouping a folder's DICOM slices into stacks that could each be a volume."""
+"""Finding a folder's DICOM slices, and grouping them into stacks that could each be a volume."""
 
-import hashlib
 import os
-from collections import Counter, defaultdict
-from collections.abc import Hashable
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
+from pydicom import Dataset
 
-from dpt._arguments import Floats
+from dpt._arguments import Floats, positive_tuple
 from dpt._limits import Limit
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError
-from dpt.io._common.dicom_files import open_dicom
+from dpt.io._common.dicom_files import frames_shape, open_dicom, read_frame_tags, storage_class
 from dpt.io._common.formats import refuse_unread_format
-from dpt.io._common.reading import files_in, one_line, reading
-from dpt.io._volumes.dicom_slices import NOT_IMAGE, Slice, find_slices, why_not_a_slice
+from dpt.io._common.reading import files_in, note, noting, one_line, reading
 from dpt.io._volumes.dicom_values import read_slice_values
+
+_NOT_IMAGE = "file that is not a DICOM image"
+_WITHOUT_PIXELS = ("SR", "PR", "KO", "DOC", "REG", "ECG", "RTSTRUCT", "RTPLAN", "RTRECORD")
+# These tell apart the passes of a series that visits each position more than once.
+_PASSES = ("AcquisitionNumber", "TemporalPositionIdentifier", "TemporalPositionIndex", "StackID")
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """One frame of one file, and where it lies in the patient."""
+
+    path: Path
+    frame: int
+    series_uid: str
+    series_number: str
+    description: str
+    phase: tuple[tuple[int, str], ...]
+    shape: tuple[int, ...]
+    # (2, 3): the steps from one column to the next, and from one row to the next.
+    steps_mm: Floats
+    position_mm: Floats
+    frame_of_reference: str
+    gantry_tilt_deg: float
+
+    def __str__(self) -> str:
+        return self.path.name + (f" frame {self.frame + 1}" if self.frame else "")
+
+    @property
+    def tolerance_mm(self) -> float:
+        """Positions that are nearer than this are one: a micron, or less for a microscope's pixels."""
+        return min(1e-3, 0.1 * float(np.linalg.norm(self.steps_mm[0])))
 
 
 def _list_files(folder: Path) -> list[Path]:
-    files: list[Path] = []
-    visited = set()
-    for root, folders, _ in os.walk(folder, followlinks=True):
+    files: dict[str, list[Path]] = {}
+    count = 0
+    for root, folders, names in os.walk(folder, followlinks=True):
+        count = Limit.FILES.check(count + len(names), "it", "name the folder of one study")
         # A link may lead back to a folder above it.
-        if (real := os.path.realpath(root)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        files += (path for path in files_in(Path(root)) if path.name.upper() != "DICOMDIR")
-        Limit.FILES.check(len(files), "it", "name the folder of one study")
-    return files
+        is_new = (real := os.path.realpath(root)) not in files
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith((".", "__MACOSX")))
+        files.setdefault(real, files_in(Path(root)))
+    return [path for paths in files.values() for path in paths if path.name.upper() != "DICOMDIR"]
+
+
+def _why_not_a_slice(dataset: Dataset) -> str | None:
+    if (modality := dataset.get("Modality", "")) in _WITHOUT_PIXELS:
+        return _NOT_IMAGE
+    # These follow the tags that place a slice, so a file that has them was not cut short of those.
+    if not all(keyword in dataset for keyword in ("Rows", "Columns", "BitsAllocated")):
+        if not dataset or "Image Storage" in (storage_class(dataset) or "Image Storage"):
+            raise ContractError("it is truncated or damaged: the image's size is missing")
+        return _NOT_IMAGE
+    tags = read_frame_tags(dataset, len(dataset.get("PerFrameFunctionalGroupsSequence") or [0]))[0]
+    reasons = {
+        "scout image": "LOCALIZER" in tags.words("ImageType"),
+        f"{modality} object": modality in ("SEG", "RTDOSE"),
+        "colour image": dataset.get("SamplesPerPixel", 1) != 1,
+        f"2D {modality} image with no position in the patient": tags.get("ImagePositionPatient") is None,
+        "DICOM image that lacks ImageOrientationPatient": tags.get("ImageOrientationPatient") is None,
+        "DICOM image that lacks PixelSpacing": tags.get("PixelSpacing") is None,
+    }
+    return next(filter(reasons.get, reasons), None)
+
+
+def _read_slices(path: Path, dataset: Dataset) -> Iterator[Slice]:
+    frames, *shape = frames_shape(dataset)
+    if frames > len(dataset.get("PerFrameFunctionalGroupsSequence") or [0]):
+        raise ContractError(f"it has {frames:,} frames, but not a position for each")
+    for frame, tags in enumerate(read_frame_tags(dataset, frames)):
+        axes = tags.require("ImageOrientationPatient", 6).reshape(2, 3)
+        if abs(np.linalg.norm(np.cross(*axes)) - 1) > 0.05:
+            raise ContractError(f"ImageOrientationPatient is {axes.tolist()}; square unit axes are needed")
+        # DICOM gives the distance between rows first.
+        pitch = positive_tuple("PixelSpacing", tags.require("PixelSpacing", 2), 2)[::-1]
+        yield Slice(
+            path,
+            frame,
+            series_uid=str(dataset.get("SeriesInstanceUID") or ""),
+            series_number=str(dataset.get("SeriesNumber") or 0).strip(),
+            description=one_line(dataset.get("SeriesDescription") or ""),
+            phase=tuple((len(word), word) for word in map(str, map(tags.get, _PASSES))),
+            shape=tuple(shape),
+            steps_mm=axes * (pitch / np.linalg.norm(axes, axis=1))[:, None],
+            position_mm=tags.require("ImagePositionPatient", 3),
+            frame_of_reference=str(dataset.get("FrameOfReferenceUID") or ""),
+            gantry_tilt_deg=tags.number("GantryDetectorTilt") or 0.0,
+        )
 
 
 def measure_heights(stack: list[Slice]) -> Floats:
     """Return each slice's position along the stack's normal, in mm."""
-    return np.array([one.position_mm for one in stack]) @ stack[0].normal
+    normal = np.cross(*stack[0].steps_mm)
+    return np.array([one.position_mm for one in stack]) @ normal / np.linalg.norm(normal)
 
 
-def find_repeats(stack: list[Slice]) -> list[int]:
-    """Return the slices of a sorted stack that lie where the next does."""
-    return np.flatnonzero(np.diff(measure_heights(stack)) < stack[0].tolerance_mm).tolist()
-
-
-def _split_phases(stack: list[Slice]) -> list[list[Slice]]:
-    """Sort a stack. Split it only if positions repeat: axial scans change acquisition every few slices."""
-    stack = [stack[index] for index in np.argsort(measure_heights(stack), kind="stable")]
-    if not find_repeats(stack):
-        return [stack]
-    phases = defaultdict(list)
-    for one in stack:
-        phases[one.phase].append(one)
-    return [phases[key] for key in sorted(phases, key=lambda key: [(len(word), word) for word in key])]
-
-
-def _group(slices: list[Slice]) -> list[list[Slice]]:
-    series: dict[Hashable, list[list[Slice]]] = defaultdict(list)
+def _split(slices: Iterable[Slice], key: Callable[[Slice], Hashable]) -> list[list[Slice]]:
+    groups: dict = defaultdict(list)
     for one in slices:
-        stacks = series[len(one.series_number), one.series_number, one.series_uid, one.shape]
-        tolerance = 1e-3 * np.abs(one.steps_mm).max()
-        alike = (stack for stack in stacks if np.abs(stack[0].steps_mm - one.steps_mm).max() < tolerance)
-        match = next(alike, None)
-        if match is None:
-            stacks.append([one])
-        else:
-            match.append(one)
-    return [part for key in sorted(series, key=str) for stack in series[key] for part in _split_phases(stack)]
+        groups[key(one)].append(one)
+    return [groups[name] for name in sorted(groups)]
 
 
-def _drop_copies(slices: list[Slice], left_out: dict[str, list[Path]]) -> list[Slice]:
-    """Keep one of the slices that agree in place, pass and values. UIDs cannot tell: exports renew them."""
+def _find_copies(slices: list[Slice]) -> Iterator[Slice]:
+    """Yield all but one of the slices that agree in place, pass and values. Exports renew their UIDs."""
+
+    def place(one: Slice) -> Hashable:
+        position, steps = np.rint(one.position_mm / one.tolerance_mm), one.steps_mm.round(3)
+        return one.series_uid, one.series_number, one.phase, one.shape, *position, *steps.flat
 
     @cache
     def digests(path: Path) -> list[bytes]:
-        return [
-            hashlib.sha256(values.astype(np.float32).tobytes()).digest()
-            for values, _ in read_slice_values(path, [])
-        ]
+        with noting():
+            return [sha256(values.astype(np.float32)).digest() for values, _ in read_slice_values(path)]
 
-    places: dict[Hashable, list[Slice]] = defaultdict(list)
-    for one in slices:
-        series = (one.series_uid, one.series_number, one.phase, one.shape)
-        others = places[*series, *np.rint(one.position_mm / one.tolerance_mm), *one.steps_mm.ravel().round(3)]
-        if any(digests(other.path)[other.frame] == digests(one.path)[one.frame] for other in others):
-            left_out["copy of another slice"].append(one.path)
-        else:
-            others.append(one)
-    return [one for others in places.values() for one in others]
+    for rivals in (group for group in _split(slices, place) if len(group) > 1):
+        for _, *copies in _split(rivals, lambda one: digests(one.path)[one.frame]):
+            yield from copies
 
 
-def _describe_left_out(left_out: dict[str, list[Path]]) -> str:
-    parts = []
-    for reason, files in left_out.items():
-        names = ", ".join(file.name for file in files[:3]) + (", ..." if len(files) > 3 else "")
-        parts.append(f"{len(files)} x {reason} ({names})")
-    return one_line("; ".join(parts))
+def _group(slices: list[Slice]) -> Iterator[list[Slice]]:
+    """Yield the sorted stacks of one series, size and orientation."""
+    for rest in _split(slices, lambda s: (len(s.series_number), s.series_number, s.series_uid, str(s.shape))):
+        while rest:
+            steps = np.array([one.steps_mm.ravel() for one in rest])
+            unlike = np.abs(steps - steps[0]).max(axis=1) > 1e-3 * np.abs(steps[0]).max()
+            stack, rest = ([rest[index] for index in np.flatnonzero(part)] for part in (~unlike, unlike))
+            stack = [stack[index] for index in np.argsort(measure_heights(stack), kind="stable")]
+            # Axial scans change their acquisition every few slices, so only repeated positions make passes.
+            repeats = (np.diff(measure_heights(stack)) < stack[0].tolerance_mm).any()
+            yield from _split(stack, lambda one: one.phase) if repeats else [stack]
 
 
-def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
+def find_stacks(path: Path, *_: object) -> dict[str, list[Slice]]:
     """Return the sorted stacks in a file, or in a folder and those below it, by the label that picks each.
 
     A label is the series number, or "3.1", "3.2" and so on where stacks share one.
@@ -110,61 +162,42 @@ def find_stacks(path: Path, notices: list[str]) -> dict[str, list[Slice]]:
     for file in _list_files(path) if path.is_dir() else [path]:
         # Other files, such as an earlier picture of the series, are not inputs, and may be replaced.
         with reading(file, "DICOM", is_input=False):
-            dataset = open_dicom(file, pixels=False)
-            if dataset is not None:
-                record_input(file)
-            reason = why_not_a_slice(dataset)
-            if dataset is None or reason:
-                left_out[reason or NOT_IMAGE].append(file)
+            if (dataset := open_dicom(file, pixels=False)) is None:
+                left_out[_NOT_IMAGE].append(file)
+                continue
+            record_input(file)
+            if reason := _why_not_a_slice(dataset):
+                left_out[reason].append(file)
             else:
-                slices += find_slices(file, dataset)
-    slices = _drop_copies(slices, left_out)
-    groups = _group(slices)
+                slices += _read_slices(file, dataset)
+    copies = dict.fromkeys(_find_copies(slices))
+    slices = [one for one in slices if one not in copies]
     # Faulty anonymisers give each file a series of its own.
     if len({one.series_uid for one in slices}) == len(slices) > 2:
-        groups = _group([replace(one, series_uid="") for one in slices])
-        notices.append("each slice has its own SeriesInstanceUID, so they were grouped without it")
-    stacks = [stack for stack in groups if len(stack) > 1]
-    if len(stacks) < len(groups):
-        left_out["lone 2D slice"] = [stack[0].path for stack in groups if len(stack) == 1]
-    if not stacks and path.is_dir():
-        for file in left_out.get(NOT_IMAGE, []):
+        slices = [replace(one, series_uid="") for one in slices]
+        note("each slice has its own SeriesInstanceUID, so they were grouped without it")
+    groups = list(_group(slices))
+    left_out["lone 2D slice"] = [stack[0].path for stack in groups if len(stack) == 1]
+    left_out["copy of another slice"] = [one.path for one in copies]
+    described = "; ".join(
+        one_line(
+            f"{len(files)} x {reason} ({', '.join(f.name for f in files[:3])}{', ...' * (len(files) > 3)})"
+        )
+        for reason, files in left_out.items()
+        if files
+    )
+    if not (stacks := [stack for stack in groups if len(stack) > 1]):
+        for file in left_out[_NOT_IMAGE]:
             with reading(file):
                 refuse_unread_format(file)
         raise ContractError(
-            f"it holds no stack of DICOM or TIFF slices ({_describe_left_out(left_out) or 'no files'})"
+            f"it holds no stack of DICOM or TIFF slices ({described or 'no files'}); a 3D volume or a "
+            "series' folder is needed"
         )
-    if not stacks and NOT_IMAGE in left_out:
-        raise ContractError("it is a DICOM file with no image; a series' folder is needed")
-    if not stacks:
-        raise ContractError(
-            f"it is a {one_line(next(iter(left_out)))}; a 3D volume or a series' folder is needed"
-        )
-    if left_out:
-        notices.append(f"left out: {_describe_left_out(left_out)}")
-    sharing = Counter(stack[0].series_number for stack in stacks)
-    seen: Counter[str] = Counter()
-    labelled = {}
-    for stack in stacks:
-        number = stack[0].series_number
-        seen[number] += 1
-        labelled[number if sharing[number] == 1 else f"{number}.{seen[number]}"] = stack
-    return labelled
-
-
-def choose_stack(stacks: dict[str, list[Slice]], series: str | int | None) -> list[Slice]:
-    """Return the only stack, or the one whose label, UID or description is `series`."""
-    wanted = str(series).strip().casefold()
-    chosen = [
-        stack
-        for label, stack in stacks.items()
-        if series is None or wanted in (label, stack[0].series_uid, stack[0].description.casefold())
-    ]
-    if len(chosen) == 1:
-        return chosen[0]
-    listed = "; ".join(
-        f"{label} ({stack[0].description or stack[0].series_uid or 'no description'}, {len(stack)} slices)"
-        for label, stack in stacks.items()
-    )
-    fault = f"it holds {len(stacks)} series" if series is None else f"series {series!r} matches {len(chosen)}"
-    raise ContractError(f"{fault}; choose one with `series`: {listed}")
+    if described:
+        note(f"left out: {described}")
+    numbers = [stack[0].series_number for stack in stacks]
+    return {
+        number + (f".{index - numbers.index(number) + 1}" if numbers.count(number) > 1 else ""): stacks[index]
+        for index, number in enumerate(numbers)
+    }

@@ -5,8 +5,7 @@ from typing import Any
 
 from dpt._arguments import finite_array
 from dpt.contracts import ContractError
-from dpt.io._common.shapes import volume_shape
-from dpt.io._volumes.volume_headers import StoredVolume, parse_units, rescale
+from dpt.io._volumes.volume_headers import StoredVolume, parse_units
 
 VERSION = 1
 
@@ -29,12 +28,8 @@ def read_zarr(path: Path) -> StoredVolume:
         raise ContractError(
             f"it is version {record['version']}, but this dpt reads up to {VERSION}; upgrade dpt"
         )
-    array = group["0"]
-    volume_shape(array.shape[::-1])
     # A chunk that is absent reads as zeros.
-    if (lost := record.get("chunks", 0) - array.nchunks_initialized) > 0:
+    if (lost := record.get("chunks", 0) - group["0"].nchunks_initialized) > 0:
         raise ContractError(f"it is incomplete: {lost:,} of its chunks are missing")
-    values = rescale(array[...], *record.get("line") or (1, 0))
-    return StoredVolume(
-        values, finite_array("its affine", record["affine"], (4, 4)), parse_units(record["units"])
-    )
+    affine = finite_array("its affine", record["affine"], (4, 4))
+    return StoredVolume.of(group["0"], affine, parse_units(record["units"]), record.get("line") or (1, 0))

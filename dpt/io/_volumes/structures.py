@@ -14,7 +14,7 @@ from dpt.contracts import ContractError
 from dpt.io._common.formats import NRRD
 from dpt.io._common.reading import PathLike, one_line, read_text, reading, suffix, warn_of
 from dpt.io._volumes.segments import Segment
-from dpt.io._volumes.volume_files import read_with_segments
+from dpt.io._volumes.volume_files import read_volume
 from dpt.volumes import Volume, require_volume
 
 # In order of preference, for a table that has several.
@@ -87,7 +87,7 @@ def _read_table(path: PathLike) -> list[Segment]:
     return entries
 
 
-def _index_by_name(entries: list[Segment]) -> dict[str, tuple[int, ...]]:
+def _index_by_name(entries: Iterable[Segment]) -> dict[str, tuple[int, ...]]:
     structures: dict[str, tuple[int, ...]] = {}
     for name, ids in entries:
         key = _normalise_name(name)
@@ -106,7 +106,7 @@ def load_structures(path: PathLike) -> dict[str, tuple[int, ...]]:
     Returns:
         The ids of each name. Names are in lower case, with underscores for spaces.
     """
-    entries = read_with_segments(path)[1] if suffix(path) in NRRD else _read_table(path)
+    entries = read_volume(path)[2] if suffix(path) in NRRD else _read_table(path)
     if not entries:
         raise ContractError(f"{path}: it names no structures")
     return _index_by_name(entries)
@@ -152,7 +152,7 @@ def select_structures(
         spacing_mm: The label map's voxel size, as for `load_volume`.
     """
     require_volume(volume)
-    label_map, segments = read_with_segments(labels, spacing_mm=spacing_mm)
+    label_map, _, segments = read_volume(labels, spacing_mm=spacing_mm)
     warn_of(labels, label_map.notices)
     structures = _index_by_name(segments) if names is None else load_structures(names)
     ids: list[int] = []

@@ -1,6 +1,5 @@
 """Volumes as TIFF stacks, and as folders of TIFF slices."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -13,133 +12,144 @@ from dpt._arguments import Floats, finite_array
 from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.io._common.formats import TIFF, VOLUME_TAG
+from dpt.io._common.lengths import mm_per
 from dpt.io._common.own_json import parse_record, record_text
-from dpt.io._common.reading import files_in
+from dpt.io._common.reading import files_in, note, noting
 from dpt.io._common.shapes import volume_shape
 from dpt.io._common.tiff_calibration import calibrate_values, find_ome_pixels, read_pixel_size
-from dpt.io._common.tiff_files import open_tiff, pages_shape, read_pages
-from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, VolumeHeader, parse_units
+from dpt.io._common.tiff_files import open_tiff, read_pages
+from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume, VolumeHeader, make_affine, parse_units
 
 _NOT_SLICES = {"C": "channels", "T": "time points", "A": "angles", "E": "wavelengths", "R": "tiles"}
+_NOT_AS_SHOWN: dict[int, str] = {
+    tifffile.PHOTOMETRIC.MINISWHITE: "it stores white as zero; its values were not inverted",
+    tifffile.PHOTOMETRIC.PALETTE: "its values are indices into a palette, which was not applied",
+}
 
 
-def _read_own_record(tiff: tifffile.TiffFile) -> dict[str, Any]:
-    text = tiff.pages.first.tags.valueof(VOLUME_TAG)
-    return parse_record(text, "volume") if isinstance(text, str) and "dpt-volume" in text else {}
+def _stage_fits(planes: list[Any], size: tuple[float, ...]) -> bool:
+    """Whether OME's planes lie one above another, a slice apart. OME gives its stage no directions."""
+    planes = sorted(planes, key=lambda plane: int(plane.get("TheZ", 0)))
+    moves = np.diff([[float(plane.get(f"Position{axis}", 0)) for axis in "XYZ"] for plane in planes], axis=0)
+    units = [planes[0].get(f"Position{axis}Unit", "reference frame") for axis in "XYZ"]
+    # Positions without a unit can show only whether the steps are even.
+    guess = size[2] / (np.abs(moves[:, 2].mean()) or np.inf) or np.inf
+    with noting():
+        moves = np.nan_to_num(
+            moves * [guess if unit == "reference frame" else mm_per(unit) for unit in units]
+        )
+    step = (0, 0, np.sign(moves[:, 2].sum()) * size[2])
+    return bool((np.abs(np.cumsum(moves - step, axis=0)) < np.divide(size, 2)).all())
 
 
-def _place_as_recorded(values: NDArray, record: dict[str, Any]) -> StoredVolume:
-    return StoredVolume(
-        values, finite_array("its affine", record["affine"], (4, 4)), parse_units(record["units"])
-    )
-
-
-def _read_affine(tiff: tifffile.TiffFile, shape: tuple[int, ...], notices: list[str]) -> Floats | None:
+def _read_affine(tiff: tifffile.TiffFile, rows: int) -> Floats | None:
     """Return the placement that OME or ImageJ gives, or None without a voxel size."""
     imagej, pixels = tiff.imagej_metadata or {}, find_ome_pixels(tiff)
+    is_default = pixels is None and "spacing" not in imagej
+    # The default spacing of 1 is that of slices, and not of channels or times.
+    if (is_default and set("CT") & set(tiff.series[0].axes)) or not (size := read_pixel_size(tiff, "XYZ")):
+        return None
+    if is_default and not 0.05 < size[2] / size[0] < 20:
+        note(f"its slice spacing is ImageJ's default of one unit, {size[2]:g} mm; check it")
     planes = [] if pixels is None else pixels.findall("{*}Plane")
     if any(float(plane.get(f"Position{axis}", 0)) for plane in planes for axis in "XYZ"):
-        notices.append("its OME stage positions were not used; the first voxel is at the origin")
-    # The default spacing of 1 is that of slices, and not of channels or times.
-    if pixels is None and "spacing" not in imagej and set("CT") & set(tiff.series[0].axes):
-        return None
-    size = read_pixel_size(tiff, notices, "XYZ")
-    if size is None:
-        return None
-    if pixels is None and "spacing" not in imagej and not 0.05 < size[2] / size[0] < 20:
-        notices.append(f"its slice spacing is ImageJ's default of one unit, {size[2]:g} mm; check it")
+        if len(planes) > 1 and not _stage_fits(planes, size):
+            note("by their OME stage positions, its planes are no even stack of that size")
+            return None
+        note("its OME stage positions are in the microscope's frame; the first voxel is put at the origin")
     # ImageJ's origin is the index at which a coordinate is zero.
     steps, zero = np.array(size), [float(imagej.get(f"{axis}origin", 0)) for axis in "xyz"]
     if imagej.get("inverty") is True:
-        steps[1], zero[1] = -steps[1], zero[1] or shape[1] - 1
-        notices.append("its y coordinate is inverted in ImageJ, so y falls from each row to the next")
-    affine = np.diag([*steps, 1.0])
-    affine[:3, 3] = -steps * zero
-    return affine
+        steps[1], zero[1] = -steps[1], zero[1] or rows - 1
+        note("its y coordinate is inverted in ImageJ, so y falls from each row to the next")
+    return make_affine(np.diag(steps), -steps * zero)
 
 
-def _read_values(tiff: tifffile.TiffFile, notices: list[str]) -> NDArray:
-    """Return the calibrated pages, with notices of the tags that were not applied."""
-    page = tiff.pages.first
-    if page.tags.valueof("Orientation", 1) != 1:
-        notices.append("its Orientation tag was not applied; rows and columns are as stored")
-    # ImageJ uses these two for its display alone.
-    if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not tiff.is_imagej:
-        notices.append("it stores white as zero; its values were not inverted")
-    if page.photometric == tifffile.PHOTOMETRIC.PALETTE and not tiff.is_imagej:
-        notices.append("its values are indices into a palette, which was not applied")
-    return calibrate_values(tiff, read_pages(tiff), notices)
-
-
-def _read_units(tiff: tifffile.TiffFile, values: NDArray) -> str:
-    """ImageJ's unit is that of calibrated values, which are floating point."""
-    unit = (tiff.imagej_metadata or {}).get("vunit", "") if values.dtype.kind == "f" else ""
-    return parse_units(str(unit))
-
-
-def _has_default_axes(tiff: tifffile.TiffFile) -> bool:
-    """tifffile signs as ImageJ 1.11a, and marks the pages of any array as channels unless it is told more."""
-    imagej = tiff.imagej_metadata or {}
-    return imagej.get("ImageJ") == "1.11a" and imagej.get("mode") == "grayscale" and "unit" not in imagej
+def _open(path: Path, *, is_slice: bool = False) -> tuple[StoredVolume, dict[str, Any]]:
+    """Return a stack, or a slice of a folder, and dpt's own record if it has one."""
+    with open_tiff(path) as tiff:
+        imagej, page, series = tiff.imagej_metadata or {}, tiff.pages.first, tiff.series[0]
+        text, values = page.tags.valueof(VOLUME_TAG), read_pages(tiff)
+        record = parse_record(text, "volume") if isinstance(text, str) and "dpt-volume" in text else {}
+        # dpt's own stack of one slice is a single page.
+        values = values.reshape(volume_shape((*values.shape[::-1], *[1] * bool(record or is_slice))))
+        # ImageJ uses these two for its display alone.
+        if page.photometric in _NOT_AS_SHOWN and not imagej:
+            note(_NOT_AS_SHOWN[page.photometric])
+        if (imagej or tiff.is_ome) and len(tiff.pages) > len(values):
+            note(f"only {len(values)} of its {len(tiff.pages)} pages are described, and were read")
+        axes = "".join(axis for axis, size in zip(series.axes, series.shape, strict=True) if size > 1)
+        # tifffile signs as ImageJ 1.11a, and marks the pages of any array as channels unless it is told more.
+        is_default = (imagej.get("ImageJ"), imagej.get("mode"), "unit" in imagej) == (
+            "1.11a",
+            "grayscale",
+            False,
+        )
+        if sorted(axes) == sorted("ZYX"):
+            values = values.transpose([axes.index(axis) for axis in "ZYX"])
+        elif axes[:1] in _NOT_SLICES and not is_default:
+            note(f"its pages are marked as {_NOT_SLICES[axes[0]]}, but were taken as slices")
+        if record:
+            affine, units = finite_array("its affine", record["affine"], (4, 4)), record["units"]
+        else:
+            # ImageJ's unit is that of calibrated values, which are floating point.
+            is_calibrated = calibrate_values(tiff, values[:0]).dtype.kind == "f"
+            affine = None if is_slice else _read_affine(tiff, values.shape[1])
+            units = str(imagej.get("vunit")) if is_calibrated else ""
+    stored = StoredVolume(
+        values.shape, lambda n: calibrate_values(tiff, values[::n]), affine, parse_units(units)
+    )
+    return stored, record
 
 
 def read_tiff(path: Path) -> StoredVolume:
-    notices: list[str] = []
-    with open_tiff(path) as tiff:
-        own, values = _read_own_record(tiff), _read_values(tiff, notices)
-        if own:
-            # dpt's own stack of one slice is a single page.
-            return _place_as_recorded(values.reshape(volume_shape((*values.shape[::-1], 1))), own)
-        values, series = values.reshape(volume_shape(values.shape[::-1])), tiff.series[0]
-        if (tiff.is_imagej or tiff.is_ome) and len(tiff.pages) > len(values):
-            notices.append(f"only {len(values)} of its {len(tiff.pages)} pages are described, and were read")
-        axes = "".join(axis for axis, size in zip(series.axes, series.shape, strict=True) if size > 1)
-        if sorted(axes) == sorted("ZYX"):
-            values = values.transpose([axes.index(axis) for axis in "ZYX"])
-        elif (meaning := _NOT_SLICES.get(axes[:1])) and not _has_default_axes(tiff):
-            notices.append(f"its pages are marked as {meaning}, but were taken as slices")
-        return StoredVolume(
-            values, _read_affine(tiff, values.shape, notices), _read_units(tiff, values), notices
-        )
+    return _open(path)[0]
 
 
 def read_tiff_slices(folder: Path) -> StoredVolume:
     """Stack a folder's one-page files, in the order of their numbers."""
-    files, slices, units, records = files_in(folder, TIFF), [], set(), []
+    files = files_in(folder, TIFF)
     Limit.FILES.check(len(files), "it")
-    notices = _check_numbering(files)
-    for path in files:
-        with open_tiff(path) as tiff:
-            sizes = pages_shape(tiff)
-            if math.prod(sizes[:-2]) != 1:
-                raise ContractError("it is a stack itself; name that file, or keep only slices in its folder")
-            volume_shape((sizes[-1], sizes[-2], len(files)))
-            slices.append(_read_values(tiff, notices).reshape(sizes[-2:]))
-            records.append(_read_own_record(tiff))
-            units.add(_read_units(tiff, slices[-1]))
-            if slices[-1].shape != slices[0].shape:
-                raise ContractError(f"its shape is {sizes[-2:]}, but {files[0].name} has {slices[0].shape}")
-    if all("slice" in record for record in records):
+    first, own = _open(files[0], is_slice=True)
+
+    def read_plane(index: int) -> NDArray:
+        one, record = _open(path := files[index], is_slice=True)
+        if one.shape[0] > 1:
+            raise ContractError(f"{path}: it is a stack itself; name that file, or keep only slices there")
+        if one.shape != first.shape:
+            raise ContractError(
+                f"{path}: its shape is {one.shape[1:]}, but {files[0].name} has {first.shape[1:]}"
+            )
         # Each of dpt's slices holds its own place, so any unbroken part of them is a volume.
-        for path, step in zip(files[1:], np.diff([record["slice"] for record in records]), strict=True):
-            if step != 1:
-                raise ContractError(f"the slice before {path.name} is missing, or is of another volume")
-        whole, count = _place_as_recorded(np.stack(slices), records[0]), records[0]["slices"]
-        whole.notices = [f"it holds {len(files)} of the volume's {count} slices"] * (len(files) != count)
-        return whole
-    return StoredVolume(np.stack(slices), None, units.pop() if len(units) == 1 else "unknown", notices)
+        if "slice" in own and record.get("slice") != own["slice"] + index:
+            raise ContractError(f"the slice before {path.name} is missing, or is of another volume")
+        stack.units = stack.units if one.units == stack.units else "unknown"
+        return np.array(one.load()[0])
+
+    def read(step: int) -> NDArray:
+        return np.stack([read_plane(index) for index in range(0, len(files), step)])
+
+    if "slice" not in own:
+        _check_numbering(files)
+    elif len(files) != own["slices"]:
+        note(f"it holds {len(files)} of the volume's {own['slices']} slices")
+    stack = StoredVolume(
+        (len(files), *first.shape[1:]), read, first.affine if "slice" in own else None, first.units
+    )
+    return stack
 
 
-def _check_numbering(files: list[Path]) -> list[str]:
-    numbered = [re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", path.stem) for path in files]
-    names = [match for match in numbered if match]
+def _check_numbering(files: list[Path]) -> None:
+    names = [match for path in files if (match := re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", path.stem))]
     if len(names) < len(files) or len({(match[1], match[3]) for match in names}) > 1:
-        return [f"its files are not numbered alike; they were taken from {files[0].name} to {files[-1].name}"]
+        return note(
+            f"its files are not numbered alike; they were taken from {files[0].name} to {files[-1].name}"
+        )
     steps = np.diff([float(match[2]) for match in names])
-    return [
-        f"the numbers skip between {files[index].name} and {files[index + 1].name}; slices may be missing"
-        for index in np.flatnonzero(steps > steps.min(initial=np.inf))[:3]
-    ]
+    for index in np.flatnonzero(steps > steps.min(initial=np.inf))[:3]:
+        note(
+            f"the numbers skip between {files[index].name} and {files[index + 1].name}; slices may be missing"
+        )
 
 
 def start_tiff(path: Path, volume: VolumeHeader, **more: object) -> int:

@@ -3,7 +3,9 @@
 Each format's module is imported when it is needed, since their libraries are slow to import.
 """
 
-import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,14 +13,14 @@ from pkgutil import resolve_name
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import finite_array, one_of, positive_tuple
+from dpt._arguments import ceil_div, finite_array, one_of, positive_tuple
 from dpt._whole_files import is_run_output
 from dpt.contracts import ContractError
 from dpt.io._common import formats
 from dpt.io._common.geometry_options import MissingArgumentError
-from dpt.io._common.npy_files import read_npy
-from dpt.io._common.reading import PathLike, existing_path, files_in, reading, suffix, warn_of
-from dpt.io._common.shapes import volume_shape, without_spare_axes
+from dpt.io._common.npy_files import map_npy, npy_shape
+from dpt.io._common.reading import PathLike, existing_path, files_in, note, noting, reading, suffix, warn_of
+from dpt.io._common.shapes import check_fits, volume_shape, without_spare_axes
 from dpt.io._volumes.segments import Segment
 from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume
 from dpt.volumes import GridSpec, Volume
@@ -43,6 +45,7 @@ _READERS = {
     "MetaImage": "metaimage:read_metaimage",
     "NIfTI": "nifti:read_nifti",
     "NRRD": "nrrd:read_nrrd",
+    "NumPy": "volume_files:read_numpy",
     "OME-Zarr": "ome_zarr:read_zarr",
     "TIFF": "tiff_volumes:read_tiff",
     _TIFF_FOLDER: "tiff_volumes:read_tiff_slices",
@@ -83,65 +86,70 @@ def volume_format(path: Path) -> str:
     raise ContractError(f"it is {what}; a volume is read from NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy")
 
 
-def _read(path: Path, kind: str, series: str | int | None) -> StoredVolume:
-    if series is not None and kind != "DICOM":
-        raise ContractError(f"series is {series!r}, but only DICOM has series, and this is {kind}")
-    if kind == "NumPy":
-        notices: list[str] = []
-        values = read_npy(path, notices, lambda sizes: volume_shape(without_spare_axes(sizes)[::-1]))
-        return StoredVolume(values, None, notices=notices)
-    read = resolve_name(f"dpt.io._volumes.{_READERS[kind]}")
-    return read(path) if series is None else read(path, series)
+def read_numpy(path: Path) -> StoredVolume:
+    shape = volume_shape(without_spare_axes(npy_shape(path))[::-1])
+    return StoredVolume(shape, lambda step: map_npy(path).reshape(shape)[::step], None)
 
 
-def _make_grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None, is_in_mm: bool) -> GridSpec:
+def _make_grid(stored: StoredVolume, spacing_mm: tuple[float, ...] | None, notices: list[str]) -> GridSpec:
     if stored.affine is None:
         if spacing_mm is None:
-            raise MissingArgumentError("it gives no voxel size; state `spacing_mm`")
-        return GridSpec(stored.values.shape, spacing_mm)
+            reasons = "".join(f" ({notice})" for notice in notices)
+            raise MissingArgumentError(f"it gives no voxel size{reasons}; state `spacing_mm`")
+        return GridSpec(stored.shape, spacing_mm)
     affine = finite_array("its geometry", stored.affine)
     steps = np.array(positive_tuple("its voxel size", np.linalg.norm(affine[:3, :3], axis=0), 3))
-    if spacing_mm is None:
-        longest = (steps * stored.values.shape[::-1]).max()
-        is_in_mm = is_in_mm or any("converted to mm" in text for text in stored.notices)
-        if longest < _SMALLEST_LIKELY_MM and not is_in_mm:
-            stored.notices.append(f"it is only {longest:.3g} mm across; its lengths may be in metres")
-    elif not np.allclose(spacing_mm, steps, rtol=1e-4, atol=0):
-        stored.notices.append(f"its voxel size, {' x '.join(f'{h:g}' for h in steps)} mm, was replaced")
+    if spacing_mm and not np.allclose(spacing_mm, steps, rtol=1e-4, atol=0):
+        note(f"its voxel size, {' x '.join(f'{h:g}' for h in steps)} mm, was replaced")
     # Adding zero turns the -0.0 of a change of frame into 0.0.
-    return GridSpec(
-        stored.values.shape, spacing_mm or steps, affine[:3, 3] + 0.0, affine[:3, :3] / steps + 0.0
-    )
+    return GridSpec(stored.shape, spacing_mm or steps, affine[:3, 3] + 0.0, affine[:3, :3] / steps + 0.0)
 
 
-def read_with_segments(
+def read_volume(
     path: PathLike,
     *,
     units: str | None = None,
     spacing_mm: ArrayLike | None = None,
     series: str | int | None = None,
-) -> tuple[Volume, list[Segment]]:
-    """Return the volume, and the structures that its file names. No warning is given."""
+    most_voxels: int | None = None,
+) -> tuple[Volume, GridSpec, Sequence[Segment]]:
+    """Return the volume, its file's grid, and the structures that the file names. No warning is given.
+
+    With `most_voxels`, the volume has only about that many, in evenly spaced planes.
+    """
     if units is not None:
         one_of("units", units, (*UNIT_NAMES, "unknown"))
-    spacing = None
-    if spacing_mm is not None:
-        sizes = finite_array("spacing_mm", spacing_mm, (), (3,))
-        spacing = positive_tuple("spacing_mm", np.broadcast_to(sizes, 3), 3)
-    source = existing_path(path)
-    with reading(source):
+    sizes = None if spacing_mm is None else finite_array("spacing_mm", spacing_mm, (), (3,))
+    spacing = None if sizes is None else positive_tuple("spacing_mm", np.broadcast_to(sizes, 3), 3)
+    with reading(source := existing_path(path)):
         kind = volume_format(source)
+        if series is not None and kind != "DICOM":
+            raise ContractError(f"series is {series!r}, but only DICOM has series, and this is {kind}")
     # Damaged numbers overflow on their way to being refused.
-    with reading(source, kind), np.errstate(all="ignore"):
-        stored = _read(source, kind, series)
+    with reading(source, kind), noting() as notices, np.errstate(all="ignore"):
+        read = resolve_name(f"dpt.io._volumes.{_READERS[kind]}")
+        stored = read(source) if series is None else read(source, series)
+        step = ceil_div(math.prod(stored.shape), most_voxels) if most_voxels else 1
+        check_fits((ceil_div(stored.shape[0], step), *stored.shape[1:]))
+        values = stored.load(step)
+        values, grid = (
+            np.require(values, values.dtype.newbyteorder("="), "CWAE"),
+            _make_grid(stored, spacing, notices),
+        )
         # A folder's formats leave no doubt of the unit, and nor does dpt.
-        grid, values = _make_grid(stored, spacing, source.is_dir() or is_run_output(source)), stored.values
+        is_in_mm = (
+            spacing or source.is_dir() or is_run_output(source) or "converted to mm" in "".join(notices)
+        )
+        if (
+            longest := np.max(np.multiply(grid.spacing_mm, grid.shape[::-1]))
+        ) < _SMALLEST_LIKELY_MM and not is_in_mm:
+            note(f"it is only {longest:.3g} mm across; its lengths may be in metres")
         if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
-            stored.notices.append(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
+            note(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
         if units is not None and stored.units not in (units, "unknown"):
-            stored.notices.append(f"its units, {UNIT_NAMES[stored.units]}, were replaced")
-        notices = tuple(dict.fromkeys(stored.notices))
-        return Volume(values, grid, units or stored.units, notices=notices), stored.segments
+            note(f"its units, {UNIT_NAMES[stored.units]}, were replaced")
+        planes = replace(grid, shape=values.shape, spacing_mm=np.multiply(grid.spacing_mm, (1, 1, step)))
+        return Volume(values, planes, units or stored.units, notices=tuple(notices)), grid, stored.segments
 
 
 def load_volume(
@@ -169,10 +177,10 @@ def load_volume(
         ContractError: The file is missing, damaged, not 3D or larger than 2^31 - 1 voxels, or an argument
             above is needed.
     """
-    volume, segments = read_with_segments(path, units=units, spacing_mm=spacing_mm, series=series)
+    volume, _, segments = read_volume(path, units=units, spacing_mm=spacing_mm, series=series)
     if any(len(ids) > 1 for _, ids in segments):
         notice = "its segments overlap, so each overlap has its own id; load_structures gives a segment's ids"
-        volume = dataclasses.replace(volume, notices=(*volume.notices, notice))
+        volume = replace(volume, notices=(*volume.notices, notice))
     warn_of(path, volume.notices)
     return volume
 
@@ -184,4 +192,4 @@ def load_demo_ct() -> Volume:
     Cancer Imaging Archive, doi:10.7937/K9/TCIA.2015.LO9QL9SX.
     """
     with resources.as_file(resources.files("dpt") / "data" / "ct_small.nii.gz") as path:
-        return read_with_segments(path, units="hu")[0]
+        return read_volume(path, units="hu")[0]

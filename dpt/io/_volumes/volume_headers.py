@@ -1,11 +1,13 @@
 """What the volume formats have in common: units, rescaling and placement."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import Floats
+from dpt._arguments import Floats, finite_tuple
 from dpt._whole_files import MARK
 from dpt.io._volumes.segments import Segment
 from dpt.volumes import GridSpec
@@ -18,18 +20,32 @@ class StoredVolume:
     """What a file holds, before the caller's spacing and units are applied.
 
     Attributes:
-        values: (nz, ny, nx).
+        shape: (nz, ny, nx).
+        read: Takes n, and returns the stored values of every nth plane, which may be a map of the file.
         affine: From (ix, iy, iz, 1) to LPS in mm, or None if the file gives no voxel size.
         units: As in `Volume`.
-        notices: As in `Volume`.
+        line: (slope, intercept) from the stored values to those in `units`.
         segments: The structures that a label map names itself.
     """
 
-    values: NDArray
+    shape: tuple[int, ...]
+    read: Callable[[int], NDArray]
     affine: Floats | None
     units: str = "unknown"
-    notices: list[str] = field(default_factory=list)
-    segments: list[Segment] = field(default_factory=list)
+    line: Sequence[float] = (1, 0)
+    segments: Sequence[Segment] = ()
+
+    @staticmethod
+    def of(values: NDArray, *description: Any) -> "StoredVolume":
+        return StoredVolume(values.shape, lambda step: values[::step], *description)
+
+    def load(self, step: int = 1) -> NDArray:
+        """Return every `step`th plane. If the line changes them they are FP32, unless they were FP64."""
+        values, (slope, intercept) = self.read(step), finite_tuple("its slope and intercept", self.line, 2)
+        if (slope, intercept) != (1, 0):
+            values = np.multiply(values, slope, dtype="f8" if values.dtype.str[1:] == "f8" else "f4")
+            values += intercept
+        return values
 
 
 @dataclass(frozen=True)
@@ -57,14 +73,11 @@ def parse_units(text: str) -> str:
     return "per_mm" if words in ("1/mm", "/mm", "mm^-1", "mm-1", "per_mm") else "unknown"
 
 
-def rescale(values: NDArray, slope: float, intercept: float) -> NDArray:
-    """Return `slope * values + intercept`, in FP32 unless it changes nothing or the values are FP64."""
-    if (slope, intercept) == (1, 0):
-        return values
-    result: NDArray = values.astype(np.float64 if values.dtype == np.float64 else np.float32)
-    result *= slope
-    result += intercept
-    return result
+def make_affine(steps: ArrayLike, origin: ArrayLike = ()) -> Floats:
+    """Return the 4x4 matrix of a grid whose `steps` have a row for each axis. An image has only two."""
+    rows, first, affine = np.asarray(steps)[:3, :3], np.asarray(origin)[:3], np.eye(4)
+    affine[: rows.shape[1], : len(rows)], affine[: len(first), 3] = rows.T, first
+    return affine
 
 
 def is_sheared(affine: Floats) -> bool:
