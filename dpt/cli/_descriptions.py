@@ -50,9 +50,10 @@ def _describe_orientation(grid: GridSpec) -> str:
     return f"{text}, oblique by {oblique:.3g} degrees" if oblique > 0.05 else text
 
 
-def describe_volume(volume: Volume, *, sized: bool = True) -> Lines:
-    """`sized` is False when the voxel size is a placeholder."""
-    grid, values = volume.grid, volume.values
+def describe_volume(grid: GridSpec, volume: Volume, *, sized: bool = True) -> Lines:
+    """`volume` holds all of the grid's slices, or some. `sized` is False if the spacing is a placeholder."""
+    values = volume.values
+    sample = f", in {len(values)} of the slices" if len(values) < grid.shape[0] else ""
     lines = [("size", f"{' x '.join(map(str, grid.shape[::-1]))} voxels along x, y, z")]
     if sized:
         lines += [
@@ -67,7 +68,7 @@ def describe_volume(volume: Volume, *, sized: bool = True) -> Lines:
     return [
         *lines,
         ("units", {"hu": "HU", "per_mm": "1/mm"}.get(volume.units, f"unknown{guess}")),
-        ("range", f"{_format_range(finite) if finite.size else 'no finite value'} ({values.dtype})"),
+        ("range", f"{_format_range(finite) if finite.size else 'no finite value'} ({values.dtype}){sample}"),
     ]
 
 

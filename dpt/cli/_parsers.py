@@ -10,7 +10,9 @@ Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 # The types of the words that stand for a flag's values. Any other word is a real number.
 _TYPES = {
     **dict.fromkeys(("N", "NX", "NY", "NZ", "ROWS", "COLUMNS"), int),
-    **dict.fromkeys(("FILE", "DIR", "CT", "DICOM", "CSV", "NAME", "CODE", "ID", "SIZE", "VIEW"), str),
+    **dict.fromkeys(
+        ("FILE", "DIR", "CT", "DICOM", "CSV", "NAME", "CODE", "ID", "SIZE", "VIEW", "PARENT"), str
+    ),
 }
 
 
@@ -72,9 +74,6 @@ def add_flag(group: argparse._ActionsContainer, usage: str, help: str, **options
         spelt = {"type": _TYPES.get(words[0], float), "metavar": tuple(words) if words[1:] else words[0]}
         spelt["nargs"] = "+" if usage.endswith("...") else len(words) if words[1:] else None
     group.add_argument(*flags, help=help, **spelt | options)
-
-
-add_numbers = add_flag
 
 
 def add_flags(

@@ -15,14 +15,25 @@ from PIL import Image
 
 import dpt.io
 from dpt.cli import _descriptions as describe
-from dpt.cli._messages import RENAMED, RENAMED_FOR_VOLUMES, collect_warnings, name_of, with_flags
+from dpt.cli._messages import (
+    RENAMED,
+    RENAMED_FOR_VOLUMES,
+    collect_warnings,
+    keywords_from,
+    name_of,
+    with_flags,
+)
 from dpt.cli._scan_options import scan_from
 from dpt.cli._scene_options import scene_from
 from dpt.cli._view_options import load_images, views_from
-from dpt.cli._volume_options import volume_from
+from dpt.cli._volume_options import reading_volume, volume_from
 from dpt.contracts import ContractError
 from dpt.geometry import View
+from dpt.io._volumes.volume_files import read_volume
 from dpt.volumes import GridSpec
+
+# A volume is described from about this many of its voxels, so that one of any size can be.
+_DESCRIBED_VOXELS = 2**26
 
 
 @dataclass
@@ -38,16 +49,17 @@ class Report:
 
 
 def _volume(arguments: argparse.Namespace, sized: bool) -> Report:
-    volume = volume_from(arguments, arguments.file)
+    with reading_volume(arguments) as keywords:
+        volume, grid, segments = read_volume(arguments.file, **keywords, most_voxels=_DESCRIBED_VOXELS)
+    if segments or arguments.keep:
+        volume = volume_from(arguments, arguments.file)
     title = f"a volume ({dpt.io.identify(arguments.file).format})"
-    report = Report(title, describe.describe_volume(volume, sized=sized), list(volume.notices))
+    report = Report(title, describe.describe_volume(grid, volume, sized=sized), list(volume.notices))
     flags = ("geometry", "view", "angles", "orbit", "pose", "output", "detector_size", "pixel_size")
-    if sized and any(
-        getattr(arguments, name) is not None for name in (*flags, "source_to_detector", "source_to_isocentre")
-    ):
-        views, poses = scene_from(arguments, volume.grid)
-        report.lines += describe.describe_views(views) + describe.describe_sight(volume.grid, views, poses)
-        report.views, report.grid, report.pose = views, volume.grid, poses[0]
+    if sized and keywords_from(arguments, *flags, "source_to_detector", "source_to_isocentre"):
+        views, poses = scene_from(arguments, grid)
+        report.lines += describe.describe_views(views) + describe.describe_sight(grid, views, poses)
+        report.views, report.grid, report.pose = views, grid, poses[0]
     return report
 
 

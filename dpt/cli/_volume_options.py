@@ -1,6 +1,9 @@
 """The flags of every command that reads a volume."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import dpt
 from dpt.cli._messages import RENAMED_FOR_VOLUMES, defer_warnings, with_flags
@@ -21,8 +24,9 @@ def add_volume_options(parser: argparse.ArgumentParser) -> None:
     add_flag(add_flags(parser, "reading the volume", _FLAGS), "--keep ID...", kept, action="extend")
 
 
-def volume_from(arguments: argparse.Namespace, path: str) -> "dpt.Volume":
-    """Load a volume as the flags say."""
+@contextmanager
+def reading_volume(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Yield the keywords of `load_volume`, and put the block's errors in the words of these flags."""
     if bool(arguments.labels) != bool(arguments.keep) or (arguments.names and not arguments.labels):
         raise ContractError("choosing structures needs both --labels and --keep")
     if arguments.spacing and len(arguments.spacing) not in (1, 3):
@@ -31,13 +35,18 @@ def volume_from(arguments: argparse.Namespace, path: str) -> "dpt.Volume":
     # Errors are translated here, because elsewhere `spacing_mm` is the size of a pixel.
     try:
         with defer_warnings():
-            volume = dpt.load_volume(path, units=arguments.units, spacing_mm=spacing, series=arguments.series)
-            if arguments.keep:
-                # --spacing says that the files' own sizes are missing or wrong, so it holds for both.
-                volume = dpt.io.select_structures(
-                    volume, arguments.labels, arguments.keep, names=arguments.names, spacing_mm=spacing
-                )
+            yield {"units": arguments.units, "spacing_mm": spacing, "series": arguments.series}
     except ContractError as error:
         error.args = (with_flags(error, arguments, RENAMED_FOR_VOLUMES),)
         raise
-    return volume
+
+
+def volume_from(arguments: argparse.Namespace, path: str) -> "dpt.Volume":
+    """Load a volume as the flags say."""
+    with reading_volume(arguments) as keywords:
+        volume = dpt.load_volume(path, **keywords)
+        if not arguments.keep:
+            return volume
+        # --spacing says that the files' own sizes are missing or wrong, so it holds for both.
+        options = {"names": arguments.names, "spacing_mm": keywords["spacing_mm"]}
+        return dpt.io.select_structures(volume, arguments.labels, arguments.keep, **options)

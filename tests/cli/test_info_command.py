@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -41,6 +43,19 @@ def test_a_volume(capsys):
         "units": "HU",
         "range": "-20 to 99 (int16)",
     }
+
+
+def test_a_volume_beyond_the_limit_of_memory_is_described_from_some_slices(capsys, monkeypatch):
+    monkeypatch.setattr("dpt.cli._reports._DESCRIBED_VOXELS", 2**22)
+    with Path("large.mha").open("wb") as file:
+        file.write(b"NDims = 3\nDimSize = 1024 1024 2100\nElementSpacing = 1 1 2\nElementType = MET_UCHAR\n")
+        file.write(b"ElementDataFile = LOCAL\n\7")
+        file.truncate(file.tell() + 1024 * 1024 * 2100 - 1)
+    facts = _facts(capsys, "large.mha")
+    assert (facts["extent"], facts["range"]) == (
+        "1024 x 1024 x 4200 mm",
+        "0 to 7 (uint8), in 4 of the slices",
+    )
 
 
 def test_a_tilted_series_with_a_gap(capsys, tmp_path):

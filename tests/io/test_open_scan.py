@@ -103,9 +103,7 @@ def test_every_format_gives_any_part_with_the_bytes_of_the_whole(tmp_path, name)
     WRITERS[name](tmp_path / name)
     with open_scan(tmp_path / name, flat=50000, **CIRCLE) as scan:
         assert (scan.depths.shape, scan.depths.dtype, len(scan.views)) == (RAW.shape, np.float32, 11)
-        assert ("held in memory" in "".join(scan.notices)) == (
-            name in ("fortran.npy", "zlib.mha", "stack.nrrd")
-        )
+        assert ("held in memory" in "".join(scan.notices)) == (name in ("fortran.npy", "zlib.mha"))
         whole = np.asarray(scan.depths)
         np.testing.assert_allclose(whole, TRUTH, atol=1e-6)
         for key in (np.s_[:, 13:30], np.s_[2:9:3, 44:], np.s_[[7, 1, 1, 2], 5:20:4, 3:9], np.s_[::-1, 16]):

@@ -10,8 +10,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dpt.cli._messages import collect_warnings
-from dpt.cli._parsers import Commands, add_command
+from dpt.cli._messages import collect_warnings, keywords_from
+from dpt.cli._parsers import Commands, add_command, add_flag, add_flags
 from dpt.cli._register import deformable
 from dpt.cli._register.outputs import Outputs, draw_overlay
 from dpt.cli._view_options import add_radiograph_options, radiographs_from
@@ -28,6 +28,46 @@ if TYPE_CHECKING:
 _NAMED_STARTS = ("anywhere", "ap", "pa", "lateral")
 # 1 is an error, and 2 a mistake in the flags.
 _UNTRUSTED_STATUS = 3
+_VOLUMES = "NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy, in any units; or an implant's STL, OBJ or PLY"
+_IMAGES = (
+    "DICOM, TIFF, PNG or .npy. Images with different views are registered together; images that share a view "
+    "are a sequence, in which each frame starts from the last"
+)
+_OUTPUT = (
+    "the folder for pose.json, pose.tfm (for 3D Slicer) and overlay.png; a sequence numbers them. The exit "
+    f"status is {_UNTRUSTED_STATUS} if any result is not trusted"
+)
+_SEARCH_FLAGS = {
+    "--search-deg DEG": "how far the start may be off about each axis, up to 180 (default: 30)",
+    "--search-mm MM": "and along each axis (default: 50, or less for small anatomy)",
+    "--match {bone,all}": "what must match in a CT in HU (default: bone, since organs move)",
+    "--free {all,translation}": "translation holds the start's rotation",
+    "--mesh-unit MM": "of meshes (default: 1)",
+    "--device NAME": "cpu or cuda:N (default: CUDA when present)",
+    "--backend NAME": "one that `dpt backends` lists (default: the fastest)",
+}
+_CALIBRATION_FLAGS = {
+    "--distance-error PERCENT": "of the distances from the source (default: 0.5)",
+    "--shift-error MM": "of each view's place across its beam (default: 0)",
+    "--angle-error DEG": "of each view's direction (default: 0)",
+    "--refine-views": "fit two or more views with the pose, and write views.json",
+}
+_SEQUENCE_FLAGS = {
+    "--separate": "each word of --keep is a body of its own",
+    "--table": "write poses.csv and its plot, as several bodies always do",
+    "--gantry": "each image is a frame with a view of its own, as a gantry turns",
+    "--no-overlays": "draw no overlays, which is faster",
+}
+_REPEATED_FLAGS = {
+    "--initial FILE": "the pose to start from (default: the identity); or anywhere, if nothing is known; or "
+    "ap, pa or lateral, if the first image is roughly that. Give one, or one for each body",
+    "--point NUMBER...": "in place of --initial, a picked point: X Y Z in the CT, then ROW COLUMN in each "
+    "view, or nan nan where it is hidden",
+    "--mask FILE": "an image that is zero on pixels to ignore: one, or one for each view (default: ignore "
+    "the collimator and burnt-in text)",
+    "--body FILE": "one more volume or mesh that moves on its own, named by its file",
+    "--joint PARENT CHILD": "two bodies' names, for their angles in the table",
+}
 
 
 def add_parser(commands: Commands) -> None:
@@ -44,124 +84,19 @@ def add_parser(commands: Commands) -> None:
         "dpt register radius.nrrd a.tif b.tif --body ulna.nrrd --initial anywhere --joint radius ulna -o out",
         "dpt register stem.stl hip.dcm --initial anywhere -o out",
     )
-    parser.add_argument(
-        "volume",
-        metavar="CT",
-        help="NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy, in any units; or an implant's STL, OBJ or PLY",
-    )
-    parser.add_argument(
-        "images",
-        nargs="+",
-        metavar="XRAY",
-        help="DICOM, TIFF, PNG or .npy. Images with different views are registered together; images that "
-        "share a view are a sequence, in which each frame starts from the last",
-    )
-    parser.add_argument(
-        "-o",
-        "--output",
-        required=True,
-        type=Path,
-        metavar="DIR",
-        help="the folder for pose.json, pose.tfm (for 3D Slicer) and overlay.png; a sequence numbers them. "
-        f"The exit status is {_UNTRUSTED_STATUS} if any result is not trusted",
-    )
-    group = parser.add_argument_group("registration")
-    group.add_argument(
-        "--initial",
-        action="append",
-        metavar="FILE",
-        help="the pose to start from (default: the identity); or anywhere, if nothing is known; or ap, pa or "
-        "lateral, if the first image is roughly that. Repeat it to give one for each body",
-    )
-    group.add_argument(
-        "--point",
-        action="append",
-        type=float,
-        nargs="+",
-        metavar="N",
-        help="in place of --initial, a picked point: X Y Z in the CT, then ROW COLUMN in each view, or "
-        "nan nan where it is hidden. Repeat it for each point",
-    )
-    group.add_argument(
-        "--mask",
-        action="append",
-        metavar="FILE",
-        help="an image that is zero on pixels to ignore; repeat it for each view (default: ignore the "
-        "collimator and burnt-in text)",
-    )
-    group.add_argument(
-        "--search-deg",
-        type=float,
-        metavar="DEG",
-        help="how far the start may be off about each axis, up to 180 (default: 30)",
-    )
-    group.add_argument(
-        "--search-mm",
-        type=float,
-        metavar="MM",
-        help="and along each axis (default: 50, or less for small anatomy)",
-    )
-    group.add_argument("--device", help="cpu or cuda:N (default: CUDA when present)")
-    group.add_argument("--backend", help="one that `dpt backends` lists (default: the fastest)")
-    group.add_argument(
-        "--match",
-        choices=("bone", "all"),
-        default="bone",
-        help="what must match in a CT in HU (default: bone, since organs move)",
-    )
-    group.add_argument(
-        "--free", choices=("all", "translation"), default="all", help="translation holds the start's rotation"
-    )
-    group.add_argument("--mesh-unit", type=float, default=1.0, metavar="MM", help="of meshes (default: 1)")
-    _add_calibration_options(parser)
-    _add_body_options(parser)
+    parser.add_argument("volume", metavar="CT", help=_VOLUMES)
+    parser.add_argument("images", nargs="+", metavar="XRAY", help=_IMAGES)
+    add_flag(parser, "-o --output DIR", _OUTPUT, required=True, type=Path)
+    group = parser.add_argument_group("starts, masks and bodies", "Each of these may be repeated.")
+    for usage, meaning in _REPEATED_FLAGS.items():
+        add_flag(group, usage, meaning, action="append")
+    add_flags(parser, "registration", _SEARCH_FLAGS)
+    add_flags(parser, "how well the views are calibrated, as one sigma", _CALIBRATION_FLAGS)
+    add_flags(parser, "several bodies, and sequences", _SEQUENCE_FLAGS)
+    parser.set_defaults(mesh_unit=1.0, distance_error=0.5, shift_error=0.0, angle_error=0.0)
     deformable.add_options(parser)
     add_volume_options(parser)
     add_radiograph_options(parser)
-
-
-def _add_calibration_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("how well the views are calibrated, as one sigma")
-    for name, unit, default, what in (
-        ("distance", "PERCENT", 0.5, "of the distances from the source"),
-        ("shift", "MM", 0, "of each view's place across its beam"),
-        ("angle", "DEG", 0, "of each view's direction"),
-    ):
-        group.add_argument(
-            f"--{name}-error", type=float, default=default, metavar=unit, help=f"{what} (default: {default})"
-        )
-    group.add_argument(
-        "--refine-views",
-        action="store_true",
-        help="fit two or more views with the pose, and write views.json",
-    )
-
-
-def _add_body_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("several bodies, and sequences")
-    group.add_argument(
-        "--body",
-        action="append",
-        metavar="FILE",
-        help="one more volume or mesh that moves on its own, named by its file; repeat it for each",
-    )
-    group.add_argument("--separate", action="store_true", help="each word of --keep is a body of its own")
-    group.add_argument(
-        "--joint",
-        action="append",
-        nargs=2,
-        metavar=("PARENT", "CHILD"),
-        help="two bodies' names, for their angles in the table; repeat it for each joint",
-    )
-    group.add_argument(
-        "--table", action="store_true", help="write poses.csv and its plot, as several bodies always do"
-    )
-    group.add_argument(
-        "--gantry",
-        action="store_true",
-        help="each image is a frame with a view of its own, as a gantry turns",
-    )
-    group.add_argument("--no-overlays", action="store_true", help="draw no overlays, which is faster")
 
 
 def _load_radiographs(arguments: argparse.Namespace, centre_mm: NDArray) -> list[Radiograph]:
@@ -230,16 +165,12 @@ def _list_bodies(arguments: argparse.Namespace) -> dict[str, tuple[str, dict[str
         raise ContractError("--separate needs --labels, and a word of --keep for each body")
     whole: dict[str, Any] = {"labels": None, "keep": None, "names": None}
     files = [(arguments.volume, {}), *((path, whole) for path in arguments.body or ())]
-    listed = [
-        (Path(Path(path).absolute().name.removesuffix(".gz")).stem, path, flags) for path, flags in files
-    ]
+    listed = [(Path(Path(file[0]).absolute().name.removesuffix(".gz")).stem, file) for file in files]
     if arguments.separate:
-        listed[:1] = [(word, arguments.volume, {"keep": [word]}) for word in arguments.keep]
-    bodies = {
-        re.sub(r"[^\w-]+", "_", name).strip("_") or "body": (path, flags) for name, path, flags in listed
-    }
+        listed[:1] = [(word, (arguments.volume, {"keep": [word]})) for word in arguments.keep]
+    bodies = {re.sub(r"[^\w-]+", "_", name).strip("_") or "body": file for name, file in listed}
     if len({name.lower() for name in bodies}) < len(listed):
-        names = ", ".join(name for name, _, _ in listed)
+        names = ", ".join(name for name, _ in listed)
         raise ContractError(f"the bodies are named {names}; a different name for each is needed")
     for joint in arguments.joint or ():
         if len(set(joint) & set(bodies)) != 2:
@@ -258,11 +189,8 @@ def _load_starts(arguments: argparse.Namespace, bodies: int) -> list[Any]:
             raise ContractError(
                 "--point is the start of one body; it cannot go with --initial or more bodies"
             )
-        if (
-            len(counts := {len(numbers) for numbers in arguments.point}) > 1
-            or min(counts) < 5
-            or min(counts) % 2 == 0
-        ):
+        counts = {len(numbers) for numbers in arguments.point}
+        if len(counts) > 1 or min(counts) < 5 or min(counts) % 2 == 0:
             raise ContractError("each --point needs X Y Z, and then ROW COLUMN for each view")
         numbers = np.array(arguments.point)
         return [dpt.PickedPoints(numbers[:, :3], numbers[:, 3:].reshape(len(numbers), -1, 2).swapaxes(0, 1))]
@@ -303,15 +231,10 @@ def _run(arguments: argparse.Namespace) -> int:
     import dpt
     from dpt._registration.tables import middle_mm
 
-    bodies, views_file = _list_bodies(arguments), arguments.output / "views.json"
-    names, several = list(bodies), len(bodies) > 1
-    wanted = {"overlays": not arguments.no_overlays, "table": arguments.table or several}
-    outputs = Outputs(arguments.output, names, **wanted, views=arguments.refine_views)
-    errors = dpt.ViewErrors(
-        distances=arguments.distance_error / 100,
-        shift_mm=arguments.shift_error,
-        angle_deg=arguments.angle_error,
-    )
+    bodies = _list_bodies(arguments)
+    outputs, several = Outputs(arguments, list(bodies)), len(bodies) > 1
+    sigmas = {"shift_mm": arguments.shift_error, "angle_deg": arguments.angle_error}
+    errors = dpt.ViewErrors(distances=arguments.distance_error / 100, **sigmas)
     starts = _load_starts(arguments, len(bodies))
     volumes, shown = zip(*(_load_body(arguments, *source) for source in bodies.values()), strict=True)
     before = starts[0] if isinstance(starts[0], np.ndarray) else None
@@ -321,8 +244,7 @@ def _run(arguments: argparse.Namespace) -> int:
     masks = _make_masks(arguments.mask, radiographs, views[0])
 
     passed = ("search_deg", "search_mm", "device", "backend", "match", "refine_views", "free")
-    options: dict[str, Any] = {name: getattr(arguments, name) for name in passed}
-    options |= {"view_errors": errors, "masks": masks}
+    options = keywords_from(arguments, *passed) | {"view_errors": errors, "masks": masks}
     if arguments.deformable or arguments.rigid:
         trusted = deformable.run(arguments, volumes, frames, views[0], starts[0], **options)
         return 0 if trusted else _UNTRUSTED_STATUS
@@ -340,15 +262,14 @@ def _run(arguments: argparse.Namespace) -> int:
             seconds, figure = time.perf_counter() - began, None
             titles = [
                 f"{f'{name}. ' * several}{'Trusted' if result.trusted else 'NOT TRUSTED'}: {result.reason}."
-                for name, result in zip(names, results, strict=True)
+                for name, result in zip(bodies, results, strict=True)
             ]
-            if wanted["overlays"]:
+            if not arguments.no_overlays:
                 bar.set_description("drawing")
                 images = [np.nan_to_num(image, posinf=0, neginf=0) for image in frames[index]]
                 figure = draw_overlay(shown, images, views[index], masks, before, results, arguments.device)
-                figure.suptitle(
-                    "\n".join(titles), wrap=True, parse_math=False, fontsize="small" if several else None
-                )
+                size = "small" if several else None
+                figure.suptitle("\n".join(titles), wrap=True, parse_math=False, fontsize=size)
             outputs.write_frame(index, len(frames), results, figure)
             lines = [
                 f"{f'Frame {index}. ' * (len(frames) > 1)}{title}"
@@ -359,17 +280,5 @@ def _run(arguments: argparse.Namespace) -> int:
             bar.update()
             found.append(results)
             before, began = results[0].pose if results[0].trusted else before, time.perf_counter()
-    if wanted["table"]:
-        outputs.write_table(
-            dpt.pose_table(found, dict(zip(names, volumes, strict=True)), joints=arguments.joint or ())
-        )
-    print(outputs.describe())
-    refined = next((first.refined_views for first, *_ in found if first.trusted), None)
-    if arguments.refine_views and refined:
-        dpt.io.save_views(refined, views_file)
-        print(f"Wrote the refined views to {views_file}.")
-    elif arguments.refine_views:
-        print("No views.json was written, since no result is trusted.")
-    if len(frames) > 1 and not wanted["table"]:
-        print("--table gathers the frames in one table, with a plot.")
+    outputs.finish(found, dict(zip(bodies, volumes, strict=True)))
     return 0 if all(result.trusted for results in found for result in results) else _UNTRUSTED_STATUS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import csv
 import os
 import re
@@ -81,14 +82,14 @@ def _earlier_bodies(table: Path) -> list[str]:
 class Outputs:
     """The paths in the output folder. With several bodies, each has a folder of its own for its poses."""
 
-    def __init__(
-        self, folder: Path, names: Sequence[str], *, overlays: bool, table: bool, views: bool
-    ) -> None:
-        self._folder = folder
+    def __init__(self, arguments: argparse.Namespace, names: Sequence[str]) -> None:
+        self._arguments, self._folder, folder = arguments, arguments.output, arguments.output
+        self._has_table = arguments.table or len(names) > 1
         self._homes = [folder / name for name in names] if len(names) > 1 else [folder]
         self._stems = [home / name for home in self._homes for name in _POSE_FILES]
-        self._stems += [folder / "overlay.png"] * overlays
-        self._once = [folder / "poses.csv", folder / "poses.png"] * table + [folder / "views.json"] * views
+        self._stems += [folder / "overlay.png"] * (not arguments.no_overlays)
+        once = ["poses.csv", "poses.png"] * self._has_table + ["views.json"] * arguments.refine_views
+        self._once = [folder / name for name in once]
         self._frames: list[tuple[Path, ...]] = []
         for home in self._homes:
             existing = next(path for path in (home, *home.absolute().parents) if path.exists())
@@ -126,7 +127,7 @@ class Outputs:
         if index < frames - 1:
             publish_outputs()
 
-    def write_table(self, table: Mapping[str, NDArray]) -> None:
+    def _write_table(self, table: Mapping[str, NDArray]) -> None:
         from dpt import plot
 
         panels = sum(key.endswith((".x_mm", ".rx_deg")) for key in table)
@@ -141,8 +142,21 @@ class Outputs:
                 writer.writerow([*(f"{float(value):.9g}" for value in row), _TABLE_VERSION])
         save_figure(figure, self._once[1])
 
-    def describe(self) -> str:
+    def finish(self, found: Sequence[Sequence[Registration]], bodies: Mapping[str, Volume | Mesh]) -> None:
+        """Write what belongs to all the frames' results, and say what was written."""
+        import dpt.io
+
+        if self._has_table:
+            self._write_table(dpt.pose_table(found, bodies, joints=self._arguments.joint or ()))
         paths = (path for path in (*self._once, *self._frames[0]) if path.name != "views.json")
         names = ", ".join(str(path.relative_to(self._folder)) for path in paths)
         more = f" and so on, for {len(self._frames)} frames," if len(self._frames) > 1 else ""
-        return f"Wrote {names}{more} in {self._folder}."
+        print(f"Wrote {names}{more} in {self._folder}.")
+        refined = next((first.refined_views for first, *_ in found if first.trusted), None)
+        if self._arguments.refine_views and refined:
+            dpt.io.save_views(refined, self._once[-1])
+            print(f"Wrote the refined views to {self._once[-1]}.")
+        elif self._arguments.refine_views:
+            print("No views.json was written, since no result is trusted.")
+        if len(found) > 1 and not self._has_table:
+            print("--table gathers the frames in one table, with a plot.")

@@ -296,12 +296,16 @@ def _mask(binning: tuple[int, int], count: int, *kinds: NDArray[np.bool_] | None
 
 
 def convert_to_depths(
-    values: NDArray, pixels: str | None, flat: NDArray | None, dark: NDArray | None, notices: list[str]
+    values: NDArray,
+    pixels: str | None,
+    flat: NDArray | None,
+    dark: NDArray | None,
+    notices: list[str] | None = None,
 ) -> NDArray[np.float32]:
     """Convert the (frames, rows, columns) of a radiograph, as `convert` does."""
     with noting() as noted:
         depths = convert(values, pixels, Reference.of(flat), dark).depths[:]
-    notices += noted
+    note(*noted) if notices is None else notices.extend(noted)
     return depths
 
 

@@ -59,7 +59,6 @@ def _guess_times(levels: Floats, count: int) -> Floats:
 def combine(
     kind: str,
     frames: Images,
-    _: object = None,
     *,
     count: int = 1,
     times: ArrayLike | None = None,

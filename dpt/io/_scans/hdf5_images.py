@@ -17,7 +17,7 @@ from dpt._limits import Limit
 from dpt._whole_files import record_input
 from dpt.contracts import ContractError
 from dpt.io._common.reading import note, reading
-from dpt.io._images.image_headers import check_stack
+from dpt.io._common.shapes import stack_shape
 from dpt.io._images.image_stacks import stack_rows, stamp, watch
 from dpt.io._scans.hdf5_files import decode, open_hdf5
 from dpt.io._scans.stored_scans import StoredScan
@@ -119,7 +119,7 @@ def open_dataset(dataset: h5py.Dataset) -> tuple[StoredScan, NDArray[np.bool_]]:
         raise ContractError(f"{dataset.name} is a group; a dataset of images is needed")
     order, path = _find_axes(dataset), dataset.file.filename
     three_axes = dataset.ndim == 3
-    shape = check_stack(
+    shape = stack_shape(
         tuple(dataset.shape[axis] for axis in order) if three_axes else dataset.shape, dataset.dtype
     )
     if dataset.ndim > 3 and dataset.shape[-3:] != shape:

@@ -13,7 +13,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import npy_header
-from dpt.io._images.image_headers import check_stack
+from dpt.io._common.shapes import stack_shape
 from dpt.io._scans.stored_scans import ScanRequest, StoredScan, place_on_circle
 
 
@@ -41,7 +41,7 @@ def _build_scan(
         return place_on_circle(request, values.shape, read_angles_deg, pitch, (near, far))
 
     values = sinogram[:, None] if sinogram.ndim == 2 else sinogram
-    values = values.reshape(check_stack(values.shape, values.dtype))
+    values = values.reshape(stack_shape(values.shape, values.dtype))
     return StoredScan(values, "depth", read_circle=read_circle)
 
 

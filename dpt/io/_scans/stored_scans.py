@@ -81,7 +81,6 @@ class StoredScan(Frames):
     """
 
     files: Sequence[Path] = ()
-    stored_bytes: NDArray | None = None
     geometry: Path | None = None
     gap: str | None = None
     read_field: Callable[[str], Reference | None] = lambda kind: None

@@ -13,7 +13,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.reading import note
-from dpt.io._images.image_headers import check_stack
+from dpt.io._common.shapes import stack_shape
 from dpt.io._images.image_stacks import watch
 from dpt.io._images.references import Reference, combine
 from dpt.io._scans.ole_files import CompoundFile
@@ -38,7 +38,7 @@ def _stack_images(file: CompoundFile, names: list[str], *type_names: str) -> Ima
     size = tuple(_read_integer(file, f"ImageInfo/Image{side}") or 0 for side in ("Height", "Width"))
     if (code := _read_integer(file, *type_names)) not in _TYPES:
         raise ContractError(f"its {type_names[0]} is {code}, which is not a type of number that dpt knows")
-    return file.stack_images(names, check_stack(size)[1:], np.dtype(_TYPES[code]))
+    return file.stack_images(names, stack_shape(size)[1:], np.dtype(_TYPES[code]))
 
 
 def _stack_projections(file: CompoundFile) -> Images:
@@ -52,7 +52,7 @@ def _stack_projections(file: CompoundFile) -> Images:
     taken = min(_read_integer(file, "ImageInfo/ImagesTaken") or planned, planned)
     if taken < planned:
         note(f"the scan stopped after {taken} of its {planned} projections")
-    check_stack((taken, 1, 1))
+    stack_shape((taken, 1, 1))
     names = [f"ImageData{index // _IMAGES_PER_STORAGE + 1}/Image{index + 1}" for index in range(taken)]
     return _stack_images(file, names, "ImageInfo/DataType")
 

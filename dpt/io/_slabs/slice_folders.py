@@ -56,7 +56,7 @@ def read_planning_tags(path: PathLike) -> dict[str, str]:
     """Return the tags of a CT's patient, study and frame, from one of its files or from their folder."""
     source = existing_path(path)
     with reading(source, "DICOM"), ignore_pydicom_warnings():
-        files = [stack[0].path for stack in find_stacks(source, []).values()] if source.is_dir() else [source]
+        files = [stack[0].path for stack in find_stacks(source).values()] if source.is_dir() else [source]
         datasets = [open_dicom(file, pixels=False) or Dataset() for file in files]
         if len(frames := {dataset.get("FrameOfReferenceUID") or None for dataset in datasets}) > 1:
             raise ContractError("its series differ in frame; give one slice of the CT as `planning_ct`")
