@@ -10,6 +10,8 @@ from dpt.kernels.simd import simd_kernel, simd_options
 # Voxels that one thread sums. They share each view's matrix, and their loads are in flight together.
 THREAD_RUN = 8
 BLOCK_THREADS = 128
+# The least width of a window's ramps, in its frame. A sharper step would show their rounding.
+NARROWEST_RAMP = 0.25
 _Run = wp.types.vector(THREAD_RUN, wp.float32)
 
 
@@ -28,50 +30,29 @@ class Layout:
     first_voxel: wp.vec3i
     # Only the simd kernel, which may see the images transposed, takes part of the columns.
     first_column: int
-    # It leaves out the lines that this takes from (wide, deep, 1) to outside the unit circle.
+    # The kernels leave out the lines that this takes from (wide, deep, 1) to outside the unit circle.
     field: wp.types.matrix((2, 3), wp.float32)
-    # A view's weights are (depths, columns, rows). These count the first two, and give their nodes per unit.
-    nodes: wp.vec2i
-    node_scales: wp.vec2
-    nearest: float
+    # Those of the reference's `Window`, and how its nodes lie.
+    frame: wp.types.matrix((3, 4), wp.float32)
+    ramp: wp.vec2
+    gain: wp.vec2
+    nodes: int
+    nodes_per_column: float
 
 
 @wp.func
 def _weigh(
-    weights: wp.array[wp.float32], view: int, layout: Layout, depth: float, column: float, row: int
+    bounds: wp.array[wp.vec4], view: int, layout: Layout, column: float, depth: float, voxel: wp.vec4
 ) -> float:
-    """Return the weight of a ray at one row."""
-    depths, columns, rows = layout.nodes[0], layout.nodes[1], layout.rows
-    d = wp.clamp((depth - layout.nearest) * layout.node_scales[0], 0.0, float(depths - 1))
-    c = column * layout.node_scales[1]
-    near, left = int(d), wp.min(int(c), columns - 2)
-    first = ((view * depths + near) * columns + left) * rows + row - layout.first_row
-    square = read_square(weights, first, wp.min(depths - 1 - near, 1) * columns * rows, rows)
-    far, right = d - float(near), c - float(left)
-    return wp.lerp(wp.lerp(square[0], square[1], right), wp.lerp(square[2], square[3], right), far)
-
-
-@cache
-def _sampler(weighted: bool) -> wp.Function:
-    @wp.func
-    def sample(
-        images: wp.array[wp.float32], weights: wp.array[wp.float32], view: int, layout: Layout, point: wp.vec3
-    ) -> float:
-        inverse = wp.where(point[2] > 0.0, 1.0 / point[2], 0.0)
-        last_row = layout.first_row + layout.rows - 1
-        column = wp.clamp(point[0] * inverse, 0.0, float(layout.columns - 1))
-        row = wp.clamp(point[1] * inverse, float(layout.first_row), float(last_row))
-        c = wp.clamp(int(column), 0, layout.columns - 2)
-        r = wp.clamp(int(row), layout.first_row, last_row - 1)
-        image = view * layout.columns * layout.rows - layout.first_row
-        square, right = read_square(images, image + c * layout.rows + r, layout.rows, 1), column - float(c)
-        above, below = wp.lerp(square[0], square[2], right), wp.lerp(square[1], square[3], right)
-        if wp.static(weighted):
-            above *= _weigh(weights, view, layout, point[2], column, r)
-            below *= _weigh(weights, view, layout, point[2], column, r + 1)
-        return inverse * inverse * wp.lerp(above, below, row - float(r))
-
-    return sample
+    """Return the window's weight of a voxel."""
+    node, place = (
+        bounds[view * layout.nodes + int(column * layout.nodes_per_column + 0.5)],
+        layout.frame * voxel,
+    )
+    low, high = node[0] * depth + node[1], node[2] * depth + node[3]
+    ramp = wp.max(layout.ramp[0] * wp.length(wp.vec2(place[0], place[1])) + layout.ramp[1], NARROWEST_RAMP)
+    inside = wp.min(wp.min(place[2] - low, high - place[2]) + 0.5 * ramp, high - low)
+    return (layout.gain[0] * depth + layout.gain[1]) * wp.clamp(inside / ramp, 0.0, 1.0)
 
 
 @wp.func_native(
@@ -109,13 +90,12 @@ def backprojection_kernel(weighted: bool = False) -> wp.Kernel:
 
     Launch whole blocks of `BLOCK_THREADS`.
     """
-    sample = _sampler(weighted)
 
     @wp.kernel(module="unique", enable_backward=False)
     def backproject_runs(
         first: int,
         images: wp.array[wp.float32],
-        weights: wp.array[wp.float32],
+        bounds: wp.array[wp.vec4],
         matrices: wp.array[wp.vec4],
         views: int,
         layout: Layout,
@@ -129,14 +109,31 @@ def backprojection_kernel(weighted: bool = False) -> wp.Kernel:
         b = thread // sizes[0] // runs
         index = layout.first_voxel + wp.vec3i(k, a, b)
         voxel = wp.vec4(float(index[0]), float(index[1]), float(index[2]), 1.0)
-        inside = b < sizes[2]
+        place, pace = layout.field * wp.vec3(voxel[1], voxel[2], 1.0), layout.field * wp.vec3(1.0, 0.0, 0.0)
+        nearest = wp.clamp(-wp.dot(place, pace) / (wp.dot(pace, pace) + 1e-30), 0.0, float(THREAD_RUN - 1))
+        inside = b < sizes[2] and wp.length_sq(place + nearest * pace) <= 1.0
+        last_column, last_row = layout.columns - 1, layout.first_row + layout.rows - 1
         sums = _Run()
         for view in range(wp.where(inside, views, 0)):
             to_column, to_row, to_depth = matrices[3 * view], matrices[3 * view + 1], matrices[3 * view + 2]
             start = wp.vec3(wp.dot(to_column, voxel), wp.dot(to_row, voxel), wp.dot(to_depth, voxel))
             step = wp.vec3(to_column[1], to_row[1], to_depth[1])
+            image = view * layout.columns * layout.rows - layout.first_row
             for i in range(THREAD_RUN):
-                sums[i] += sample(images, weights, view, layout, start + float(i) * step)
+                point = start + float(i) * step
+                inverse = wp.where(point[2] > 0.0, 1.0 / point[2], 0.0)
+                column = wp.clamp(point[0] * inverse, 0.0, float(last_column))
+                row = wp.clamp(point[1] * inverse, float(layout.first_row), float(last_row))
+                c = wp.clamp(int(column), 0, last_column - 1)
+                r = wp.clamp(int(row), layout.first_row, last_row - 1)
+                square = read_square(images, image + c * layout.rows + r, layout.rows, 1)
+                right, scale = column - float(c), inverse * inverse
+                above, below = wp.lerp(square[0], square[2], right), wp.lerp(square[1], square[3], right)
+                if wp.static(weighted):
+                    scale *= _weigh(
+                        bounds, view, layout, column, point[2], voxel + wp.vec4(0.0, float(i), 0.0, 0.0)
+                    )
+                sums[i] += scale * wp.lerp(above, below, row - float(r))
         corner = wp.dot(wp.vec3i(k, a, wp.min(b, sizes[2] - 1)), layout.strides)
         _add_run(out_volume, corner, layout.strides[1], wp.where(inside, sizes[1] - a, 0), sums)
 
@@ -151,7 +148,7 @@ def splat_kernel(weighted: bool = False) -> wp.Kernel:
     def splat_voxels(
         first: int,
         volume: wp.array[wp.float32],
-        weights: wp.array[wp.float32],
+        bounds: wp.array[wp.vec4],
         matrices: wp.array[wp.vec4],
         views: int,
         layout: Layout,
@@ -172,15 +169,17 @@ def splat_kernel(weighted: bool = False) -> wp.Kernel:
             row = wp.dot(matrices[matrix + 1], voxel) * inverse
             is_inside = column > 0.0 and column < float(last_column) and row > 0.0 and row < float(last_row)
             if inverse > 0.0 and is_inside:
+                seed = inverse * inverse * value
+                if wp.static(weighted):
+                    seed *= _weigh(bounds, view, layout, column, 1.0 / inverse, voxel)
                 for right in range(2):
                     for down in range(2):
                         c, r = int(column) + right, int(row) + down
                         share = (1.0 - wp.abs(column - float(c))) * (1.0 - wp.abs(row - float(r)))
                         if c > 0 and c < last_column and r > 0 and r < last_row:
-                            if wp.static(weighted):
-                                share *= _weigh(weights, view, layout, 1.0 / inverse, column, r)
-                            pixel = (view * layout.columns + c) * layout.rows + r
-                            wp.atomic_add(out_images, pixel, share * inverse * inverse * value)
+                            wp.atomic_add(
+                                out_images, (view * layout.columns + c) * layout.rows + r, share * seed
+                            )
 
     return splat_voxels
 
@@ -192,15 +191,14 @@ def simd_backprojection_kernel(transposed: bool, upright: bool, weighted: bool) 
     Lines are `upright` if each keeps to one column and one depth in every view.
     """
     function, headers = ("splat_views", ["splatting.h"]) if transposed else ("add_views", [])
-    options = simd_options(
-        "pairs.h", "backprojection.h", *headers, UPRIGHT=int(upright), WEIGHTED=int(weighted)
-    )
-    arguments = "ticket, given.data, weights.data, matrices.data->c, views, layout, out.data"
+    constants = {"UPRIGHT": int(upright), "WEIGHTED": int(weighted), "NARROWEST_RAMP": NARROWEST_RAMP}
+    options = simd_options("pairs.h", "backprojection.h", *headers, **constants)
+    arguments = "ticket, given.data, bounds.data->c, matrices.data->c, views, layout, out.data"
 
     @simd_kernel(f"dpt::back::{function}({arguments});", options)
     def simd_backproject(
         given: wp.array[wp.float32],
-        weights: wp.array[wp.float32],
+        bounds: wp.array[wp.vec4],
         matrices: wp.array[wp.vec4],
         views: int,
         layout: Layout,

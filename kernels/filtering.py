@@ -115,7 +115,8 @@ class Weighting:
 
     The depths start at `first_read_row`. `layout` holds the index of the images' first pixel, and their
     strides from view to view and from column to column. `shares` has a row of `share_nodes` for each view, or
-    one for all, evenly over the slopes from `-reach` to `reach`.
+    one for all, evenly over the slopes from `-reach` to `reach`. Before and after the columns, the images
+    fall evenly to zero over as many more as `wings` says.
     """
 
     components: wp.array[wp.mat33]
@@ -128,6 +129,7 @@ class Weighting:
     first_read_row: int
     read_rows: int
     columns: int
+    wings: wp.vec2i
     layout: wp.vec3i
 
 
@@ -176,6 +178,19 @@ def weighting_kernel(
     """
     sample = _sample_function(transposed, differentiates)
 
+    @wp.func
+    def exchange(images: wp.array[wp.float32], index: int, stride: int, wing: int, value: float) -> float:
+        """Write a pixel and its wing, or return the transpose of that."""
+        total, i = float(0.0), int(0)
+        while i <= wing:
+            share = wp.where(i == 0, 1.0, 1.0 - float(i) / float(wing + 1))
+            if wp.static(transposed):
+                total += share * load(images, index + i * stride)
+            else:
+                _store(images, index + i * stride, share * value)
+            i += 1
+        return total
+
     @wp.kernel(module="unique", enable_backward=False)
     def weight_depths(
         first: int,
@@ -203,6 +218,8 @@ def weighting_kernel(
             -wp.min(view, 1) * image,
             wp.min(w.scales.shape[0] - 1 - view, 1) * image,
         )
+        wing = wp.where(column == 0, w.wings[0], wp.where(column == w.columns - 1, w.wings[1], 0))
+        outward = wp.where(column == 0, -w.layout[2], w.layout[2])
         # Warp's ranges take several times as long on the CPU.
         while row < end:
             # Rows past the detector's are copies of its edge rows.
@@ -224,7 +241,7 @@ def weighting_kernel(
                 weight *= wp.lerp(load(shares, node), load(shares, node + 1), at - float(int(at)))
             seed = float(0.0)
             if wp.static(transposed):
-                seed = weight * load(weighted, written + row)
+                seed = weight * exchange(weighted, written + row, outward, wing, 0.0)
             total = float(0.0)
             i = int(0)
             while i <= 2 * reach:
@@ -236,7 +253,7 @@ def weighting_kernel(
                 total += sample(depths, read + at_row * w.columns, near, rates, load(row_taps, i), seed)
                 i += 1
             if wp.static(not transposed):
-                _store(weighted, written + row, weight * total)
+                exchange(weighted, written + row, outward, wing, weight * total)
             row += step
 
     return weight_depths

@@ -1,6 +1,5 @@
 """FDK and its exact transpose, each of which is the other's backward pass."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,13 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from dpt._arguments import MAX_ELEMENTS, ceil_div
 from dpt._reconstruction.boxes import whole_box
-from dpt._reconstruction.fbp.backprojector import Backprojector
+from dpt._reconstruction.fbp.backprojector import upload
 from dpt._reconstruction.fbp.design import FdkDesign
-from dpt._reconstruction.fbp.filtering import Filter, upload
+from dpt._reconstruction.fbp.fdk import plan_batches, prepare_stages
 from dpt._reconstruction.field_of_view import require_overlap
 from dpt._reconstruction.method import OVERFLOW
+from dpt._scan import Stack
 from dpt.backends import Formula
 from dpt.contracts import NumericalError
 from dpt.kernels.filtering import clearing_kernel
@@ -23,9 +22,6 @@ from dpt.torch._checks import require_finite
 from dpt.torch._operations import Operation, batch_items
 from dpt.torch._scenes import Scene, parse_scene
 
-# The filtered pixels that are held at a time.
-_BATCH_PIXELS = 1 << 23
-
 
 class _FdkPair:
     """The stages of `dpt.reconstruct`'s FDK on tensors, in their order and transposed in the opposite one."""
@@ -33,25 +29,12 @@ class _FdkPair:
     def __init__(self, scene: Scene, window: str, device: wp.Device, stream: wp.Stream | None) -> None:
         self._design = design = FdkDesign(scene.views, scene.grid, window)
         require_overlap(scene.grid, scene.views)
-        views, rows = range(len(design.views)), range(design.views.rows)
-        geometry = scene.grid.shape, design.matrices, design.framed_shape(rows)
-        self._projector = Backprojector(
-            *geometry,
-            table=design.table,
-            field=design.weights.field.disc,
-            with_transpose=True,
-            device=device,
-            stream=stream,
-            backend=scene.backend,
-        )
-        self._run = run = self._projector._run
-        most = MAX_ELEMENTS if self._projector.backend == "fourier" else _BATCH_PIXELS
-        batch = ceil_div(len(views), ceil_div(len(views), max(most // math.prod(geometry[2]), 1)))
+        views, batch = range(len(design.views)), plan_batches(design, device, scene.backend)[0]
         self._batches = [views[first : first + batch] for first in views[::batch]]
-        self._filter = Filter(design, rows, batch, run)
-        self._tables = [
-            upload(run, design.tabulate(views, rows)) if design.table else None for views in self._batches
-        ]
+        where = {"with_transpose": True, "device": device, "stream": stream, "backend": scene.backend}
+        self._filter, self._projector = prepare_stages(design, range(design.views.rows), batch, **where)
+        self._run = run = self._projector._run
+        self._is_surveyed = False
         outside = np.zeros(scene.grid.shape, bool)
         for planes, voxels in design.weights.field.find_outside(whole_box(scene.grid.shape)):
             outside[planes] = voxels
@@ -72,16 +55,22 @@ class _FdkPair:
         self._run.each(clearing_kernel(), volume.numel(), self._outside, borrow(volume))
         return volume
 
-    def reconstruct(self, depths: Tensor, out_volume: Tensor) -> None:
+    def reconstruct(self, depths: Tensor, out_volume: Tensor, *, may_wait: bool) -> None:
         rebinning = self._design.rebinning
         flat = depths.new_empty(len(depths), *rebinning.views.shape) if rebinning else depths
         self._rebin(depths, flat, transposed=False)
         flat = flat.mT.contiguous() if self._design.transposed else flat
+        if may_wait and not self._is_surveyed:
+            # One look at the images is worth a wait; one in every step of a training is not.
+            self._is_surveyed = True
+            self._design.find_overhangs(
+                Stack(tuple(flat.shape), lambda *at: flat[at].nan_to_num(0, 0, 0).numpy(force=True))
+            )
         out_volume.zero_()
-        for views, table in zip(self._batches, self._tables, strict=True):
+        for views in self._batches:
             self._filter.apply(lambda some: borrow(flat[some.start : some.stop]), views)
             images = self._filter.images(len(views))
-            self._projector.add(images, views.start, len(views), weights=table, out_volume=borrow(out_volume))
+            self._projector.add(images, views.start, len(views), out_volume=borrow(out_volume))
         self._clear_outside(out_volume)
 
     def transpose(self, volume: Tensor, out_depths: Tensor) -> None:
@@ -89,14 +78,9 @@ class _FdkPair:
         design, flat, volume = self._design, out_depths.zero_(), self._clear_outside(volume.clone())
         if design.rebinning or design.transposed:
             flat = volume.new_zeros(len(flat), *design.views.shape)
-        for views, table in zip(self._batches, self._tables, strict=True):
-            self._projector.splat(
-                borrow(volume),
-                views.start,
-                len(views),
-                weights=table,
-                out_images=self._filter.images(len(views)),
-            )
+        for views in self._batches:
+            images = self._filter.images(len(views))
+            self._projector.splat(borrow(volume), views.start, len(views), out_images=images)
             self._filter.apply(lambda some: borrow(flat[some.start : some.stop]), views, transposed=True)
         # The frame of zeros was written over.
         self._run.zero(self._filter.images(len(self._batches[0])))
@@ -124,7 +108,7 @@ class Fdk(Operation):
     def compute(depths: Tensor, scene: str, window: str, validate: bool) -> Tensor:
         pair, volumes = _get_pair(scene, window, depths.device), Fdk.allocate(depths, scene)
         for item in batch_items(depths.shape[:-3], depths, volumes):
-            pair.reconstruct(*item)
+            pair.reconstruct(*item, may_wait=can_check(validate, depths))
         if can_check(validate, depths) and not _are_finite(depths, volumes):
             require_finite("depths", depths)
             raise NumericalError(OVERFLOW)

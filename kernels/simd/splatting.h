@@ -11,15 +11,15 @@ constexpr float SHALLOWEST = 0.1f;
 constexpr int MOST_IN_GROUP = 32;
 
 constexpr int VIEW_GROUP = 8;  // views whose columns under a bundle fit in the second-level cache
-constexpr int ABREAST = 16;  // lines side by side in a bundle
+constexpr int LAYERS = 8;  // of lines in a bundle
 // The most voxels between one row and the next for which a vector of rows stays in its windows.
 template <int WINDOWS> constexpr float STEEPEST = (WINDOWS * N - 1.01f) / (N - 1);
 
 // (column * depth, row * depth, depth) at voxel 0 of the line (wide, deep), and its change from voxel to voxel.
 struct Line {
-    float start[3], step[3], first_voxel;
+    float start[3], step[3], first_voxel, wide, deep;
 
-    DPT_INLINE Line(const float* m, int first, int wide, int deep) : first_voxel(first) {
+    DPT_INLINE Line(const float* m, int first, int wide, int deep) : first_voxel(first), wide(wide), deep(deep) {
         for (int i = 0; i < 3; ++i, m += 4) start[i] = m[3] + m[1] * wide + m[2] * deep, step[i] = m[0];
     }
 };
@@ -27,7 +27,7 @@ struct Line {
 // Stored column by column.
 struct Canvas {
     float* values;
-    const float* table;
+    const float* bounds;
     int columns, rows;
 };
 
@@ -44,7 +44,10 @@ DPT_INLINE void splat_oblique(const float* voxels, int count, const Canvas& imag
                           (row < float(image.rows - 1));
         if (!any(seen)) continue;
         const Ints c = convert<int>(seen ? column : Floats(0.0f)), r = convert<int>(seen ? row : Floats(0.0f));
-        const Floats value = load<N>(voxels + i) * inverse * inverse;
+        Floats scale = inverse * inverse;
+        if constexpr (WEIGHTED)
+            scale = Trapezoid(layout, image.bounds, k, line.wide, line.deep, seen ? column : Floats(0.0f), 1.0f / inverse, scale).at(k);
+        const Floats value = load<N>(voxels + i) * scale;
         const Floats right = value * (column - convert<float>(c)), left = value - right;
         const Floats down = row - convert<float>(r);
         // Voxels that are not seen go to the corner, and put nothing but zeros there.
@@ -53,10 +56,6 @@ DPT_INLINE void splat_oblique(const float* voxels, int count, const Canvas& imag
         on_left.even = seen ? left - on_left.odd : Floats(0.0f);
         on_right.odd = seen ? right * down : Floats(0.0f);
         on_right.even = seen ? right - on_right.odd : Floats(0.0f);
-        if constexpr (WEIGHTED) {
-            const Pairs weights = Nodes(layout, column, 1.0f / inverse).weigh_pairs(image.table, r);
-            on_left *= weights, on_right *= weights;
-        }
         const Ints at = c * image.rows + r;
         for (int lane = 0; lane < N; ++lane) {
             float *near = image.values + unsigned(at[lane]), *far = near + image.rows;
@@ -71,8 +70,8 @@ struct Shadow {
     float first, step, left_share, right_share;
     float* left;
     int low, high, rows;
-    Nodes nodes;
-    const float* table;
+    Trapezoid weights;
+    float first_voxel;
 };
 
 // Each row gathers the voxels that lie within one row of it, so a whole vector of rows is added at once.
@@ -94,9 +93,9 @@ template <int WINDOWS, int LOWEST> DPT_INLINE void gather_rows(const float* voxe
                 const Ints inside = clamp(index + tap, Ints(-1), Ints(count));
                 for (int lane = 0; lane < N; ++lane) values[lane] = voxels[inside[lane]];
             }
+            if constexpr (WEIGHTED) values *= s.weights.at(k + (s.first_voxel + tap));
             sum += values * greater(1.0f - abs(distance), Floats(0.0f));
         }
-        if constexpr (WEIGHTED) sum *= s.nodes.weigh(s.table, 0, [&](const float* column) { return load<N>(column + top); });
         // The last vector of a column is moved up to fit, and its first rows have been added already.
         if (top < next) sum = lane_numbers() < float(next - top) ? Floats(0.0f) : sum;
         float *near = s.left + top, *far = near + s.rows;
@@ -123,7 +122,8 @@ DPT_INLINE bool splat_upright(const float* voxels, int count, const Canvas& imag
     s.left = image.values + int(column) * image.rows;
     s.right_share = (column - int(column)) * inverse * inverse;
     s.left_share = inverse * inverse - s.right_share;
-    if constexpr (WEIGHTED) s.nodes = Nodes(layout, Floats(column), Floats(line.start[2])), s.table = image.table;
+    if constexpr (WEIGHTED) s.weights = Trapezoid(layout, image.bounds, 0.0f, line.wide, line.deep, column, line.start[2], 1.0f);
+    s.first_voxel = line.first_voxel;
     const float voxels_per_row = 1.0f / abs(s.step);
     if (voxels_per_row <= STEEPEST<1>) {
         if (s.step > 0.0f) gather_rows<1, 0>(voxels, count, s);
@@ -145,7 +145,7 @@ DPT_INLINE void clear_border(const Canvas& image) {
 
 // The images start as zeros. `layout` is backprojection.py's struct, for the whole grid and whole images.
 template <class Layout>
-inline void splat_views(const wp::array_t<wp::int64>& ticket, const float* volume, const float* weights,
+inline void splat_views(const wp::array_t<wp::int64>& ticket, const float* volume, const float* bounds,
                         const float* matrices, int views, const Layout layout, float* images) {
     const int columns = layout.columns, rows = layout.rows;
     const wp::vec3i sizes = layout.sizes, strides = layout.strides, first = layout.first_voxel;
@@ -153,22 +153,19 @@ inline void splat_views(const wp::array_t<wp::int64>& ticket, const float* volum
     const int group = (views - 1) / (threads * rounds) + 1;
     // A line's margin also serves the end of the line before it.
     constexpr int SPAN = MARGIN + RUN;
-    alignas(64) float buffer[DEEP * ABREAST * SPAN + MARGIN] = {};
-    const auto line_at = [&](int b, int a) { return buffer + (b * ABREAST + a) * SPAN + MARGIN; };
-    const auto canvas = [&](int view) {
-        const i64 strips = i64(view) * rows;
-        return Canvas{images + strips * columns, weights + strips * layout.nodes[0] * layout.nodes[1], columns, rows};
-    };
+    alignas(64) float buffer[LAYERS * WIDE * SPAN + MARGIN] = {};
+    const auto line_at = [&](int b, int a) { return buffer + (b * WIDE + a) * SPAN + MARGIN; };
+    const auto canvas = [&](i64 view) { return Canvas{images + view * rows * columns, bounds + 4 * view * layout.nodes, columns, rows}; };
 
     for (i64 job; (job = take_job(ticket)) < (views + group - 1) / group;) {
         const int begin = job * group, end = lesser(begin + group, views);
         for (int k0 = 0; k0 < sizes[0]; k0 += RUN) {
             const int count = lesser(RUN, sizes[0] - k0);
-            for (int i = 0; i < DEEP * ABREAST; ++i)
+            for (int i = 0; i < LAYERS * WIDE; ++i)
                 for (int k = count; k < RUN; ++k) line_at(0, i)[k] = 0.0f;
-            for (int b0 = 0; b0 < sizes[2]; b0 += DEEP)
-                for (int a0 = 0; a0 < sizes[1]; a0 += ABREAST) {
-                    const int wide = lesser(ABREAST, sizes[1] - a0), deep = lesser(DEEP, sizes[2] - b0);
+            for (int b0 = 0; b0 < sizes[2]; b0 += LAYERS)
+                for (int a0 = 0; a0 < sizes[1]; a0 += WIDE) {
+                    const int wide = lesser(WIDE, sizes[1] - a0), deep = lesser(LAYERS, sizes[2] - b0);
                     const float* corner = volume + i64(k0) * strides[0] + i64(a0) * strides[1] + i64(b0) * strides[2];
                     for (int k = 0; k < count; ++k)
                         for (int b = 0; b < deep; ++b)

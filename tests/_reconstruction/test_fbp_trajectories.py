@@ -32,6 +32,7 @@ HELICES = {
     "an offset detector": lambda: helix(0.6, columns=64, offset_mm=(17, 0)),
     "a quarter offset": lambda: helix(1.1, offset_mm=(0.27, 2)),
     "a cone of 24 degrees": lambda: helix(1.1, rows=110, length=170),
+    "a tilt of 3 degrees": lambda: helix(0.8, tilt_deg=3),
     "a repeated view": lambda: helix(1)[:100] + helix(1)[99:],
     "six rows": lambda: helix(1.2, rows=6),
     "on its side": lambda: [replace(v, u=v.v, v=v.u, shape=v.shape[::-1]) for v in helix(1)],
@@ -71,6 +72,22 @@ def test_too_steep_a_pitch_is_refused_with_the_largest_that_works(beam):
         dpt.reconstruct(np.zeros((len(steep), 24, 96)), steep, GRID)
     views = helix(float(re.search(r"works is (\S+)", str(refusal.value))[1]), beam, length=56)
     assert rms(errors(dpt.reconstruct(balls(views), views, GRID))) < 0.015
+
+
+@pytest.mark.parametrize(
+    ("beam", "tilt", "words"),
+    [("flat", 6, "largest that works"), ("flat", -10, "low"), ("parallel", 5, "low")],
+)
+def test_a_helix_whose_beam_is_tilted_too_far_is_refused(beam, tilt, words):
+    views = helix(0.8, beam, step=9, tilt_deg=tilt)
+    with pytest.raises(ContractError, match=f"tilted by {abs(tilt)}.0 degrees, so .*{words}"):
+        dpt.reconstruct(np.zeros((len(views), 24, 96)), views, GRID)
+
+
+def test_stacks_may_have_different_arcs():
+    arcs = range(0, 360, 3), range(0, 230, 2), range(100, 340, 3)
+    views = [v for n, arc in enumerate(arcs) for v in stacks("flat", angles=arc)[n * len(arc) :][: len(arc)]]
+    assert rms(errors(dpt.reconstruct(balls(views), views, GRID))) < 0.01
 
 
 def test_a_helix_with_a_gap_is_refused():

@@ -7,8 +7,8 @@ from support.devices import targets
 from support.scans import CONE, centred_grid
 from support.scenes import assert_close
 
-from dpt._reconstruction.fbp.backprojector import Backprojector, TableLayout
-from dpt._reference.backprojection import backproject, splat
+from dpt._reconstruction.fbp.backprojector import Backprojector
+from dpt._reference.backprojection import Window, backproject, splat
 from dpt.backends import Formula, coverage
 from dpt.contracts import ContractError
 from dpt.geometry import circular_views
@@ -74,30 +74,36 @@ def test_back_projection_agrees_with_the_reference(backend, device, name, rows):
 @pytest.mark.parametrize(
     "name", ["fine", "longer than a run", "three rows a voxel", "six rows a voxel", "tilted"]
 )
-@pytest.mark.parametrize(("rows", "depths"), [(7, 4), (45, 4), (45, 1)])
-def test_each_voxel_weights_its_rays_as_the_reference_does(backend, device, name, rows, depths):
-    grid, table, random = GRIDS[name], TableLayout(depths, 3, 0.6, 0.65), np.random.default_rng(2)
+@pytest.mark.parametrize(("rows", "ramp"), [(7, (0.3, 2)), (45, (0, 0)), (45, (-0.5, 19))])
+def test_each_voxel_weights_its_rays_as_the_reference_does(backend, device, name, rows, ramp):
+    grid, random = GRIDS[name], np.random.default_rng(2)
     images, matrices = scene(grid, 19, (rows, 26))
-    weights = np.pad(random.random((19, depths, 3, rows - 2), np.float32), [(0, 0)] * 3 + [(1, 1)])
+    images[..., [0, -1]] = 0
+    bounds = random.uniform((-9, -20, -9, 0), (9, 5, 9, 25), (19, 3, 4)).astype(np.float32)
+    window = Window(np.sign(20 - rows) * grid.affine[:3], bounds, ramp, (2, -0.5))
     seeds = random.standard_normal(grid.shape, np.float32)
     projector = Backprojector(
-        grid.shape, matrices, (26, rows), table=table, with_transpose=True, device=device, backend=backend
+        grid.shape, matrices, (26, rows), window=window, with_transpose=True, device=device, backend=backend
     )
-    given, factors, voxels = (wp.array(a.ravel(), device=device) for a in (images, weights, seeds))
-    volume, splatted = wp.zeros_like(voxels), wp.zeros_like(given)
-    projector.add(given, 0, 19, weights=factors, out_volume=volume)
-    projector.splat(voxels, 0, 19, weights=factors, out_images=splatted)
-    assert_close(volume.numpy(), backproject(images, matrices, grid.shape, (table, weights)).ravel(), 1e-4)
-    assert_close(splatted.numpy(), splat(seeds, matrices, (26, rows), (table, weights)).ravel(), 1e-4)
+    given, voxels = (wp.array(a.ravel(), device=device) for a in (images, seeds))
+    volume, splatted, middle = wp.zeros_like(voxels), wp.zeros_like(given), images[0].size
+    for first, count, part in ((0, 1, np.s_[:middle]), (1, 18, np.s_[middle:])):
+        projector.add(given[part], first, count, out_volume=volume)
+        projector.splat(voxels, first, count, out_images=splatted[part])
+    assert_close(volume.numpy(), backproject(images, matrices, grid.shape, window).ravel(), 1e-4)
+    assert_close(splatted.numpy(), splat(seeds, matrices, (26, rows), window).ravel(), 1e-4)
 
 
-def test_the_reference_reads_a_weight_at_the_voxel_s_depth_column_and_row():
+def test_the_reference_reads_a_weight_at_the_voxel_s_depth_column_and_height():
     images, matrices = scene(GRIDS["one voxel"], 1)
-    nodes = np.meshgrid(np.linspace(0.5, 0.7, 3), np.linspace(0, 25, 4), np.arange(45), indexing="ij")
-    weights = TableLayout(3, 4, 0.5, 0.7), np.prod(nodes, axis=0)[None]
-    column, row, depth = matrices[0, :, 3]
-    found = backproject(np.ones_like(images), matrices, (1, 1, 1), weights)
-    assert found.item() == pytest.approx(depth * (column / depth) * (row / depth) / depth**2)
+    bounds, depth = np.array([[(0, 0, 0, 0), (2, 1, 0, 99), (0, 0, 0, 0)]]), matrices[0, 2, 3]
+    found = backproject(
+        np.ones_like(images),
+        matrices,
+        (1, 1, 1),
+        Window(np.outer([3, 4, 3], [0, 0, 0, 1]), bounds, (4, 5), (1, 0)),
+    )
+    assert found.item() == pytest.approx(depth * (0.5 + (3 - 2 * depth - 1) / (4 * 5 + 5)) / depth**2)
 
 
 @pytest.mark.parametrize("name", ["a row per voxel", "three rows a voxel", "leaning, fine", "three slices"])

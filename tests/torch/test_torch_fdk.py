@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.scans import CONE, centred_grid
+from support.scans import CONE, MU, centred_grid, rod_depths
 from support.scenes import assert_close
 from support.torch_card import LentCard
 
 import dpt
-from dpt.contracts import ContractError, NumericalError
+from dpt.contracts import ContractError, NumericalError, ResultNotice
 from dpt.geometry import circular_views, helical_views
-from dpt.torch import Projector, _fdk
+from dpt.torch import Projector
 
 GRID, FULL = centred_grid((9, 7, 8), 1.0), 15.0 * np.arange(24)
 WIDE_FAN = {"source_to_isocentre_mm": 18, "source_to_detector_mm": 30}
@@ -51,7 +51,7 @@ def random_depths(views, *batch):
 @pytest.mark.parametrize("name", SCANS)
 def test_it_equals_reconstruct_and_its_backward_is_its_transpose(name, monkeypatch):
     # Several batches, of which the last is shorter.
-    monkeypatch.setattr(_fdk, "_BATCH_PIXELS", 1800)
+    monkeypatch.setattr("dpt._reconstruction.fbp.fdk._BATCH_BYTES", 0)
     views, grid = SCANS[name]
     depths, window = random_depths(views, 2), "hann" if name == "short" else "ramp"
     volumes = Projector(grid, views).fdk(depths, filter=window)
@@ -60,6 +60,16 @@ def test_it_equals_reconstruct_and_its_backward_is_its_transpose(name, monkeypat
     # <F d, F d'> = <d, F^T F d'> for unrelated d and d', to within rounding of the norms.
     (back,) = torch.autograd.grad(volumes, depths, volumes.detach().flip(0))
     assert abs((back * depths).sum() - (volumes * volumes.flip(0)).sum()) < 1e-6 * volumes.square().sum()
+
+
+@pytest.mark.parametrize(("radius", "tolerance"), [(21, 0.0), (25, 0.12), (30, 0.55)])
+def test_an_object_wider_than_the_detector_has_no_bright_rim(radius, tolerance):
+    views = circular_views(radius + np.arange(0, 360, 3), shape=(1, 96), spacing_mm=(0.64, 0.64), **CONE)
+    depths = torch.from_numpy(rod_depths(views, (0.5, -1), radius))
+    with pytest.warns(ResultNotice, match="wider than the detector"):
+        values = Projector(centred_grid((1, 96, 96), 0.4), views).fdk(depths).numpy() / MU
+    # Rows that end at the edge give rims of 3.3, 5.2 and 7.2.
+    assert values.max() < 1 + tolerance and values[0, 48, 48] == pytest.approx(1, abs=0.07)
 
 
 def test_forward_and_reverse_jacobians_and_the_hessian_agree():

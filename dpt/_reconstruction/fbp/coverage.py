@@ -16,10 +16,14 @@ from dpt.geometry._vectors import dots
 from dpt.volumes import GridSpec
 
 _SURVEYED_VIEWS, _SURVEYED_ROWS = 12, 16
+# Rows of fewer columns are not continued.
+FEWEST_COLUMNS = 8
 # An edge is covered where its depth is this share of the object's and so many times the noise.
 _LEAST_DEPTH, _LEAST_SIGMAS = 0.1, 5
 # A holder or a stray pixel covers less than this share of an edge.
 _LEAST_COVER = 0.05
+# The slope at an edge is taken over this share of the columns.
+_SLOPE_SHARE = 0.05
 # Views that were not surveyed may be deeper at their edges by this factor.
 _SPARE_DEPTH = 1.1
 
@@ -29,12 +33,14 @@ class FieldOfView:
 
     A part has `p * radius + q * height <= d` for each (p, q, d) of its `bounds`, (parts, bounds, 3). Heights
     are counted from the axis's centre. A part's first bound is that of its fan, (1, 0, radius).
+    No part reaches past `radius_mm`.
 
     Attributes:
         disc: (2, 4), from a voxel's indices to a vector that is longer than 1 outside the widest part.
     """
 
-    def __init__(self, axis: Axis, bounds: Floats, grid: GridSpec) -> None:
+    def __init__(self, axis: Axis, bounds: Floats, grid: GridSpec, radius_mm: float) -> None:
+        bounds[:, 0, 2] = np.minimum(bounds[:, 0, 2], radius_mm)
         self._bounds, self._to_frame = bounds, (axis.frame @ grid.affine)[:3]
         self.disc = self._to_frame[:2] / bounds[:, 0, 2].max()
 
@@ -102,28 +108,35 @@ class Overhang(NamedTuple):
 def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_open: NDArray) -> list[Overhang]:
     """Return the overhangs past the first column and past the last, from a few views.
 
-    The rod's attenuation is that at which its chords fall as the depths do, from half way to the edge. Only
-    the edges that `are_open`, (2, V), count.
+    The rod's attenuation is that at which its chords fall as the depths do at the edge, in the steeper views,
+    where least else lies behind it. Only the edges that `are_open`, (2, V), count.
     """
     views = np.unique(np.linspace(0, len(depths) - 1, _SURVEYED_VIEWS).astype(int))
     step, columns = ceil_div(len(rows), _SURVEYED_ROWS), depths.shape[2]
     overhangs = [Overhang(), Overhang()]
-    if columns < 8:
+    if columns < FEWEST_COLUMNS:
         return overhangs
     images = Stack.of(depths)[views, rows.start + step // 2 : rows.stop : step].astype(float)
     # For Gaussian noise, the median size of a second difference is 1.65 standard deviations.
     noise = np.median(np.abs(np.diff(images, 2))) / 1.65
     least = max(_LEAST_DEPTH * np.quantile(images, 0.99), _LEAST_SIGMAS * noise, 0)
     for side, distances in enumerate((axis_columns, columns - 1 - axis_columns)):
-        lines = images[are_open[side, views], :, :: 1 - 2 * side].reshape(-1, columns)
-        covered = lines[lines[:, 0] > least]
-        if len(covered) > _LEAST_COVER * np.count_nonzero(lines.max(axis=1) > least):
-            distance = float(np.clip(np.median(distances[are_open[side]]), 4, columns))
-            edges, halfway = covered[:, 0], np.median(covered[:, : int(distance)], axis=1)
-            fall = max(np.mean(halfway**2 - edges**2), 1e-3 * np.mean(edges**2))
-            half_chord = distance * math.sqrt(0.75 / fall)
-            reach = math.hypot(distance, _SPARE_DEPTH * half_chord * edges.max()) - distance
-            overhangs[side] = Overhang(distance, half_chord, min(int(reach), columns))
+        lines = images[are_open[side, views], :, :: 1 - 2 * side]
+        covered = lines[..., 0] > least
+        if covered.sum() > _LEAST_COVER * np.count_nonzero(lines.max(axis=2) > least):
+            distance, near = (
+                np.clip(np.median(distances[are_open[side]]), 4, columns),
+                max(round(_SLOPE_SHARE * columns), 3),
+            )
+            pairs = zip(lines, covered, strict=True)
+            squares = np.array(
+                [np.mean(line[rows, :near] ** 2, axis=0) for line, rows in pairs if rows.any()]
+            )
+            falls = -np.polyfit((distance - np.arange(near)) ** 2, squares.T, 1)[0]
+            # A row that does not fall is taken for a rod of a little over twice the field's radius.
+            half_chord = max(np.quantile(falls, 0.75), squares[:, 0].mean() / (4 * distance**2)) ** -0.5
+            reach = math.hypot(distance, _SPARE_DEPTH * half_chord * lines[..., 0].max()) - distance
+            overhangs[side] = Overhang(float(distance), float(half_chord), min(int(reach), columns))
     return overhangs
 
 

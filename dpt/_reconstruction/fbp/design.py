@@ -12,12 +12,10 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats, ceil_div
 from dpt._reconstruction.boxes import Box, whole_box
-from dpt._reconstruction.fbp.coverage import extend_rows, measure_overhangs
-from dpt._reconstruction.fbp.travel import WIDE_CONE
+from dpt._reconstruction.fbp.coverage import FEWEST_COLUMNS, Overhang, extend_rows, measure_overhangs
 from dpt._reconstruction.fbp.weights import RayWeights
 from dpt._reconstruction.rebinning import Rebinning
-from dpt._runtime.threads import get_num_threads, run_on_threads
-from dpt._scan import Images, Stack
+from dpt._scan import Images, Scan, Stack
 from dpt.contracts import ContractError, GeometryNotice, ResultNotice
 from dpt.geometry import View
 from dpt.geometry._axis import measure_play
@@ -40,13 +38,11 @@ _COARSE_VOXEL = 1.5
 _STEEPEST_ROLL = np.radians(10)
 # Bands start and end on multiples of this, so that vectorised code treats a row alike in every band.
 _ROW_ALIGNMENT = 16
-# The weights of a helix are interpolated between rows, so fewer rows than this are subdivided.
-_FEWEST_HELIX_ROWS = 24
 # In a wide cone, rows are slanted by this share of the helix's slope. The lines along which Katsevich's exact
 # method filters have all of that slope in the middle of the detector, and none at the edges of its window.
-_SLANT = 0.6
-# The tables of this many views stay in the cache while they are made.
-_TABULATED_VIEWS = 32
+_WIDE_CONE, _SLANT = np.radians(7), 0.6
+# Rows that are not continued as rods fall evenly to zero over this share of their width.
+_WING = 0.25
 
 
 def _make_tent(voxel_pixels: float, pixels: int) -> Floats:
@@ -64,7 +60,7 @@ def _flatten(given: Trajectory, *, is_helix: bool) -> Trajectory:
         return flat
     # A steep helix needs the corners of a cylinder, which reach above and below the flat detector.
     extra = flat.rows / 2 * (1 / np.cos(np.abs(flat.fan_edges()).max()) - 1) if given.curved else 0
-    if not flat.parallel and flat.rows * flat.pixel_mm[1] / 2 > np.tan(WIDE_CONE) * np.median(flat.radii):
+    if not flat.parallel and flat.rows * flat.pixel_mm[1] / 2 > np.tan(_WIDE_CONE) * np.median(flat.radii):
         climb = np.polyfit(np.unwrap(flat.angles), flat.heights, 1)[0] / np.median(flat.radii)
         slants = (
             -_SLANT * climb * dots(flat.column_steps, flat.sideways) / (flat.row_steps @ flat.axis.direction)
@@ -72,11 +68,8 @@ def _flatten(given: Trajectory, *, is_helix: bool) -> Trajectory:
         vectors = flat.crop(-slants * (flat.columns - 1) / 2, 0).vectors
         vectors[:, 2] += slants[:, None] * flat.row_steps
         flat, extra = flat.with_vectors(vectors), extra + np.abs(slants).max() * flat.columns / 2
-    extra, parts = math.ceil(extra), ceil_div(_FEWEST_HELIX_ROWS, flat.rows)
-    if not extra and parts == 1:
-        return flat
-    flat = flat.crop(0.5 / parts - 0.5 - extra, 0, ((flat.rows + 2 * extra) * parts, flat.columns))
-    return flat.with_vectors(flat.vectors / np.array([1, 1, 1, parts])[:, None])
+    extra = math.ceil(extra)
+    return flat.crop(-extra, 0, (flat.rows + 2 * extra, flat.columns)) if extra else flat
 
 
 def _check_path(views: Trajectory, *, travels: bool) -> None:
@@ -97,21 +90,22 @@ def _check_path(views: Trajectory, *, travels: bool) -> None:
 class FdkDesign:
     """The design for one scan and one grid. It refuses a trajectory that FDK cannot serve.
 
-    Given the `depths`, it also continues the rows of an object that is wider than the detector.
+    Given the `scan`, it continues the rows of an object that is wider than the detector as a rod's chords.
 
     Attributes:
         views: Flat, with their columns counted along the orbit.
-        depths: Their images, if any were given.
+        depths: Their images, if a scan was given.
+        wings: The columns over which a weighted row falls to zero on each side, which is linear in it.
         before: The columns that a filtered image gains before its first; negative if it loses some.
         kept: The columns of a filtered image.
         spectrum: The filter, as the FFT of a circular convolution that is long enough.
         row_taps: The weights of neighbouring rows, for voxels that are several rows thick.
         matrices: (V, 3, 4), from (ix, iy, iz, 1) to (column * depth, row * depth, depth) in a framed image.
-        table: The layout of the weights of each voxel, if the source travels along the axis.
+        window: The weights of each voxel, if the source travels along the axis.
     """
 
     def __init__(
-        self, views: Sequence[View], grid: GridSpec, window: str, depths: Images | None = None
+        self, views: Sequence[View], grid: GridSpec, filter_name: str, scan: Scan | None = None
     ) -> None:
         given, self.grid = Trajectory.of(views), grid
         try:
@@ -120,7 +114,8 @@ class FdkDesign:
             _check_path(given.flatten().along_orbit(), travels=len(circles or ()) != 1)
             flat = _flatten(given, is_helix=circles is None)
             self.views = flat.along_orbit()
-            self.weights = RayWeights(self.views, self.views if self.transposed else given, circles, grid)
+            measured, radius = self.views if self.transposed else given, scan and scan.field_radius_mm
+            self.weights = RayWeights(self.views, measured, circles, grid, radius or math.inf)
         except UnfitTrajectoryError as reason:
             raise ContractError(
                 f"method 'fdk' needs a circular orbit, a helix or stacked circles, but {reason}; "
@@ -134,63 +129,57 @@ class FdkDesign:
         self.kept = self.before + self.views.columns + after
         to_frame = np.array([[1, 0, self.before + 1], [0, 1, FRAME_ROWS], [0, 0, 1]])
         self.matrices = to_frame @ self.views.matrices() @ grid.affine
-        self.table = travel.lay_out(self.weights.fan) if travel else None
-        self._framed_columns = -self.before - 1, self.kept - self.before
-        if depths is not None:
-            depths = self.rebinning.wrap(depths) if self.rebinning else depths
+        self.window = travel and travel.make_window(grid, -self.before - 1, self.kept - self.before)
+        # A derivative holds the edges' depths.
+        are_open = self.weights.find_open_sides().any(axis=1) & (not self.differentiates)
+        self.wings = int(_WING * self.views.columns) * are_open * (self.views.columns >= FEWEST_COLUMNS)
+        if scan:
+            depths = self.rebinning.wrap(scan.depths) if self.rebinning else scan.depths
             self.depths = Stack.of(depths).transpose() if self.transposed else depths
-            self._extend()
+            self._extend(*self.find_overhangs(self.depths))
         reach = max(self.views.columns + self.before, self.kept - self.before)
         length = scipy.fft.next_fast_len(2 * reach, real=True)
         tent = _make_tent(voxel_columns, self.views.columns)
-        self.spectrum = _make_spectrum(length, window, tent, differentiated=self.differentiates)
+        self.spectrum = _make_spectrum(length, filter_name, tent, differentiated=self.differentiates)
 
-    def _extend(self) -> None:
-        """Continue the rows past those edges that the object covers."""
+    def find_overhangs(self, depths: Images) -> list[Overhang]:
+        """Return how the object reaches past the first and the last column, with a notice if it does."""
         views, band = self.views, self.find_shadow(whole_box(self.grid.shape))[1]
         axis_columns = views.image_of(views.axis.centre)[1]
-        first, last = measure_overhangs(self.depths, band, axis_columns, self.weights.find_open_sides())
+        overhangs = measure_overhangs(depths, band, axis_columns, self.weights.find_open_sides())
+        if any(overhang.columns for overhang in overhangs):
+            text = (
+                "the depths do not fall to zero at the detector's side: the object is wider than the "
+                "detector, or the flat field is off, so the level of the result is uncertain"
+            )
+            warnings.warn(ResultNotice(text), stacklevel=2)
+        return overhangs
+
+    def _extend(self, first: Overhang, last: Overhang) -> None:
+        """Continue the rows past those edges that the object covers."""
         if not first.columns + last.columns:
             return
-        text = (
-            "the depths do not fall to zero at the detector's side: the object is wider than the detector, "
-            "or the flat field is off, so the level of the result is uncertain"
+        self.depths, self.wings, before = (
+            extend_rows(self.depths, first, last),
+            np.zeros(2, int),
+            first.columns,
         )
-        warnings.warn(ResultNotice(text), stacklevel=2)
-        self.depths, before = extend_rows(self.depths, first, last), first.columns
-        self.views, self.before = views.crop(0, -before, self.depths.shape[1:]), self.before - before
+        self.views, self.before = self.views.crop(0, -before, self.depths.shape[1:]), self.before - before
         self.weights.add_columns(before)
 
     def find_shadow(self, box: Box) -> tuple[NDArray[np.bool_], range]:
         """Return which views see a box, and the rows that hold its shadow in those."""
-        rows, corners = (
-            self.views.rows,
-            list(product(*((part.start, part.stop - 1) for part in box[::-1]), [1])),
-        )
+        rows = self.views.rows
+        corners = list(product(*((part.start, part.stop - 1) for part in box[::-1]), [1]))
         scaled, depths = np.moveaxis(self.matrices[:, 1:] @ np.transpose(corners), 1, 0)
         if depths.min() <= 0:
             return np.ones(len(depths), bool), range(rows)
         places = scaled / depths - FRAME_ROWS
-        sees = (places.max(axis=1) > -FRAME_ROWS) & (places.min(axis=1) < rows + 1) | (self.table is None)
+        sees = (places.max(axis=1) > -FRAME_ROWS) & (places.min(axis=1) < rows + 1) | (self.window is None)
         low = np.clip(places[sees].min(initial=rows) - 1, 0, max(rows - _ROW_ALIGNMENT, 0))
         high = np.clip(places[sees].max(initial=0) + 3, low + 1, rows)
         first, end = int(low) // _ROW_ALIGNMENT, ceil_div(int(high), _ROW_ALIGNMENT)
         return sees, range(first * _ROW_ALIGNMENT, min(end * _ROW_ALIGNMENT, rows))
-
-    def tabulate(self, views: range, band: range) -> NDArray:
-        """Return the weights of each voxel for a framed band of some views. There must be a `table`."""
-        travel, table, threads = self.weights.travel, self.table, min(get_num_threads(), len(views))
-        assert travel and table
-        rows = range(band.start - FRAME_ROWS, band.stop + FRAME_ROWS)
-        weights = np.empty((len(views), table.depths, table.columns, len(rows)), np.float32)
-
-        def fill(thread: int) -> None:
-            for first in range(thread * _TABULATED_VIEWS, len(views), threads * _TABULATED_VIEWS):
-                part = slice(first, first + _TABULATED_VIEWS)
-                weights[part] = travel.tabulate(table, views[part], self._framed_columns, rows)
-
-        run_on_threads(fill, threads)
-        return weights
 
     def framed_shape(self, band: range) -> tuple[int, int]:
         """The (columns, rows) of a filtered band with its frame."""
@@ -224,7 +213,7 @@ class FdkDesign:
         )
 
 
-def _make_spectrum(length: int, window: str, tent: Floats, *, differentiated: bool) -> NDArray:
+def _make_spectrum(length: int, filter_name: str, tent: Floats, *, differentiated: bool) -> NDArray:
     frequencies = scipy.fft.fftfreq(length)
     offsets = np.rint(length * frequencies)
     if differentiated:
@@ -236,4 +225,4 @@ def _make_spectrum(length: int, window: str, tent: Floats, *, differentiated: bo
             (offsets == 0) / 4 - offsets % 2 / (np.pi * np.maximum(np.abs(offsets), 1)) ** 2
         )
     smoothing = np.roll(np.pad(tent, (0, length - len(tent))), -(len(tent) // 2))
-    return spectrum * scipy.fft.fft(smoothing).real * FILTERS[window](np.abs(frequencies))
+    return spectrum * scipy.fft.fft(smoothing).real * FILTERS[filter_name](np.abs(frequencies))

@@ -8,9 +8,10 @@ from itertools import product
 import numpy as np
 import scipy.fft
 import warp as wp
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from dpt._arguments import ceil_div
+from dpt._reconstruction.fbp.backprojector import upload
 from dpt._reconstruction.fbp.design import FILTERS as FILTERS
 from dpt._reconstruction.fbp.design import FdkDesign
 from dpt._reconstruction.memory import Needs
@@ -26,14 +27,6 @@ Depths = Callable[[range], wp.array]
 # A thread reads this many pixels at a time, and transforms this many values, so that they stay in its caches.
 _BLOCK_PIXELS, _TILE_VALUES = 1 << 19, 1 << 17
 _TILE_ROWS = 64
-
-
-def upload(run: Launcher, values: ArrayLike, dtype: type = wp.float32) -> wp.array:
-    """Return a flat array of the values, made on the launcher's stream."""
-    rows = np.ascontiguousarray(values).reshape(-1, *getattr(dtype, "_shape_", ()))
-    array = run.zeros(len(rows), dtype)
-    run.upload(array, rows)
-    return array
 
 
 def _pad(columns: int) -> int:
@@ -55,7 +48,8 @@ class Filter:
 
     def __init__(self, design: FdkDesign, band: range, batch: int, run: Launcher) -> None:
         self._design, self._run, read = design, run, design.widen(band)
-        framed, columns = design.framed_shape(band), design.views.columns
+        framed, before = design.framed_shape(band), design.before - design.wings[0]
+        self._columns = columns = design.views.columns + int(design.wings.sum())
         self._pixels, self._layout = math.prod(framed), wp.vec3i(framed[1] + 1, math.prod(framed), framed[1])
         weights, w = design.weights, kernels.Weighting()
         self._weighting = w
@@ -64,36 +58,37 @@ class Filter:
             upload(run, v) for v in (weights.scales, weights.shares, design.row_taps)
         )
         w.share_nodes, w.reach = weights.shares.shape[1], weights.reach
-        w.first_read_row, w.read_rows, w.columns = read.start, len(read), columns
+        w.first_read_row, w.read_rows, w.columns = read.start, len(read), design.views.columns
+        w.wings = wp.vec2i(*design.wings.tolist())
         self._halo = int(design.differentiates)
         self._rows = rows = range(band.start - 1, band.stop + 1)
         if run.device.is_cpu:
             self._host_images = np.zeros((batch, *framed), np.float32)
             self._images = to_device(self._host_images, run.device)
             _, length, height = tile = _measure_tile(design, band, batch)
-            w.layout = wp.vec3i(0, length * height, height)
+            w.layout = wp.vec3i(w.wings[0] * height, length * height, height)
             self._threads = [
                 (Launcher(run.device), np.zeros(tile, np.float32))
                 for _ in range(min(get_num_threads(), batch))
             ]
             # The weighted columns start where the filtered ones do, so the filter also moves them along.
-            moved = np.exp(-2j * np.pi * design.before * scipy.fft.fftfreq(len(design.spectrum)))
+            moved = np.exp(-2j * np.pi * before * scipy.fft.fftfreq(len(design.spectrum)))
             self._spectrum = (design.spectrum * moved).astype(np.complex64)[:, None]
             return
         height = kernels.GPU_TURNS * ceil_div(len(rows), kernels.GPU_TURNS)
-        w.layout = wp.vec3i(0, _pad(columns) * height, height)
+        w.layout = wp.vec3i(w.wings[0] * height, _pad(columns) * height, height)
         self._images, self._weighted = (
             run.zeros(batch * n, wp.float32) for n in (self._pixels, _pad(columns) * height)
         )
         offsets = np.arange(-_pad(max(design.kept, columns)), _pad(max(design.kept, columns)) + 1)
-        taps = np.take(scipy.fft.ifft(design.spectrum).real, offsets - design.before, mode="wrap")
+        taps = np.take(scipy.fft.ifft(design.spectrum).real, offsets - before, mode="wrap")
         self._taps = upload(run, taps), upload(run, taps[::-1])
 
     @staticmethod
     def needs(design: FdkDesign, band: range, batch: int, device: wp.Device) -> Needs:
         images, read = math.prod(design.framed_shape(band)), len(design.widen(band)) * design.views.columns
         if device.is_cuda:
-            return Needs(4 * batch * (2 * images + read), 12 * batch * read)
+            return Needs(4 * batch * (images + 3 * read), 12 * batch * read)
         # A block as it is read, converted and rebinned, and a tile.
         block = (20 if design.rebinning else 12) * min(
             max(read * (6 if design.differentiates else 1), _BLOCK_PIXELS), (batch + 2) * read
@@ -155,7 +150,7 @@ class Filter:
     def _filter_on_cpu(
         self, depths: wp.array, views: range, images: NDArray, thread: int, transposed: bool
     ) -> None:
-        (run, tile), columns, kept = self._threads[thread], self._weighting.columns, self._design.kept
+        (run, tile), columns, kept = self._threads[thread], self._columns, self._design.kept
         (count, _, height), arrays = tile.shape, (depths, to_device(tile, run.device))
         for slot, top in product(range(0, len(views), count), range(0, len(self._rows), height)):
             some, rows = views[slot:][:count], self._rows[top:][:height]
@@ -170,7 +165,10 @@ class Filter:
 
     def _filter_on_cuda(self, depths: wp.array, views: range, transposed: bool) -> None:
         w, rows = self._weighting, len(self._rows)
-        sides = (w.columns, self._weighted, w.layout), (self._design.kept, self._images, self._layout)
+        sides = (
+            (self._columns, self._weighted, wp.vec3i(0, w.layout[1], w.layout[2])),
+            (self._design.kept, self._images, self._layout),
+        )
         (given, *source), (made, *target) = sides[:: -1 if transposed else 1]
         threads = len(views) * ceil_div(made, kernels.CONVOLVED_RUN) * rows
         arguments = (self._taps[transposed], wp.vec3i(given, made, rows), *source, *target)

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import scipy.fft
@@ -125,8 +125,11 @@ def _in_chunks(count: int, cells: int, task: Callable[[slice], object]) -> None:
     run_on_threads(take_chunks, min(get_num_threads(), ceil_div(count, size)))
 
 
-def _clear(cells: NDArray) -> None:
-    _in_chunks(len(cells), cells.shape[1] // 16 + 1, lambda some: cells[some].fill(0))
+def clear(values: NDArray) -> NDArray:
+    """Fill with zeros on all threads, which share the faults of new pages."""
+    flat = values.reshape(-1).view(np.uint8)
+    _in_chunks(ceil_div(flat.size, 128), 1, lambda some: flat[128 * some.start : 128 * some.stop].fill(0))
+    return values
 
 
 def _allocate_cells(rows: int, columns: int) -> NDArray:
@@ -160,124 +163,105 @@ class FourierEngine:
             waves = np.cos(2 * np.pi / cells * offsets[:, None, None] * distances[coarse])
             self._places.append(offsets % cells)
             self._factors.append((1 / (waves * window[coarse]).mean(1).sum(1)).astype(np.float32))
-
-    def _passes(self, images: wp.array, first: int, count: int, volume: wp.array) -> Iterator[_Pass]:
-        geometry, views = self._geometry, slice(first, first + count)
-        voxels = volume.numpy().reshape(shape_of(self._box)).transpose(geometry.axes)
-        spectra = _allocate_cells(count, geometry.period // 2 + 1)
-        grid = _allocate_cells(geometry.cells[0] // 2 + TAPS, geometry.cells[1] + TAPS)
-        for start in range(0, len(voxels), PLANES):
-            planes = kernels.Planes()
-            origins = geometry.find_origins(self._box[geometry.axes[0]].start + start + np.arange(PLANES))
-            planes.columns, planes.rows, planes.slopes, planes.reaches = (
-                wp.array(values[views], dtype=wp.float64, device="cpu")
-                for values in (*origins, geometry.slopes, geometry.reaches)
-            )
-            steps = geometry.steps[views] * geometry.cells / geometry.period
-            planes.steps = wp.array(steps, dtype=wp.vec2d, device="cpu")
-            planes.response, planes.taps = (
-                _share(self._response, wp.float32),
-                _share(self._taps, kernels.Taps),
-            )
-            planes.cells, planes.first_row = wp.vec2i(*geometry.cells), self._rows.start
-            _clear(spectra)
-            _clear(grid)
-            stack = images.reshape((count, self._columns, len(self._rows)))
-            yield _Pass(self, planes, stack, spectra, grid, voxels[start : start + PLANES])
-
-    def add(self, images: wp.array, weights: object, first: int, count: int, volume: wp.array) -> None:
-        for each in self._passes(images, first, count, volume):
-            each.add()
-
-    def splat(self, volume: wp.array, weights: object, first: int, count: int, images: wp.array) -> None:
-        for each in self._passes(images, first, count, volume):
-            each.splat()
-
-
-class _Pass:
-    """Up to `PLANES` planes, from the images to the voxels or back. Each transform is done in place."""
-
-    def __init__(
-        self,
-        engine: FourierEngine,
-        planes: Any,
-        images: wp.array,
-        spectra: NDArray,
-        grid: NDArray,
-        voxels: NDArray,
-    ) -> None:
-        geometry, used = engine._geometry, engine._used
-        self._run, self._places, self._factors = engine._run, engine._places, engine._factors
-        self._period, self._cells, self._voxels = geometry.period, geometry.cells, voxels
-        lines = spectra.view(np.float32).reshape(len(spectra), -1, PLANES)
-        self._sampled = planes, len(voxels), images, _share(lines, wp.float32)
-        self._planes, self._gridded = (
-            planes,
-            [_share(a.view(np.float32), kernels.Cell) for a in (spectra, grid)],
-        )
-        self._lines, self._spectra, self._grid = (
-            lines[:, : self._period, :used],
-            spectra[..., :used],
-            grid[..., :used],
-        )
-        # The grid's rows for the frequencies 0 and Nyquist, those beyond them, and their mirror images.
-        self._ends = zero, nyquist = _LEAD, _LEAD + self._cells[0] // 2
-        self._beyond = np.r_[:zero, nyquist + 1 : len(grid)]
-        self._mirrored = 2 * np.clip(self._beyond, zero, nyquist) - self._beyond
+        # The grid's rows from the lead to this hold the frequencies 0 to Nyquist. Those beyond are mirrored.
+        self._stop = _LEAD + geometry.cells[0] // 2 + 1
+        self._beyond = np.r_[:_LEAD, self._stop : geometry.cells[0] // 2 + TAPS]
+        self._mirrored = 2 * np.clip(self._beyond, _LEAD, self._stop - 1) - self._beyond
         # The lead along the slow direction shifts the spectrum, which turns each row of voxels.
-        turns = np.exp(-2j * np.pi * _LEAD / self._cells[1] * self._places[1])
-        self._slow_factors = (self._factors[1] * turns).astype(np.complex64)[:, None]
+        turns = np.exp(-2j * np.pi * _LEAD / geometry.cells[1] * self._places[1])
+        self._factors[1] = (self._factors[1] * turns).astype(np.complex64)[:, None]
 
-    def add(self) -> None:
-        grid, (fast, slow), (zero, nyquist), rows = self._grid, self._cells, self._ends, len(self._places[1])
+    def run(self, given: wp.array, views: range, out: wp.array, transposed: bool) -> None:
+        """Take `PLANES` planes at a time from the images to the voxels, or back. Transforms are in place."""
+        geometry, (images, volume) = self._geometry, (out, given) if transposed else (given, out)
+        voxels = volume.numpy().reshape(shape_of(self._box)).transpose(geometry.axes)
+        spectra = _allocate_cells(len(views), geometry.period // 2 + 1)
+        grid = _allocate_cells(geometry.cells[0] // 2 + TAPS, geometry.cells[1] + TAPS)
+        lines = spectra.view(np.float32).reshape(len(views), -1, PLANES)
+        arrays = (
+            lines[:, : geometry.period, : self._used],
+            spectra[..., : self._used],
+            grid[..., : self._used],
+        )
+        sampled = images.reshape((len(views), self._columns, len(self._rows))), _share(lines, wp.float32)
+        gridded = [_share(cells.view(np.float32), kernels.Cell) for cells in (spectra, grid)]
+        planes = kernels.Planes()
+        planes.slopes, planes.reaches = (
+            _share(v[views], wp.float64) for v in (geometry.slopes, geometry.reaches)
+        )
+        planes.steps = _share(geometry.steps[views] * geometry.cells / geometry.period, wp.vec2d)
+        planes.response, planes.taps = _share(self._response, wp.float32), _share(self._taps, kernels.Taps)
+        planes.cells, planes.first_row = wp.vec2i(*geometry.cells), self._rows.start
+        sample = partial(self._run.each, kernels.sampling_kernel(transposed), len(views), planes, grain=8)
+        spread = partial(self._run.each, kernels.gridding_kernel(transposed), grain=1)
+        for start in range(0, len(voxels), PLANES):
+            origins = geometry.find_origins(self._box[geometry.axes[0]].start + start + np.arange(PLANES))
+            planes.columns, planes.rows = (_share(values[views], wp.float64) for values in origins)
+            some = voxels[start : start + PLANES]
+            clear(spectra)
+            clear(grid)
+            if transposed:
+                self._transform_planes(some, arrays[2])
+                spread(ceil_div(len(views), kernels.VIEW_GROUP), planes, 0, *gridded)
+                self._invert_views(*arrays[:2])
+                sample(len(some), *sampled)
+                continue
+            sample(len(some), *sampled)
+            self._transform_views(*arrays[:2])
+            for parity in (0, 1):
+                spread(
+                    (ceil_div(geometry.cells[0] // 2, kernels.BAND) + 1 - parity) // 2,
+                    planes,
+                    parity,
+                    *gridded,
+                )
+            self._invert_planes(arrays[2], some)
 
-        def transform_views(some: slice) -> None:
-            self._spectra[some] = scipy.fft.rfft(self._lines[some], axis=1)
+    def _transform_views(self, lines: NDArray, spectra: NDArray) -> None:
+        def transform(some: slice) -> None:
+            spectra[some] = scipy.fft.rfft(lines[some], axis=1)
+
+        _in_chunks(len(lines), self._geometry.period, transform)
+
+    def _invert_views(self, lines: NDArray, spectra: NDArray) -> None:
+        def invert(some: slice) -> None:
+            spectra[some, [0, -1]] *= 2
+            lines[some] = scipy.fft.irfft(spectra[some], axis=1, norm="forward")
+
+        _in_chunks(len(lines), self._geometry.period, invert)
+
+    def _invert_planes(self, grid: NDArray, voxels: NDArray) -> None:
+        (fast, slow), rows = self._geometry.cells, len(self._places[1])
 
         def invert_slow(some: slice) -> None:
             grid[some, :TAPS] += grid[some, slow:]
             values = scipy.fft.ifft(grid[some, :slow], axis=1, norm="forward", overwrite_x=True)
-            np.multiply(values.take(self._places[1], 1), self._slow_factors, out=grid[some, :rows])
+            np.multiply(values.take(self._places[1], 1), self._factors[1], out=grid[some, :rows])
 
         def invert_fast(some: slice) -> None:
-            values = scipy.fft.irfft(grid[zero : nyquist + 1, some].transpose(2, 1, 0), fast, norm="forward")
-            self._voxels[:, some] += values[: len(self._voxels)].take(self._places[0], 2) * self._factors[0]
+            values = scipy.fft.irfft(grid[_LEAD : self._stop, some].transpose(2, 1, 0), fast, norm="forward")
+            voxels[:, some] += values[: len(voxels)].take(self._places[0], 2) * self._factors[0]
 
-        self._run.each(kernels.sampling_kernel(False), len(self._lines), *self._sampled, grain=8)
-        _in_chunks(len(self._lines), self._period, transform_views)
-        for parity in (0, 1):
-            bands = len(range(parity, ceil_div(fast // 2, kernels.BAND), 2))
-            self._run.each(
-                kernels.gridding_kernel(False), bands, self._planes, parity, *self._gridded, grain=1
-            )
         _in_chunks(len(grid), slow, invert_slow)
         with np.errstate(over="ignore", invalid="ignore"):
             np.add.at(grid, self._mirrored, grid[self._beyond].conj())
-            grid[[zero, nyquist]] *= 2
+            grid[[_LEAD, self._stop - 1]] *= 2
         _in_chunks(rows, fast // 2, invert_fast)
 
-    def splat(self) -> None:
-        grid, (fast, slow), (zero, nyquist), rows = self._grid, self._cells, self._ends, len(self._places[1])
+    def _transform_planes(self, voxels: NDArray, grid: NDArray) -> None:
+        (fast, slow), rows = self._geometry.cells, len(self._places[1])
 
         def transform_fast(some: slice) -> None:
-            values = np.zeros((len(self._voxels), some.stop - some.start, fast), np.float32)
-            values[..., self._places[0]] = self._voxels[:, some] * self._factors[0]
-            grid[zero : nyquist + 1, some, : len(values)] = scipy.fft.rfft(values).transpose(2, 1, 0)
+            values = np.zeros((len(voxels), some.stop - some.start, fast), np.float32)
+            values[..., self._places[0]] = voxels[:, some] * self._factors[0]
+            grid[_LEAD : self._stop, some, : len(values)] = scipy.fft.rfft(values).transpose(2, 1, 0)
 
         def transform_slow(some: slice) -> None:
             values = np.zeros_like(grid[some, :slow])
-            values[:, self._places[1]] = grid[some, :rows] * self._slow_factors.conj()
+            values[:, self._places[1]] = grid[some, :rows] * self._factors[1].conj()
             grid[some, :slow] = scipy.fft.fft(values, axis=1, overwrite_x=True)
             grid[some, slow:] = grid[some, :TAPS]
-
-        def invert_views(some: slice) -> None:
-            self._spectra[some, [0, -1]] *= 2
-            self._lines[some] = scipy.fft.irfft(self._spectra[some], axis=1, norm="forward")
 
         _in_chunks(rows, fast // 2, transform_fast)
         grid[self._beyond] = grid[self._mirrored].conj()
         _in_chunks(len(grid), slow, transform_slow)
-        groups = ceil_div(len(self._lines), kernels.VIEW_GROUP)
-        self._run.each(kernels.gridding_kernel(True), groups, self._planes, 0, *self._gridded, grain=1)
-        _in_chunks(len(self._lines), self._period, invert_views)
-        self._run.each(kernels.sampling_kernel(True), len(self._lines), *self._sampled, grain=8)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt._reconstruction.fbp.coverage import FieldOfView, bound_rows
-from dpt._reconstruction.fbp.redundancy import Redundancy
+from dpt._reconstruction.fbp.redundancy import Redundancy, find_wanted_fan
 from dpt._reconstruction.fbp.travel import Helix, Stacks, Travel
 from dpt.geometry._trajectory import Trajectory
 from dpt.geometry._vectors import dots
@@ -25,6 +25,7 @@ class RayWeights:
         measured: The views before they were rebinned, whose rows bound a helix's window.
         circles: The views of each circle, or None for a helix.
         grid: Lines that miss it need not be measured.
+        radius_mm: The most that the field of view may reach from the axis.
 
     Attributes:
         components: (V, 3, 3), from (1, column, row) to the ray's parts sideways, inward and along the axis.
@@ -41,7 +42,12 @@ class RayWeights:
     shares: Floats
 
     def __init__(
-        self, views: Trajectory, measured: Trajectory, circles: list[NDArray] | None, grid: GridSpec
+        self,
+        views: Trajectory,
+        measured: Trajectory,
+        circles: list[NDArray] | None,
+        grid: GridSpec,
+        radius_mm: float,
     ) -> None:
         self._views, widest = views, np.abs(views.fan_edges()).max()
         self.reach = widest if views.parallel else np.tan(widest)
@@ -51,9 +57,8 @@ class RayWeights:
             self.travel = helix = Helix(views, measured, grid)
             bounds = self._weigh_helix(helix)
         else:
-            self.travel = Stacks(views, circles) if len(circles) > 1 else None
             bounds = self._weigh_circles(circles, grid)
-        self.field = FieldOfView(views.axis, np.array(bounds), grid)
+        self.field = FieldOfView(views.axis, np.array(bounds), grid, radius_mm)
         if self.shares.size == 1:
             self.scales = self.scales * self.shares.item()
 
@@ -76,6 +81,8 @@ class RayWeights:
             self.shares = np.zeros((count, _SHARE_NODES))
             for chosen, table in zip(circles, tables, strict=True):
                 self.shares[chosen] = table
+        if len(circles) > 1:
+            self.travel = Stacks(views, circles, find_wanted_fan(views, grid, self.fan))
         return bounds
 
     def _weigh_helix(self, helix: Helix) -> list[Floats]:
