@@ -4,6 +4,7 @@ from functools import cache
 
 import warp as wp
 
+from dpt.kernels.lazy import on_first_use
 from dpt.kernels.simd import simd_kernel, simd_options
 from dpt.kernels.solvers import clip
 
@@ -33,48 +34,42 @@ class Fields:
     descends: bool
 
 
-@cache
-def primal_kernel() -> wp.Kernel:
-    @wp.kernel(module="unique", enable_backward=False)
-    def tv_primal(first: int, f: Fields) -> None:
-        i = first + wp.tid()
-        plane = f.sizes[0] * f.sizes[1]
-        change = wp.vec3(f.dual_x[i], f.dual_y[i], f.dual_z[i])
-        # The entry before the start of a row or a plane is on a last plane, so it is zero.
-        if i >= 1:
-            change[0] -= f.dual_x[i - 1]
-        if i >= f.sizes[0]:
-            change[1] -= f.dual_y[i - f.sizes[0]]
-        if i >= plane:
-            change[2] -= f.dual_z[i - plane]
-        if f.descends:
-            f.target[i] = f.volume[i] - f.steps[i] * f.target[i]
-        value = f.target[i] + f.steps[i] * wp.dot(f.scales, change)
-        f.volume[i] = wp.where(f.steps[i] == 0.0, 0.0, clip(value, f.bounds))
-
-    return tv_primal
+@on_first_use
+def tv_primal(first: int, f: Fields) -> None:
+    i = first + wp.tid()
+    plane = f.sizes[0] * f.sizes[1]
+    change = wp.vec3(f.dual_x[i], f.dual_y[i], f.dual_z[i])
+    # The entry before the start of a row or a plane is on a last plane, so it is zero.
+    if i >= 1:
+        change[0] -= f.dual_x[i - 1]
+    if i >= f.sizes[0]:
+        change[1] -= f.dual_y[i - f.sizes[0]]
+    if i >= plane:
+        change[2] -= f.dual_z[i - plane]
+    if f.descends:
+        f.target[i] = f.volume[i] - f.steps[i] * f.target[i]
+    value = f.target[i] + f.steps[i] * wp.dot(f.scales, change)
+    f.volume[i] = wp.where(f.steps[i] == 0.0, 0.0, clip(value, f.bounds))
 
 
-@cache
-def dual_kernel() -> wp.Kernel:
-    # region book:tv-dual
-    @wp.kernel(module="unique", enable_backward=False)
-    def tv_dual(first: int, f: Fields) -> None:
-        i = first + wp.tid()
-        plane = f.sizes[0] * f.sizes[1]
-        x = wp.where(i % f.sizes[0] + 1 < f.sizes[0], i + 1, i)
-        y = wp.where(i % plane + f.sizes[0] < plane, i + f.sizes[0], i)
-        z = wp.where(i // plane + 1 < f.sizes[2], i + plane, i)
-        slope = wp.cw_mul(f.scales, wp.vec3(f.volume[x], f.volume[y], f.volume[z]) - wp.vec3(f.volume[i]))
-        reach = f.steps[i] + wp.max(f.steps[x], wp.max(f.steps[y], f.steps[z]))
-        moved = wp.vec3(f.dual_x[i], f.dual_y[i], f.dual_z[i]) + f.rate / wp.max(reach, LEAST_REACH) * slope
-        moved *= f.weight / wp.max(f.weight, wp.length(moved))
-        f.dual_x[i] = moved[0]
-        f.dual_y[i] = moved[1]
-        f.dual_z[i] = moved[2]
+# region book:tv-dual
+@on_first_use
+def tv_dual(first: int, f: Fields) -> None:
+    i = first + wp.tid()
+    plane = f.sizes[0] * f.sizes[1]
+    x = wp.where(i % f.sizes[0] + 1 < f.sizes[0], i + 1, i)
+    y = wp.where(i % plane + f.sizes[0] < plane, i + f.sizes[0], i)
+    z = wp.where(i // plane + 1 < f.sizes[2], i + plane, i)
+    slope = wp.cw_mul(f.scales, wp.vec3(f.volume[x], f.volume[y], f.volume[z]) - wp.vec3(f.volume[i]))
+    reach = f.steps[i] + wp.max(f.steps[x], wp.max(f.steps[y], f.steps[z]))
+    moved = wp.vec3(f.dual_x[i], f.dual_y[i], f.dual_z[i]) + f.rate / wp.max(reach, LEAST_REACH) * slope
+    moved *= f.weight / wp.max(f.weight, wp.length(moved))
+    f.dual_x[i] = moved[0]
+    f.dual_y[i] = moved[1]
+    f.dual_z[i] = moved[2]
 
-    # endregion book:tv-dual
-    return tv_dual
+
+# endregion book:tv-dual
 
 
 @cache

@@ -1,7 +1,10 @@
-"""Boxes of voxels in a grid, such as slabs."""
+"""Boxes of voxels in a grid, such as slabs, and other grids on such boxes."""
+
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from scipy import ndimage
 
 from dpt.volumes import GridSpec
 
@@ -28,10 +31,23 @@ def sub_grid(grid: GridSpec, box: Box) -> GridSpec:
     return GridSpec(shape_of(box), grid.spacing_mm, origin, grid.orientation)
 
 
-def one_voxel(grid: GridSpec) -> GridSpec:
-    """Return the grid's box as one voxel, whose projections are the rays' lengths in it."""
-    return GridSpec(
-        (1, 1, 1), np.multiply(grid.spacing_mm, grid.shape[::-1]), grid.centre_mm, grid.orientation
+def cover(grid: GridSpec, shape: ArrayLike, low: ArrayLike = 0, high: ArrayLike | None = None) -> GridSpec:
+    """Return a grid of `shape` on a box of `grid`, by default all of it.
+
+    The box's corners are along z, y and x, in voxels from the grid's first corner. With a shape of 1, the
+    projections of the one voxel are the rays' lengths in the box.
+    """
+    sizes = np.broadcast_to(shape, 3).astype(int)
+    ratios = np.subtract(grid.shape if high is None else high, low) / sizes
+    origin = grid.affine[:3] @ [*(ratios / 2 - 0.5 + low)[::-1], 1]
+    return GridSpec(tuple(sizes.tolist()), ratios[::-1] * grid.spacing_mm, origin, grid.orientation)
+
+
+def resample(values: NDArray, source: GridSpec, grid: GridSpec, **how: Any) -> NDArray:
+    """Return values on another grid. Unless `how` tells SciPy otherwise, trilinear and holding the edges."""
+    to_source = np.linalg.solve(source.affine, grid.affine)[np.ix_([2, 1, 0, 3], [2, 1, 0, 3])]
+    return ndimage.affine_transform(
+        values, to_source, 0, grid.shape, **{"order": 1, "mode": "nearest", **how}
     )
 
 

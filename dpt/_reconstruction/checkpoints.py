@@ -117,7 +117,7 @@ class Checkpoint:
     def resume(self, solver: Solver) -> None:
         """Give the solver the state in the file, if there is one."""
         if self.done and self.holds_state:
-            for name, (size, dtype) in solver.state_layout().items():
+            for name, (size, dtype) in solver.state.items():
                 solver.restore_state(name, self.read(name, size, dtype))
         if self._is_first and (self.done or not self.holds_state):
             logging.getLogger("dpt").info("Resuming from %s, after iteration %d.", self._path, self.done)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._reconstruction.boxes import one_voxel
+from dpt._reconstruction.boxes import cover
 from dpt._reconstruction.field_of_view import extend_rays
 from dpt._scan import Scan, check_real
 from dpt._solvers.projector import Projector
@@ -81,7 +81,7 @@ def contradicts_scan(
     small = scan.shrink(_SAMPLED_VIEWS, _SAMPLED_SIDE, _SAMPLED_SIDE)
     views = extend_rays(small.views, source, quietly=True)
     shadows = Projector(source, views, "cpu").apply(values)
-    chords = Projector(one_voxel(grid), views, "cpu").apply(np.ones(1))
+    chords = Projector(cover(grid, 1), views, "cpu").apply(np.ones(1))
     # Rays that only graze the grid may cross matter that the volume was never meant to hold.
     rays = (chords > chords.max() / 2) & (small.weights is None or small.weights[:] > 0)
     shadows, depths = shadows[rays], np.maximum(small.depths[:][rays], 0, dtype=np.float64)

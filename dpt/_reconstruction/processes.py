@@ -1,19 +1,18 @@
 """The processes that share a reconstruction."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import ceil_div, flag
+from dpt._arguments import flag
 from dpt._runtime.devices import resolve_device
-from dpt._solvers.group import ProcessGroup as ProcessGroup
+from dpt._solvers.group import ProcessGroup
 from dpt.contracts import ContractError
 
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -30,49 +29,36 @@ class _TorchGroup(ProcessGroup):
 
         super().__init__(device)
         self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        self._torch = torch
         # NCCL sums nothing in host memory.
-        self._host_sums = "cpu" in torch.distributed.get_backend_config()
-        if device.is_cpu and not self._host_sums:
+        self._host = "cpu" if "cpu" in torch.distributed.get_backend_config() else str(device)
+        if device.is_cpu and "cpu" not in torch.distributed.get_backend_config():
             raise ContractError("the process group serves CUDA alone, but the device is the CPU; use gloo")
 
-    def all_reduce(self, array: wp.array) -> None:
-        import torch.distributed
-
-        self._communicate(torch.distributed.all_reduce, array)
-
-    def _communicate(self, operation: Callable[..., object], array: wp.array, *arguments: int) -> None:
-        import torch
-
+    def _communicate(self, operation: str, tensor: Any, *arguments: int) -> Any:
         # Warp and torch run on different streams.
         wp.synchronize_device(self.device)
         try:
-            operation(wp.to_torch(array, requires_grad=False), *arguments)
+            getattr(self._torch.distributed, operation)(tensor, *arguments)
             if self.device.is_cuda:
-                torch.cuda.synchronize(self.device.ordinal)
+                self._torch.cuda.synchronize(self.device.ordinal)
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0].partition(". ")[0]
             raise ConnectionError(
                 f"process {self.rank} lost contact with another process: {cause}"
             ) from error
+        return tensor
 
-    def pass_to_first(self, values: NDArray, sender: int) -> None:
-        import torch.distributed
-
-        for piece in np.array_split(values.reshape(-1), ceil_div(values.size, _MESSAGE_ITEMS)):
-            array = wp.array(
-                piece, device="cpu" if self._host_sums else self.device, copy=not self._host_sums
-            )
-            if self.rank == sender:
-                self._communicate(torch.distributed.send, array, 0)
-            else:
-                self._communicate(torch.distributed.recv, array, sender)
-                piece[:] = array.numpy()
+    def all_reduce(self, array: wp.array) -> None:
+        self._communicate("all_reduce", wp.to_torch(array, requires_grad=False))
 
     def sum_on_host(self, values: NDArray) -> NDArray:
-        device = "cpu" if self._host_sums else self.device
-        array = wp.array(values.reshape(-1), device=device, copy=not self._host_sums)
-        self.all_reduce(array)
-        return array.numpy().reshape(values.shape)
+        return self._communicate("all_reduce", self._torch.from_numpy(values).to(self._host)).cpu().numpy()
+
+    def pass_to_first(self, values: NDArray, sender: int) -> None:
+        operation, other = ("send", 0) if self.rank == sender else ("recv", sender)
+        for piece in self._torch.from_numpy(values).view(-1).split(_MESSAGE_ITEMS):
+            piece.copy_(self._communicate(operation, piece.to(self._host), other))
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 import warp as wp
@@ -13,17 +13,24 @@ from numpy.typing import NDArray
 from dpt._runtime.buffers import allocate
 from dpt._scan import Images, split_views
 from dpt._solvers.group import ProcessGroup
-from dpt._solvers.projector import Projector
 from dpt._solvers.vectors import Vectors
 from dpt.backends import Backend
 from dpt.volumes import GridSpec
 
-# The length and the NumPy type of each of some named, flat arrays.
-Layout = dict[str, tuple[int, type]]
 # Voxels that few rays cross would otherwise take steps without bound. This is a share of the mean.
 _LEAST_CURVATURE = 0.02
 # Voxels times views in one launch on a GPU: a fraction of a second, well within a display's watchdog.
 _UPDATES_PER_LAUNCH = 1 << 33
+
+
+class Operator(Protocol):
+    """Some rows of A, such as a `Projector`."""
+
+    rays: int
+
+    def apply(self, volume: wp.array, *, out: wp.array) -> object: ...
+
+    def transpose(self, rays: wp.array, *, out: wp.array, accumulate: bool) -> object: ...
 
 
 @dataclass(frozen=True)
@@ -56,18 +63,18 @@ class System:
     """
 
     grid: GridSpec
-    operator: Callable[[range], Projector]
+    operator: Callable[[range], Operator]
     depths: Images
     weights: Images | None
-    photons: tuple[Images, Images] | None
     priors: Priors
     group: ProcessGroup
-    backend: Backend | str | None
     subsets: int
-    across: int
     noise: float
     regularisation: float
-    exposure: float | None
+    across: int = 2
+    photons: tuple[Images, Images] | None = None
+    exposure: float | None = None
+    backend: Backend | str | None = None
 
     def cut_subsets(self) -> list[range]:
         """Return this process's share of each subset of the views."""
@@ -75,51 +82,48 @@ class System:
         return [views[subset :: self.subsets][group.rank :: group.size] for subset in range(self.subsets)]
 
 
-class Block:
-    """The rows of A for a share of the views, which may be none.
+def _cut(rays: wp.array, first: int, count: int) -> wp.array:
+    if count == rays.size:
+        return rays
+    return rays[first : first + count] if count else allocate(0, wp.float32, wp.get_device(rays.device))
+
+
+class Block(dict[str, wp.array]):
+    """The rows of A for a share of the views, which may be none. It holds its part of each buffer by name.
 
     Attributes:
         views: The share, as an index into the images.
     """
 
-    def __init__(self, system: System, share: range, first_ray: int) -> None:
-        self.views = slice(share.start, share.stop, share.step)
-        self.rays, self._first_ray = len(share) * math.prod(system.depths.shape[1:]), first_ray
-        pixels, is_cuda = math.prod(system.depths.shape[1:]), system.group.device.is_cuda
-        most = max(_UPDATES_PER_LAUNCH // system.grid.voxels if is_cuda else len(share), 1)
+    def __init__(self, system: System, share: range, buffers: dict[str, wp.array]) -> None:
+        super().__init__(buffers)
+        self.views, pixels = slice(share.start, share.stop, share.step), math.prod(system.depths.shape[1:])
+        most = max(
+            _UPDATES_PER_LAUNCH // system.grid.voxels if system.group.device.is_cuda else len(share), 1
+        )
         self._launches = [
             (system.operator(share[first : first + most]), first * pixels)
             for first in range(0, len(share), most)
         ]
 
-    def own_part(self, buffer: wp.array) -> wp.array:
-        """Return this block's part of a buffer that holds all of the process's rays."""
-        return self.leading_part(buffer[self._first_ray :] if self.rays else buffer)
-
-    def leading_part(self, buffer: wp.array) -> wp.array:
-        """Return as much as this block needs of a buffer that the blocks use in turn."""
-        return buffer[: self.rays] if self.rays else allocate(0, wp.float32, wp.get_device(buffer.device))
-
-    def load(self, images: Images, *, out: wp.array) -> None:
-        """Copy this block's share of the images into its own part of `out`."""
-        filled = self._first_ray
+    def load(self, name: str, images: Images) -> None:
+        """Copy this block's share of the images into its part of a buffer."""
+        filled = 0
         for views in split_views(range(len(images))[self.views], math.prod(images.shape[1:])):
             values = np.ascontiguousarray(images[views], np.float32).ravel()
-            out[filled : filled + values.size].assign(values)
+            _cut(self[name], filled, values.size).assign(values)
             filled += values.size
 
-    def _cut(self, rays: wp.array, first: int, operator: Projector) -> wp.array:
-        return rays if operator.rays == self.rays else rays[first : first + operator.rays]
-
-    def apply(self, volume: wp.array, *, out: wp.array) -> None:
+    def apply(self, volume: str, *, out: str) -> None:
         for operator, first in self._launches:
-            operator.apply(volume, out=self._cut(out, first, operator))
+            operator.apply(self[volume], out=_cut(self[out], first, operator.rays))
 
-    def transpose(self, rays: wp.array, *, out: wp.array, accumulate: bool = False) -> None:
+    def transpose(self, rays: str, *, out: str, accumulate: bool = False) -> None:
         if not (self._launches or accumulate):
-            out.zero_()
+            self[out].zero_()
         for operator, first in self._launches:
-            operator.transpose(self._cut(rays, first, operator), out=out, accumulate=accumulate or first > 0)
+            part = _cut(self[rays], first, operator.rays)
+            operator.transpose(part, out=self[out], accumulate=accumulate or first > 0)
 
 
 class Solver(ABC):
@@ -128,30 +132,45 @@ class Solver(ABC):
     A solver declares its buffers. They are allocated, counted as its need of memory, and saved in
     checkpoints from that one declaration.
 
+    Args:
+        shares: The views of each of this process's blocks.
+        volumes: The FP32 buffers that hold a volume.
+        rays: Those that hold all of this process's rays, block after block.
+        scratch: Those that the blocks use in turn for their rays.
+        saved: The buffers that carry over from one iteration to the next.
+
     Attributes:
-        saved_rays: The name of the state's one array of rays, if any. The processes hold it in shares.
+        layout: The length and the NumPy type of each buffer. A solver may add others.
+        state: Likewise, of what carries over, whatever the number of processes.
         set_up_bytes: The host memory that `start` takes for a while.
     """
 
     default_bounds: ClassVar[tuple[float, float]] = (0.0, math.inf)
-    saved_rays: ClassVar[str] = ""
-    set_up_bytes = 0
+    # The names of the FP64 numbers on the device, and the state's name for the two in `_carried`.
+    _NUMBERS: ClassVar[tuple[str, ...]] = ()
+    _CARRIED: ClassVar[str] = ""
 
-    def __init__(self, system: System, shares: Iterable[range]) -> None:
+    def __init__(
+        self,
+        system: System,
+        shares: Iterable[range],
+        *,
+        volumes: Sequence[str],
+        rays: Sequence[str],
+        scratch: Sequence[str] = (),
+        saved: Sequence[str],
+    ) -> None:
         self._system, self._group, self._shares = system, system.group, list(shares)
-        self._bounds = system.priors.bounds or self.default_bounds
-        self._pixels = math.prod(system.depths.shape[1:])
-        self._all_voxels = (system.grid.voxels, np.float32)
-        self._all_rays = (sum(map(len, self._shares)) * self._pixels, np.float32)
-        self._block_rays = (max(map(len, self._shares)) * self._pixels, np.float32)
-
-    @abstractmethod
-    def declare_buffers(self) -> Layout:
-        """Return the buffers that this process needs, "volume" among them."""
-
-    @abstractmethod
-    def state_layout(self) -> Layout:
-        """Return what carries over from one iteration to the next, whatever the number of processes."""
+        self._bounds, self._carried = system.priors.bounds or self.default_bounds, np.zeros(2)
+        self._rays, self._scratch = rays, scratch
+        self._counts = [len(share) * math.prod(system.depths.shape[1:]) for share in self._shares]
+        kinds = (volumes, system.grid.voxels), (rays, sum(self._counts)), (scratch, max(self._counts))
+        self.layout: dict[str, tuple[int, type]] = {"numbers": (len(self._NUMBERS), np.float64)}
+        self.layout |= {name: (size, np.float32) for names, size in kinds for name in names}
+        all_rays = system.depths.size, np.float32
+        self.state = {name: all_rays if name in rays else self.layout[name] for name in saved}
+        self.state |= {self._CARRIED: (2, np.float64)} if self._CARRIED else {}
+        self.set_up_bytes = 4 * 3 * max(self._counts) * bool(scratch)
 
     @abstractmethod
     def _set_up(self) -> None:
@@ -166,25 +185,24 @@ class Solver(ABC):
         return None
 
     def start(self) -> None:
-        device = self._group.device
-        self._vectors = Vectors(device)
-        self._buffers = {
+        self._vectors, self._blocks = Vectors(device := self._group.device), []
+        self._buffers = buffers = {
             name: allocate(size, wp.dtype_from_numpy(np.dtype(dtype)), device, zeroed=True)
-            for name, (size, dtype) in self.declare_buffers().items()
+            for name, (size, dtype) in self.layout.items()
         }
-        self._blocks: list[Block] = []
-        for share in self._shares:
-            self._blocks.append(Block(self._system, share, sum(block.rays for block in self._blocks)))
+        self._numbers = {name: buffers["numbers"][n : n + 1] for n, name in enumerate(self._NUMBERS)}
+        for index, (share, count) in enumerate(zip(self._shares, self._counts, strict=True)):
+            parts = {name: _cut(buffers[name], sum(self._counts[:index]), count) for name in self._rays}
+            parts |= {name: _cut(buffers[name], 0, count) for name in self._scratch}
+            self._blocks.append(Block(self._system, share, buffers | parts))
         self._set_up()
 
-    def _fill_support(self) -> wp.array:
-        """Return the volume, which for now is 1 inside the support and 0 outside."""
-        support, volume = self._system.priors.support, self._buffers["volume"]
-        if support is None:
-            volume.fill_(1.0)
+    def _fill_support(self, name: str) -> None:
+        """Make a volume 1 inside the support and 0 outside."""
+        if support := self._system.priors.support:
+            self._buffers[name].assign(support().ravel().astype(np.float32))
         else:
-            volume.assign(support().ravel().astype(np.float32))
-        return volume
+            self._buffers[name].fill_(1.0)
 
     def _fill_steps(self, curvatures: NDArray, scale: float) -> float:
         """Make the steps `scale` over the curvatures, which are overwritten, and 0 outside the support.
@@ -218,19 +236,20 @@ class Solver(ABC):
 
     def export_state(self) -> Iterator[tuple[str, NDArray]]:
         """Yield the state on the host, an array at a time. All processes must run through it together."""
-        return ((name, self._export(name)) for name in self.state_layout())
-
-    def _export(self, name: str) -> NDArray:
-        if name != self.saved_rays:
-            return self._buffers[name].numpy()
-        whole = np.zeros(self._system.depths.shape, np.float32)
-        for block in self._blocks:
-            whole[block.views] = block.own_part(self._buffers[name]).numpy().reshape(-1, *whole.shape[1:])
-        return self._group.sum_on_host(whole).ravel()
+        for name in self.state:
+            if name in self._rays:
+                whole = np.zeros(self._system.depths.shape, np.float32)
+                for block in self._blocks:
+                    whole[block.views] = block[name].numpy().reshape(-1, *whole.shape[1:])
+                yield name, self._group.sum_on_host(whole).ravel()
+            else:
+                yield name, self._carried if name == self._CARRIED else self._buffers[name].numpy()
 
     def restore_state(self, name: str, values: NDArray) -> None:
-        if name != self.saved_rays:
+        if name in self._rays:
+            for block in self._blocks:
+                block.load(name, values.reshape(self._system.depths.shape))
+        elif name == self._CARRIED:
+            self._carried[:] = values
+        else:
             self._buffers[name].assign(values)
-            return
-        for block in self._blocks:
-            block.load(values.reshape(self._system.depths.shape), out=self._buffers[name])

@@ -13,7 +13,7 @@ from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Formula, Precision
 from dpt.backends._names import by_backend
 from dpt.backends._table import choose
-from dpt.kernels.total_variation import Fields, dual_kernel, primal_kernel, simd_half_step_kernel
+from dpt.kernels.total_variation import Fields, simd_half_step_kernel, tv_dual, tv_primal
 from dpt.volumes import GridSpec
 
 # The fewest voxels that are worth waking a thread for.
@@ -26,34 +26,24 @@ def voxel_size_mm(grid: GridSpec) -> float:
     return float(spacings[np.array(grid.shape[::-1]) > 1].min(initial=spacings.max()))
 
 
-def _descend_with_threads(run: Launcher, fields: Any, rounds: int) -> None:
-    for half in range(2 * rounds + 1):
-        fields.descends = half == 0
-        run.each(dual_kernel() if half % 2 else primal_kernel(), fields.volume.size, fields)
+def _step_with_threads(run: Launcher, fields: Any, is_dual: bool) -> None:
+    run.each(tv_dual() if is_dual else tv_primal(), fields.volume.size, fields)
 
 
-def _descend_with_simd(run: Launcher, fields: Any, rounds: int) -> None:
-    for half in range(2 * rounds + 1):
-        fields.descends = half == 0
-        run.workers(
-            simd_half_step_kernel(), ceil_div(fields.volume.size, _THREAD_VOXELS), fields, half % 2 == 1
-        )
+def _step_with_simd(run: Launcher, fields: Any, is_dual: bool) -> None:
+    run.workers(simd_half_step_kernel(), ceil_div(fields.volume.size, _THREAD_VOXELS), fields, is_dual)
 
 
-def _descend_with_numpy(run: Launcher, fields: Any, rounds: int) -> None:
+def _step_with_numpy(run: Launcher, fields: Any, is_dual: bool) -> None:
     arrays = (fields.volume, fields.steps, fields.target, fields.dual_x, fields.dual_y, fields.dual_z)
-    given = np.array([array.numpy().reshape(list(fields.sizes)[::-1]) for array in arrays], np.float64)
-    (start, steps, slope), dual = np.split(given, 2)
-    target, scales = start - steps * slope, np.array(fields.scales, np.float64)
-    for _ in range(rounds):
-        values = reference.primal(target, steps, dual, scales, tuple(fields.bounds))
-        dual = reference.ascend(values, steps, dual, scales, fields.rate, fields.weight)
-    results = (reference.primal(target, steps, dual, scales, tuple(fields.bounds)), *dual)
-    for array, result in zip((fields.volume, *arrays[3:]), results, strict=True):
-        array.numpy()[:] = result.ravel()
-
-
-_IMPLEMENTATIONS = by_backend(_descend_with_numpy, _descend_with_threads, _descend_with_simd)
+    volume, steps, target, *dual = (array.numpy().reshape(list(fields.sizes)[::-1]) for array in arrays)
+    given = np.float64(steps), np.float64(dual), np.array(fields.scales, np.float64)
+    if is_dual:
+        dual[0][:], dual[1][:], dual[2][:] = reference.ascend(volume, *given, fields.rate, fields.weight)
+        return
+    if fields.descends:
+        target[:] = volume - steps * target
+    volume[:] = reference.primal(target, *given, tuple(fields.bounds))
 
 
 class TotalVariation(Workspace):
@@ -84,7 +74,7 @@ class TotalVariation(Workspace):
         fields.bounds = wp.vec2(*bounds)
         # Gershgorin's bound on the dual's curvature gives 1/2. Longer steps would swing with the data's.
         fields.rate = 0.5 / max(float(scales.sum()), 1.0)
-        self._descend = _IMPLEMENTATIONS[self.backend]
+        self._half_step = by_backend(_step_with_numpy, _step_with_threads, _step_with_simd)[self.backend]
 
     def descend(
         self, volume: wp.array, steps: wp.array, gradient: wp.array, weight: float, rounds: int
@@ -95,4 +85,6 @@ class TotalVariation(Workspace):
         """
         fields = self._fields
         fields.volume, fields.steps, fields.target, fields.weight = volume, steps, gradient, weight
-        self._descend(self._run, fields, rounds)
+        for half in range(2 * rounds + 1):
+            fields.descends = half == 0
+            self._half_step(self._run, fields, half % 2 == 1)

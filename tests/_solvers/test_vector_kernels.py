@@ -39,20 +39,20 @@ def test_tv_closes_a_step_by_the_weight_over_each_side_s_length():
 def test_vector_updates_reach_every_item(device, size):
     vectors = Vectors(wp.get_device(device))
     x, y = np.random.default_rng(3).standard_normal((2, size), np.float32)
-    first, second, out = vectors.to_device(x), vectors.to_device(y), vectors.to_device(0 * x)
-    vectors.add_dot(first, second)
+    first, second, out = (wp.array(each, device=device) for each in (x, y, 0 * x))
+    vectors.add_to_sum(solvers.dot, first, second, None)
     assert vectors.read_sum() == pytest.approx(x.astype(float) @ y.astype(float), rel=1e-11)
-    vectors.combine(2.0, first, -0.5, second, out=out)
+    vectors.map(solvers.combine, 2.0, first, -0.5, second, out)
     np.testing.assert_allclose(out.numpy(), 2 * x - 0.5 * y, atol=1e-6)
-    vectors.descend(first, second, second, out=out)
-    np.testing.assert_allclose(out.numpy(), np.maximum(x - y * y, 0), atol=1e-6)
+    vectors.map(solvers.descend, second, second, wp.vec2(0, np.inf), first)
+    np.testing.assert_allclose(first.numpy(), np.maximum(x - y * y, 0), atol=1e-6)
 
 
 def test_the_interleaved_shares_of_a_gpu_reach_every_item():
     shares = solvers.Shares()
     shares.length, shares.apart, shares.stride = 4, 1, 3
     x, sums = wp.array(2.0 ** np.arange(10), dtype=wp.float32, device="cpu"), wp.zeros(3, wp.float64, "cpu")
-    Vectors(x.device)._run.each(solvers.dot_kernel(), 3, shares, x, wp.ones_like(x), None, sums)
+    Vectors(x.device).run.each(solvers.dot(), 3, shares, x, wp.ones_like(x), None, sums)
     assert sums.numpy().tolist() == [0b1001001001, 0b0010010010, 0b0100100100]
 
 
@@ -60,20 +60,20 @@ def test_the_interleaved_shares_of_a_gpu_reach_every_item():
 @pytest.mark.parametrize(
     "factory",
     [
-        total_variation.primal_kernel,
-        total_variation.dual_kernel,
-        solvers.fold_kernel,
-        solvers.advance_kernel,
-        solvers.combine_kernel,
-        solvers.descend_kernel,
-        solvers.fp64_sum_kernel,
-        solvers.dot_kernel,
-        solvers.squares_kernel,
-        solvers.dual_residual_kernel,
-        solvers.high_pass_kernel,
-        solvers.line_search_kernel,
-        solvers.ascend_kernel,
-        solvers.sample_kernel,
+        total_variation.tv_primal,
+        total_variation.tv_dual,
+        solvers.fold,
+        solvers.advance,
+        solvers.combine,
+        solvers.descend,
+        solvers.add_in_fp64,
+        solvers.dot,
+        solvers.weighted_squares,
+        solvers.dual_residuals,
+        solvers.high_pass,
+        solvers.line_search,
+        solvers.ascend,
+        solvers.take_sample,
     ],
 )
 def test_cuda_kernels_compile_and_stay_in_registers(factory, tmp_path):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import optimize
 
 from dpt._arguments import Floats
 from dpt._scan import Scan
@@ -54,6 +53,8 @@ class Envelope:
 
 def fit_envelope(scan: Scan, axes: Floats, centre_mm: Floats, radius_mm: float) -> Envelope:
     """Fit a small sample of a scan. The last column of `axes` is the rotation axis."""
+    from scipy import optimize
+
     views, depths = scan.trajectory, scan.depths[:].ravel().astype(np.float64)
     pixels = views.points(*np.indices(views.shape)[..., None])
     starts, directions = (np.moveaxis(each, 2, 0).reshape(-1, 3) for each in (pixels, views.rays_to(pixels)))

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from dpt._arguments import ceil_div
-from dpt._reconstruction.boxes import Box, one_voxel, sub_grid, widen
+from dpt._reconstruction.boxes import Box, cover, resample, sub_grid, widen
 from dpt._reconstruction.checkpoints import Checkpoint
 from dpt._reconstruction.field_of_view import extend_rays
 from dpt._reconstruction.iterative.solving import Solve, default_subsets
-from dpt._reconstruction.iterative.surroundings import Surroundings, cover
+from dpt._reconstruction.iterative.surroundings import Surroundings
 from dpt._reconstruction.memory import Needs
 from dpt._reconstruction.method import Options, Report, Task
 from dpt._scan import Images, Scan, Stack
@@ -88,7 +88,7 @@ class CoarsePass:
         inside = np.ones((1, 1, 1), bool)
         if task.priors.support:
             inside = task.priors.support()[tuple(slice(side // 128, None, side // 64 + 1) for side in size)]
-        grid, total = cover(task.grid, 0 * size, size, np.array(inside.shape)), 0.0
+        grid, total = cover(task.grid, inside.shape), 0.0
         views = range(0, len(scan.views), ceil_div(len(scan.views), _FEW_VIEWS))
         for view in views:
             terms = Projector(grid, [scan.views[view]], task.group.device, task.backend).apply(inside)[0]
@@ -194,16 +194,14 @@ class Region:
     @cached_property
     def _inside(self) -> NDArray:
         """The coarse pass, interpolated to the solver's grid."""
-        offsets = (self._low - self._coarse.surroundings.low + 0.5) / self._coarse.ratios - 0.5
-        scales, shape = np.diag(1 / self._coarse.ratios), self._grid.shape
-        return ndimage.affine_transform(self._coarse.values, scales, offsets, shape, order=1, mode="nearest")
+        return resample(self._coarse.values, self._coarse.grid, self._grid)
 
     def _project_outside(self, views: slice) -> NDArray:
         where = self._views[views], self._task.group.device, self._task.backend
         grids = self._coarse.grid, self._grid
         everything = Projector(grids[0], *where).apply(self._coarse.values)
         inside = Projector(grids[1], *where).apply(self._inside)
-        whole_chords, chords = (Projector(one_voxel(grid), *where).apply(np.ones(1)) for grid in grids)
+        whole_chords, chords = (Projector(cover(grid, 1), *where).apply(np.ones(1)) for grid in grids)
         # For a ray that never leaves the box, the difference is only that of the two interpolations.
         return (everything - inside) * (whole_chords > 1.001 * chords)
 

@@ -53,8 +53,10 @@ def describe_system(task: Task) -> System:
 
     factor = 1.0 if options.regularisation is None else options.regularisation
     noise = factor and scan.noise(weighted=photons is not None)
-    known, where = (scan.depths, scan.weights, photons, task.priors), (task.group, task.backend)
-    return System(task.grid, prepare, *known, *where, options.subsets, across, noise, factor, task.exposure)
+    equations = task.grid, prepare, scan.depths, scan.weights, task.priors
+    return System(
+        *equations, task.group, options.subsets, noise, factor, across, photons, task.exposure, task.backend
+    )
 
 
 class Solve:
@@ -66,8 +68,8 @@ class Solve:
 
     def needs(self, *, keeps_checkpoint: bool) -> Needs:
         solver = self._kind(describe_system(self.task))
-        buffers = solver.declare_buffers().values()
-        saving = 4 * max(size for size, _ in solver.state_layout().values()) if keeps_checkpoint else 0
+        buffers = solver.layout.values()
+        saving = 4 * max(size for size, _ in solver.state.values()) if keeps_checkpoint else 0
         held = sum(size * np.dtype(dtype).itemsize for size, dtype in buffers)
         return Needs(held, max(saving, solver.set_up_bytes), max(size for size, _ in buffers))
 
