@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats, real_array
 from dpt._motion.field import Field
-from dpt._registration.problem import make_poses, point_moves
+from dpt._registration.problem import make_poses, point_moves, transform_points
 from dpt.contracts import ContractError
 from dpt.deformation._lattice import find_indices, make_spline
 from dpt.volumes import GridSpec, Volume
@@ -42,13 +42,9 @@ def sample_bodies(bodies: Volume | ArrayLike | None, grid: GridSpec) -> dict[int
     found, random = {}, np.random.default_rng(0)
     for label, (members,) in ndimage.value_indices(labels.astype(np.int64)).items():
         chosen = places[random.choice(members, min(len(members), 8 * _POINTS), replace=False)]
-        points = (
-            np.transpose(np.unravel_index(chosen, bodies.grid.shape)[::-1]) @ bodies.grid.affine[:3, :3].T
-        )
-        points += bodies.grid.origin_mm
-        inside = (
-            np.abs(find_indices(points, grid) - np.subtract(grid.shape, 1) / 2) <= np.divide(grid.shape, 2)
-        ).all(1)
+        indices = np.transpose(np.unravel_index(chosen, bodies.grid.shape)[::-1])
+        points = transform_points(bodies.grid.affine, indices)
+        inside = (np.abs((find_indices(points, grid) + 0.5) / grid.shape - 0.5) <= 0.5).all(1)
         if inside.sum() >= 4:
             found[int(label)] = points[inside][:_POINTS]
     if not found:
@@ -67,17 +63,14 @@ class Rigidity:
         moved, self._shape = field.carry(np.vstack(bodies)), field.coefficients.shape
         self._spline = make_spline(field.grid, self._shape, moved)
         self.poses, residuals, bases = [], [], []
-        for points, there in zip(
-            bodies, np.split(moved, np.cumsum([len(each) for each in bodies])), strict=False
-        ):
+        ends = np.cumsum([len(points) for points in bodies])
+        for points, there in zip(bodies, np.split(moved, ends[:-1]), strict=True):
             turn = Rotation.align_vectors(there - there.mean(0), points - points.mean(0))[0].as_matrix()
             self.poses.append(make_poses(turn, there.mean(0) - turn @ points.mean(0)))
             residuals.append((there - there.mean(0)) @ turn + points.mean(0) - points)
             bases.append(np.linalg.qr(point_moves(points - points.mean(0)).reshape(-1, 6))[0])
-        self.residuals, self._rigid = (
-            np.vstack(residuals).ravel() / _STRAY_MM,
-            sparse.block_diag(bases, "csr"),
-        )
+        self.residuals = np.vstack(residuals).ravel() / _STRAY_MM
+        self._rigid = sparse.block_diag(bases, "csr")
 
     def _drop_rigid(self, shifts: Floats) -> Floats:
         return (shifts - self._rigid @ (shifts @ self._rigid)) / _STRAY_MM

@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats
 from dpt._motion.modes import Motion
 from dpt._motion.states import MovingScan
+from dpt._reconstruction.boxes import cover
 from dpt._reconstruction.field_of_view import grid_for
+from dpt._registration.problem import point_moves
 from dpt._runtime.devices import DeviceLike
 from dpt._scan import Scan
 from dpt.contracts import ContractError
 from dpt.deformation import control_grid
+from dpt.deformation._lattice import find_indices
 from dpt.volumes import GridSpec
 
 # With fewer breaths, a state is seen from too few sides to tell motion from anatomy.
@@ -41,22 +44,18 @@ class Room:
                 f"{_FEWEST_VIEWS} views, and {_FEWEST_ROWS} pixels each way"
             )
         self.scan, field = scan.transpose() if views.axis.transposed else scan, grid_for(views)
-        self._axes = np.reshape((grid or field).orientation, (3, 3))
         profiles = np.mean(self.scan.shrink(16, 32, 64).depths, 1)
         is_cut = profiles[:, [0, -1]].max(0).min() > 0.3 * profiles.max()
         offsets = field.corners_mm - field.centre_mm
         along = np.outer(offsets @ views.axis.direction, views.axis.direction)
         across = (1.6 if is_cut else 1.05) * (offsets - along)
         self.width_mm = float(np.sqrt(2) * np.linalg.norm(across, axis=1).max())
-        corners = field.centre_mm + 1.25 * along + across
-        self._low, self._high = (end(corners @ self._axes, axis=0) for end in (np.min, np.max))
+        self._grid = grid or field
+        self._corners = find_indices(field.centre_mm + 1.25 * along + across, self._grid) + 0.5
 
     def make_grid(self, voxel_mm: float) -> GridSpec:
-        sizes = np.maximum(np.rint((self._high - self._low) / voxel_mm), 4).astype(int)
-        spacing = (self._high - self._low) / sizes
-        return GridSpec(
-            tuple(sizes[::-1].tolist()), spacing, self._axes @ (self._low + spacing / 2), self._axes
-        )
+        sizes = np.rint(np.ptp(self._corners, axis=0) * self._grid.spacing_mm[::-1] / voxel_mm)
+        return cover(self._grid, np.maximum(sizes, 4), self._corners.min(0), self._corners.max(0))
 
     def make_controls(self, grid: GridSpec) -> GridSpec:
         return control_grid(grid, self.width_mm / _INTERVALS)
@@ -75,11 +74,8 @@ class Room:
     def start(self, device: DeviceLike) -> tuple[MovingScan, NDArray]:
         """Return the coarsest fit, whose one signal is each view's shift in mm, and its still volume."""
         grid = self.make_grid(max(self.width_mm / COARSEST, *self.scan.trajectory.pixel_mm))
-        shape = 1, *self.make_controls(grid).shape, 3
-        shift = Motion(
-            np.zeros((len(self.scan.views), 1)), np.full(shape, self.scan.trajectory.axis.direction)
-        )
-        level = MovingScan(self.scan, grid, shift, 12, device)
+        shift = np.full((1, *self.make_controls(grid).shape, 3), self.scan.trajectory.axis.direction)
+        level = MovingScan(self.scan, grid, Motion(np.zeros((len(self.scan.views), 1)), shift), 12, device)
         values = level.fit_volume(np.zeros(grid.shape, np.float32), 6)
         level.fit_signals(values, 1)
         return level, values
@@ -97,9 +93,8 @@ def count_breaths(signal: Floats) -> int | None:
 def _measure_strain(mode: Floats, tensors: Floats, controls: GridSpec) -> float:
     """Return the share of a field's visible effect that no rigid motion has."""
     points = np.indices(controls.shape)[::-1].reshape(3, -1).T @ controls.affine[:3, :3].T
-    turns = np.cross(np.eye(3)[:, None], points - points.mean(0))
-    fields = np.concatenate([mode.reshape(1, -1, 3), np.broadcast_to(np.eye(3)[:, None], turns.shape), turns])
-    products = np.einsum("kni,nij,lnj->kl", fields, tensors.reshape(-1, 3, 3), fields)
+    fields = np.array([mode.reshape(-1, 3), *np.moveaxis(point_moves(points - points.mean(0)), -1, 0)])
+    products = np.einsum("kni,nij,lnj->kl", fields, tensors.reshape(-1, 3, 3), fields, optimize=True)
     return float(1 - products[0, 1:] @ np.linalg.lstsq(products[1:, 1:], products[0, 1:])[0] / products[0, 0])
 
 

@@ -1,27 +1,31 @@
-"""A smooth displacement field: its prior, its folds, its inverse and its file."""
+"""A smooth displacement field: its operator, its folds, its inverse and its file."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import nrrd
 import numpy as np
-import scipy.fft
 import warp as wp
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import Floats
+from dpt import deformation
+from dpt._arguments import Floats, finite_array, real_array
+from dpt._reconstruction.boxes import cover
 from dpt._reference.deformation import make_basis
-from dpt._runtime.buffers import to_device
+from dpt._runtime.buffers import allocate, to_device
 from dpt._runtime.devices import DeviceLike
 from dpt._whole_files import MARK, check_ending, whole_file
-from dpt.deformation import deform, displacements, prepare_deformation
+from dpt.backends import Backend
 from dpt.io._common.reading import PathLike
-from dpt.volumes import GridSpec, Volume
+from dpt.volumes import GridSpec
 
 # Samples in each interval of the spline, where folds are looked for, and in a saved field.
 _CHECKED_SAMPLES, _SAVED_SAMPLES = 3, 8
 _NEWTON_STEPS = 40
+# In voxels: the blur that keeps a coarse volume from aliasing.
+BLUR = 0.5
 
 
 def multiply_axes(values: NDArray, matrices: list[NDArray]) -> NDArray:
@@ -31,29 +35,80 @@ def multiply_axes(values: NDArray, matrices: list[NDArray]) -> NDArray:
     return values
 
 
-class Prior:
-    """A Gaussian process on the control points, with Matérn's spectrum, as a map from white noise.
+def gather(values: NDArray, controls: tuple[int, ...]) -> NDArray:
+    """Return the sums of a volume, or of each of its components, under the splines of the control points."""
+    bases = map(make_basis, map(np.arange, values.shape), values.shape, controls)
+    return multiply_axes(np.asarray(values, np.float32), [basis.T for basis in bases])
 
-    Each component has about `sigma_mm` as its standard deviation, and varies over `length_mm`.
+
+def measure_width(grid: GridSpec) -> float:
+    """Return the side of the cube that is as large as the grid, in mm."""
+    return float(grid.voxels * np.prod(grid.spacing_mm)) ** (1 / 3)
+
+
+def coarsen(grid: GridSpec, voxel_mm: float, *volumes: NDArray) -> tuple[Any, ...]:
+    """Return a grid of about such voxels, with the same faces so that a field fits both, and the volumes."""
+    shape = np.clip(np.rint(np.multiply(grid.shape, grid.spacing_mm[::-1]) / voxel_mm), 1, grid.shape)
+    matrices = []
+    for size, count in zip(grid.shape, shape, strict=True):
+        gaps = (np.arange(size) + 0.5) * count / size - (np.arange(count)[:, None] + 0.5)
+        taps = np.exp(-0.5 * (gaps / BLUR) ** 2) * (np.abs(gaps) < 4 * BLUR)
+        matrices.append(taps / taps.sum(1, keepdims=True))
+    return cover(grid, shape), *(np.ascontiguousarray(multiply_axes(each, matrices)) for each in volumes)
+
+
+def locate(grid: GridSpec, other: GridSpec) -> list[Floats]:
+    """Return the indices in `grid`, along (z, y, x), of the voxels of a grid that has the same axes."""
+    steps = np.linalg.solve(grid.affine, other.affine)
+    return [steps[axis, 3] + steps[axis, axis] * np.arange(other.shape[2 - axis]) for axis in (2, 1, 0)]
+
+
+def check_points(points_mm: ArrayLike) -> Floats:
+    points = real_array("points_mm", points_mm)
+    return finite_array("points_mm", points, (*points.shape[:-1], 3))
+
+
+class Deformer:
+    """`dpt.deformation` as one object. Volumes stay on the device, and fields are NumPy coefficients.
+
+    Attributes:
+        work: The volume that `apply` writes. Callers may use it until the next call.
     """
 
-    def __init__(self, controls: GridSpec, sigma_mm: float, length_mm: float) -> None:
-        axes = zip(controls.shape, controls.spacing_mm[::-1], strict=True)
-        waves = np.ix_(*(np.pi * np.arange(count) / (count * pitch) for count, pitch in axes))
-        gains = (1 + length_mm**2 * sum(wave**2 for wave in waves)) ** -1.25
-        self._gains, self.shape = (
-            (sigma_mm * gains / np.sqrt(np.mean(gains**2)))[..., None],
-            (*gains.shape, 3),
+    def __init__(
+        self,
+        grid: GridSpec,
+        controls: tuple[int, ...],
+        device: DeviceLike,
+        backend: Backend | str | None = None,
+    ) -> None:
+        spec = deformation.DeformationSpec(active_volume=True)
+        workspace = deformation.prepare_deformation(grid, controls, spec, device=device, backend=backend)
+        self.grid, self.device = grid, workspace.device
+        self.work = allocate(grid.voxels, wp.float32, self.device)
+        self._call: dict[str, Any] = {"workspace": workspace, "validate": False}
+
+    def upload(self, values: NDArray) -> wp.array:
+        return to_device(np.asarray(values, np.float32), self.device)
+
+    def apply(self, volume: wp.array, coefficients: Floats, change: Floats | None = None) -> wp.array:
+        """Return the deformed volume, or its derivative along a change of the coefficients."""
+        inputs, call = (volume, self.upload(coefficients)), {"out_deformed": self.work, **self._call}
+        if change is None:
+            deformation.deform(*inputs, **call)
+        else:
+            deformation.deformation_jvp(*inputs, d_coefficients=self.upload(change), **call)
+        return self.work
+
+    def transpose(self, volume: wp.array, coefficients: Floats, seeds: wp.array, **out: Any) -> None:
+        deformation.deformation_vjp(
+            volume, self.upload(coefficients), adj_deformed=seeds, **out, **self._call
         )
 
-    def colour(self, white: Floats) -> Floats:
-        return scipy.fft.idctn(self._gains * white, axes=(0, 1, 2), norm="ortho")
-
-    def whiten(self, coefficients: Floats) -> Floats:
-        return scipy.fft.dctn(coefficients, axes=(0, 1, 2), norm="ortho") / self._gains
-
-    def transpose(self, gradient: Floats) -> Floats:
-        return self.whiten(gradient) * self._gains**2
+    def pull_back(self, volume: wp.array, coefficients: Floats, seeds: wp.array) -> Floats:
+        """Return the gradient to the coefficients."""
+        self.transpose(volume, coefficients, seeds, out_coefficients=(out := self.upload(0 * coefficients)))
+        return out.numpy().reshape(coefficients.shape).astype(np.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +118,12 @@ class Field:
     grid: GridSpec
     coefficients: Floats = field(repr=False)
 
+    @property
+    def controls(self) -> tuple[int, ...]:
+        return self.coefficients.shape[:3]
+
     def at(self, points_mm: Floats) -> Floats:
-        return displacements(self.grid, self.coefficients, points_mm)
+        return deformation.displacements(self.grid, self.coefficients, points_mm)
 
     def carry(self, points_mm: Floats) -> Floats:
         """Return where points (..., 3) of the volume come to lie, by Newton's method."""
@@ -80,14 +139,19 @@ class Field:
             found = found - steps * np.minimum(1, 2 * allowed / np.maximum(lengths, 1e-30))
         return found
 
-    def apply(self, volume: Volume, device: DeviceLike = None) -> Volume:
-        """Return the deformed volume, in FP32."""
-        workspace = prepare_deformation(self.grid, self.coefficients.shape[:3], device=device)
-        inputs = [
-            to_device(np.asarray(a, np.float32), workspace.device) for a in (volume.values, self.coefficients)
-        ]
-        deform(*inputs, workspace=workspace, out_deformed=(out := wp.empty_like(inputs[0])))
-        return Volume(out.numpy().reshape(self.grid.shape), self.grid, volume.units)
+    def apply(self, values: NDArray, device: DeviceLike) -> NDArray:
+        """Return the deformed values, in FP32."""
+        deformer = Deformer(self.grid, self.controls, device)
+        return deformer.apply(deformer.upload(values), self.coefficients).numpy().reshape(self.grid.shape)
+
+    def transfer(self, grid: GridSpec) -> Field:
+        """Return the nearest field on another grid with the same axes."""
+        lengths = np.multiply(self.grid.shape[::-1], self.grid.spacing_mm)
+        wanted = deformation.control_grid(grid, 0.7 * lengths / np.subtract(self.controls[::-1], 3)).shape
+        old = map(make_basis, locate(self.grid, grid), self.grid.shape, self.controls)
+        new = map(make_basis, map(np.arange, grid.shape), grid.shape, wanted)
+        fits = [np.linalg.lstsq(a, b)[0] for a, b in zip(new, old, strict=True)]
+        return Field(grid, multiply_axes(self.coefficients, fits))
 
     def _sample(self, indices: list[Floats]) -> Floats:
         """Return the field on a lattice of voxel indices along (z, y, x)."""
@@ -96,25 +160,21 @@ class Field:
 
     def find_least_volumes(self) -> Floats:
         """Return the least Jacobian determinant of x + u(x) in each interval. Below 0 the field folds."""
-        counts = _CHECKED_SAMPLES * np.subtract(self.coefficients.shape[:3], 3)
+        counts = _CHECKED_SAMPLES * np.subtract(self.controls, 3)
         faces = [
-            np.linspace(-0.5, size - 0.5, count + 1)
-            for size, count in zip(self.grid.shape, counts, strict=True)
+            np.linspace(-0.5, n - 0.5, count + 1) for n, count in zip(self.grid.shape, counts, strict=True)
         ]
-        in_voxels = self._sample(faces) @ np.linalg.inv(self.grid.affine[:3, :3]).T.astype(np.float32)
-        z, y, x = (
-            (np.diff(in_voxels, axis=axis) / (along[1] - along[0]))[: counts[0], : counts[1], : counts[2]]
-            + unit
-            for axis, (along, unit) in enumerate(zip(faces, np.eye(3)[::-1], strict=True))
-        )
+        moved = self._sample(faces) @ np.linalg.inv(self.grid.affine[:3, :3]).T.astype(np.float32)
+        moved += np.stack(np.meshgrid(*faces, indexing="ij")[::-1], -1)
+        z, y, x = (np.diff(moved, axis=axis)[: counts[0], : counts[1], : counts[2]] for axis in range(3))
         blocks = np.column_stack([counts // _CHECKED_SAMPLES, [_CHECKED_SAMPLES] * 3]).ravel()
-        return (np.cross(x, y) * z).sum(-1).reshape(blocks).min((1, 3, 5))
+        return (np.cross(x, y) * z).sum(-1).reshape(blocks).min((1, 3, 5)) * counts.prod() / self.grid.voxels
 
     def save(self, path: PathLike) -> None:
         """Write a displacement field as ITK and 3D Slicer read it: vectors in mm, in the frame LPS."""
         check_ending(path, [".nrrd"], "a displacement field")
         sizes = np.array(self.grid.shape)
-        counts = np.minimum(sizes, _SAVED_SAMPLES * np.subtract(self.coefficients.shape[:3], 3) + 1)
+        counts = np.minimum(sizes, _SAVED_SAMPLES * np.subtract(self.controls, 3) + 1)
         steps = np.maximum(sizes - 1, 1) / np.maximum(counts - 1, 1)
         header = {
             "space": "left-posterior-superior",

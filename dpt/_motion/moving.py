@@ -9,13 +9,14 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import Floats, finite_array, instance_of, real_array
+from dpt._arguments import Floats, instance_of
 from dpt._limits import Limit
 from dpt._motion.breathing import COARSEST, FEWEST_BREATHS, LEAST_SHIFT, Room, count_breaths
-from dpt._motion.field import Field
-from dpt._motion.modes import Motion, locate, resample, transfer
+from dpt._motion.field import Field, check_points, locate
+from dpt._motion.modes import Motion
 from dpt._motion.planning_ct import PlacedPrior, place_prior
 from dpt._motion.states import MovingScan
+from dpt._reconstruction.boxes import cover, resample
 from dpt._reconstruction.field_of_view import grid_for, require_overlap
 from dpt._reconstruction.memory import free_host_bytes
 from dpt._runtime.devices import DeviceLike
@@ -64,14 +65,15 @@ class MovingReconstruction:
 
     def volume(self, view: int | None = None) -> Volume:
         """Return the volume in 1/mm when a view was taken, or else the reference: the mean position."""
-        whole = self._find_field(self._padded.grid, self._motion, view).apply(self._padded, self._device)
-        box = np.ix_(*(np.rint(indices).astype(int) for indices in locate(whole.grid, self._grid)))
-        return Volume(whole.values[box], self._grid, "per_mm")
+        whole = self._find_field(self._padded.grid, self._motion, view).apply(
+            self._padded.values, self._device
+        )
+        box = np.ix_(*(np.rint(indices).astype(int) for indices in locate(self._padded.grid, self._grid)))
+        return Volume(whole[box], self._grid, "per_mm")
 
     def map_points(self, points_mm: ArrayLike, view: int | None) -> Floats:
         """Return where points (N, 3) of the prior, or else of the reference, were when a view was taken."""
-        points = real_array("points_mm", points_mm)
-        points = finite_array("points_mm", points, (*points.shape[:-1], 3))
+        points = check_points(points_mm)
         return self._find_field(*self._room, view).carry(self._prior.carry(points) if self._prior else points)
 
     def save_field(self, path: PathLike, view: int) -> None:
@@ -104,12 +106,6 @@ def _judge(breathing: Floats, misfits: Floats, folds: bool, prior: PlacedPrior |
     if folds:
         return False, "the motion folds the tissue at the deepest or shallowest breath"
     return True, f"{breaths} breaths, over a range of {np.ptp(breathing):.1f} mm, explain all views alike"
-
-
-def _pad(grid: GridSpec, margin_mm: float) -> GridSpec:
-    margins = np.ceil(margin_mm / np.array(grid.spacing_mm)).astype(int) + 2
-    shape = tuple((grid.shape + 2 * margins[::-1]).tolist())
-    return GridSpec(shape, grid.spacing_mm, grid.affine[:3] @ [*-margins, 1], grid.orientation)
 
 
 def reconstruct_moving(
@@ -155,7 +151,7 @@ def reconstruct_moving(
     for index, (across, states, rounds) in enumerate(plan):
         if index:
             finer = room.make_grid(room.width_mm / across)
-            values = resample(Volume(values, level.grid, "per_mm"), finer)
+            values = resample(values, level.grid, finer)
             level = MovingScan(room.scan, finer, level.motion, states, device)
             level.fit_signals(values, 0)
             values = level.fit_volume(values, 2)
@@ -170,12 +166,14 @@ def reconstruct_moving(
                 level.group()
                 break
     motion, reference = level.motion, Volume(values, level.grid, "per_mm")
-    placed = place_prior(prior, reference, seen, motion.modes.shape[1:4], scan, device) if prior else None
+    placed = place_prior(prior, reference, seen, scan, device) if prior else None
     say(total - 1, total)
 
     ends = [Field(level.world, motion.mix(end(motion.signals, key=lambda s: s[0]))) for end in (min, max)]
-    padded = _pad(grid, max(np.abs(end.coefficients).max() for end in ends))
-    modes = np.array([transfer(Field(level.world, mode), padded).coefficients for mode in motion.modes])
+    reach_mm = max(np.abs(end.coefficients).max() for end in ends)
+    margins = np.ceil(reach_mm / np.array(grid.spacing_mm[::-1])) + 2
+    padded = cover(grid, grid.shape + 2 * margins, -margins, grid.shape + margins)
+    modes = np.array([Field(level.world, mode).transfer(padded).coefficients for mode in motion.modes])
     fine = MovingScan(room.scan, padded, replace(motion, modes=modes), _STATES, device, is_final=True)
     # Each coarse voxel counts as outside by the share of it that the fine grid does not cover.
     halves = np.divide(level.grid.spacing_mm, padded.spacing_mm)[::-1] / 2
@@ -183,14 +181,17 @@ def reconstruct_moving(
         np.clip((np.minimum(at + 0.5, size - 0.5 - at) + half) / (2 * half), 0, 1)
         for at, size, half in zip(locate(padded, level.grid), padded.shape, halves, strict=True)
     )
-    fine.take_off(level, values * (1 - z[:, None, None] * y[:, None] * x))
-    sharp = resample(reference, padded)
+    sharp = resample(values, level.grid, padded)
     fine.fit_signals(sharp, 0)
-    base = placed.render(padded, device) if placed and placed.matches else 0.0
-    sharp = fine.fit_volume(sharp, _PASSES, base)
+    fine.take_off(level, values * (1 - z[:, None, None] * y[:, None] * x))
+    base = placed.render(padded) if placed and placed.matches else np.zeros((), np.float32)
+    # Total variation acts on what differs from the prior, which keeps its detail.
+    if base.ndim:
+        fine.take_off(fine, base)
+    sharp = base + fine.fit_volume(sharp - base, _PASSES)
     say(total, total)
 
-    masses = [(seen * end.apply(reference, device).values).sum() for end in ends]
+    masses = [(seen * end.apply(values, device)).sum() for end in ends]
     breathing = size * motion.signals[:, 0] * (1 if masses[1] < masses[0] else -1)
     folds = min(end.find_least_volumes().min() for end in ends) <= 0
     trusted, reason = _judge(breathing, misfits, folds, placed)

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from dpt._whole_files import check_ending, whole_file
 from dpt.cli._outputs import new_figure, save_figure
+from dpt.cli._parsers import add_flag, add_flags
 from dpt.cli._progress import progress_bar
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
-    from dpt import MovingReconstruction
     from dpt.cli._volume_outputs import VolumeOutputs
     from dpt.io import Scan
     from dpt.volumes import GridSpec, Volume
 
+_UNTRUSTED_STATUS = 3
 _OF_STILL_SCANS = (
     *("filter", "iterations", "subsets", "regularisation", "region_of_interest", "checkpoint"),
     *("support", "bounds", "initial", "memory"),
@@ -27,20 +28,14 @@ _OF_STILL_SCANS = (
 
 
 def add_moving_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("a breathing patient", "VIEW is a number from 0, inhale or exhale.")
-    group.add_argument(
-        "--moving",
-        action="store_true",
-        help="follow the breathing; the output is the mean position, with the signal and its plot beside it",
-    )
-    group.add_argument("--prior", metavar="CT", help="an earlier CT of the patient, which lowers the noise")
-    for flag, what in (
-        ("--at", "the volume at"),
-        ("--field", "ITK's .nrrd displacement field from the output to"),
-    ):
-        group.add_argument(
-            flag, nargs=2, action="append", metavar=("VIEW", "FILE"), help=f"write {what} a view"
-        )
+    flags = {
+        "--moving": "follow the breathing; the output is the mean position, with the signal and its plot "
+        f"beside it. The exit status is {_UNTRUSTED_STATUS} if the result is not trusted",
+        "--prior CT": "an earlier CT of the patient, which lowers the noise",
+    }
+    group = add_flags(parser, "a breathing patient", flags, "VIEW is a number from 0, inhale or exhale.")
+    add_flag(group, "--at VIEW FILE", "write the volume at a view", action="append")
+    add_flag(group, "--field VIEW FILE", "write ITK's .nrrd displacement field to a view", action="append")
 
 
 class Breathing:
@@ -84,8 +79,8 @@ class Breathing:
         if arguments.auto or arguments.skip:
             arguments.skip = [*(arguments.skip or ()), "motion"]
 
-    def reconstruct(self, scan: Scan, grid: GridSpec, **level: float | None) -> None:
-        """Fit, write and report. `level` is that of `VolumeOutputs.keywords`."""
+    def reconstruct(self, scan: Scan, grid: GridSpec, **level: float | None) -> int:
+        """Fit, write, report, and return the exit status. `level` is that of `VolumeOutputs.keywords`."""
         import dpt
 
         count = len(scan.views)
@@ -93,12 +88,8 @@ class Breathing:
             if word not in ("inhale", "exhale") and not (word.isdecimal() and int(word) < count):
                 raise ContractError(f"{word!r} is no view; inhale, exhale or 0 to {count - 1} is needed")
         with progress_bar("motion") as report:
-            options: dict[str, Any] = {
-                "prior": self._prior,
-                "callback": report,
-                "device": self._arguments.device,
-            }
-            result = dpt.reconstruct_moving(scan, grid, **options)
+            device = self._arguments.device
+            result = dpt.reconstruct_moving(scan, grid, prior=self._prior, callback=report, device=device)
         ends = {"inhale": int(result.breathing.argmax()), "exhale": int(result.breathing.argmin())}
         keywords = self._outputs.keywords(scan, **level)
         reference = _save(result.volume(), scan, **keywords)
@@ -112,34 +103,23 @@ class Breathing:
             draft.write_text(
                 json.dumps(record | {"breathing_mm": result.breathing.round(3).tolist()}, indent=1)
             )
-        _plot_signal(result, verdict, self._plot)
+        axes = (figure := new_figure(11, 3.2)).subplots()
+        axes.plot(result.breathing, ".-", markersize=3, linewidth=1)
+        axes.set(xlabel="view", ylabel="depth of breath (mm)")
+        axes.set_title(verdict, wrap=True, parse_math=False)
+        save_figure(figure, self._plot)
         print(f"{verdict}\nWrote {', '.join(map(str, [self._record, self._plot, *self.files.values()]))}")
         self._outputs.finish(reference)
+        return 0 if result.trusted else _UNTRUSTED_STATUS
 
 
-def _save(
-    volume: Volume,
-    scan: Scan,
-    path: Path | None,
-    units: str,
-    water_per_mm: float | None = None,
-    **keywords: Any,
-) -> Volume:
+def _save(volume: Volume, scan: Scan, path: Path | None, units: str, **keywords: Any) -> Volume:
     import dpt.io
     from dpt.volumes import _WATER_PER_MM
 
+    water = keywords.pop("water_per_mm", _WATER_PER_MM)
     if units == "hu":
-        water = water_per_mm or _WATER_PER_MM
         volume = dpt.Volume(1000 * (volume.values / water - 1), volume.grid, "hu")
     if path:
         dpt.io.save_volume(volume, path, views=scan.views, **keywords)
     return volume
-
-
-def _plot_signal(result: MovingReconstruction, title: str, path: Path) -> None:
-    figure = new_figure(11, 3.2)
-    axes = figure.subplots()
-    axes.plot(result.breathing, ".-", markersize=3, linewidth=1)
-    axes.set(xlabel="view", ylabel="depth of breath (mm)")
-    axes.set_title(title, wrap=True, parse_math=False)
-    save_figure(figure, path)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from dpt.cli._parsers import add_flag, add_flags
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
@@ -23,24 +23,19 @@ def _number_or_none(text: str) -> float | None:
 
 
 def add_prior_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("what is known, for the iterative methods")
-    group.add_argument(
-        "--weights",
-        type=Path,
-        metavar="FILE",
-        help="each ray's weight, laid out as the stored projections: one image, or a stack; 0 leaves it out",
-    )
-    group.add_argument(
-        "--support", type=Path, metavar="FILE", help="a volume that is 0 where the result must be 0"
-    )
-    group.add_argument(
-        "--bounds",
+    flags = {
+        "--weights FILE": "each ray's weight, laid out as the stored projections: one image, or a stack; 0 "
+        "leaves it out",
+        "--support FILE": "a volume that is 0 where the result must be 0",
+        "--initial FILE": "a volume to start from",
+    }
+    group = add_flags(parser, "what is known, for the iterative methods", flags)
+    add_flag(
+        group,
+        "--bounds LOWEST HIGHEST",
+        "on the attenuation, in 1/mm; either may be 'none'",
         type=_number_or_none,
-        nargs=2,
-        metavar=("LOWEST", "HIGHEST"),
-        help="on the attenuation, in 1/mm; either may be 'none'",
     )
-    group.add_argument("--initial", type=Path, metavar="FILE", help="a volume to start from")
 
 
 def read_priors(arguments: argparse.Namespace) -> list[Volume | None]:
@@ -70,7 +65,7 @@ def place_priors(
     return placed
 
 
-def _read_volume(path: Path) -> Volume:
+def _read_volume(path: str) -> Volume:
     import dpt.io
 
     try:
@@ -83,11 +78,11 @@ def _read_volume(path: Path) -> Volume:
 
 
 def _put_on_grid(
-    path: Path, values: NDArray, source: GridSpec, scan: Scan, grid: GridSpec, *, order: Literal[0, 1]
+    path: str, values: NDArray, source: GridSpec, scan: Scan, grid: GridSpec, *, order: Literal[0, 1]
 ) -> NDArray:
     import numpy as np
-    from scipy import ndimage
 
+    from dpt._reconstruction.boxes import resample
     from dpt._reconstruction.priors import contradicts_scan
 
     # Programs that keep no position put the first voxel at the origin.
@@ -98,12 +93,13 @@ def _put_on_grid(
                 f"{path} states no position, so it needs the grid's {ours} voxels, but has {theirs}"
             )
         return values
-    flip = [2, 1, 0, 3]
-    to_source = np.linalg.solve(source.affine, grid.affine)[np.ix_(flip, flip)]
     # Headers round their numbers, which must not blur a volume that is on the grid already.
-    if values.shape == grid.shape and np.allclose(to_source, np.eye(4), rtol=0, atol=0.01 / max(grid.shape)):
+    if (
+        values.shape == grid.shape
+        and np.abs(source.corners_mm - grid.corners_mm).max() < min(grid.spacing_mm) / 100
+    ):
         return values
-    placed = ndimage.affine_transform(values, to_source, 0, grid.shape, order=order, mode="grid-constant")
+    placed = resample(values, source, grid, order=order, mode="grid-constant")
     if values.any() and (
         not placed.any() or contradicts_scan(values, source, scan, grid, is_support=not order)
     ):

@@ -8,7 +8,7 @@ from scipy.ndimage import gaussian_filter, map_coordinates
 from support.registration import chest, moved, two_views, xray
 
 import dpt
-from dpt._motion import deformable
+from dpt._motion import deformable, fitting
 from dpt._motion.field import Field
 from dpt.cli import main
 from dpt.contracts import ContractError
@@ -20,7 +20,7 @@ BULGE = np.array([3.0, -4.0, 12.0])
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
     monkeypatch.setattr(deformable, "_LEVELS", ((32, 2, 8), (32, 1, 8), (56, 4, 12)))
-    monkeypatch.setattr(deformable, "_SPACING", 1 / 10)
+    monkeypatch.setattr(fitting, "_SPACING", 1 / 10)
     monkeypatch.setattr(deformable, "_SAMPLE_ITERATIONS", 15)
 
 

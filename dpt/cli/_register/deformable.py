@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpt._whole_files import claim_output
 from dpt.cli._outputs import new_figure, save_figure
+from dpt.cli._parsers import add_flags
 from dpt.contracts import ContractError
 
 if TYPE_CHECKING:
@@ -21,13 +22,12 @@ _PICTURED_VIEWS = 4
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("anatomy that has changed shape")
-    group.add_argument(
-        "--deformable",
-        action="store_true",
-        help="then fit a smooth deformation; write deformed.nii, and field.nrrd for ITK and 3D Slicer",
-    )
-    group.add_argument("--rigid", metavar="FILE", help="with it, a label map of parts that stay rigid")
+    flags = {
+        "--deformable": "then fit a smooth deformation; write deformed.nii, and field.nrrd for ITK and "
+        "3D Slicer",
+        "--rigid FILE": "with it, a label map of parts that stay rigid",
+    }
+    add_flags(parser, "anatomy that has changed shape", flags)
 
 
 def run(
