@@ -15,6 +15,7 @@ from dpt._arguments import (
     Floats,
     finite_array,
     finite_tuple,
+    instance_of,
     one_of,
     positive_number,
     positive_tuple,
@@ -132,9 +133,7 @@ class Volume:
 
     def __post_init__(self) -> None:
         values = real_array("values", self.values, booleans=True)
-        if not isinstance(self.grid, GridSpec):
-            raise ContractError(f"grid is a {type(self.grid).__name__}; a GridSpec is needed")
-        if values.shape != self.grid.shape:
+        if values.shape != instance_of("grid", self.grid, GridSpec).shape:
             raise ContractError(f"values has shape {values.shape}; the grid needs {self.grid.shape}")
         one_of("units", self.units, _UNITS)
         object.__setattr__(self, "values", values)
@@ -157,9 +156,8 @@ class Volume:
         # A few slices at a time stay in the cache for all three passes.
         step = 1 + _CACHED_VOXELS // mu[0].size
         for first in range(0, len(mu), step):
-            part = np.add(
-                self.values[first : first + step], 1000, dtype=np.float32, out=mu[first : first + step]
-            )
+            part = mu[first : first + step]
+            np.add(self.values[first : first + step], 1000, dtype=np.float32, out=part)
             part *= per_hu
             np.clip(part, 0, np.inf, out=part)
         return mu
@@ -232,9 +230,7 @@ def looks_like_hu(values: NDArray) -> bool:
 
 
 def require_volume(volume: object, name: str = "volume") -> Volume:
-    if not isinstance(volume, Volume):
-        raise ContractError(f"{name} is a {type(volume).__name__}; a dpt.Volume is needed")
-    return volume
+    return instance_of(name, volume, Volume, "dpt.Volume")
 
 
 def working_units(volume: Volume) -> str:

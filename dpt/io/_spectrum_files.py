@@ -11,7 +11,7 @@ from dpt._limits import Limit
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError
 from dpt.io._common.number_tables import count_rows, one_table, read_blocks, strip_comment
-from dpt.io._common.reading import PathLike, read_text, reading, warn_of
+from dpt.io._common.reading import PathLike, note, noting, read_text, reading, warn_of
 
 _ENDS_IN_NUMBER = re.compile(r"(^|[\s,;|\"])[-+]?[0-9][-+0-9.,e]*[\s,;|\"]*$", re.IGNORECASE)
 _NAME_WITH_UNIT = re.compile(r"[^\s(\[]+(?:\s*[(\[][^)\]]*[)\]])?")
@@ -70,7 +70,7 @@ def _check_kev(energies: Floats, photons: Floats) -> None:
     )
 
 
-def _parse_columns(text: str, notices: list[str]) -> tuple[list[int], Floats, Floats]:
+def _parse_columns(text: str) -> tuple[list[int], Floats, Floats]:
     """Return the line, the energy in keV and the photons of each row."""
     Limit.ENERGIES.check(count_rows(text), "it")
     blocks = read_blocks(text)
@@ -95,11 +95,11 @@ def _parse_columns(text: str, notices: list[str]) -> tuple[list[int], Floats, Fl
     steps, widths = np.diff(energies[order]), np.ones(len(order))
     if _PER_ENERGY.search(heading) and steps.size and np.ptp(steps) > 0.05 * steps.max():
         widths[order] = np.gradient(energies[order])
-        notices.append("its photons are per unit of energy in uneven bins, and were weighted by width")
+        note("its photons are per unit of energy in uneven bins, and were weighted by width")
     photons = photons * widths
     if re.search(r"(?i)energy[ _](fluence|flux)", amount):
         photons = photons / np.where(energies > 0, energies, np.inf)
-        notices.append(f"its column {amount[:40]!r} was divided by the energies, to give photons")
+        note(f"its column {amount[:40]!r} was divided by the energies, to give photons")
     return rows, _KEV_PER_UNIT[unit or "kev"] * energies, photons
 
 
@@ -119,11 +119,10 @@ def load_spectrum(path: PathLike, *, photons: float | None = None) -> Spectrum:
     text = unicodedata.normalize("NFKC", read_text(path))
     # SpekCalc's settings come first. Their lines are left empty, so that line numbers stay true.
     settings, spekcalc, table = text.rpartition(_SPEKCALC_MARK)
-    notices = []
-    if total is None and (spekcalc or "spekpy version" in text):
-        notices.append("it holds a fluence, which was taken as photons per pixel; give `photons` to scale it")
-    with reading(path, "a spectrum"):
-        rows, energies, numbers = _parse_columns("\n" * settings.count("\n") + table, notices)
+    with reading(path, "a spectrum"), noting() as notices:
+        if total is None and (spekcalc or "spekpy version" in text):
+            note("it holds a fluence, which was taken as photons per pixel; give `photons` to scale it")
+        rows, energies, numbers = _parse_columns("\n" * settings.count("\n") + table)
         for row, energy, number in zip(rows, energies, numbers, strict=True):
             if energy < 0 or number < 0 or (energy == 0 and number > 0):
                 raise ContractError(

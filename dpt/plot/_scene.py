@@ -53,13 +53,8 @@ def _draw_world(axes: Axes, plane: tuple[int, int], views: Sequence[View], corne
     if corners is not None:
         draw(_join_segments(corners[BOX_EDGES]), "-", _VOLUME, label="volume")
     if len(views) > 1:
-        draw(
-            np.array([one.centre_mm for one in views]).T,
-            ".",
-            _DETECTOR,
-            markersize=2,
-            label="other views",
-        )
+        centres = np.array([one.centre_mm for one in views])
+        draw(centres.T, ".", _DETECTOR, markersize=2, label="other views")
         sources = [one._beam for one in views if not one.parallel]
         draw(np.reshape(sources, (-1, 3)).T, ".", _SOURCE, markersize=2)
     axes.set(xlabel=f"{_AXIS_NAMES[plane[0]]}, mm", ylabel=f"{_AXIS_NAMES[plane[1]]}, mm")

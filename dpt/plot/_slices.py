@@ -38,11 +38,6 @@ def _take_middle_slices(volume: Volume | SavedReconstruction) -> list[NDArray]:
     return list(volume.middle_slices)
 
 
-def _shrink(plane: NDArray) -> NDArray:
-    """Average neighbours along each side that is too long to show."""
-    return bin_pixels(plane, *(ceil_div(size, _LONGEST_SIDE) for size in plane.shape))
-
-
 def _select_inner(plane: NDArray) -> NDArray:
     down, across = (np.linspace(-1, 1, 2 * size + 1)[1::2] for size in plane.shape)
     return plane[(np.hypot(down[:, None], across) <= _INNER_RADIUS) & np.isfinite(plane)]
@@ -75,7 +70,7 @@ def grey_window(volume: Volume | SavedReconstruction) -> tuple[float, float]:
 
 
 def _draw_planes(
-    panels: list[Axes], planes: list[tuple[int, NDArray]], volume: Volume | SavedReconstruction
+    panels: list[Axes], planes: Iterable[tuple[int, NDArray]], volume: Volume | SavedReconstruction
 ) -> list[AxesImage]:
     """Draw planes, each across an axis of (z, y, x), on the grid of `volume` and in its window."""
     grid, (low, high), images = volume.grid, grey_window(volume), []
@@ -87,7 +82,8 @@ def _draw_planes(
     for panel, (normal, plane) in zip(panels, planes, strict=True):
         across, up = (axis for axis in range(3) if axis != 2 - normal)
         extent = (*spans[across], *spans[up])
-        images.append(panel.imshow(plane, "gray", vmin=low, vmax=high, origin="lower", extent=extent))
+        shrunk = bin_pixels(plane, *(ceil_div(size, _LONGEST_SIDE) for size in plane.shape))
+        images.append(panel.imshow(shrunk, "gray", vmin=low, vmax=high, origin="lower", extent=extent))
         # A thin slab would be a hairline at true scale.
         panel.set_aspect("equal" if 0.1 < np.ptp(spans[up]) / np.ptp(spans[across]) < 10 else "auto")
         panel.set(xlabel=f"{'xyz'[across]} (mm)", ylabel=f"{'xyz'[up]} (mm)")
@@ -102,8 +98,7 @@ def slices(volume: Volume | SavedReconstruction, *, ax: Iterable[Axes] | None = 
         volume: In any units; or what `dpt.reconstruct_to_file` returns, whose file is not read.
         ax: Three axes, for the xy, xz and yz planes.
     """
-    planes = enumerate(_take_middle_slices(volume))
-    return _draw_planes(panels_for(ax, 1, 3), [(axis, _shrink(plane)) for axis, plane in planes], volume)
+    return _draw_planes(panels_for(ax, 1, 3), enumerate(_take_middle_slices(volume)), volume)
 
 
 def before_after(

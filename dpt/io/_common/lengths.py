@@ -15,14 +15,10 @@ _MM_IN = {
 }
 
 
-def mm_per(unit: str, notices: list[str] | None = None) -> float:
+def mm_per(unit: str, _: object = None, *, quietly: bool = False) -> float:
     """Return the size of a header's unit of length in mm, noting a conversion."""
-    scale = _MM_IN.get(unit.strip().casefold().removesuffix("s"))
-    if scale is None:
+    if (scale := _MM_IN.get(unit.strip().casefold().removesuffix("s"))) is None:
         raise ContractError(f"its unit of length is {unit!r}; one of m, cm, mm, um, nm or inch is needed")
-    notice = f"lengths were converted to mm from the file's unit, {unit}"
-    if scale != 1 and notices is None:
-        note(notice)
-    elif scale != 1 and notices is not None and notice not in notices:
-        notices.append(notice)
+    if scale != 1 and not quietly and _ is None:
+        note(f"lengths were converted to mm from the file's unit, {unit}")
     return scale

@@ -44,17 +44,14 @@ def calibrate_values(tiff: tifffile.TiffFile, values: NDArray) -> NDArray:
     imagej, kind = tiff.imagej_metadata or {}, values.dtype.str[1:]
     number = imagej.get("cf", _NO_FUNCTION)
     # ImageJ itself applies a function to 8 and 16 bits only, and optical density to 8.
-    if number == _NO_FUNCTION or kind not in (
-        ("u1",) if number == _OPTICAL_DENSITY else ("u1", "i1", "u2", "i2")
-    ):
+    kinds = ("u1",) if number == _OPTICAL_DENSITY else ("u1", "i1", "u2", "i2")
+    if number == _NO_FUNCTION or kind not in kinds:
         return values
     # It holds signed 16 bits as unsigned, and its function takes those.
     levels = np.arange(2 ** (8 * values.itemsize)).astype(kind) + (32768.0 if kind == "i2" else 0.0)
-    page = tiff.pages.first
-    is_inverted = (
-        not page.photometric if page.colormap is None else page.colormap[0, 0] > page.colormap[0, 255]
-    )
-    if number == _OPTICAL_DENSITY and is_inverted:
+    # Optical density is of the grey that is shown. Photometric 0 means that white is zero.
+    reds = (page := tiff.pages.first).colormap
+    if number == _OPTICAL_DENSITY and (page.photometric == 0 if reds is None else reds[0, 0] > reds[0, 255]):
         levels = 255 - levels
     coefficients = [float(imagej[f"c{index}"]) for index in range(5) if f"c{index}" in imagej]
     function = _FUNCTIONS.get(number)
@@ -81,11 +78,9 @@ def read_pixel_size(tiff: tifffile.TiffFile, axes: str = "XY") -> tuple[float, .
         units = [str(imagej.get(f"{axis.lower()}unit", imagej.get("unit", ""))) for axis in axes]
         # Where the tags count pixels per cm and the description says "um", ImageJ converts.
         scale = 1e4 if units[0] == "um" and page.resolutionunit == tifffile.RESUNIT.CENTIMETER else 1.0
+        sizes = [scale / resolution if resolution else 1.0 for resolution in page.resolution]
         # ImageJ leaves out a spacing of 1.
-        sizes = [
-            *(scale / one if one else 1.0 for one in page.resolution),
-            abs(float(imagej.get("spacing", 1))),
-        ]
+        sizes.append(abs(float(imagej.get("spacing", 1))))
     if any(unit.casefold() in _UNSCALED for unit in units):
         return None
     try:

@@ -49,10 +49,8 @@ def read_image_axes(tags: Tags, upright: Floats, mirror: bool) -> Floats:
         note(f"the file has no usable PatientOrientation; {when}{describe_default_orientation(mirror)}")
         return transform * [-1, 1] if mirror else transform
     # PatientOrientation describes the stored pixels, so any turn and flip are already in it.
-    overlap, stated = (
-        directions @ upright.T,
-        f"its PatientOrientation, {'/'.join(tags.words('PatientOrientation'))}",
-    )
+    overlap, letters = directions @ upright.T, "/".join(tags.words("PatientOrientation"))
+    stated = f"its PatientOrientation, {letters}"
     chosen = max(overlap * np.eye(2), overlap * np.eye(2)[::-1], key=lambda part: np.abs(part).sum())
     if (fit := np.abs(chosen).max(axis=1).min()) < 0.1:
         raise ContractError(f"{stated}, names a direction along the beam; check `angles_deg`")
@@ -75,11 +73,8 @@ def read_field_offset(tags: Tags, size_mm: Floats) -> Floats:
     projection, origin = tags.numbers("PositionOfIsocenterProjection"), tags.numbers("FieldOfViewOrigin")
     if len(projection) == len(origin) == 2 and (element := tags.pitch("DetectorElementSpacing")):
         # Both count detector elements, rows first, from the centre of the first and before any turn or flip.
-        transform, corner = (
-            read_field_transform(tags),
-            (np.subtract(origin, projection) - 0.5)[::-1] * element,
-        )
-        return transform @ (corner + np.abs(transform.T) @ size_mm / 2)
+        transform, corner = read_field_transform(tags), np.subtract(origin, projection)[::-1] - 0.5
+        return transform @ (corner * element + np.abs(transform.T) @ size_mm / 2)
     if projection or any(origin):
         note(
             "the place of its field of view on the detector is not applied, since that takes "

@@ -4,15 +4,13 @@ A pose takes the volume to the world. An ITK transform is made for resampling an
 holds the inverse.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, finite_array
-from dpt._whole_files import whole_file
+from dpt._whole_files import check_ending, whole_file
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import rigid_matrices
 from dpt.io._common.formats import HDF5, read_start
@@ -22,7 +20,7 @@ from dpt.io._common.own_json import is_json, parse_record, record_text
 from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix
 from dpt.io._geometry.itk_transforms import parse_itk_text, read_itk_hdf5
 
-_ITK_HEADER = "#Insight Transform File V1.0"
+_ITK_HEADER = "#Insight Transform File V1.0\n#Transform 0\nTransform: AffineTransform_double_3_3\n"
 
 
 def _check_rigid(pose: ArrayLike) -> Floats:
@@ -46,14 +44,9 @@ def _read_matrix(path: Path) -> ArrayLike:
         return finite_array('its "matrix"', parse_record(text, "pose").get("matrix", "missing"))
     if suffix(path) == ".tfm" or "Insight Transform File" in text:
         return np.linalg.inv(_check_rigid(parse_itk_text(text)))
-    table = one_table(read_blocks(text))
-    if table.shape == (3, 4):
-        return np.vstack([table, (0, 0, 0, 1)])
-    if table.shape != (4, 4):
-        raise ContractError(
-            f"it holds {table.shape[0]} x {table.shape[1]} numbers; 4 x 4 or 3 x 4 are needed"
-        )
-    return table
+    if (table := one_table(read_blocks(text))).shape not in ((3, 4), (4, 4)):
+        raise ContractError(f"it holds {len(table)} x {table.shape[1]} numbers; 4 x 4 or 3 x 4 are needed")
+    return np.vstack([table, np.eye(4)[len(table) :]])
 
 
 def load_pose(path: PathLike) -> Floats:
@@ -62,8 +55,7 @@ def load_pose(path: PathLike) -> Floats:
     Returns:
         The 4x4 matrix from the volume's frame to the world, in mm, or (poses, 4, 4) if several were saved.
     """
-    source = existing_path(path)
-    with reading(source, "a pose"):
+    with reading(source := existing_path(path), "a pose"):
         return _check_rigid(_read_matrix(source))
 
 
@@ -73,18 +65,13 @@ def save_pose(pose: ArrayLike, path: PathLike) -> None:
     A .json file also takes a stack, (poses, 4, 4).
     """
     matrices = _check_rigid(pose)
-    if suffix(path) == ".json":
+    if check_ending(path, (".json", ".tfm"), "a pose") == ".json":
         text = record_text("pose", matrix=matrices.tolist())
-    elif suffix(path) != ".tfm":
-        raise ContractError(f"cannot write a pose to {path}; a name ending in .json or .tfm is needed")
     elif matrices.size > 16:
         raise ContractError(f"cannot write {len(matrices)} poses to {path}, which holds one; use .json")
     else:
         inverse = np.linalg.inv(matrices.reshape(4, 4))
         numbers = " ".join(map(repr, [*inverse[:3, :3].ravel().tolist(), *inverse[:3, 3].tolist()]))
-        text = (
-            f"{_ITK_HEADER}\n#Transform 0\nTransform: AffineTransform_double_3_3\n"
-            f"Parameters: {numbers}\nFixedParameters: 0 0 0\n"
-        )
+        text = f"{_ITK_HEADER}Parameters: {numbers}\nFixedParameters: 0 0 0\n"
     with whole_file(path) as draft:
         draft.write_text(text, encoding="ascii", newline="\n")

@@ -8,14 +8,16 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 from defusedxml import DefusedXmlException, ElementTree
+from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats
 from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, ParallelGeometry, View
 from dpt.geometry._steps import all_parallel, bend_detector, facing
-from dpt.io._common.geometry_options import GeometryOptions, check_options
+from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.number_tables import number
+from dpt.io._common.reading import note
 from dpt.io._common.shapes import check_view_count
 
 _ROOT = "RTKThreeDCircularGeometry"
@@ -35,20 +37,22 @@ def _rotation(axis: int, degrees: float) -> Floats:
     return np.roll([[1, 0, 0], [0, cosine, -sine], [0, sine, cosine]], (axis, axis), (0, 1))
 
 
-def _axes(values: dict[str, float]) -> Floats:
-    gantry, out_of_plane, in_plane = (values[name] for name in _ANGLES)
-    return _rotation(1, gantry) @ _rotation(0, out_of_plane) @ _rotation(2, in_plane)
+def _split(values: dict[str, float]) -> tuple[Floats, Floats, Floats, float]:
+    """Return a projection's axes as columns; and along those its source, its offsets and its distance."""
+    angles, source, offsets = (np.array([*map(values.get, names)]) for names in (_ANGLES, _SOURCE, _OFFSETS))
+    axes = _rotation(1, angles[0]) @ _rotation(0, angles[1]) @ _rotation(2, angles[2])
+    return axes, source, offsets, values[_DISTANCE]
 
 
 def _matrix(values: dict[str, float]) -> Floats:
     """Return the matrix from the world to the detector's mm, scaled as RTK scales it."""
-    source = np.array([values[name] for name in _SOURCE])
-    from_source = np.column_stack([_axes(values).T, -source])
-    if values[_DISTANCE]:
-        from_source[:2] *= -values[_DISTANCE]
+    axes, source, offsets, distance = _split(values)
+    from_source = np.column_stack([axes.T, -source])
+    if distance:
+        from_source[:2] *= -distance
     else:
         from_source[2] = (0, 0, 0, 1)
-    from_source[:2] += np.outer(source[:2] - [values[name] for name in _OFFSETS], from_source[2])
+    from_source[:2] += np.outer(source[:2] - offsets, from_source[2])
     return from_source
 
 
@@ -74,35 +78,21 @@ def _match_matrix(readings: list[dict[str, float]], text: str, where: str) -> di
     raise ContractError(f"Matrix{where} disagrees with its angles, distances and offsets")
 
 
-def _read_projections(root: Element, notices: list[str]) -> list[dict[str, float]]:
-    elements = root.findall("Projection")
-    check_view_count(len(elements))
+def _read_projections(root: Element) -> list[dict[str, float]]:
+    check_view_count(len(elements := root.findall("Projection")))
     shared = dict.fromkeys(_PARAMETERS, 0.0) | _read_parameters(root, "")
-    projections: list[dict[str, float]] = []
-    omissions = []
+    projections, is_noted = [shared], False
     for index, element in enumerate(elements):
-        where = f" of projection {index}"
-        own = _read_parameters(element, where)
+        own = _read_parameters(element, where := f" of projection {index}")
         # RTK writes a value at the root or in every projection, but reads one as holding until the next.
-        values, inherited = shared | own, (projections or [shared])[-1] | own
+        values, inherited = shared | own, projections[-1] | own
         if (text := element.findtext("Matrix")) is not None:
             values = _match_matrix([values, inherited], text, where)
-        elif differing := [name for name in values if values[name] != inherited[name]]:
-            omissions.append(
-                f"projection {index} leaves out {differing[0]}, which is taken as {values[differing[0]]:g} "
-                "and not as in the projection before"
-            )
+        elif values != inherited and not is_noted:
+            name, is_noted = next(name for name in values if values[name] != inherited[name]), True
+            note(f"projection {index} leaves out {name}, so it is {values[name]:g}, and not as before")
         projections.append(values)
-    notices += omissions[:1]
-    return projections
-
-
-def _read_radius(root: Element) -> float:
-    """Return the detector's radius, or 0 if it is flat. RTK keeps one per scan, wherever it stands."""
-    radii = {number(element.text or "", _RADIUS) for element in root.iter(_RADIUS)}
-    if len(radii) > 1:
-        raise ContractError(f"{_RADIUS} is both {min(radii):g} and {max(radii):g}; one value is needed")
-    return radii.pop() if radii else 0.0
+    return projections[1:]
 
 
 def _parse(text: str) -> Element:
@@ -121,47 +111,43 @@ def _parse(text: str) -> Element:
     return root
 
 
-def read_rtk(text: str, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
-    notices = options.unused("spacing_mm", "detector_origin_mm")
-    root = _parse(text)
-    projections, radius = _read_projections(root, notices), _read_radius(root)
+def _find_pixels(text: str, options: GeometryOptions) -> tuple[tuple[int, ...], tuple[float, ...], ArrayLike]:
+    """Return the images' shape, their pitch, and where their first pixel is on the detector."""
     shape, pitch, first_pixel = options.shape, options.spacing_mm, options.detector_origin_mm
-    if comment := _DETECTOR_PATTERN.search(text):
-        saved = check_options(
-            shape=(int(comment[1]), int(comment[2])), spacing_mm=(float(comment[3]), float(comment[4]))
-        )
-        # The pitch of other images, binned perhaps, is not known.
-        if shape in (None, saved.shape):
-            shape, pitch = saved.shape, pitch or saved.spacing_mm
+    comment = _DETECTOR_PATTERN.search(text)
+    # The pitch of other images than those in the comment, binned perhaps, is not known.
+    if comment and shape in (None, size := (int(comment[1]), int(comment[2]))):
+        shape, pitch = size, pitch or (float(comment[3]), float(comment[4]))
     if pitch is None or not comment:
         pitch, first_pixel = pitch or options.image_spacing_mm, first_pixel or options.image_origin_mm
     GeometryOptions(shape, pitch).require("shape", "spacing_mm")
     assert shape is not None and pitch is not None
-    if first_pixel is None:
-        first_pixel = tuple(-np.multiply(pitch, np.subtract(shape[::-1], 1)) / 2)
-        if not comment:
-            notices.append(
-                "the images are taken to be centred on RTK's detector origin; if not, give "
-                "`detector_origin_mm`"
-            )
+    if not (first_pixel or comment):
+        note("the images are taken to be centred on RTK's detector origin; if not, give `detector_origin_mm`")
+    return shape, pitch, first_pixel or -np.multiply(pitch, np.subtract(shape[::-1], 1)) / 2
+
+
+def read_rtk(text: str, options: GeometryOptions) -> tuple[View, ...]:
+    note(*options.unused("spacing_mm", "detector_origin_mm"))
+    projections = _read_projections(root := _parse(text))
+    # RTK keeps one radius for a scan, wherever it stands. It is 0 for a flat detector.
+    radius, *others = sorted({number(element.text or "", _RADIUS) for element in root.iter(_RADIUS)}) or [0.0]
+    if others:
+        raise ContractError(f"{_RADIUS} is both {radius:g} and {others[-1]:g}; one value is needed")
+    shape, pitch, first_pixel = _find_pixels(text, options)
     views: list[View] = []
-    for values in projections:
-        axes, source = _axes(values), np.array([values[name] for name in _SOURCE])
-        across, down = np.add([values[name] for name in _OFFSETS], first_pixel)
-        u, v, back = axes.T
-        if radius and radius * values[_DISTANCE] <= 0:
+    for axes, source, offsets, distance in map(_split, projections):
+        (u, v, back), plane = axes.T, source[2] - distance if distance else 0
+        detector = axes @ (*offsets + first_pixel, plane), u, v, pitch, shape
+        if radius and radius * distance <= 0:
             raise ContractError(
-                f"{_RADIUS} is {radius:g} and {_DISTANCE} is {values[_DISTANCE]:g}; a cylindrical detector "
-                "must curve toward a source, so both need the same sign"
+                f"{_RADIUS} is {radius:g} and {_DISTANCE} is {distance:g}; a cylindrical detector must curve "
+                "toward a source, so both need the same sign"
             )
-        if values[_DISTANCE]:
-            plane = source[2] - values[_DISTANCE]
-            flat = DetectorGeometry(axes @ source, axes @ (across, down, plane), u, v, pitch, shape)
-            # RTK's cylinder touches the plane on the line through the isocentre, whatever the offsets are.
-            views.append(bend_detector(flat, plane * back, abs(radius)) if radius else flat)
-        else:
-            views.append(ParallelGeometry(-back, axes @ (across, down, 0), u, v, pitch, shape))
-    return tuple(views), notices
+        flat = DetectorGeometry(axes @ source, *detector) if distance else ParallelGeometry(-back, *detector)
+        # RTK's cylinder touches the plane on the line through the isocentre, whatever the offsets are.
+        views.append(bend_detector(flat, plane * back, abs(radius)) if radius else flat)
+    return tuple(views)
 
 
 def _unroll(view: View) -> tuple[View, float]:
@@ -170,11 +156,8 @@ def _unroll(view: View) -> tuple[View, float]:
     centre = view.centre_mm - radius * outward
     # The apex is on the line from the origin through the cylinder's axis, on the detector's side.
     sideways, forward = centre @ view._across, centre @ outward
-    turn = (
-        np.arctan2(sideways * np.copysign(1, forward), abs(forward))
-        if np.hypot(sideways, forward) > 1e-9 * radius
-        else 0.0
-    )
+    is_about_origin = np.hypot(sideways, forward) <= 1e-9 * radius
+    turn = 0.0 if is_about_origin else np.arctan2(sideways * np.copysign(1, forward), abs(forward))
     apex_column = (view.shape[1] - 1) / 2 + float(turn) * radius / view.spacing_mm[0]
     u = view._tangent(apex_column)
     origin = view.pixel_centre(0, apex_column) - apex_column * view.spacing_mm[0] * u
@@ -182,30 +165,29 @@ def _unroll(view: View) -> tuple[View, float]:
     return flat, float(np.copysign(radius, -np.cross(view._across, view.v) @ outward))
 
 
+def _refuse(what: str) -> ContractError:
+    return ContractError(f"views {what}, which RTK cannot describe; save as .json")
+
+
 def _parameters_from_view(view: View) -> dict[str, float]:
     if abs(np.dot(view.u, view.v)) > 1e-6:
-        raise ContractError("views holds a skewed detector, which RTK cannot describe; save as .json")
+        raise _refuse("holds a skewed detector")
     view, radius = _unroll(view) if view.curvature else (view, 0.0)
     axes = np.column_stack([view.u, view.v, np.cross(view.u, view.v)])
     # Each angle is taken from what the ones before leave over, so gimbal lock does no harm.
     gantry = np.degrees(np.arctan2(axes[0, 2], axes[2, 2]))
-    rest = _rotation(1, gantry).T @ axes
+    rest = _rotation(1, -gantry) @ axes
     angles = (gantry, *np.degrees(np.arctan2(-rest[(1, 0), (2, 1)], rest[(2, 0), (2, 0)])))
-    middle = view.centre_mm @ axes
-    if not view.parallel:
-        source = view._beam @ axes
-        distance = source[2] - middle[2]
-        if abs(distance) < 1e-9:
-            raise ContractError("views holds a source in the detector's plane, which RTK cannot describe")
-        if radius * distance < 0:
-            raise ContractError(
-                "views holds a cylinder that RTK cannot place about its origin; save as .json"
-            )
-    elif np.linalg.norm(np.cross(view._beam, axes[:, 2])) > 1e-6:
-        raise ContractError("views holds a slanted parallel beam, which RTK cannot describe; save as .json")
-    else:
+    middle, source = view.centre_mm @ axes, view._beam @ axes
+    if view.parallel:
+        if np.hypot(*source[:2]) > 1e-6:
+            raise _refuse("holds a slanted parallel beam")
         # RTK's parallel rays are finite, and reach this far on each side of the origin.
         source, distance = np.array([0, 0, 1000 + 2 * np.linalg.norm(middle)]), 0.0
+    elif abs(distance := source[2] - middle[2]) < 1e-9:
+        raise _refuse("holds a source in the detector's plane")
+    elif radius * distance < 0:
+        raise _refuse("holds a cylinder that curves away from its origin")
     numbers = (*np.mod(angles, 360), *source, *middle[:2], distance, radius)
     return dict(zip(_PARAMETERS, map(float, numbers), strict=True))
 
@@ -214,20 +196,16 @@ def format_rtk(views: Sequence[View]) -> str:
     all_parallel(views, "an RTK geometry")
     first = views[0]
     if any(v.shape != first.shape or not np.allclose(v.spacing_mm, first.spacing_mm, 1e-6, 0) for v in views):
-        raise ContractError("views differ in shape or pitch, which RTK cannot describe; save as .json")
+        raise _refuse("differ in shape or pitch")
     projections = [_parameters_from_view(view) for view in views]
-    radii = [values.pop(_RADIUS) for values in projections]
-    if not np.allclose(radii, radii[0], 1e-9, 0):
-        raise ContractError(
-            "views differ in curvature or mirroring, which RTK cannot describe; save as .json"
-        )
+    if not np.allclose(radii := [values.pop(_RADIUS) for values in projections], radii[0], 1e-9, 0):
+        raise _refuse("differ in curvature or mirroring")
     lines = ['<?xml version="1.0"?>', "<!DOCTYPE RTKGEOMETRY>", f'<{_ROOT} version="3">']
     lines.append("  " + _DETECTOR.format(*first.shape, *first.spacing_mm))
     if radii[0]:
         lines.append(f"  <{_RADIUS}>{radii[0]:.15g}</{_RADIUS}>")
     for values in projections:
-        lines.append("  <Projection>")
-        lines += [f"    <{name}>{value!r}</{name}>" for name, value in values.items()]
+        lines += ["  <Projection>", *(f"    <{name}>{value!r}</{name}>" for name, value in values.items())]
         rows = ["      " + " ".join(map(repr, row)) for row in _matrix(values).tolist()]
         lines += ["    <Matrix>", *rows, "    </Matrix>", "  </Projection>"]
     return "\n".join([*lines, f"</{_ROOT}>", ""])

@@ -14,42 +14,40 @@ from dpt.geometry._views import views_of_any_shape
 from dpt.io._common.geometry_options import GeometryOptions, check_options
 from dpt.io._common.npy_files import map_npy
 from dpt.io._common.own_json import is_json, parse_record, record_text, view_records, views_from_records
-from dpt.io._common.reading import PathLike, existing_path, read_text, reading, suffix, warn_of
+from dpt.io._common.reading import PathLike, existing_path, note, noting, read_text, reading, suffix, warn_of
 from dpt.io._geometry.lab_scans import LAB_SUFFIXES, read_lab_scan
 from dpt.io._geometry.nikon import read_nikon
 from dpt.io._geometry.view_tables import views_from_table, views_from_text
 
 
-def _read(path: Path, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
+def _read(path: Path, options: GeometryOptions) -> tuple[View, ...]:
     if suffix(path) == ".npy":
         return views_from_table(map_npy(path), options)
     if suffix(path) in LAB_SUFFIXES:
-        lab = read_lab_scan(path)
-        return lab.views(), lab.notices + options.unused()
-    text = read_text(path)
-    if is_json(path, text):
-        return views_from_records(parse_record(text, "views").get("views")), options.unused()
-    if text.lstrip().startswith("<"):
+        views, notices = (lab := read_lab_scan(path)).views(), lab.notices
+    elif is_json(path, text := read_text(path)):
+        views, notices = views_from_records(parse_record(text, "views").get("views")), []
+    elif text.lstrip().startswith("<"):
         from dpt.io._geometry.rtk import read_rtk
 
         return read_rtk(text, options)
-    if suffix(path) == ".xtekct" or re.search(r"\[XTek(Helix)?CT\]", text, re.IGNORECASE):
+    elif suffix(path) == ".xtekct" or re.search(r"\[XTek(Helix)?CT\]", text, re.IGNORECASE):
         views, notices = read_nikon(path, text)
-        return views, notices + options.unused()
-    return views_from_text(text, options)
+    else:
+        return views_from_text(text, options)
+    note(*notices, *options.unused())
+    return views
 
 
 def read_views(path: PathLike, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
     """Return a file's views, and notices about them."""
-    file = existing_path(path)
-    with reading(file, "geometry"), np.errstate(all="ignore"):
-        views, notices = _read(file, options)
-        for view in views:
-            if options.shape not in (None, view.shape):
-                raise ContractError(
-                    f"its detector has (rows, columns) = {view.shape}, but the image or the stated size is "
-                    f"{options.shape}"
-                )
+    with reading(file := existing_path(path), "geometry"), noting() as notices, np.errstate(all="ignore"):
+        views = _read(file, options)
+        if options.shape and (others := {view.shape for view in views} - {options.shape}):
+            raise ContractError(
+                f"its detector has (rows, columns) = {min(others)}, but the image or the stated size is "
+                f"{options.shape}"
+            )
     return views, notices
 
 

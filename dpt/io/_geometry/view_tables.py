@@ -1,7 +1,7 @@
 """Views from tables of numbers: projection matrices, ASTRA vectors and K, R, t calibrations."""
 
 import re
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.geometry import View, view_from_camera, view_from_matrix, views_from_astra
 from dpt.geometry._matrices import common_target, is_affine
-from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError, quote_names
+from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
 from dpt.io._common.number_tables import Block, count_rows, one_table, read_blocks
-from dpt.io._common.reading import reading
+from dpt.io._common.reading import note, reading
 from dpt.io._common.shapes import check_view_count
 
 _CALIBRATION = {"image size": (2,), "camera matrix": (3, 3), "rotation": (3, 3), "translation": (3,)}
@@ -20,16 +20,15 @@ _ASTRA_COLUMNS = [vector + axis for vector in "sduv" for axis in "xyz"]
 _SCALES = ("spacing_mm", "source_to_detector_mm")
 
 
-def _require_scale(options: GeometryOptions) -> GeometryOptions:
-    if options.spacing_mm is not None or options.source_to_detector_mm is not None:
-        return options
-    if options.image_spacing_mm is None:
+def _find_scale(options: GeometryOptions) -> dict[str, Any]:
+    """Return the keywords that place a camera's detector."""
+    far = options.source_to_detector_mm
+    if not (pitch := options.spacing_mm or (None if far else options.image_spacing_mm)) and not far:
         raise MissingArgumentError(
-            f"the file does not say where the detector is; give {quote_names(*_SCALES, joiner='or')}. "
-            "Any distance beyond the object gives the same image",
-            _SCALES,
+            "the file does not say where the detector is; give `spacing_mm` or `source_to_detector_mm`. Any "
+            "distance beyond the object gives the same image"
         )
-    return replace(options, spacing_mm=options.image_spacing_mm)
+    return dict(zip(_SCALES, (pitch, far), strict=True))
 
 
 def _look_like_pixel_steps(first: Floats, second: Floats) -> bool:
@@ -41,14 +40,13 @@ def _look_like_pixel_steps(first: Floats, second: Floats) -> bool:
 
 def _detect_layout(table: Floats) -> str:
     """Tell vectors from flattened matrices, where only one reading gives a detector that could be built."""
-    with np.errstate(all="ignore"):
-        beam, middle, across, down = table.reshape(-1, 4, 3).transpose(1, 0, 2)
-        first, second, axis = table.reshape(-1, 3, 4)[..., :3].transpose(1, 0, 2)
-        as_vectors = _look_like_pixel_steps(across, down)
-        as_matrices = _look_like_pixel_steps(np.cross(second, axis), np.cross(axis, first))
-        # A unit vector is more likely a parallel beam's direction than a source 1 mm from the origin.
-        unit = np.allclose(np.linalg.norm(beam, axis=1), 1, atol=1e-3)
-        distant = np.all(np.linalg.norm(middle - beam, axis=1) > 10 * np.linalg.norm(across, axis=1))
+    beam, middle, across, down = table.reshape(-1, 4, 3).transpose(1, 0, 2)
+    first, second, axis = table.reshape(-1, 3, 4)[..., :3].transpose(1, 0, 2)
+    as_vectors = _look_like_pixel_steps(across, down)
+    as_matrices = _look_like_pixel_steps(np.cross(second, axis), np.cross(axis, first))
+    # A unit vector is more likely a parallel beam's direction than a source 1 mm from the origin.
+    unit = np.allclose(np.linalg.norm(beam, axis=1), 1, atol=1e-3)
+    distant = np.all(np.linalg.norm(middle - beam, axis=1) > 10 * np.linalg.norm(across, axis=1))
     if as_matrices and not as_vectors:
         return "matrices"
     if as_vectors and distant and not as_matrices and not unit:
@@ -58,80 +56,63 @@ def _detect_layout(table: Floats) -> str:
     )
 
 
-def _views_from_matrices(matrices: Floats, options: GeometryOptions) -> tuple[View, ...]:
-    in_front: Floats | tuple[float, ...] | None = options.in_front_mm
-    if not all(map(is_affine, matrices)):
-        options = _require_scale(options)
-        if in_front is None and (in_front := common_target(matrices)) is None:
-            raise MissingArgumentError(
-                "a matrix does not say which way it looks; give `in_front_mm`, any point in front "
-                "of the source"
-            )
-    assert options.shape is not None
-    views, scales = [], {name: getattr(options, name) for name in _SCALES}
-    for index, matrix in enumerate(matrices):
-        with reading(f"view {index}", is_input=False):
-            views.append(view_from_matrix(matrix, shape=options.shape, in_front_mm=in_front, **scales))
-    return tuple(views)
-
-
-def views_from_table(numbers: Floats, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
+def views_from_table(numbers: Floats, options: GeometryOptions) -> tuple[View, ...]:
     """Read (3 V, 4) or (V, 3, 4) as matrices, and (V, 12) as matrices or ASTRA vectors."""
+    check_view_count(max(numbers.size // 12, 1))
     table = np.atleast_2d(finite_array("the table", numbers))
     stacked = table.shape[1:] == (3, 4) or (table.shape[1:] == (4,) and len(table) % 3 == 0)
-    if not stacked and table.shape[1:] != (12,):
+    if not table.size or not (stacked or table.shape[1:] == (12,)):
         raise ContractError(
             f"it holds {' x '.join(map(str, table.shape))} numbers; three rows of 4 or one row of 12 "
             "are needed for each view"
         )
-    check_view_count(table.size // 12)
     layout = options.layout or ("matrices" if stacked else _detect_layout(table))
     options.require("shape")
     assert options.shape is not None
-    if layout == "matrices":
-        return _views_from_matrices(table.reshape(-1, 3, 4), options), options.unused("layout", *_SCALES)
-    if stacked:
-        raise ContractError(f"it holds rows of 4 numbers; layout {layout!r} needs rows of 12")
-    views = views_from_astra(table, shape=options.shape, parallel=layout == "parallel3d_vec")
-    return views, options.unused("layout")
-
-
-def _read_calibration(blocks: list[Block], options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
-    """Read the MayaCam 2.0 layout, which Autoscoper and XMALab use."""
-    parts = {}
-    for heading, shape in _CALIBRATION.items():
-        tables = [block.table() for block in blocks if block.heading == heading]
-        if len(tables) != 1 or tables[0].squeeze().shape != shape:
-            raise ContractError(
-                f"a calibration needs one '{heading}' section of {' x '.join(map(str, shape))} numbers"
+    note(*options.unused("layout", *_SCALES if layout == "matrices" else ()))
+    if layout != "matrices":
+        if stacked:
+            raise ContractError(f"it holds rows of 4 numbers; layout {layout!r} needs rows of 12")
+        return views_from_astra(table, shape=options.shape, parallel=layout == "parallel3d_vec")
+    matrices, views = table.reshape(-1, 3, 4), []
+    placing = {name: getattr(options, name) for name in (*_SCALES, "in_front_mm")}
+    if not all(map(is_affine, matrices)):
+        placing |= _find_scale(options) | {"in_front_mm": options.in_front_mm or common_target(matrices)}
+        if placing["in_front_mm"] is None:
+            raise MissingArgumentError(
+                "a matrix does not say which way it looks; give `in_front_mm`, a point before the source"
             )
-        parts[heading] = tables[0].squeeze()
-    width, height = parts["image size"].tolist()
-    if not (width.is_integer() and height.is_integer()):
+    for index, matrix in enumerate(matrices):
+        with reading(f"view {index}", is_input=False):
+            views.append(view_from_matrix(matrix, shape=options.shape, **placing))
+    return tuple(views)
+
+
+def _read_calibration(blocks: list[Block], options: GeometryOptions) -> View:
+    """Read the MayaCam 2.0 layout, which Autoscoper and XMALab use."""
+    parts = []
+    for heading, shape in _CALIBRATION.items():
+        tables = [block.table().squeeze() for block in blocks if block.heading == heading]
+        if [table.shape for table in tables] != [shape]:
+            raise ContractError(f"a calibration needs one '{heading}' section of shape {shape}")
+        parts += tables
+    (width, height), *camera = parts
+    if width % 1 or height % 1:
         raise ContractError(f"the image size is {width:g} x {height:g}; whole numbers are needed")
-    options = _require_scale(options)
-    view = view_from_camera(
-        parts["camera matrix"],
-        parts["rotation"],
-        parts["translation"],
-        shape=(int(height), int(width)),
-        spacing_mm=options.spacing_mm,
-        source_to_detector_mm=options.source_to_detector_mm,
-    )
-    notices = options.unused(*_SCALES)
+    note(*options.unused(*_SCALES))
     if any("distortion" in block.heading and any(map(any, block.rows)) for block in blocks):
-        notices.append("the calibration's distortion is not applied; use undistorted images")
-    return (view,), notices
+        note("the calibration's distortion is not applied; use undistorted images")
+    return view_from_camera(*camera, shape=(int(height), int(width)), **_find_scale(options))
 
 
-def views_from_text(text: str, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
+def views_from_text(text: str, options: GeometryOptions) -> tuple[View, ...]:
     # A view takes one row of 12 numbers, or three of 4.
     if (rows := count_rows(text)) > Limit.VIEWS.most:
         width = one_table(read_blocks(text[: 2**16].rpartition("\n")[0])).shape[1]
         check_view_count(rows * width // 12)
     blocks = read_blocks(text)
     if any(block.heading in ("image size", "camera matrix") for block in blocks) and len(blocks) > 1:
-        return _read_calibration(blocks, options)
+        return (_read_calibration(blocks, options),)
     table = one_table(blocks)
     # Columns that have ASTRA's names are taken by name.
     names = re.sub(r"\b(source|src|ray)(?=[xyz])", "s", blocks[0].heading.replace("_", "")).split()

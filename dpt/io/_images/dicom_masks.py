@@ -73,9 +73,8 @@ def _draw_openings(tags: Tags, size: tuple[int, ...]) -> Iterator[tuple[str, Mas
     width, height = tags.pitch("ImagerPixelSpacing") or tags.pitch("PixelSpacing") or (1, 1)
     for device in ("Shutter", "Collimator"):
         for shape in tags.words(f"{device}Shape"):
-            numbers = tuple(
-                n for keyword in _OUTLINES.get(shape, ()) for n in tags.numbers(keyword.format(device))
-            )
+            keywords = (keyword.format(device) for keyword in _OUTLINES.get(shape, ()))
+            numbers = tuple(number for keyword in keywords for number in tags.numbers(keyword))
             yield f"{device}Shape ({shape})", _draw_outline(device, shape, numbers, size, height / width)
     if tags.word("FieldOfViewShape") in ("ROUND", "HEXAGONAL"):
         circle = ((size[0] + 1) / 2, (size[1] + 1) / 2, max(size[0] * height / width, size[1]) / 2)
@@ -87,9 +86,7 @@ def _draw_openings(tags: Tags, size: tuple[int, ...]) -> Iterator[tuple[str, Mas
             once = len(tags.get("ExposureSequence") or []) <= (tags.number("NumberOfFrames") or 1)
             portal = "PORTAL" in kinds and (tags.number("KVP") or np.inf) >= 1000
             yield "BeamLimitingDeviceSequence", _draw_aperture(tags, size) if once and portal else None
-        yield from (
-            (keyword, None) for keyword in ("DiaphragmPosition", "BlockSequence") if tags.get(keyword)
-        )
+        yield from ((one, None) for one in ("DiaphragmPosition", "BlockSequence") if tags.get(one))
 
 
 def read_mask(frames: Sequence[Tags], stored: NDArray) -> Mask | None:

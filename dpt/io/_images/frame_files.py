@@ -32,12 +32,10 @@ def _read_picture(path: Path, header_only: bool) -> Frames:
         file.seek(max(path.stat().st_size - 16, 0))
         is_whole = _END_MARKS.get(image.format or "", b"no mark") in file.read()
         if header_only and is_whole and not image.info.keys() & {formats.PNG_KEY, "exif"}:
-            return Frames(
-                np.broadcast_to(np.zeros((), _GREY_TYPES.get(image.mode, "u1")), (1, *image.size[::-1]))
-            )
-        values = (
-            np.asarray(image) if image.mode in _GREY_TYPES else to_grey(np.asarray(image.convert("RGBA")))
-        )
+            zero = np.zeros((), _GREY_TYPES.get(image.mode, "u1"))
+            return Frames(np.broadcast_to(zero, (1, image.height, image.width)))
+        is_grey = image.mode in _GREY_TYPES
+        values = np.asarray(image) if is_grey else to_grey(np.asarray(image.convert("RGBA")))
         if record := image.info.get(formats.PNG_KEY):
             return restore_saved_frames(values[None], record)
         return Frames(turn_upright(values[None], image.getexif().get(_ORIENTATION_TAG, 1)))
@@ -46,20 +44,16 @@ def _read_picture(path: Path, header_only: bool) -> Frames:
 def _read_itk_image(path: Path) -> Frames:
     """Return the frames of a MetaImage or NRRD file, with their pitch and origin."""
     stored = (read_metaimage if suffix(path) in formats.METAIMAGE else read_nrrd)(path, may_be_flat=True)
-    values = stored.load()
-    frames = Frames(
-        unmap(values), data_files=(Path(str(values.filename)),) if isinstance(values, np.memmap) else ()
-    )
-    if stored.affine is None:
-        return frames
-    axes, origin = stored.affine[:2, :2], tuple(stored.affine[:2, 3].tolist())
-    if min(pitch := tuple(np.diag(axes).tolist())) <= 0 or not np.allclose(
-        axes, np.diag(pitch), atol=1e-6 * min(pitch)
-    ):
-        raise ContractError(
-            "its axes are turned or mirrored; projections with the identity direction are needed"
-        )
-    return replace(frames, spacing_mm=pitch, detector_origin_mm=origin)
+    frames = Frames(unmap(values := stored.load()))
+    if isinstance(values, np.memmap):
+        frames.data_files = (Path(str(values.filename)),)
+    if stored.affine is not None:
+        pitch = np.diag(axes := stored.affine[:2, :2])
+        if pitch.min() <= 0 or not np.allclose(axes, np.diag(pitch), atol=1e-6 * pitch.min()):
+            raise ContractError("its axes are turned or mirrored; the identity direction is needed")
+        frames.spacing_mm = tuple(pitch.tolist())
+        frames.detector_origin_mm = tuple(stored.affine[:2, 3].tolist())
+    return frames
 
 
 def _read_array(path: Path) -> Frames:

@@ -15,7 +15,6 @@ from dpt.io._common.formats import IMAGES, is_dicom
 from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.reading import PathLike, existing_path, files_in, suffix
 from dpt.io._common.shapes import check_view_count
-from dpt.io._common.shapes import stack_shape as check_stack  # noqa: F401
 from dpt.io._images import frame_files
 from dpt.io._images.frames import Frames
 from dpt.io._images.image_stacks import join_stacks, watch
@@ -53,9 +52,8 @@ def _decode_on_demand(path: Path, shape: tuple[int, ...], like: Frames, as_store
 
     def read(*index: slice) -> NDArray:
         frames = _fill_masked(frame_files.read_frames(absolute, GeometryOptions(), as_stored))
-        if (frames.values.shape, frames.pixels) != (shape, pixels) or not np.can_cast(
-            frames.values.dtype, dtype
-        ):
+        is_alike = (frames.values.shape, frames.pixels) == (shape, pixels)
+        if not is_alike or not np.can_cast(frames.values.dtype, dtype):
             raise ContractError(f"{path}: its size or its kind of values is not that of the other images")
         return frames.values[index].astype(dtype, copy=False)
 
@@ -88,17 +86,13 @@ def open_images(
         header_only = is_long and not (has_tags and size + _TAG_BYTES < files[0].stat().st_size)
         part = _fill_masked(frame_files.read_frames(path, options, as_stored, with_views, header_only))
         values, like = part.values, parts[0] if has_tags and header_only else part
-        is_long = is_long or (
-            len(files) > 1 and len(files) * values.size * values.dtype.itemsize > _KEPT_BYTES
-        )
         if len(files) > 1 and not isinstance(values, Stack):
+            is_long = is_long or len(files) * values.nbytes > _KEPT_BYTES
+            # A copy, since a map holds its file open.
             values = _decode_on_demand(path, values.shape, like, as_stored) if is_long else np.array(values)
-        sizes = part.stored_bytes or [size / len(values)] * len(values)
-        parts.append(
-            replace(
-                part, values=watch(values, [path, *part.data_files]), pixels=like.pixels, stored_bytes=sizes
-            )
-        )
+        part.values, part.pixels = watch(values, [path, *part.data_files]), like.pixels
+        part.stored_bytes = part.stored_bytes or [size / len(values)] * len(values)
+        parts.append(part)
     _check_alike(files, parts)
     if len({part.number for part in parts} - {None}) == len(parts):
         parts.sort(key=lambda part: part.number or 0)

@@ -40,9 +40,8 @@ def _check_is_radiograph(tags: Tags) -> None:
 
 def _find_linear_table(tags: Tags) -> Dataset | None:
     """Return the table from stored values to values that are proportional to the beam."""
-    tables = [
-        one for one in tags.get(f"{_RELATIONSHIP}LUTSequence") or [] if one.get("LUTFunction") == "TO_LINEAR"
-    ]
+    tables = tags.get("PixelIntensityRelationshipLUTSequence") or []
+    tables = [table for table in tables if table.get("LUTFunction") == "TO_LINEAR"]
     if tags.word(_RELATIONSHIP) in (("LOG", "DISP") if tags.word("Modality") in _FLUOROSCOPY else ("LOG",)):
         tables += tags.get("ModalityLUTSequence") or []
     return next(iter(tables), None)
@@ -53,10 +52,8 @@ def _grows_with_beam(tags: Tags) -> bool:
     if sign := tags.number(_SIGN):
         return sign > 0
     bone_dark = tags.word("Modality") in _FLUOROSCOPY
-    inverted = (
-        tags.word("PhotometricInterpretation") == "MONOCHROME1"
-        or tags.word("PresentationLUTShape") == "INVERSE"
-    )
+    inverted = "MONOCHROME1" in tags.words("PhotometricInterpretation")
+    inverted |= "INVERSE" in tags.words("PresentationLUTShape")
     usual, unusual = ("dark", "bright") if bone_dark else ("bright", "dark")
     if tags.word(_RELATIONSHIP) not in ("LIN", "LOG"):
         note(
@@ -72,39 +69,33 @@ def _grows_with_beam(tags: Tags) -> bool:
     return True
 
 
-def _interpret(stored: NDArray, frames: Sequence[Tags], as_stored: bool) -> tuple[NDArray, str | None]:
+def _rescale(stored: NDArray, frames: Sequence[Tags]) -> NDArray:
+    return np.stack([*map(rescale, stored, frames)])
+
+
+def _interpret(stored: NDArray, frames: Sequence[Tags]) -> tuple[NDArray, str]:
     """Return the values, and what they measure as the `pixels` argument names it."""
-    first, tables = frames[0], [*map(_find_linear_table, frames)]
-    if all(tables) and not as_stored:
+    if all(tables := [*map(_find_linear_table, frames)]):
         return np.stack([*map(rescale, stored, frames, tables)]), "counts"
-    if len({(tags.word(_RELATIONSHIP), tags.number(_SIGN)) for tags in frames}) > 1 and not as_stored:
+    if len(kinds := {(tags.word(_RELATIONSHIP), tags.number(_SIGN)) for tags in frames}) > 1:
         raise ContractError(f"its frames differ in {_RELATIONSHIP} or its sign; save them apart")
-    relationship = first.word(_RELATIONSHIP)
-    is_whole = not as_stored and relationship != "LIN" and (relationship == "LOG" or first.number(_SIGN))
-    values = stored if is_whole else np.stack([*map(rescale, stored, frames)])
-    if as_stored:
-        return values, None
-    grows = _grows_with_beam(first)
+    (relationship, sign), grows = kinds.pop(), _grows_with_beam(frames[0])
     if relationship != "LIN":
+        values = stored if sign or relationship == "LOG" else _rescale(stored, frames)
         return values, "log_counts" if grows else "scaled_depth"
-    if not np.array_equal(values, stored):
+    if not np.array_equal(values := _rescale(stored, frames), stored):
         # Portal imagers rescale to dose, or to its negative. Any other rescaling is only for display.
         rises = bool(values.flat[stored.argmax()] >= values.flat[stored.argmin()])
         if (counts := values if rises == grows else np.negative(values, dtype=np.float64)).mean() > 0:
             return counts, "counts"
         note("its rescaling gives no counts of the beam, and is not applied")
-    if not grows:
-        stored = (
-            2 ** (first.get("BitsStored") - first.get("PixelRepresentation")) - 1 - stored.astype(np.int64)
-        )
-    return stored, "counts"
+    highest = 2 ** (frames[0].get("BitsStored") - int(stored.dtype.kind == "i")) - 1
+    return stored if grows else highest - stored.astype(np.int64), "counts"
 
 
 def _note_processing(tags: Tags) -> None:
     """Name the processing that makes the values other than a plain measurement."""
-    if steps := [
-        step for step in tags.words("ImageProcessingApplied") if step not in ("NONE", "FRAME_AVERAGING")
-    ]:
+    if steps := sorted(set(tags.words("ImageProcessingApplied")) - {"NONE", "FRAME_AVERAGING"}):
         note(f"the image was processed ({', '.join(steps)}), which cannot be undone")
     if (tags.word(_RELATIONSHIP), tags.word("PresentationIntentType")) == ("LIN", "FOR PRESENTATION"):
         note(
@@ -118,18 +109,14 @@ def _note_processing(tags: Tags) -> None:
         note("it has a BurnedInAnnotation, which counts as depth")
 
 
-def _read_values(
-    frames: Sequence[Tags], shape: tuple[int, ...], as_stored: bool, header_only: bool
-) -> Frames:
-    dataset = frames[0].dataset
+def _read_values(frames: Sequence[Tags], as_stored: bool, header_only: bool) -> Frames:
+    shape = dicom_files.frames_shape(dataset := frames[0].dataset)
     if header_only:
         stored = np.broadcast_to(np.float32(0), shape)
+    elif dataset.get("SamplesPerPixel") == 3:
+        stored = to_grey(dataset.pixel_array).reshape(shape)
     else:
-        stored = (
-            to_grey(dataset.pixel_array).reshape(shape)
-            if dataset.get("SamplesPerPixel") == 3
-            else decode_pixels(dataset)
-        )
+        stored = decode_pixels(dataset)
     if PRIVATE_CREATOR in dataset.private_creators(PRIVATE_GROUP):
         # An archive that rewrites the file with implicit types leaves bytes.
         record = dataset.private_block(PRIVATE_GROUP, PRIVATE_CREATOR)[0x01].value
@@ -139,7 +126,7 @@ def _read_values(
         return restore_saved_frames(np.invert(stored) if inverted and not header_only else stored, text)
     if header_only:
         return Frames(stored)
-    values, pixels = _interpret(stored, frames, as_stored)
+    values, pixels = (_rescale(stored, frames), None) if as_stored else _interpret(stored, frames)
     _note_processing(frames[0])
     return Frames(values, pixels, mask=read_mask(frames, stored))
 
@@ -155,7 +142,7 @@ def read_dicom(
             check_has_pixels(dataset)
         _check_is_radiograph(Tags(dataset))
         tags = dicom_files.read_frame_tags(dataset, (shape := dicom_files.frames_shape(dataset))[0])
-        frames = _read_values(tags, shape, as_stored, header_only)
+        frames = _read_values(tags, as_stored, header_only)
         frames.number = number if isinstance(number := dataset.get("InstanceNumber"), int) else None
         if frames.views is not None:
             return frames

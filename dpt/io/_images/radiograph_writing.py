@@ -45,9 +45,8 @@ def _write(depths: NDArray, views: tuple[View, ...] | None, ending: str, path: P
         import tifffile
 
         tags = [(RADIOGRAPH_TAG, "s", 0, _format_record(depths, views), True)]
-        tifffile.imwrite(
-            path, depths if len(depths) > 1 else depths[0], photometric="minisblack", extratags=tags
-        )
+        pages = depths if len(depths) > 1 else depths[0]
+        tifffile.imwrite(path, pages, photometric="minisblack", extratags=tags)
         return
     first = float(depths.min())
     step = (float(depths.max()) - first) / _LEVELS or 1.0
@@ -75,9 +74,8 @@ def save_radiograph(depths: ArrayLike, views: View | Iterable[View] | None, path
     """
     ending, images = check_ending(path, (".dcm", *TIFF, ".png"), "a radiograph"), np.asarray(depths)
     with reading("depths", is_input=False):
-        stack = convert_to_depths(
-            images.reshape(stack_shape(images.shape, images.dtype)), "depth", None, None, []
-        )
+        shape = stack_shape(images.shape, images.dtype)
+        stack = convert_to_depths(images.reshape(shape), "depth", None, None)
     listed = None if views is None else as_views("views", views)
     if listed is not None:
         if len(listed) not in (1, len(stack)) or listed[0].shape != stack.shape[1:]:

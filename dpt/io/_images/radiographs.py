@@ -19,7 +19,7 @@ from dpt.io._common.geometry_options import (
     missing_for_view,
     quote_names,
 )
-from dpt.io._common.reading import PathLike, existing_path, reading, warn_of
+from dpt.io._common.reading import PathLike, existing_path, note, noting, reading, warn_of
 from dpt.io._common.shapes import check_fits
 from dpt.io._geometry.view_files import read_views
 from dpt.io._images.depths import PIXELS, convert_to_depths
@@ -102,11 +102,13 @@ def resolve_views(
     return read_views(geometry, completed)
 
 
-def _limit_masked_values(values: NDArray, mask: NDArray[np.bool_]) -> NDArray:
+def _limit_masked_values(frames: Frames) -> NDArray:
     """Keep masked values within the range of the others, so that they set no open beam or scale."""
-    measured = values[mask]
-    highest = np.percentile(measured, 99.9, method="higher")
-    return np.where(mask, values, np.clip(values, measured.min(), highest))
+    note("the pixels without a measurement are masked")
+    measured = frames.values[frames.mask]
+    limited = np.clip(frames.values, measured.min(), np.percentile(measured, 99.9, method="higher"))
+    limited[frames.mask] = measured
+    return limited
 
 
 def _add_carm_views(frames: Frames, options: GeometryOptions) -> None:
@@ -181,24 +183,19 @@ def load_radiographs(paths: Iterable[PathLike], **keywords: Unpack[RadiographKey
     paths, geometry, pixels = list(paths), keywords.pop("geometry", None), keywords.pop("pixels", None)
     if pixels is not None:
         one_of("pixels", pixels, PIXELS)
-    flat, dark = (
-        read_reference("flat", keywords.pop("flat", None)),
-        read_reference("dark", keywords.pop("dark", None)),
-    )
+    flat = read_reference("flat", keywords.pop("flat", None))
+    dark = read_reference("dark", keywords.pop("dark", None))
     options = check_options(**keywords)
     options = replace(options, in_front_mm=options.in_front_mm or options.isocentre_mm)
-    files = [
-        read_frames(existing_path(path), options, pixels is not None, geometry is None) for path in paths
-    ]
+    files = [read_frames(file, options, bool(pixels), geometry is None) for file in map(existing_path, paths)]
     images, first, total = [], 0, sum(len(frames.values) for frames in files)
     for path, frames in zip(paths, files, strict=True):
-        with reading(path):
+        with reading(path), noting() as notices:
             check_fits(frames.values.shape)
-            values, notices = frames.values[:], frames.notices
-            if frames.mask is not None and pixels != "depth":
-                values = _limit_masked_values(values, frames.mask)
-                notices.append("the pixels without a measurement are masked")
-            depths = convert_to_depths(values, pixels or frames.pixels, flat, dark, notices)
+            note(*frames.notices)
+            masked = frames.mask is not None and pixels != "depth"
+            values = _limit_masked_values(frames) if masked else frames.values[:]
+            depths = convert_to_depths(values, pixels or frames.pixels, flat, dark)
             if geometry is None and frames.views is None and not frames.missing:
                 _add_carm_views(frames, options)
         views, view_notices = resolve_views(frames, geometry, options)

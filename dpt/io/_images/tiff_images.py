@@ -27,10 +27,8 @@ def _stack_page(path: Path, page: TiffPage | TiffFrame) -> Stack:
     (height, width), dtype, decode = layout.shape[-2:], np.dtype(layout.dtype), layout.decode
     if layout.is_final and page.is_contiguous:
         return stack_raw_images(path, offsets[:1], (height, width), dtype.newbyteorder(page.parent.byteorder))
-    segment_rows, across = (
-        layout.tilelength or layout.rowsperstrip or height,
-        ceil_div(width, layout.tilewidth or width),
-    )
+    segment_rows = layout.tilelength or layout.rowsperstrip or height
+    across = ceil_div(width, layout.tilewidth or width)
     is_whole = all(lengths) and len(offsets) == ceil_div(height, segment_rows) * across
     if not is_whole or max(np.add(offsets, lengths)) > page.parent.filehandle.size:
         raise ContractError(f"it is truncated or damaged, inside page {page.index + 1}")
@@ -42,9 +40,8 @@ def _stack_page(path: Path, page: TiffPage | TiffFrame) -> Stack:
         with reading(path, "TIFF"), absolute.open("rb") as file:
             for number in range(first * across, last * across):
                 file.seek(offsets[number])
-                segment, (*_, row, column, _), _ = decode(
-                    file.read(lengths[number]), number, jpegtables=layout.jpegtables
-                )
+                encoded = file.read(lengths[number])
+                segment, (*_, row, column, _), _ = decode(encoded, number, jpegtables=layout.jpegtables)
                 part = np.asarray(segment)[0, : height - row, : width - column, 0]
                 values[row - top : row - top + len(part), column : column + part.shape[1]] = part
         return values[None, rows.start - top : rows.stop - top]
@@ -68,29 +65,24 @@ def _interpret(tiff: TiffFile, values: NDArray) -> NDArray:
 
 def read_tiff(path: Path) -> Frames:
     with open_tiff(path) as tiff:
-        first, parts, orientation, sizes = tiff.pages.first, find_series(tiff), read_orientation(tiff), None
+        first, parts, orientation = tiff.pages.first, find_series(tiff), read_orientation(tiff)
+        is_scattered, sizes = (len(parts) > 1 or not parts[0].dataoffset) and not parts[0].is_multifile, []
         if parts[0].axes.endswith("YXS") and first.samplesperpixel in (3, 4):
             check_fits(parts[0].shape)
-            stored = turn_upright(to_grey(parts[0].asarray()), orientation)
-        elif (
-            (len(parts) > 1 or parts[0].dataoffset is None)
-            and (pages_shape(tiff)[-2:], orientation) == (first.shape, 1)
-            and not parts[0].is_multifile
-        ):
+            values = unmap(turn_upright(to_grey(parts[0].asarray()), orientation))
+        elif is_scattered and orientation == 1 and (shape := pages_shape(tiff))[-2:] == first.shape:
             pages = [page for part in parts for page in part.pages if page is not None]
-            stored, sizes = (
-                join_stacks([_stack_page(path, page) for page in pages]),
-                [sum(page.databytecounts) for page in pages],
-            )
-            if stored.shape != stack_shape(pages_shape(tiff), stored.dtype):
+            if len(pages) != stack_shape(shape, np.dtype(first.dtype))[0]:
                 raise ContractError("it is truncated: a page that it describes is missing")
+            values = join_stacks([_stack_page(path, page) for page in pages])
+            sizes = [sum(page.databytecounts) for page in pages]
         else:
-            stored = read_pages(tiff)
-        if isinstance(stored := stored if isinstance(stored, Stack) else unmap(stored), Stack):
+            values = unmap(read_pages(tiff))
+        if isinstance(values, Stack):
             dtype = _interpret(tiff, np.zeros(1, first.dtype)).dtype
-            values = replace(map_images(partial(_interpret, tiff), stored), dtype=dtype)
+            values = replace(map_images(partial(_interpret, tiff), values), dtype=dtype)
         else:
-            values = _interpret(tiff, stored)
+            values = _interpret(tiff, values)
         if isinstance(record := first.tags.valueof(RADIOGRAPH_TAG), str) and "dpt-radiograph" in record:
             return restore_saved_frames(values, record)
         return Frames(values, spacing_mm=read_pixel_size(tiff), stored_bytes=sizes)

@@ -5,7 +5,8 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -22,6 +23,7 @@ from dpt.io._common.reading import decode_text
 from dpt.io._common.shapes import HARMLESS_SURPLUS, check_byte_count
 
 _LONGEST_HEADER = _CHUNK = 2**22
+_LIST = re.compile(r"(?m)^( *(?i:(?:element)?data ?file) *[:=] *LIST)(?: +\dD?)? *$")
 _STREAMS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open}
 
 
@@ -46,16 +48,22 @@ class TextHeader:
     def __init__(self, path: Path, separator: str, last_line: bytes) -> None:
         with path.open("rb") as file:
             start = file.read(_LONGEST_HEADER + 1)
-        self._path, self.length = path, end.end() if (end := re.search(last_line, start)) else len(start)
+        self.path, self.length = path, end.end() if (end := re.search(last_line, start)) else len(start)
         if self.length > _LONGEST_HEADER:
             raise ContractError(f"its header does not end within {_LONGEST_HEADER:,} bytes")
-        text, *listed = re.split(r"(?<=LIST)(?: +\dD?)? *\n", decode_text(start[: self.length]), maxsplit=1)
-        self.lines, self._listed = text.split("\n"), "".join(listed).split("\n")
-        fields = (line.partition(separator) for line in self.lines)
-        self._fields = {"".join(name.lower().split()): value.strip() for name, _, value in fields}
+        head, *rest = _LIST.split(decode_text(start[: self.length]), maxsplit=1)
+        self.lines, self._listed = "".join([head, *rest[:1]]).split("\n"), "".join(rest[1:]).split("\n")
+        self._fields: dict[str, set[str]] = defaultdict(set)
+        for name, _, value in (line.partition(separator) for line in self.lines):
+            # NRRD's `key:=value` pairs are no fields.
+            if value.strip() and not value.startswith("="):
+                self._fields["".join(name.lower().split())].add(value.strip())
 
     def text(self, *names: str) -> str:
-        return next(filter(None, (self._fields.get(name.lower().replace(" ", "")) for name in names)), "")
+        values = next(filter(None, (self._fields[name.lower().replace(" ", "")] for name in names)), {""})
+        if len(values) > 1:
+            raise ContractError(f"its {names[0]} is set more than once, to different values")
+        return min(values)
 
     def words(self, *names: str) -> list[str]:
         return re.findall(r'[^\s,()"]+', self.text(*names))
@@ -69,14 +77,19 @@ class TextHeader:
             raise ContractError(f"its {names[0]} is {found:.60}; {count} number(s) are needed")
         return np.array(words, np.float64)
 
-    def find_data_files(self, name: str) -> list[Path]:
-        """The field has one name, "LIST" with names below it, or a pattern with first, last and step."""
-        names = list(filter(str.strip, self._listed)) if (entry := self.text(name)) == "LIST" else [entry]
+    def number(self, name: str, default: float) -> float:
+        return float(self.numbers(1, name, default=default)[0])
+
+    def find_data(self, entry: str) -> tuple[list[Path], int]:
+        """Return the files of voxels, and where they start in each. With no `entry` they follow the header.
+
+        It is one name, "LIST" with names below it, or a pattern with its first number, last number and step.
+        """
+        names: Iterable[str] = filter(str.strip, self._listed) if entry == "LIST" else [entry]
         if numbered := re.fullmatch(r"(.*%0?\d?d\S*)\s+(-?\d+)\s+(-?\d+)\s+(-?\d+)(?:\s+\d+)?", entry):
             first, last, step = map(int, numbered.groups()[1:])
-            numbers = range(first, last + (1 if step > 0 else -1), step)
-            return [find_companion(self._path, numbered[1] % number) for number in numbers]
-        return [find_companion(self._path, one) for one in names]
+            names = (numbered[1] % n for n in range(first, last + (1 if step > 0 else -1), step))
+        return ([find_companion(self.path, one) for one in names], 0) if entry else ([self.path], self.length)
 
 
 @dataclass(frozen=True)
@@ -116,10 +129,8 @@ class Voxels:
                 whole = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(file.read(), most)
                 check_byte_count(len(whole), needed)
                 return np.frombuffer(whole, self.dtype, count).reshape(shape)[::step]
-            if (
-                skip < 0
-                and (skip := max(_STREAMS[self.encoding](file).seek(most) - needed, 0)) > _LONGEST_HEADER
-            ):
+            skip = max(_STREAMS[self.encoding](file).seek(most) - needed, 0) if skip < 0 else skip
+            if self.skip < 0 and skip > _LONGEST_HEADER:
                 raise ContractError(f"over {_LONGEST_HEADER:,} bytes precede its voxels; check its sizes")
             file.seek(start)
             stream, content = _STREAMS[self.encoding](file), bytearray()

@@ -152,7 +152,12 @@ def _group(slices: list[Slice]) -> Iterator[list[Slice]]:
             yield from _split(stack, lambda one: one.phase) if repeats else [stack]
 
 
-def find_stacks(path: Path, *_: object) -> dict[str, list[Slice]]:
+def _describe(reason: str, files: list[Path]) -> str:
+    names = [file.name for file in files[:3]] + ["..."] * (len(files) > 3)
+    return one_line(f"{len(files)} x {reason} ({', '.join(names)})")
+
+
+def find_stacks(path: Path) -> dict[str, list[Slice]]:
     """Return the sorted stacks in a file, or in a folder and those below it, by the label that picks each.
 
     A label is the series number, or "3.1", "3.2" and so on where stacks share one.
@@ -179,13 +184,7 @@ def find_stacks(path: Path, *_: object) -> dict[str, list[Slice]]:
     groups = list(_group(slices))
     left_out["lone 2D slice"] = [stack[0].path for stack in groups if len(stack) == 1]
     left_out["copy of another slice"] = [one.path for one in copies]
-    described = "; ".join(
-        one_line(
-            f"{len(files)} x {reason} ({', '.join(f.name for f in files[:3])}{', ...' * (len(files) > 3)})"
-        )
-        for reason, files in left_out.items()
-        if files
-    )
+    described = "; ".join(_describe(reason, files) for reason, files in left_out.items() if files)
     if not (stacks := [stack for stack in groups if len(stack) > 1]):
         for file in left_out[_NOT_IMAGE]:
             with reading(file):

@@ -17,11 +17,7 @@ _PROJECTED = "each slice is a projection through a slab, not a section"
 _INVERTED = "low values are shown bright; they were not inverted"
 # The tags and values that dpt does not act on, and what they mean for the volume.
 _CAUTIONS = (
-    (
-        "AnatomicalOrientationType",
-        {"QUADRUPED"},
-        "its axes are an animal's, and were taken as a person's LPS",
-    ),
+    ("AnatomicalOrientationType", {"QUADRUPED"}, "an animal's axes were taken as a person's LPS"),
     ("MultienergyCTAcquisition", {"YES"}, "the values may be of one energy or material, not a usual CT's"),
     ("PhotometricInterpretation", {"MONOCHROME1"}, _INVERTED),
     ("PhotometricInterpretation", {"PALETTE COLOR"}, "the values index a palette, which was not applied"),
@@ -75,9 +71,8 @@ def read_slice_values(path: Path) -> Iterator[tuple[NDArray, str]]:
         frames = decode_pixels(dataset)
         for stored, tags in zip(frames, read_frame_tags(dataset, len(frames)), strict=True):
             for keyword, words, meaning in _CAUTIONS:
-                note(
-                    *(f"its {keyword} is {word}: {meaning}" for word in tags.words(keyword) if word in words)
-                )
+                for word in sorted(words.intersection(tags.words(keyword))):
+                    note(f"its {keyword} is {word}: {meaning}")
             for mapping in map(Tags, tags.get("RealWorldValueMappingSequence") or ()):
                 if [*map(mapping.get, ("RealWorldValueSlope", "RealWorldValueIntercept"))] != read_line(tags):
                     label = one_line(mapping.get("LUTLabel") or "unlabelled")

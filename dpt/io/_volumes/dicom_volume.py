@@ -99,10 +99,8 @@ def read_dicom(path: Path, series: str | int | None = None) -> StoredVolume:
         stack = _choose_stack(find_stacks(path.parent if path.name.upper() == "DICOMDIR" else path), series)
         first, heights = stack[0], measure_heights(stack)
         _check_straight(stack, heights)
-        even, indices = (
-            _choose_even_heights(stack, heights),
-            {(s.path, s.frame): n for n, s in enumerate(stack)},
-        )
+        even = _choose_even_heights(stack, heights)
+        indices = {(one.path, one.frame): index for index, one in enumerate(stack)}
         check_fits((max(len(stack), len(even)), *first.shape))
         values, units = np.empty(0, np.float32), set()
         for file in dict.fromkeys(one.path for one in stack):

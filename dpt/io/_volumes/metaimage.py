@@ -4,6 +4,7 @@ ITK's reader is not used: it reports a damaged file on stderr from C++, and allo
 """
 
 from collections.abc import Sequence
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -43,27 +44,22 @@ def read_metaimage(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
     header = TextHeader(path, "=", rb"(?i)ElementDataFile[ \t]*=[ \t]*LOCAL[ \t]*\r?\n")
     if not (entry := header.text("ElementDataFile")):
         raise ContractError("it is truncated, or has no MetaImage header that ends with ElementDataFile")
-    axes = int(header.numbers(1, "NDims", default=3)[0])
+    axes = int(header.number("NDims", 3))
     shape = volume_shape([*header.numbers(axes, "DimSize"), *[1] * (may_be_flat and axes == 2)])
-    if (channels := header.numbers(1, "ElementNumberOfChannels", default=1)[0]) != 1:
+    if (channels := header.number("ElementNumberOfChannels", 1)) != 1:
         raise ContractError(f"it has {channels:g} values per voxel; one is needed")
     if (kind := header.text("ElementType").upper()) not in _TYPES:
         raise ContractError(f"its ElementType is {kind!r}; one of {', '.join(_TYPES)} is needed")
-    if (skip := int(header.numbers(1, "HeaderSize", default=0)[0])) < -1:
+    if (skip := int(header.number("HeaderSize", 0))) < -1:
         raise ContractError(f"its HeaderSize is {skip}; -1 or more is needed")
-    order = ">" if header.text("BinaryDataByteOrderMSB", "ElementByteOrderMSB").startswith(_TRUE) else "<"
+    is_big_endian = header.text("BinaryDataByteOrderMSB", "ElementByteOrderMSB").startswith(_TRUE)
+    dtype = np.dtype(_TYPES[kind]).newbyteorder(">" if is_big_endian else "<")
     encoding = "zlib" if header.text("CompressedData").startswith(_TRUE) else "raw"
     encoding = encoding if (header.text("BinaryData") or "True").startswith(_TRUE) else "text"
-    files, start = [path], header.length
-    if entry.upper() != "LOCAL":
-        files, start = header.find_data_files("ElementDataFile"), 0
-    voxels = Voxels(
-        files, shape, np.dtype(order + _TYPES[kind]), encoding, max(skip, 0) or start, min(skip, 0)
-    )
-    line = [header.numbers(1, name, default=default)[0] for name, default in _LINE.items()]
-    return StoredVolume(
-        shape, voxels.read, _read_affine(header, axes), parse_units(header.text("ElementUnits")), line
-    )
+    files, start = header.find_data("" if entry.upper() == "LOCAL" else entry)
+    voxels = Voxels(files, shape, dtype, encoding, max(skip, 0) or start, min(skip, 0))
+    line, units = [*starmap(header.number, _LINE.items())], parse_units(header.text("ElementUnits"))
+    return StoredVolume(shape, voxels.read, _read_affine(header, axes), units, line)
 
 
 def start_metaimage(path: Path, volume: VolumeHeader, data_files: str = "LOCAL") -> int:

@@ -26,7 +26,7 @@ _RESCALE = "dpt slope, intercept and units"
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 
 
-def _find_voxels(path: Path, header: TextHeader, shape: tuple[int, ...]) -> Voxels:
+def _find_voxels(header: TextHeader, shape: tuple[int, ...]) -> Voxels:
     kind, endian, encoding = (header.text(name).lower() for name in ("type", "endian", "encoding"))
     # NumPy knows C's names in their short forms.
     name = re.sub(r"nsigned |signed |_t$|(?<=hort|long) int$| ", "", kind).replace("char", "byte")
@@ -37,19 +37,15 @@ def _find_voxels(path: Path, header: TextHeader, shape: tuple[int, ...]) -> Voxe
     dtype = np.dtype(_TYPES[name]).newbyteorder(">" if endian == "big" else "<")
     if endian not in ("little", "big") and dtype.itemsize > 1 and _ENCODINGS[encoding] != "text":
         raise ContractError("its header lacks an endian of little or big")
-    files, start = (
-        (header.find_data_files("data file"), 0) if header.text("data file") else ([path], header.length)
-    )
-    skip, lines = (int(header.numbers(1, name, default=0)[0]) for name in ("byte skip", "line skip"))
+    files, start = header.find_data(header.text("data file"))
+    skip, lines = int(header.number("byte skip", 0)), int(header.number("line skip", 0))
     return Voxels(files, shape, dtype, _ENCODINGS[encoding], start, skip, lines)
 
 
 def _read_affine(header: TextHeader, spatial: list[int], count: int) -> Floats | None:
     """`spatial` are those of the `count` axes that lie in space."""
     origin = np.array(header.words("space origin"), np.float64)
-    if directions := [
-        float(word) for word in header.words("space directions") if word.lower() not in ("none", "nan")
-    ]:
+    if directions := [float(word) for word in header.words("space directions") if "n" not in word.lower()]:
         steps, units = np.reshape(directions, (len(spatial), -1)), header.words("space units")
     elif np.isfinite(sizes := header.numbers(count, "spacings", default=np.nan)[spatial]).all():
         steps, units = np.diag(sizes), re.findall(r'"(.*?)"', header.text("units")) or [""] * count
@@ -78,29 +74,27 @@ def read_nrrd(path: Path, *, may_be_flat: bool = False) -> StoredVolume:
         raise ContractError("it is truncated, or is not NRRD: no voxels follow its header")
     if strays := [line for line in header.lines if not re.match(r"\s*($|#|NRRD000)|.*:", line)]:
         raise ContractError(f"its header has the line {strays[0][:40]!r}; 'field: value' is needed")
-    count = int(header.numbers(1, "dimension", default=len(header.words("sizes")) or 3)[0])
+    count = int(header.number("dimension", len(header.words("sizes")) or 3))
     sizes = header.numbers(count, "sizes")
     kinds = header.text("kinds").lower().split() or ["space"] * count
     vectors = re.findall(r"\(.*?\)|none", header.text("space directions").lower()) or [""] * count
+    # An axis that is not in space has "none" or NaN for its direction.
     described = enumerate(zip(kinds, vectors, strict=True))
     spatial = [axis for axis, (kind, vector) in described if kind in _SPATIAL_KINDS and "n" not in vector]
     if len(spatial) < 3 <= count:
         raise ContractError("it holds a 2D image with several values per pixel; a 3D volume is needed")
     pairs = dict(line.strip().split(":=", 1) for line in header.lines if re.match(r"[^#:]+:=", line))
-    others, names = (
-        np.delete(sizes, spatial).tolist() + [1] * (may_be_flat and count == 2),
-        find_segments(pairs),
-    )
+    others = np.delete(sizes, spatial).tolist() + [1] * (may_be_flat and count == 2)
+    names = find_segments(pairs)
     layers = int(others.pop()) if names and spatial == [1, 2, 3] and count == 4 else 1
     shape = volume_shape([*sizes[spatial], *others])
     slope, intercept, units = pairs.get(_RESCALE, f"1 0 {header.text('sample units')}").split(" ", 2)
     described_as = _read_affine(header, spatial, count), parse_units(units), (float(slope), float(intercept))
     if not names:
-        return StoredVolume(shape, _find_voxels(path, header, shape).read, *described_as)
+        return StoredVolume(shape, _find_voxels(header, shape).read, *described_as)
     check_fits((*shape, layers))
-    labels, segments = merge_layers(
-        np.moveaxis(_find_voxels(path, header, (*shape, layers)).read(1), -1, 0), names
-    )
+    stored = _find_voxels(header, (*shape, layers)).read(1)
+    labels, segments = merge_layers(np.moveaxis(stored, -1, 0), names)
     return StoredVolume.of(labels, *described_as, segments)
 
 

@@ -4,9 +4,10 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from itertools import product
 
 from numpy.typing import ArrayLike
 
@@ -17,23 +18,19 @@ from dpt.io._volumes.segments import Segment
 from dpt.io._volumes.volume_files import read_volume
 from dpt.volumes import Volume, require_volume
 
-# In order of preference, for a table that has several.
-_ID_HEADINGS = ("id", "labelid", "labelvalue", "value", "label", "index", "idx", "number")
-_NAME_HEADINGS = ("structure", "structurename", "name", "labelname", "organ", "label")
-_GROUP_HEADINGS = ("group", "category")
-
+# For ids, names and groups; each in order of preference, for a table that has several.
+_HEADINGS = (
+    ("id", "labelid", "labelvalue", "value", "label", "index", "idx", "number"),
+    ("structure", "structurename", "name", "labelname", "organ", "label"),
+    ("group", "category"),
+)
+_ID = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?")
 _Rows = list[tuple[int, list[str]]]
-_Columns = tuple[int, int, int | None]
 
 
 def _normalise_name(name: str) -> str:
     """Return the form in which names are compared: "Rib left 1" and "rib_left_1" are one name."""
     return "_".join(one_line(unicodedata.normalize("NFKC", name)).casefold().replace("_", " ").split())
-
-
-def _parse_id(text: str) -> int | None:
-    whole = re.fullmatch(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?", text)
-    return int(whole[1]) if whole else None
 
 
 def _split_rows(text: str, delimiter: str) -> _Rows:
@@ -43,48 +40,34 @@ def _split_rows(text: str, delimiter: str) -> _Rows:
     return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
 
 
-def _find_columns(cells: list[str]) -> _Columns | None:
-    words = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
-
-    def find(headings: tuple[str, ...]) -> list[int]:
-        return [words.index(heading) for heading in headings if heading in words]
-
-    pairs = ((ids, names) for names in find(_NAME_HEADINGS) for ids in find(_ID_HEADINGS) if ids != names)
-    pair = next(pairs, None)
-    return None if pair is None else (*pair, next(iter(find(_GROUP_HEADINGS)), None))
-
-
-def _find_table(text: str) -> tuple[_Rows, _Columns]:
+def _find_table(text: str) -> tuple[_Rows, int, list[int]]:
+    """Return the rows, the column of ids, and those of names: the structures', then any groups'."""
     splits = [_split_rows(text, delimiter) for delimiter in ",;\t| "]
     for rows in splits:
         for index, (_, cells) in enumerate(rows[:50]):
-            if columns := _find_columns(cells):
-                return [row for row in rows[index + 1 :] if row[1] != cells], columns
-    for rows in splits:
-        # With no headings, only two columns are unambiguous. ITK-SNAP's tables have eight, the name last.
-        for width, ids, names in ((2, 0, 1), (2, 1, 0), (8, 0, 7)):
-            if rows and all(len(cells) == width and _parse_id(cells[ids]) is not None for _, cells in rows):
-                return rows, (ids, names, None)
+            words = [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
+            ids, names, groups = ([words.index(one) for one in some if one in words] for some in _HEADINGS)
+            for name, label in product(names, ids):
+                if name != label:
+                    return [row for row in rows[index + 1 :] if row[1] != cells], label, [name, *groups[:1]]
+    # With no headings, only two columns are unambiguous. ITK-SNAP's tables have eight, the name last.
+    for rows, (width, label, name) in product(splits, ((2, 0, 1), (2, 1, 0), (8, 0, 7))):
+        if rows and all(len(cells) == width and _ID.fullmatch(cells[label]) for _, cells in rows):
+            return rows, label, [name]
     raise ContractError("it needs the headings 'id' and 'name' (or 'structure'), or just those two columns")
 
 
-def _read_table(path: PathLike) -> list[Segment]:
-    text = read_text(path, most_bytes=2**24)
-    entries = []
+def _read_table(path: PathLike) -> Iterator[Segment]:
     with reading(path, "a table of structures"):
-        rows, (ids, names, groups) = _find_table(text)
+        rows, ids, columns = _find_table(read_text(path, most_bytes=2**24))
         for line, cells in rows:
-            cells = cells + [""] * max(ids, names, groups or 0)
-            label = _parse_id(cells[ids])
-            if label is None or not cells[names]:
+            label, *names = ("".join(cells[column : column + 1]) for column in (ids, *columns))
+            if not (whole := _ID.fullmatch(label)) or not names[0]:
                 raise ContractError(
-                    f"line {line} has the id {cells[ids]!r} and the name {cells[names]!r}; a whole number "
-                    "and a name are needed"
+                    f"line {line} has the id {label!r} and the name {names[0]!r}; a whole number and a name "
+                    "are needed"
                 )
-            entries.append((cells[names], [label]))
-            if groups is not None and cells[groups]:
-                entries.append((cells[groups], [label]))
-    return entries
+            yield from ((name, [int(whole[1])]) for name in names if name)
 
 
 def _index_by_name(entries: Iterable[Segment]) -> dict[str, tuple[int, ...]]:
@@ -107,9 +90,9 @@ def load_structures(path: PathLike) -> dict[str, tuple[int, ...]]:
         The ids of each name. Names are in lower case, with underscores for spaces.
     """
     entries = read_volume(path)[2] if suffix(path) in NRRD else _read_table(path)
-    if not entries:
+    if not (structures := _index_by_name(entries)):
         raise ContractError(f"{path}: it names no structures")
-    return _index_by_name(entries)
+    return structures
 
 
 def _match_ids(word: str, structures: dict[str, tuple[int, ...]], source: PathLike) -> list[int]:

@@ -14,7 +14,7 @@ from dpt.contracts import ContractError
 from dpt.io._common.formats import TIFF, VOLUME_TAG
 from dpt.io._common.lengths import mm_per
 from dpt.io._common.own_json import parse_record, record_text
-from dpt.io._common.reading import files_in, note, noting
+from dpt.io._common.reading import files_in, note
 from dpt.io._common.shapes import volume_shape
 from dpt.io._common.tiff_calibration import calibrate_values, find_ome_pixels, read_pixel_size
 from dpt.io._common.tiff_files import open_tiff, read_pages
@@ -33,11 +33,9 @@ def _stage_fits(planes: list[Any], size: tuple[float, ...]) -> bool:
     moves = np.diff([[float(plane.get(f"Position{axis}", 0)) for axis in "XYZ"] for plane in planes], axis=0)
     units = [planes[0].get(f"Position{axis}Unit", "reference frame") for axis in "XYZ"]
     # Positions without a unit can show only whether the steps are even.
-    guess = size[2] / (np.abs(moves[:, 2].mean()) or np.inf) or np.inf
-    with noting():
-        moves = np.nan_to_num(
-            moves * [guess if unit == "reference frame" else mm_per(unit) for unit in units]
-        )
+    guess = size[2] / np.abs(moves[:, 2].mean())
+    moves *= [guess if unit == "reference frame" else mm_per(unit, quietly=True) for unit in units]
+    moves = np.nan_to_num(moves)
     step = (0, 0, np.sign(moves[:, 2].sum()) * size[2])
     return bool((np.abs(np.cumsum(moves - step, axis=0)) < np.divide(size, 2)).all())
 
@@ -80,26 +78,19 @@ def _open(path: Path, *, is_slice: bool = False) -> tuple[StoredVolume, dict[str
             note(f"only {len(values)} of its {len(tiff.pages)} pages are described, and were read")
         axes = "".join(axis for axis, size in zip(series.axes, series.shape, strict=True) if size > 1)
         # tifffile signs as ImageJ 1.11a, and marks the pages of any array as channels unless it is told more.
-        is_default = (imagej.get("ImageJ"), imagej.get("mode"), "unit" in imagej) == (
-            "1.11a",
-            "grayscale",
-            False,
-        )
+        is_default = imagej.get("ImageJ") == "1.11a" and imagej.get("mode") == "grayscale"
         if sorted(axes) == sorted("ZYX"):
             values = values.transpose([axes.index(axis) for axis in "ZYX"])
-        elif axes[:1] in _NOT_SLICES and not is_default:
+        elif axes[:1] in _NOT_SLICES and ("unit" in imagej or not is_default):
             note(f"its pages are marked as {_NOT_SLICES[axes[0]]}, but were taken as slices")
         if record:
-            affine, units = finite_array("its affine", record["affine"], (4, 4)), record["units"]
+            affine, units = finite_array("its affine", record["affine"], (4, 4)), parse_units(record["units"])
         else:
             # ImageJ's unit is that of calibrated values, which are floating point.
             is_calibrated = calibrate_values(tiff, values[:0]).dtype.kind == "f"
             affine = None if is_slice else _read_affine(tiff, values.shape[1])
-            units = str(imagej.get("vunit")) if is_calibrated else ""
-    stored = StoredVolume(
-        values.shape, lambda n: calibrate_values(tiff, values[::n]), affine, parse_units(units)
-    )
-    return stored, record
+            units = parse_units(str(imagej.get("vunit"))) if is_calibrated else "unknown"
+    return StoredVolume(values.shape, lambda n: calibrate_values(tiff, values[::n]), affine, units), record
 
 
 def read_tiff(path: Path) -> StoredVolume:
@@ -114,12 +105,10 @@ def read_tiff_slices(folder: Path) -> StoredVolume:
 
     def read_plane(index: int) -> NDArray:
         one, record = _open(path := files[index], is_slice=True)
+        if (size := one.shape[1:]) != first.shape[1:]:
+            raise ContractError(f"{path}: its shape is {size}, but {files[0].name} has {first.shape[1:]}")
         if one.shape[0] > 1:
             raise ContractError(f"{path}: it is a stack itself; name that file, or keep only slices there")
-        if one.shape != first.shape:
-            raise ContractError(
-                f"{path}: its shape is {one.shape[1:]}, but {files[0].name} has {first.shape[1:]}"
-            )
         # Each of dpt's slices holds its own place, so any unbroken part of them is a volume.
         if "slice" in own and record.get("slice") != own["slice"] + index:
             raise ContractError(f"the slice before {path.name} is missing, or is of another volume")
@@ -133,23 +122,19 @@ def read_tiff_slices(folder: Path) -> StoredVolume:
         _check_numbering(files)
     elif len(files) != own["slices"]:
         note(f"it holds {len(files)} of the volume's {own['slices']} slices")
-    stack = StoredVolume(
-        (len(files), *first.shape[1:]), read, first.affine if "slice" in own else None, first.units
-    )
+    affine = first.affine if "slice" in own else None
+    stack = StoredVolume((len(files), *first.shape[1:]), read, affine, first.units)
     return stack
 
 
 def _check_numbering(files: list[Path]) -> None:
     names = [match for path in files if (match := re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", path.stem))]
     if len(names) < len(files) or len({(match[1], match[3]) for match in names}) > 1:
-        return note(
-            f"its files are not numbered alike; they were taken from {files[0].name} to {files[-1].name}"
-        )
+        note(f"its files are not numbered alike; they were taken from {files[0].name} to {files[-1].name}")
+        return
     steps = np.diff([float(match[2]) for match in names])
-    for index in np.flatnonzero(steps > steps.min(initial=np.inf))[:3]:
-        note(
-            f"the numbers skip between {files[index].name} and {files[index + 1].name}; slices may be missing"
-        )
+    for at in np.flatnonzero(steps > steps.min(initial=np.inf))[:3]:
+        note(f"the numbers skip between {files[at].name} and {files[at + 1].name}; slices may be missing")
 
 
 def start_tiff(path: Path, volume: VolumeHeader, **more: object) -> int:
@@ -158,16 +143,10 @@ def start_tiff(path: Path, volume: VolumeHeader, **more: object) -> int:
     hx, hy, hz = np.linalg.norm(grid.affine[:3, :3], axis=0).tolist()
     # ITK needs the resolution per centimetre, which ImageJ converts only to um. Plain stacks promise mm.
     unit_mm = 10 if volume.line or more else 1
-    imagej: dict[str, Any] = (
-        {"spacing": 1e3 * hz, "unit": "um"} if unit_mm > 1 else {"spacing": hz, "unit": "mm"}
-    )
+    spacing, unit = (1e3 * hz, "um") if unit_mm > 1 else (hz, "mm")
+    imagej: dict[str, Any] = {"spacing": spacing, "unit": unit}
     if volume.line:
-        imagej |= {
-            "cf": 0,
-            "c0": volume.line[1],
-            "c1": volume.line[0],
-            "vunit": UNIT_NAMES.get(units, "value"),
-        }
+        imagej.update(cf=0, c0=volume.line[1], c1=volume.line[0], vunit=UNIT_NAMES.get(units, "value"))
     record = record_text("volume", comment=volume.comment, affine=grid.affine.tolist(), units=units, **more)
     place = tifffile.imwrite(
         path,

@@ -25,12 +25,16 @@ from dpt.io._volumes.segments import Segment
 from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume
 from dpt.volumes import GridSpec, Volume
 
+# Each format's endings, and its reader.
 _FORMATS = {
-    **dict.fromkeys(formats.NIFTI, "NIfTI"),
-    **dict.fromkeys(formats.NRRD, "NRRD"),
-    **dict.fromkeys(formats.METAIMAGE, "MetaImage"),
-    **dict.fromkeys(formats.TIFF, "TIFF"),
-    ".npy": "NumPy",
+    "DICOM": ((), "dicom_volume:read_dicom"),
+    "MetaImage": (formats.METAIMAGE, "metaimage:read_metaimage"),
+    "NIfTI": (formats.NIFTI, "nifti:read_nifti"),
+    "NRRD": (formats.NRRD, "nrrd:read_nrrd"),
+    "NumPy": ((".npy",), "volume_files:read_numpy"),
+    "OME-Zarr": ((), "ome_zarr:read_zarr"),
+    "TIFF": (formats.TIFF, "tiff_volumes:read_tiff"),
+    "TIFF slices": ((), "tiff_volumes:read_tiff_slices"),
 }
 _NOT_VOLUMES = {
     **dict.fromkeys(formats.PICTURES, "a 2D picture"),
@@ -39,29 +43,21 @@ _NOT_VOLUMES = {
     ".npz": "a NumPy archive, which dpt reads only as a scan",
     ".mat": "a MATLAB file, which dpt reads only as a scan",
 }
-_TIFF_FOLDER = "TIFF slices"
-_READERS = {
-    "DICOM": "dicom_volume:read_dicom",
-    "MetaImage": "metaimage:read_metaimage",
-    "NIfTI": "nifti:read_nifti",
-    "NRRD": "nrrd:read_nrrd",
-    "NumPy": "volume_files:read_numpy",
-    "OME-Zarr": "ome_zarr:read_zarr",
-    "TIFF": "tiff_volumes:read_tiff",
-    _TIFF_FOLDER: "tiff_volumes:read_tiff_slices",
-}
 _ARCHIVES = (".zip", ".7z", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 # No scanned object is this small, and a patient measured in metres is.
 _SMALLEST_LIKELY_MM = 2.0
 
 
 def _detect_folder_format(folder: Path) -> str:
+    if (folder / "zarr.json").is_file():
+        return "OME-Zarr"
+    if suffix(folder) in (".zarr", ".n5"):
+        formats.refuse_unread_format(folder)
     if any(map(formats.is_dicom, files_in(folder))):
         return "DICOM"
-    nested = any(path.is_dir() for path in folder.iterdir())
     # One TIFF beside subfolders is a preview of the study in them.
-    if len(files_in(folder, formats.TIFF)) > (1 if nested else 0):
-        return _TIFF_FOLDER
+    if len(files_in(folder, formats.TIFF)) > (nested := any(map(Path.is_dir, folder.iterdir()))):
+        return "TIFF slices"
     if not nested and (volumes := files_in(folder, formats.NIFTI + formats.NRRD + formats.METAIMAGE)):
         raise ContractError(f"it is a folder with no slices; name one file in it, such as {volumes[0].name}")
     return "DICOM"
@@ -70,14 +66,11 @@ def _detect_folder_format(folder: Path) -> str:
 def volume_format(path: Path) -> str:
     """Name the format by its first bytes, else by the extension."""
     if path.is_dir():
-        if (path / "zarr.json").is_file():
-            return "OME-Zarr"
-        if suffix(path) in (".zarr", ".n5"):
-            formats.refuse_unread_format(path)
         return _detect_folder_format(path)
     if suffix(path) in _ARCHIVES:
         raise ContractError("it is an archive; unpack it, and name the folder or file inside")
-    if kind := formats.marked_volume_format(path) or _FORMATS.get(suffix(path)):
+    named = (name for name, (endings, _) in _FORMATS.items() if suffix(path) in endings)
+    if kind := formats.marked_volume_format(path) or next(named, None):
         return kind
     if formats.is_dicom(path) or path.name.upper() == "DICOMDIR":
         return "DICOM"
@@ -127,22 +120,17 @@ def read_volume(
             raise ContractError(f"series is {series!r}, but only DICOM has series, and this is {kind}")
     # Damaged numbers overflow on their way to being refused.
     with reading(source, kind), noting() as notices, np.errstate(all="ignore"):
-        read = resolve_name(f"dpt.io._volumes.{_READERS[kind]}")
+        read = resolve_name(f"dpt.io._volumes.{_FORMATS[kind][1]}")
         stored = read(source) if series is None else read(source, series)
         step = ceil_div(math.prod(stored.shape), most_voxels) if most_voxels else 1
         check_fits((ceil_div(stored.shape[0], step), *stored.shape[1:]))
         values = stored.load(step)
-        values, grid = (
-            np.require(values, values.dtype.newbyteorder("="), "CWAE"),
-            _make_grid(stored, spacing, notices),
-        )
+        values = np.require(values, values.dtype.newbyteorder("="), "CWAE")
+        grid = _make_grid(stored, spacing, notices)
+        longest = np.multiply(grid.spacing_mm, grid.shape[::-1]).max()
         # A folder's formats leave no doubt of the unit, and nor does dpt.
-        is_in_mm = (
-            spacing or source.is_dir() or is_run_output(source) or "converted to mm" in "".join(notices)
-        )
-        if (
-            longest := np.max(np.multiply(grid.spacing_mm, grid.shape[::-1]))
-        ) < _SMALLEST_LIKELY_MM and not is_in_mm:
+        is_in_mm = source.is_dir() or is_run_output(source) or "converted to mm" in "".join(notices)
+        if longest < _SMALLEST_LIKELY_MM and not (spacing or is_in_mm):
             note(f"it is only {longest:.3g} mm across; its lengths may be in metres")
         if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
             note(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
