@@ -149,7 +149,7 @@ def read_nikon(path: Path, text: str) -> tuple[tuple[View, ...], list[str]]:
     from scipy.spatial.transform import Rotation
 
     settings, notices = NikonSettings(text), list[str]()
-    unit = mm_per(settings.text("Units"), [])
+    unit = mm_per(settings.text("Units"), quietly=True)
     shape = (settings.count("DetectorPixelsY"), settings.count("DetectorPixelsX"))
     pitch = np.array([settings.positive("DetectorPixelSizeX"), settings.positive("DetectorPixelSizeY")])
     near, far = settings.positive("SrcToObject"), settings.positive("SrcToDetector")

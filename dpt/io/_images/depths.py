@@ -17,7 +17,7 @@ from dpt._scan.checks import require_finite
 from dpt._scan.scan import Scan
 from dpt._scan.stack import ALL, Images, Stack, bin_pixels, map_images, take
 from dpt.contracts import ContractError, InputNotice
-from dpt.io._common.reading import note, noting
+from dpt.io._common.reading import note
 from dpt.io._images.references import Reference
 
 PIXELS = ("counts", "depth", "log_counts", "scaled_depth")
@@ -296,17 +296,10 @@ def _mask(binning: tuple[int, int], count: int, *kinds: NDArray[np.bool_] | None
 
 
 def convert_to_depths(
-    values: NDArray,
-    pixels: str | None,
-    flat: NDArray | None,
-    dark: NDArray | None,
-    notices: list[str] | None = None,
-) -> NDArray[np.float32]:
+    values: NDArray, pixels: str | None, flat: NDArray | None, dark: NDArray | None
+) -> NDArray:
     """Convert the (frames, rows, columns) of a radiograph, as `convert` does."""
-    with noting() as noted:
-        depths = convert(values, pixels, Reference.of(flat), dark).depths[:]
-    note(*noted) if notices is None else notices.extend(noted)
-    return depths
+    return convert(values, pixels, Reference.of(flat), dark).depths[:]
 
 
 def _scale(images: Stack, pixels: str, sample: _Sample) -> Stack:

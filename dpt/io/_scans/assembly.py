@@ -18,7 +18,7 @@ from dpt.io._images.depths import VIEWS_TO_JUDGE, convert
 from dpt.io._images.image_headers import open_images
 from dpt.io._images.image_stacks import join_stacks, stamp
 from dpt.io._images.references import Reference, note_clipping
-from dpt.io._scans.blank_images import find_lit
+from dpt.io._scans.inspection import doubt_axis, find_lit
 from dpt.io._scans.reference_files import read_given_reference
 from dpt.io._scans.row_cache import cache_rows
 from dpt.io._scans.scan_sources import align_axis, find_views, read_source, reduce_views
@@ -26,8 +26,6 @@ from dpt.io._scans.stored_scans import ScanRequest, StoredScan
 
 # Opening a scan reads about this much of it, to find the open beam's level and the pixels that never count.
 _SAMPLED_BYTES = 2**26
-# In measured scans whose axis lies as stated, the rows' sums vary at most as much as the columns'.
-_AXIS_ODDS = 10
 HELD = "it cannot be read by rows"
 
 
@@ -87,21 +85,6 @@ def _read_weights(given: PathLike | ArrayLike, shape: tuple[int, ...], horizonta
     return Stack.of(np.broadcast_to(upright, shape))
 
 
-def _doubt_axis(images: Stack, are_counts: bool, horizontal: bool) -> None:
-    """Say so if the axis seems to lie the other way. Each plane across it keeps its mass as it turns."""
-    if min(images.shape[1:]) < 32 or len(images) < VIEWS_TO_JUDGE:
-        return
-    coarse = images.select(slice(None, None, len(images) // VIEWS_TO_JUDGE))
-    coarse = coarse.bin(*(size // 32 for size in images.shape[1:]))
-    with np.errstate(all="ignore"):
-        changes = np.log(coarse[:]) if are_counts else coarse[:]
-        changes -= changes.mean(axis=0)
-        changes -= changes.mean(axis=(1, 2), keepdims=True)
-        if changes.mean(axis=2).var() > _AXIS_ODDS * changes.mean(axis=1).var() + 1e-8:
-            way = "vertical" if horizontal else "horizontal"
-            note(f"the images change as if the rotation axis were {way}; if it is, give `axis` as {way}")
-
-
 def _fingerprint(stored: StoredScan, fields: list[Any], is_sampled_whole: bool) -> str:
     """Return what stands for the stored values, together with the sample of them that `convert` adds."""
     digest = hashlib.sha256(repr([np.shape(field) for field in fields]).encode())
@@ -155,7 +138,7 @@ def _convert(stored: StoredScan, request: ScanRequest, binning: tuple[int, int])
         binning=binning,
     )
     if request.scan_angles_deg and not (request.rise_per_turn_mm or request.axis_tilt_deg):
-        _doubt_axis(images.select(sampled), scan.counts is not None, request.horizontal)
+        doubt_axis(images.select(sampled), scan.counts is not None, request.horizontal)
     usable = np.ones(len(images), bool) if stored.usable is None else stored.usable
     if scan.counts is not None:
         usable = usable & find_lit(stored, upright(0 if dark is None else dark))

@@ -17,7 +17,8 @@ from dpt.io._common.reading import note
 from dpt.io._images.references import Reference, combine
 from dpt.io._scans import hdf5_files as hdf5
 from dpt.io._scans.hdf5_images import open_dataset, require_written
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, find_sign, place_on_circle
+from dpt.io._scans.inspection import find_sign
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan, place_on_circle
 
 _ACQUISITION = "process/acquisition"
 # The pixel's size at the sample. Writers have moved it from version to version.

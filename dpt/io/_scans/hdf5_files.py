@@ -65,7 +65,7 @@ def read_length_mm(group: h5py.Group, name: str) -> float | None:
     numbers = read_numbers(group, name)
     if not numbers.size or not numbers[0] or (unit := read_units(group[name])) in ("", "pixel", "pixels"):
         return None
-    return abs(float(numbers[0])) * mm_per(unit, [])
+    return abs(float(numbers[0])) * mm_per(unit, quietly=True)
 
 
 def read_pitch_mm(group: h5py.Group, *patterns: str) -> tuple[float, float] | None:

@@ -12,7 +12,8 @@ from dpt.io._common.formats import PICTURES, TIFF
 from dpt.io._common.reading import files_in, note
 from dpt.io._geometry.lab_scans import Circle, read_lab_scan
 from dpt.io._images.references import Reference
-from dpt.io._scans.stored_scans import ScanRequest, StoredScan, find_sign
+from dpt.io._scans.inspection import find_sign
+from dpt.io._scans.stored_scans import ScanRequest, StoredScan
 
 
 def _list_files(images: list[Path], circle: Circle) -> list[Path]:

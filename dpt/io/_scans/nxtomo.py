@@ -172,7 +172,7 @@ def _read_positions(entry: h5py.Group, keys: Floats) -> Floats:
                 values = _select(np.ravel(record[()]), keys == _PROJECTION)
                 # A record of another length, or in a motor's own steps, says nothing.
                 with suppress(ValueError):
-                    positions[:, axis] = values * mm_per(hdf5.read_units(record), [])
+                    positions[:, axis] = values * mm_per(hdf5.read_units(record), quietly=True)
     left, up, along = positions.T[_find_axes(entry)]
     return np.column_stack([-left, along, up])
 

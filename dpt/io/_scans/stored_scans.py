@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -156,18 +156,3 @@ def place_on_circle(
     if not np.any(shifts) and not any(mirrored):
         return views
     return move_detectors(views, np.diag(np.where(mirrored[order], -1, 1)), np.asarray(shifts)[..., order])
-
-
-def find_sign(pairs: Iterable[tuple[NDArray, NDArray, ArrayLike]]) -> int:
-    """Return 1 if each second image is the first moved by (columns, rows), -1 if the other way, or 0."""
-    from scipy.ndimage import shift
-
-    misfits = np.zeros(2)
-    for first, second, move in pairs:
-        images = [
-            np.asarray(image, np.float32) - np.mean(image, dtype=np.float32) for image in (first, second)
-        ]
-        for place, sign in enumerate((1, -1)):
-            moved = shift(images[0], sign * np.flip(move), order=1, mode="nearest")
-            misfits[place] += np.mean(np.square(moved - images[1]))
-    return int(misfits[1] > 1.2 * misfits[0]) - int(misfits[0] > 1.2 * misfits[1])
