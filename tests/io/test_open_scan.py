@@ -187,7 +187,7 @@ def test_blank_images_are_left_out_whatever_the_size_of_the_scan(tmp_path, monke
     with open_scan(tmp_path / name, flat=50000, axis=axis, **CIRCLE) as large:
         monkeypatch.setattr(assembly, "_SAMPLED_BYTES", 2**26)
         small = load_scan(tmp_path / name, flat=50000, axis=axis, **CIRCLE)
-        assert large.views == small.views and len(large.views) == 51
+        assert large.views == small.views and len(large.views) == 51 and large.notices == small.notices
         np.testing.assert_array_equal(large.depths[:], small.depths)
 
 

@@ -129,6 +129,7 @@ def test_a_folder_of_dicom_projections_places_itself_and_shares_one_open_beam(tm
         (lambda folder: (folder / "7.tif").write_bytes(b"II*\0damaged"), r"7\.tif"),
         (lambda folder: write_folder(folder, [FLAT.T], "7.tif"), r"7\.tif: its size is \(8, 5\)"),
         (lambda folder: write_folder(folder, [FLAT.T], "flat.tif"), r"flat has images of \(8, 5\)"),
+        (lambda folder: write_folder(folder, [DARK.T], "dark.tif"), r"dark has images of \(8, 5\)"),
         (lambda folder: write_folder(folder, name="other_{}.tif"), "several series"),
         (
             lambda folder: write_folder(write_folder(folder, [DARK], "flat.tif"), [FLAT], "dark.tif"),

@@ -34,7 +34,9 @@ _STEADY = 0.003
 _NOT_FINITE = "view {1} holds {0} at row {2}, column {3}; finite values are needed"
 
 
-def _broadcast_reference(name: str, image: NDArray, size: tuple[int, ...]) -> NDArray:
+def broadcast_reference(name: str, image: NDArray | None, size: tuple[int, ...]) -> NDArray:
+    """Return a field, which is 0 by default, as an FP32 image of the projections' size."""
+    image = np.zeros(()) if image is None else image
     if image.ndim and image.shape != size:
         raise ContractError(f"{name} has images of {image.shape}, but the projections have {size}")
     return np.broadcast_to(image.astype(np.float32, copy=False), size)
@@ -132,7 +134,7 @@ def _find_beams(
 ) -> tuple[NDArray, NDArray]:
     """Return the flat fields less the dark, and how much of each is in each projection's open beam."""
     if flat is not None:
-        beams = [_broadcast_reference("flat", image, dark.shape) - dark for image in flat.images]
+        beams = [broadcast_reference("flat", image, dark.shape) - dark for image in flat.images]
         return np.array(beams, order="C"), flat.mix(count, doses)
     # A few hot pixels should not set the level.
     level = float(np.nanpercentile(sample.values, 99.9, method="higher"))
@@ -233,7 +235,7 @@ def convert(
     if bad_pixels is not None and weights is None:
         weights = np.broadcast_to(~bad_pixels, values.shape)
     stored, turning = require_finite(Stack.of(values), weights, _NOT_FINITE), sampled is not None
-    offset = _broadcast_reference("dark", np.zeros(()) if dark is None else dark, stored.shape[1:])
+    offset = broadcast_reference("dark", dark, stored.shape[1:])
     with np.errstate(invalid="ignore", over="ignore"):
         sample = _Sample(stored if sampled is None else stored.select(sampled), offset)
         pixels = pixels or _assume_pixels(stored, sample, turning)

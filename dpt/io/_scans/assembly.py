@@ -14,7 +14,7 @@ from dpt._scan import Images, Scan, Stack
 from dpt.contracts import ContractError
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
 from dpt.io._common.reading import PathLike, existing_path, note, noting, reading, suffix
-from dpt.io._images.depths import VIEWS_TO_JUDGE, convert
+from dpt.io._images.depths import VIEWS_TO_JUDGE, broadcast_reference, convert
 from dpt.io._images.image_headers import open_images
 from dpt.io._images.image_stacks import join_stacks, stamp
 from dpt.io._images.references import Reference, note_clipping
@@ -124,24 +124,29 @@ def _convert(stored: StoredScan, request: ScanRequest, binning: tuple[int, int])
     given = request.weights
     weights = None if given is None else _read_weights(given, images.shape, request.horizontal)
     fields = [*(vars(flat).values() if flat else ()), dark, stored.doses, bad, request.horizontal]
+    pixels, lit = request.pixels or stored.pixels, np.ones(len(images), bool)
+    if pixels in (None, "counts"):
+        offset = broadcast_reference("dark", dark, images.shape[1:])
+        lit = find_lit(stored, upright(offset))
     scan = convert(
         replace(images, fingerprint=_fingerprint(stored, fields, len(sampled) == len(images))),
-        request.pixels or stored.pixels,
+        pixels,
         flat,
         dark,
         doses=stored.doses,
         bad_pixels=bad,
         shuttered=None if stored.mask is None else upright(~stored.mask[0]),
         weights=weights,
-        sampled=sampled,
+        sampled=sampled[lit[sampled]],
         every=request.every,
         binning=binning,
     )
     if request.scan_angles_deg and not (request.rise_per_turn_mm or request.axis_tilt_deg):
-        doubt_axis(images.select(sampled), scan.counts is not None, request.horizontal)
+        doubt_axis(images.select(sampled[lit[sampled]]), scan.counts is not None, request.horizontal)
     usable = np.ones(len(images), bool) if stored.usable is None else stored.usable
-    if scan.counts is not None:
-        usable = usable & find_lit(stored, upright(0 if dark is None else dark))
+    if scan.counts is not None and not lit.all():
+        usable, listed = usable & lit, ", ".join(map(str, np.flatnonzero(~lit)[:5]))
+        note(f"{np.count_nonzero(~lit)} images were taken without a beam, and were left out (view {listed})")
     # A binned pixel is no better than its worst part, so a ray that is left out spoils no other.
     weights = weights and weights.select(chosen).bin(*binning, add=True, by=np.minimum)
     identity = _identify_as_before(stored, request, flat, dark)

@@ -24,11 +24,10 @@ def find_lit(stored: StoredScan, dark: NDArray) -> NDArray[np.bool_]:
     """Return which images have a beam. One row of each, or else its size, shows which are worth reading."""
     images, sizes = Stack.of(stored.values), stored.stored_bytes
     count, height, width = images.shape
-    offset = np.broadcast_to(np.asarray(dark, np.float32), (height, width))
     rows, columns = (slice(None, None, size // 256 + 1) for size in (height, width))
 
     def measure(views: slice, rows: slice) -> NDArray:
-        return np.percentile(np.nan_to_num(images[views, rows, columns] - offset[rows, columns]), 98, (1, 2))
+        return np.percentile(np.nan_to_num(images[views, rows, columns] - dark[rows, columns]), 98, (1, 2))
 
     least = _BLANK * np.median(measure(slice(None, None, max(count // VIEWS_TO_JUDGE, 1)), rows))
     is_blank = cache(lambda view: least > 0 and measure(slice(view, view + 1), rows)[0] < least)
@@ -41,10 +40,7 @@ def find_lit(stored: StoredScan, dark: NDArray) -> NDArray[np.bool_]:
         for order in map(np.argsort, (sizes, -sizes.astype(float), -oddness)):
             lit = (place for place, view in enumerate(order.tolist()) if not is_blank(view))
             suspects += order[: next(islice(lit, VIEWS_TO_JUDGE // 2, None), count)].tolist()
-    if blank := sorted(filter(is_blank, set(suspects))):
-        listed = ", ".join(map(str, blank[:5]))
-        note(f"{len(blank)} images were taken without a beam, and were left out (view {listed})")
-    return ~np.isin(np.arange(count), blank)
+    return ~np.isin(np.arange(count), list(filter(is_blank, suspects)))
 
 
 def doubt_axis(images: Stack, are_counts: bool, horizontal: bool) -> None:
