@@ -9,7 +9,7 @@ from support.views import item, write_radiograph
 
 import dpt
 from dpt.contracts import ContractError
-from dpt.io import load_radiograph
+from dpt.io import load_radiograph, load_radiographs
 from dpt.volumes import GridSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not applied")
@@ -379,6 +379,23 @@ def table_top(**places):
 )
 def test_a_table_that_moves_or_turns_takes_the_bead_along(load, tags, bead, down, right):
     np.testing.assert_allclose(load(tags, frames=2).views[1].project(bead) - MIDDLE, (down, right), atol=1e-5)
+
+
+@pytest.mark.parametrize("position", ["HFS", None])
+def test_images_that_are_loaded_together_follow_the_table(tmp_path, position):
+    places = ({"Longitudinal": 30, "Lateral": 0}, {"Longitudinal": 40, "Lateral": 4})
+    paths = [
+        write_radiograph(
+            tmp_path / f"{n}.dcm", np.ones(SHAPE), **enhanced(table_top(**place), PatientPosition=position)
+        )
+        for n, place in enumerate(places)
+    ]
+    first, second = load_radiographs(paths)
+    if position:
+        assert_lands(first.views[0], (0, 0, 0), 0, 0)
+        assert_lands(second.views[0], (0, 0, 0), -4, 10)
+    else:
+        assert second.views is None and "the table moved" in second.notices[-1]
 
 
 def test_a_couch_that_moves_between_exposures_takes_the_bead_along(load):

@@ -15,10 +15,10 @@ _MM_IN = {
 }
 
 
-def mm_per(unit: str, _: object = None, *, quietly: bool = False) -> float:
+def mm_per(unit: str, *, quietly: bool = False) -> float:
     """Return the size of a header's unit of length in mm, noting a conversion."""
     if (scale := _MM_IN.get(unit.strip().casefold().removesuffix("s"))) is None:
         raise ContractError(f"its unit of length is {unit!r}; one of m, cm, mm, um, nm or inch is needed")
-    if scale != 1 and not quietly and _ is None:
+    if scale != 1 and not quietly:
         note(f"lengths were converted to mm from the file's unit, {unit}")
     return scale

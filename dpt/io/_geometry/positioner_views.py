@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
@@ -104,29 +105,33 @@ def _read_distances(tags: Tags, options: GeometryOptions) -> tuple[float | None,
     return far, None
 
 
-def _read_table(frames: Sequence[Tags]) -> tuple[Floats, Floats]:
-    """Return each frame's rotation from the room to the patient, and the isocentre's move since the first.
+def read_table(tags: Tags) -> tuple[Floats, Floats, Floats]:
+    """Return the rotations from the room to the table and on to the patient, and the table's place.
 
-    Both are NaN where they depend on a PatientPosition that the file lacks.
+    The second is NaN without a PatientPosition. The place is in mm along the table's own axes.
     """
-    first, supine = frames[0], find_table_axes("HFS")
-    lying = find_table_axes(position := first.word("PatientPosition"))
+    lying, supine = find_table_axes(tags.word("PatientPosition")), find_table_axes("HFS")
     lying = np.full((3, 3), np.nan) if lying is None or supine is None else lying @ supine.T
-    angles = [tags.optional(*_TABLE_ANGLES) * (1, 1, -1) for tags in frames]
-    to_table = Rotation.from_euler("YXZ", angles, degrees=True).inv()
-    places = np.array([tags.optional(*_TABLE_TOP) for tags in frames])
-    if first.get(_TABLE_IN_ROOM[0]) is not None:
-        places = to_table.apply([tags.optional(*_TABLE_IN_ROOM) for tags in frames])
-    if places[0].any():
-        note("its table position is not applied; images between which the table moved do not fit together")
-    moves, steps = np.zeros_like(places), [first.numbers(f"Table{axis}Increment") for axis in _TABLE_AXES]
-    if np.ptp(places, axis=0).max() > _STEADY:
-        moves = (places[0] - places) @ lying.T
-    elif len(frames) > 1 and (any(map(any, steps)) or first.word("TableMotion") == "DYNAMIC"):
-        # These follow the positioner's angles, and so the patient. The vertical one has no stated sign.
-        is_fixed = {*map(len, steps)} - {0} == {len(frames)} and not any(steps[1]) and "D" not in position
-        moves -= np.transpose([one or [0] * len(frames) for one in steps]) if is_fixed else np.nan
-    return lying @ to_table.as_matrix(), moves
+    turn = Rotation.from_euler("YXZ", tags.optional(*_TABLE_ANGLES) * (1, 1, -1), degrees=True).as_matrix().T
+    is_in_room = tags.get(_TABLE_IN_ROOM[0]) is not None
+    return turn, lying, turn @ tags.optional(*_TABLE_IN_ROOM) if is_in_room else tags.optional(*_TABLE_TOP)
+
+
+def follow_table(lyings: ArrayLike, places: ArrayLike) -> Floats:
+    """Return the isocentre's moves in the patient since the first of `read_table`'s places, or NaN."""
+    moves = np.subtract(np.asarray(places)[0], places)
+    return np.einsum("nij,nj->ni", lyings, moves) if np.abs(moves).max() > _STEADY else np.zeros_like(moves)
+
+
+def _read_table_steps(first: Tags, count: int) -> Floats | float:
+    """Return the table's moves that a plain angiogram gives, in the patient's frame; NaN if unknown."""
+    steps = [first.numbers(f"Table{axis}Increment") for axis in _TABLE_AXES]
+    if count == 1 or not (any(map(any, steps)) or first.word("TableMotion") == "DYNAMIC"):
+        return 0
+    # They follow the positioner's angles, but not for a patient on one side. The vertical one has no sign.
+    if {*map(len, steps)} - {0} != {count} or any(steps[1]) or "D" in first.word("PatientPosition"):
+        return np.nan
+    return np.transpose([one or [0] * count for one in steps])
 
 
 def _read_tilt(tags: Tags, image_axes: Floats, upright: Floats) -> Rotation:
@@ -151,10 +156,14 @@ def read_positioner_views(
     frames: Sequence[Tags], shape: tuple[int, ...], pitches: Sequence[Any], options: GeometryOptions
 ) -> list[View]:
     """Return one view per frame, given each frame's (column pitch, row pitch) or None."""
-    first, given, (rooms, moves) = frames[0], options.angles_deg, _read_table(frames)
+    first, given = frames[0], options.angles_deg
+    turns, lyings, places = map(np.array, zip(*map(read_table, frames), strict=True))
+    rooms, moves = lyings @ turns, follow_table(lyings, places) - _read_table_steps(first, len(frames))
     if np.isnan(moves).any():
         note("its table moves, and which way is not fixed by its PatientPosition or by the standard")
         raise MissingArgumentError("", ["geometry"])
+    if places[0].any():
+        note("its table position is not applied, except between images that are loaded together")
     angles: Any
     angles, is_of_detector = ([given] * len(frames), False) if given else _read_angles(frames)
     # Angles about the patient leave open how a turned table rolls the image. Those in the room fix that too.

@@ -1,5 +1,6 @@
 """Images as a file holds them, before they become optical depth."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from dpt._arguments import finite_number, one_of
 from dpt._scan import Images
 from dpt.contracts import ContractError
 from dpt.geometry import View
+from dpt.geometry._trajectory import Trajectory
 from dpt.io._common.own_json import parse_record, views_from_records
 from dpt.io._common.reading import note
 from dpt.io._images.depths import PIXELS
@@ -33,6 +35,7 @@ class Frames:
         mask: Shaped like `values`, and False where the file says that a pixel is no measurement. From
             `open_images`, it has only the first frame.
         data_files: Those that hold the values, where a header lies apart from them.
+        table: How the patient lies, and the table's place in the first frame, as `read_table` gives them.
         stored_bytes: What each frame takes in its file.
     """
 
@@ -48,7 +51,23 @@ class Frames:
     notices: list[str] = field(default_factory=list)
     mask: NDArray[np.bool_] | None = None
     data_files: tuple[Path, ...] = ()
+    table: tuple[NDArray, NDArray] | None = None
     stored_bytes: Any = None
+
+
+def join_tables(files: Sequence[Frames]) -> None:
+    """Move the views of later files by as much as their table has moved since the first file's."""
+    if len(placed := [frames for frames in files if frames.table]) < 2:
+        return
+    from dpt.io._geometry.positioner_views import follow_table
+
+    lyings, places = zip(*(frames.table or () for frames in placed), strict=True)
+    for frames, move in zip(placed, follow_table(lyings, places), strict=True):
+        if np.isnan(move).any():
+            frames.views, frames.missing = None, ("geometry",)
+            frames.view_notices = ["the table moved between the images, which have no PatientPosition"]
+        elif frames.views and move.any():
+            frames.views = tuple(Trajectory.of(frames.views).transform(np.eye(3), move))
 
 
 def restore_saved_frames(values: Images, text: str) -> Frames:

@@ -16,7 +16,7 @@ from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._common.reading import PathLike, existing_path, files_in, suffix
 from dpt.io._common.shapes import check_view_count
 from dpt.io._images import frame_files
-from dpt.io._images.frames import Frames
+from dpt.io._images.frames import Frames, join_tables
 from dpt.io._images.image_stacks import join_stacks, watch
 
 # The files of a series that had to be decoded in order to be opened are kept, up to this many bytes in all.
@@ -96,6 +96,7 @@ def open_images(
     _check_alike(files, parts)
     if len({part.number for part in parts} - {None}) == len(parts):
         parts.sort(key=lambda part: part.number or 0)
+    join_tables(parts)
     values = join_stacks([part.values for part in parts])
     check_view_count(len(values))
     views = tuple(view for part in parts for view in part.views or ())

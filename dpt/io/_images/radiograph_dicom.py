@@ -16,7 +16,7 @@ from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
 from dpt.io._common.reading import note, noting
 from dpt.io._geometry.field_of_view import read_pitch
-from dpt.io._geometry.positioner_views import read_positioner_views
+from dpt.io._geometry.positioner_views import read_positioner_views, read_table
 from dpt.io._geometry.rt_image_views import read_rt_image_views
 from dpt.io._images.dicom_masks import read_mask
 from dpt.io._images.frames import Frames, restore_saved_frames, to_grey
@@ -156,4 +156,7 @@ def read_dicom(
                 frames.views = tuple(read(tags, shape[1:], pitches, options)) if with_views else None
             except MissingArgumentError as error:
                 frames.missing = error.missing
+        places = map(tags[0].number, ("TableTopLateralPosition", "TableXPositionToIsocenter"))
+        if frames.views and not is_rt_image and set(places) != {None}:
+            frames.table = read_table(tags[0])[1:]
     return frames

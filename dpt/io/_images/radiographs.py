@@ -24,7 +24,7 @@ from dpt.io._common.shapes import check_fits
 from dpt.io._geometry.view_files import read_views
 from dpt.io._images.depths import PIXELS, convert_to_depths
 from dpt.io._images.frame_files import read_frames
-from dpt.io._images.frames import Frames
+from dpt.io._images.frames import Frames, join_tables
 from dpt.io._images.image_headers import list_field, open_images
 from dpt.io._images.references import combine
 
@@ -188,6 +188,7 @@ def load_radiographs(paths: Iterable[PathLike], **keywords: Unpack[RadiographKey
     options = check_options(**keywords)
     options = replace(options, in_front_mm=options.in_front_mm or options.isocentre_mm)
     files = [read_frames(file, options, bool(pixels), geometry is None) for file in map(existing_path, paths)]
+    join_tables(files)
     images, first, total = [], 0, sum(len(frames.values) for frames in files)
     for path, frames in zip(paths, files, strict=True):
         with reading(path), noting() as notices:

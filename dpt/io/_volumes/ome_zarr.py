@@ -28,8 +28,8 @@ def read_zarr(path: Path) -> StoredVolume:
         raise ContractError(
             f"it is version {record['version']}, but this dpt reads up to {VERSION}; upgrade dpt"
         )
-    # A chunk that is absent reads as zeros.
-    if (lost := record.get("chunks", 0) - group["0"].nchunks_initialized) > 0:
+    # A chunk that is absent reads as zeros. The library would look for all that the shape allows.
+    if (lost := record.get("chunks", 0) - sum(map(Path.is_file, path.glob("0/c/*/*/*")))) > 0:
         raise ContractError(f"it is incomplete: {lost:,} of its chunks are missing")
     affine = finite_array("its affine", record["affine"], (4, 4))
     return StoredVolume.of(group["0"], affine, parse_units(record["units"]), record.get("line") or (1, 0))

@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import ceil_div, finite_array, one_of, positive_tuple
+from dpt._limits import Limit
 from dpt._whole_files import is_run_output
 from dpt.contracts import ContractError
 from dpt.io._common import formats
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import map_npy, npy_shape
 from dpt.io._common.reading import PathLike, existing_path, files_in, note, noting, reading, suffix, warn_of
-from dpt.io._common.shapes import check_fits, volume_shape, without_spare_axes
+from dpt.io._common.shapes import volume_shape, without_spare_axes
 from dpt.io._volumes.segments import Segment
 from dpt.io._volumes.volume_headers import UNIT_NAMES, StoredVolume
 from dpt.volumes import GridSpec, Volume
@@ -123,7 +124,8 @@ def read_volume(
         read = resolve_name(f"dpt.io._volumes.{_FORMATS[kind][1]}")
         stored = read(source) if series is None else read(source, series)
         step = ceil_div(math.prod(stored.shape), most_voxels) if most_voxels else 1
-        check_fits((ceil_div(stored.shape[0], step), *stored.shape[1:]))
+        kept = ceil_div(stored.shape[0], step) * math.prod(stored.shape[1:])
+        Limit.VOXELS.check(kept, "it" if step == 1 else "one plane of it")
         values = stored.load(step)
         values = np.require(values, values.dtype.newbyteorder("="), "CWAE")
         grid = _make_grid(stored, spacing, notices)
