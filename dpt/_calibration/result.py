@@ -1,13 +1,11 @@
 """What a calibration found."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from dpt._arguments import Floats
 from dpt.geometry import View
 
-_WORDS = {
+ERRORS = {
     "axis_shift_pixels": ("Axis shift", "pixels"),
     "roll_deg": ("Roll", "degrees"),
     "tilt_deg": ("Tilt", "degrees"),
@@ -61,12 +59,10 @@ class Calibration:
         lines = [f"Trusted: {self.reason}"]
         if self.reversed is not None:
             lines.append(f"Direction of rotation: {'reversed' if self.reversed else 'as given'}")
-        for attribute, (name, unit) in _WORDS.items():
+        for attribute, (name, unit) in ERRORS.items():
             if (size := getattr(self, attribute)) is not None:
-                error = (
-                    f" +- {self.standard_errors[attribute]:.2f}" if attribute in self.standard_errors else ""
-                )
-                lines.append(f"{name}: {size:+.2f}{error} {unit}" if size else f"{name}: none found")
+                error = self.standard_errors.get(attribute, 0)
+                lines.append(f"{name}: {size:+.2f} +- {error:.2f} {unit}" if size else f"{name}: none found")
         if (size := self.motion_pixels) is not None:
             lines.append(f"Motion: {size:.2f} pixels on average" if size else "Motion: none found")
         return "\n".join([*lines, *(f"Left alone: {sentence}" for sentence in self.undetermined)])

@@ -1,9 +1,7 @@
 """The changes that calibration makes to flat views that turn about the z axis, round the origin."""
 
-from __future__ import annotations
-
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
@@ -13,9 +11,28 @@ from dpt.geometry._vectors import dots, normalise
 
 #: The errors that all views share. A shift is in the pixels of the scan, and the others are in radians.
 SHIFT, ROLL, TILT, SLANT = range(4)
-# A slow motion has about so many independent numbers: a few periods, in two directions.
-_FREEDOMS = 10
+#: From those to the units that users see, pixels and degrees.
+UNITS = np.array([1, *np.degrees([1, 1, 1])])
+# A slow motion has about so many independent numbers: two for each of a few periods.
+_FREEDOMS = 6
 _UP = np.array([0.0, 0.0, 1.0])
+# A detector whose sides differ more than this was offset on purpose, to widen the field of view.
+_OFFSET = 0.75
+
+
+def is_circular(views: Trajectory) -> bool:
+    """Whether flat views follow a circle, from which they may sway a little."""
+    if views.curved or views.are_parallel.any() != views.are_parallel.all() or len(views) < 3:
+        return False
+    return views.axis.irregularity is None or views.axis.sways
+
+
+def find_open_sides(views: Trajectory) -> NDArray[np.bool_]:
+    """Return whether the rays past the first column, and past the last, are missing from the whole scan."""
+    if not is_circular(views) or not views.arc.is_full:
+        return np.ones(2, bool)
+    sides = np.abs(np.median(views.image_of(views.axis.centre)[1]) + 0.5 - np.array([0, views.columns]))
+    return sides > _OFFSET * sides.max()
 
 
 def _turn(vectors: Floats, rotation_vectors: Floats) -> Floats:
@@ -83,26 +100,17 @@ def find_equivalent_twists(views: Trajectory, *, curved: bool) -> Floats:
     return np.linalg.pinv(flows[..., :6], rcond=1e-5) @ flows[..., 6:]
 
 
-def split_motion(
-    given: Trajectory, found: Trajectory, free: list[int], *, curved: bool
-) -> tuple[Floats, Floats, Floats]:
-    """Explain found views by the `free` errors and a place for the volume, with the least motion.
+def split_motion(still: Trajectory, moved: Trajectory) -> tuple[float, float, Floats]:
+    """Return the part of a motion that circles with the source, and so is the same as a shift of the axis.
 
-    A motion that circles with the source is the same as an error, so the motion sets their standard errors.
-    Returns the four errors, those standard errors, and the volume's pose.
+    Also return its standard error, and the volume's pose that would explain the most in its stead.
     """
-    points, step = _fill_field(given), 1e-4
-    changed = [given.move(pose) for pose in to_poses(step * np.eye(6)[:3])]
-    changed += [adjust(given, errors, curved=curved) for errors in step * np.eye(4)[free]]
-    flows = np.array([(views.project(points) - given.project(points)).ravel() for views in (found, *changed)])
-    motion, inverse = flows[0], np.linalg.pinv(flows[1:].T / step)
-    sizes, (errors, deviations) = inverse @ motion, np.zeros((2, 4))
-    misfit = np.sum((motion - sizes @ flows[1:] / step) ** 2)
-    errors[free], deviations[free] = (
-        sizes[3:],
-        np.linalg.norm(inverse[3:], axis=1) * np.sqrt(misfit / _FREEDOMS),
-    )
-    return errors, deviations, to_poses(np.r_[sizes[:3], 0, 0, 0][None])[0]
+    columns = moved.image_of(np.zeros(3))[1] - still.image_of(np.zeros(3))[1]
+    terms = np.column_stack([np.ones(len(still)), normalise(still.column_steps)[:, :2] / still.pixel_mm[0]])
+    inverse = np.linalg.pinv(terms)
+    misfit = np.linalg.norm(columns - terms @ inverse @ columns) / _FREEDOMS**0.5
+    place = to_poses(np.r_[np.linalg.lstsq(terms[:, 1:], columns)[0], 0, 0, 0, 0][None])
+    return inverse[0] @ columns, float(misfit * np.linalg.norm(inverse[0])), place
 
 
 def to_world(given: Trajectory, upright: Trajectory) -> tuple[View, ...]:
@@ -120,4 +128,4 @@ def to_world(given: Trajectory, upright: Trajectory) -> tuple[View, ...]:
 def realign(given: Trajectory, sizes: Floats, *, is_reversed: bool) -> tuple[View, ...]:
     """Return any views with the four errors, in pixels and degrees."""
     views = reverse(given.flatten().upright()) if is_reversed else given.flatten().upright()
-    return to_world(given, adjust(views, [sizes[SHIFT], *np.radians(sizes[ROLL:])], curved=given.curved))
+    return to_world(given, adjust(views, sizes / UNITS, curved=given.curved))

@@ -4,14 +4,13 @@ Its expected signal is that of `dpt.simulate`: the sum over the energies of each
 exp(-attenuation x path). Paths are counted as the depths that they would have at a reference energy.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
-from scipy.special import expit, logsumexp
+from scipy.special import expit
 
 from dpt._arguments import Floats
 from dpt._scan import Images
@@ -41,7 +40,7 @@ class Beam:
         shares: (E,), of the open beam's signal.
         attenuation: (3, E), of the light material, the dense one and the filter, over that at the reference.
         energy_kev: The reference, if the beam is known: the mean energy, weighted by the signal.
-        water_per_mm: At that energy.
+        water_per_mm: At that energy, or 0.
         dense_shares: Attenuations over the light material's, and the share of each that is taken to be the
             dense material's.
     """
@@ -49,11 +48,11 @@ class Beam:
     shares: Floats
     attenuation: Floats
     energy_kev: float | None = None
-    water_per_mm: float | None = None
+    water_per_mm: float = 0.0
     dense_shares: tuple[tuple[float, ...], tuple[float, ...]] = ((1.1, 1.8), (0.0, 1.0))
 
     @classmethod
-    def of_spectrum(cls, spectrum: Spectrum, detector: str) -> Beam:
+    def of_spectrum(cls, spectrum: Spectrum, detector: str) -> Self:
         """Return a known beam. Between water and iron lie tissue, bone and the lighter metals."""
         from dpt.spectral import Material
 
@@ -72,7 +71,7 @@ class Beam:
         return cls(shares, relative[:3], mean, float(table[0, -1]) / 10, dense_shares)
 
     @classmethod
-    def of_shape(cls, light: float, dense: float, softness: float) -> Beam:
+    def of_shape(cls, light: float, dense: float, softness: float) -> Self:
         """Return an unknown beam as three energies. The reference is the attenuation of a thin sample.
 
         Args:
@@ -88,17 +87,19 @@ class Beam:
     def predict(self, light: ArrayLike, dense: ArrayLike, filtered: ArrayLike = 0.0) -> Floats:
         """Return the depths that are measured, against a flat field that was taken through the filter."""
         paths = np.stack(np.broadcast_arrays(light, dense, filtered), axis=-1)
-        whole, flat = (
-            logsumexp(-(paths * kept) @ self.attenuation, -1, self.shares) for kept in (1, (0, 0, 1))
-        )
-        return np.asarray(flat - whole)
+        whole, flat = (np.exp(-(paths * kept) @ self.attenuation) @ self.shares for kept in (1, (0, 0, 1)))
+        return np.log(flat / np.maximum(whole, 1e-300))
 
     def find_filter(self, fluence: Floats) -> Floats:
         """Return the paths through the filter that pass such shares of the signal."""
-        paths = np.linspace(0, 10, _DEPTHS)
-        return np.interp(
-            -np.log(fluence), -logsumexp(-np.outer(paths, self.attenuation[2]), 1, self.shares), paths
-        ).round(9)
+        paths = np.linspace(10, 0, _DEPTHS)
+        passed = np.log(np.exp(-np.outer(paths, self.attenuation[2])) @ self.shares)
+        return np.interp(np.log(fluence), passed, paths).round(9)
+
+    def measure_water(self, depths: NDArray) -> NDArray[np.float32]:
+        """Return the thicknesses of water in mm that give such depths in a known beam."""
+        paths = np.r_[0, np.geomspace(1e-4, 100, _DEPTHS)]
+        return np.interp(depths, self.predict(paths, 0.0), paths / self.water_per_mm).astype(np.float32)
 
     def measure_gain(self, depth: float) -> float:
         """Return the share by which linearising raises a depth of the light material against a thin one."""

@@ -3,16 +3,14 @@
 A wire on the axis and a thin tube round it look much like bad columns, but they are their own mirror images.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy import linalg, ndimage, signal, sparse
 
 from dpt._arguments import Floats, ceil_div
-from dpt._model.outside import is_circular
-from dpt._model.statistics import estimate_spread
+from dpt._model.alignment import is_circular
+from dpt._model.statistics import estimate_spread, spread
 from dpt._scan import Scan, Stack
 
 BAND_ROWS = 32
@@ -39,32 +37,21 @@ def locate_axis(scan: Scan, mean: NDArray) -> NDArray[np.int_]:
     return doubled
 
 
-class Filling:
-    """Interpolates each bad pixel between the nearest good ones in its row."""
+def fill(images: NDArray, bad: NDArray[np.bool_]) -> NDArray:
+    """Interpolate each bad pixel between the nearest good ones in its row, if it has any.
 
-    def __init__(self, bad: NDArray[np.bool_]) -> None:
-        self._rows, self._columns = np.nonzero(bad)
-        width = bad.shape[1]
-        columns = np.arange(width, dtype=np.int32)
-        left = np.maximum.accumulate(np.where(bad, -1, columns), axis=1)[bad]
-        right = np.minimum.accumulate(np.where(bad, width, columns)[:, ::-1], axis=1)[:, ::-1][bad]
-        self._left, self._right = np.where(left < 0, right, left), np.where(right == width, left, right)
-        self._share = (self._columns - self._left) / np.maximum(self._right - self._left, 1)
-
-    def _choose(self, rows: slice) -> tuple[slice, NDArray]:
-        chosen = slice(*np.searchsorted(self._rows, (rows.start, rows.stop)))
-        return chosen, self._rows[chosen] - rows.start
-
-    def interpolate(self, block: NDArray, rows: slice) -> NDArray:
-        """Return (views, bad pixels), for a block that holds these rows of the detector."""
-        chosen, row = self._choose(rows)
-        left, right = block[:, row, self._left[chosen]], block[:, row, self._right[chosen]]
-        return left + self._share[chosen] * (right - left)
-
-    def apply(self, block: NDArray, rows: slice) -> NDArray:
-        chosen, row = self._choose(rows)
-        block[:, row, self._columns[chosen]] = self.interpolate(block, rows)
-        return block
+    `bad` has the shape of the images' last axes. Contiguous images are changed in place.
+    """
+    flat, width = images.reshape(-1, bad.size), bad.shape[-1]
+    places = np.flatnonzero(bad & ~bad.all(axis=-1, keepdims=True))
+    # This number is the same within a run of bad pixels, and rises from one run to the next.
+    runs = places - np.arange(len(places)) + places // width
+    left, right = places[runs.searchsorted(runs)] - 1, places[runs.searchsorted(runs, "right") - 1] + 1
+    left, right = np.where((left + 1) % width, left, right), np.where(right % width, right, left)
+    flat[:, places] = flat[:, left] + (places - left) / np.maximum(right - left, 1) * (
+        flat[:, right] - flat[:, left]
+    )
+    return flat.reshape(images.shape)
 
 
 def _fit_trend(profile: Floats) -> Floats:
@@ -82,17 +69,8 @@ def _fit_trend(profile: Floats) -> Floats:
 
 def split_rows(count: int) -> list[slice]:
     """Return the bands in which stripes are sought. The median of two rows would follow a bad pixel."""
-    ends = (
-        np.linspace(0, count, (max(count // BAND_ROWS, 1) if count > 2 else count) + 1).astype(int).tolist()
-    )
+    ends = spread(count + 1, (max(count // BAND_ROWS, 1) if count > 2 else count) + 1).tolist()
     return list(map(slice, ends[:-1], ends[1:]))
-
-
-def _measure_passing_edges(mean: NDArray, lines: NDArray) -> Floats:
-    """Return what edges that pass in a few views add to a mean row's steps, from some of its lines."""
-    bends = np.sort(np.diff(lines.astype(np.float64), 2), axis=0)
-    usual = bends[len(bends) // 4 : len(bends) - len(bends) // 4].mean(axis=0)
-    return np.cumsum(np.pad(np.diff(mean.astype(np.float64), 2) - usual, (1, 0)))
 
 
 def find_stripes(halves: NDArray, lines: NDArray, doubled_axes: NDArray) -> NDArray:
@@ -102,9 +80,14 @@ def find_stripes(halves: NDArray, lines: NDArray, doubled_axes: NDArray) -> NDAr
     """
     stripes = np.zeros(halves.shape[1:], np.float32)
     for index, band in enumerate(split_rows(len(stripes))):
-        steps = np.median(np.diff(halves[:, band]), axis=1).astype(np.float64)
-        steps -= list(
-            map(_measure_passing_edges, halves[:, band].mean(axis=1), np.array_split(lines[:, index], 2))
+        # An edge that passes in a few views adds to the mean's bends, but not to the usual view's.
+        usual = [
+            np.sort(np.diff(part, 2), axis=0) for part in np.array_split(lines[:, index].astype(float), 2)
+        ]
+        usual = [bends[len(bends) // 4 : len(bends) - len(bends) // 4].mean(axis=0) for bends in usual]
+        passing = np.diff(halves[:, band].mean(axis=1, dtype=float), 2) - usual
+        steps = np.median(np.diff(halves[:, band]), axis=1) - np.cumsum(
+            np.pad(passing, ((0, 0), (1, 0))), axis=1
         )
         profiles = np.cumsum(np.pad(steps, ((0, 0), (1, 0))), axis=1)
         trends = np.array([_fit_trend(profile) for profile in profiles])
@@ -115,9 +98,7 @@ def find_stripes(halves: NDArray, lines: NDArray, doubled_axes: NDArray) -> NDAr
         least = np.maximum(3 * np.maximum(changes, gaps), max(4 * estimate_spread(changes), _FAINTEST_STRIPE))
         axes = doubled_axes[:, [(band.start + band.stop) // 2]]
         mirrored = np.where(heights > 0, *(_mirror(sign * heights[None], axes)[0] for sign in (1, -1)))
-        stripes[band] = np.where(
-            (np.abs(heights) > least) & (mirrored < _MIRRORED * np.abs(heights)), heights, 0
-        )
+        stripes[band] = heights * (np.abs(heights) > np.maximum(least, mirrored / _MIRRORED))
     return stripes
 
 
@@ -131,13 +112,13 @@ def _find_spikes(image: NDArray) -> NDArray[np.bool_]:
         far_left, left, *run, right, far_right = np.moveaxis(sliding_window_view(level, width + 4, 1), 2, 0)
         roughness = np.max(np.abs([left - right, left - far_left, right - far_right]), axis=0)
         heights = np.abs(run - (left + right) / 2)
-        least = max(
-            _BAD_SIGMAS * estimate_spread(run[width // 2] - (far_left + far_right) / 2), _FAINTEST_PIXEL
+        noise = estimate_spread(run[width // 2] - (far_left + far_right) / 2)
+        is_spike = heights.min(axis=0) > np.maximum(
+            max(_BAD_SIGMAS * noise, _FAINTEST_PIXEL), 2.5 * roughness
         )
-        is_spike = heights.min(axis=0) > np.maximum(least, 2.5 * roughness)
         for offset in range(width):
             spikes[:, offset : offset + is_spike.shape[1]] |= is_spike
-    return spikes & ~spikes.all(axis=1, keepdims=True)
+    return spikes
 
 
 def find_bad_pixels(
@@ -150,20 +131,19 @@ def find_bad_pixels(
     spikes = _find_spikes(mean)
     if spikes.any():
         # An edge of the object makes a spike in the mean by lingering there, but only in a few views.
-        filling, rows = Filling(spikes), slice(0, len(spikes))
         blocks = Stack.of(scan.depths).select(np.s_[:: ceil_div(len(scan.views), _SAMPLED_VIEWS)]).blocks()
-        heights = np.concatenate([block[:, spikes] - filling.interpolate(block, rows) for _, block in blocks])
+        heights = np.concatenate(
+            [(block - fill(block.astype("f4"), spikes))[:, spikes] for _, block in blocks]
+        )
         low, high = np.quantile(heights, (0.2, 0.8), axis=0)
         spikes[spikes] = np.abs(low + high) > np.maximum(high - low, 1.5 * _FAINTEST_PIXEL)
     usual, usual_bends = ndimage.median_filter(variances, (1, 1, 2 * _WIDEST_CLUSTER + 1), mode="mirror")
     is_stuck = (variances[0] < 0.01 * usual) & (usual > 1e-8)
     is_peak = variances[1] >= ndimage.maximum_filter1d(variances[1], 3)
-    flickers = (variances[0] > 25 * np.maximum(usual, 1e-6)) | (
-        is_peak & (variances[1] > 25 * np.maximum(usual_bends, 1e-5))
-    )
-    suspects = spikes | flickers
-    has_neighbour = (
-        ndimage.convolve(suspects.astype(np.uint8), np.ones((3, 3), np.uint8), mode="constant") > 1
+    suspects = spikes | (variances[0] > 25 * np.maximum(usual, 1e-6))
+    suspects |= is_peak & (variances[1] > 25 * np.maximum(usual_bends, 1e-5))
+    has_neighbour = ndimage.maximum_filter(
+        suspects, footprint=np.arange(9).reshape(3, 3) != 4, mode="constant"
     )
     may_be_object = suspects & (has_neighbour | (len(mean) < 3))
     bad = is_stuck | (suspects & ~(may_be_object & _mirror(suspects, doubled_axes)))

@@ -1,7 +1,5 @@
 """What a scan showed of one flaw."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

@@ -1,14 +1,12 @@
 """Drifting flux: a beam that is dimmer than the flat field by some factor adds one depth to a whole view."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy import signal
 
 from dpt._arguments import Floats
+from dpt._model.alignment import is_circular
 from dpt._model.finding import DEEPEST, NEEDS_DEPTHS, Finding, absent, undetermined
-from dpt._model.outside import is_circular
 from dpt._model.statistics import estimate_noise, estimate_spread
 from dpt._reconstruction.opposite_rays import find_opposites
 from dpt._scan import Scan

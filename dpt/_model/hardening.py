@@ -1,7 +1,5 @@
 """Undoing the hardening of a known or a fitted beam, as the images are read."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,16 +20,7 @@ _ROUNDS = 4
 _STARVED = 0.1
 
 
-def _estimate_open_beam_noise(scan: Scan) -> np.float32:
-    """Return the noise of a depth of 0. That of photons grows as exp(depth / 2)."""
-    count, height, _ = scan.depths.shape
-    rows = scan.depths[:: ceil_div(count, 4), :: ceil_div(height, 64)]
-    return np.float32(
-        estimate_spread(np.diff(rows, 2) * np.exp(-np.clip(rows[..., 1:-1], 0, 20) / 2)) / 6**0.5
-    )
-
-
-def _suppress_noise(image: NDArray, noise: np.float32) -> NDArray:
+def _suppress_noise(image: NDArray, noise: float) -> NDArray:
     """Lee's filter: average 3x3 pixels where they differ only by noise."""
 
     def average(values: NDArray) -> NDArray:
@@ -46,20 +35,22 @@ def _suppress_noise(image: NDArray, noise: np.float32) -> NDArray:
 
 
 def linearise(
-    scan: Scan, beam: Beam, stretch: Floats, device: DeviceLike, filtered: Floats | float = 0.0
+    scan: Scan, beam: Beam, stretch: float, device: DeviceLike, filtered: Floats | float = 0.0
 ) -> tuple[Scan, float, str]:
     """Return the depths at the beam's reference energy, or for an unknown beam, with the object's mean kept.
 
     Also returns `Beam.measure_gain` of the deepest rays, and a clause on what else was done.
 
     Args:
-        stretch: That of `Extension.stretch`, for the trials.
+        stretch: That of `estimate_extension`, for the trials.
         filtered: The filter's path for each column.
     """
-    _, height, width = scan.depths.shape
+    count, height, width = scan.depths.shape
     across = max(int(np.ceil(np.cbrt(height * width**2 / _MOST_VOXELS))), ceil_div(width, _MOST_COLUMNS))
-    reduction = (ceil_div(len(scan.views), _VIEWS), min(across, height), across)
-    trial, noise = Trial(scan, reduction, device, extends=True), _estimate_open_beam_noise(scan)
+    reduction = (ceil_div(count, _VIEWS), min(across, height), across)
+    trial, rows = Trial(scan, reduction, device), scan.depths[:: ceil_div(count, 4), :: ceil_div(height, 64)]
+    # The noise of a depth of 0. That of photons grows as exp(depth / 2).
+    noise = estimate_spread(np.diff(rows, 2) * np.exp(-np.clip(rows[..., 1:-1], 0, 20) / 2)) / 6**0.5
     binned = bin_pixels(np.broadcast_to(filtered, (1, width)), 1, across)[0]
     paths: NDArray | float = 0.0
     scale, dense, metal, is_served = np.float32(1), None, None, suits_fdk(trial.views)
@@ -76,7 +67,7 @@ def linearise(
             paths = trial.project(dense)
         elif not metal:
             break
-    if is_served and beam.water_per_mm is None and regions.is_object.any():
+    if is_served and not beam.water_per_mm and regions.is_object.any():
         plain = metal.without(trial.depths) if metal else trial.reconstruct(trial.depths, stretch)
         before, after = (trial.trim(volume)[regions.is_object].mean() for volume in (plain, values))
         scale = np.float32(before / after)
@@ -92,10 +83,5 @@ def linearise(
         return block
 
     linear, gain = scan.map_rows(correct, halo=1), beam.measure_gain(trial.deepest + 1e-6)
-    if metal is None:
-        return linear, gain, ""
-    return (
-        metal.replace_rays(linear, float(scale)),
-        gain,
-        "; took the rays through metal from the others, so its own value and inside are not measured",
-    )
+    clause = "; took the rays through metal from the others, so its own value and inside are not measured"
+    return (metal.replace_rays(linear, float(scale)), gain, clause) if metal else (linear, gain, "")

@@ -1,7 +1,5 @@
 """Choosing a few views that stand for all, and interpolating between them, in any order of the views."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.interpolate import RBFInterpolator
 

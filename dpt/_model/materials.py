@@ -5,17 +5,15 @@ projection, and the residuals are its departures from uniform regions. A density
 departs too, but it leaves the air at zero, which hardening does not. So the air has the last word.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, ceil_div, finite_tuple
+from dpt._model.alignment import is_circular
 from dpt._model.beam import Beam
-from dpt._model.finding import DEEPEST, NEEDS_DEPTHS
-from dpt._model.outside import is_circular
+from dpt._model.finding import DEEPEST, NEEDS_DEPTHS, Finding, absent, undetermined
 from dpt._model.regions import BLUR_VOXELS, FDK_ERROR, Regions
 from dpt._model.statistics import estimate_noise
 from dpt._model.trials import NEEDS_CIRCLE, Trial, suits_fdk
@@ -34,16 +32,17 @@ _LEAST_COVERAGE = 0.08
 _NO_MATERIAL = "no material near the orbit's plane is thick and uniform enough"
 # A fit has settled when a step is under so many standard errors.
 _MOST_STEPS, _SETTLED = 7, 0.4
-# The unknowns are those of `Beam.of_shape`, as light squared, log(dense / light) and softness, and the three
-# of `Extension.stretch`. Each has a prior, bounds, and a step for its derivative.
-BEAM, OUTSIDE = [0, 1, 2], [3, 4, 5]
-STRENGTH, DENSE, SOFTNESS = BEAM
-_MEANS = np.array([0, 0.5, -0.2, 0, 0, 0])
-_DEVIATIONS = np.array([3, 0.4, 0.6, 0.5, 0.15, 0.15])
-_BOUNDS = np.array([[0, 0, -2, -2.3, -0.5, -0.5], [4, 1.5, 2, 0.9, 0.5, 0.5]])
-_DIFFERENCES = np.array([0.04, 0.1, 0.2, 0.1, 0.1, 0.1])
+# The unknowns are those of `Beam.of_shape`, as light squared, log(dense / light) and softness, and the
+# stretch of `estimate_extension`. Each has a prior, bounds, and a step for its derivative.
+STRENGTH, DENSE, SOFTNESS, STRETCH = range(4)
+_MEANS = np.array([0, 0.5, -0.2, 0.1])
+_DEVIATIONS = np.array([3, 0.4, 0.6, 0.15])
+_BOUNDS = np.array([[0, 0, -2, -1.5], [4, 1.5, 2, 1]])
+_DIFFERENCES = np.array([0.04, 0.1, 0.2, 0.05])
 # Raising the deepest rays by a smaller share than this changes nothing visible.
 _LEAST_GAIN, _USUAL_GAIN = 0.03, 0.15
+# Three energies and two materials stand for a real beam and object to about this share of the gain.
+_MODEL_ERROR = 0.1
 # The air overrules the materials if it confirms less than this share of what they suggest.
 _CONFIRMED = 0.85
 _LIKENESS = 0.2
@@ -54,8 +53,8 @@ _USUAL_STRENGTH = 0.7
 
 
 def check_beam_shape(numbers: ArrayLike) -> tuple[float, ...]:
-    shape = finite_tuple("beam", numbers, len(BEAM))
-    if not np.allclose(np.clip(shape, *_BOUNDS[:, BEAM]), shape):
+    shape = finite_tuple("beam", numbers, STRETCH)
+    if not np.allclose(np.clip(shape, *_BOUNDS[:, :STRETCH]), shape):
         raise ContractError(f"beam is {shape}, which no spectrum gives")
     return shape
 
@@ -65,7 +64,7 @@ def make_beam(point: Floats) -> Beam:
     return Beam.of_shape(light, light * np.exp(point[DENSE]), point[SOFTNESS])
 
 
-def _cut_slab(scan: Scan, device: DeviceLike, extends: bool) -> Trial:
+def _cut_slab(scan: Scan, device: DeviceLike) -> Trial:
     """Return a reduced copy of the rows about the orbit's plane."""
     views, (_, height, width) = scan.trajectory, scan.depths.shape
     reach = min(height, 2 * _BANDS * ceil_div(width, _COLUMNS)) / 2
@@ -76,7 +75,7 @@ def _cut_slab(scan: Scan, device: DeviceLike, extends: bool) -> Trial:
     rows = slice(max(round(middle - reach), 0), min(round(middle + reach), height))
     count = rows.stop - rows.start
     reduction = ceil_div(len(views), _VIEWS), count // _BANDS or count, ceil_div(width, _COLUMNS)
-    return Trial(scan.select(rows=rows), reduction, device, extends=extends)
+    return Trial(scan.select(rows=rows), reduction, device)
 
 
 @dataclass(frozen=True)
@@ -89,32 +88,17 @@ class Solution:
     covariance: Floats = field(default_factory=lambda: np.diag(_DEVIATIONS**2))
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """What a slab showed.
-
-    Attributes:
-        gain: The share by which its deepest rays are raised against thin ones; None if it cannot tell.
-        reason: A clause on the evidence, or on why there is none.
-    """
-
-    point: Floats
-    gain: float | None
-    reason: str
-    error: float | None = None
-
-
 class MaterialFit:
     """Fits a slab of a scan."""
 
-    def __init__(self, scan: Scan, device: DeviceLike, *, extends: bool) -> None:
+    def __init__(self, scan: Scan, device: DeviceLike) -> None:
         self.fault: str | None = None
         self._blur = BLUR_VOXELS
         if not (is_circular(scan.trajectory) and suits_fdk(scan.trajectory)):
             self.fault = NEEDS_CIRCLE
             return
-        slab = self._trial = _cut_slab(scan, device, extends)
-        self._outside = OUTSIDE if slab.is_cut_off else []
+        slab = self._trial = _cut_slab(scan, device)
+        self._outside = [STRETCH] if slab.extension else []
         if slab.depths.shape[2] < _FEWEST_COLUMNS:
             self.fault = f"that takes {_FEWEST_COLUMNS} columns"
         elif not suits_fdk(slab.views):
@@ -127,10 +111,10 @@ class MaterialFit:
     def _reconstruct(self, point: Floats, dense: NDArray | float) -> Solution:
         trial = self._trial
         depths = trial.linearise(make_beam(point), dense) if point[STRENGTH] else trial.depths
-        return Solution(point, trial.reconstruct(depths, point[OUTSIDE]), dense)
+        return Solution(point, trial.reconstruct(depths, point[STRETCH]), dense)
 
     def _find_regions(self, solution: Solution) -> Regions:
-        return Regions(self._trial.trim(solution.slices), self._blur, is_cut_off=self._trial.is_cut_off)
+        return Regions(self._trial.trim(solution.slices), self._blur, is_cut_off=bool(self._outside))
 
     def _measure(self, regions: Regions, solution: Solution) -> Floats:
         return regions.measure(self._trial.trim(solution.slices))
@@ -205,18 +189,19 @@ class MaterialFit:
     def measure_gain(self, point: Floats) -> float:
         return make_beam(point).measure_gain(self._trial.deepest)
 
-    def run(self, *, hardens: bool, is_asserted: bool = False) -> Verdict:
-        if self.fault:
-            return Verdict(_MEANS, None, self.fault)
+    def run(self, *, hardens: bool, is_asserted: bool) -> tuple[Floats, Finding]:
+        """Return the unknowns and the finding. If that is applied, its text is a clause on the evidence."""
+        if self.fault or not (hardens or self._outside):
+            return _MEANS, undetermined("hardening", self.fault or "as asked")
         plain = self._reconstruct(_MEANS, 0.0)
         if self._find_regions(plain).coverage < _LEAST_COVERAGE:
             is_texture = Regions(self._trial.trim(plain.slices), _TEXTURE_BLUR).coverage > 4 * _LEAST_COVERAGE
             self._blur = _TEXTURE_BLUR if is_texture else BLUR_VOXELS
         start, plain = plain, self._solve(plain, hardens=False)
         if not hardens:
-            return Verdict(plain.point, 0.0, "")
+            return plain.point, absent("hardening")
         if self._find_regions(plain).coverage < _LEAST_COVERAGE:
-            return Verdict(plain.point, None, _NO_MATERIAL)
+            return plain.point, undetermined("hardening", _NO_MATERIAL)
         hardened = self._solve(start, hardens=True)
         evidence, reason, doubt = Evidence(0, np.inf, 0, 0), "", None
         if hardened.point[STRENGTH]:
@@ -245,12 +230,14 @@ class MaterialFit:
                     doubt = "the object is cut off, and its density may really rise outwards"
         gain, steps = self.measure_gain(hardened.point), np.diag(_DIFFERENCES) / 100
         slopes = np.linalg.solve(steps, [self.measure_gain(hardened.point + step) - gain for step in steps])
-        error = float(np.sqrt(slopes @ hardened.covariance @ slopes))
-        if is_asserted or (evidence.is_shown and gain > max(_LEAST_GAIN, error) and not doubt):
-            return Verdict(hardened.point, gain if gain > 1e-6 else 0.0, reason, error)
+        error = float(np.sqrt(slopes @ hardened.covariance @ slopes + (_MODEL_ERROR * gain) ** 2))
+        if (is_asserted and gain > 1e-6) or (
+            evidence.is_shown and gain > max(_LEAST_GAIN, error) and not doubt
+        ):
+            return hardened.point, Finding("hardening", True, gain, reason, error)
         if not doubt and gain + 2 * error > _USUAL_GAIN:
             regions = self._find_regions(hardened)
             doubt = f"the scan allows anything up to {gain + 2 * error:.0%}"
             if regions.measure_unevenness(self._measure(regions, hardened)) > _UNEXPLAINED / 2:
                 doubt = "the values vary within a material by more than any spectrum explains"
-        return Verdict(plain.point, None if doubt else 0.0, doubt or "")
+        return plain.point, undetermined("hardening", doubt) if doubt else absent("hardening")

@@ -4,13 +4,11 @@ The rays through it are taken from a volume that total variation fits to the oth
 lacks is interpolated across the metal's shadow.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from dpt._model.defects import Filling
+from dpt._model.defects import fill
 from dpt._model.trials import Trial
 from dpt._scan import Scan
 
@@ -25,10 +23,7 @@ _ITERATIONS, _REGULARISATION = 10, 1.0
 
 def _fill(images: NDArray, expected: NDArray, shadows: NDArray) -> NDArray:
     """Interpolate along the rows, in place, what the images have beyond the expected ones."""
-    for image, guess, is_behind in zip(images, expected, shadows > 0, strict=True):
-        is_behind &= ~is_behind.all(axis=1, keepdims=True)
-        rest = Filling(is_behind).interpolate((image - guess)[None], slice(0, len(image)))[0]
-        image[is_behind] = guess[is_behind] + rest
+    np.copyto(images, expected + fill(images - expected, shadows > 0), where=shadows > 0)
     return images
 
 
@@ -53,7 +48,12 @@ class Metal:
         """Return the volume without the metal, from ever better depths of the trial."""
         if self._prior is None:
             self._prior = np.maximum(self.without(depths), 0)
-        options = {"iterations": _ITERATIONS, "regularisation": _REGULARISATION, "initial": self._prior}
+        options = {
+            "method": "tv",
+            "iterations": _ITERATIONS,
+            "regularisation": _REGULARISATION,
+            "initial": self._prior,
+        }
         self._prior = self._trial.solve(depths, weights=self._trial.project(self._mask) <= 0, **options)
         return self._prior
 

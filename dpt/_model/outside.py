@@ -1,203 +1,85 @@
-"""Continuing each row of the images beyond its ends, down to zero.
+"""What lies outside the field of view: the rod by which FDK continues the rows, with a size for each view."""
 
-At `t` pixels past an edge the depth is `edge * sqrt((1 - t / length) * (1 + bulge * t / length))`. That is
-exact for an elliptical cylinder, and a bulge of -1 gives the straight line of a box's corner.
-"""
-
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 
-from dpt._arguments import Floats, ceil_div
+from dpt._arguments import ceil_div
+from dpt._model.alignment import find_open_sides, is_circular
 from dpt._model.finding import Finding, absent
-from dpt._model.statistics import estimate_noise
+from dpt._reconstruction.fbp.coverage import Overhang, measure_overhangs
 from dpt._scan import Scan
 from dpt.geometry._trajectory import Trajectory
 
 _REDUCED = (180, 16, 128)
-# A row is cut off if its end is deeper than this share of the scan's largest depths.
-_CUT_OFF = 0.08
-# The shares of a row whose depths give the object's outline, and the slope at the edge.
-_OUTLINE_SHARE, _SLOPE_SHARE = 0.4, 0.08
 # No row is continued by more than this share of its width on one side.
 _LONGEST = 0.75
-# A detector whose sides differ more than this was offset on purpose, to widen the field of view.
-_OFFSET = 0.75
-_BULGES = np.linspace(-1, 3, 17)
+# The factors on a rod's size that are tried for each view.
+_FACTORS = np.geomspace(1 / 16, 4, 25)
+# The total of a view's depths is uncertain by about this share, even where nothing is cut off.
+_SLACK = 0.005
 
 
-def is_circular(views: Trajectory) -> bool:
-    """Whether flat views follow a circle, from which they may sway a little."""
-    if views.curved or views.are_parallel.any() != views.are_parallel.all() or len(views) < 3:
-        return False
-    return views.axis.irregularity is None or views.axis.sways
+class Extension(NamedTuple):
+    """The rods past the first column and past the last, and the factor on their size in each view."""
+
+    rods: list[Overhang]
+    factors: NDArray
+
+    def make_wings(self, block: NDArray, views: slice = np.s_[:]) -> list[NDArray]:
+        rods = (
+            rod._replace(half_chord=rod.half_chord * self.factors[views, None, None]) for rod in self.rods
+        )
+        return [rod.continue_rows(block[..., -side, None]) for side, rod in enumerate(rods)]
+
+    def extend(self, block: NDArray, views: slice = np.s_[:]) -> NDArray:
+        before, after = self.make_wings(block, views)
+        return np.concatenate([before[..., ::-1], block, after], axis=2, dtype=np.float32)
 
 
-def _shape_profile(position: NDArray, bulge: NDArray) -> NDArray:
-    position = np.minimum(position, 1)
-    return np.sqrt((1 - position) * np.maximum(1 + bulge * position, 0))
+def estimate_extension(depths: NDArray, views: Trajectory, stretch: float) -> Extension | None:
+    """Return how the rows of a reduced scan continue, or None if they end in air.
 
-
-_AREAS = _shape_profile((np.arange(200) + 0.5) / 200, _BULGES[:, None]).mean(axis=1)
-
-
-@dataclass(frozen=True)
-class Extension:
-    """How the rows continue. The arrays are (2, V, bands), for the low columns and then the high ones.
-
-    Attributes:
-        lengths: As shares of the detector's width.
-        slopes: The share by which the depth falls at the edge, over that width.
-        share: Of all rows' ends, those that are cut off.
+    The rods are exp(`stretch`) times as large as their slopes suggest. Each view then gets the size at which
+    its depths add up to the same as the others', as those of a whole object do.
     """
-
-    lengths: Floats
-    slopes: Floats
-    angles: Floats
-    share: float
-
-    def stretch(self, logs: Floats) -> Extension:
-        """Multiply the lengths by exp(logs . (1, cos 2 angle, sin 2 angle))."""
-        factors = np.exp(logs[0] + logs[1] * np.cos(2 * self.angles) + logs[2] * np.sin(2 * self.angles))
-        return replace(self, lengths=np.minimum(self.lengths * factors[:, None], _LONGEST))
-
-    def count_columns(self, width: int) -> tuple[int, int]:
-        """Return how many columns are added before and after so many."""
-        before, after = np.ceil(width * self.lengths.max(axis=(1, 2)))
-        return int(before), int(after)
-
-    def extend(self, block: NDArray, views: NDArray, bands: NDArray) -> NDArray:
-        """Continue the rows of a block, whose views and rows lie at these places of the arrays."""
-        where, width, wings = np.meshgrid(views, bands, indexing="ij"), block.shape[2], []
-        for side, pad in enumerate(self.count_columns(width)):
-            lengths, slopes = (
-                ndimage.map_coordinates(table[side], where, np.float32, 1, "nearest")[..., None]
-                for table in (self.lengths, self.slopes)
-            )
-            positions = np.arange(1, pad + 1, dtype=np.float32) / np.maximum(width * lengths, 1e-3)
-            wings.append(block[..., -side, None] * _shape_profile(positions, _match_slope(slopes, lengths)))
-        return np.concatenate([wings[0][..., ::-1], block, wings[1]], axis=2)
+    (count, rows, width), is_open = depths.shape, find_open_sides(views)
+    middle = np.median(views.image_of(views.axis.centre)[1]) if is_circular(views) else width / 2
+    rods = measure_overhangs(depths, range(rows), np.full(count, middle), is_open[:, None].repeat(count, 1))
+    if not any(rod.columns for rod in rods):
+        return None
+    rods = [rod._replace(columns=int(_LONGEST * width * is_open[side])) for side, rod in enumerate(rods)]
+    factors, lines = np.exp(stretch) * _FACTORS, np.maximum(depths.mean(axis=1, keepdims=True), 0)
+    if not is_open.all():
+        return Extension(rods, np.full(count, np.exp(stretch), np.float32))
+    totals = np.array([Extension(rods, np.full(1, f)).extend(lines).sum(axis=(1, 2)) for f in factors])
+    first, slack = totals[np.abs(_FACTORS - 1).argmin()], _SLACK * totals[0].mean() + 1e-30
+    # The views that lack least know the total best. In a cone beam it grows as the object nears the source.
+    weights = 1 / (first - totals[0] + 2 * slack)
+    terms = (
+        np.c_[np.ones(count), views.inward]
+        if is_circular(views) and not views.parallel
+        else np.ones((count, 1))
+    )
+    wanted = terms @ np.linalg.lstsq(weights[:, None] * terms, weights * first, rcond=0.1)[0]
+    pairs = zip(wanted, totals.T + slack * np.log(_FACTORS), strict=True)
+    return Extension(rods, np.array([np.interp(*pair, factors) for pair in pairs], np.float32))
 
 
-def extend_rows(scan: Scan, stretch: Floats) -> tuple[Scan, Finding, tuple[int, int]]:
+def extend_rows(scan: Scan, stretch: float) -> tuple[Scan, Finding, tuple[int, int]]:
     """Widen the detector until the object's shadow ends on it. Also return the columns added on each side."""
-    reduced = scan.shrink(*_REDUCED)
-    extension = estimate_extension(reduced.depths[:], reduced.trajectory)
-    if extension is None:
+    reduced, (step, _, across) = scan.shrink(*_REDUCED), map(ceil_div, scan.depths.shape, _REDUCED)
+    if (found := estimate_extension(reduced.depths[:], reduced.trajectory, stretch)) is None:
         return scan, absent("truncation"), (0, 0)
-    (count, height, width), stretched = scan.depths.shape, extension.stretch(stretch)
-    step, down, _ = map(ceil_div, scan.depths.shape, _REDUCED)
-    places, added = (
-        (np.arange(count) / step, (np.arange(height) - (down - 1) / 2) / down),
-        stretched.count_columns(width),
-    )
-    text = (
-        f"{extension.share:.0%} of the rows' ends are cut off; continued them over {sum(added)} more "
-        "columns, by an estimate that can leave the values some percent off"
-    )
-    extended = scan.map_rows(
-        lambda block, views, rows: stretched.extend(block, places[0][views], places[1][rows]),
-        added_columns=added,
-    )
-    return extended, Finding("truncation", True, extension.share, text), added
-
-
-def estimate_extension(depths: NDArray, views: Trajectory) -> Extension | None:
-    """Return how the rows of a reduced scan in memory continue, or None if they end in air."""
-    width = depths.shape[2]
-    if width < 16:
-        return None
-    # Both sides, with the columns counted inwards from the edge.
-    inwards = np.stack([depths, depths[..., ::-1]])
-    edges = np.maximum(inwards[..., 0], 0)
-    is_cut = edges > max(_CUT_OFF * np.quantile(depths, 0.99), 6 * estimate_noise(depths))
-    measured_twice = _find_overlapping_side(views)
-    if measured_twice is not None:
-        is_cut[measured_twice] = False
-    if is_cut.mean() < 0.01:
-        return None
-
-    near = max(round(_SLOPE_SHARE * width), 3)
-    level, rise = _fit_polynomials(inwards[..., :near], 1)
-    slopes = _smooth(rise / np.maximum(level, 1e-3))
-    lengths = _smooth(_fit_outline(inwards[..., : round(_OUTLINE_SHARE * width)], slopes, width))
-    if measured_twice is None:
-        lengths = _equalise_totals(views, depths, edges, slopes, lengths)
-    lengths = np.clip(lengths, 1, _LONGEST * width)
-    # A row that ends near zero needs no long tail, and must not widen the detector for all the others.
-    longest = np.where(is_cut, lengths, 0).max(axis=(1, 2), keepdims=True)
-    lengths = np.minimum(lengths, longest)
-    angles = views.angles if is_circular(views) else np.zeros(len(depths))
-    return Extension(lengths / width, slopes * width, angles, float(is_cut.mean()))
-
-
-def _find_overlapping_side(views: Trajectory) -> int | None:
-    """Return the side of an offset detector whose missing rays are measured half a turn later."""
-    if not is_circular(views) or not views.arc.is_full:
-        return None
-    column = np.median(views.image_of(views.axis.centre)[1]) + 0.5
-    sides = column, views.columns - column
-    return None if min(sides) > _OFFSET * max(sides) else int(np.argmin(sides))
-
-
-def _fit_polynomials(values: Floats, degree: int) -> Floats:
-    """Return the coefficients along the last axis, lowest first, as the first axis."""
-    inverse = np.linalg.pinv(np.vander(np.arange(values.shape[-1]), degree + 1, increasing=True))
-    return np.moveaxis(values @ inverse.T, -1, 0)
-
-
-def _smooth(table: Floats) -> Floats:
-    """Remove from (2, V, bands) what small features do to a fit as they pass the edge."""
-    return ndimage.median_filter(table, (1, table.shape[1] // 40 * 2 + 1, 5), mode="nearest")
-
-
-def _match_slope(slopes: NDArray, lengths: NDArray) -> NDArray:
-    return np.clip(1 - 2 * slopes * lengths, float(_BULGES[0]), float(_BULGES[-1]))
-
-
-def _fit_outline(inwards: Floats, slopes: Floats, width: int) -> Floats:
-    """Return how many columns past the edge an ellipse ends, whose squared depths are a parabola."""
-    level, rise, bend = _fit_polynomials(np.square(np.maximum(inwards, 0)), 2)
-    level = np.square(np.maximum(inwards[..., 0], 0))
-    root = rise + np.sqrt(rise**2 + 4 * level * np.maximum(-bend, 0))
-    lengths = np.minimum(2 * level / np.maximum(root, 1e-12), 1 / np.maximum(slopes, 1e-12))
-    return np.clip(lengths, 1, _LONGEST * width)
-
-
-def _equalise_totals(
-    views: Trajectory, depths: Floats, edges: Floats, slopes: Floats, lengths: Floats
-) -> Floats:
-    """Change the lengths so that a band of rows adds up to the same in every view, as a whole object does."""
-    width = depths.shape[2]
-
-    def measure_wings(lengths: Floats) -> Floats:
-        areas = np.interp(_match_slope(slopes, lengths), _BULGES, _AREAS)
-        return (edges * np.maximum(lengths * areas - 0.5, 0)).sum(axis=0)
-
-    seen, wings = depths.sum(axis=2), measure_wings(lengths)
-    magnification = _measure_magnification(views, depths)
-    # The views that lack least know the total best.
-    weights = 1 / (wings + 0.01 * np.abs(seen).mean()) ** 2
-    totals = np.quantile((seen + wings) / magnification, 0.5, 0, weights=weights, method="inverted_cdf")
-    missing = np.maximum(totals * magnification - seen, 0)
-    for _ in range(4):
-        slack = 0.005 * np.abs(seen).mean()
-        lengths = np.clip(lengths * (missing + slack) / (measure_wings(lengths) + slack), 1, _LONGEST * width)
-    return lengths
-
-
-def _measure_magnification(views: Trajectory, depths: Floats) -> Floats:
-    """Return (V, 1): how much larger the object's centre of mass is imaged than a point on the axis."""
-    if not is_circular(views) or views.parallel:
-        return np.ones((len(depths), 1))
-    profiles = np.maximum(depths.mean(axis=1), 1e-9)
-    middles = profiles @ np.arange(profiles.shape[1]) / profiles.sum(axis=1)
-    fans = views.fan_coordinates(views.points(views.middle_row(), middles))
-    terms = np.column_stack([views.sideways, np.ones(len(fans))])
-    # The centre of mass, in units of the source's distance from the axis.
-    centre = np.linalg.lstsq(terms, fans, rcond=1e-3)[0][:3]
-    return 1 / (1 + views.inward @ centre)[:, None]
+    lengths = np.array([np.count_nonzero(wing > 0, axis=2) for wing in found.make_wings(reduced.depths[:])])
+    added = before, after = (
+        across * np.minimum(lengths.max(axis=(1, 2)) + 1, [r.columns for r in found.rods])
+    ).tolist()
+    rods = [Overhang(across * d, across * h, n) for (d, h, _), n in zip(found.rods, added, strict=True)]
+    factors = np.interp(np.arange(len(scan.views)) / step, np.arange(len(found.factors)), found.factors)
+    whole, share = Extension(rods, factors.astype(np.float32)), float(np.mean(lengths > 0))
+    scan = scan.map_rows(lambda block, views, _: whole.extend(block, views), added_columns=(before, after))
+    text = f"{share:.0%} of the rows' ends are cut off; continued them over {before + after} more columns"
+    finding = Finding("truncation", True, share, f"{text}, which can leave the values some percent off")
+    return scan, finding, (before, after)

@@ -1,8 +1,6 @@
 """A scan at the few sizes at which its geometry is fitted."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,27 +17,15 @@ _FEWEST_ROWS = 12
 _COARSEST_COLUMNS = 24
 
 
-def spread(count: int, most: int) -> NDArray:
-    """Return at most `most` indices below `count`, evenly spaced, with the first and the last."""
-    return np.rint(np.linspace(0, count - 1, min(count, most))).astype(int)
-
-
-def _find_spikes(image: NDArray) -> NDArray:
-    """Return how far each pixel stands out from its row, seen from the left, the right and both sides.
-
-    The three disagree at an edge or on a smooth peak, which are therefore kept.
-    """
-    bends = np.diff(np.pad(image, ((0, 0), (2, 2)), "reflect"), 2)
-    heights = np.array([bends[:, :-2], -bends[:, 1:-1] / 2, bends[:, 2:]])
-    return np.maximum(heights.min(axis=0), 0) + np.minimum(heights.max(axis=0), 0)
-
-
-@dataclass(frozen=True)
-class Level:
-    """Binned images (V, rows, columns), and the scan's rows and columns in one of their pixels."""
+class Level(NamedTuple):
+    """Binned images (V, rows, columns) of the `chosen` views, and the scan's rows and columns in a pixel."""
 
     images: NDArray
+    chosen: NDArray
     binning: tuple[int, int]
+
+    def select(self, part: NDArray) -> "Level":
+        return Level(self.images[part], self.chosen[part], self.binning)
 
 
 def read_levels(depths: Stack, views: Trajectory, chosen: NDArray) -> tuple[list[Level], Stack]:
@@ -53,10 +39,13 @@ def read_levels(depths: Stack, views: Trajectory, chosen: NDArray) -> tuple[list
     images = binned[chosen]
     # The unit of the depths then does not matter to FP32.
     scale = float(np.abs(images).max()) or 1.0
-    defects = _find_spikes(images.mean(axis=0))
-    levels = [Level((images - defects) / scale, (down, across))]
+    # A bad pixel stands out alike from the left, the right and both sides. An edge or a smooth peak does not.
+    bends = np.diff(np.pad(images.mean(axis=0), ((0, 0), (2, 2)), "reflect"), 2)
+    heights = np.array([bends[:, :-2], -bends[:, 1:-1] / 2, bends[:, 2:]])
+    defects = np.clip(0, heights.min(axis=0), heights.max(axis=0))
+    levels = [Level((images - defects) / scale, chosen, (down, across))]
     while (finer := levels[0]).images.shape[2] >= 2 * _COARSEST_COLUMNS:
         down = 1 if (is_large and len(levels) == 1) or finer.images.shape[1] < 2 * _FEWEST_ROWS else 2
         binning = (down * finer.binning[0], 2 * finer.binning[1])
-        levels.insert(0, Level(bin_pixels(finer.images, down, 2), binning))
+        levels.insert(0, Level(bin_pixels(finer.images, down, 2), chosen, binning))
     return levels, binned.map_rows(lambda block, _, rows: (block - defects[rows]) / scale)

@@ -1,7 +1,5 @@
 """The prior on the volume that shows hardening and what lies outside the field: each material is uniform."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage

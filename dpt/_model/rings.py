@@ -4,8 +4,6 @@ Both show in the mean of the views, where whatever turns with the object is blur
 is centred on the axis, but that has few edges, and they are mirrored about the axis.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,18 +12,10 @@ from numpy.typing import NDArray
 from scipy import ndimage, signal
 
 from dpt._arguments import ceil_div
-from dpt._model.defects import (
-    BAND_ROWS,
-    Filling,
-    find_bad_pixels,
-    find_blemishes,
-    find_stripes,
-    locate_axis,
-    split_rows,
-)
+from dpt._model import defects
+from dpt._model.broad_rings import enlarge, find_broad_errors
 from dpt._model.finding import Finding, absent
-from dpt._model.pyramid import spread
-from dpt._model.statistics import estimate_spread
+from dpt._model.statistics import estimate_spread, spread
 from dpt._scan import Scan, Stack, bin_pixels
 from dpt._solvers.evidence import weigh_predictions
 
@@ -54,10 +44,9 @@ class Detector:
     errors: NDArray[np.float32]
 
     def correct(self, scan: Scan) -> Scan:
-        filling = Filling(self.bad)
         if not (self.bad.any() or self.errors.any()):
             return scan
-        return scan.map_rows(lambda block, _, rows: filling.apply(block - self.errors[rows], rows))
+        return scan.map_rows(lambda block, _, rows: defects.fill(block - self.errors[rows], self.bad[rows]))
 
     def report(self) -> list[Finding]:
         count, size = int(self.bad.sum()), float(self.errors.std())
@@ -85,27 +74,27 @@ def examine_detector(scan: Scan, known: Detector | None, is_asserted: bool) -> D
             known.bad | rest.bad, known.errors + rest.errors * (2 * rest.errors.std() > known.errors.std())
         )
     halves, variances, lines = _average_views(scan)
-    doubled_axes = locate_axis(scan, halves.mean(axis=0))
-    stripes = find_stripes(halves, lines, doubled_axes)
+    doubled_axes = defects.locate_axis(scan, halves.mean(axis=0))
+    stripes = defects.find_stripes(halves, lines, doubled_axes)
     halves -= stripes
-    bad = find_bad_pixels(scan, halves.mean(axis=0), variances, doubled_axes)
-    pattern = _estimate_at_all_scales(
-        Filling(bad).apply(halves, slice(0, len(bad))), doubled_axes[1], is_asserted
-    )
-    pattern += find_blemishes(halves - pattern, doubled_axes)
+    bad = defects.find_bad_pixels(scan, halves.mean(axis=0), variances, doubled_axes)
+    halves = defects.fill(halves, bad)
+    pattern = _estimate_at_all_scales(halves, doubled_axes[1], is_asserted)
+    pattern += defects.find_blemishes(halves - pattern, doubled_axes)
     pattern = np.where(bad, 0, pattern + stripes)
     is_visible = pattern.std() > _LEAST_ERROR or bool(stripes[~bad].any())
-    return Detector(bad, pattern * (is_asserted or (is_visible and _is_shown(scan, Detector(bad, pattern)))))
+    pattern *= is_asserted or (is_visible and _is_shown(scan, Detector(bad, pattern)))
+    return Detector(bad, pattern + find_broad_errors(Detector(bad, pattern).correct(scan)))
 
 
 def _is_shown(scan: Scan, detector: Detector) -> bool:
     """Whether the errors predict the fine detail in all parts of the orbit, unlike an edge that lingers."""
-    filling, bends = Filling(detector.bad), np.diff(detector.errors, 2)
-    chosen = Stack.of(scan.depths).select(spread(len(scan.views), _TESTED_VIEWS))
-    found = [
-        np.tensordot(np.diff(filling.apply(block.astype(np.float32), slice(0, len(bends))), 2), bends, 2)
-        for _, block in chosen.blocks()
-    ]
+    bends, chosen = (
+        np.diff(detector.errors, 2),
+        Stack.of(scan.depths).select(spread(len(scan.views), _TESTED_VIEWS)),
+    )
+    filled = (defects.fill(block.astype(np.float32), detector.bad) for _, block in chosen.blocks())
+    found = [np.tensordot(np.diff(block, 2), bends, 2) for block in filled]
     sectors = [part.mean() for part in np.array_split(np.concatenate(found), _LEAST_VIEWS)]
     return weigh_predictions(np.array(sectors), np.full(_LEAST_VIEWS, np.vdot(bends, bends))).is_shown
 
@@ -114,7 +103,7 @@ def _average_views(scan: Scan) -> tuple[NDArray, NDArray, NDArray]:
     """Return the means of the scan's halves, the variances for `find_bad_pixels`, and some views' bands."""
     chosen = Stack.of(scan.depths).select(np.s_[:: ceil_div(len(scan.views), _MOST_VIEWS)])
     count, (sums, squares) = len(chosen), np.zeros((2, 2, *scan.depths.shape[1:]))
-    bands, lines = split_rows(sums.shape[1]), []
+    bands, lines = defects.split_rows(sums.shape[1]), []
 
     def add_bends(image: NDArray) -> NDArray:
         return np.array([image, ndimage.correlate1d(image, (1, -2, 1), mode="mirror")], np.float64)
@@ -164,8 +153,8 @@ class _Tiles:
 def _is_mirrored(mean: NDArray) -> bool:
     """Whether most of the fine detail along the rows is symmetric, as that of many concentric shells is."""
     scores = []
-    for first in range(0, len(mean), BAND_ROWS):
-        profile = mean[first : first + BAND_ROWS].mean(axis=0)
+    for first in range(0, len(mean), defects.BAND_ROWS):
+        profile = mean[first : first + defects.BAND_ROWS].mean(axis=0)
         for _ in range(2):
             profile = profile - ndimage.gaussian_filter1d(profile, 2.0)
         detail = np.tanh(profile / max(estimate_spread(profile), 1e-12))
@@ -196,8 +185,7 @@ def _estimate_at_all_scales(halves: NDArray, doubled_axis: NDArray, is_asserted:
         down = int(np.clip(rows // (2 * _TILE), 1, across))
         binned_axis = np.rint((doubled_axis[: rows - down + 1 : down] - across + 1) / across).astype(int)
         coarse = _estimate_pattern(bin_pixels(halves - pattern, down, across), binned_axis, False)
-        enlarged = ndimage.zoom(coarse, (down, across), mode="nearest", grid_mode=True)
-        pattern += np.pad(enlarged, ((0, rows % down), (0, columns % across)), "edge")
+        pattern += enlarge(coarse, (down, across), pattern.shape)
     return pattern + _estimate_pattern(halves - pattern, doubled_axis, is_asserted)
 
 

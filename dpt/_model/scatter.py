@@ -3,31 +3,32 @@
 The reconstruction needs the primary beam, so the two are estimated in turn until they add up to the scan.
 """
 
-from __future__ import annotations
-
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from scipy.interpolate import make_interp_spline
 
 from dpt._arguments import Floats, ceil_div
+from dpt._model.beam import Beam
 from dpt._model.finding import Finding
 from dpt._model.key_views import locate_views, spread_views, weigh_keys
+from dpt._model.outside import extend_rows
 from dpt._model.scatter_body import Body, require_real_detector
 from dpt._model.trials import ignore_repeated_notices
+from dpt._rendering import render
 from dpt._runtime.devices import DeviceLike
 from dpt._scan import Scan
-from dpt._simulation.antiscatter import check_grid_transmission
+from dpt._simulation.job import simulate
 from dpt._simulation.scatter import simulate_scatter
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError, ResultNotice
 from dpt.geometry import View
 from dpt.transport import Collimator, TransportSpec
-from dpt.volumes import Volume
+from dpt.volumes import _WATER_PER_MM, Volume
 
 # Every view is within so many radians of one that is reconstructed from, and of one that is simulated.
 _READ_REACH, _KEY_REACH = np.radians(3), np.radians(8)
@@ -52,32 +53,38 @@ _HIGHEST_DOME = 0.2
 
 
 @dataclass(frozen=True)
-class _Exposure:
-    """What the images do not tell of how they were taken.
-
-    Attributes:
-        spectrum: Of one photon in all.
-        scatter_share: What a grid passes of the scatter, over what it passes of the flat field.
-        across: The direction of the collimator's width in the first view.
-    """
+class Exposure:
+    """What the images do not tell of how they were taken: the arguments of `correct_scatter`."""
 
     spectrum: Spectrum
     detector: str
     collimator: Collimator | None
-    scatter_share: float
-    across: tuple[float, ...]
+    grid_transmission: tuple[float, float]
 
-    def turn_to(self, view: View) -> _Exposure:
-        """Return the same for the first view of a scan, whose images may have been transposed."""
-        field = self.collimator
-        if field is None or abs(np.dot(view.u, self.across)) > abs(np.dot(view.v, self.across)):
-            return self
-        return replace(self, collimator=Collimator(field.height_mm, field.width_mm, field.centre_mm[::-1]))
+    def __post_init__(self) -> None:
+        TransportSpec(self.spectrum, ["water"], detector=self.detector)
+        if not isinstance(self.collimator, Collimator | None):
+            kind = type(self.collimator).__name__
+            raise ContractError(f"collimator is a {kind}; a dpt.transport.Collimator is needed")
+
+    @property
+    def scatter_share(self) -> float:
+        """What a grid passes of the scatter, over what it passes of the flat field."""
+        return self.grid_transmission[1] / self.grid_transmission[0]
+
+    def find_field(self, view: View) -> tuple[slice, slice]:
+        """Return the rows and columns that are wholly in the beam."""
+        is_open = self.collimator.open_share(view) > 0.999 if self.collimator else np.ones(view.shape, bool)
+        rows, columns = np.flatnonzero(is_open.any(axis=1)), np.flatnonzero(is_open.any(axis=0))
+        if not rows.size:
+            raise ContractError(
+                "the collimator's field holds no whole pixel; it is in mm from the detector's middle"
+            )
+        return slice(int(rows[0]), int(rows[-1]) + 1), slice(int(columns[0]), int(columns[-1]) + 1)
 
     def __str__(self) -> str:
-        kev = self.spectrum.photons @ self.spectrum.energies_kev
+        kev, field = np.average(self.spectrum.energies_kev, weights=self.spectrum.photons), self.collimator
         grid = f"a grid that leaves {self.scatter_share:.1%}" if self.scatter_share < 1 else "no grid"
-        field = self.collimator
         size = f" and a field of {field.width_mm:g} x {field.height_mm:g} mm" if field else ""
         return f"a mean energy of {kev:.1f} keV, {grid}{size}"
 
@@ -88,107 +95,107 @@ def _remove(depths: NDArray, scatter: NDArray) -> tuple[NDArray, NDArray]:
     return depths - np.log(share), share
 
 
-class _Cells:
-    """The coarse cells that cover the detector, in which scatter is held as its logarithm."""
-
-    def __init__(self, view: View) -> None:
-        self.shape = tuple(min(size, _MOST_CELLS) for size in view.shape)
-        self._steps = np.divide(view.shape, self.shape)
-        self.centres = [
-            (np.arange(n) + 0.5) * step - 0.5 for n, step in zip(self.shape, self._steps, strict=True)
-        ]
-        self._pitches = np.array(view.spacing_mm[::-1])
-        self._reach = _MATCHING_WIDTH * (self._pitches * view.shape).max() / self._pitches
-
-    def cover(self, view: View) -> View:
-        return view._resample(self.centres[0][0], self.centres[1][0], self.shape, self._steps[::-1])
-
-    def interpolate(self, axis: int, pixels: NDArray) -> NDArray[np.float32]:
-        """Return the (pixels, cells) weights that give the values at some rows or columns."""
-        centres = self.centres[axis]
-        if len(centres) == 1:
-            return np.ones((len(pixels), 1), np.float32)
-        return make_interp_spline(centres, np.eye(len(centres)), 1)(pixels).astype(np.float32)
-
-    def gather(self, axis: int, pixels: NDArray) -> Floats:
-        """Return the (cells, pixels) weights of a broad blur."""
-        return np.exp(-0.5 * ((self.centres[axis][:, None] - pixels) / self._reach[axis]) ** 2)
-
-
-def _find_field(view: View, collimator: Collimator | None) -> tuple[slice, slice]:
-    """Return the rows and columns that are wholly in the beam."""
-    is_open = collimator.open_share(view) > 0.999 if collimator else np.ones(view.shape, bool)
-    rows, columns = np.flatnonzero(is_open.any(axis=1)), np.flatnonzero(is_open.any(axis=0))
-    if not rows.size:
-        raise ContractError(
-            "the collimator's field holds no whole pixel; it is in mm on the detector, from its middle"
-        )
-    return slice(int(rows[0]), int(rows[-1]) + 1), slice(int(columns[0]), int(columns[-1]) + 1)
-
-
-def _read_field(scan: Scan, chosen: list[int], field: tuple[slice, slice]) -> tuple[Scan, list[Floats]]:
-    """Return the field of some views with its pixels binned, and their rows and columns in the scan."""
-    reduced = (
-        Scan(scan.depths, scan.views)
-        .select(np.array(chosen), *field)
-        .shrink(len(chosen), *[_MOST_PIXELS] * 2)
-    )
-    factors = [ceil_div(part.stop - part.start, _MOST_PIXELS) for part in field]
-    axes = zip(field, factors, reduced.depths.shape[1:], strict=True)
-    return reduced, [part.start + (np.arange(size) + 0.5) * factor - 0.5 for part, factor, size in axes]
+def _interpolate(centres: Floats, pixels: NDArray) -> NDArray[np.float32]:
+    """Return the (pixels, cells) weights that give the values at some rows or columns."""
+    if len(centres) == 1:
+        return np.ones((len(pixels), 1), np.float32)
+    return make_interp_spline(centres, np.eye(len(centres)), 1)(pixels).astype(np.float32)
 
 
 class _Estimate:
-    """The scatter of some key views, as `logs` (keys, rows, columns) of its share of the flat field."""
+    """The scatter of some key views, in coarse cells that cover the detector.
 
-    def __init__(self, scan: Scan, fluence: Floats, exposure: _Exposure, device: DeviceLike) -> None:
-        self._exposure, self._device = exposure, device
-        view, places, field = scan.views[0], locate_views(scan.trajectory), exposure.collimator
+    Attributes:
+        logs: (keys, rows, columns), of its share of the flat field.
+        weights: (V, keys), which interpolate between the keys.
+        centres: The cells' rows and columns.
+        shares: Of the primary beam in the signal of a reduced scan.
+        domes: For each round, the share by which the object's middle is denser than its rim.
+    """
+
+    def __init__(self, scan: Scan, fluence: Floats, exposure: Exposure, device: DeviceLike) -> None:
+        self._exposure, self._device, self._beam = (
+            exposure,
+            device,
+            Beam.of_spectrum(exposure.spectrum, exposure.detector),
+        )
+        view, places, collimator = scan.views[0], locate_views(scan.trajectory), exposure.collimator
         read = spread_views(places, _READ_REACH, _MOST_READ)
         self._keys = spread_views(places[read], _KEY_REACH, _MOST_KEYS)
         self.weights = weigh_keys(places[read][self._keys], places).astype(np.float32)
-        self.cells, self.field = _Cells(view), _find_field(view, field)
-        self._key_views = [self.cells.cover(scan.views[read[key]]) for key in self._keys]
-        reduced, self._pixels = _read_field(scan, read, self.field)
-        self._fluence = np.interp(self._pixels[1], np.arange(len(fluence)), fluence)
-        self._read_weights, self._measured = self.weights[read], np.asarray(reduced.depths)
-        beyond = (
-            field.height_mm / 2 + abs(field.centre_mm[1]) - view.shape[0] * view.spacing_mm[1] / 2
-            if field
-            else 0
+        field, cells = exposure.find_field(view), np.minimum(view.shape, _MOST_CELLS)
+        factors = [ceil_div(part.stop - part.start, _MOST_PIXELS) for part in field]
+        reduced = Scan(scan.depths, scan.views).select(np.array(read), *field).bin(*factors)
+        self._views, self._measured, self._read_weights = reduced.views, reduced.depths[:], self.weights[read]
+        steps, pitches, self.centres, self._pixels, self._blurs = (
+            view.shape / cells,
+            np.array(view.spacing_mm[::-1]),
+            [],
+            [],
+            [],
         )
-        self.body = Body(reduced.views, exposure.spectrum, exposure.detector, max(beyond, 0), device)
+        for axis, size in enumerate(reduced.depths.shape[1:]):
+            self.centres.append((np.arange(cells[axis]) + 0.5) * steps[axis] - 0.5)
+            self._pixels.append(field[axis].start + (np.arange(size) + 0.5) * factors[axis] - 0.5)
+            distances = np.subtract.outer(self.centres[axis], self._pixels[axis]) * pitches[axis]
+            self._blurs.append(
+                np.exp(-0.5 * (distances / (_MATCHING_WIDTH * (pitches * view.shape).max())) ** 2)
+            )
+        coarse = *(steps - 1) / 2, tuple(cells.tolist()), steps[::-1]
+        self._key_views = [scan.views[read[key]]._resample(*coarse) for key in self._keys]
+        self._fluence = np.interp(self._pixels[1], np.arange(len(fluence)), fluence)
+        height = collimator.height_mm / 2 + abs(collimator.centre_mm[1]) if collimator else 0
+        self._overhang_mm = max(height - view.shape[0] * pitches[0] / 2, 0)
         self._depths, self.shares = self._measured, np.ones_like(self._measured)
+        self._body: Body | None = None
+        self.domes: list[float] = []
+
+    def _find_object(self) -> Volume:
+        """Return the volume in HU whose primary beam has the present depths."""
+        spectrum, detector, thicknesses = (
+            self._exposure.spectrum,
+            self._exposure.detector,
+            self._beam.measure_water(self._depths),
+        )
+        if self._body:
+            # Bone seems to be more water in this beam than in a CT's.
+            signal = simulate(
+                self._body.volume, self._views, spectrum, detector=detector, device=self._device
+            )
+            thicknesses -= self._beam.measure_water(
+                -np.log(np.maximum(signal / spectrum.open_beam(detector), 1e-30))
+            )
+            thicknesses += render(self._body.volume, self._views, device=self._device) / _WATER_PER_MM
+        scan = extend_rows(Scan(thicknesses, self._views), 0)[0]
+        if not self._body or self._body.views != scan.views:
+            self._body = Body(scan.trajectory, self._overhang_mm, self._device)
+        self.domes.append(self._body.fit(scan.depths[:]))
+        require_real_detector(self._body.volume, self._key_views)
+        return self._body.volume
 
     def improve(self, histories: int) -> tuple[Volume, float]:
         """Return the object that the scatter was simulated in, and by how much the depths then changed."""
-        volume, exposure = self.body.estimate(self._depths), self._exposure
-        require_real_detector(volume, self._key_views)
-        found = simulate_scatter(
-            volume,
-            self._key_views,
-            exposure.spectrum,
-            detector=exposure.detector,
-            collimator=exposure.collimator,
-            histories=histories,
-            device=self._device,
-        )
+        volume, exposure, before = self._find_object(), self._exposure, self._depths
+        how: dict[str, Any] = {
+            "detector": exposure.detector,
+            "collimator": exposure.collimator,
+            "device": self._device,
+        }
+        found = simulate_scatter(volume, self._key_views, exposure.spectrum, histories=histories, **how)
         # A cell that noise has brought to nothing would otherwise pull down all the views near it.
         least = np.maximum(found.standard_error, 0.01 * found.signal.mean(axis=(1, 2), keepdims=True))
         share = exposure.scatter_share / exposure.spectrum.open_beam(exposure.detector)
         scatter = np.maximum(share * np.maximum(found.signal, least), _LEAST_SCATTER)
-        self.logs = np.log(scatter, dtype=np.float32)
-        noise = self._enlarge(share * found.standard_error / scatter)
+        self.logs, noise = np.log(scatter, dtype="f4"), self._enlarge(share * found.standard_error / scatter)
         self.logs += self._pass_bow_tie()
         self.logs += self._match_scan()
-        before = self._depths
         scatter = np.exp(self._enlarge(np.tensordot(self._read_weights, self.logs, 1)))
         self._depths, self.shares = _remove(self._measured, scatter)
         self.depth_error = float(np.sqrt(np.mean((noise * (1 / self.shares[self._keys] - 1)) ** 2)))
         return volume, float(np.quantile(np.abs((self._depths - before).mean(axis=0)), 0.95))
 
     def _enlarge(self, images: NDArray) -> NDArray:
-        down, across = (self.cells.interpolate(axis, pixels) for axis, pixels in enumerate(self._pixels))
+        down, across = map(_interpolate, self.centres, self._pixels)
         return down @ images @ across.T
 
     def _pass_bow_tie(self) -> Floats:
@@ -196,11 +203,10 @@ class _Estimate:
 
         Each ray sends scatter to the columns round it, in proportion to its photons that scatter and escape.
         """
-        depths, centres = np.maximum(self._depths[self._keys], 0), self.cells.centres[1]
+        depths, reach = np.maximum(self._depths[self._keys], 0), self._blurs[1].T ** _SPREAD**-2
         sources = (depths * np.exp(-_ESCAPE * depths)).mean(axis=1)[:, None] + 1e-9
-        reach = self.cells.gather(1, self._pixels[1]).T ** _SPREAD**-2
         passed = (sources * self._fluence) @ reach / (sources @ reach)
-        return np.log(passed / np.interp(centres, self._pixels[1], self._fluence))
+        return np.log(passed / np.interp(self.centres[1], self._pixels[1], self._fluence))
 
     def _match_scan(self) -> Floats:
         """Return the log of the smooth factor by which the scan exceeds the primary beam plus the scatter.
@@ -210,42 +216,13 @@ class _Estimate:
         """
         scatter = np.exp(self._enlarge(self.logs), dtype=float)
         total = np.exp(-self._depths[self._keys].astype(float)) + scatter
-        weights = (scatter / total) ** 2
-        down, across = (self.cells.gather(axis, pixels) for axis, pixels in enumerate(self._pixels))
+        weights, (down, across) = (scatter / total) ** 2, self._blurs
         excess = -self._measured[self._keys] - np.log(total)
         return down @ (weights * excess) @ across.T / np.maximum(down @ weights @ across.T, 1e-300)
 
 
-def check_exposure(
-    spectrum: Spectrum, detector: str, collimator: Collimator | None, grid_transmission: ArrayLike
-) -> tuple[float, ...]:
-    """Refuse bad options before any work is done, and return the grid's two shares."""
-    TransportSpec(spectrum, ["water"], detector=detector)
-    if not isinstance(collimator, Collimator | None):
-        raise ContractError(
-            f"collimator is a {type(collimator).__name__}; a dpt.transport.Collimator is needed"
-        )
-    return tuple(map(float, check_grid_transmission(grid_transmission)))
-
-
-def prepare_scatter(
-    first: View,
-    spectrum: Spectrum,
-    detector: str,
-    collimator: Collimator | None,
-    grid_transmission: ArrayLike,
-    device: DeviceLike,
-) -> Callable[[Scan, Floats], tuple[Scan, Finding]]:
-    """Return the correction of a scan with this first view."""
-    primary, scattered = check_exposure(spectrum, detector, collimator, grid_transmission)
-    _find_field(first, collimator)
-    beam = Spectrum(spectrum.energies_kev, spectrum.photons / spectrum.photons.sum())
-    exposure = _Exposure(beam, detector, collimator, scattered / primary, first.u)
-    return partial(_subtract_scatter, exposure=exposure, device=device)
-
-
-def _subtract_scatter(
-    scan: Scan, fluence: Floats, exposure: _Exposure, device: DeviceLike
+def subtract_scatter(
+    scan: Scan, fluence: Floats, exposure: Exposure, device: DeviceLike
 ) -> tuple[Scan, Finding]:
     """Leave the depths of the primary beam. Pixels outside a collimator's field stay as they are.
 
@@ -253,17 +230,16 @@ def _subtract_scatter(
     """
     if not exposure.scatter_share:
         return scan, Finding("scatter", False, 0.0, "none passes the grid")
-    estimate = _Estimate(scan, fluence, exposure.turn_to(scan.views[0]), device)
+    estimate = _Estimate(scan, fluence, exposure, device)
     with ignore_repeated_notices():
         for _ in range(_MOST_ROUNDS):
             if estimate.improve(_TRIAL_HISTORIES)[1] < _SETTLED:
                 break
         growth = max((estimate.depth_error / _DEPTH_ERROR) ** 2, 1)
         volume, change = estimate.improve(int(min(growth * _TRIAL_HISTORIES, _MOST_HISTORIES)))
-    logs, weights, cells = estimate.logs, estimate.weights, estimate.cells
-    down, across = (cells.interpolate(axis, np.arange(size)) for axis, size in enumerate(scan.views[0].shape))
-    is_open = np.zeros(scan.views[0].shape, np.float32)
-    is_open[estimate.field] = 1
+    logs, weights, is_open = estimate.logs, estimate.weights, np.zeros(scan.views[0].shape, np.float32)
+    down, across = map(_interpolate, estimate.centres, map(np.arange, is_open.shape))
+    is_open[exposure.find_field(scan.views[0])] = 1
 
     def subtract(block: NDArray, views: slice, rows: slice) -> NDArray:
         for image, of_keys in zip(block, weights[views], strict=True):
@@ -272,33 +248,27 @@ def _subtract_scatter(
             image[:] = _remove(image, is_open[rows] * np.exp((down @ lines)[rows]))[0]
         return block
 
-    _warn_of_misfit(volume, change, estimate.shares, estimate.body.domes)
+    for doubt in _list_doubts(volume, change, estimate.shares, estimate.domes):
+        warnings.warn(ResultNotice(doubt), stacklevel=4)
     ratio = float(1 / np.quantile(estimate.shares, 0.01) - 1)
     text = f"removed up to {ratio:.3g} times the primary beam, as simulated for {exposure}"
     return scan.map_rows(subtract), Finding("scatter", True, ratio, text)
 
 
-def _warn_of_misfit(volume: Volume, change: float, shares: NDArray, domes: list[float]) -> None:
+def _list_doubts(volume: Volume, change: float, shares: NDArray, domes: list[float]) -> Iterator[str]:
     masses = volume.values + 1000.0
-    metal = masses[volume.values > _DENSEST_BONE_HU].sum() / (masses.sum() or 1)
-    if metal > 0.25:
-        warnings.warn(
+    if (metal := masses[volume.values > _DENSEST_BONE_HU].sum() / (masses.sum() or 1)) > 0.25:
+        yield (
             f"{metal:.0%} of the object attenuates more than any bone, but its scatter is that of dense "
-            "bone, which is too much for metals heavier than aluminium",
-            ResultNotice,
-            stacklevel=5,
+            "bone, which is too much for metals heavier than aluminium"
         )
     if domes[-1] > max(domes[0], 0) + _HIGHEST_DOME:
-        warnings.warn(
+        yield (
             f"without the simulated scatter, the object's middle is {domes[-1]:.0%} denser than its rim; "
-            "if that is wrong, too much was removed: was there a grid, a bow-tie or an earlier correction?",
-            ResultNotice,
-            stacklevel=5,
+            "if that is wrong, too much was removed: was there a grid, a bow-tie or an earlier correction?"
         )
     if change > _SETTLED or np.mean(shares <= _LEAST_PRIMARY) > 0.01:
-        warnings.warn(
+        yield (
             "the simulated scatter leaves almost no primary beam in a part of the scan, so the correction is "
-            "unreliable there; check the spectrum, the distances, and whether a grid was used",
-            ResultNotice,
-            stacklevel=5,
+            "unreliable there; check the spectrum, the distances, and whether a grid was used"
         )

@@ -1,8 +1,4 @@
-"""Measures of spread that outliers do not move."""
-
-from __future__ import annotations
-
-from collections.abc import Sequence
+"""Even samples, and measures of spread that outliers do not move."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +7,14 @@ from numpy.typing import NDArray
 _MEDIAN_SIZE = 0.6745
 
 
-def estimate_spread(values: NDArray | Sequence[float]) -> float:
+def spread(count: int, most: int) -> NDArray:
+    """Return at most `most` indices below `count`, evenly spaced, with the first and the last."""
+    return np.rint(np.linspace(0, count - 1, min(count, most))).astype(int)
+
+
+def estimate_spread(values: NDArray) -> float:
     """Return the standard deviation of values about zero, from their median size."""
-    return float(np.median(np.abs(values))) / _MEDIAN_SIZE if np.size(values) else 0.0
+    return float(np.median(np.abs(values))) / _MEDIAN_SIZE if values.size else 0.0
 
 
 def estimate_noise(values: NDArray, axis: int = -1) -> float:

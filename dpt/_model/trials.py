@@ -1,7 +1,5 @@
 """Trial reconstructions, by which the flaws that leave a scan consistent are judged."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +11,17 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from dpt._arguments import Floats
+from dpt._model.alignment import is_circular
 from dpt._model.beam import Beam, Linearisation
-from dpt._model.outside import estimate_extension, is_circular
+from dpt._model.outside import estimate_extension
 from dpt._reconstruction.fbp.design import FdkDesign
+from dpt._reconstruction.fbp.fdk import Fdk
 from dpt._reconstruction.field_of_view import extend_rays, grid_for
 from dpt._reconstruction.job import reconstruct
-from dpt._runtime.devices import DeviceLike
+from dpt._reconstruction.method import Options, Task
+from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._scan import Scan, Stack, split_views
+from dpt._solvers.group import ProcessGroup
 from dpt._solvers.projector import Projector
 from dpt.contracts import ContractError, GeometryNotice, ResultNotice
 from dpt.geometry._trajectory import Trajectory
@@ -54,40 +56,46 @@ class Trial:
 
     Attributes:
         deepest: The depth that few rays exceed.
+        extension: How the rows continue, if the object is cut off.
     """
 
-    def __init__(
-        self, scan: Scan, reduction: tuple[int, int, int], device: DeviceLike, *, extends: bool
-    ) -> None:
+    def __init__(self, scan: Scan, reduction: tuple[int, int, int], device: DeviceLike) -> None:
         self._reduction, self._device = reduction, device
         reduced = scan.select(np.s_[:: reduction[0]]).bin(*reduction[1:])
         self.views, self.depths = reduced.trajectory, reduced.depths[:]
         self.deepest = float(np.quantile(self.depths, 0.995))
-        self._extension = (
-            estimate_extension(self.depths, self.views) if extends and is_circular(self.views) else None
-        )
-        self.is_cut_off = self._extension is not None
+        self.extension = estimate_extension(self.depths, self.views, 0) if is_circular(self.views) else None
 
     @cached_property
     def _grid(self) -> GridSpec:
         return grid_for(self.views)
+
+    @cached_property
+    def _fdk(self) -> tuple[Fdk, NDArray]:
+        """FDK, and the images that it reads. Preparing it takes as long as running it."""
+        images = self.extension.extend(self.depths) if self.extension else self.depths.copy()
+        views = self.views.crop(0, -self.extension.rods[0].columns if self.extension else 0, images.shape[1:])
+        with ignore_repeated_notices():
+            scan, group = Scan(images, tuple(views)), ProcessGroup(resolve_device(self._device))
+            return Fdk(Task(scan, self._grid, Options(), group)), images
 
     def linearise(self, beam: Beam, dense: NDArray | float, filtered: Floats | float = 0.0) -> NDArray:
         return Linearisation(beam, self.depths.max() + 1e-6, float(np.max(dense)), filtered)(
             self.depths, dense
         )
 
-    def reconstruct(self, depths: NDArray, stretch: Floats | None = None) -> NDArray:
+    def reconstruct(self, depths: NDArray, stretch: float = 0.0) -> NDArray:
         """Return the FDK of some depths of these views, with their rows continued."""
-        views = self.views
-        if self._extension:
-            extension = estimate_extension(depths, views) or self._extension
-            extension = extension if stretch is None else extension.stretch(stretch)
-            before, after = extension.count_columns(views.columns)
-            depths = extension.extend(depths, np.arange(len(views)), np.arange(views.rows))
-            views = views.crop(0, -before, (views.rows, views.columns + before + after))
-        with ignore_repeated_notices():
-            return reconstruct(depths, views, self._grid, device=self._device).values
+        fdk, images = self._fdk
+        if self.extension:
+            depths = (estimate_extension(depths, self.views, stretch) or self.extension).extend(depths)
+        images[:] = depths
+        return fdk.run(lambda *_: False, None)
+
+    def sample(self, volume: NDArray, points: Floats) -> NDArray:
+        """Return a volume's values at points (..., 3) of the world."""
+        indices = (points - self._grid.origin_mm) @ np.linalg.inv(self._grid.affine[:3, :3]).T
+        return ndimage.map_coordinates(volume, np.moveaxis(indices, -1, 0)[::-1], order=1, mode="nearest")
 
     def trim(self, volume: NDArray) -> NDArray:
         """Return the slices across the axis, without the outermost, which some views miss."""
@@ -106,9 +114,7 @@ class Trial:
 
     def solve(self, depths: NDArray, **options: Any) -> NDArray:
         with ignore_repeated_notices():
-            return reconstruct(
-                depths, self.views, self._grid, method="tv", device=self._device, **options
-            ).values
+            return reconstruct(depths, self.views, self._grid, device=self._device, **options).values
 
     def project(self, volume: NDArray, views: Trajectory | None = None) -> NDArray:
         lengthened = extend_rays(views or self.views, self._grid, quietly=True)
@@ -127,13 +133,9 @@ class Trial:
                 images = before + (after - before) * (shares[:, None] if axis == 1 else shares)
             return images
 
-        # Whole coarse images are projected, however few of their rows are asked for.
-        return Stack(
-            scan.depths.shape,
-            lambda views, *pixels: np.concatenate(
-                [
-                    read(part, *pixels)
-                    for part in split_views(range(len(coarse))[views], coarse.rows * coarse.columns)
-                ]
-            ),
-        )
+        def read_in_parts(views: slice, *pixels: slice) -> NDArray:
+            # Whole coarse images are projected, however few of their rows are asked for.
+            parts = split_views(range(len(coarse))[views], coarse.rows * coarse.columns)
+            return np.concatenate([read(part, *pixels) for part in parts])
+
+        return Stack(scan.depths.shape, read_in_parts)

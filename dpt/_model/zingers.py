@@ -1,15 +1,12 @@
 """Zingers: photons or particles that hit the sensor itself, and brighten a few pixels of one image."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpt._model.finding import Finding, absent, undetermined
-from dpt._model.pyramid import spread
-from dpt._model.statistics import estimate_spread
+from dpt._model.statistics import estimate_spread, spread
 from dpt._scan import Scan, Stack, split_views
 from dpt._solvers.evidence import SIGMAS
 
@@ -25,24 +22,28 @@ _BESIDE = np.array([-4, -3, -2, -1, 1, 2, 3, 4])
 
 def _read_with_neighbours(depths: Stack, views: NDArray, rows: slice) -> tuple[NDArray, NDArray]:
     """Return images, and (3, views): which of them are each view's own, the one before and the one after."""
-    last = len(depths) - 1
-    wanted, places = np.unique(
-        [views, np.abs(views - 1), last - np.abs(last - views - 1)], return_inverse=True
-    )
+    before, after = np.abs(views - 1), len(depths) - 1 - np.abs(len(depths) - 2 - views)
+    wanted, places = np.unique([views, before, after], return_inverse=True)
     return depths[wanted, rows].astype(np.float32, copy=False), places.reshape(3, -1)
 
 
-@dataclass(frozen=True)
 class _Sieve:
     """Finds pixels that are far brighter than their row, and than themselves in a neighbouring view.
 
-    Attributes:
-        noise: Of the depth `air`. That of photons grows as exp(depth / 2).
+    The noise is known at the depth of air. That of photons grows as exp(depth / 2).
     """
 
-    noise: float
-    air: float
-    least: float
+    def __init__(self, depths: Stack) -> None:
+        rows = np.s_[:: depths.shape[1] // 64 + 1]
+        images, places = _read_with_neighbours(depths, spread(len(depths), _FEWEST_SAMPLED_VIEWS), rows)
+        self.air, deepest = np.quantile(images, (0.02, 0.98))
+        # The difference of two views has no fixed pattern, and its second difference little of the object.
+        bends = np.diff(images[places[0]] - images[places[1]], 2)
+        bends *= np.exp(-np.clip(images[places[0], :, 1:-1] - self.air, 0, 40) / 2)
+        self.noise, self.least = (
+            estimate_spread(bends[bends != 0]) / 12**0.5,
+            _FAINTEST * (deepest - self.air),
+        )
 
     def find(self, images: NDArray, places: NDArray) -> tuple[tuple[NDArray, ...], NDArray, NDArray]:
         """Return the outliers' indices among the views, values for them, and which outshine the air."""
@@ -69,23 +70,13 @@ class _Sieve:
         return (view[found], row[found], column[found]), np.median(guesses[:, found], 0), is_certain[found]
 
 
-def _measure_sieve(depths: Stack) -> _Sieve:
-    rows = np.s_[:: depths.shape[1] // 64 + 1]
-    images, places = _read_with_neighbours(depths, spread(len(depths), _FEWEST_SAMPLED_VIEWS), rows)
-    air, deepest = np.quantile(images, (0.02, 0.98))
-    # The difference of two views has no fixed pattern, and its second difference little of the object.
-    bends = np.diff(images[places[0]] - images[places[1]], 2)
-    bends *= np.exp(-np.clip(images[places[0], :, 1:-1] - air, 0, 40) / 2)
-    return _Sieve(estimate_spread(bends[bends != 0]) / np.sqrt(12), air, _FAINTEST * (deepest - air))
-
-
 def remove_zingers(scan: Scan, is_asserted: bool) -> tuple[Scan, Finding]:
     """Fill zingers from their neighbours, if some outliers are brighter than any object makes the beam."""
     depths = Stack.of(scan.depths)
     count, height, width = depths.shape
     if count < 3 or width < 2 * len(_BESIDE):
         return scan, undetermined("zingers", f"that takes 3 views and {2 * len(_BESIDE)} columns")
-    sieve, tally = _measure_sieve(depths), np.zeros(2)
+    sieve, tally = _Sieve(depths), np.zeros(2)
     sampled = spread(count, max(_SAMPLED_PIXELS // (height * width), _FEWEST_SAMPLED_VIEWS))
     for part in split_views(range(len(sampled)), 8 * height * width):
         outshines = sieve.find(*_read_with_neighbours(depths, sampled[part], slice(None)))[2]

@@ -1,7 +1,5 @@
 """The one test of whether data show an effect: it must be significant, and predict what was held out."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

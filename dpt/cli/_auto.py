@@ -62,7 +62,7 @@ class Corrections:
         self._corrected: CorrectedScan | None = None
         self.level: dict[str, float | None] = {}
         self._is_auto = bool(arguments.auto or arguments.only or arguments.skip or arguments.recipe)
-        is_hu = outputs._units == "hu"
+        is_hu = outputs.units == "hu"
         self._keywords: dict[str, Any] = beam_from(arguments, has_use=self._is_auto or is_hu)
         only, skip = arguments.only, arguments.skip or []
         if not self._is_auto:
@@ -72,7 +72,6 @@ class Corrections:
         elif self._keywords and not arguments.scatter and only is None:
             skip = [*skip, "scatter"]
         self.is_wanted = self._is_auto or bool(self._keywords)
-        self._is_wanted = self.is_wanted
         self._keywords |= {"only": only, "skip": skip, "recipe": arguments.recipe}
         self._geometry, self._recipe = (
             outputs.beside(ending, wanted=self._is_auto) for ending in (".geometry.json", ".recipe.json")

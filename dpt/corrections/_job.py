@@ -1,7 +1,5 @@
 """The corrections as calls: each alone, and all that a scan needs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -12,11 +10,12 @@ from numpy.typing import ArrayLike
 from dpt._arguments import flag, one_of
 from dpt._flaws import FLAWS
 from dpt._model.finding import Finding, check_names
-from dpt._model.scatter import check_exposure
+from dpt._model.scatter import Exposure
 from dpt._reconstruction.memory import Budget, Needs, parse_memory
 from dpt._reconstruction.options import METHODS
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._scan import Scan, as_scan
+from dpt._simulation.antiscatter import check_grid_transmission
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError
 from dpt.corrections._recipe import Recipe, Settings
@@ -38,7 +37,7 @@ def remove_rings(depths: Depths, views: Views = None) -> CorrectedScan:
     The findings are "bad pixels", with their number, and "rings", with the RMS error in depth. The arguments
     are those of `correct_scan`.
     """
-    return Run(as_scan(depths, views), Settings(), ("bad pixels", "rings"), "cpu").finish()
+    return Run(as_scan(depths, views), ("bad pixels", "rings"), "cpu").finish()
 
 
 def correct_drift(depths: Depths, views: Views = None) -> CorrectedScan:
@@ -47,7 +46,7 @@ def correct_drift(depths: Depths, views: Views = None) -> CorrectedScan:
     The finding is "drift", with the share by which the dimmest view falls short of the brightest. The
     arguments are those of `correct_scan`.
     """
-    return Run(as_scan(depths, views), Settings(), ("drift",), "cpu").finish()
+    return Run(as_scan(depths, views), ("drift",), "cpu").finish()
 
 
 def correct_hardening(depths: Depths, views: Views = None, *, device: DeviceLike = None) -> CorrectedScan:
@@ -56,7 +55,7 @@ def correct_hardening(depths: Depths, views: Views = None, *, device: DeviceLike
     The finding is "hardening", with the share by which the deepest rays are raised against the thinnest. The
     views must be calibrated. The arguments are those of `correct_scan`.
     """
-    return Run(as_scan(depths, views), Settings(), ("hardening",), device).finish()
+    return Run(as_scan(depths, views), ("hardening",), device).finish()
 
 
 def extend_detector(depths: Depths, views: Views = None, *, device: DeviceLike = None) -> CorrectedScan:
@@ -65,7 +64,7 @@ def extend_detector(depths: Depths, views: Views = None, *, device: DeviceLike =
     The finding is "truncation", with the share of the rows' ends that are cut off. The views must be
     calibrated. The arguments are those of `correct_scan`.
     """
-    return Run(as_scan(depths, views), Settings(), ("truncation",), device).finish()
+    return Run(as_scan(depths, views), ("truncation",), device).finish()
 
 
 def correct_scatter(
@@ -93,15 +92,8 @@ def correct_scatter(
     """
     if spectrum is None:
         raise ContractError("`spectrum` is missing; scatter is simulated for the tube's dpt.Spectrum")
-    settings = Settings(
-        None,
-        (),
-        spectrum,
-        detector,
-        collimator,
-        check_exposure(spectrum, detector, collimator, grid_transmission),
-    )
-    return Run(as_scan(depths, views), settings, ("scatter",), device).finish()
+    exposure = Exposure(spectrum, detector, collimator, check_grid_transmission(grid_transmission))
+    return Run(as_scan(depths, views), ("scatter",), device, Recipe(Settings(exposure=exposure))).finish()
 
 
 def correct_scan(
@@ -143,31 +135,32 @@ def correct_scan(
         device: For the trial reconstructions. By default CUDA when present, else the CPU.
         callback: Gets each `Finding` as it is made.
     """
-    if isinstance(recipe, str | os.PathLike):
-        recipe = Recipe.load(recipe)
-    if not isinstance(recipe, Recipe | None):
-        raise ContractError(
-            f"`recipe` is a {type(recipe).__name__}; a result's recipe, or its file, is needed"
-        )
-    settings = (recipe or Recipe()).settings
+    recipe = (
+        Recipe.load(recipe)
+        if isinstance(recipe, str | os.PathLike)
+        else Recipe()
+        if recipe is None
+        else recipe
+    )
+    if not isinstance(recipe, Recipe):
+        raise ContractError(f"`recipe` is a {type(recipe).__name__}; a Recipe, or its file, is needed")
+    settings = recipe.settings
     skip = check_names("skip", skip) + ("motion",) * (not flag("motion", motion))
     if only is not None or skip:
         settings = replace(settings, only=None if only is None else check_names("only", only), skip=skip)
     if both := set(settings.only or ()) & set(settings.skip):
         raise ContractError(f"{min(both)!r} is in both `only` and `skip`; name it in one")
     if spectrum is not None:
-        passed = check_exposure(spectrum, detector, collimator, grid_transmission)
-        settings = Settings(settings.only, settings.skip, spectrum, detector, collimator, passed)
+        exposure = Exposure(spectrum, detector, collimator, check_grid_transmission(grid_transmission))
+        settings = replace(settings, exposure=exposure)
     elif detector != "integrating" or collimator is not None or np.any(np.not_equal(grid_transmission, 1)):
         raise ContractError("detector, collimator and grid_transmission have a meaning only with a spectrum")
-    if "scatter" in (settings.only or ()) and settings.spectrum is None:
+    if "scatter" in (settings.only or ()) and settings.exposure is None:
         raise ContractError("`only` names 'scatter', which is simulated for the tube's `spectrum`; give that")
     for_fdk = one_of("method", method, METHODS) == "fdk"
-    scan, budget = (
-        as_scan(depths, views),
-        Budget(resolve_device("cpu"), None if memory is None else parse_memory(memory)),
-    )
+    scan = as_scan(depths, views)
+    budget = Budget(resolve_device("cpu"), None if memory is None else parse_memory(memory))
     needed = _FIT_BYTES * min(scan.depths.size, _MOST_FITTED) + _IMAGE_BYTES * scan.views[0].pixels
     if shortage := budget.find_shortage(Needs(needed)):
         raise ContractError(f"correcting the scan {shortage}; raise `memory`, or bin the scan")
-    return Run(scan, settings, FLAWS, device, recipe, callback, for_fdk).finish()
+    return Run(scan, FLAWS, device, replace(recipe, settings=settings), callback, for_fdk).finish()

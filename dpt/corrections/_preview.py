@@ -1,7 +1,5 @@
 """The middle slice of a scan, without and with its corrections."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np
@@ -33,7 +31,7 @@ def reconstruct_slices(scan: CorrectedScan, grid: GridSpec | None, device: Devic
     with ignore_repeated_notices():
         try:
             thin = _coarsen(grid, ceil_div(max(grid.shape), _WIDEST_SLICE), along)
-            return [reconstruct(one.depths, one.views, thin, device=device) for one in stages]
+            return [reconstruct(one, thin, device=device) for one in stages]
         except ContractError:
             return [_solve_slice(stage, grid, along, device) for stage in stages]
 

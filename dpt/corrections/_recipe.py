@@ -1,12 +1,11 @@
 """The record of a run, which is the recipe for the next samples on the same scanner."""
 
-from __future__ import annotations
-
 import base64
 import reprlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from operator import itemgetter
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,6 +13,8 @@ from dpt._arguments import finite_tuple, flag
 from dpt._model.finding import Finding, check_names
 from dpt._model.materials import check_beam_shape
 from dpt._model.rings import Detector
+from dpt._model.scatter import Exposure
+from dpt._simulation.antiscatter import check_grid_transmission
 from dpt._spectrum import Spectrum
 from dpt._version import __version__
 from dpt._whole_files import check_ending, whole_file
@@ -29,10 +30,7 @@ class Settings:
 
     only: tuple[str, ...] | None = None
     skip: tuple[str, ...] = ()
-    spectrum: Spectrum | None = None
-    detector: str = "integrating"
-    collimator: Collimator | None = None
-    grid_transmission: tuple[float, ...] = (1.0, 1.0)
+    exposure: Exposure | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,10 +62,12 @@ class Recipe:
     def save(self, path: PathLike) -> None:
         """Write a .json file."""
         check_ending(path, (".json",), "a recipe")
-        settings, pixels = vars(self.settings).copy(), None
-        if spectrum := self.settings.spectrum:
-            settings["spectrum"] = [spectrum.energies_kev.tolist(), spectrum.photons.tolist()]
-        settings["collimator"] = self.settings.collimator and asdict(self.settings.collimator)
+        settings, pixels = asdict(self.settings), None
+        if exposure := self.settings.exposure:
+            settings["exposure"]["spectrum"] = [
+                exposure.spectrum.energies_kev.tolist(),
+                exposure.spectrum.photons.tolist(),
+            ]
         if self.pixels:
             errors = np.where(self.pixels.bad, np.nan, self.pixels.errors).astype("<f2")
             pixels = {"shape": errors.shape, "float16": base64.b64encode(errors.tobytes()).decode()}
@@ -76,40 +76,40 @@ class Recipe:
             draft.write_text(record_text("recipe", **vars(self) | written), "ascii")
 
     @classmethod
-    def load(cls, path: PathLike) -> Recipe:
+    def load(cls, path: PathLike) -> Self:
         """Read what `save` or `dpt reconstruct --auto` wrote."""
         with reading(path, "a recipe"):
             try:
-                return cls._from_record(parse_record(read_text(path), "recipe"))
+                return cls(**_read_fields(parse_record(read_text(path), "recipe")))
             except KeyError as key:
                 raise ContractError(f"it lacks {key}") from None
 
-    @classmethod
-    def _from_record(cls, record: dict[str, Any]) -> Recipe:
-        given, command, pixels = record["settings"], record["command"], record["pixels"]
-        if not (isinstance(command, list) and all(isinstance(word, str) for word in command)):
-            raise ContractError(f'its "command" is {reprlib.repr(command)}; a list of words is needed')
-        if pixels is not None:
-            errors = np.frombuffer(base64.b64decode(pixels["float16"]), "<f2").reshape(pixels["shape"])
-            pixels = Detector(
-                ~np.isfinite(errors), np.where(np.isfinite(errors), errors, 0).astype(np.float32)
-            )
-        settings = Settings(
-            None if given["only"] is None else check_names("only", given["only"]),
-            check_names("skip", given["skip"]),
-            given["spectrum"] and Spectrum(*given["spectrum"]),
-            given["detector"],
-            given["collimator"] and Collimator(**given["collimator"]),
-            finite_tuple("grid_transmission", given["grid_transmission"], 2),
-        )
-        return cls(
-            settings,
-            tuple(Finding(**finding) for finding in record["findings"]),
-            finite_tuple("alignment", record["alignment"], 4),
-            flag("reversed", record["reversed"]),
-            None if record["beam"] is None else check_beam_shape(record["beam"]),
-            pixels,
-            dict(record["inputs"]),
-            tuple(command),
-            str(record["dpt_version"]),
-        )
+
+def _read_fields(record: dict[str, Any]) -> dict[str, Any]:
+    command, pixels, (only, skip, exposure) = (
+        record["command"],
+        record["pixels"],
+        itemgetter("only", "skip", "exposure")(record["settings"]),
+    )
+    if not (isinstance(command, list) and all(isinstance(word, str) for word in command)):
+        raise ContractError(f'its "command" is {reprlib.repr(command)}; a list of words is needed')
+    if pixels is not None:
+        errors = np.frombuffer(base64.b64decode(pixels["float16"]), "<f2").reshape(pixels["shape"])
+        pixels = Detector(~np.isfinite(errors), np.nan_to_num(errors.astype(np.float32), posinf=0, neginf=0))
+    if exposure is not None:
+        collimator = exposure["collimator"] and Collimator(**exposure["collimator"])
+        passed = check_grid_transmission(exposure["grid_transmission"])
+        exposure = Exposure(Spectrum(*exposure["spectrum"]), exposure["detector"], collimator, passed)
+    return {
+        "settings": Settings(
+            only if only is None else check_names("only", only), check_names("skip", skip), exposure
+        ),
+        "findings": tuple(Finding(**finding) for finding in record["findings"]),
+        "alignment": finite_tuple("alignment", record["alignment"], 4),
+        "reversed": flag("reversed", record["reversed"]),
+        "beam": None if record["beam"] is None else check_beam_shape(record["beam"]),
+        "pixels": pixels,
+        "inputs": dict(record["inputs"]),
+        "command": tuple(command),
+        "dpt_version": str(record["dpt_version"]),
+    }

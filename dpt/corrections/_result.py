@@ -1,10 +1,9 @@
 """A corrected scan."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._model.finding import Finding
@@ -73,6 +72,11 @@ def lay_over(
     applied = [str(finding) for finding in findings if finding.applied]
     stack = replace(Stack.of(depths), fingerprint=source and f"{source} {__version__} {applied}")
     changed = replace(scan, depths=stack) if depths is scan.depths else scan.with_depths(stack, added_columns)
+    if any(added_columns):
+        views, fan = scan.trajectory, np.median(np.abs(scan.trajectory.fan_edges()).max(axis=0))
+        changed = replace(
+            changed, field_radius_mm=fan if views.parallel else np.median(views.radii) * np.sin(fan)
+        )
     return CorrectedScan(
         **{part.name: getattr(changed, part.name) for part in fields(Scan)},
         original=scan,

@@ -1,35 +1,31 @@
 """One run of the corrections, which lays each over the last."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from dpt._arguments import Floats
-from dpt._calibration.findings import LIKELIER
-from dpt._calibration.job import calibrate_scan
-from dpt._calibration.result import Calibration
-from dpt._flaws import FLAWS
+from dpt._calibration.job import LIKELIER, calibrate_scan
+from dpt._calibration.result import ERRORS, Calibration
 from dpt._model import rings
-from dpt._model.alignment import realign
+from dpt._model.alignment import is_circular, realign
 from dpt._model.beam import Beam, measure_bow_tie
 from dpt._model.finding import Finding, absent, undetermined
 from dpt._model.flux import level_flux
 from dpt._model.hardening import linearise
-from dpt._model.materials import BEAM, OUTSIDE, MaterialFit, make_beam
-from dpt._model.outside import extend_rows, is_circular
-from dpt._model.scatter import prepare_scatter
+from dpt._model.materials import STRETCH, MaterialFit, make_beam
+from dpt._model.outside import extend_rows
+from dpt._model.scatter import subtract_scatter
 from dpt._model.trials import NEEDS_CIRCLE, suits_fdk
 from dpt._model.zingers import remove_zingers
-from dpt._motion.breathing import look_for_breathing
+from dpt._motion.breathing import FEWEST_BREATHS, count_breaths, look_for_breathing
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._scan import Images, Scan, map_images
 from dpt.contracts import ContractError, ResultNotice
-from dpt.corrections._recipe import Recipe, Settings
+from dpt.corrections._recipe import Recipe
 from dpt.corrections._result import CorrectedScan, lay_over
+from dpt.transport import Collimator
 
 
 class Run:
@@ -37,36 +33,42 @@ class Run:
 
     Args:
         names: The flaws that are looked for, as far as the settings allow.
-        earlier: Its corrections of the scanner are taken over.
+        recipe: It has the settings, and the corrections of the scanner that are taken over.
         for_fdk: Whether views that FDK refuses must not be made.
     """
 
     def __init__(
         self,
         given: Scan,
-        settings: Settings,
-        names: tuple[str, ...] = FLAWS,
-        device: DeviceLike = None,
-        earlier: Recipe | None = None,
+        names: tuple[str, ...],
+        device: DeviceLike,
+        recipe: Recipe | None = None,
         callback: Callable[[Finding], None] | None = None,
         for_fdk: bool = True,
     ) -> None:
-        self._given, self._settings, self._callback, self._for_fdk = given, settings, callback, for_fdk
-        self._device, self._asserted = resolve_device(device), set(settings.only or ())
-        self._sought = set(names if settings.only is None else settings.only) - set(settings.skip)
-        self._subtract_scatter = None
-        if settings.spectrum is not None and "scatter" in self._sought:
-            exposure = settings.spectrum, settings.detector, settings.collimator, settings.grid_transmission
-            self._subtract_scatter = prepare_scatter(given.views[0], *exposure, self._device)
-        self._is_sideways = is_circular(given.trajectory) and given.trajectory.axis.transposed
-        self._upright = given.transpose() if self._is_sideways else given
-        self._scan = Scan(self._upright.depths, self._upright.views)
         inputs = {"shape": given.depths.shape, "identity": getattr(given.depths, "fingerprint", None)}
-        self._recipe = replace(earlier or Recipe(), settings=settings, findings=(), inputs=inputs, command=())
-        self._masks: list[Images] = []
-        self._added, self._places_axis = (0, 0), given.places_axis
-        self._beam = settings.spectrum and Beam.of_spectrum(settings.spectrum, settings.detector)
-        self._fluence = measure_bow_tie(self._upright.open_beam if self._beam else None)
+        self._recipe = replace(recipe or Recipe(), findings=(), inputs=inputs, command=())
+        self._given, self._device, self._callback, self._for_fdk = (
+            given,
+            resolve_device(device),
+            callback,
+            for_fdk,
+        )
+        settings, exposure = self._recipe.settings, self._recipe.settings.exposure
+        self._asserted = set(settings.only or ())
+        self._sought = set(names if settings.only is None else settings.only) - set(settings.skip)
+        self._is_sideways = is_circular(given.trajectory) and given.trajectory.axis.transposed
+        self._measured = given.transpose() if self._is_sideways else given
+        self._scan, self._added = Scan(self._measured.depths, self._measured.views), (0, 0)
+        if exposure and (field := exposure.collimator):
+            exposure.find_field(given.views[0])
+            turned = Collimator(field.height_mm, field.width_mm, field.centre_mm[::-1])
+            exposure = replace(exposure, collimator=turned if self._is_sideways else field)
+        self._exposure, self._beam = (
+            exposure,
+            exposure and Beam.of_spectrum(exposure.spectrum, exposure.detector),
+        )
+        self._fluence = measure_bow_tie(self._measured.open_beam if exposure else None)
 
     def _note(self, scan: Scan, *findings: Finding) -> None:
         self._scan = scan
@@ -76,30 +78,33 @@ class Run:
                 if self._callback:
                     self._callback(finding)
 
+    def _mask(self, is_kept: Images) -> None:
+        earlier = np.broadcast_to(True, is_kept.shape) if self._measured.mask is None else self._measured.mask
+        mask = replace(map_images(np.logical_and, is_kept, earlier), dtype=np.dtype(bool))
+        self._measured = replace(self._measured, mask=mask)
+
     def finish(self) -> CorrectedScan:
         if "zingers" in self._sought:
-            before = self._scan.depths
             self._note(*remove_zingers(self._scan, "zingers" in self._asserted))
-            if self._scan.depths is not before:
-                self._masks.append(map_images(np.equal, self._scan.depths, before))
+            if self._scan.depths is not self._measured.depths:
+                self._mask(map_images(np.equal, self._scan.depths, self._measured.depths))
         if self._sought & {"bad pixels", "rings"}:
             self._correct_detector()
         if self._sought & {"geometry", "motion"}:
             self._correct_geometry()
         if "drift" in self._sought:
             self._note(*level_flux(self._scan, "drift" in self._asserted))
-        if self._subtract_scatter:
-            self._note(*self._subtract_scatter(self._scan, self._fluence))
-        measured = replace(self._upright, views=self._scan.views, places_axis=self._places_axis)
+        if self._exposure and "scatter" in self._sought:
+            self._note(*subtract_scatter(self._scan, self._fluence, self._exposure, self._device))
+        is_moved, self._measured = (
+            self._measured.views != self._scan.views,
+            replace(self._measured, views=self._scan.views),
+        )
         if self._sought & {"hardening", "truncation"}:
             self._correct_materials()
-        for mask in self._masks:
-            both = mask if measured.mask is None else map_images(np.logical_and, measured.mask, mask)
-            measured = replace(measured, mask=replace(map_images(np.asarray, both), dtype=np.dtype(bool)))
-        result = lay_over(measured, self._scan.depths, self._recipe.findings, self._added)
+        result = lay_over(self._measured, self._scan.depths, self._recipe.findings, self._added)
         if self._is_sideways:
-            is_moved = measured.views != self._upright.views
-            views = measured.transpose().views if is_moved else self._given.views
+            views = self._measured.transpose().views if is_moved else self._given.views
             result = replace(result.transpose(), measured_views=views, padding=((0, 0), self._added, (0, 0)))
         if self._beam:
             result = replace(result, energy_kev=self._beam.energy_kev, water_per_mm=self._beam.water_per_mm)
@@ -114,93 +119,87 @@ class Run:
             found.bad & ("bad pixels" in self._sought), found.errors * ("rings" in self._sought)
         )
         if found.bad.any():
-            self._masks.append(np.broadcast_to(~found.bad, self._scan.depths.shape))
+            self._mask(np.broadcast_to(~found.bad, self._scan.depths.shape))
         self._recipe = replace(self._recipe, pixels=found if found.bad.any() or found.errors.any() else None)
         self._note(found.correct(self._scan), *found.report())
+
+    def _calibrate(self, scan: Scan, sought: set[str]) -> Calibration:
+        try:
+            return calibrate_scan(scan, sought, self._asserted, self._device, for_fdk=self._for_fdk)
+        except ContractError as refusal:
+            return Calibration(scan.views, False, str(refusal))
 
     def _correct_geometry(self) -> None:
         scan, recipe, aligns = self._scan, self._recipe, "geometry" in self._sought
         units, lines = np.array([scan.views[0].spacing_mm[0], 1, 1, 1]), []
-        if aligns and (any(recipe.alignment) or recipe.reversed):
-            known = shift, roll, tilt, slant = recipe.alignment / units
-            scan = replace(scan, views=realign(scan.trajectory, known, is_reversed=recipe.reversed))
+        sizes = shift, roll, tilt, slant = recipe.alignment / units
+        if aligns and (sizes.any() or recipe.reversed):
+            scan = replace(scan, views=realign(scan.trajectory, sizes, is_reversed=recipe.reversed))
             angles = f"a roll, tilt and slant of {roll:+.2f}, {tilt:+.2f} and {slant:+.2f} degrees"
-            sizes = f"a shift of {shift:+.2f} pixels, and {angles}"
-            lines.append(f"from the recipe, {sizes}{'; reversed' * recipe.reversed}. Beyond that:")
-        # A rigid motion would take up part of a breath, and blur what keeps still.
-        breathing = (
-            look_for_breathing(scan, self._device) if "motion" in self._sought - self._asserted else None
+            turn = "; reversed" * recipe.reversed
+            lines.append(f"from the recipe, a shift of {shift:+.2f} pixels, and {angles}{turn}. Beyond that:")
+        found, breathing = self._calibrate(scan, self._sought), None
+        rises = found.motion is not None and found.motion[:, :3, 3] @ scan.trajectory.axis.direction
+        may_breathe = (
+            found.motion_pixels is None
+            if found.motion is None
+            else (count_breaths(rises) or 0) >= FEWEST_BREATHS
         )
-        sought = self._sought - {"motion"} if breathing else self._sought
-        try:
-            found = calibrate_scan(scan, sought, self._asserted, self._device, for_fdk=self._for_fdk)
-        except ContractError as refusal:
-            found = Calibration(scan.views, False, str(refusal))
+        if may_breathe and "motion" in self._sought - self._asserted:
+            breathing = look_for_breathing(scan, self._device)
+        if breathing and found.motion is not None:
+            # A rigid motion would take up part of a breath, and blur what keeps still.
+            found = self._calibrate(scan, self._sought - {"motion"})
+        more, moved = np.array([getattr(found, name) or 0.0 for name in ERRORS]), found.motion_pixels
+        error = found.standard_errors.get("axis_shift_pixels")
+        # A part of this sample's motion is no error of the scanner.
+        more[0] *= not moved or abs(more[0]) > LIKELIER * (error or 0)
+        sizes, is_reversed = sizes + more, recipe.reversed != bool(found.reversed)
+        self._recipe = replace(recipe, alignment=tuple((units * sizes).tolist()), reversed=is_reversed)
+        size = float(sizes[0]) if error or sizes[0] else None
+        text = "\n  ".join(
+            lines + [line for line in str(found).splitlines() if not line.startswith("Motion")]
+        )
+        geometry = Finding("geometry", bool(sizes.any() or is_reversed), size, text, error)
+        motion = (
+            Finding("motion", True, moved, f"{moved:.2f} pixels on average") if moved else absent("motion")
+        )
+        if moved is None:
+            motion = undetermined("motion", breathing or "see the geometry")
         if not (found.trusted or lines):
             warnings.warn(ResultNotice(f"the geometry stays as it was given: {found.reason}"), stacklevel=4)
-            self._note(
-                scan,
-                undetermined("geometry", found.reason),
-                undetermined("motion", breathing or found.reason),
-            )
-            return
-        more = [
-            size or 0.0 for size in (found.axis_shift_pixels, found.roll_deg, found.tilt_deg, found.slant_deg)
-        ]
-        if found.motion_pixels and abs(more[0]) < LIKELIER * found.standard_errors.get(
-            "axis_shift_pixels", 0
-        ):
-            more[0] = 0.0
-        alignment, is_reversed = units * more + recipe.alignment, recipe.reversed != bool(found.reversed)
-        self._recipe = replace(recipe, alignment=tuple(alignment.tolist()), reversed=is_reversed)
-        lines += (line for line in str(found).splitlines() if not line.startswith("Motion"))
-        size = (
-            None if found.axis_shift_pixels is None and not alignment[0] else float(alignment[0] / units[0])
-        )
-        error = found.standard_errors.get("axis_shift_pixels")
-        geometry = Finding("geometry", bool(alignment.any() or is_reversed), size, "\n  ".join(lines), error)
-        motion = (
-            absent("motion")
-            if found.motion_pixels == 0
-            else undetermined("motion", breathing or "see the geometry")
-        )
-        if found.motion_pixels:
-            motion = Finding(
-                "motion", True, found.motion_pixels, f"{found.motion_pixels:.2f} pixels on average"
-            )
-        self._places_axis |= aligns and size is not None
+            geometry = undetermined("geometry", found.reason)
+        if aligns and size is not None:
+            self._measured = replace(self._measured, places_axis=True)
         self._note(replace(scan, views=found.views), geometry, motion)
 
     def _correct_materials(self) -> None:
-        beam, shape = self._beam, self._recipe.beam
-        hardens, extends = "hardening" in self._sought, "truncation" in self._sought
-        is_known = hardens and (beam is not None or shape is not None)
-        if is_known:
-            beam, source = beam or make_beam(np.array(shape)), "from the recipe"
-            if beam.energy_kev:
-                source = f"the values are those at {beam.energy_kev:.1f} keV, the mean detected energy"
+        beam, shape, hardens = self._beam, self._recipe.beam, "hardening" in self._sought
+        if hardens and beam:
+            source = f"the values are those at {beam.energy_kev:.1f} keV, the mean detected energy"
             if (passed := self._fluence.min()) < 1:
                 source += f"; the flat field shows a bow-tie that passes {passed:.0%} at its thickest"
-            self._linearise(beam, np.zeros(3), source)
-        fit = MaterialFit(self._scan, self._device, extends=extends)
-        verdict = fit.run(hardens=hardens and not is_known, is_asserted="hardening" in self._asserted)
-        stretch = verdict.point[OUTSIDE]
-        if verdict.gain:
-            self._recipe = replace(self._recipe, beam=tuple(verdict.point[BEAM].tolist()))
-            self._linearise(make_beam(verdict.point), stretch, verdict.reason, verdict.gain, verdict.error)
-        elif not is_known:
-            self._note(
-                self._scan,
-                absent("hardening") if verdict.gain == 0 else undetermined("hardening", verdict.reason),
-            )
-        if extends and is_circular(self._scan.trajectory) and suits_fdk(self._scan.trajectory):
-            extended, finding, self._added = extend_rows(self._scan, stretch)
+            self._linearise(beam, 0.0, source)
+        elif hardens and shape:
+            self._linearise(make_beam(np.array(shape)), 0.0, "from the recipe")
+        fits = hardens and not (beam or shape)
+        point, found = MaterialFit(self._scan, self._device).run(
+            hardens=fits, is_asserted="hardening" in self._asserted
+        )
+        if found.applied:
+            self._recipe = replace(self._recipe, beam=tuple(point[:STRETCH].tolist()))
+            self._linearise(make_beam(point), point[STRETCH], found.text, found.size, found.standard_error)
+        elif fits:
+            self._note(self._scan, found)
+        views = self._scan.trajectory
+        if "truncation" in self._sought and is_circular(views) and suits_fdk(views):
+            extended, finding, self._added = extend_rows(self._scan, point[STRETCH])
             self._note(extended, finding)
         else:
             self._note(self._scan, undetermined("truncation", NEEDS_CIRCLE))
 
     def _linearise(
-        self, beam: Beam, stretch: Floats, source: str, gain: float = 0, error: float | None = None
+        self, beam: Beam, stretch: float, source: str, gain: float | None = None, error: float | None = None
     ) -> None:
         linear, deepest_gain, clause = linearise(
             self._scan, beam, stretch, self._device, beam.find_filter(self._fluence)

@@ -107,9 +107,11 @@ def test_the_picture_shows_the_middle_slice_before_and_after():
     scan, grid = flawed(), dpt.grid_for(flawed().views, sizes=(96, 80, 1))
     corrected = extend_detector(scan.depths, scan.views)
     images = dpt.plot.before_after(corrected, grid, ax=Figure().subplots(1, 2))
-    for image, given in zip(images, (scan, corrected), strict=True):
-        expected = dpt.reconstruct(given.depths, given.views, grid).values[0]
+    for image, given in zip(images, (corrected.original, corrected), strict=True):
+        expected = dpt.reconstruct(given, grid).values[0]
         np.testing.assert_allclose(image.get_array(), expected, atol=1e-5)
+        # The columns that were guessed do not widen the field of view.
+        assert not expected[:5, :5].any()
     assert images[0].get_clim() == images[1].get_clim()
     with pytest.raises(ContractError, match=r"a result of dpt\.corrections"):
         dpt.plot.before_after(scan, ax=Figure().subplots(1, 2))

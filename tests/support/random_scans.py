@@ -131,7 +131,10 @@ def trace(solids, vectors, shape, parallel):
 
 @dataclass(frozen=True)
 class RandomScan:
-    """Depths with their stated views. `flawless` is the FDK of the same scan without its flaws."""
+    """Depths with their stated views. `flawless` is the FDK of the same scan without its flaws.
+
+    `sizes` are the flaws' true ones, as the findings count them.
+    """
 
     name: str
     flaws: frozenset
@@ -225,11 +228,15 @@ def random_scan(seed, **given):
         shares, attenuation = np.ones(1), np.ones((2, 1))
     paths = trace(solids, vectors, (rows, columns), parallel)
     expected = photons * (np.exp(-paths @ attenuation.astype("f4")) @ shares.astype("f4")).mean(axis=-1)
-    if "drift" in flaws:
-        expected *= (1 + 0.06 * np.sin(5 * times) + rng.normal(0, 0.01, count))[:, None, None]
-    signal = np.maximum(rng.poisson(expected), 0.5) / photons
-    signal *= 1 + rng.normal(0, 0.02, (rows, columns)) * ("rings" in flaws)
-    signal[rng.random(signal.shape) < 0.002 * ("zingers" in flaws)] = rng.uniform(1.5, 4)
+    # The commonest material's path over its measured depth, where few rays are deeper.
+    lengths, deepest = np.geomspace(1e-3, 30, 999), np.quantile(np.log(photons / expected), 0.995)
+    measured = -np.log(np.exp(-np.outer(lengths, attenuation[int(kind == "wires")])) @ shares)
+    sizes = {"axis": shift, "roll": roll, "hardening": np.interp(deepest, measured, lengths / measured) - 1}
+    flux = 1 + 0.06 * np.sin(5 * times) + rng.normal(0, 0.01, count) if "drift" in flaws else np.ones(count)
+    signal = np.maximum(rng.poisson(expected * flux[:, None, None]), 0.5) / photons
+    signal *= (gains := 1 + rng.normal(0, 0.02, (rows, columns)) * ("rings" in flaws))
+    signal[are_hit := rng.random(signal.shape) < 0.002 * ("zingers" in flaws)] = rng.uniform(1.5, 4)
+    sizes |= {"drift": 1 - flux.min() / flux.max(), "rings": np.log(gains).std(), "zingers": are_hit.mean()}
     for level in (1e-3, 1.4) * ("bad pixels" in flaws):
         signal[:, rng.integers(rows), rng.integers(columns)] = level
 
@@ -240,7 +247,7 @@ def random_scan(seed, **given):
     return RandomScan(
         f"{kind}, {orbit}, {count}x{rows}x{columns}",
         flaws,
-        {"axis": shift, "roll": roll, "vectors": vectors},
+        sizes,
         -np.log(signal, dtype=np.float32),
         views,
         grid,
