@@ -73,9 +73,7 @@ def _check_kev(energies: Floats, photons: Floats) -> None:
 def _parse_columns(text: str) -> tuple[list[int], Floats, Floats]:
     """Return the line, the energy in keV and the photons of each row."""
     Limit.ENERGIES.check(count_rows(text), "it")
-    blocks = read_blocks(text)
-    table = one_table(blocks)
-    rows = [line for block in blocks for line in block.lines]
+    table, rows = one_table(found := read_blocks(text)), [row.line for row in found]
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if re.search(r"\w", line)}
     above = max((number for number in lines if number < rows[0]), default=0)
     # A damaged row must not pass for a heading or a footnote, which would lose its photons.

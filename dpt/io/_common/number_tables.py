@@ -4,7 +4,7 @@ import csv
 import math
 import re
 import reprlib
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,42 +14,30 @@ from dpt.contracts import ContractError
 # A spreadsheet's error, such as #N/A or #DIV/0!, must not hide its row as a comment.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|%|//")
 _BRACKETED = re.compile(r"\(\s*[0-9][0-9.]*\s*\)")
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([ed][-+]?[0-9]+)?", re.IGNORECASE)
-_NOT_FINITE = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
+_NUMBER = re.compile(
+    r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)([ed][-+]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE
+)
+_PLAIN = str.maketrans(",d", ".e")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _BLANKS = str.maketrans({"[": " ", "]": " ", "(": " ", ")": " ", "\ufeff": " ", "\N{MINUS SIGN}": "-"})
 _ROW_START = re.compile(r"""^[ \t"(\[,;]*[-+.]*[0-9]""", re.MULTILINE)
 _LONGEST_LINE = 10_000
 
 
-@dataclass
-class Block:
-    """The rows under one line of words, with their line numbers."""
+class Row(NamedTuple):
+    """The numbers of one line, and the last line of words above it."""
 
+    line: int
     heading: str
-    rows: list[list[float]] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
-
-    def table(self) -> Floats:
-        for line, row in zip(self.lines, self.rows, strict=True):
-            if len(row) != len(self.rows[0]):
-                raise ContractError(
-                    f"line {line} has {len(row)} numbers, but line {self.lines[0]} has {len(self.rows[0])}"
-                )
-        return np.array(self.rows, dtype=np.float64, ndmin=2)
+    numbers: list[float]
 
 
-def number(text: str, where: str) -> float:
-    """Return one finite number, which may have a decimal comma unless that could be a thousands mark."""
+def number(text: str, where: str, *, decimal_commas: bool = False) -> float:
+    """Return one finite number. A comma that could mark thousands is refused, without `decimal_commas`."""
     word = text.strip().translate(_BLANKS)
-    if _GROUPED.fullmatch(word):
+    if _GROUPED.fullmatch(word) and not decimal_commas:
         raise ContractError(f"{where} is {word}, where the comma may mark thousands or decimals; use a point")
-    return _parse_finite(word, where)
-
-
-def _parse_finite(word: str, where: str) -> float:
-    plain = word.replace(",", ".").lower()
-    value = float(plain.replace("d", "e")) if len(plain) < 400 and _NUMBER.fullmatch(plain) else math.nan
+    value = float(word.lower().translate(_PLAIN)) if len(word) < 400 and _NUMBER.fullmatch(word) else math.nan
     if not math.isfinite(value):
         raise ContractError(f"{where} holds {reprlib.repr(word)}; a finite number is needed")
     return value
@@ -80,8 +68,8 @@ def count_rows(text: str) -> int:
     return sum(1 for _ in _ROW_START.finditer(text))
 
 
-def read_blocks(text: str) -> list[Block]:
-    """Return the rows of numbers in a text, grouped under the lines of words before them."""
+def read_blocks(text: str) -> list[Row]:
+    """Return the rows of numbers in a text, each with the heading that it stands under."""
     lines: list[tuple[int, list[str]]] = []
     for index, raw in enumerate(text.split("\n"), 1):
         bare = strip_comment(raw)
@@ -94,31 +82,29 @@ def read_blocks(text: str) -> list[Block]:
             lines.append((index, cells))
     # One comma that cannot mark thousands shows what all of them mean.
     decimal_commas = any("," in c and not _GROUPED.fullmatch(c) for _, cells in lines for c in cells)
-    blocks = [Block("")]
+    rows, heading = [], ""
     for index, cells in lines:
-        numeric = [
-            bool(_NUMBER.fullmatch(c.replace(",", ".")) or _NOT_FINITE.fullmatch(c))
-            for c in cells
-            if len(c) < 400
-        ]
-        if 2 * sum(numeric) > len(cells) or (sum(numeric) and re.match(r"[-+.#0-9]", cells[0])):
-            doubtful = [cell for cell in cells if "." in cell and _GROUPED.fullmatch(cell.replace(".", ","))]
-            if decimal_commas and doubtful:
-                raise ContractError(
-                    f"line {index} holds {doubtful[0]} among decimal commas, so its point may mark "
-                    "thousands; save the numbers without thousands marks"
-                )
-            parse = _parse_finite if decimal_commas else number
-            blocks[-1].rows.append([parse(cell, f"line {index}") for cell in cells])
-            blocks[-1].lines.append(index)
-        else:
-            blocks.append(Block(" ".join(cells).casefold().rstrip(":= ")))
-    return [block for block in blocks if block.rows]
+        numeric = sum(len(cell) < 400 and bool(_NUMBER.fullmatch(cell)) for cell in cells)
+        if 2 * numeric <= len(cells) and not (numeric and re.match(r"[-+.#0-9]", cells[0])):
+            heading = " ".join(cells).casefold().rstrip(":= ")
+            continue
+        doubtful = [cell for cell in cells if "." in cell and _GROUPED.fullmatch(cell.replace(".", ","))]
+        if decimal_commas and doubtful:
+            raise ContractError(
+                f"line {index} holds {doubtful[0]} among decimal commas, so its point may mark thousands; "
+                "save the numbers without thousands marks"
+            )
+        numbers = [number(cell, f"line {index}", decimal_commas=decimal_commas) for cell in cells]
+        rows.append(Row(index, heading, numbers))
+    return rows
 
 
-def one_table(blocks: list[Block]) -> Floats:
-    """Return all rows as one array, whatever words stand between them."""
-    if not blocks:
+def one_table(rows: list[Row]) -> Floats:
+    """Return rows as one array, whatever words stand between them."""
+    if not rows:
         raise ContractError("it holds no rows of numbers")
-    rows = [row for block in blocks for row in block.rows]
-    return Block("", rows, [line for block in blocks for line in block.lines]).table()
+    first, width = rows[0].line, len(rows[0].numbers)
+    for line, _, numbers in rows:
+        if len(numbers) != width:
+            raise ContractError(f"line {line} has {len(numbers)} numbers, but line {first} has {width}")
+    return np.array([row.numbers for row in rows])

@@ -11,7 +11,7 @@ from dpt.contracts import ContractError
 from dpt.geometry import View, view_from_camera, view_from_matrix, views_from_astra
 from dpt.geometry._matrices import common_target, is_affine
 from dpt.io._common.geometry_options import GeometryOptions, MissingArgumentError
-from dpt.io._common.number_tables import Block, count_rows, one_table, read_blocks
+from dpt.io._common.number_tables import Row, count_rows, one_table, read_blocks
 from dpt.io._common.reading import note, reading
 from dpt.io._common.shapes import check_view_count
 
@@ -88,34 +88,35 @@ def views_from_table(numbers: Floats, options: GeometryOptions) -> tuple[View, .
     return tuple(views)
 
 
-def _read_calibration(blocks: list[Block], options: GeometryOptions) -> View:
+def _read_calibration(rows: list[Row], options: GeometryOptions) -> View:
     """Read the MayaCam 2.0 layout, which Autoscoper and XMALab use."""
     parts = []
     for heading, shape in _CALIBRATION.items():
-        tables = [block.table().squeeze() for block in blocks if block.heading == heading]
-        if [table.shape for table in tables] != [shape]:
+        section = [row for row in rows if row.heading == heading]
+        if not section or (table := one_table(section).squeeze()).shape != shape:
             raise ContractError(f"a calibration needs one '{heading}' section of shape {shape}")
-        parts += tables
+        parts.append(table)
     (width, height), *camera = parts
     if width % 1 or height % 1:
         raise ContractError(f"the image size is {width:g} x {height:g}; whole numbers are needed")
     note(*options.unused(*_SCALES))
-    if any("distortion" in block.heading and any(map(any, block.rows)) for block in blocks):
+    if any("distortion" in row.heading and any(row.numbers) for row in rows):
         note("the calibration's distortion is not applied; use undistorted images")
     return view_from_camera(*camera, shape=(int(height), int(width)), **_find_scale(options))
 
 
 def views_from_text(text: str, options: GeometryOptions) -> tuple[View, ...]:
     # A view takes one row of 12 numbers, or three of 4.
-    if (rows := count_rows(text)) > Limit.VIEWS.most:
+    if (count := count_rows(text)) > Limit.VIEWS.most:
         width = one_table(read_blocks(text[: 2**16].rpartition("\n")[0])).shape[1]
-        check_view_count(rows * width // 12)
-    blocks = read_blocks(text)
-    if any(block.heading in ("image size", "camera matrix") for block in blocks) and len(blocks) > 1:
-        return (_read_calibration(blocks, options),)
-    table = one_table(blocks)
+        check_view_count(count * width // 12)
+    rows = read_blocks(text)
+    headings = {row.heading for row in rows}
+    if len(headings) > 1 and headings & {"image size", "camera matrix"}:
+        return (_read_calibration(rows, options),)
+    table = one_table(rows)
     # Columns that have ASTRA's names are taken by name.
-    names = re.sub(r"\b(source|src|ray)(?=[xyz])", "s", blocks[0].heading.replace("_", "")).split()
+    names = re.sub(r"\b(source|src|ray)(?=[xyz])", "s", rows[0].heading.replace("_", "")).split()
     if sorted(names) == sorted(_ASTRA_COLUMNS) and table.shape[1] == 12:
         table = table[:, [names.index(name) for name in _ASTRA_COLUMNS]]
     return views_from_table(table, options)
