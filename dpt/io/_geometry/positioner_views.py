@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
@@ -117,9 +116,9 @@ def read_table(tags: Tags) -> tuple[Floats, Floats, Floats]:
     return turn, lying, turn @ tags.optional(*_TABLE_IN_ROOM) if is_in_room else tags.optional(*_TABLE_TOP)
 
 
-def follow_table(lyings: ArrayLike, places: ArrayLike) -> Floats:
+def follow_table(lyings: Floats, places: Floats) -> Floats:
     """Return the isocentre's moves in the patient since the first of `read_table`'s places, or NaN."""
-    moves = np.subtract(np.asarray(places)[0], places)
+    moves = places[0] - places
     return np.einsum("nij,nj->ni", lyings, moves) if np.abs(moves).max() > _STEADY else np.zeros_like(moves)
 
 

@@ -35,7 +35,7 @@ def _read_gantry_axes(tags: Tags, options: GeometryOptions) -> Floats | None:
     if options.angles_deg:
         view = carm_view(*options.angles_deg, mirror=True)
         # The top of the image is the gantry's side, where the head is unless the feet go first.
-        x, y = np.multiply([view.u, np.negative(view.v)], -1 if position[:2] == "FF" else 1)
+        x, y = np.array([view.u, np.negative(view.v)]) * (-1 if position[:2] == "FF" else 1)
         return np.column_stack([x, y, np.cross(x, y)])
     if gantry is None:
         return None

@@ -138,7 +138,7 @@ def read_rtk(text: str, options: GeometryOptions) -> tuple[View, ...]:
     views: list[View] = []
     for axes, source, offsets, distance in map(_split, projections):
         (u, v, back), plane = axes.T, source[2] - distance if distance else 0
-        detector = axes @ (*offsets + first_pixel, plane), u, v, pitch, shape
+        detector = axes @ np.append(np.add(offsets, first_pixel), plane), u, v, pitch, shape
         if radius and radius * distance <= 0:
             raise ContractError(
                 f"{_RADIUS} is {radius:g} and {_DISTANCE} is {distance:g}; a cylindrical detector must curve "

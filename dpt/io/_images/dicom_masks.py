@@ -91,7 +91,7 @@ def _draw_openings(tags: Tags, size: tuple[int, ...]) -> Iterator[tuple[str, Mas
 
 def read_mask(frames: Sequence[Tags], stored: NDArray) -> Mask | None:
     """Return (frames, rows, columns), True for the pixels that count; or None if all do."""
-    mask, causes = np.ones(stored.shape, bool), {}
+    mask, causes = np.ones(stored.shape, bool), dict[str, None]()
     for tags, image, measured in zip(frames, stored, mask, strict=True):
         openings = list(_draw_openings(tags, image.shape))
         if (padding := tags.number("PixelPaddingValue")) is not None:

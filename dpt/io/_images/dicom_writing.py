@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,10 +46,10 @@ def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
     tags = Dataset()
     tags.DistanceSourceToPatient = format_decimals(near)
     for axis, angles in (("Primary", np.degrees(primary)), ("Secondary", np.degrees(secondary))):
-        tags.update({f"Positioner{axis}Angle": format_decimals(angles[0])})
+        setattr(tags, f"Positioner{axis}Angle", format_decimals(angles[0]))
         if moves:
             tags.PositionerMotion = "DYNAMIC"
-            tags.update({f"Positioner{axis}AngleIncrement": format_decimals(*(angles - angles[0]))})
+            setattr(tags, f"Positioner{axis}AngleIncrement", format_decimals(*(angles - angles[0])))
     trial, pitches = [Tags(dataset, [tags, dataset])] * len(views), [first.spacing_mm] * len(views)
     aim, corners = GeometryOptions(isocentre_mm=tuple(sources[0] + near * beams[0])), np.diag(first.shape)
     found, wanted = (
@@ -64,7 +65,7 @@ def write_dicom(levels: NDArray[np.uint16], views: Sequence[View] | None, record
     if max(levels.shape[1:]) >= 2**16:
         raise ContractError(f"depths has shape {levels.shape}; DICOM holds at most 65,535 rows and columns")
     dataset, now = Dataset(), datetime.now()
-    tags: dict[str, object] = {
+    tags: dict[Any, Any] = {
         **dict.fromkeys(_EMPTY_TAGS),
         "SOPClassUID": XRayAngiographicImageStorage,
         "StudyInstanceUID": generate_uid(None),

@@ -61,7 +61,7 @@ def join_tables(files: Sequence[Frames]) -> None:
         return
     from dpt.io._geometry.positioner_views import follow_table
 
-    lyings, places = zip(*(frames.table or () for frames in placed), strict=True)
+    lyings, places = map(np.array, zip(*(frames.table or () for frames in placed), strict=True))
     for frames, move in zip(placed, follow_table(lyings, places), strict=True):
         if np.isnan(move).any():
             frames.views, frames.missing = None, ("geometry",)

@@ -132,7 +132,7 @@ def _find_copies(slices: list[Slice]) -> Iterator[Slice]:
     @cache
     def digests(path: Path) -> list[bytes]:
         with noting():
-            return [sha256(values.astype(np.float32)).digest() for values, _ in read_slice_values(path)]
+            return [sha256(values.astype("f4").tobytes()).digest() for values, _ in read_slice_values(path)]
 
     for rivals in (group for group in _split(slices, place) if len(group) > 1):
         for _, *copies in _split(rivals, lambda one: digests(one.path)[one.frame]):

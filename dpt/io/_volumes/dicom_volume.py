@@ -102,7 +102,7 @@ def read_dicom(path: Path, series: str | int | None = None) -> StoredVolume:
         even = _choose_even_heights(stack, heights)
         indices = {(one.path, one.frame): index for index, one in enumerate(stack)}
         check_fits((max(len(stack), len(even)), *first.shape))
-        values, units = np.empty(0, np.float32), set()
+        values, units = np.empty(0, np.float32), set[str]()
         for file in dict.fromkeys(one.path for one in stack):
             for frame, (image, unit) in enumerate(read_slice_values(file)):
                 # The volume is allocated only once a decoded slice has confirmed the size in the tags.

@@ -83,6 +83,7 @@ def _open(path: Path, *, is_slice: bool = False) -> tuple[StoredVolume, dict[str
             values = values.transpose([axes.index(axis) for axis in "ZYX"])
         elif axes[:1] in _NOT_SLICES and ("unit" in imagej or not is_default):
             note(f"its pages are marked as {_NOT_SLICES[axes[0]]}, but were taken as slices")
+        affine: Floats | None
         if record:
             affine, units = finite_array("its affine", record["affine"], (4, 4)), parse_units(record["units"])
         else:

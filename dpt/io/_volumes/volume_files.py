@@ -127,7 +127,7 @@ def read_volume(
         kept = ceil_div(stored.shape[0], step) * math.prod(stored.shape[1:])
         Limit.VOXELS.check(kept, "it" if step == 1 else "one plane of it")
         values = stored.load(step)
-        values = np.require(values, values.dtype.newbyteorder("="), "CWAE")
+        values = np.require(values, values.dtype.newbyteorder("="), ("C", "W", "A", "E"))
         grid = _make_grid(stored, spacing, notices)
         longest = np.multiply(grid.spacing_mm, grid.shape[::-1]).max()
         # A folder's formats leave no doubt of the unit, and nor does dpt.
@@ -138,7 +138,9 @@ def read_volume(
             note(f"{np.count_nonzero(~np.isfinite(values)):,} voxels are NaN or infinite")
         if units is not None and stored.units not in (units, "unknown"):
             note(f"its units, {UNIT_NAMES[stored.units]}, were replaced")
-        planes = replace(grid, shape=values.shape, spacing_mm=np.multiply(grid.spacing_mm, (1, 1, step)))
+        planes = replace(
+            grid, shape=values.shape, spacing_mm=(*grid.spacing_mm[:2], step * grid.spacing_mm[2])
+        )
         return Volume(values, planes, units or stored.units, notices=tuple(notices)), grid, stored.segments
 
 
