@@ -58,7 +58,7 @@ class VolumeOutputs:
         self.picture = self._stem = output.parent / name if self.volume else output
         self._keywords = keywords_from(arguments, *_PASSED_ON)
         is_dicom = arguments.format == "dicom" or (not arguments.format and output.suffix.lower() == ".dcm")
-        self.units = self._units = arguments.units or ("hu" if is_dicom else "per_mm")
+        self.units = arguments.units or ("hu" if is_dicom else "per_mm")
         if self.volume is None and arguments.slice is None:
             raise ContractError(
                 f"cannot write a volume to {output}; add --slice for a picture of one slice, or name a .nii, "

@@ -244,7 +244,8 @@ def _run(arguments: argparse.Namespace) -> int:
     masks = _make_masks(arguments.mask, radiographs, views[0])
 
     passed = ("search_deg", "search_mm", "device", "backend", "match", "refine_views", "free")
-    options = keywords_from(arguments, *passed) | {"view_errors": errors, "masks": masks}
+    options = keywords_from(arguments, *passed)
+    options |= {"view_errors": errors, "masks": masks}
     if arguments.deformable or arguments.rigid:
         trusted = deformable.run(arguments, volumes, frames, views[0], starts[0], **options)
         return 0 if trusted else _UNTRUSTED_STATUS

@@ -176,7 +176,7 @@ def _read_waygate(path: Path) -> LabScan:
     rows, columns = pca.count("DimY", "Image"), pca.count("DimX", "Image")
     near, far, voxel = pca.positive("FOD"), pca.positive("FDD"), pca.positive("VoxelSizeX")
     numbers = range(1, pca.count("NumberImages", "CT", Limit.VIEWS) + 1)
-    angles = pca.number("RotationSector", None, "CT") / len(numbers) * np.arange(len(numbers))
+    angles = np.linspace(0, pca.number("RotationSector", None, "CT"), len(numbers), endpoint=False)
     if (listed := _read_pcp_angles(path, numbers)) is not None:
         angles = listed
     pitch = (voxel * far / near, pca.number("VoxelSizeY", voxel) * far / near)

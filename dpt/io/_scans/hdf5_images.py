@@ -98,7 +98,7 @@ def _find_storage(dataset: h5py.Dataset, axis: int, files: dict[Path, bool], dep
         if is_unbroken and len(part) < span:
             # The source is shorter than the layout planned for.
             part = np.pad(part, (0, span - len(part)))
-        part = part if len(part) == span else part.all()
+        part = part if len(part) == span else np.full(span, part.all())
         sizes[images] += part
         is_whole[images] &= part > 0
     return sizes * is_whole

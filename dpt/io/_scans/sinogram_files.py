@@ -1,6 +1,7 @@
 """Optical depths in one file with their geometry: diffct's .npz and Helsinki's .mat. Both are read whole."""
 
 import math
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,9 @@ def _read_npz_angles(arrays: Mapping[str, NDArray]) -> Floats:
 
 
 def read_npz(path: Path, request: ScanRequest) -> StoredScan:
-    arrays = request.resources.enter_context(np.lib.npyio.NpzFile(path, allow_pickle=False))
+    if not zipfile.is_zipfile(path):
+        raise ContractError("it is truncated, or is no NumPy archive")
+    arrays = request.resources.enter_context(np.load(path, allow_pickle=False))
     # No memory is taken for an array whose header claims more than the archive holds.
     for member in arrays.zip.infolist():
         with arrays.zip.open(member) as file:
