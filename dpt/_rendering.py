@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._runtime.buffers import allocate, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.voxels import as_stored, make_voxel_map
+from dpt._runtime.voxels import make_voxel_map
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -20,7 +20,6 @@ from dpt.geometry._placement import move_virtual_detector, poses_for_views, warn
 from dpt.geometry._views import as_views
 from dpt.projection import ProjectionSpec
 from dpt.projection._batches import Callback, VolumeProjector, split_into_batches
-from dpt.projection._engines import LabelImages
 from dpt.projection._labels import as_bytes, channel_table, checked_ids
 from dpt.volumes import _WATER_PER_MM, Volume, require_volume, working_units
 
@@ -97,40 +96,33 @@ def render(  # type: ignore[misc]
         samples_per_ray, active_pose=False, integration=integration, numerics=numerics, signed=True
     )
     units = working_units(volume)
-    values = as_stored(volume.values)
     mapping = make_voxel_map(1000, _WATER_PER_MM / 1000, 0) if units == "hu" else make_voxel_map()
-    in_units = Volume(values, volume.grid, units)
-    listed = move_virtual_detector(in_units, listed, poses)
-    device = resolve_device(device, backend=backend)
+    volume = volume if volume.units == units else Volume(volume.values, volume.grid, units)
+    listed, device = move_virtual_detector(volume, listed, poses), resolve_device(device, backend=backend)
 
-    def project(
-        source: Volume, numbers: NDArray | None, ids: Sequence[int], report: Callback | None
-    ) -> list[Images]:
+    def project(source: Volume, report: Callback | None, *labelled: Any) -> list[Images]:
+        """Return the depths and, given the labels' bytes and ids, their lengths."""
         projector = VolumeProjector(source.values, partial(_require_finite_attenuation, source))
-        results = [
-            np.empty((len(listed), *count, *listed[0].shape), np.float32) for count in ((), (len(ids),))
-        ]
-        tables = (
-            [] if numbers is None else [to_device(each, device) for each in (numbers, channel_table(ids))]
-        )
+        results, tables = {"out": np.empty((len(listed), *listed[0].shape), np.float32)}, {}
+        if labelled:
+            numbers, ids = labelled
+            tables = {"labels": to_device(numbers, device), "channels": to_device(channel_table(ids), device)}
+            results["out_lengths"] = np.empty((len(listed), len(ids), *listed[0].shape), np.float32)
         for batch in split_into_batches(source.grid, listed, poses, spec, device, backend, report):
-            parts = [result[batch.views] for result in results[: 2 if tables else 1]]
-            outs = [
-                to_device(part, device) if device.is_cpu else allocate(part.size, wp.float32, device)
-                for part in parts
-            ]
-            projector.project(
-                batch, mapping, outs[0], LabelImages._make([*tables, outs[1]]) if tables else None
-            )
-            for part, out in zip(parts, outs, strict=True):
-                if device.is_cuda:
-                    part.reshape(-1)[:] = out.numpy()
-        return results
+            parts = {name: result[batch.views] for name, result in results.items()}
+            outs = {
+                name: to_device(part, device) if device.is_cpu else allocate(part.size, wp.float32, device)
+                for name, part in parts.items()
+            }
+            projector.project(batch, mapping, **outs, **tables)
+            for name in parts if device.is_cuda else ():
+                parts[name].reshape(-1)[:] = outs[name].numpy()
+        return list(results.values())
 
     if labels is None:
         if label_ids is not None:
             raise ContractError("`label_ids` was given without `labels`")
-        depths, lengths = project(in_units, None, (), callback)
+        images = project(volume, callback)
     else:
         given = require_volume(labels, "labels").values
         ids = checked_ids(
@@ -138,10 +130,10 @@ def render(  # type: ignore[misc]
         )
         numbered = as_bytes(given, ids)
         if labels.grid == volume.grid:
-            depths, lengths = project(in_units, *numbered, callback)
+            images = project(volume, callback, *numbered)
         else:
-            depths = project(in_units, None, (), callback)[0]
-            lengths = project(Volume(np.zeros(given.shape, np.int16), labels.grid, units), *numbered, None)[1]
-    warn_of_misses(volume.grid, listed, poses, ~depths.any(axis=(1, 2)))
+            empty = Volume(np.zeros(given.shape, np.int16), labels.grid, units)
+            images = [*project(volume, callback), project(empty, None, *numbered)[1]]
+    warn_of_misses(volume.grid, listed, poses, ~images[0].any(axis=(1, 2)))
     which = 0 if isinstance(views, View) else slice(None)
-    return depths[which] if labels is None else (depths[which], lengths[which])
+    return images[0][which] if labels is None else (images[0][which], images[1][which])

@@ -4,10 +4,6 @@ from functools import cache
 
 import warp as wp
 
-from dpt.kernels.simd import simd_kernel, simd_options
-
-VOXELS_PER_JOB = 1 << 19
-
 
 @wp.struct
 class VoxelMap:
@@ -46,21 +42,3 @@ def convert_kernel(dtype: type) -> wp.Kernel:
         out_values[voxel] = mapping.of_tent * tent + mapping.of_rest * (ramp - tent)
 
     return convert_voxels
-
-
-@cache
-def simd_convert_kernel(dtype: type) -> wp.Kernel:
-    options = simd_options("exponential.h", "voxel_map.h", "densities.h", VOXELS_PER_JOB=VOXELS_PER_JOB)
-
-    @simd_kernel(
-        "if (!dpt::convert_jobs(ticket, stored, dpt::VoxelMap(mapping), out_values)) out_status.data[0] = 1;",
-        options,
-    )
-    def simd_convert_voxels(
-        stored: wp.array[dtype],
-        mapping: VoxelMap,
-        out_values: wp.array[wp.float32],
-        out_status: wp.array[wp.int32],
-    ) -> None: ...
-
-    return simd_convert_voxels

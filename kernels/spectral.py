@@ -4,6 +4,7 @@
 `table` is (energies, materials), and nothing is stored for each pixel and energy.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Literal
 
@@ -14,20 +15,29 @@ from dpt.kernels.simd import simd_kernel, simd_options
 PIXELS_PER_JOB = 2048
 # The size of the arrays on the stack in spectral.h.
 SIMD_MATERIALS = 16
-_SIMD_OPTIONS = simd_options(
-    "exponential.h", "spectral.h", SIMD_MATERIALS=SIMD_MATERIALS, PIXELS_PER_JOB=PIXELS_PER_JOB
-)
+
+
+def _define(simd: bool, statement: str) -> Callable[[Callable], wp.Kernel]:
+    """Return the decorator of a Warp kernel, or that of its twin, whose body is `statement`."""
+    if not simd:
+        return wp.kernel(module="unique", enable_backward=False)
+    sizes = {"SIMD_MATERIALS": SIMD_MATERIALS, "PIXELS_PER_JOB": PIXELS_PER_JOB}
+    return simd_kernel(statement, simd_options("exponential.h", "spectral.h", **sizes))
 
 
 @cache
-def detect_kernel(dtype: type, real: type, materials: int) -> wp.Kernel:
+def detect_kernel(dtype: type, real: type, materials: int, simd: bool = False) -> wp.Kernel:
     """One thread per pixel writes its signal or, when `seeds` is not empty, the cotangents of its paths.
 
     The number of materials is fixed, so that the paths stay in registers while the energies pass.
     """
     PerMaterial = wp.types.vector(materials, real)
 
-    @wp.kernel(module="unique", enable_backward=False)
+    @_define(
+        simd,
+        "if (!dpt::detect_jobs(ticket, paths, photons, table, response, seeds, accumulate, out_values)) "
+        "out_status.data[0] = 1;",
+    )
     def detect_spectrum(
         first: int,
         paths: wp.array[dtype],
@@ -68,10 +78,10 @@ def detect_kernel(dtype: type, real: type, materials: int) -> wp.Kernel:
 
 
 @cache
-def photon_stripe_kernel(dtype: type, real: type, materials: int) -> wp.Kernel:
+def photon_stripe_kernel(dtype: type, real: type, materials: int, simd: bool = False) -> wp.Kernel:
     """A thread sums one energy's cotangent over the pixels stripe, stripe + stripes, ..."""
 
-    @wp.kernel(module="unique", enable_backward=False)
+    @_define(simd, "dpt::photon_stripe_jobs(ticket, paths, table, response, seeds, stripes, out_partials);")
     def sum_photon_stripes(
         first: int,
         paths: wp.array[dtype],
@@ -94,42 +104,3 @@ def photon_stripe_kernel(dtype: type, real: type, materials: int) -> wp.Kernel:
         out_partials[index] = total * wp.float64(response[energy])
 
     return sum_photon_stripes
-
-
-@cache
-def simd_detect_kernel(dtype: type, real: type) -> wp.Kernel:
-    @simd_kernel(
-        "if (!dpt::detect_jobs(ticket, paths, photons, table, response, seeds, accumulate, out_values)) "
-        "out_status.data[0] = 1;",
-        _SIMD_OPTIONS,
-    )
-    def simd_detect_spectrum(
-        paths: wp.array[dtype],
-        photons: wp.array[dtype],
-        table: wp.array[real, Literal[2]],
-        response: wp.array[real],
-        seeds: wp.array[dtype],
-        out_values: wp.array[dtype],
-        out_status: wp.array[wp.int32],
-        accumulate: bool,
-    ) -> None: ...
-
-    return simd_detect_spectrum
-
-
-@cache
-def simd_photon_stripe_kernel(dtype: type, real: type) -> wp.Kernel:
-    @simd_kernel(
-        "dpt::photon_stripe_jobs(ticket, paths, table, response, seeds, stripes, out_partials);",
-        _SIMD_OPTIONS,
-    )
-    def simd_sum_photon_stripes(
-        paths: wp.array[dtype],
-        table: wp.array[real, Literal[2]],
-        response: wp.array[real],
-        seeds: wp.array[dtype],
-        stripes: int,
-        out_partials: wp.array[wp.float64],
-    ) -> None: ...
-
-    return simd_sum_photon_stripes

@@ -7,12 +7,12 @@ Every cut carries its "motion": its six derivatives with respect to the start an
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
+from dpt.geometry import View
 from dpt.volumes import GridSpec
 
 # Rounding must not decide the major axis of a ray at 45 degrees, nor tilt a ray that lies along an axis.
@@ -20,27 +20,16 @@ _TIE = 1 + 1e-12
 _PARALLEL = 1e-14
 
 
-class Layout(Protocol):
-    """What a view has besides its twelve numbers."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def parallel(self) -> bool: ...
-    @property
-    def curvature(self) -> float: ...
-
-
 @dataclass(frozen=True)
 class Scene:
     """Everything but the values of mu.
 
-    `cameras` is (views, 12), or (rays, 6) for explicit rays, which have one layout. `poses` is (1, 12) or
-    (views, 12).
+    `cameras` is (views, 12), or (rays, 6) for explicit rays, which have no `views`. Otherwise those
+    give each camera's kind and shape. `poses` is (1, 12) or (views, 12).
     """
 
     grid: GridSpec
-    layouts: Sequence[Layout]
+    views: Sequence[View]
     cameras: Floats
     poses: Floats
     rule: str
@@ -58,36 +47,35 @@ class _Ray:
     s_range: tuple[float, float]
 
 
-def _cast(cameras: NDArray, layout: Layout, row: int, column: int) -> NDArray:
+def _cast(cameras: NDArray, view: View | None, row: int, column: int) -> NDArray:
     """Return the start and the direction, (..., 6), for cameras (..., 12 or 6), which may be complex."""
     beam, pixel, *steps = np.split(cameras, cameras.shape[-1] // 3, axis=-1)
-    if steps and layout.curvature:
+    if view and view.curvature:
         normal = np.cross(steps[0], steps[1])
         pitch, area = (np.sqrt((v * v).sum(axis=-1, keepdims=True)) for v in (steps[0], normal))
         normal = normal / area * np.sign((normal * (beam - pixel)).sum(axis=-1, keepdims=True).real)
-        angle = column * pitch * layout.curvature
-        arc = (np.sin(angle) * steps[0] / pitch + 2 * np.sin(angle / 2) ** 2 * normal) / layout.curvature
+        angle = column * pitch * view.curvature
+        arc = (np.sin(angle) * steps[0] / pitch + 2 * np.sin(angle / 2) ** 2 * normal) / view.curvature
         pixel = pixel + arc + row * steps[1]
-    elif steps:
+    elif view:
         pixel = pixel + column * steps[0] + row * steps[1]
-    return np.concatenate([pixel, beam] if layout.parallel else [beam, pixel - beam], axis=-1)
+    return np.concatenate([pixel, beam] if view and view.parallel else [beam, pixel - beam], axis=-1)
 
 
 def _rays(scene: Scene) -> Iterator[_Ray]:
     to_index = np.linalg.inv(scene.grid.affine[:3, :3])
-    explicit = scene.cameras.shape[1] == 6
-    for index, layout in enumerate(scene.layouts):
+    for index, camera in enumerate(scene.cameras):
+        view = scene.views[index] if scene.views else None
         pose = scene.poses[index % len(scene.poses)]
         rotation, translation = pose[:9].reshape(3, 3), pose[9:]
-        for row, column in np.ndindex(layout.shape):
-            camera = scene.cameras[column if explicit else index]
+        for row, column in np.ndindex(view.shape if view else (1, 1)):
             # A tiny imaginary step gives derivatives that are exact to rounding.
-            stepped = _cast(camera + 1e-100j * np.eye(len(camera)), layout, row, column)
+            stepped = _cast(camera + 1e-100j * np.eye(len(camera)), view, row, column)
             origin, along = stepped[0, :3].real - translation, stepped[0, 3:].real
             start = to_index @ (rotation.T @ origin - scene.grid.origin_mm)
             direction = to_index @ rotation.T @ along
             direction[np.abs(direction) < _PARALLEL * np.abs(direction).max()] = 0
-            s_range = (-np.inf, np.inf) if layout.parallel else (0.0, 1.0)
+            s_range = (-np.inf, np.inf) if view and view.parallel else (0.0, 1.0)
             yield _Ray(rotation, origin, along, stepped.imag.T / 1e-100, start, direction, s_range)
 
 

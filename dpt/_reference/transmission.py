@@ -5,20 +5,13 @@ import numpy as np
 from dpt._arguments import Floats
 
 
-def _attenuate(values: Floats, depths: Floats) -> Floats:
-    """Return `values * exp(-depths)`, in two steps because the exponential alone may underflow."""
-    half = np.exp(-depths / 2)
-    return values * half * half
-
-
 def signal(depths: Floats, beam: Floats) -> Floats:
-    return _attenuate(np.resize(beam, depths.size), depths)
-
-
-def depth_vjp(depths: Floats, beam: Floats, seeds: Floats) -> Floats:
+    # In two steps, because the exponential alone may underflow.
     half = np.exp(-depths / 2)
-    return -(seeds * half) * (np.resize(beam, depths.size) * half)
+    return np.resize(beam, depths.size) * half * half
 
 
-def beam_vjp(depths: Floats, seeds: Floats, beam_size: int) -> Floats:
-    return _attenuate(seeds, depths).reshape(-1, beam_size).sum(axis=0)
+def cotangents(seeds: Floats, depths: Floats, beam: Floats) -> tuple[Floats, Floats]:
+    half = np.exp(-depths / 2)
+    by_depths = -(seeds * half) * (np.resize(beam, depths.size) * half)
+    return by_depths, signal(depths, seeds).reshape(-1, beam.size).sum(axis=0)

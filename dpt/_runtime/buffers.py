@@ -1,8 +1,7 @@
 """The checks on caller-owned buffers that every call makes before it writes anything."""
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import warp as wp
@@ -19,14 +18,27 @@ class Buffer(NamedTuple):
     """An argument, with the type and the shapes that it may have."""
 
     name: str
-    array: wp.array
+    array: Any
     dtype: type
     shapes: Sequence[tuple[int, ...]]
+    setting: str = ""  # the flag of the spec that makes it active
+    signed: bool = True  # whether a checked call accepts negative values
+    optional: bool = False  # whether it may be None
+
+
+class Output(NamedTuple):
+    """A buffer, the status for its faults, and whether to add to it. Kernels take them in this order."""
+
+    values: wp.array
+    status: wp.array
+    accumulate: bool = False
 
 
 def check_buffers(device: wp.Device, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
     """Check type, dtype, shape, device and contiguity, and that no output overlaps another buffer."""
-    for name, array, dtype, shapes in (*inputs, *outputs):
+    for name, array, dtype, shapes, _, _, optional in (*inputs, *outputs):
+        if optional and array is None:
+            continue
         instance_of(name, array, wp.array, "wp.array")
         if array.dtype is not dtype:
             raise ContractError(f"{name} has dtype {array.dtype.__name__}; {dtype.__name__} is needed")
@@ -38,7 +50,7 @@ def check_buffers(device: wp.Device, inputs: Sequence[Buffer], outputs: Sequence
         if not array.is_contiguous:
             raise ContractError(f"{name} has strides {array.strides}; a contiguous array is needed")
     for index, output in enumerate(outputs):
-        for other in (*inputs, *outputs[:index]):
+        for other in (*inputs, *outputs[index + 1 :]):
             if _overlap(output.array, other.array):
                 raise ContractError(f"{output.name} overlaps {other.name}; separate memory is needed")
 
@@ -47,8 +59,8 @@ def byte_size(array: wp.array) -> int:
     return array.size * wp.types.type_size_in_bytes(array.dtype)
 
 
-def _overlap(first: wp.array, second: wp.array) -> bool:
-    if not first.size or not second.size:
+def _overlap(first: wp.array | None, second: wp.array | None) -> bool:
+    if first is None or second is None or not first.size or not second.size:
         return False
     return first.ptr < second.ptr + byte_size(second) and second.ptr < first.ptr + byte_size(first)
 
@@ -60,8 +72,12 @@ def flat(array: wp.array) -> wp.array:
 
 def to_device(values: NDArray, device: wp.Device) -> wp.array:
     """Return a flat Warp array of a NumPy array's values. On the CPU it may share their memory."""
-    host = np.ascontiguousarray(values).reshape(math.prod(values.shape))
-    shared = wp.array(host, dtype=wp.dtype_from_numpy(host.dtype), device="cpu", copy=False)
+    host = np.ascontiguousarray(values)
+    # Given the array itself, Warp takes several times as long to work out its layout.
+    shared = wp.array(
+        ptr=host.ctypes.data, shape=host.size, dtype=wp.dtype_from_numpy(host.dtype), device="cpu"
+    )
+    shared._ref = host
     if device.is_cpu:
         return shared
     array = allocate(host.size, shared.dtype, device)

@@ -1,5 +1,6 @@
 """Launching kernels on one device and stream, across all cores on the CPU."""
 
+import ctypes
 import itertools
 import os
 import threading
@@ -65,9 +66,13 @@ class _Command:
         for index, (argument, packed) in enumerate(zip(arguments, self._packed, strict=True)):
             # An array or a struct is known by its descriptor, which does not keep its memory alive.
             identity = argument.__ctype__() if hasattr(argument, "__ctype__") else argument
-            if identity is not packed:
+            if identity is packed:
+                continue
+            if isinstance(argument, ctypes.Structure):
+                self._launch.set_param_at_index_from_ctype(index, argument)
+            else:
                 self._launch.set_param_at_index(index, argument)
-                self._packed[index] = identity
+            self._packed[index] = identity
         return self._launch
 
 
@@ -105,8 +110,11 @@ class Launcher:
         """Run `kernel(first, *arguments)` for items `first + wp.tid()` from 0 to `count`.
 
         The CPU shares the items among threads, at least `grain` at a time, so the kernel must use no
-        tiles, and no atomics unless it is `serial`.
+        tiles, and no atomics unless it is `serial`. A kernel's simd twin gets `count` in place of `first`.
         """
+        if kernel.adj.args[0].label == "worker":
+            jobs = ceil_div(count, grain)
+            return self.workers(kernel, jobs, count, *arguments, lengthy=jobs > _MOST_GRAINS)
         size = self.load(kernel)
         if self.device.is_cuda or count < 2 * grain:
             self._launch(kernel, count, (0, *arguments), size)
@@ -177,7 +185,8 @@ class Launcher:
     def download(self, array: wp.array) -> NDArray:
         """Wait for the stream, and return a contiguous array's values. On the CPU they share its memory."""
         if self.stream is None:
-            return array.numpy()
+            # `numpy` switches streams first, which takes longer than all the rest.
+            return np.asarray(array) if array.size else array.numpy()
         host = allocate(array.shape, array.dtype, wp.get_device("cpu"))
         # A copy to pageable memory returns only when it is complete.
         wp.copy(host, array, stream=self.stream)

@@ -89,6 +89,11 @@ def load_kernel(kernel: wp.Kernel, device: wp.Device, lanes: int) -> None:
             ) from error
 
 
+def load_side_by_side(kernels: list[wp.Kernel], device: wp.Device, lanes: int, threads: int) -> None:
+    with _lock, _warnings_only():
+        wp.force_load(device, [kernel.module for kernel in kernels], lanes, threads)
+
+
 def _hold_locks() -> None:
     """A fork waits for any compilation, since the child would inherit its locks but not its thread."""
     _lock.acquire()

@@ -1,4 +1,4 @@
-"""Volumes as they are stored, and their conversion to FP32 fields on each back end."""
+"""Volumes as they are stored, and their conversion to FP32 fields."""
 
 from __future__ import annotations
 
@@ -9,11 +9,8 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import ceil_div
-from dpt._runtime.buffers import to_device
 from dpt._runtime.launcher import Launcher
-from dpt.backends import Backend
-from dpt.kernels.densities import VOXELS_PER_JOB, VoxelMap, convert_kernel, simd_convert_kernel
+from dpt.kernels.densities import VoxelMap, convert_kernel
 
 
 @lru_cache(maxsize=64)
@@ -43,23 +40,8 @@ def as_stored(values: NDArray) -> NDArray:
         return np.require(values, dtype, ("C", "A"))
 
 
-class StoredVolume:
-    """A volume on a device, as it is stored. On the CPU it shares the caller's memory, so it lasts one job.
-
-    Attributes:
-        array: Flat int16 or FP32.
-    """
-
-    def __init__(self, values: NDArray, device: wp.Device, backend: Backend) -> None:
-        self.array = to_device(as_stored(values), device)
-        self._backend = backend
-
-    def convert(self, mapping: VoxelMap, out: wp.array, run: Launcher) -> bool:
-        """Write the mapped values to flat FP32. Returns whether all the stored ones are finite."""
-        stored, status = self.array, run.zeros(1, wp.int32)
-        if self._backend is Backend.SIMD:
-            jobs = ceil_div(stored.size, VOXELS_PER_JOB)
-            run.workers(simd_convert_kernel(stored.dtype), jobs, stored, mapping, out, status)
-        else:
-            run.each(convert_kernel(stored.dtype), stored.size, stored, mapping, out, status)
-        return self.array.dtype is wp.int16 or not run.download(status)[0]
+def convert_voxels(stored: wp.array, mapping: VoxelMap, out: wp.array, run: Launcher) -> bool:
+    """Write flat FP32 from int16 or FP32. Returns whether all the stored values are finite."""
+    status = run.zeros(1, wp.int32)
+    run.each(convert_kernel(stored.dtype), stored.size, stored, mapping, out, status)
+    return stored.dtype is wp.int16 or not run.download(status)[0]

@@ -1,11 +1,11 @@
 """What every workspace has: a device, a back end, scratch, a status, and at most one tape recording."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import warp as wp
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import instance_of
 from dpt._runtime.buffers import Buffer, byte_size, check_buffers, flat
@@ -87,6 +87,12 @@ class Workspace:
         self.scratch_bytes += byte_size(array)
         return array
 
+    def _constant(self, values: ArrayLike, dtype: type) -> wp.array:
+        """Return scratch that holds `values`, whose first axis counts the elements."""
+        array = self._scratch(np.shape(values)[0], dtype)
+        self._run.upload(array, values)
+        return array
+
     def _move_to(self, stream: wp.Stream) -> None:
         """Run later calls on another stream of the device. The caller orders the two streams."""
         self.stream = self._run.stream = stream
@@ -152,56 +158,6 @@ class Workspace:
         if active_tape() is not None:
             raise ContractError(f"{call} cannot be recorded; call it outside the `with wp.Tape()` block")
 
-    def _check_tape(self, tape: wp.Tape | None, active: Mapping[str, wp.array], output: Buffer) -> None:
-        """Refuse every use of a tape that would give a silent zero. `active` holds the active inputs."""
-        if active_tape() not in (None, tape):
-            raise ContractError(
-                "a wp.Tape is active but was not passed; pass it as tape=, or call outside it"
-            )
-        if tape is None:
-            return
-        instance_of("tape", tape, wp.Tape, "wp.Tape")
-        if not active:
-            raise ContractError("tape was passed but the workspace has no active input to differentiate")
-        for name, array in {**active, output.name: output.array}.items():
-            if not array.requires_grad:
-                raise ContractError(f"{name} has requires_grad=False; recording on a tape needs True")
-        if self.device.is_cuda and not self._is_own(wp.get_stream(self.device)):
-            raise ContractError("a tape runs on the device's current stream, which is not the workspace's")
-        gradients = [Buffer(f"{name}.grad", a.grad, a.dtype, [a.shape]) for name, a in active.items()]
-        values = [Buffer(name, a, a.dtype, [a.shape]) for name, a in active.items()]
-        seed = output._replace(name=f"{output.name}.grad", array=output.array.grad)
-        check_buffers(self.device, [*values, output], [*gradients, seed])
-
-    def _record(
-        self,
-        tape: wp.Tape | None,
-        vjp: Callable[[], None],
-        inputs: Sequence[wp.array],
-        active: Mapping[str, wp.array],
-        output: wp.array,
-    ) -> None:
-        """Record one step. `vjp` adds into the gradients of `active`, reading `output.grad`."""
-        if tape is None:
-            return
-
-        def step() -> None:
-            try:
-                vjp()
-                if not output.retain_grad:
-                    self._run.zero(output.grad)
-            finally:
-                if self._recording is not None and self._recording[1] is step:
-                    self._recording = None
-
-        if wp.config.verify_autograd_array_access:
-            output.mark_write()
-            for array in inputs:
-                array.mark_read()
-        tape.record_func(step, [*active.values(), output])
-        self._recording = (tape, step)
-
 
 def require_workspace(workspace: object, kind: type[Workspace]) -> None:
-    if not isinstance(workspace, kind):
-        raise ContractError(f"workspace is a {type(workspace).__name__}; a {kind.__name__} is needed")
+    instance_of("workspace", workspace, kind)

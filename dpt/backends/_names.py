@@ -104,7 +104,6 @@ class Declaration:
     composed_of: tuple[Formula, ...] = ()
 
 
-BOTH_PRECISIONS = (Precision.FLOAT32, Precision.FLOAT64)
 # Listed by hand, so that a new member of `Backend` has no cells until each row declares one.
 BUILT_IN = (Backend.REFERENCE, Backend.CUDA, Backend.PORTABLE, Backend.SIMD)
 # The reference is never offered: it runs only when it is asked for by name.
@@ -124,21 +123,15 @@ def by_backend(
 
 
 def served_by(
-    backends: tuple[Backend, ...],
-    precisions: tuple[Precision, ...] = BOTH_PRECISIONS,
+    precisions: tuple[Precision, ...] = tuple(Precision),
     *,
-    absent: Mapping[Backend, str] | None = None,
     composed_of: tuple[Formula, ...] = (),
     note: str = "",
     **tolerance: float,
 ) -> Declaration:
-    """Return the row of a formula that `backends` serve reproducibly, with a tolerance per numerics mode.
-
-    `absent` gives the reason for each back end that lacks the formula.
-    """
-    served = Coverage(precisions=precisions, tolerance=tolerance, reproducible=True, note=note)
-    cells = dict.fromkeys(backends, served)
+    """Return the row of a formula that `BUILT_IN` serve reproducibly, with a tolerance per numerics mode."""
+    cells = dict.fromkeys(
+        BUILT_IN, Coverage(precisions=precisions, tolerance=tolerance, reproducible=True, note=note)
+    )
     cells[Backend.FOURIER] = Coverage(note="it only back-projects parallel beams")
-    cells |= {backend: Coverage(note=reason) for backend, reason in (absent or {}).items()}
-    offers = tuple(backend for backend in FASTEST_FIRST if backend in backends)
-    return Declaration(cells, offers, composed_of)
+    return Declaration(cells, FASTEST_FIRST, composed_of)

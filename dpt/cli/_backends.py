@@ -1,6 +1,7 @@
 """`dpt backends`: the coverage table, what this machine would choose, and a check of each choice."""
 
 import argparse
+import sys
 from collections import Counter
 
 from dpt.cli._parsers import Commands, add_command
@@ -31,23 +32,27 @@ def _run(arguments: argparse.Namespace) -> int:
 def _check(names: list[str], only: str | None) -> int:
     """Print a line for each trial as it ends. Returns 1 if any failed."""
     from dpt._runtime.devices import resolve_device
-    from dpt._self_check import check_formula, find_devices
+    from dpt._self_check import check_formula, compile_projector, find_devices
     from dpt.backends import Formula
 
     if unknown := set(names) - set(Formula):
         raise ContractError(f"--check names {min(unknown)!r}; `dpt backends` lists the formulas")
     devices = [str(resolve_device(only))] if only else find_devices()
     print("The first run compiles each kernel. Errors are shares of the reference's largest value.\n")
-    print(f"{'formula':<29}{'back end':<10}{'device':<8}{'error':>8}{'allowed':>9}{'ms':>9}", flush=True)
+    print(f"{'formula':<29}{'variant':<26}{'back end':<10}{'device':<8}{'error':>8}{'allowed':>9}{'ms':>9}")
+    sys.stdout.flush()
+    if not names:
+        compile_projector(devices)
     verdicts: Counter[str] = Counter()
     for formula in map(Formula, names or Formula):
-        for one in check_formula(formula, devices):
+        for one in check_formula(formula, devices, thorough=bool(names)):
             is_missing = isinstance(one.fault, ImportError)
             verdict = "skipped" if is_missing else "passed" if one.error <= one.allowed else "FAILED"
             verdicts[verdict] += 1
             numbers = f"{one.error:>8.1e}{one.allowed:>9.1e}{1e3 * one.seconds:>9.2f}"
             cause = f": {' '.join(str(one.fault).split())[:300]}" if one.fault else ""
-            print(f"{formula:<29}{one.backend:<10}{one.device:<8}{numbers}  {verdict}{cause}", flush=True)
+            where = f"{' '.join(one.variant):<26}{one.backend:<10}{one.device:<8}"
+            print(f"{formula:<29}{where}{numbers}  {verdict}{cause}", flush=True)
     print(
         f"\n{', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())} on {', '.join(devices)}."
     )

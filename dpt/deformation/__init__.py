@@ -1,8 +1,14 @@
 """A volume resampled through a cubic B-spline field, with its VJP to both, its JVP and its tape step."""
 
-from dpt.deformation._calls import deform, deformation_jvp, deformation_vjp
 from dpt.deformation._lattice import control_grid, displacements
-from dpt.deformation._workspace import DeformationSpec, DeformationWorkspace, prepare_deformation
+from dpt.deformation._operator import (
+    DeformationSpec,
+    DeformationWorkspace,
+    deform,
+    deformation_jvp,
+    deformation_vjp,
+    prepare_deformation,
+)
 
 __all__ = [
     "DeformationSpec",

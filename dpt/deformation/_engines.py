@@ -1,23 +1,19 @@
-"""How each back end deforms. Every array here is flat and has been checked."""
-
-from __future__ import annotations
+"""How each back end deforms. The inputs are the volume, the coefficients, and for a tangent their change."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import warp as wp
 
 from dpt._arguments import Floats, ceil_div
 from dpt._reference import deformation as reference
-from dpt._runtime.host_results import as_floats, store_result
-from dpt._runtime.signal_calls import Output
-from dpt.backends._names import Backend, by_backend
+from dpt._runtime.buffers import Output
+from dpt._runtime.host_results import ReferenceEngine
+from dpt.backends._names import by_backend
 from dpt.kernels import deformation as kernels
 from dpt.kernels.values import scan_kernel
-
-if TYPE_CHECKING:
-    from dpt.deformation._workspace import DeformationWorkspace
 
 # The most voxels in a run: one sector of a GPU's memory.
 _LONGEST_RUN = 8
@@ -25,33 +21,25 @@ _LONGEST_RUN = 8
 _GRAIN = 1 << 14
 
 
-class ReferenceEngine:
-    def __init__(self, workspace: DeformationWorkspace) -> None:
-        self._shape, self._controls = workspace.grid.shape, workspace.controls
-        self._to_voxels = np.linalg.inv(workspace.grid.affine[:3, :3])
+def _make_reference(workspace: Any) -> ReferenceEngine:
+    shape, to_voxels = workspace.grid.shape, np.linalg.inv(workspace.grid.affine[:3, :3])
 
-    def _shape_up(self, volume: wp.array, coefficients: wp.array) -> tuple[Floats, Floats]:
-        in_mm = as_floats(coefficients).reshape(*self._controls, 3)
-        return as_floats(volume).reshape(self._shape), in_mm @ self._to_voxels.T
+    def arrange(volume: Floats, *fields: Floats) -> list[Floats]:
+        return [volume.reshape(shape), *(one.reshape(*workspace.controls, 3) @ to_voxels.T for one in fields)]
 
-    def sample(self, volume: wp.array, coefficients: wp.array, changes: wp.array | None, out: Output) -> None:
-        """Write the deformed volume or, given `changes` of the coefficients, its tangent."""
-        inputs = self._shape_up(volume, coefficients)
-        if changes is None:
-            store_result(lambda: reference.deform(*inputs), *out)
-        else:
-            store_result(lambda: reference.jvp(*inputs, self._shape_up(volume, changes)[1]), *out)
+    def result(*inputs: Floats) -> Floats:
+        return reference.deform(*arrange(*inputs)) if len(inputs) == 2 else reference.jvp(*arrange(*inputs))
 
-    def volume_vjp(self, coefficients: wp.array, seeds: wp.array, out: Output) -> None:
-        store_result(lambda: reference.volume_vjp(*self._shape_up(seeds, coefficients)[::-1]), *out)
+    def cotangents(seeds: Floats, *inputs: Floats) -> tuple[Floats, Floats]:
+        (volume, field), seeds = arrange(*inputs), seeds.reshape(shape)
+        return reference.volume_vjp(field, seeds), reference.coefficient_vjp(volume, field, seeds) @ to_voxels
 
-    def coefficient_vjp(self, volume: wp.array, coefficients: wp.array, seeds: wp.array, out: Output) -> None:
-        inputs = *self._shape_up(volume, coefficients), as_floats(seeds).reshape(self._shape)
-        store_result(lambda: reference.coefficient_vjp(*inputs) @ self._to_voxels, *out)
+    return ReferenceEngine(result, cotangents)
 
 
 class ThreadEngine:
-    def __init__(self, workspace: DeformationWorkspace) -> None:
+    def __init__(self, workspace: Any) -> None:
+        self._workspace, upload = workspace, workspace._constant
         self._run, self._real, self._shape = workspace._run, workspace.dtype, workspace.grid.shape
         types, sizes, controls = kernels.types(self._real), self._shape[::-1], workspace.controls[::-1]
         taps = [reference.find_taps(np.arange(n), n, count) for n, count in zip(sizes, controls, strict=True)]
@@ -59,18 +47,11 @@ class ThreadEngine:
         along_run = np.arange(sizes[0]) - np.searchsorted(taps[0][0], taps[0][0])
         runs = np.append(np.flatnonzero(along_run % _LONGEST_RUN == 0), sizes[0])
 
-        def upload(values: np.ndarray, dtype: type) -> wp.array:
-            array = workspace._scratch(len(values), dtype)
-            self._run.upload(array, values)
-            return array
-
         self._lattice = lattice = types.Lattice()
         lattice.sizes, lattice.controls = wp.vec3i(*sizes), wp.vec3i(*controls)
         lattice.firsts, lattice.runs = upload(firsts, wp.int32), upload(runs, wp.int32)
-        lattice.weights, lattice.to_voxels = (
-            upload(weights, types.vec4),
-            np.linalg.inv(workspace.grid.affine[:3, :3]),
-        )
+        lattice.weights = upload(weights, types.vec4)
+        lattice.to_voxels = np.linalg.inv(workspace.grid.affine[:3, :3])
         self._runs = sizes[2] * sizes[1] * (len(runs) - 1)
         items, spec = sizes[2] * controls[0] * controls[1], workspace.spec
         self._planes = workspace._scratch(items, types.vec3)
@@ -97,22 +78,25 @@ class ThreadEngine:
         self._blend(coefficients, self._planes)
         self._launch(mode, self._lattice, self._planes, self._others, volume, values)
 
-    def sample(self, volume: wp.array, coefficients: wp.array, changes: wp.array | None, out: Output) -> None:
-        if changes is not None:
-            self._blend(changes, self._others)
-        self._visit(kernels.SAMPLE if changes is None else kernels.TANGENT, coefficients, volume, out.values)
+    def forward(self, inputs: Sequence[wp.array], out: Output) -> None:
+        volume, coefficients, *change = inputs
+        if change:
+            self._blend(change[0], self._others)
+        self._visit(kernels.TANGENT if change else kernels.SAMPLE, coefficients, volume, out.values)
+        self._workspace._scan(out.values, out.status)
 
-    def volume_vjp(self, coefficients: wp.array, seeds: wp.array, out: Output) -> None:
-        if not out.accumulate:
-            self._run.zero(out.values)
-        self._visit(kernels.TO_VOLUME, coefficients, out.values, seeds)
-
-    def coefficient_vjp(self, volume: wp.array, coefficients: wp.array, seeds: wp.array, out: Output) -> None:
-        self._run.zero(self._others)
-        self._visit(kernels.TO_FIELD, coefficients, volume, seeds)
-        if not out.accumulate:
-            self._run.zero(out.values)
-        self._blend(out.values, self._others, transposed=True)
+    def vjp(self, inputs: Sequence[wp.array], seeds: wp.array, outs: Sequence[Output | None]) -> None:
+        (volume, coefficients), (by_volume, _) = inputs, outs
+        for out in filter(None, outs):
+            if not out.accumulate:
+                self._run.zero(out.values)
+            if out is by_volume:
+                self._visit(kernels.TO_VOLUME, coefficients, out.values, seeds)
+            else:
+                self._run.zero(self._others)
+                self._visit(kernels.TO_FIELD, coefficients, volume, seeds)
+                self._blend(out.values, self._others, transposed=True)
+            self._workspace._scan(out.values, out.status)
 
 
 class SimdEngine(ThreadEngine):
@@ -121,6 +105,4 @@ class SimdEngine(ThreadEngine):
         self._run.workers(kernels.simd_voxels_kernel(mode), jobs, *arguments)
 
 
-ENGINES: dict[Backend, type[ReferenceEngine | ThreadEngine]] = by_backend(
-    ReferenceEngine, ThreadEngine, SimdEngine
-)
+ENGINES = by_backend(_make_reference, ThreadEngine, SimdEngine)

@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import combinations, cycle
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, ceil_div
 from dpt.contracts import ContractError, GeometryNotice
@@ -103,11 +104,13 @@ def why_all_rays_miss(grid: GridSpec, view: View, pose: Floats) -> str | None:
     )
 
 
-def _is_virtual(volume: Volume, view: View, pose: Floats) -> bool:
-    """Return whether the detector lies deep in the object, where no real one can."""
-    if view.parallel:
-        return False
-    to_world, sizes = pose @ volume.grid.affine, np.array(volume.grid.shape[::-1])
+@lru_cache(maxsize=64)
+def _find_cut(grid: GridSpec, view: View, pose: bytes) -> bool | tuple[tuple[NDArray, ...], NDArray]:
+    """Return whether the detector is virtual or, where that depends on the matter, what to look at.
+
+    That is the indices of some voxels in the field of view, and which of them lie behind the detector.
+    """
+    to_world, sizes = np.frombuffer(pose).reshape(4, 4) @ grid.affine, np.array(grid.shape[::-1])
     # A source in the detector's plane gives NaN, and no cut.
     with np.errstate(divide="ignore", invalid="ignore"):
         depths = view._depth((_BOX * sizes - 0.5) @ to_world[:3, :3].T + to_world[:3, 3])
@@ -115,12 +118,21 @@ def _is_virtual(volume: Volume, view: View, pose: Floats) -> bool:
     if not _CENTRAL_CUT < offset < _DEEP_CUT:
         return bool(offset <= _CENTRAL_CUT)
     indices = (_SAMPLES * sizes).astype(int)
-    values = volume.values[tuple(indices.T[::-1])].astype(np.float64)
-    air = -1000 if volume.units == "hu" else 0 if volume.units == "per_mm" else max(values.min(), -1000)
     points = indices @ to_world[:3, :3].T + to_world[:3, 3]
     places = view.project(points) + 0.5
-    matter = np.maximum(values - air, 0) * ((places >= 0) & (places <= view.shape)).all(axis=1)
-    return bool(matter @ (view._depth(points) > 1) > _LEAST_CUT_SHARE * matter.sum())
+    seen = ((places >= 0) & (places <= view.shape)).all(axis=1)
+    return tuple(indices[seen].T[::-1].copy()), view._depth(points[seen]) > 1
+
+
+def _is_virtual(volume: Volume, view: View, pose: Floats) -> bool:
+    """Return whether the detector lies deep in the object, where no real one can."""
+    cut = not view.parallel and _find_cut(volume.grid, view, pose.astype(np.float64).tobytes())
+    if isinstance(cut, bool):
+        return cut
+    values = volume.values[cut[0]].astype(np.float64)
+    air = {"hu": -1000, "per_mm": 0}.get(volume.units)
+    matter = np.maximum(values - (max(values.min(initial=np.inf), -1000) if air is None else air), 0)
+    return bool(matter @ cut[1] > _LEAST_CUT_SHARE * matter.sum())
 
 
 def has_virtual_detector(volume: Volume, views: Sequence[View], poses: Floats) -> bool:

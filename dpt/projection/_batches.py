@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt._runtime.buffers import allocate, to_device
+from dpt._runtime.buffers import Output, allocate, to_device
 from dpt._runtime.reuse import borrow
-from dpt._runtime.voxels import StoredVolume, make_voxel_map
+from dpt._runtime.voxels import as_stored, convert_voxels, make_voxel_map
 from dpt.backends import Backend
 from dpt.contracts import ContractError
-from dpt.geometry import View, pack_pose
+from dpt.geometry import View
 from dpt.kernels.densities import VoxelMap
-from dpt.projection._engines import LabelImages
-from dpt.projection._rays import RayWorkspace
-from dpt.projection._simd_engine import SimdEngine
 from dpt.projection._spec import ProjectionSpec
 from dpt.projection._workspace import ProjectionWorkspace, TraversalWorkspace, prepare_projection
 from dpt.volumes import GridSpec
@@ -29,6 +26,8 @@ from dpt.volumes import GridSpec
 RAYS_PER_BATCH = 2**21
 # Up to this many voxels, a search of the whole volume for NaN takes less time than a launch.
 _SEARCHED_VOXELS = 2**18
+# Where the twelve numbers of a pose lie in its matrix.
+_PACKED = np.array([0, 1, 2, 4, 5, 6, 8, 9, 10, 3, 7, 11])
 
 Callback = Callable[[int, int], object]
 
@@ -50,14 +49,14 @@ def split_into_batches(
     backend: Backend | str | None,
     callback: Callback | None,
 ) -> Iterator[Batch]:
-    """Yield each batch, and report it to `callback` once it is done. `poses` is (1 or V, 4, 4)."""
+    """Yield each batch, and then report it to `callback`. `poses` is (1 or V, 4, 4), and has been checked."""
     if callback is not None and not callable(callback):
         raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
     size = max(RAYS_PER_BATCH // views[0].pixels, 1)
     for first in range(0, len(views), size):
         part = slice(first, min(first + size, len(views)))
         chosen = tuple(views[part])
-        pose = to_device(pack_pose(poses[part] if len(poses) > 1 else poses), device)
+        pose = to_device((poses[part] if len(poses) > 1 else poses).reshape(-1, 16).take(_PACKED, 1), device)
         prepare = partial(prepare_projection, grid, chosen, spec, device=device, backend=backend)
         with borrow((grid, chosen, spec, str(backend)), device, prepare) as workspace:
             yield Batch(part, workspace, pose)
@@ -76,52 +75,43 @@ class VolumeProjector:
     """
 
     def __init__(self, values: NDArray, refuse: Callable[[], None]) -> None:
-        self._values, self._refuse = values, refuse
-        self._stored: StoredVolume | None = None
+        self._values, self._refuse = as_stored(values), refuse
+        self._stored: wp.array | None = None
         self._field: wp.array | None = None
         self._field_mapping: VoxelMap | None = None
 
-    def project(
-        self, batch: Batch, mapping: VoxelMap, out: wp.array, images: LabelImages | None = None
-    ) -> None:
-        """Write the projection of the mapped values. Faults wait in the status of the workspace."""
-        self._project(batch.workspace, batch.pose, None, mapping, out, images)
+    def project(self, batch: Batch, mapping: VoxelMap, out: wp.array, **images: wp.array) -> None:
+        """Write the projection of the mapped values. Faults wait in the status of the workspace.
 
-    def project_rays(self, workspace: RayWorkspace, rays: wp.array, mapping: VoxelMap, out: wp.array) -> None:
+        `images` is nothing, or the arrays of label images as `Task` names them.
+        """
+        self._project(batch.workspace, (None, batch.pose), mapping, out, **images)
+
+    def project_rays(
+        self, workspace: TraversalWorkspace, rays: wp.array, mapping: VoxelMap, out: wp.array
+    ) -> None:
         """Do as `project` does, along flat FP64 segments in the grid's frame."""
-        self._project(workspace, workspace._identity, rays, mapping, out)
+        self._project(workspace, (rays,), mapping, out)
 
     def _project(
-        self,
-        workspace: TraversalWorkspace,
-        pose: wp.array,
-        rays: wp.array | None,
-        mapping: VoxelMap,
-        out: wp.array,
-        images: LabelImages | None = None,
+        self, workspace: TraversalWorkspace, geometry: tuple, mapping: VoxelMap, out: wp.array, **images: Any
     ) -> None:
         if self._stored is None:
             if self._values.size <= _SEARCHED_VOXELS and not np.isfinite(self._values).all():
                 self._refuse()
-            self._stored = StoredVolume(self._values, workspace.device, workspace.backend)
-        engine, stored = workspace._engine, self._stored.array
-        call = workspace._begin(None, pose, rays, [], [])._replace(mu=stored)
-        if isinstance(engine, SimdEngine):
-            engine.project(call, out, images, mapping)
-        elif mapping is make_voxel_map() and stored.dtype is wp.float32:
-            engine.project(call, out, images)
-        else:
-            engine.project(call._replace(mu=self._convert(self._stored, mapping, workspace)), out, images)
-            return
-        if workspace._run.download(call.status).any():
-            self._refuse()
-
-    def _convert(self, stored: StoredVolume, mapping: VoxelMap, workspace: TraversalWorkspace) -> wp.array:
-        """One buffer holds the field of each mapping in turn."""
-        if self._field is None:
-            self._field = allocate(stored.array.size, wp.float32, workspace.device)
-        if mapping is not self._field_mapping:
-            if not stored.convert(mapping, self._field, workspace._run):
+            self._stored = to_device(self._values, workspace.device)
+        field, output = self._stored, Output(out, workspace._collected)
+        if workspace.backend is Backend.SIMD:
+            images["mapping"] = mapping
+        elif mapping is not make_voxel_map() or field.dtype is not wp.float32:
+            # One buffer holds the field of each mapping in turn.
+            if self._field is None:
+                self._field = allocate(field.size, wp.float32, workspace.device)
+            if mapping is not self._field_mapping and not convert_voxels(
+                field, mapping, self._field, workspace._run
+            ):
                 self._refuse()
-            self._field_mapping = mapping
-        return self._field
+            field, self._field_mapping = self._field, mapping
+        workspace._engine.forward((field, *geometry), output, **images)
+        if field is self._stored and workspace._run.download(output.status).any():
+            self._refuse()

@@ -24,7 +24,7 @@ def fit_bytes(ids: Sequence[int]) -> bool:
 
 
 def channel_table(ids: Sequence[int]) -> NDArray[np.int32]:
-    """Return `LabelImages.channels` for labels that are bytes."""
+    """Return `Task.channels` for labels that are bytes."""
     table = np.full(_BYTE_VALUES, -1, np.int32)
     table[list(ids)] = range(len(ids))
     return table

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import warp as wp
 
+from dpt._arguments import instance_of
 from dpt._limits import Limit
 from dpt._runtime.buffers import Buffer
-from dpt._runtime.workspace import require_workspace
 from dpt.contracts import ContractError
-from dpt.projection._engines import RayDerivatives
-from dpt.projection._workspace import ProjectionWorkspace, flat_if_given, require_volume
+from dpt.projection._workspace import ProjectionWorkspace, require_volume
 
 
 def project_optical_depth(
@@ -36,8 +35,8 @@ def project_optical_depth(
             `workspace.check_status()`, and the call neither synchronises nor copies.
         views: FP64 (V, 12) or flat, as `pack_views` gives, in place of the prepared views' numbers.
     """
-    require_workspace(workspace, ProjectionWorkspace)
-    workspace._project(mu, pose, views, out_L, stream, tape, validate)
+    instance_of("workspace", workspace, ProjectionWorkspace)
+    workspace._apply((require_volume(mu), views, pose), out_L, stream, tape, validate)
 
 
 def projection_vjp(
@@ -71,23 +70,14 @@ def projection_vjp(
         views: As for `project_optical_depth`.
         out_views: Twelve unconstrained FP64 partials per view.
     """
-    require_workspace(workspace, ProjectionWorkspace)
-    workspace._refuse_tape("projection_vjp")
+    instance_of("workspace", workspace, ProjectionWorkspace)._refuse_tape("projection_vjp")
     if out_pose is not None and out_pose_matrix is not None:
         raise ContractError("out_pose and out_pose_matrix were both given; at most one is allowed")
-    local = workspace._per_pose("out_pose", out_pose, 6, pose)
-    partials = workspace._per_pose("out_pose_matrix", out_pose_matrix, 12, pose)
-    outputs = workspace._active("active_pose", local, partials)
-    outputs += workspace._active("active_views", workspace._per_beam("out_views", out_views))
-    if outputs:
+    if any(out is not None for out in (out_pose, out_pose_matrix, out_views)):
         require_volume(mu)
-    outputs += workspace._active("active_volume", workspace._per_voxel("out_mu", out_mu))
-    if not outputs:
-        raise ContractError("no output was given; out_pose, out_pose_matrix, out_views or out_mu is needed")
-    call = workspace._begin(mu, pose, views, [workspace._per_ray("adj_L", adj_L)], outputs, stream, validate)
-    by_pose = out_pose if out_pose is not None else out_pose_matrix
-    workspace._vjp(call, adj_L, by_pose, out_views, out_mu, bool(accumulate))
-    workspace._finish(validate)
+    by_pose = {"out_pose": out_pose} if out_pose_matrix is None else {"out_pose_matrix": out_pose_matrix}
+    outs = {"out_mu": out_mu, "out_views": out_views, **by_pose}
+    workspace._pull_back((mu, views, pose), adj_L, outs, stream, validate, accumulate)
 
 
 def projection_pose_sensitivities(
@@ -115,16 +105,16 @@ def projection_pose_sensitivities(
         out_L: Also write the depths here, from the same traversal.
         views: As for `project_optical_depth`.
     """
-    require_workspace(workspace, ProjectionWorkspace)
-    workspace._refuse_tape("projection_pose_sensitivities")
-    numbers = Limit.ELEMENTS.check(6 * workspace.rays, "out_jacobian")
-    inputs = [workspace._per_ray("depth_seeds", depth_seeds)]
-    outputs = [Buffer("out_jacobian", out_jacobian, wp.float64, [(numbers,)])]
-    workspace._active("active_pose", *outputs)
-    if out_L is not None:
-        outputs.append(workspace._per_ray("out_L", out_L))
-    call = workspace._begin(require_volume(mu), pose, views, inputs, outputs, stream, validate)
-    workspace._engine.differentiate(call, RayDerivatives(depth_seeds, out_values=out_L, out_six=out_jacobian))
+    instance_of("workspace", workspace, ProjectionWorkspace)._refuse_tape("projection_pose_sensitivities")
+    numbers, inputs = (
+        Limit.ELEMENTS.check(6 * workspace.rays, "out_jacobian"),
+        (require_volume(mu), views, pose),
+    )
+    seeds = workspace._like_result("depth_seeds", depth_seeds)
+    depths = workspace._like_result("out_L", out_L, optional=True)
+    jacobian = Buffer("out_jacobian", out_jacobian, wp.float64, [(numbers,)], "active_pose")
+    status = workspace._begin(workspace._describe(inputs), [seeds], [jacobian, depths], stream, validate)
+    workspace._engine.differentiate(inputs, status, seeds=depth_seeds, out_values=out_L, out_six=out_jacobian)
     workspace._finish(validate)
 
 
@@ -155,14 +145,12 @@ def projection_jvp(
         stream: The workspace's stream, or None for the same.
         validate: As for `project_optical_depth`.
     """
-    require_workspace(workspace, ProjectionWorkspace)
-    workspace._refuse_tape("projection_jvp")
-    inputs = workspace._active("active_pose", workspace._per_pose("d_pose", d_pose, 12, pose))
-    inputs += workspace._active("active_views", workspace._per_beam("d_views", d_views))
-    if not inputs:
+    instance_of("workspace", workspace, ProjectionWorkspace)._refuse_tape("projection_jvp")
+    if d_pose is None and d_views is None:
         raise ContractError("no change was given; d_pose or d_views is needed")
-    outputs = [workspace._per_ray("out_L", out_L)]
-    call = workspace._begin(require_volume(mu), pose, views, inputs, outputs, stream, validate)
-    arrays = RayDerivatives(None, flat_if_given(d_pose), flat_if_given(d_views), out_L)
-    workspace._engine.differentiate(call, arrays)
+    inputs = require_volume(mu), views, pose
+    given = workspace._describe(inputs)
+    changes = workspace._like(given[1], "d_views", d_views), workspace._like(given[2], "d_pose", d_pose)
+    status = workspace._begin(given, changes, [workspace._like_result("out_L", out_L)], stream, validate)
+    workspace._engine.differentiate(inputs, status, d_pose=d_pose, d_views=d_views, out_values=out_L)
     workspace._finish(validate)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import warp as wp
 
-from dpt._arguments import whole_number
+from dpt._arguments import instance_of, whole_number
 from dpt._limits import Limit
+from dpt._runtime.buffers import Buffer
 from dpt._runtime.devices import DeviceLike
-from dpt._runtime.workspace import require_workspace
 from dpt.backends import Backend, Formula
 from dpt.contracts import ContractError
-from dpt.projection._engines import RayList
 from dpt.projection._spec import ProjectionSpec
-from dpt.projection._workspace import TraversalWorkspace, require_volume
+from dpt.projection._workspace import TraversalWorkspace, fp64_rows, require_volume
 from dpt.volumes import GridSpec
 
 
@@ -29,18 +29,21 @@ class RayWorkspace(TraversalWorkspace):
         rays: The number of rays.
     """
 
-    _BEAMS = "rays"
-    _FORMULAS: ClassVar = {
-        Formula.RAY_PROJECTION: None,
-        Formula.RAY_ENDS_VJP: "active_views",
-        Formula.RAY_VOLUME_VJP: "active_volume",
-    }
+    _FORMULAS = (Formula.RAY_PROJECTION, Formula.RAY_ENDS_VJP, Formula.RAY_VOLUME_VJP)
 
-    def _require_geometry(self, pose: wp.array, beams: Any) -> None:
+    def _describe(self, inputs: Sequence[Any]) -> list[Buffer]:
+        return [
+            self._describe_volume(inputs[0]),
+            fp64_rows("rays", inputs[1], self.rays, 6, "active_views", False),
+        ]
+
+    def _require_input(self, given: Buffer) -> None:
         try:
-            self._require_values("rays", beams)
+            super()._require_input(given)
         except ContractError:
-            ends = self._run.download(beams).reshape(-1, 2, 3)
+            if given.name != "rays":
+                raise
+            ends = self._run.download(given.array).reshape(-1, 2, 3)
             ray, end, _ = np.argwhere(~np.isfinite(ends))[0]
             point = f"the {('start', 'end')[end]} of ray {ray} is {tuple(ends[ray, end].tolist())}"
             raise ContractError(f"{point}; finite rays are needed") from None
@@ -61,7 +64,7 @@ def prepare_rays(
     `spec.active_views` makes the rays active.
     """
     count = whole_number("count", count, most=Limit.ELEMENTS.most // 6)
-    return RayWorkspace(grid, [RayList(count)], spec, device, stream, backend)
+    return RayWorkspace(grid, (), (1, count), spec, (device, stream, backend))
 
 
 def project_rays(
@@ -79,8 +82,8 @@ def project_rays(
     `rays` is FP64, (count, 6) or flat: the start and then the end of each segment, in mm in the grid's frame.
     The other arguments are those of `project_optical_depth`.
     """
-    require_workspace(workspace, RayWorkspace)
-    workspace._project(mu, workspace._identity, rays, out_L, stream, tape, validate)
+    instance_of("workspace", workspace, RayWorkspace)
+    workspace._apply((require_volume(mu), rays), out_L, stream, tape, validate)
 
 
 def rays_vjp(
@@ -100,15 +103,9 @@ def rays_vjp(
     `out_rays` is shaped like `rays`, and gets the gradients for both ends of each. The other arguments are
     those of `project_rays` and `projection_vjp`.
     """
-    require_workspace(workspace, RayWorkspace)
-    workspace._refuse_tape("rays_vjp")
-    outputs = workspace._active("active_views", workspace._per_beam("out_rays", out_rays))
-    if outputs:
-        require_volume(mu)
-    outputs += workspace._active("active_volume", workspace._per_voxel("out_mu", out_mu))
-    if not outputs:
-        raise ContractError("no output was given; out_rays or out_mu is needed")
-    inputs = [workspace._per_ray("adj_L", adj_L)]
-    call = workspace._begin(mu, workspace._identity, rays, inputs, outputs, stream, validate)
-    workspace._vjp(call, adj_L, None, out_rays, out_mu, bool(accumulate))
-    workspace._finish(validate)
+    instance_of("workspace", workspace, RayWorkspace)._refuse_tape("rays_vjp")
+    inputs, outs = (
+        (mu if out_rays is None else require_volume(mu), rays),
+        {"out_mu": out_mu, "out_rays": out_rays},
+    )
+    workspace._pull_back(inputs, adj_L, outs, stream, validate, accumulate)

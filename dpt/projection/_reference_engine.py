@@ -1,95 +1,81 @@
-"""The projector on the reference back end."""
+"""The projector on the reference back end. It takes what the engines of the kernels take."""
 
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import warp as wp
 
 from dpt._arguments import Floats
 from dpt._reference import projection as reference
+from dpt._runtime.buffers import Output
 from dpt._runtime.host_results import as_floats, store_result
 from dpt.kernels.projection.rays import DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT
-from dpt.projection._engines import Allocate, Call, Engine, LabelImages, RayDerivatives
-
-Formula = Callable[[reference.Scene], Floats]
 
 
-class ReferenceEngine(Engine):
-    def _prepare(self, allocate: Allocate) -> None:
-        """NumPy needs no scratch."""
+class ReferenceEngine:
+    def __init__(self, workspace: Any) -> None:
+        self._workspace, self._views = workspace, max(len(workspace._views), 1)
 
-    def project(self, call: Call, out_depths: wp.array, images: LabelImages | None = None) -> None:
-        self._store(call, lambda scene: reference.depths(_mu(call), scene), out_depths, DEPTH_FAULT)
-        if images is None:
-            return
-
+    def forward(self, inputs: Sequence[Any], out: Output, **images: wp.array) -> None:
         def lengths(scene: reference.Scene) -> Floats:
-            by_label = reference.label_lengths(images.labels.numpy(), scene).reshape(
-                len(self._views), -1, 256
-            )
-            channels = images.channels.numpy()
+            by_label = reference.label_lengths(images["labels"].numpy(), scene).reshape(self._views, -1, 256)
+            channels = images["channels"].numpy()
             return by_label[..., np.argsort(channels)[(channels < 0).sum() :]].swapaxes(1, 2)
 
-        self._store(call, lengths, images.out_lengths, DEPTH_FAULT)
+        self._store(inputs, lambda scene: reference.depths(as_floats(inputs[0]), scene), out, DEPTH_FAULT)
+        if images:
+            self._store(inputs, lengths, out._replace(values=images["out_lengths"]), DEPTH_FAULT)
 
-    def camera_vjp(
-        self, call: Call, seeds: wp.array, out_pose: wp.array | None, out_views: wp.array | None, add: bool
-    ) -> None:
+    def vjp(self, inputs: Sequence[Any], seeds: wp.array, outs: Sequence[Any]) -> None:
+        def by_beams(scene: reference.Scene) -> Floats:
+            return (
+                _seeded(inputs[0], seeds, scene)[1]
+                .reshape(len(scene.cameras), -1, scene.cameras.shape[1])
+                .sum(axis=1)
+            )
+
         def by_pose(scene: reference.Scene) -> Floats:
-            sums = _seeded(call, seeds, scene)[0].reshape(len(scene.poses), -1, 12).sum(axis=1)
-            is_local = out_pose is not None and out_pose.size < call.pose.size
-            return reference.local_gradients(scene.poses, sums) if is_local else sums
+            sums = _seeded(inputs[0], seeds, scene)[0].reshape(len(scene.poses), -1, 12).sum(axis=1)
+            return reference.local_gradients(scene.poses, sums) if outs[2].values.size < sums.size else sums
 
-        def by_views(scene: reference.Scene) -> Floats:
-            return _seeded(call, seeds, scene)[1].reshape(len(self._views), -1, 12).sum(axis=1)
+        formulas = lambda scene: reference.volume_vjp(seeds.numpy(), scene), by_beams, by_pose
+        for formula, out, slot in zip(formulas, outs, (VOLUME_FAULT, POSE_FAULT, POSE_FAULT), strict=False):
+            if out:
+                self._store(inputs, formula, out, slot)
 
-        for formula, out in ((by_pose, out_pose), (by_views, out_views)):
-            if out is not None:
-                self._store(call, formula, out, POSE_FAULT, add)
-
-    def add_volume_vjp(self, call: Call, seeds: wp.array, out_mu: wp.array) -> None:
-        self._store(
-            call, lambda scene: reference.volume_vjp(seeds.numpy(), scene), out_mu, VOLUME_FAULT, True
-        )
-
-    def differentiate(self, call: Call, arrays: RayDerivatives) -> None:
+    def differentiate(self, inputs: Sequence[Any], status: wp.array, **arrays: Any) -> None:
         def six(scene: reference.Scene) -> Floats:
-            by_pose, by_ends = _seeded(call, cast("wp.array", arrays.seeds), scene)
-            by_pose = by_pose.reshape(len(scene.poses), -1, 12)
-            return by_ends if self._explicit else reference.local_gradients(scene.poses[:, None], by_pose)
+            by_pose = _seeded(inputs[0], arrays["seeds"], scene)[0].reshape(len(scene.poses), -1, 12)
+            return reference.local_gradients(scene.poses[:, None], by_pose)
 
         def change(scene: reference.Scene) -> Floats:
-            pairs = zip(reference.partials(_mu(call), scene), (arrays.d_pose, arrays.d_views), strict=True)
+            pairs = zip(reference.partials(as_floats(inputs[0]), scene), ("d_pose", "d_views"), strict=True)
             terms = [
-                partials.reshape(len(self._views), -1, 12) @ tangents.numpy().reshape(-1, 12, 1)
-                for partials, tangents in pairs
-                if tangents is not None
+                partials.reshape(self._views, -1, 12) @ arrays[name].numpy().reshape(-1, 12, 1)
+                for partials, name in pairs
+                if arrays[name] is not None
             ]
             return np.sum(terms, axis=0)
 
-        if arrays.out_six is not None:
-            self._store(call, six, arrays.out_six, POSE_FAULT, self._explicit)
-        if arrays.out_values is not None and arrays.seeds is None:
-            self._store(call, change, arrays.out_values, POSE_FAULT)
-        elif arrays.out_values is not None:
-            self.project(call, arrays.out_values)
+        if "seeds" not in arrays:
+            return self._store(inputs, change, Output(arrays["out_values"], status), POSE_FAULT)
+        self._store(inputs, six, Output(arrays["out_six"], status), POSE_FAULT)
+        if arrays["out_values"] is not None:
+            self.forward(inputs, Output(arrays["out_values"], status))
 
-    def _store(self, call: Call, formula: Formula, out: wp.array, slot: int, add: bool = False) -> None:
-        poses, spec = call.pose.numpy().reshape(-1, 12), self._spec
-        cameras = self._cameras.numpy().reshape(-1, 6 if self._explicit else 12)
-        scene = reference.Scene(
-            self._grid, self._views, cameras, poses, spec.integration, spec.samples_per_ray
+    @np.errstate(all="ignore")
+    def _store(self, inputs: Sequence[Any], formula: Callable[..., Floats], out: Output, slot: int) -> None:
+        workspace, (_, beams, pose) = self._workspace, self._workspace._complete(inputs)
+        cameras, poses = (
+            beams.numpy().reshape(-1, 12 if workspace._views else 6),
+            pose.numpy().reshape(-1, 12),
         )
+        rule = workspace.spec.integration, workspace.spec.samples_per_ray
+        scene = reference.Scene(workspace.grid, workspace._views, cameras, poses, *rule)
         finite = np.isfinite(poses).all() and np.isfinite(cameras).all()
-        store_result(
-            lambda: formula(scene) if finite else np.full(out.size, np.nan), out, call.status, add, slot
-        )
+        store_result(formula(scene) if finite else np.full(out.values.size, np.nan), out, slot)
 
 
-def _mu(call: Call) -> Floats:
-    return as_floats(cast("wp.array", call.mu))
-
-
-def _seeded(call: Call, seeds: wp.array, scene: reference.Scene) -> list[Floats]:
-    return [partials * seeds.numpy()[:, None] for partials in reference.partials(_mu(call), scene)]
+def _seeded(mu: wp.array, seeds: wp.array, scene: reference.Scene) -> list[Floats]:
+    return [partials * seeds.numpy()[:, None] for partials in reference.partials(as_floats(mu), scene)]

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from dpt._arguments import flag, one_of, whole_number
-from dpt.backends import Precision
+from dpt._arguments import one_of, whole_number
+from dpt._runtime.operators import settle_spec
 
 RULES = ("midpoint", "cell_gauss", "joseph")
-NUMERICS = ("exact", "fast")
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,5 @@ class ProjectionSpec:
     active_views: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "samples_per_ray", whole_number("samples_per_ray", self.samples_per_ray))
-        for name in ("active_pose", "active_volume", "signed", "active_views"):
-            object.__setattr__(self, name, flag(name, getattr(self, name)))
-        one_of("precision", self.precision, Precision)
+        settle_spec(self, samples_per_ray=whole_number("samples_per_ray", self.samples_per_ray))
         one_of("integration", self.integration, RULES)
-        one_of("numerics", self.numerics, NUMERICS)

@@ -14,8 +14,7 @@ from dpt._arguments import whole_number
 from dpt._runtime.buffers import to_device
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.launcher import Launcher
-from dpt._runtime.voxels import StoredVolume, as_stored, make_voxel_map
-from dpt.backends import Backend
+from dpt._runtime.voxels import as_stored, convert_voxels, make_voxel_map
 from dpt.contracts import ContractError
 from dpt.kernels.densities import VoxelMap
 from dpt.spectral._materials import Material, basis_materials
@@ -135,8 +134,8 @@ def basis_densities(
     densities = np.empty((len(parts.materials), volume.grid.voxels), np.float32)
     run, rows = Launcher(resolve_device("cpu")), iter(densities)
     for source in parts.sources:
-        stored = StoredVolume(source.values, run.device, Backend.SIMD)
+        stored = to_device(as_stored(source.values), run.device)
         for mapping in source.mappings:
-            if not stored.convert(mapping, to_device(next(rows), run.device), run):
+            if not convert_voxels(stored, mapping, to_device(next(rows), run.device), run):
                 parts.require_finite()
     return parts.materials, densities.reshape(-1, *volume.grid.shape)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, InitVar, dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import Floats, finite_array, flag, one_of
+from dpt._arguments import Floats, finite_array
+from dpt._runtime.operators import settle_spec
 from dpt._spectrum import check_energies, detector_response
-from dpt.backends import Precision
 from dpt.contracts import ContractError
 from dpt.spectral._materials import Material
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class SpectralSpec:
     """The energies, materials and detector of the spectral operator, and how it is computed.
 
@@ -36,52 +37,36 @@ class SpectralSpec:
         mass_attenuation: M rows of E values, in cm^2/g.
     """
 
-    energies_kev: tuple[float, ...] = field(repr=False)
-    mass_attenuation: tuple[tuple[float, ...], ...] = field(repr=False)
-    detector: str
-    active_paths: bool
-    active_photons: bool
-    precision: str
-    numerics: str
-    signed: bool
+    energies_kev: Any = field(repr=False)
+    materials: InitVar[Iterable[Material | str | ArrayLike]]
+    mass_attenuation: tuple[tuple[float, ...], ...] = field(init=False, repr=False)
+    _: KW_ONLY
+    detector: str = "integrating"
+    active_paths: bool = True
+    active_photons: bool = False
+    precision: str = "float32"
+    numerics: str = "exact"
+    signed: bool = False
 
-    def __init__(
-        self,
-        energies_kev: ArrayLike,
-        materials: Iterable[Material | str | ArrayLike],
-        *,
-        detector: str = "integrating",
-        active_paths: bool = True,
-        active_photons: bool = False,
-        precision: str = "float32",
-        numerics: str = "exact",
-        signed: bool = False,
-    ) -> None:
-        energies = check_energies(energies_kev)
-        detector_response(energies, detector)
-        listed = list(materials) if isinstance(materials, Iterable) and not isinstance(materials, str) else []
-        if not listed:
-            raise ContractError(f"materials is {reprlib.repr(materials)}; a list of one or more is needed")
+    def __post_init__(self, materials: Iterable[Material | str | ArrayLike]) -> None:
+        energies = check_energies(self.energies_kev)
+        detector_response(energies, self.detector)
         rows = []
-        for index, entry in enumerate(listed):
-            material = Material(entry, 1.0) if isinstance(entry, str) else entry
+        for index, material in enumerate(list_materials(materials)):
             values = material.mass_attenuation(energies) if isinstance(material, Material) else material
             row = finite_array(f"materials[{index}]", values, energies.shape)
             if row.min() < 0:
                 raise ContractError(f"materials[{index}] holds {row.min():g}; attenuation cannot be negative")
             rows.append(tuple(row.tolist()))
-        fields = {
-            "energies_kev": tuple(energies.tolist()),
-            "mass_attenuation": tuple(rows),
-            "detector": detector,
-            "active_paths": flag("active_paths", active_paths),
-            "active_photons": flag("active_photons", active_photons),
-            "precision": str(one_of("precision", precision, Precision)),
-            "numerics": one_of("numerics", numerics, ("exact", "fast")),
-            "signed": flag("signed", signed),
-        }
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
+        settle_spec(self, energies_kev=tuple(energies.tolist()), mass_attenuation=tuple(rows))
+
+
+def list_materials(materials: Iterable[Any]) -> list[Any]:
+    """Return a spec's entries, with a `Material` in place of each name or formula."""
+    listed = list(materials) if isinstance(materials, Iterable) and not isinstance(materials, str) else []
+    if not listed:
+        raise ContractError(f"materials is {reprlib.repr(materials)}; a list of one or more is needed")
+    return [Material(entry, 1.0) if isinstance(entry, str) else entry for entry in listed]
 
 
 def attenuation_table(spec: SpectralSpec) -> Floats:

@@ -6,7 +6,7 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
 from typing import Generic, Protocol, TypeVar
 
@@ -19,6 +19,8 @@ from dpt.backends import Formula, coverage
 from dpt.contracts import ContractError, Notice
 
 _log = logging.getLogger("dpt")
+
+Shape = tuple[int, ...]
 
 
 class _Devices:
@@ -48,6 +50,44 @@ def require_tensor(name: str, value: object) -> None:
         raise ContractError(f"{name} has dtype {value.dtype}; a floating-point tensor is needed")
     if not (value.is_cpu or value.is_cuda):
         raise ContractError(f"{name} is on {value.device}; the CPU or a CUDA device is needed")
+
+
+def broadcast(axes: Shape, batch: Sequence[int], name: str, tensor: torch.Tensor, against: str) -> Shape:
+    """Return `axes` broadcast with a tensor's `batch`. `torch.broadcast_shapes` takes as long as a launch."""
+    if not batch:
+        return axes
+    rank = max(len(axes), len(batch))
+    pairs = list(
+        zip((1,) * (rank - len(axes)) + axes, (1,) * (rank - len(batch)) + tuple(batch), strict=True)
+    )
+    if any(size != other and size != 1 and other != 1 for size, other in pairs):
+        raise ContractError(
+            f"{name} has shape {tuple(tensor.shape)}, whose batch does not broadcast against {axes}, "
+            f"{against}; insert an axis of size 1 where the two are independent"
+        )
+    return tuple([other if size == 1 else size for size, other in pairs])
+
+
+def require_batch_of(
+    name: str, tensor: torch.Tensor, item: Shape, needed_by: str, like: torch.Tensor
+) -> Shape:
+    """Check a tensor whose last axes must be `item`, and return the axes before them."""
+    require_tensor(name, tensor)
+    shape = tuple(tensor.shape)
+    if shape[-len(item) :] != item:
+        raise ContractError(f"{name} has shape {shape}; {needed_by} needs {item}, after any batch axes")
+    if tensor is not like and tensor.device != like.device:
+        raise ContractError(
+            f"{name} is on {tensor.device} and the rest on {like.device}; one device is needed"
+        )
+    return shape[: -len(item)]
+
+
+def result_type(*tensors: torch.Tensor | None) -> torch.dtype:
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype is torch.float64:
+            return torch.float64
+    return torch.float32
 
 
 def _wrap(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> wp.array:

@@ -6,34 +6,41 @@ traced. So each operation is both: the function holds the derivative rules, and 
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from dpt.contracts import ContractError
+
 _library = torch.library.Library("dpt", "FRAGMENT")
+
+
+class NotOffered(ContractError, RuntimeError):
+    """A derivative that an operation does not have. It is also the kind of error that torch would raise."""
 
 
 class Operation(torch.autograd.Function):
     """The base of operations whose tensors all begin with the same batch axes.
 
-    A subclass gives `op_name`, and the static methods `allocate`, which returns empty results, and
-    `compute`, whose annotations make the op's schema. It adds the usual `setup_context`, `backward` and
-    `jvp`, and is used through `call`.
+    A subclass gives `op_name`, `allocate`, which returns empty results, and `compute`, whose annotations make
+    the op's `schema` unless that is given. It is used through `call`. Its derivatives are `pull_back` and
+    `push_forward`, and without them it raises its `refusal`.
     """
 
-    op_name: ClassVar[str]
+    op_name: ClassVar[str] = ""
+    schema: ClassVar[str] = ""
+    refusal: ClassVar[str]
     allocate: ClassVar[Callable[..., Any]]
     compute: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
-        name = cls.op_name
-        _library.define(
-            name + torch.library.infer_schema(cls.compute, mutates_args=()),
-            tags=(torch.Tag.pt2_compliant_tag,),
-        )
+        if not (name := cls.op_name):
+            return
+        schema = cls.schema or torch.library.infer_schema(cls.compute, mutates_args=())
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, torch.compiler.disable(cls.compute), "CompositeExplicitAutograd")
         _library.impl(name, cls.call, "Autograd")
         torch.library.register_fake(f"dpt::{name}", cls.allocate, lib=_library)
@@ -64,23 +71,53 @@ class Operation(torch.autograd.Function):
 
         return cls.call(*map(with_batch_first, arguments, in_dims)), 0
 
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Keep the arguments. Workspaces keep nothing, so many forward calls may precede a backward."""
+        tensors = [each if isinstance(each, Tensor) else None for each in inputs]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.settings = [None if isinstance(each, Tensor) else each for each in inputs]
+        # A missing tangent or seed then comes as None, and can be told from one that is zero.
+        ctx.set_materialize_grads(False)
+
+    @classmethod
+    def backward(cls, ctx: Any, *seeds: Any) -> tuple[Tensor | None, ...]:
+        needed, given = ctx.needs_input_grad, any(seed is not None for seed in seeds)
+        gradients = cls.pull_back(needed, *seeds, *_recall(ctx)) if given else ()
+        return *gradients, *[None] * (len(needed) - len(gradients))
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Any) -> Any:
+        return cls.push_forward(tangents, *_recall(ctx))
+
+    @classmethod
+    def pull_back(cls, *arguments: Any, **_: Any) -> Sequence[Tensor | None]:
+        """Return the first arguments' gradients, from which are needed, each result's seeds, and them all."""
+        raise NotOffered(cls.refusal)
+
+    @classmethod
+    def push_forward(cls, *arguments: Any, **_: Any) -> Any:
+        """Return the results' tangents, from a sequence of the arguments' tangents, and the arguments."""
+        raise NotOffered(cls.refusal)
+
+
+def _recall(ctx: Any) -> list[Any]:
+    return [
+        setting if tensor is None else tensor
+        for tensor, setting in zip(ctx.saved_tensors, ctx.settings, strict=True)
+    ]
+
+
+def in_graph(operation: type[Operation]) -> Callable[..., Any]:
+    """Return `call` for compiled code. Dynamo cannot trace a forward-mode rule, but later stages can."""
+    return torch.compiler.allow_in_graph(lambda *arguments: operation.call(*arguments))
+
 
 def batch_items(batch: Sequence[int], *tensors: Tensor | None) -> Iterator[list[Any]]:
     """Yield each item of the batch from all tensors, contiguous. New tensors give views, to be written."""
-    if not batch:
-        yield [None if tensor is None else tensor.contiguous() for tensor in tensors]
-        return
-    for index in np.ndindex(*batch):
-        yield [None if tensor is None else tensor[index].contiguous() for tensor in tensors]
-
-
-def save_inputs(ctx: Any, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> None:
-    """Keep all that the rules need. Workspaces keep nothing, so many forward calls may precede a backward."""
-    ctx.save_for_backward(*tensors)
-    ctx.save_for_forward(*tensors)
-    ctx.options = options
-    # A missing tangent or seed then comes as None, and can be told from one that is zero.
-    ctx.set_materialize_grads(False)
+    for index in product(*map(range, batch)):
+        yield [None if each is None else (each[index] if index else each).contiguous() for each in tensors]
 
 
 def keep_outer_tangents() -> forward_ad._set_fwd_grad_enabled:
@@ -88,11 +125,11 @@ def keep_outer_tangents() -> forward_ad._set_fwd_grad_enabled:
     return forward_ad._set_fwd_grad_enabled(True)
 
 
-def add_tangents(*terms: Tensor | None) -> Tensor:
-    """Return the sum of the terms of a `jvp` rule, leaving out None."""
+def add_tangents(*terms: Tensor | None) -> Any:
+    """Return the sum of the terms of a derivative, leaving out None; or None if they all are."""
+    given = [term for term in terms if term is not None]
     with keep_outer_tangents():
-        first, *others = [term for term in terms if term is not None]
-        return sum(others, first.view_as(first))
+        return sum(given[1:], given[0].view_as(given[0])) if given else None
 
 
 class _RefusedGradient(torch.autograd.Function):
@@ -106,7 +143,7 @@ class _RefusedGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> Any:
-        raise RuntimeError(ctx.message)
+        raise NotOffered(ctx.message)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:

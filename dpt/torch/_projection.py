@@ -18,70 +18,19 @@ from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
 from dpt.projection._labels import checked_ids, fit_bytes
-from dpt.torch._bridge import require_tensor
+from dpt.torch._bridge import Shape, broadcast, require_batch_of, result_type
 from dpt.torch._fdk import Fdk
+from dpt.torch._operations import in_graph
 from dpt.torch._projector_operations import Project, ProjectLabels, Transpose
-from dpt.torch._scenes import describe_scene, require_grid
+from dpt.torch._scenes import describe_scene
 from dpt.volumes import GridSpec
 
-Shape = tuple[int, ...]
-
-
-# Dynamo cannot trace a function that has a forward-mode rule, but the stages after it can.
-@torch.compiler.allow_in_graph
-def _project(*arguments: Any) -> Tensor:
-    return Project.call(*arguments)
-
-
-@torch.compiler.allow_in_graph
-def _project_labels(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return ProjectLabels.call(*arguments)
-
-
-@torch.compiler.allow_in_graph
-def _transpose(*arguments: Any) -> Tensor:
-    return Transpose.call(*arguments)
+_project, _project_labels, _transpose = in_graph(Project), in_graph(ProjectLabels), in_graph(Transpose)
 
 
 @torch.compiler.allow_in_graph
 def _fdk(depths: Tensor, scene: str, window: str, validate: bool) -> Tensor:
     return Fdk.call(depths, scene, one_of("filter", window, FILTERS), validate)
-
-
-def _broadcast(axes: Shape, batch: Sequence[int], name: str, tensor: Tensor, against: str) -> Shape:
-    """Return `axes` broadcast with a tensor's `batch`. `torch.broadcast_shapes` takes as long as a launch."""
-    if not batch:
-        return axes
-    rank = max(len(axes), len(batch))
-    pairs = list(
-        zip((1,) * (rank - len(axes)) + axes, (1,) * (rank - len(batch)) + tuple(batch), strict=True)
-    )
-    if any(size != other and size != 1 and other != 1 for size, other in pairs):
-        raise ContractError(
-            f"{name} has shape {tuple(tensor.shape)}, whose batch does not broadcast against {axes}, "
-            f"{against}; insert an axis of size 1 where the two are independent"
-        )
-    return tuple([other if size == 1 else size for size, other in pairs])
-
-
-def _require_batch_of(name: str, tensor: Tensor, item: Shape, needed_by: str, like: Tensor) -> Shape:
-    """Check a tensor whose last axes must be `item`, and return the axes before them."""
-    require_tensor(name, tensor)
-    shape = tuple(tensor.shape)
-    if shape[-len(item) :] != item:
-        raise ContractError(f"{name} has shape {shape}; {needed_by} needs {item}, after any batch axes")
-    if tensor is not like and tensor.device != like.device:
-        raise ContractError(
-            f"{name} is on {tensor.device} and the rest on {like.device}; one device is needed"
-        )
-    return shape[: -len(item)]
-
-
-def _result_type(*tensors: Tensor | None) -> torch.dtype:
-    for tensor in tensors:
-        if tensor is not None and tensor.dtype is torch.float64:
-            return torch.float64
-    return torch.float32
 
 
 def _expand(tensor: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -107,7 +56,7 @@ def _arrange_geometry(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Give each looped item one pose or one per view, and twelve FP64 numbers per view."""
     if pose is not None:
-        pose = _expand(pose, (*(looped if pose.ndim == 2 else leading), 4, 4), _result_type(pose))
+        pose = _expand(pose, (*(looped if pose.ndim == 2 else leading), 4, 4), result_type(pose))
     return pose, None if views is None else _expand(views, (*leading, 12), torch.float64)
 
 
@@ -140,7 +89,7 @@ class Projector(torch.nn.Module):
         backend: Backend | str | None = None,
     ) -> None:
         super().__init__()
-        require_grid(grid)
+        instance_of("grid", grid, GridSpec)
         listed = as_views("views", views)
         self._scene = describe_scene(grid, listed, integration, samples_per_ray, numerics, backend)
         self._volume_shape = grid.shape
@@ -180,7 +129,7 @@ class Projector(torch.nn.Module):
             labels: Whole numbers, (nz, ny, nx). uint8 is shared; anything else is first converted.
             label_ids: The K labels, at most 255. The other arguments are those of `forward`.
         """
-        volumes, *arguments = self._arrange(mu, pose, views)
+        volumes, *setting, validate = self._arrange(mu, pose, views)
         found = tuple(instance_of("labels", labels, Tensor).shape), labels.device
         if labels.is_floating_point():
             raise ContractError(f"labels has dtype {labels.dtype}; an integer tensor is needed")
@@ -192,16 +141,16 @@ class Projector(torch.nn.Module):
             for number, one in enumerate(ids, 1):
                 labels.masked_fill_(wide == one, number)
             ids = list(range(1, len(ids) + 1))
-        return _project_labels(volumes, *arguments, labels.expand(volumes.shape), ids)
+        return _project_labels(volumes, *setting, labels.expand(volumes.shape), ids, validate)
 
     def _arrange(self, mu: Tensor, pose: Tensor | None, views: Tensor | None) -> tuple[Any, ...]:
         """Return the arguments of `Project`."""
-        batch = _require_batch_of("mu", mu, self._volume_shape, "the grid", mu)
+        batch = require_batch_of("mu", mu, self._volume_shape, "the grid", mu)
         leading = self._leading_axes("mu", mu, batch, pose, views)
         volumes, looped = _arrange_volumes(mu, leading[: len(leading) - len(self._view_shape)])
         geometry = _arrange_geometry(pose, views, leading, looped)
         shape = (*leading[len(looped) :], *self._image_shape)
-        return volumes, *geometry, self._scene, shape, _result_type(mu, pose, views), self._validate
+        return volumes, *geometry, self._scene, shape, result_type(mu, pose, views), self._validate
 
     def adjoint(self, depths: Tensor, pose: Tensor | None = None, *, views: Tensor | None = None) -> Tensor:
         """Return the exact transpose of `forward` applied to `depths`, (..., nz, ny, nx), summed in FP32.
@@ -213,10 +162,10 @@ class Projector(torch.nn.Module):
             views: As for `forward`.
         """
         shape = (*self._view_shape, *self._image_shape)
-        batch = _require_batch_of("depths", depths, shape, "the projector", depths)
+        batch = require_batch_of("depths", depths, shape, "the projector", depths)
         leading = self._leading_axes("depths", depths, batch, pose, views)
         looped = leading[: len(leading) - len(self._view_shape)]
-        geometry, dtype = _arrange_geometry(pose, views, leading, looped), _result_type(depths, pose, views)
+        geometry, dtype = _arrange_geometry(pose, views, leading, looped), result_type(depths, pose, views)
         seeds = _expand(depths, (*leading, *self._image_shape), dtype)
         shape = (*leading[len(looped) :], *self._image_shape)
         return _transpose(seeds, *geometry, self._scene, shape, dtype, self._validate).to(dtype)
@@ -233,11 +182,11 @@ class Projector(torch.nn.Module):
         """
         if not self._view_shape:
             raise ContractError("fdk needs the views of a circular orbit, but the projector has one view")
-        batch = _require_batch_of(
+        batch = require_batch_of(
             "depths", depths, (*self._view_shape, *self._image_shape), "the projector", depths
         )
         self._leading_axes("depths", depths, batch, None, None)
-        return _fdk(depths.float(), self._scene, filter, self._validate).to(_result_type(depths))
+        return _fdk(depths.float(), self._scene, filter, self._validate).to(result_type(depths))
 
     def _leading_axes(
         self, name: str, values: Tensor, batch: Shape, pose: Tensor | None, views: Tensor | None
@@ -246,15 +195,15 @@ class Projector(torch.nn.Module):
         leading: Shape = (*batch, *self._view_shape)
         against = f"the batch of {name} and then any view axis"
         if pose is not None:
-            poses = _require_batch_of("pose", pose, (4, 4), "a pose", values)
-            leading = _broadcast(leading, poses, "pose", pose, against)
+            poses = require_batch_of("pose", pose, (4, 4), "a pose", values)
+            leading = broadcast(leading, poses, "pose", pose, against)
         if views is not None:
             if not isinstance(views, Tensor):
                 raise ContractError(
                     f"views is a {type(views).__name__}; a tensor from dpt.geometry.pack_views is needed"
                 )
-            cameras = _require_batch_of("views", views, (12,), "a camera", values)
-            leading = _broadcast(leading, cameras, "views", views, f"{against}, with the poses")
+            cameras = require_batch_of("views", views, (12,), "a camera", values)
+            leading = broadcast(leading, cameras, "views", views, f"{against}, with the poses")
         if 0 in leading:
             raise ContractError(f"the batch has shape {leading}, which is empty; at least one item is needed")
         return leading
@@ -321,12 +270,12 @@ def project_rays(
         starts: Points (..., 3) in mm, in the grid's frame. They may lie inside the volume.
         ends: The same, broadcast against `starts`.
     """
-    require_grid(grid)
-    batch = _require_batch_of("mu", mu, grid.shape, "the grid", mu)
-    rays = _require_batch_of("starts", starts, (3,), "a point", mu)
-    rays = _broadcast(rays, _require_batch_of("ends", ends, (3,), "a point", mu), "ends", ends, "the starts")
-    outer = _broadcast(rays[:-1], batch, "mu", mu, "the rays' axes before the last")
-    leading, dtype = (*outer, *rays[-1:]), _result_type(mu, starts, ends)
+    instance_of("grid", grid, GridSpec)
+    batch = require_batch_of("mu", mu, grid.shape, "the grid", mu)
+    rays = require_batch_of("starts", starts, (3,), "a point", mu)
+    rays = broadcast(rays, require_batch_of("ends", ends, (3,), "a point", mu), "ends", ends, "the starts")
+    outer = broadcast(rays[:-1], batch, "mu", mu, "the rays' axes before the last")
+    leading, dtype = (*outer, *rays[-1:]), result_type(mu, starts, ends)
     if 6 * math.prod(leading) > MAX_ELEMENTS:
         Limit.ELEMENTS.check(6 * math.prod(leading), f"the table of {math.prod(leading):,} rays", "split it")
     beams = torch.cat([_expand(points, (*leading, 3), torch.float64) for points in (starts, ends)], dim=-1)

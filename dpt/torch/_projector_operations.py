@@ -8,24 +8,27 @@ With A(g) the projector for a geometry g, which is a pose and beams as in `_trac
     GeometryVjp   the gradient in g of <seeds, A(g) mu>
     GeometryJvp   the derivative of A(g) mu along a tangent of g
 
-`shape` is that of the depths after the batch axes, and `dtype` is their type. Volumes are FP32.
+Each takes a volume in FP32 or depths, and then the fields of a `Setting`.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpt._limits import Limit
-from dpt.contracts import NumericalError
+from dpt._runtime.buffers import Output
+from dpt.backends import Formula
 from dpt.projection._labels import channel_table
-from dpt.torch._bridge import can_check, refuse_capture
-from dpt.torch._checks import needs_scan, remember_scan, require_finite
-from dpt.torch._operations import Operation, add_tangents, batch_items, refuse_gradient, save_inputs
+from dpt.torch._bridge import borrow, can_check, refuse_capture, require_determinism
+from dpt.torch._checks import needs_scan, remember_scan
+from dpt.torch._operations import NotOffered, Operation, add_tangents, refuse_gradient
 from dpt.torch._scenes import parse_scene
-from dpt.torch._tracers import Tracer, get_tracer
+from dpt.torch._tracers import Setting, get_tracer
 
+_SETTING = "Tensor? pose, Tensor? beams, str scene, SymInt[] shape, ScalarType dtype"
 _SECOND_ORDER = (
     "dpt's projector has no second derivatives in a pose, a camera or a ray; "
     "for a Gauss-Newton step, take the Jacobian with torch.func.jacfwd"
@@ -36,312 +39,224 @@ _MOVING_TRANSPOSE = (
 )
 
 
-def _check(
-    tracer: Tracer, name: str, values: Tensor, pose: Tensor | None, beams: Tensor | None, result: Tensor
-) -> None:
-    """Wait once for the faults that the kernels recorded, and name their cause."""
-    if tracer.take_faults(pose, beams):
-        require_finite(name, values)
-        # An earlier unchecked call may have left the fault, so the result has the last word.
-        if not result.isfinite().all():
-            raise NumericalError(f"the result is not finite; {name} is too large for {result.dtype}")
+Flags = Sequence[bool]
+Tensors = Sequence[Any]
 
 
-def _geometry_vjp(
-    mu: Tensor, seeds: Tensor, geometry: Sequence[Any], options: Sequence[Any], wanted: Sequence[bool]
-) -> Sequence[Tensor | None]:
-    if not any(wanted):
-        return None, None
-    refused = [refuse_gradient(tensor, _SECOND_ORDER) for tensor in geometry]
-    gradients = GeometryVjp.call(refuse_gradient(mu, _MOVING_TRANSPOSE), seeds, *refused, *options, *wanted)
+def _with_setting(function: Callable[..., Any]) -> Any:
+    """Make a static method whose `setting` stands for five arguments, since an op takes no objects."""
+    at = list(inspect.signature(function).parameters).index("setting")
+    return staticmethod(lambda *flat: function(*flat[:at], Setting(*flat[at : at + 5]), *flat[at + 5 :]))
+
+
+def _guard(mu: Tensor, setting: Setting) -> list[Any]:
+    """Return the volume and the setting for a derivative in the geometry, which has no gradient to either."""
+    geometry = (refuse_gradient(tensor, _SECOND_ORDER) for tensor in (setting.pose, setting.beams))
+    return [refuse_gradient(mu, _MOVING_TRANSPOSE), *geometry, *setting[2:]]
+
+
+def _geometry_vjp(mu: Tensor, setting: Setting, seeds: Tensor, wanted: Flags) -> Tensors:
+    gradients = GeometryVjp.call(*_guard(mu, setting), seeds, *wanted) if any(wanted) else (None, None)
     return [gradient if asked else None for gradient, asked in zip(gradients, wanted, strict=True)]
 
 
-def _geometry_jvp(
-    mu: Tensor, geometry: Sequence[Any], tangents: Sequence[Tensor | None], options: Sequence[Any]
-) -> Tensor | None:
-    if all(tangent is None for tangent in tangents):
+def _geometry_jvp(mu: Tensor | None, setting: Setting, tangents: Tensors) -> Tensor | None:
+    if mu is None or all(tangent is None for tangent in tangents):
         return None
-    refused = [refuse_gradient(tensor, _SECOND_ORDER) for tensor in geometry]
-    return GeometryJvp.call(refuse_gradient(mu, _MOVING_TRANSPOSE), *refused, *tangents, *options)
+    return GeometryJvp.call(*_guard(mu, setting), *tangents)
 
 
-def _refuse_tangents(tangents: Sequence[Tensor | None], message: str) -> None:
-    if any(tangent is not None for tangent in tangents):
-        raise RuntimeError(message)
+def _refuse_geometry(tangents: Tensors, message: str) -> None:
+    if tangents[1] is not None or tangents[2] is not None:
+        raise NotOffered(message)
 
 
-class Project(Operation):
-    op_name = "project"
-
+class _Linear(Operation):
     @staticmethod
-    def allocate(mu: Tensor, *arguments: Any) -> Tensor:
-        shape, dtype = arguments[3:5]
-        return mu.new_empty((*mu.shape[:-3], *shape), dtype=dtype)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        Operation.setup_context(ctx, inputs, output)
+        # The first argument's own gradient does not need it, so an unrolled network need not keep it.
+        if not any(ctx.needs_input_grad[1:3]):
+            ctx.save_for_backward(None, *inputs[1:3], *[None] * (len(inputs) - 3))
 
-    @staticmethod
-    def compute(
-        mu: Tensor,
-        pose: Tensor | None,
-        beams: Tensor | None,
-        scene: str,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        validate: bool,
-    ) -> Tensor:
-        tracer = get_tracer(scene, shape, dtype, pose, beams, mu.device)
-        depths = Project.allocate(mu, pose, beams, scene, shape, dtype)
+
+class Project(_Linear):
+    op_name, schema = "project", f"(Tensor mu, {_SETTING}, bool validate) -> Tensor"
+
+    @_with_setting
+    def allocate(mu: Tensor, setting: Setting, *_: Any) -> Tensor:
+        return mu.new_empty((*mu.shape[:-3], *setting.shape), dtype=setting.dtype)
+
+    @_with_setting
+    def compute(mu: Tensor, setting: Setting, validate: bool) -> Tensor:
+        tracer, depths = get_tracer(setting, mu.device), Project.allocate(mu, *setting)
         checked = can_check(validate, mu)
         scanning = checked and needs_scan(mu)
-        for item in batch_items(mu.shape[:-3], mu, pose, beams, depths):
+        for inputs, out in tracer.each(mu.shape[:-3], mu, setting.pose, setting.beams, depths):
             if scanning:
-                tracer.scan(item[0])
-            tracer.project(*item)
+                tracer.scan(inputs[0])
+            tracer.engine.forward(inputs, Output(out, tracer.status))
         if checked:
-            _check(tracer, "mu", mu, pose, beams, depths)
+            tracer.check("mu", mu, setting, depths)
         if scanning:
             remember_scan(mu)
         return depths
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        mu, pose, beams = inputs[:3]
-        save_inputs(ctx, (mu, pose, beams), inputs[3:6])
-        # The volume's own gradient does not need the volume, so an unrolled network need not keep it.
-        if not any(ctx.needs_input_grad[1:3]):
-            ctx.save_for_backward(None, pose, beams)
-
-    @staticmethod
-    def backward(ctx: Any, seeds: Any) -> tuple[Tensor | None, ...]:
-        if seeds is None:
-            return (None,) * 7
-        mu, *geometry = ctx.saved_tensors
+    @_with_setting
+    def pull_back(needed: Flags, seeds: Tensor, mu: Tensor, setting: Setting, *_: Any) -> Tensors:
         # Unchecked, because torch expects gradients that are not finite to flow on, as loss scaling needs.
-        by_mu = Transpose.call(seeds, *geometry, *ctx.options, False) if ctx.needs_input_grad[0] else None
-        return by_mu, *_geometry_vjp(mu, seeds, geometry, ctx.options, ctx.needs_input_grad[1:3]), *[None] * 4
+        by_mu = Transpose.call(seeds, *setting, False) if needed[0] else None
+        return [by_mu, *_geometry_vjp(mu, setting, seeds, needed[1:3])]
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        mu, *geometry = ctx.saved_tensors
-        along_mu = None if tangents[0] is None else Project.call(tangents[0], *geometry, *ctx.options, False)
-        return add_tangents(along_mu, _geometry_jvp(mu, geometry, tangents[1:3], ctx.options))
+    @_with_setting
+    def push_forward(tangents: Tensors, mu: Tensor, setting: Setting, *_: Any) -> Tensor:
+        along_mu = None if tangents[0] is None else Project.call(tangents[0], *setting, False)
+        return add_tangents(along_mu, _geometry_jvp(mu, setting, tangents[1:3]))
 
 
-class ProjectLabels(Operation):
+class ProjectLabels(_Linear):
     """Derivatives of the lengths make one label's mask at a time."""
 
     op_name = "project_labels"
+    schema = f"(Tensor mu, {_SETTING}, Tensor labels, SymInt[] ids, bool validate) -> (Tensor, Tensor)"
 
-    @staticmethod
-    def allocate(mu: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-        depths, count = Project.allocate(mu, *arguments), len(arguments[7])
-        return depths, mu.new_empty((*depths.shape[:-2], count, *depths.shape[-2:]))
+    @_with_setting
+    def allocate(mu: Tensor, setting: Setting, labels: Tensor, ids: Sequence[int], *_: Any) -> Tensors:
+        depths = Project.allocate(mu, *setting)
+        return depths, mu.new_empty((*depths.shape[:-2], len(ids), *depths.shape[-2:]))
 
-    @staticmethod
-    def compute(
-        mu: Tensor,
-        pose: Tensor | None,
-        beams: Tensor | None,
-        scene: str,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        validate: bool,
-        labels: Tensor,
-        ids: Sequence[int],
-    ) -> tuple[Tensor, Tensor]:
+    @_with_setting
+    def compute(mu: Tensor, setting: Setting, labels: Tensor, ids: Sequence[int], validate: bool) -> Tensors:
         refuse_capture("with_labels", mu)
-        tracer = get_tracer(scene, shape, dtype, pose, beams, mu.device)
+        tracer, channels = get_tracer(setting, mu.device), torch.from_numpy(channel_table(ids)).to(mu.device)
         Limit.ELEMENTS.check(len(ids) * tracer.workspace.rays, "the stack of label images", "split it")
-        depths, lengths = ProjectLabels.allocate(mu, pose, beams, scene, shape, dtype, validate, labels, ids)
-        channels = torch.from_numpy(channel_table(ids)).to(mu.device)
-        for *item, numbers, out in batch_items(mu.shape[:-3], mu, pose, beams, depths, labels, lengths):
-            tracer.project(*item, numbers, channels, out)
+        depths, lengths = ProjectLabels.allocate(mu, *setting, labels, ids)
+        tensors = mu, setting.pose, setting.beams, depths, labels, lengths
+        for inputs, out, numbers, images in tracer.each(mu.shape[:-3], *tensors):
+            arrays = {"labels": numbers, "channels": borrow(channels), "out_lengths": images}
+            tracer.engine.forward(inputs, Output(out, tracer.status), **arrays)
         if validate:
-            _check(tracer, "mu", mu, pose, beams, depths)
+            tracer.check("mu", mu, setting, depths)
         return depths, lengths
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        save_inputs(ctx, inputs[:3], inputs[3:6])
-        ctx.labels, ctx.ids = inputs[7:]
+    @_with_setting
+    def pull_back(
+        needed: Flags, seeds: Any, by_lengths: Any, mu: Tensor, setting: Setting, *rest: Any
+    ) -> Tensors:
+        terms = [] if seeds is None else [Project.pull_back(needed, seeds, mu, *setting)]
+        labels, ids, _ = rest
+        for channel, one in enumerate(ids if by_lengths is not None and any(needed[1:3]) else ()):
+            weights = by_lengths.select(-3, channel).to(setting.dtype)
+            terms.append([None, *_geometry_vjp((labels == one).float(), setting, weights, needed[1:3])])
+        return [add_tangents(*parts) for parts in zip(*terms, strict=True)]
 
-    @staticmethod
-    def backward(ctx: Any, *seeds: Any) -> tuple[Tensor | None, ...]:
-        by_mu, *by_geometry = Project.backward(ctx, seeds[0])[:3]
-        geometry, wanted = ctx.saved_tensors[1:], ctx.needs_input_grad[1:3]
-        for channel, one in enumerate(ctx.ids if seeds[1] is not None and any(wanted) else ()):
-            weights = seeds[1].select(-3, channel).to(ctx.options[2])
-            terms = _geometry_vjp((ctx.labels == one).float(), weights, geometry, ctx.options, wanted)
-            by_geometry = [
-                new if old is None or new is None else old + new
-                for old, new in zip(by_geometry, terms, strict=True)
-            ]
-        return by_mu, *by_geometry, *[None] * 6
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, Tensor]:
-        depths, geometry = Project.jvp(ctx, *tangents), ctx.saved_tensors[1:]
-        changes = [
-            _geometry_jvp((ctx.labels == one).float(), geometry, tangents[1:3], ctx.options)
-            for one in ctx.ids
-        ]
-        return depths, torch.stack(
-            [torch.zeros_like(depths) if each is None else each for each in changes], -3
-        ).float()
+    @_with_setting
+    def push_forward(tangents: Tensors, mu: Tensor, setting: Setting, *rest: Any) -> Tensors:
+        depths, (labels, ids, _) = Project.push_forward(tangents, mu, *setting), rest
+        changes = [_geometry_jvp((labels == one).float(), setting, tangents[1:3]) for one in ids]
+        lengths = torch.stack([torch.zeros_like(depths) if each is None else each for each in changes], -3)
+        return depths, lengths.float()
 
 
-class Transpose(Operation):
-    op_name = "project_transpose"
+class Transpose(_Linear):
+    op_name, schema = "project_transpose", f"(Tensor depths, {_SETTING}, bool validate) -> Tensor"
 
-    @staticmethod
-    def allocate(depths: Tensor, *arguments: Any) -> Tensor:
-        scene, shape = arguments[2:4]
-        batch = depths.shape[: depths.ndim - len(shape)]
-        return depths.new_empty((*batch, *parse_scene(scene).grid.shape), dtype=torch.float32)
+    @_with_setting
+    def allocate(depths: Tensor, setting: Setting, *_: Any) -> Tensor:
+        batch = depths.shape[: depths.ndim - len(setting.shape)]
+        return depths.new_empty((*batch, *parse_scene(setting.scene).grid.shape), dtype=torch.float32)
 
-    @staticmethod
-    def compute(
-        depths: Tensor,
-        pose: Tensor | None,
-        beams: Tensor | None,
-        scene: str,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        validate: bool,
-    ) -> Tensor:
-        tracer = get_tracer(scene, shape, dtype, pose, beams, depths.device)
-        volumes = Transpose.allocate(depths, pose, beams, scene, shape)
-        checked = can_check(validate, depths)
-        for item in batch_items(volumes.shape[:-3], depths, pose, beams, volumes):
+    @_with_setting
+    def compute(depths: Tensor, setting: Setting, validate: bool) -> Tensor:
+        tracer, volumes = get_tracer(setting, depths.device), Transpose.allocate(depths, *setting)
+        formula = Formula.PROJECTION_VOLUME_VJP if tracer.views else Formula.RAY_VOLUME_VJP
+        require_determinism("dpt's volume gradient", tracer.workspace, formula)
+        checked, tensors = can_check(validate, depths), (None, setting.pose, setting.beams, depths, volumes)
+        for inputs, seeds, out in tracer.each(volumes.shape[:-3], *tensors):
             if checked:
-                tracer.scan(item[0])
-            tracer.transpose(*item)
+                tracer.scan(seeds)
+            tracer.vjp(inputs, seeds, out, None, None)
         if checked:
-            _check(tracer, "depths", depths, pose, beams, volumes)
+            tracer.check("depths", depths, setting, volumes)
         return volumes
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        depths, pose, beams = inputs[:3]
-        save_inputs(ctx, (depths if any(ctx.needs_input_grad[1:3]) else None, pose, beams), inputs[3:6])
+    @_with_setting
+    def pull_back(needed: Flags, seeds: Tensor, depths: Tensor, setting: Setting, *_: Any) -> Tensors:
+        by_depths = Project.call(seeds, *setting, False) if needed[0] else None
+        return [by_depths, *_geometry_vjp(seeds, setting, depths, needed[1:3])]
 
-    @staticmethod
-    def backward(ctx: Any, seeds: Any) -> tuple[Tensor | None, ...]:
-        if seeds is None:
-            return (None,) * 7
-        depths, *geometry = ctx.saved_tensors
-        by_depths = Project.call(seeds, *geometry, *ctx.options, False) if ctx.needs_input_grad[0] else None
-        by_geometry = _geometry_vjp(seeds, depths, geometry, ctx.options, ctx.needs_input_grad[1:3])
-        return by_depths, *by_geometry, *[None] * 4
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        _refuse_tangents(tangents[1:3], _MOVING_TRANSPOSE)
-        return Transpose.call(tangents[0], *ctx.saved_tensors[1:], *ctx.options, False)
+    @_with_setting
+    def push_forward(tangents: Tensors, depths: Tensor, setting: Setting, *_: Any) -> Tensor:
+        _refuse_geometry(tangents, _MOVING_TRANSPOSE)
+        return Transpose.call(tangents[0], *setting, False)
 
 
 class GeometryVjp(Operation):
+    """A gradient that is not wanted is empty."""
+
     op_name = "project_geometry_vjp"
+    schema = f"(Tensor mu, {_SETTING}, Tensor seeds, bool for_pose, bool for_beams) -> (Tensor, Tensor)"
 
-    @staticmethod
-    def allocate(mu: Tensor, seeds: Tensor, pose: Any, beams: Any, *options: Any) -> tuple[Tensor, Tensor]:
-        for_pose, for_beams = options[3:]
-        return (
-            pose.new_empty(pose.shape) if for_pose else mu.new_empty((*mu.shape[:-3], 0)),
-            beams.new_empty(beams.shape) if for_beams else mu.new_empty((*mu.shape[:-3], 0)),
+    @_with_setting
+    def allocate(mu: Tensor, setting: Setting, seeds: Tensor, *wanted: bool) -> Tensors:
+        pairs: Any = zip((setting.pose, setting.beams), wanted, strict=True)
+        return tuple(
+            x.new_empty(x.shape) if asked else mu.new_empty((*mu.shape[:-3], 0)) for x, asked in pairs
         )
 
-    @staticmethod
-    def compute(
-        mu: Tensor,
-        seeds: Tensor,
-        pose: Tensor | None,
-        beams: Tensor | None,
-        scene: str,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        for_pose: bool,
-        for_beams: bool,
-    ) -> tuple[Tensor, Tensor]:
-        tracer = get_tracer(scene, shape, dtype, pose, beams, mu.device)
-        by_pose, by_beams = GeometryVjp.allocate(
-            mu, seeds, pose, beams, scene, shape, dtype, for_pose, for_beams
-        )
-        outputs = by_pose if for_pose else None, by_beams if for_beams else None
-        for item in batch_items(mu.shape[:-3], mu, seeds, pose, beams, *outputs):
-            tracer.geometry_vjp(*item)
-        return by_pose, by_beams
+    @_with_setting
+    def compute(mu: Tensor, setting: Setting, seeds: Tensor, *wanted: bool) -> Tensors:
+        tracer, gradients = get_tracer(setting, mu.device), GeometryVjp.allocate(mu, *setting, seeds, *wanted)
+        outs = [gradient if gradient.numel() else None for gradient in gradients]
+        for inputs, given, *arrays in tracer.each(
+            mu.shape[:-3], mu, setting.pose, setting.beams, seeds, *outs
+        ):
+            tracer.vjp(inputs, given, None, *arrays)
+        return gradients
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        save_inputs(ctx, inputs[:4], inputs[4:7])
-        ctx.wanted = inputs[7:]
+    @_with_setting
+    def pull_back(
+        needed: Flags, by_pose: Any, by_beams: Any, mu: Tensor, setting: Setting, *rest: Any
+    ) -> Tensors:
+        _, for_pose, for_beams = rest
+        tangents = by_pose if for_pose else None, by_beams if for_beams else None
+        return [*[None] * 6, _geometry_jvp(mu, setting, tangents) if needed[6] else None]
 
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
-        # The volume and the geometry came through `refuse_gradient`.
-        mu, _, *geometry = ctx.saved_tensors
-        tangents = [given if asked else None for given, asked in zip(cotangents, ctx.wanted, strict=True)]
-        by_seeds = _geometry_jvp(mu, geometry, tangents, ctx.options) if ctx.needs_input_grad[1] else None
-        return None, by_seeds, *[None] * 7
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, ...]:
-        _refuse_tangents(tangents[2:4], _SECOND_ORDER)
-        mu, seeds, *geometry = ctx.saved_tensors
+    @_with_setting
+    def push_forward(
+        tangents: Tensors, mu: Tensor, setting: Setting, seeds: Tensor, *wanted: bool
+    ) -> Tensors:
+        _refuse_geometry(tangents, _SECOND_ORDER)
         terms = [
-            _geometry_vjp(volume, weights, geometry, ctx.options, ctx.wanted)
-            for volume, weights in ((tangents[0], seeds), (mu, tangents[1]))
+            _geometry_vjp(volume, setting, weights, wanted)
+            for volume, weights in ((tangents[0], seeds), (mu, tangents[6]))
             if volume is not None and weights is not None
         ]
-        unwanted = mu.new_empty((*mu.shape[:-3], 0))
-        return tuple(
-            add_tangents(*parts) if asked else unwanted
-            for asked, *parts in zip(ctx.wanted, *terms, strict=True)
-        )
+        sums = (add_tangents(*parts) for parts in zip(*terms, strict=True))
+        return tuple(mu.new_empty((*mu.shape[:-3], 0)) if total is None else total for total in sums)
 
 
 class GeometryJvp(Operation):
-    op_name = "project_geometry_jvp"
+    op_name, allocate = "project_geometry_jvp", staticmethod(Project.allocate)
+    schema = f"(Tensor mu, {_SETTING}, Tensor? d_pose, Tensor? d_beams) -> Tensor"
 
-    @staticmethod
-    def allocate(mu: Tensor, *arguments: Any) -> Tensor:
-        shape, dtype = arguments[5:]
-        return mu.new_empty((*mu.shape[:-3], *shape), dtype=dtype)
-
-    @staticmethod
-    def compute(
-        mu: Tensor,
-        pose: Tensor | None,
-        beams: Tensor | None,
-        d_pose: Tensor | None,
-        d_beams: Tensor | None,
-        scene: str,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-    ) -> Tensor:
-        tracer = get_tracer(scene, shape, dtype, pose, beams, mu.device)
-        changes = GeometryJvp.allocate(mu, pose, beams, d_pose, d_beams, scene, shape, dtype)
-        for item in batch_items(mu.shape[:-3], mu, pose, beams, d_pose, d_beams, changes):
-            tracer.geometry_jvp(*item)
+    @_with_setting
+    def compute(mu: Tensor, setting: Setting, d_pose: Any, d_beams: Any) -> Tensor:
+        tracer, changes = get_tracer(setting, mu.device), Project.allocate(mu, *setting)
+        if not tracer.views:
+            # Each depth depends on its own ray alone, so seeds of one give the whole Jacobian.
+            jacobian = GeometryVjp.compute(mu, *setting, changes.fill_(1), False, True)[1]
+            return changes.copy_((jacobian * d_beams).sum(-1))
+        for item in tracer.each(mu.shape[:-3], mu, setting.pose, setting.beams, changes, d_pose, d_beams):
+            tracer.jvp(*item)
         return changes
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        save_inputs(ctx, inputs[:5], inputs[5:])
+    @_with_setting
+    def pull_back(needed: Flags, seeds: Tensor, mu: Tensor, setting: Setting, *_: Any) -> Tensors:
+        return [*[None] * 6, *_geometry_vjp(mu, setting, seeds, needed[6:])]
 
-    @staticmethod
-    def backward(ctx: Any, seeds: Any) -> tuple[Tensor | None, ...]:
-        # The volume and the geometry came through `refuse_gradient`.
-        mu, pose, beams, *_ = ctx.saved_tensors
-        wanted = (False, False) if seeds is None else ctx.needs_input_grad[3:5]
-        return *[None] * 3, *_geometry_vjp(mu, seeds, (pose, beams), ctx.options, wanted), *[None] * 3
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        _refuse_tangents(tangents[1:3], _SECOND_ORDER)
-        mu, pose, beams, *direction = ctx.saved_tensors
-        along_mu = (
-            None if tangents[0] is None else _geometry_jvp(tangents[0], (pose, beams), direction, ctx.options)
-        )
-        return add_tangents(along_mu, _geometry_jvp(mu, (pose, beams), tangents[3:5], ctx.options))
+    @_with_setting
+    def push_forward(tangents: Tensors, mu: Tensor, setting: Setting, *direction: Any) -> Tensor:
+        _refuse_geometry(tangents, _SECOND_ORDER)
+        along_mu = _geometry_jvp(tangents[0], setting, direction)
+        return add_tangents(along_mu, _geometry_jvp(mu, setting, tangents[6:]))

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dpt import geometry
-from dpt._arguments import instance_of, one_of
+from dpt._arguments import one_of
 from dpt.backends import Backend
 from dpt.geometry import View
 from dpt.projection import ProjectionSpec
@@ -39,10 +39,6 @@ class Scene(NamedTuple):
             numerics=numerics,
             signed=True,
         )
-
-
-def require_grid(grid: object) -> None:
-    instance_of("grid", grid, GridSpec)
 
 
 def describe_scene(

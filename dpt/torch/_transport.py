@@ -8,7 +8,6 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 import torch
-import warp as wp
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -20,123 +19,42 @@ from dpt.geometry import View
 from dpt.geometry._placement import poses_for_views
 from dpt.geometry._views import as_views
 from dpt.spectral import Material
-from dpt.torch._bridge import WorkspaceCache, borrow, can_check, require_tensor
-from dpt.torch._operations import Operation, batch_items, save_inputs
-from dpt.torch._scenes import describe_scene, parse_scene, require_grid
-from dpt.transport._calls import warn_of_empty_voxels
-from dpt.transport._workspace import checked_histories
+from dpt.torch._bridge import can_check, require_tensor, result_type
+from dpt.torch._scenes import describe_scene, parse_scene
+from dpt.torch._workspace_operations import WorkspaceOperation
+from dpt.transport._workspace import checked_histories, warn_of_empty_voxels
 from dpt.volumes import GridSpec
 
-_FIRST_ORDER_ONLY = "scatter_signal has a backward pass only: no forward mode, and no second derivatives"
-_workspaces: WorkspaceCache[transport.TransportWorkspace] = WorkspaceCache()
 
+class ScatterSignal(WorkspaceOperation):
+    """From densities (..., M, voxels) to (..., size). `beam` is the spec, poses and collimator as text."""
 
-def _get_workspace(device: torch.device, scene: str, beam: str) -> transport.TransportWorkspace:
-    """A custom op takes no objects, so `beam` brings the spec, the poses and the collimator as text."""
+    op_name, axes, options = "scatter_signal", 2, ("histories", "seed", None)
+    schema = (
+        "(Tensor densities, SymInt size, str scene, str beam, SymInt histories, SymInt seed, bool active, "
+        "bool validate) -> Tensor"
+    )
+    refusal = "scatter_signal has a backward pass only: no forward mode, and no second derivatives"
 
-    def prepare(device: wp.Device, stream: wp.Stream | None) -> transport.TransportWorkspace:
-        (grid, views, *_), (options, poses, field) = parse_scene(scene), json.loads(beam)
+    @staticmethod
+    def allocate(densities: Tensor, size: int, *_: Any) -> Tensor:
+        return densities.new_empty((*densities.shape[:-2], size))
+
+    @staticmethod
+    def prepare(*settings: Any, **where: Any) -> transport.TransportWorkspace:
+        (grid, views, *_), (options, poses, field) = parse_scene(settings[-2]), json.loads(settings[-1])
         spectrum = Spectrum(options.pop("energies_kev"), options.pop("photons"))
         materials = [Material(dict(one["composition"]), 1.0) for one in options.pop("materials")]
         spec = transport.TransportSpec(spectrum, materials, **options | {"active_densities": True})
         collimator = field and transport.Collimator(*field)
-        return transport.prepare_transport(
-            grid, views, spec, pose=poses, collimator=collimator, device=device, stream=stream
-        )
+        return transport.prepare_transport(grid, views, spec, pose=poses, collimator=collimator, **where)
 
-    return _workspaces.get((scene, beam), device, prepare)
-
-
-class ScatterSignal(Operation):
-    """From densities (..., M * voxels) to the signal (..., size)."""
-
-    op_name = "scatter_signal"
-
-    @staticmethod
-    def allocate(densities: Tensor, size: int, *_: Any) -> Tensor:
-        return densities.new_empty((*densities.shape[:-1], size))
-
-    @staticmethod
-    def compute(
-        densities: Tensor,
-        size: int,
-        scene: str,
-        beam: str,
-        histories: int,
-        seed: int,
-        active: bool,
-        validate: bool,
-    ) -> Tensor:
-        workspace, signals = (
-            _get_workspace(densities.device, scene, beam),
-            ScatterSignal.allocate(densities, size),
-        )
-        validate = can_check(validate, densities)
-        for item in batch_items(densities.shape[:-1], densities, signals):
-            values, signal = map(borrow, item)
-            transport.scatter_signal(
-                values,
-                workspace=workspace,
-                histories=histories,
-                out_signal=signal,
-                seed=seed,
-                validate=validate,
-            )
-            if validate and active:
-                warn_of_empty_voxels(values, workspace)
+    @classmethod
+    def compute(cls, *arguments: Any) -> Tensor:
+        signals, (densities, *_, active, validate) = super().compute(*arguments), arguments
+        if active and can_check(validate, densities) and not densities.any(-2).all():
+            warn_of_empty_voxels()
         return signals
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        save_inputs(ctx, inputs[:1], inputs[2:-2])
-
-    @staticmethod
-    def backward(ctx: Any, seeds: Any) -> tuple[Tensor | None, ...]:
-        return None if seeds is None else ScatterVjp.call(seeds, *ctx.saved_tensors, *ctx.options), *[
-            None
-        ] * 7
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise ContractError(_FIRST_ORDER_ONLY)
-
-
-class ScatterVjp(Operation):
-    op_name = "scatter_vjp"
-
-    @staticmethod
-    def allocate(seeds: Tensor, densities: Tensor, *_: Any) -> Tensor:
-        return densities.new_empty(densities.shape)
-
-    @staticmethod
-    def compute(seeds: Tensor, densities: Tensor, scene: str, beam: str, histories: int, seed: int) -> Tensor:
-        workspace, gradients = (
-            _get_workspace(densities.device, scene, beam),
-            ScatterVjp.allocate(seeds, densities),
-        )
-        for item in batch_items(densities.shape[:-1], densities, seeds, gradients):
-            values, cotangent, gradient = map(borrow, item)
-            transport.scatter_vjp(
-                values,
-                adj_signal=cotangent,
-                workspace=workspace,
-                histories=histories,
-                out_densities=gradient,
-                seed=seed,
-                # Gradients that overflow must flow on, so that loss scaling can skip the step.
-                validate=False,
-            )
-        return gradients
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        """Nothing is needed to refuse."""
-
-    @staticmethod
-    def backward(ctx: Any, *seeds: Any) -> Any:
-        raise ContractError(_FIRST_ORDER_ONLY)
-
-    jvp = backward
 
 
 @torch.compiler.disable
@@ -166,7 +84,7 @@ def scatter_signal(
         (rows, columns) for one view or (V, rows, columns), with an axis of 3 before the rows if by kind.
     """
     require_tensor("densities", densities)
-    require_grid(grid)
+    instance_of("grid", grid, GridSpec)
     listed = as_views("views", views)
     instance_of("spec", spec, transport.TransportSpec)
     if collimator is not None:
@@ -178,7 +96,7 @@ def scatter_signal(
     poses = poses_for_views(pose.cpu() if isinstance(pose, Tensor) else pose, len(listed))
     shape = (len(listed),) * (not isinstance(views, View)) + (3,) * spec.by_kind + listed[0].shape
     signal = ScatterSignal.call(
-        densities.reshape(-1).float(),
+        densities.flatten(1).float(),
         torch.Size(shape).numel(),
         describe_scene(grid, listed, "joseph", 1, None, None),
         json.dumps([asdict(spec), poses.tolist(), collimator and astuple(collimator)]),
@@ -187,4 +105,4 @@ def scatter_signal(
         densities.requires_grad and torch.is_grad_enabled(),
         flag("validate", validate),
     )
-    return signal.reshape(shape).to(densities.dtype if densities.dtype == torch.float64 else torch.float32)
+    return signal.reshape(shape).to(result_type(densities))

@@ -1,14 +1,14 @@
-"""How each back end runs transmission. Every array here is flat and has been checked."""
+"""How each back end runs transmission. The inputs are the depths, and the beam as an array or a number."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import warp as wp
 
 from dpt._reference import transmission as reference
-from dpt._runtime.host_results import as_floats, store_result
-from dpt._runtime.launcher import Launcher
-from dpt._runtime.signal_calls import Output
-from dpt.backends._names import Backend, by_backend
+from dpt._runtime.buffers import Output
+from dpt._runtime.host_results import ReferenceEngine
+from dpt.backends._names import by_backend
 from dpt.kernels.stripes import stripe_total_kernel
 from dpt.kernels.transmission import beam_stripe_kernel, transmit_kernel
 
@@ -16,49 +16,35 @@ from dpt.kernels.transmission import beam_stripe_kernel, transmit_kernel
 _STRIPES = 4096
 
 
-class ReferenceEngine:
-    def __init__(self, *settings: object) -> None:
-        """NumPy needs no kernels and no scratch."""
-
-    def attenuate(
-        self, depths: wp.array, beam: wp.array, scale: float, seeds: wp.array | None, out: Output
-    ) -> None:
-        """Write the signal of `scale * beam` or, given `seeds`, the cotangent of the depths."""
-        values = as_floats(depths), scale * as_floats(beam)
-        if seeds is None:
-            store_result(lambda: reference.signal(*values), *out)
-        else:
-            store_result(lambda: reference.depth_vjp(*values, as_floats(seeds)), *out)
-
-    def beam_vjp(self, depths: wp.array, seeds: wp.array, out: Output) -> None:
-        store_result(lambda: reference.beam_vjp(as_floats(depths), as_floats(seeds), out.values.size), *out)
-
-
-class ThreadEngine:
+class KernelEngine:
     """One thread per ray or stripe. It serves simd too, as the projection takes most of any job."""
 
-    def __init__(
-        self, pixels: int, dtype: type, active_beam: bool, run: Launcher, allocate: Callable
-    ) -> None:
-        self._run, self._dtype = run, dtype
-        run.load(transmit_kernel(dtype))
-        if active_beam:
-            self._partials = allocate(max(pixels, _STRIPES), wp.float64)
-            run.load(beam_stripe_kernel(dtype))
-            run.load(stripe_total_kernel(dtype))
+    def __init__(self, workspace: Any) -> None:
+        self._run, dtype = workspace._run, workspace.dtype
+        # A beam given as a number scales this one.
+        self._unit_beam = workspace._constant([1], dtype)
+        self._run.load(transmit_kernel(dtype))
+        if workspace.spec.active_beam:
+            self._partials = workspace._scratch(max(workspace.pixels, _STRIPES), wp.float64)
+            self._run.load(beam_stripe_kernel(dtype))
+            self._run.load(stripe_total_kernel(dtype))
 
-    def attenuate(
-        self, depths: wp.array, beam: wp.array, scale: float, seeds: wp.array | None, out: Output
-    ) -> None:
-        self._run.each(transmit_kernel(self._dtype), depths.size, depths, beam, scale, seeds, *out)
+    def forward(self, inputs: Sequence[Any], out: Output, seeds: wp.array | None = None) -> None:
+        """Write the signal or, given `seeds`, the cotangent of the depths."""
+        depths, beam = inputs
+        scaled = (beam, 1.0) if isinstance(beam, wp.array) else (self._unit_beam, float(beam))
+        self._run.each(transmit_kernel(depths.dtype), depths.size, depths, *scaled, seeds, *out)
 
-    def beam_vjp(self, depths: wp.array, seeds: wp.array, out: Output) -> None:
-        pixels, sum_stripes = out.values.size, beam_stripe_kernel(self._dtype)
-        stripes = min(_STRIPES, depths.size) if pixels == 1 else pixels
-        self._run.each(sum_stripes, stripes, depths, seeds, stripes, self._partials, grain=1024)
-        self._run.each(stripe_total_kernel(self._dtype), pixels, self._partials, stripes // pixels, *out)
+    def vjp(self, inputs: Sequence[Any], seeds: wp.array, outs: Sequence[Output | None]) -> None:
+        (depths, beam), (by_depths, by_beam), each = inputs, outs, self._run.each
+        if by_depths:
+            self.forward(inputs, by_depths, seeds)
+        if by_beam:
+            stripes = min(_STRIPES, depths.size) if beam.size == 1 else beam.size
+            each(beam_stripe_kernel(beam.dtype), stripes, depths, seeds, stripes, self._partials, grain=1024)
+            each(stripe_total_kernel(beam.dtype), beam.size, self._partials, stripes // beam.size, *by_beam)
 
 
-ENGINES: dict[Backend, type[ReferenceEngine | ThreadEngine]] = by_backend(
-    ReferenceEngine, ThreadEngine, ThreadEngine
+ENGINES = by_backend(
+    lambda _: ReferenceEngine(reference.signal, reference.cotangents), KernelEngine, KernelEngine
 )

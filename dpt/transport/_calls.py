@@ -1,59 +1,10 @@
 """The transport operator and its VJP, over caller-owned buffers."""
 
-import math
-import warnings
-
 import warp as wp
 
+from dpt._arguments import instance_of
 from dpt._runtime.buffers import Buffer
-from dpt._runtime.signal_calls import Input, Output, SignalCall
-from dpt._runtime.workspace import require_workspace
-from dpt.contracts import ContractError, ResultNotice
-from dpt.transport._engines import Results
-from dpt.transport._workspace import TransportWorkspace, checked_histories, make_keys
-
-
-def warn_of_empty_voxels(densities: wp.array, workspace: TransportWorkspace) -> None:
-    if not workspace._run.download(densities).reshape(-1, workspace.grid.voxels).any(axis=0).all():
-        # The filters show a warning from one place once, and this is the place for every call.
-        warnings.warn(
-            ResultNotice(
-                "some voxels are empty; no photon collides there, so their gradient lacks the scatter that "
-                "matter would add. Give those that may fill a small density, or hold them fixed"
-            ),
-            stacklevel=1,
-        )
-
-
-def _bind(
-    densities: wp.array,
-    workspace: TransportWorkspace,
-    histories: int,
-    seed: int,
-    validate: bool,
-    out_standard_error: wp.array | None = None,
-    out_energies: wp.array | None = None,
-) -> SignalCall:
-    engine, count = workspace._engine, checked_histories(histories)
-    keys, gradient_keys = (make_keys(seed, len(workspace.views), gradient) for gradient in (False, True))
-
-    def forward(out: Output) -> None:
-        engine.load(densities, out.status)
-        for view, key in enumerate(keys):
-            engine.begin(densities, view)
-            engine.follow(densities, view, key, range(count))
-            engine.store(view, count, Results(out.values, out_standard_error, out_energies), out.status)
-
-    def vjp(cotangent: wp.array, out: Output) -> None:
-        if validate:
-            warn_of_empty_voxels(densities, workspace)
-        engine.load(densities, out.status)
-        engine.differentiate(densities, gradient_keys, count, cotangent, out)
-
-    size = len(workspace.spec.materials) * workspace.grid.voxels
-    buffer = Buffer("densities", densities, wp.float32, [(size,)])
-    inputs = [Input(buffer, False, workspace.spec.active_densities, vjp)]
-    return SignalCall(workspace, inputs, forward, wp.float32, math.prod(workspace.shape))
+from dpt.transport._workspace import TransportWorkspace, checked_histories
 
 
 def scatter_signal(
@@ -85,15 +36,13 @@ def scatter_signal(
         validate: Whether to check the values before and after. Otherwise faults collect until
             `workspace.check_status()`.
     """
-    require_workspace(workspace, TransportWorkspace)
-    call = _bind(densities, workspace, histories, seed, validate, out_standard_error, out_energies)
-    outputs = [Buffer("out_signal", out_signal, wp.float32, [(call.size,)])]
-    if out_standard_error is not None:
-        outputs.append(Buffer("out_standard_error", out_standard_error, wp.float32, [(call.size,)]))
-    if out_energies is not None:
-        outputs.append(Buffer("out_energies", out_energies, wp.float32, [(3 * len(workspace.views),)]))
-    workspace._check_call(stream, [call.inputs[0].buffer], outputs)
-    call.write_signal(out_signal, stream, tape, validate)
+    views = len(instance_of("workspace", workspace, TransportWorkspace).views)
+    also = [
+        workspace._like_result("out_standard_error", out_standard_error, optional=True),
+        Buffer("out_energies", out_energies, wp.float32, [(3 * views,)], optional=True),
+    ]
+    count = checked_histories(histories)
+    workspace._apply([densities], out_signal, stream, tape, validate, also, histories=count, seed=seed)
 
 
 def scatter_vjp(
@@ -120,11 +69,8 @@ def scatter_vjp(
         out_densities: Like the densities.
         accumulate: Whether to add to the output.
     """
-    require_workspace(workspace, TransportWorkspace)
-    workspace._refuse_tape("scatter_vjp")
-    if not workspace.spec.active_densities:
-        raise ContractError("the spec holds the densities fixed; active_densities=True is needed")
-    call = _bind(densities, workspace, histories, seed, validate)
-    if out_densities is None:
-        raise ContractError("no gradient was asked for; out_densities is needed")
-    call.write_cotangents(adj_signal, [out_densities], stream, validate, accumulate)
+    instance_of("workspace", workspace, TransportWorkspace)._refuse_tape("scatter_vjp")
+    count, outs = checked_histories(histories), {"out_densities": out_densities}
+    workspace._pull_back(
+        [densities], adj_signal, outs, stream, validate, accumulate, histories=count, seed=seed
+    )

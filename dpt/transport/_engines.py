@@ -1,10 +1,14 @@
-"""How each back end runs transport, one view at a time. Every array here is flat and has been checked."""
+"""How each back end runs transport, one view at a time. The only input is the densities.
+
+Besides `forward` and `vjp`, an engine has the steps for a job that adds histories until it has enough. After
+`load`, each view is begun, followed through any ranges of histories, and read.
+"""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,16 +16,16 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats, ceil_div
+from dpt._arguments import Floats, whole_number
 from dpt._reference import transport as reference
+from dpt._runtime.buffers import Output
 from dpt._runtime.host_results import as_floats, store_result
-from dpt._runtime.launcher import Launcher
-from dpt._runtime.signal_calls import Output
+from dpt.backends._names import by_backend
 from dpt.kernels.noise import _GOLDEN
 from dpt.kernels.transport import constants as c
 from dpt.kernels.transport import maps, scene
 from dpt.kernels.transport.histories import follow_histories
-from dpt.kernels.transport.simd import JOB_HISTORIES, simd_history_kernel
+from dpt.kernels.transport.simd import simd_history_kernel
 
 
 class Problem(NamedTuple):
@@ -39,7 +43,6 @@ class Problem(NamedTuple):
     deepest: float
     batches: int
     planes: int
-    active: bool
 
     @property
     def view_values(self) -> int:
@@ -47,49 +50,21 @@ class Problem(NamedTuple):
         return self.planes * int(self.beams[0].pixels.prod())
 
 
-class Results(NamedTuple):
-    """Where a call writes. All but the signal may be None."""
-
-    signal: wp.array
-    standard_error: wp.array | None
-    energies: wp.array | None
+def make_keys(seed: int, views: int, gradient: bool = False) -> list[int]:
+    """Return each view's key. The signal, its gradient and the quantum noise of one seed share none."""
+    seed = whole_number("seed", seed, least=0, most=2**64 - 1)
+    return np.random.SeedSequence(seed, spawn_key=(1 + gradient,)).generate_state(views, np.uint64).tolist()
 
 
 def _split(histories: range, size: int) -> Iterator[range]:
     return (histories[start : start + size] for start in range(0, len(histories), size))
 
 
-class Engine(ABC):
-    """After `load`, each view is begun, followed through any ranges of histories, and read or stored."""
-
-    def __init__(self, problem: Problem, run: Launcher, allocate: Callable) -> None:
-        self._problem, self._run = problem, run
-
-    @abstractmethod
-    def load(self, densities: wp.array, status: wp.array) -> None:
-        """Make what all views share. It holds until the densities change."""
-
-    @abstractmethod
-    def begin(self, densities: wp.array, view: int) -> None: ...
-
-    @abstractmethod
-    def follow(self, densities: wp.array, view: int, key: int, histories: range) -> None: ...
-
-    @abstractmethod
-    def read(self, view: int) -> tuple[Floats, Floats]:
-        """Return the batches' scores (batches, values), and the weights' sums times 1, E and E^2 in keV."""
-
-    @abstractmethod
-    def store(self, view: int, histories: int, out: Results, status: wp.array) -> None: ...
-
-    @abstractmethod
-    def differentiate(
-        self, densities: wp.array, keys: Sequence[int], histories: int, seeds: wp.array, out: Output
-    ) -> None: ...
-
-
-class ReferenceEngine(Engine):
+class ReferenceEngine:
     _CHUNK = 1 << 16
+
+    def __init__(self, workspace: Any) -> None:
+        self._problem: Problem = workspace._problem
 
     def load(self, densities: wp.array, status: wp.array) -> None:
         values = densities.numpy()
@@ -110,28 +85,36 @@ class ReferenceEngine(Engine):
             self._transport.tally(key, np.arange(part.start, part.stop), self._images, self._totals)
 
     def read(self, view: int) -> tuple[Floats, Floats]:
+        """Return the batches' scores (batches, values), and the weights' sums times 1, E and E^2 in keV."""
         return self._images.reshape(len(self._images), -1), self._totals[c.MOMENTS :]
 
-    def store(self, view: int, histories: int, out: Results, status: wp.array) -> None:
-        mean, deviations = reference.deviate(self.read(view)[0] * self._problem.signals[view], histories)
-        results = mean, np.linalg.norm(deviations, axis=0), self._totals[: c.MOMENTS] / histories
-        for values, array in zip(results, out, strict=True):
-            if array is not None:
-                part = array[view * values.size : (view + 1) * values.size]
-                store_result(values.copy, part, status, False, maps.OUTPUT_FAULT)
+    @np.errstate(all="ignore")
+    def forward(self, inputs: Sequence[wp.array], out: Output, *also: Any, histories: int, seed: int) -> None:
+        self.load(inputs[0], out.status)
+        for view, key in enumerate(make_keys(seed, len(self._problem.beams))):
+            self.begin(inputs[0], view)
+            self.follow(inputs[0], view, key, range(histories))
+            mean, deviations = reference.deviate(self.read(view)[0] * self._problem.signals[view], histories)
+            results = mean, np.linalg.norm(deviations, axis=0), self._totals[: c.MOMENTS] / histories
+            for values, array in zip(results, (out.values, *also), strict=False):
+                if array is not None:
+                    part = array[view * values.size : (view + 1) * values.size]
+                    store_result(values, Output(part, out.status), maps.OUTPUT_FAULT)
 
     @np.errstate(all="ignore")
-    def differentiate(
-        self, densities: wp.array, keys: Sequence[int], histories: int, seeds: wp.array, out: Output
+    def vjp(
+        self, inputs: Sequence[wp.array], seeds: wp.array, outs: list[Output], histories: int, seed: int
     ) -> None:
-        problem = self._problem
+        (densities,), (out,), problem = inputs, outs, self._problem
+        self.load(densities, out.status)
+        keys = make_keys(seed, len(problem.beams), gradient=True)
         gradient = np.zeros(densities.size).reshape(len(problem.tables.typical), -1)
         for view, cotangents in enumerate(as_floats(seeds).reshape(len(keys), problem.planes, -1)):
             self.begin(densities, view)
             scaled = cotangents * problem.signals[view] / histories
             for part in _split(range(histories), self._CHUNK):
                 self._transport.differentiate(keys[view], np.arange(part.start, part.stop), scaled, gradient)
-        store_result(lambda: gradient, *out, maps.OUTPUT_FAULT)
+        store_result(gradient, out, maps.OUTPUT_FAULT)
 
 
 def _fill(struct: Any, **fields: Any) -> Any:
@@ -142,23 +125,23 @@ def _fill(struct: Any, **fields: Any) -> Any:
     return struct
 
 
-class ThreadEngine(Engine):
-    """One thread per history: the cuda and portable back ends."""
+class KernelEngine:
+    """One thread per history. The `simd` twin takes a job of many histories at once."""
 
     # The histories of one launch. A display's watchdog would end a kernel that ran for seconds.
     _CHUNK = 1 << 22
 
-    def __init__(self, problem: Problem, run: Launcher, allocate: Callable) -> None:
-        super().__init__(problem, run, allocate)
+    def __init__(self, workspace: Any, simd: bool = False) -> None:
+        self._problem: Problem = workspace._problem
+        self._run, self._kernel = workspace._run, simd_history_kernel() if simd else follow_histories
+        problem, allocate = self._problem, workspace._scratch
         tables, lattice = problem.tables, problem.lattice
         materials, voxels = len(tables.typical), int(lattice.sizes.prod())
         stride = 4 * (materials // 4 + 1)
 
         def upload(values: NDArray, width: int | None = None) -> wp.array:
             padded = values if width is None else np.pad(values, ((0, 0), (0, width - values.shape[1])))
-            array = allocate(padded.size, wp.float32)
-            run.upload(array, padded.ravel())
-            return array
+            return workspace._constant(padded.ravel(), wp.float32)
 
         counts = [int(lattice.count_cells(shift).prod()) for shift in lattice.shifts]
         self._pyramid = allocate(materials * sum(counts), wp.float32)
@@ -185,17 +168,17 @@ class ThreadEngine(Engine):
             scene.Tally(),
             images=allocate(problem.batches * problem.view_values, wp.int64),
             totals=allocate(problem.batches * c.TOTALS, wp.int64),
-            gradient=allocate(materials * voxels if problem.active else 1, wp.int64),
+            gradient=allocate(materials * voxels if workspace.spec.active_densities else 1, wp.int64),
             largest=allocate(1, wp.int32),
             batches=problem.batches,
             planes=problem.planes,
         )
         self._beams = [_fill(scene.Beam(), **beam._asdict()) for beam in problem.beams]
-        for kernel in maps.KERNELS:
-            run.load(kernel)
-        run.load(self._kernel())
+        for kernel in (*maps.KERNELS, self._kernel):
+            self._run.load(kernel)
 
     def load(self, densities: wp.array, status: wp.array) -> None:
+        """Make what all views share. It holds until the densities change."""
         lattice, values, below = self._problem.lattice, densities, 0
         for shift, level in zip(lattice.shifts, self._levels, strict=True):
             sizes = wp.vec3i(*lattice.count_cells(below).tolist())
@@ -221,21 +204,28 @@ class ThreadEngine(Engine):
         )
         return images, totals[:, c.MOMENTS :].sum(axis=0) / self._medium.hardness_per_kev ** np.arange(3)
 
-    def store(self, view: int, histories: int, out: Results, status: wp.array) -> None:
-        def average(sums: wp.array, count: int, scale: float, *outputs: wp.array | None) -> None:
-            batches = self._problem.batches
-            arguments = sums, batches, histories, scale, view * count, *outputs, status
+    def forward(self, inputs: Sequence[wp.array], out: Output, *also: Any, histories: int, seed: int) -> None:
+        """`also` is nothing, or the standard error and the energies, each of which may be None."""
+        problem, (errors, energies) = self._problem, also or (None, None)
+
+        def average(view: int, sums: wp.array, count: int, scale: float, *outputs: wp.array | None) -> None:
+            arguments = sums, problem.batches, histories, scale, view * count, *outputs, out.status
             self._run.each(maps.average_batches, count, *arguments, grain=2048)
 
-        scale = float(self._problem.signals[view] / self._score_steps(view))
-        average(self._tally.images, self._problem.view_values, scale, out.signal, out.standard_error)
-        if out.energies is not None:
-            average(self._tally.totals, c.MOMENTS, 1 / c.ENERGY_STEPS, out.energies, None)
+        self.load(inputs[0], out.status)
+        for view, key in enumerate(make_keys(seed, len(problem.beams))):
+            self.begin(inputs[0], view)
+            self.follow(inputs[0], view, key, range(histories))
+            scale = float(problem.signals[view] / self._score_steps(view))
+            average(view, self._tally.images, problem.view_values, scale, out.values, errors)
+            if energies is not None:
+                average(view, self._tally.totals, c.MOMENTS, 1 / c.ENERGY_STEPS, energies, None)
 
-    def differentiate(
-        self, densities: wp.array, keys: Sequence[int], histories: int, seeds: wp.array, out: Output
+    def vjp(
+        self, inputs: Sequence[wp.array], seeds: wp.array, outs: list[Output], histories: int, seed: int
     ) -> None:
-        problem, tally = self._problem, self._tally
+        (densities,), (out,), problem, tally = inputs, outs, self._problem, self._tally
+        self.load(densities, out.status)
         self._run.zero(tally.gradient)
         self._run.zero(tally.largest)
         self._run.each(maps.find_largest, seeds.size, seeds, tally, serial=True)
@@ -245,7 +235,7 @@ class ThreadEngine(Engine):
             s / max(b.trials, 1) for s, b in zip(problem.signals, problem.beams, strict=True)
         )
         step = heaviest * (1 + problem.deepest) * 2**14 / c.MOST_STEPS
-        for view, key in enumerate(keys):
+        for view, key in enumerate(make_keys(seed, len(problem.beams), gradient=True)):
             self._rate_cells(densities, view)
             steps = float(problem.signals[view] / (histories * step))
             self._follow(densities, view, key, range(histories), seeds, steps)
@@ -266,23 +256,8 @@ class ThreadEngine(Engine):
             # SplitMix64 adds this constant to its state once per draw.
             moved = wp.uint64((key + part.start * int(_GOLDEN)) % 2**64)
             of_view = self._medium, self._beams[view], densities, moved, part.start % self._problem.batches
-            self._launch(len(part), *of_view, seeds, view * self._problem.view_values, steps, self._tally)
-
-    def _kernel(self) -> wp.Kernel:
-        return follow_histories
-
-    def _launch(self, histories: int, *arguments: object) -> None:
-        self._run.each(follow_histories, histories, *arguments, grain=1024)
+            arguments = *of_view, seeds, view * self._problem.view_values, steps, self._tally
+            self._run.each(self._kernel, len(part), *arguments, grain=1024)
 
 
-class SimdEngine(ThreadEngine):
-    """The same steps, with a kernel that takes a job of many histories at a time."""
-
-    _CHUNK = 1 << 30
-
-    def _kernel(self) -> wp.Kernel:
-        return simd_history_kernel()
-
-    def _launch(self, histories: int, *arguments: object) -> None:
-        jobs = max(self._problem.batches, ceil_div(histories, JOB_HISTORIES))
-        self._run.workers(simd_history_kernel(), jobs, histories, *arguments, lengthy=True)
+ENGINES = by_backend(ReferenceEngine, KernelEngine, partial(KernelEngine, simd=True))

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import reprlib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpt._arguments import Floats, finite_tuple, flag, instance_of, one_of, positive_number, whole_number
+from dpt._arguments import Floats, finite_tuple, instance_of, one_of, positive_number, whole_number
+from dpt._runtime.operators import settle_spec
 from dpt._spectrum import Spectrum, detector_response
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._views import as_views
 from dpt.kernels.transport.constants import HIGHEST_KEV, LOWEST_KEV
 from dpt.spectral import Material
+from dpt.spectral._spec import list_materials
 
 METHODS = ("forced", "analogue")
 _MOST_BATCHES = 1024
@@ -51,7 +53,7 @@ class Collimator:
         return np.outer(shares[1], shares[0])
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class TransportSpec:
     """The beam, materials and detector of the transport operator, and its estimator.
 
@@ -69,47 +71,33 @@ class TransportSpec:
         active_densities: Whether the densities are differentiated, which takes 8 bytes for each.
     """
 
-    energies_kev: tuple[float, ...] = field(repr=False)
-    photons: tuple[float, ...] = field(repr=False)
-    materials: tuple[Material, ...]
-    detector: str
-    method: str
-    by_kind: bool
-    batches: int
-    active_densities: bool
+    spectrum: InitVar[Spectrum]
+    energies_kev: tuple[float, ...] = field(init=False, repr=False)
+    photons: tuple[float, ...] = field(init=False, repr=False)
+    materials: Sequence[Any]
+    _: KW_ONLY
+    detector: str = "integrating"
+    method: str = "forced"
+    by_kind: bool = False
+    batches: int = 32
+    active_densities: bool = True
 
-    def __init__(
-        self,
-        spectrum: Spectrum,
-        materials: Iterable[Material | str],
-        *,
-        detector: str = "integrating",
-        method: str = "forced",
-        by_kind: bool = False,
-        batches: int = 32,
-        active_densities: bool = True,
-    ) -> None:
+    def __post_init__(self, spectrum: Spectrum) -> None:
         instance_of("spectrum", spectrum, Spectrum, "dpt.Spectrum")
         present = spectrum.photons > 0
         energies = spectrum.energies_kev[present]
-        detector_response(energies, detector)
+        detector_response(energies, self.detector)
         if (outside := energies[(energies < LOWEST_KEV) | (energies > HIGHEST_KEV)]).size:
             raise ContractError(
                 f"an energy of {outside[0]:g} keV is outside the scatter tables; "
                 f"{LOWEST_KEV:g} to {HIGHEST_KEV:g} keV is needed"
             )
-        listed = list(materials) if isinstance(materials, Iterable) and not isinstance(materials, str) else []
-        if not listed:
-            raise ContractError(f"materials is {reprlib.repr(materials)}; a list of one or more is needed")
-        fields = {
-            "energies_kev": tuple(energies.tolist()),
-            "photons": tuple(spectrum.photons[present].tolist()),
-            "materials": tuple(one if isinstance(one, Material) else Material(one, 1.0) for one in listed),
-            "detector": detector,
-            "method": one_of("method", method, METHODS),
-            "by_kind": flag("by_kind", by_kind),
-            "batches": whole_number("batches", batches, least=2, most=_MOST_BATCHES),
-            "active_densities": flag("active_densities", active_densities),
-        }
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
+        materials = list_materials(self.materials)
+        settle_spec(
+            self,
+            energies_kev=tuple(energies.tolist()),
+            photons=tuple(spectrum.photons[present].tolist()),
+            materials=tuple(one if isinstance(one, Material) else Material(one, 1.0) for one in materials),
+            method=one_of("method", self.method, METHODS),
+            batches=whole_number("batches", self.batches, least=2, most=_MOST_BATCHES),
+        )

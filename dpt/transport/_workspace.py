@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike
 
-from dpt._arguments import Floats, instance_of, whole_number
+from dpt._arguments import instance_of, whole_number
 from dpt._limits import Limit
-from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.workspace import Workspace
+from dpt._runtime.buffers import Buffer
+from dpt._runtime.devices import DeviceLike
+from dpt._runtime.operators import OperatorWorkspace
 from dpt._spectrum import detector_response
-from dpt.backends import Backend, Choice, Formula, Precision
-from dpt.backends._names import by_backend
-from dpt.backends._table import choose
+from dpt.backends import Backend, Formula
+from dpt.contracts import ResultNotice
 from dpt.geometry import View
 from dpt.geometry._placement import poses_for_views
 from dpt.geometry._views import as_views
-from dpt.transport._engines import Engine, Problem, ReferenceEngine, SimdEngine, ThreadEngine
+from dpt.transport._engines import ENGINES, Problem
+from dpt.transport._engines import make_keys as make_keys
 from dpt.transport._scenes import describe_grid, describe_view, measure_grid
 from dpt.transport._spec import Collimator, TransportSpec
 from dpt.transport._tables import make_tables
 from dpt.volumes import GridSpec
-
-_ENGINES: dict[Backend, type[Engine]] = by_backend(ReferenceEngine, ThreadEngine, SimdEngine)
 
 
 def checked_histories(histories: int) -> int:
@@ -34,13 +35,16 @@ def checked_histories(histories: int) -> int:
     return whole_number("histories", histories, least=2, most=Limit.HISTORIES.most)
 
 
-def make_keys(seed: int, views: int, gradient: bool = False) -> list[int]:
-    """Return each view's key. The signal, its gradient and the quantum noise of one seed share none."""
-    seed = whole_number("seed", seed, least=0, most=2**64 - 1)
-    return np.random.SeedSequence(seed, spawn_key=(1 + gradient,)).generate_state(views, np.uint64).tolist()
+def warn_of_empty_voxels() -> None:
+    notice = (
+        "some voxels are empty; no photon collides there, so their gradient lacks the scatter that "
+        "matter would add. Give those that may fill a small density, or hold them fixed"
+    )
+    # The filters show a warning from one place once, and this is the place for every call.
+    warnings.warn(ResultNotice(notice), stacklevel=1)
 
 
-class TransportWorkspace(Workspace):
+class TransportWorkspace(OperatorWorkspace):
     """Made by `prepare_transport`.
 
     Attributes:
@@ -51,22 +55,25 @@ class TransportWorkspace(Workspace):
         shape: What the flat signal stands for: (V, rows, columns), or (V, 3, rows, columns) by kind.
     """
 
+    _ENGINES, _FORMULAS = ENGINES, (Formula.TRANSPORT, Formula.TRANSPORT_VJP)
     _FAULTS = ("a density is negative or not finite", "the scatter or its gradient is not finite")
 
     def __init__(
         self,
         grid: GridSpec,
-        views: tuple[View, ...],
-        poses: Floats,
-        collimator: Collimator | None,
-        cells: tuple[int, ...],
+        views: View | Sequence[View],
         spec: TransportSpec,
-        device: wp.Device,
-        stream: wp.Stream | None,
-        choice: Choice,
+        pose: ArrayLike | None,
+        collimator: Collimator | None,
+        cells: tuple[int, ...] | None,
+        *where: Any,
     ) -> None:
-        super().__init__(device, stream, choice)
-        self.grid, self.views, self.spec, self.dtype = grid, views, spec, wp.float32
+        """The signal is the mean of the pixels in each of (rows, columns) equal `cells`, or the pixels."""
+        self.grid, self.views = instance_of("grid", grid, GridSpec), as_views("views", views)
+        instance_of("spec", spec, TransportSpec)
+        if collimator is not None:
+            instance_of("collimator", collimator, Collimator, "dpt.transport.Collimator")
+        views, poses, cells = self.views, poses_for_views(pose, len(self.views)), cells or self.views[0].shape
         self.shape = (len(views), 3, *cells) if spec.by_kind else (len(views), *cells)
         planes = 3 if spec.by_kind else 1
         Limit.ELEMENTS.check(len(spec.materials) * grid.voxels, "the buffer of densities")
@@ -81,35 +88,20 @@ class TransportWorkspace(Workspace):
         fullest = sum(spec.photons) * detector_response(spec.energies_kev, spec.detector).max()
         signals = np.array([fullest * (b.field_size / b.size * b.pixels).prod() for b in beams])
         deepest = float(tables.typical.max()) * measure_grid(grid)
-        self._problem = Problem(
-            tables, describe_grid(grid), beams, signals, deepest, spec.batches, planes, spec.active_densities
-        )
-        self._engine = _ENGINES[choice.backend](self._problem, self._run, self._scratch)
+        self._problem = Problem(tables, describe_grid(grid), beams, signals, deepest, spec.batches, planes)
+        super().__init__(spec, math.prod(self.shape), where)
+
+    def _describe(self, inputs: Sequence[Any]) -> list[Buffer]:
+        size = len(self.spec.materials) * self.grid.voxels
+        return [Buffer("densities", inputs[0], wp.float32, [(size,)], "active_densities", signed=False)]
+
+    def _backward(self, inputs: Sequence[Any], *arguments: Any, validate: bool, **options: Any) -> None:
+        if validate and not self._run.download(inputs[0]).reshape(-1, self.grid.voxels).any(axis=0).all():
+            warn_of_empty_voxels()
+        super()._backward(inputs, *arguments, validate=validate, **options)
 
 
-def prepare_cells(
-    grid: GridSpec,
-    views: View | Sequence[View],
-    spec: TransportSpec,
-    pose: ArrayLike | None,
-    collimator: Collimator | None,
-    cells: tuple[int, ...] | None,
-    device: DeviceLike,
-    stream: wp.Stream | None,
-    backend: Backend | str | None,
-) -> TransportWorkspace:
-    """Prepare for the mean of the pixels in each of (rows, columns) equal `cells`, or for the pixels."""
-    instance_of("grid", grid, GridSpec)
-    listed = as_views("views", views)
-    instance_of("spec", spec, TransportSpec)
-    poses = poses_for_views(pose, len(listed))
-    if collimator is not None:
-        instance_of("collimator", collimator, Collimator, "dpt.transport.Collimator")
-    resolved = resolve_device(device, stream, backend)
-    formulas = (Formula.TRANSPORT, Formula.TRANSPORT_VJP)
-    choice = choose(formulas, Precision.FLOAT32, on_cuda=resolved.is_cuda, numerics="fast", forced=backend)
-    cells = cells or listed[0].shape
-    return TransportWorkspace(grid, listed, poses, collimator, cells, spec, resolved, stream, choice)
+prepare_cells = TransportWorkspace
 
 
 def prepare_transport(
@@ -136,4 +128,4 @@ def prepare_transport(
         stream: The CUDA stream for all calls; by default the device's current one.
         backend: Forces a back end, and raises `ContractError` if it declines.
     """
-    return prepare_cells(grid, views, spec, pose, collimator, None, device, stream, backend)
+    return TransportWorkspace(grid, views, spec, pose, collimator, None, device, stream, backend)

@@ -4,8 +4,8 @@ from functools import cache
 
 import warp as wp
 
-from dpt.kernels.densities import VoxelMap
 from dpt.kernels.projection.rays import PARALLEL, SHORTEST, TIE, Scene
+from dpt.kernels.projection.task import Task
 from dpt.kernels.simd import simd_kernel, simd_options
 
 _HEADERS = (
@@ -21,41 +21,7 @@ SORTED_RAYS = 2**18
 SCRATCH_BYTES = 3 * 2**20
 
 
-@wp.struct
-class Tiling:
-    """How each view is cut into tiles. Explicit rays are cut into runs, in the order of `simd_sort_rays`."""
-
-    rows: int
-    columns: int
-    order: wp.array[wp.uint64]
-
-
-@wp.struct
-class Task:
-    """The arrays of one call. Each function of projection.h says which it reads; the others are empty."""
-
-    pose: wp.array[wp.float64]
-    # The field is `mapping` of the voxels, which are given in FP32 or in int16.
-    fp32: wp.array[wp.float32]
-    int16: wp.array[wp.int16]
-    mapping: VoxelMap
-    seeds32: wp.array[wp.float32]
-    seeds64: wp.array[wp.float64]
-    d_pose: wp.array[wp.float64]
-    d_views: wp.array[wp.float64]
-    out_values32: wp.array[wp.float32]
-    out_values64: wp.array[wp.float64]
-    out_six: wp.array[wp.float64]
-    out_pose_sums: wp.array2d[wp.float64]
-    out_view_sums: wp.array2d[wp.float64]
-    labels: wp.array[wp.uint8]
-    channels: wp.array[wp.int32]
-    out_lengths: wp.array[wp.float32]
-    # The volume gradient takes the rays whose major axis is `major`.
-    major: int
-
-
-def choose_tile_shape(rows: int, columns: int, explicit: bool) -> tuple[int, int]:
+def choose_tile_shape(rows: int, columns: int, *, explicit: bool) -> tuple[int, int]:
     """Return the rows and columns of a tile."""
     if explicit:
         # A short list gets smaller tiles, so that every thread has some. They hold whole packets.
@@ -66,24 +32,22 @@ def choose_tile_shape(rows: int, columns: int, explicit: bool) -> tuple[int, int
 
 
 @simd_kernel(
-    "dpt::sort_rays(ticket, dpt::Scene(scene, pose), (dpt::u64*)out_order.data);",
+    "dpt::sort_rays(ticket, dpt::Scene(scene, task.pose), (dpt::u64*)task.order.data);",
     simd_options("cameras.h", "ray_order.h", SORTED_RAYS=SORTED_RAYS),
 )
-def simd_sort_rays(scene: Scene, pose: wp.array[wp.float64], out_order: wp.array[wp.uint64]) -> None: ...
+def simd_sort_rays(scene: Scene, task: Task) -> None: ...
 
 
 @cache
 def tile_kernel(function: str, rule: str, *types: type) -> wp.Kernel:
     """Runs a function of projection.h, and sets a slot of the status unless all was finite."""
     specialised = ", ".join([f"dpt::{_RULES[rule]}", *(f"wp::{each.__name__}" for each in types)])
-    call = f"dpt::{function}<{specialised}>(ticket, s, {{s, tiling}}, task)"
+    call = f"dpt::{function}<{specialised}>(ticket, s, {{s, task}}, task)"
     tolerances = {"TIE": float(TIE), "PARALLEL": float(PARALLEL), "SHORTEST": float(SHORTEST)}
     sizes = {"TILE_ROWS": _TILE_ROWS, "TILE_RAYS": _TILE_RAYS, "SCRATCH_BYTES": SCRATCH_BYTES}
     options = simd_options(*_HEADERS, **sizes, **tolerances)
 
-    @simd_kernel(f"const dpt::Scene s(scene, task.pose); if (!{call}) out_status.data[slot] = 1;", options)
-    def simd_tiles(
-        scene: Scene, tiling: Tiling, task: Task, slot: int, out_status: wp.array[int]
-    ) -> None: ...
+    @simd_kernel(f"dpt::Scene s(scene, task.pose); if (!{call}) task.out_status.data[slot] = 1;", options)
+    def simd_tiles(scene: Scene, task: Task, slot: int) -> None: ...
 
     return simd_tiles

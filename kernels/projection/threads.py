@@ -1,7 +1,7 @@
 """The projector's kernels with one thread per ray, for CUDA and for the portable back end.
 
-Per-ray values are passed as an FP32 and an FP64 array of which one is given, so precision needs no variants.
 Each view has a whole number of warps, and threads beyond its pixels only help the others.
+The voxels are an argument of their own, since CUDA would read their address from the task at every step.
 """
 
 from functools import cache
@@ -25,13 +25,11 @@ from dpt.kernels.projection.cameras import (
 from dpt.kernels.projection.rays import DEPTH_FAULT, POSE_FAULT, VOLUME_FAULT, Chord, ray_gradient, trace
 from dpt.kernels.projection.rules import line_type, make_rule
 from dpt.kernels.projection.sampling import LabelSums, make_box
+from dpt.kernels.projection.task import Task
 from dpt.kernels.projection.traversal import integrator
 from dpt.kernels.reductions import GROUP, add_block_sum
 
 wp.set_module_options({"enable_backward": False})
-
-# What the kernel of per-ray derivatives writes.
-POSE_SENSITIVITIES, END_GRADIENTS, DEPTH_TANGENTS = range(3)
 
 
 @wp.struct
@@ -110,60 +108,27 @@ def nan_unless(finite: bool) -> wp.float64:
 
 
 @cache
-def depth_kernel(rule: str, real: type) -> wp.Kernel:
-    integrate = integrator(rule, real, "sum")
-
-    @wp.kernel(module="unique", enable_backward=False)
-    def depths(
-        first: int,
-        scene: Scene,
-        pose: wp.array[wp.float64],
-        mu: wp.array[wp.float32],
-        out_depths32: wp.array[wp.float32],
-        out_depths64: wp.array[wp.float64],
-        out_status: wp.array[wp.int32],
-    ) -> None:
-        view, index = split_thread(scene, first + wp.tid())
-        pixel, camera = find_pixel(scene, pose, view, index)
-        chord = trace_if(pixel.exists, scene, camera, pixel)
-        depth = chord.mm_per_step * integrate(mu, scene, chord, ZERO).value + nan_unless(chord.finite)
-        if pixel.exists and not write_ray(out_depths32, out_depths64, pixel.number, depth):
-            out_status[DEPTH_FAULT] = 1
-
-    return depths
-
-
-@cache
-def label_kernel(rule: str, real: type) -> wp.Kernel:
-    """Writes the depths, and adds the lengths in the labels to `out_lengths`, (views, count, pixels)."""
+def depth_kernel(rule: str, real: type, labelled: bool = False) -> wp.Kernel:
+    """Writes the depths and, if `labelled`, adds to the lengths in the labels."""
     integrate, Line, vec3 = integrator(rule, real, "sum"), line_type(real), wp.types.vector(3, real)
-    Sums, list_steps, take_step, finish = make_rule(rule, real, LabelSums, True, False)
+    Sums, list_steps, take_step, finish = (
+        make_rule(rule, real, LabelSums, True, False) if labelled else [None] * 4
+    )
 
     @wp.kernel(module="unique", enable_backward=False)
-    def depths_and_lengths(
-        first: int,
-        scene: Scene,
-        pose: wp.array[wp.float64],
-        mu: wp.array[wp.float32],
-        labels: wp.array[wp.uint8],
-        channels: wp.array[wp.int32],
-        out_lengths: wp.array[wp.float32],
-        count: int,
-        out_depths32: wp.array[wp.float32],
-        out_depths64: wp.array[wp.float64],
-        out_status: wp.array[wp.int32],
-    ) -> None:
+    def depths(first: int, scene: Scene, task: Task, mu: wp.array[wp.float32]) -> None:
         view, index = split_thread(scene, first + wp.tid())
-        pixel, camera = find_pixel(scene, pose, view, index)
+        pixel, camera = find_pixel(scene, task.pose, view, index)
         chord = trace_if(pixel.exists, scene, camera, pixel)
         depth = chord.mm_per_step * integrate(mu, scene, chord, ZERO).value + nan_unless(chord.finite)
-        if pixel.exists and not write_ray(out_depths32, out_depths64, pixel.number, depth):
-            out_status[DEPTH_FAULT] = 1
-        if chord.hit:
+        if pixel.exists and not write_ray(task.out_values32, task.out_values64, pixel.number, depth):
+            task.out_status[DEPTH_FAULT] = 1
+        if wp.static(labelled):
+            if not chord.hit:
+                return
             pixels, box = scene.rows * scene.columns, make_box(scene.size, chord.major)
-            sums = LabelSums(
-                labels, channels, out_lengths, pixel.number + view * (count - 1) * pixels, pixels
-            )
+            place = pixel.number + view * (task.out_lengths.shape[0] // scene.beams.shape[0] - pixels)
+            sums = LabelSums(task.labels, task.channels, task.out_lengths, place, pixels)
             steps, pitch = list_steps(chord, scene.samples)
             line = Line(
                 vec3(chord.low), vec3(chord.slope), real(chord.length), real(pitch), real(chord.mm_per_step)
@@ -172,7 +137,7 @@ def label_kernel(rule: str, real: type) -> wp.Kernel:
                 take_step(sums, box, line, k)
             finish(sums, box, chord, line, Sums())
 
-    return depths_and_lengths
+    return depths
 
 
 @cache
@@ -201,32 +166,27 @@ def partials_kernel(rule: str, real: type) -> wp.Kernel:
     differentiate = _differentiator(rule, real)
 
     @wp.kernel(module="unique", enable_backward=False)
-    def block_partials(
-        scene: Scene,
-        pose: wp.array[wp.float64],
-        mu: wp.array[wp.float32],
-        seeds32: wp.array[wp.float32],
-        seeds64: wp.array[wp.float64],
-        out_pose_sums: wp.array2d[wp.float64],
-        out_view_sums: wp.array2d[wp.float64],
-    ) -> None:
+    def block_partials(scene: Scene, task: Task, mu: wp.array[wp.float32]) -> None:
         block, lane = wp.tid()
         blocks = (scene.rows * scene.columns - 1) // GROUP + 1
         view = block // blocks
         # A block on the CPU may have fewer lanes than rays.
         for turn in range(GROUP // wp.block_dim()):
             index = (block - view * blocks) * GROUP + turn * wp.block_dim() + lane
-            pixel, camera = find_pixel(scene, pose, view, index)
-            seed = read_ray(seeds32, seeds64, pixel)
-            depth, gradient = differentiate(scene, mu, trace_if(seed != ZERO, scene, camera, pixel), seed)
-            camera = reread_camera(scene, pose, pixel)
+            pixel, camera = find_pixel(scene, task.pose, view, index)
+            seed = read_ray(task.seeds32, task.seeds64, pixel)
+            chord = trace_if(seed != ZERO, scene, camera, pixel)
+            depth, gradient = differentiate(scene, mu, chord, seed)
+            camera = reread_camera(scene, task.pose, pixel)
             ray = ray_of(camera, pixel)
-            if out_pose_sums.shape[0] > 0:
-                add_block_sum(pose_partials(camera, ray, gradient), block, lane, turn == 0, out_pose_sums)
-            if out_view_sums.shape[0] > 0:
+            if task.out_pose_sums.shape[0] > 0:
+                add_block_sum(
+                    pose_partials(camera, ray, gradient), block, lane, turn == 0, task.out_pose_sums
+                )
+            if task.out_view_sums.shape[0] > 0:
                 row, column = wp.float64(pixel.row), wp.float64(pixel.column)
                 partials = view_partials(camera, row, column, ray, gradient, seed * depth)
-                add_block_sum(partials, block, lane, turn == 0, out_view_sums)
+                add_block_sum(partials, block, lane, turn == 0, task.out_view_sums)
 
     return block_partials
 
@@ -248,47 +208,34 @@ def ray_derivative_kernel(rule: str, real: type) -> wp.Kernel:
 
     # region book:projection-pose-sensitivities
     @wp.kernel(module="unique", enable_backward=False)
-    def ray_derivatives(
-        first: int,
-        scene: Scene,
-        output: int,
-        pose: wp.array[wp.float64],
-        mu: wp.array[wp.float32],
-        seeds32: wp.array[wp.float32],
-        seeds64: wp.array[wp.float64],
-        d_pose: wp.array[wp.float64],
-        d_views: wp.array[wp.float64],
-        out_values32: wp.array[wp.float32],
-        out_values64: wp.array[wp.float64],
-        out_six: wp.array[wp.float64],
-        out_status: wp.array[wp.int32],
-    ) -> None:
+    def ray_derivatives(first: int, scene: Scene, task: Task, mu: wp.array[wp.float32]) -> None:
         view, index = split_thread(scene, first + wp.tid())
-        pixel, camera = find_pixel(scene, pose, view, index)
+        pixel, camera = find_pixel(scene, task.pose, view, index)
+        seeded = task.out_six.shape[0] > 0
         seed = wp.float64(1.0)
-        if output != DEPTH_TANGENTS:
-            seed = read_ray(seeds32, seeds64, pixel)
+        if seeded:
+            seed = read_ray(task.seeds32, task.seeds64, pixel)
         value, gradient = differentiate(scene, mu, trace_if(pixel.exists, scene, camera, pixel), seed)
         if not pixel.exists:
             return
-        camera = reread_camera(scene, pose, pixel)
+        camera = reread_camera(scene, task.pose, pixel)
         ray = ray_of(camera, pixel)
         by_pose = pose_partials(camera, ray, gradient)
         six = local_gradient(camera.rotation, by_pose)
-        change = tangent_of(by_pose, d_pose, view)
-        if output != POSE_SENSITIVITIES:
+        change = tangent_of(by_pose, task.d_pose, view)
+        if not seeded or scene.beams.shape[0] == 0:
             row, column = wp.float64(pixel.row), wp.float64(pixel.column)
             by_view = view_partials(camera, row, column, ray, gradient, seed * value)
-            if output == DEPTH_TANGENTS:
-                value = change + tangent_of(by_view, d_views, view)
+            if not seeded:
+                value = change + tangent_of(by_view, task.d_views, view)
             else:
                 for k in range(6):
-                    six[k] = out_six[6 * pixel.number + k] + by_view[k]
-        if output != DEPTH_TANGENTS:
+                    six[k] = task.out_six[6 * pixel.number + k] + by_view[k]
+        if seeded:
             for k in range(6):
-                out_six[6 * pixel.number + k] = six[k]
-        if not write_ray(out_values32, out_values64, pixel.number, value) or not wp.isfinite(six):
-            out_status[POSE_FAULT] = 1
+                task.out_six[6 * pixel.number + k] = six[k]
+        if not write_ray(task.out_values32, task.out_values64, pixel.number, value) or not wp.isfinite(six):
+            task.out_status[POSE_FAULT] = 1
 
     # endregion book:projection-pose-sensitivities
 
@@ -300,21 +247,13 @@ def volume_kernel(rule: str, real: type, stored: type = wp.float32) -> wp.Kernel
     scatter = integrator(rule, real, "scatter", stored)
 
     @wp.kernel(module="unique", enable_backward=False)
-    def volume_vjp(
-        first: int,
-        scene: Scene,
-        pose: wp.array[wp.float64],
-        seeds32: wp.array[wp.float32],
-        seeds64: wp.array[wp.float64],
-        out_mu: wp.array[stored],
-        out_status: wp.array[wp.int32],
-    ) -> None:
+    def volume_vjp(first: int, scene: Scene, task: Task, out_mu: wp.array[stored]) -> None:
         view, index = split_thread(scene, first + wp.tid())
-        pixel, camera = find_pixel(scene, pose, view, index)
-        seed = read_ray(seeds32, seeds64, pixel)
+        pixel, camera = find_pixel(scene, task.pose, view, index)
+        seed = read_ray(task.seeds32, task.seeds64, pixel)
         chord = trace_if(seed != ZERO, scene, camera, pixel)
         if not chord.finite:
-            out_status[VOLUME_FAULT] = 1
+            task.out_status[VOLUME_FAULT] = 1
         scatter(out_mu, scene, chord, seed * chord.mm_per_step)
 
     return volume_vjp

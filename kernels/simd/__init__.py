@@ -27,11 +27,13 @@ def simd_options(*headers: str, **constants: float) -> dict[str, object]:
 def simd_kernel(statement: str, options: dict[str, object]) -> Callable[[Callable], wp.Kernel]:
     """Return a decorator that turns a signature into a kernel for `Launcher.workers`, whose body is C++.
 
-    Besides the signature's arguments, `statement` can use `worker` and `ticket`.
+    Besides the signature's arguments, `statement` can use `worker` and `ticket`. The signature may be the
+    function of a Warp kernel. That gives its twin for `Launcher.each`, in which `first` is named `count`.
     """
 
     def define(signature: Callable) -> wp.Kernel:
         name, types = signature.__name__, inspect.get_annotations(signature)
+        types = {"count" if key == "first" else key: kind for key, kind in types.items()}
         types = {"worker": int, "ticket": wp.array[wp.int64], **types}
         names = ", ".join(list(types)[:-1])
         source = f"def native({names}): ...\ndef {name}({names}):\n    native({names})\n"

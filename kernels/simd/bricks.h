@@ -22,6 +22,9 @@ struct Box {
         return both;
     }
 
+    // The last a of the box, once it is widened to whole blocks of eight as far as the grid allows.
+    int end_of_blocks(const Axes& axes) const { return lesser(low[A] + ((count(A) - 1) | 7), axes.size[A] - 1); }
+
     Box within(const Axes& axes) const {
         Box inner;
         for (int i = 0; i < 3; ++i) {
@@ -35,6 +38,71 @@ struct Box {
 // The planes that a thread may write.
 struct Owned {
     int low, high;
+};
+
+// Sums for a box of voxels, which lie `steps` apart on m, a and b. They are contiguous `along` a or b, and zero from
+// the end of the box to the end of their row.
+template <class Sum> struct BoxSums {
+    Sum* values;
+    Box box;
+    int steps[3], along;
+
+    __attribute__((noinline)) void add_to(Sum* volume, const Axes& axes, Owned owned) const {
+        Box inner = box.within(axes);
+        for (int axis = 0; axis < 3; ++axis) {
+            if (box.low[axis] < inner.low[axis]) fold(axis, 0, 1);
+            if (box.high[axis] > inner.high[axis]) fold(axis, box.count(axis) - 1, -1);
+        }
+        inner.low[M] = greater(inner.low[M], owned.low), inner.high[M] = lesser(inner.high[M], owned.high);
+        const int x = axes.name[M] == 0 ? M : A;
+        if (along == x) inner.high[A] = lesser(inner.end_of_blocks(axes), box.low[A] + steps[B] - 1);
+        const Sum* corner = values;
+        for (int i = 0; i < 3; ++i)
+            volume += i64(inner.low[i]) * axes.stride[i], corner += (inner.low[i] - box.low[i]) * steps[i];
+        if (along == x) add_rows<false>(corner, volume, axes, inner, x, M, B);
+        else add_rows<true>(corner, volume, axes, inner, x, 3 - x - along, along);
+    }
+
+private:
+    // What lies beyond the grid belongs to the edge voxels, which are `inward` of it.
+    void fold(int axis, int beyond, int inward) const {
+        const int slow = axis == M ? B : M, fast = 3 - axis - slow;
+        for (int i = 0; i < box.count(slow); ++i)
+            for (int j = 0; j < box.count(fast); ++j) {
+                Sum* outside = values + beyond * steps[axis] + i * steps[slow] + j * steps[fast];
+                outside[inward * steps[axis]] += *outside;
+            }
+    }
+
+    // Adds four rows along x at a time, which are neighbours on `fast`.
+    template <bool TRANSPOSED>
+    DPT_INLINE void add_rows(const Sum* corner, Sum* volume, const Axes& axes, const Box& inner, int x_axis,
+                             int slow, int fast) const {
+        const int count = inner.count(x_axis), rows = inner.count(fast), sheets = inner.count(slow);
+        const i64 x_step = steps[x_axis], row_step = steps[fast], stride = axes.stride[fast];
+        const i64 sheet_step = steps[slow], sheet_stride = axes.stride[slow];
+        for (int sheet = 0; sheet < sheets; ++sheet)
+            for (int row = 0; row < rows; row += 4) {
+                const Sum* from = corner + sheet * sheet_step + row * row_step;
+                Sum* to = volume + sheet * sheet_stride + row * stride;
+                const int height = lesser(rows - row, 4);
+                int x = 0;
+                for (; x + 8 <= count && (!TRANSPOSED || sizeof(Sum) == 4); x += 8) {
+                    Quad<Vec<Sum, 8>> block;
+                    if constexpr (TRANSPOSED && sizeof(Sum) == 4)
+                        block = load_quads<8>([&](int lane) { return from + (x + lane) * x_step; });
+#pragma unroll
+                    for (int j = 0; j < 4 && j < height; ++j) {
+                        Sum* run = to + j * stride + x;
+                        __builtin_prefetch(run + sheet_stride + 7, 1);
+                        store(run, load<8>(run) + (TRANSPOSED ? block.at[j] : load<8>(from + j * row_step + x)));
+                    }
+                }
+#pragma clang loop vectorize(disable) unroll(disable)
+                for (; x < count; ++x)
+                    for (int j = 0; j < height; ++j) to[j * stride + x] += from[j * row_step + x * x_step];
+            }
+    }
 };
 
 template <class T> struct Brick {
@@ -57,72 +125,22 @@ template <class T> struct Brick {
 
     void clear() { __builtin_memset(pairs, 0, sizeof(T) * 2 * plane_pitch * box.count(M)); }
 
-    // The transpose of filling.
+    // The transpose of filling. The two halves of each voxel's sum are first joined in place.
     template <class Sum> void add_to(Sum* volume, const Axes& axes, Owned owned) {
-        alignas(64) Sum sheet[MOST_PLANES * MOST_WIDTH];
-        const int planes = box.count(M), width = pitch, rows = box.count(B) - 1;
-        for (int b = 0; b <= rows; ++b) {
-            for (int plane = 0; plane < planes; ++plane) {
-                const T *own = row(plane, lesser(b, rows - 1)), *before = row(plane, greater(b - 1, 0));
-                for (int a = 0; a < width; a += 8) {
-                    Vec<T, 8> sum = 0;
-                    if (b < rows) sum = load<16>(own + 2 * a).even;
-                    if (b > 0) sum += load<16>(before + 2 * a).odd;
-                    store(sheet + plane * width + a, convert<Sum>(sum));
-                }
-            }
-            add_sheet(sheet, volume, axes, clamp(box.low[B] + b, 0, axes.size[B] - 1), owned);
-        }
-    }
-
-private:
-    // A sheet is the box's voxels at one b, as [m][a].
-    template <class Sum>
-    void add_sheet(Sum* sheet, Sum* volume, const Axes& axes, int b, Owned owned) const {
-        const Box inner = box.within(axes);
-        const int count = inner.count(A), first = inner.low[A] - box.low[A], width = pitch;
-        if (box.low[M] < inner.low[M])
-            for (int a = 0; a < width; ++a) sheet[width + a] += sheet[a];
-        if (box.high[M] > inner.high[M]) {
-            Sum* last = sheet + (box.count(M) - 1) * width;
-            for (int a = 0; a < width; ++a) last[a - width] += last[a];
-        }
-        const int low = greater(inner.low[M], owned.low), planes = lesser(inner.high[M], owned.high) - low + 1;
-        const i64 m_stride = axes.stride[M], a_stride = axes.stride[A];
-        Sum* from = sheet + (low - box.low[M]) * width + first;
-        Sum* to = volume + low * m_stride + inner.low[A] * a_stride + i64(b) * axes.stride[B];
-        if (first > 0)
-            for (int plane = 0; plane < planes; ++plane) from[plane * width] += from[plane * width - 1];
-        if (box.high[A] > inner.high[A])
-            for (int plane = 0; plane < planes; ++plane) from[plane * width + count - 1] += from[plane * width + count];
-
-        int blocked_planes = 0;
-        // The sheet is zero beyond the box, so whole blocks may run on wherever the volume does.
-        const int rounded = (count + 7) & ~7;
-        const int blocked =
-            first + rounded <= width && rounded <= axes.size[A] - inner.low[A] && box.high[A] == inner.high[A]
-                ? rounded
-                : count & ~7;
-        if (a_stride == 1) {
-            blocked_planes = planes;
-            for (int plane = 0; plane < planes; ++plane)
-                for (int a = 0; a < blocked; a += 8) {
-                    Sum* run = to + plane * m_stride + a;
-                    store(run, load<8>(run) + load<8>(from + plane * width + a));
-                }
-        } else if (m_stride == 1) {
-            blocked_planes = planes & ~3;
-            for (int a = 0; a < blocked; a += 8)
-                for (int plane = 0; plane < blocked_planes; plane += 4) {
-                    Quad<Vec<Sum, 8>> block;
-                    for (int j = 0; j < 4; ++j) block.at[j] = load<8>(from + (plane + j) * width + a);
-                    add_quads([&](int lane) { return to + (a + lane) * a_stride + plane; }, block);
+        const int rows = box.count(B) - 1, width = pitch;
+        for (int plane = 0; plane < box.count(M); ++plane) {
+            const T* from = row(plane, 0);
+            Sum* to = (Sum*)from;
+            Vec<T, 8> carried[MOST_WIDTH / 8];
+            for (int b = 0; b <= rows; ++b)
+                for (int i = 0; i < width / 8; ++i, from += 16, to += 8) {
+                    const Vec<T, 16> both = b < rows ? load<16>(from) : Vec<T, 16>(0);
+                    store(to, convert<Sum>(b > 0 ? both.even + carried[i] : both.even));
+                    carried[i] = both.odd;
                 }
         }
-        for (int a = blocked_planes < planes ? 0 : blocked; a < count; ++a)
-#pragma clang loop vectorize(disable) unroll(disable)
-            for (int plane = a < blocked ? blocked_planes : 0; plane < planes; ++plane)
-                to[plane * m_stride + a * a_stride] += from[plane * width + a];
+        const int plane_step = 2 * plane_pitch * sizeof(T) / sizeof(Sum);
+        BoxSums<Sum>{(Sum*)pairs, box, {plane_step, 1, pitch}, A}.add_to(volume, axes, owned);
     }
 };
 

@@ -53,7 +53,7 @@ struct Column {
     bool fits(double m) const { return abs(gap(m)) * (N - 1) < N - 2.01; }
 };
 
-// A brick with b fastest, then a, then m. It borrows the memory of the usual kind.
+// A brick with b fastest, then a, then m.
 struct ColumnBrick {
     static constexpr int N = LANES<float>;
     using V = Vec<float>;
@@ -61,13 +61,15 @@ struct ColumnBrick {
     Box box;
     int pitch, plane_pitch;
     float* values;
+    bool filled = false;  // with any voxel that is not zero
 
+    ColumnBrick() = default;
     // A vector may start before the first column or end after the last, so each side has a margin.
-    ColumnBrick(Brick<float>& memory, const Box& box)
+    ColumnBrick(float* memory, const Box& box)
         : box(box),
           pitch((box.count(B) + 3) & ~3),
           plane_pitch(int(lesser(i64(pitch) * box.count(A), i64(BRICK_BYTES))) | 16),
-          values(memory.pairs + 16) {}
+          values(memory + 16) {}
 
     bool fits(const Axes& axes) const {
         const i64 floats = 16 + i64(plane_pitch) * box.count(M) + pitch + N;
@@ -75,11 +77,12 @@ struct ColumnBrick {
                box.within(axes).count(axes.name[M] == 0 ? M : A) >= 8;
     }
 
-    // Returns false when every voxel is zero. The march is too short to hide the next slab's fetch, so it starts here.
+    // The march is too short to hide the next slab's fetch, so it starts here.
     template <class T>
-    __attribute__((noinline)) bool fill(const Voxels& source, const Axes& axes, Prefetcher& next_slab) const {
+    __attribute__((noinline)) void fill(const Voxels& source, const Axes& axes, Prefetcher& next_slab) {
+        // Local copies cannot alias the stores.
         const Voxels voxels = source;
-        const Box inner = box.within(axes);
+        const Box box = this->box, inner = box.within(axes);
         const int X = axes.name[M] == 0 ? M : A, Y = X == M ? A : M, count = inner.count(X), height = box.count(B);
         const i64 x_step = X == M ? plane_pitch : pitch, y_step = X == M ? pitch : plane_pitch;
         // Rows are short when m is along x, so the prefetch then runs further ahead.
@@ -116,14 +119,17 @@ struct ColumnBrick {
                 if (box.high[X] > inner.high[X]) store(to + count * x_step, load<4>(to + (count - 1) * x_step));
             }
         }
-        return __builtin_reduce_or(bits) != 0;
+        filled = __builtin_reduce_or(bits) != 0;
     }
 
-    // Sums each ray's samples on the brick's planes from `first` to `last`.
-    DPT_INLINE V march(const Column& column, V first, V last) const {
-        const int low = box.low[M], count = box.count(M);
-        const bool whole = all((first <= float(low)) & (last >= float(box.high[M])));
-        if (!whole && !any((first <= float(box.high[M])) & (last >= float(low)))) return 0;
+    // Adds to `sum` each ray's samples from `first` to `last`, on those of a slab's planes that the brick holds.
+    // They are placed from the slab's corner, so their bits do not depend on the brick.
+    DPT_INLINE V march(const Column& column, V first, V last, const Box& slab, V sum) const {
+        const int low = slab.low[M], high = slab.high[M];
+        const int begin = greater(box.low[M], low) - low, end = lesser(box.high[M], high) - low;
+        const bool whole = all((first <= float(low)) & (last >= float(high)));
+        if (!whole && !any((first <= float(high)) & (last >= float(low)))) return sum;
+        const float corner = float((slab.low[A] - box.low[A]) * pitch + slab.low[B] - box.low[B]);
         const V lane = lane_numbers<float, N>();
 
         // Here the lanes are planes.
@@ -131,14 +137,14 @@ struct ColumnBrick {
         float within_a[MOST_PLANES], first_b[MOST_PLANES], gaps[MOST_PLANES];
         for (int i = 0; i < MOST_PLANES; i += N) {
             const V onward = lane + float(i);
-            const auto follow = [&](const Column::Line& line, int corner) {
-                return float(line(low) - corner) + onward * float(line.slope);
+            const auto follow = [&](const Column::Line& line, int origin) {
+                return float(line(low) - origin) + onward * float(line.slope);
             };
-            const V a = follow(column.a, box.low[A]), b = follow(column.b, box.low[B]), gap = follow(column.gap, 0);
+            const V a = follow(column.a, slab.low[A]), b = follow(column.b, slab.low[B]), gap = follow(column.gap, 0);
             const V lowest = floor(lesser(b, b + float(N - 1) * gap));
             // On planes where every ray is idle, the position may be anywhere.
-            const V offset = clamp(floor(a) * float(pitch) + lowest, V(-N), V(plane_pitch));
-            store(offsets + i, convert<int>(offset + onward * float(plane_pitch)));
+            const V offset = clamp(floor(a) * float(pitch) + lowest + corner, V(-N), V(plane_pitch));
+            store(offsets + i, convert<int>(offset + (onward + float(low - box.low[M])) * float(plane_pitch)));
             store(within_a + i, a - floor(a)), store(first_b + i, b - lowest), store(gaps + i, gap);
         }
         // This keeps the arrays in memory, from which a broadcast is one load.
@@ -151,11 +157,11 @@ struct ColumnBrick {
             const V below = permute(along_b, cell), above = permute(along_b, cell + 1);
             return below + (b - convert<float>(cell)) * (above - below);
         };
-        V sum = 0, m = float(low);
+        V m = float(low + begin);
         if (whole)
-            for (int i = 0; i < count; ++i) sum += sample(i);
+            for (int i = begin; i <= end; ++i) sum += sample(i);
         else
-            for (int i = 0; i < count; ++i, m += 1) sum += ((m >= first) & (m <= last)) ? sample(i) : V(0);
+            for (int i = begin; i <= end; ++i, m += 1) sum += ((m >= first) & (m <= last)) ? sample(i) : V(0);
         return sum;
     }
 };

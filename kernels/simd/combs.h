@@ -45,28 +45,23 @@ public:
 };
 
 // Sums for a box of voxels, with the axis along the combs fastest. It borrows the memory of the usual brick.
-class CombBrick {
+class CombBrick : public BoxSums<float> {
     static constexpr int N = LANES<float>;
     using V = Vec<float>;
     using I = Vec<int>;
     // Covers the rounding of FP32 positions within a brick.
     static constexpr float MARGIN = 0.005f;
 
-    int along, across;
+    int across;
     float stray, width;
-    float* values;
-    Box box;
-    int x_axis, steps[3];
 
 public:
     CombBrick() = default;
     CombBrick(Brick<float>& memory, const CombFit& fit, const Axes& axes)
-        : along(fit.lengths[A] > fit.lengths[B] || axes.size[B] == 1 ? A : B),
+        : BoxSums{memory.pairs, {}, {}, fit.lengths[A] > fit.lengths[B] || axes.size[B] == 1 ? A : B},
           across(A + B - along),
           stray(float(fit.stray())),
-          width(axes.size[across] == 1 ? 0 : float(fit.lengths[across]) + 2 * stray),
-          values(memory.pairs),
-          x_axis(axes.name[M] == 0 ? M : A) {}
+          width(axes.size[across] == 1 ? 0 : float(fit.lengths[across]) + 2 * stray) {}
 
     bool suits() const { return width + 2 * MARGIN < 1 && stray < 1; }
 
@@ -76,8 +71,7 @@ public:
         const Box inner = box.within(axes);
         // Across the combs, positions are clamped. Along x, the box is widened to whole blocks of eight.
         box.low[across] = inner.low[across], box.high[across] = inner.high[across];
-        if (x_axis == A)
-            box.high[A] = greater(box.high[A], lesser((inner.low[A] + ((inner.count(A) - 1) | 7)), axes.size[A] - 1));
+        if (axes.name[M] != 0) box.high[A] = greater(box.high[A], inner.end_of_blocks(axes));
         // Two spare lines take weights of zero. An odd number of cache lines keeps the planes in different sets.
         const i64 pitch = (box.count(along) + N - 1) / N * N, lines = box.count(across);
         const i64 plane = (pitch * (lines == 1 ? 1 : lines + 2) + 15) / 16 * 16 | 16;
@@ -96,53 +90,7 @@ public:
         else march_over<3>(packets, combs, seeds, count, prefetcher);
     }
 
-    __attribute__((noinline)) void add_to(float* volume, const Axes& axes) const {
-        const Box inner = box.within(axes);
-        const auto fold = [&](int from, int to) {
-            for (int plane = 0; plane < box.count(M); ++plane)
-                for (int line = 0; line < box.count(across); ++line) {
-                    float* first = values + plane * steps[M] + line * steps[across] - box.low[along];
-                    first[to] += first[from];
-                }
-        };
-        if (box.low[along] < inner.low[along]) fold(box.low[along], inner.low[along]);
-        if (box.high[along] > inner.high[along]) fold(box.high[along], inner.high[along]);
-        for (int i = 0; i < 3; ++i) volume += i64(inner.low[i]) * axes.stride[i];
-        const float* corner = values + inner.low[along] - box.low[along];
-        if (along == x_axis) add_rows<false>(corner, volume, axes, inner, M, across);
-        else add_rows<true>(corner, volume, axes, inner, 3 - x_axis - along, along);
-    }
-
 private:
-    // Adds four rows along x at a time, which are neighbours on `fast`.
-    template <bool TRANSPOSED>
-    DPT_INLINE void add_rows(const float* corner, float* volume, const Axes& axes, const Box& inner, int slow,
-                             int fast) const {
-        const int count = inner.count(x_axis), rows = inner.count(fast), sheets = inner.count(slow);
-        const i64 x_step = steps[x_axis], row_step = steps[fast], stride = axes.stride[fast];
-        const i64 sheet_step = steps[slow], sheet_stride = axes.stride[slow];
-        for (int sheet = 0; sheet < sheets; ++sheet)
-            for (int row = 0; row < rows; row += 4) {
-                const float* from = corner + sheet * sheet_step + row * row_step;
-                float* to = volume + sheet * sheet_stride + row * stride;
-                const int height = lesser(rows - row, 4);
-                int x = 0;
-                for (; x + 8 <= count; x += 8) {
-                    Quad<Vec<float, 8>> block;
-                    if (TRANSPOSED) block = load_quads<8>([&](int lane) { return from + (x + lane) * x_step; });
-#pragma unroll
-                    for (int j = 0; j < 4 && j < height; ++j) {
-                        float* run = to + j * stride + x;
-                        __builtin_prefetch(run + sheet_stride + 7, 1);
-                        store(run, load<8>(run) + (TRANSPOSED ? block.at[j] : load<8>(from + j * row_step + x)));
-                    }
-                }
-#pragma clang loop vectorize(disable) unroll(disable)
-                for (; x < count; ++x)
-                    for (int j = 0; j < height; ++j) to[j * stride + x] += from[j * row_step + x * x_step];
-            }
-    }
-
     // Where a packet adds in each plane: to a window of `vectors` vectors, whose first cell is `cells[plane]`. The
     // rays in its cell j are among the `candidates` lanes from `origin + j * density`, counted round the packet.
     struct Windows {

@@ -44,34 +44,26 @@ struct DepthClient {
     }
 };
 
-// The arrays of a call for derivatives. Those that are given say what is wanted.
-struct Derivatives {
-    RayValues seeds;  // without them, each ray's value is its change along the tangents
-    wp::array_t<double> d_pose, d_views;
-    RayValues values;  // the depths, or those changes
-    double* six;       // per ray: gets the local pose derivatives, or for explicit rays adds those of the ends
-    double *pose_sums, *view_sums;  // twelve partials per tile
-};
-
 // Differentiates one tile.
-template <int N> struct DerivativeClient {
+template <int N, class Task> struct DerivativeClient {
     using D = Vec<double, N>;
     const Scene& scene;
-    const Derivatives& call;
+    const Task& task;
     int view;
+    RayValues seeds{task.seeds32, task.seeds64}, values{task.out_values32, task.out_values64};
     bool finite = true;
     D pose_sums[12] = {}, view_sums[12] = {};
 
     template <class Action> DPT_INLINE void begin(const Pixels<N>& pixels, Chords<N>& chords, D, Action&) {
-        if (call.values.given()) return;
-        chords.hit &= call.seeds.read(pixels) != 0;
+        if (values.given()) return;
+        chords.hit &= seeds.read(pixels) != 0;
         chords.length = chords.hit ? chords.length : D(0);
     }
 
     DPT_INLINE void end(const Pixels<N>& pixels, const Beam& beam, const Axes& axes, const Chords<N>& chords,
                         const Integral<D>& sum) {
         const RayGradient<N> gradient(scene, axes, chords, sum);
-        const D seed = call.seeds.given() ? call.seeds.read(pixels) : D(1);
+        const D seed = seeds.given() ? seeds.read(pixels) : D(1);
         const auto counts = chords.owned & (seed != 0) & (chords.hit | (chords.zero_or_nan != 0));
         const Places<D> at = pixels.locate(beam);
         // The gradient is in the object frame, and the ray and `by_start` are in the world.
@@ -86,7 +78,7 @@ template <int N> struct DerivativeClient {
             by_start[i] = dot(beam.pose + 3 * i, of_start), by_pose[9 + i] = -by_start[i];
         }
         D value = sum.value * chords.mm_per_step;
-        if (call.view_sums || call.d_views.data || scene.explicit_rays) {
+        if (task.out_view_sums.data || task.d_views.data || scene.explicit_rays) {
             // Unlike a pose, a view can change the ray's length.
             const D stretch = (counts & (value != 0)) ? seed * value / dot(direction, direction) : D(0);
             for (int i = 0; i < 3; ++i) {
@@ -96,17 +88,17 @@ template <int N> struct DerivativeClient {
             }
             beam.differentiate_steps(at.start, pixels.column, by_view + 3, by_view + 6, by_view + 9);
         }
-        if (call.pose_sums)
+        if (task.out_pose_sums.data)
             for (int k = 0; k < 12; ++k) pose_sums[k] += by_pose[k];
-        if (call.view_sums)
+        if (task.out_view_sums.data)
             for (int k = 0; k < 12; ++k) view_sums[k] += by_view[k];
-        if (call.six) {
+        if (task.out_six.data) {
             D local[6] = {};
             if (!scene.explicit_rays) add_local_gradient(beam.pose, by_pose, local);
             write_six(pixels, chords, scene.explicit_rays ? by_view : local);
         }
-        if (!call.seeds.given()) value = follow(call.d_pose, by_pose) + follow(call.d_views, by_view);
-        if (call.values.given()) finite &= call.values.write(pixels, chords, value);
+        if (!seeds.given()) value = follow(task.d_pose, by_pose) + follow(task.d_views, by_view);
+        if (values.given()) finite &= values.write(pixels, chords, value);
     }
 
     static void add_up_lanes(const D* sums, double* out) {
@@ -137,7 +129,7 @@ private:
 #pragma nounroll
         for (int lane = 0; lane < N; ++lane) {
             if (!chords.owned[lane]) continue;
-            double* to = call.six + 6 * i64(pixels.ray[lane]);
+            double* to = task.out_six.data + 6 * i64(pixels.ray[lane]);
             for (int k = 0; k < 6; ++k) {
                 const double value = reinterpret_cast<const double*>(six + k)[lane];
                 to[k] = scene.explicit_rays ? to[k] + value : value;
@@ -182,11 +174,11 @@ DPT_INLINE void each_tile(const Ticket& ticket, const Scene& scene, const Tiling
     }
 }
 
-// Each of these takes the `Task` of kernels/projection/simd.py, and returns whether all was finite.
+// Each of these takes the `Task` of kernels/projection/task.py, and returns whether all was finite.
 
 template <class Rule, class R, class LabelSums = NoLabels, class Task>
 bool project_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
-    const Voxels voxels(task.fp32.data, task.int16.data, VoxelMap(task.mapping));
+    const Voxels voxels(task.mu32.data, task.mu16.data, VoxelMap(task.mapping));
     auto& traversal = *new (ticket) Traversal<Rule, Gather<R, false>, Voxels, LabelSums>(scene, voxels);
     traversal.labels.prepare(task);
     DepthClient client{{task.out_values32, task.out_values64}};
@@ -195,24 +187,21 @@ bool project_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tilin
 }
 
 template <class Rule, class R, class Task>
-bool project_labelled_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
+bool label_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
     return project_tiles<Rule, R, Labels<R>>(ticket, scene, tiling, task);
 }
 
 template <class Rule, class R, class Task>
 bool differentiate_tiles(const Ticket& ticket, const Scene& scene, const Tiling& tiling, const Task& task) {
-    const Derivatives call = {{task.seeds32, task.seeds64}, task.d_pose, task.d_views,
-                              {task.out_values32, task.out_values64}, task.out_six.data,
-                              task.out_pose_sums.data, task.out_view_sums.data};
-    auto& traversal = *new (ticket) Traversal<Rule, Gather<R, true>, Voxels>(scene, Voxels(task.fp32.data));
+    auto& traversal = *new (ticket) Traversal<Rule, Gather<R, true>, Voxels>(scene, Voxels(task.mu32.data));
     bool finite = true;
     each_tile(ticket, scene, tiling, [&](const Tile& tile) {
-        DerivativeClient<LANES<R>> client{scene, call, tile.view};
+        DerivativeClient<LANES<R>, Task> client{scene, task, tile.view};
         traversal.gather(tile, client);
         finite &= client.finite;
         const i64 leaf = 12 * (i64(tile.view) * tiling.down * tiling.across + tile.number);
-        if (call.pose_sums) client.add_up_lanes(client.pose_sums, call.pose_sums + leaf);
-        if (call.view_sums) client.add_up_lanes(client.view_sums, call.view_sums + leaf);
+        if (task.out_pose_sums.data) client.add_up_lanes(client.pose_sums, task.out_pose_sums.data + leaf);
+        if (task.out_view_sums.data) client.add_up_lanes(client.view_sums, task.out_view_sums.data + leaf);
     });
     return finite;
 }

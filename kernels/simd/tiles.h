@@ -23,19 +23,19 @@ struct Tile {
     int packets_in_row(int lanes) const { return (columns + lanes - 1) / lanes; }
 };
 
-// `Tiling` in kernels/projection/simd.py describes this.
+// How each view is cut into tiles. Explicit rays are cut into runs, in the order of ray_order.h.
 struct Tiling {
     int rows, columns, down, across, views;
     const u64* order;
 
-    template <class WarpTiling>
-    Tiling(const Scene& scene, const WarpTiling& tiling)
-        : rows(tiling.rows),
-          columns(tiling.columns),
+    template <class Task>
+    Tiling(const Scene& scene, const Task& task)
+        : rows(task.tile[0]),
+          columns(task.tile[1]),
           down((scene.rows - 1) / rows + 1),
           across((scene.columns - 1) / columns + 1),
           views(scene.view_count),
-          order(scene.explicit_rays ? reinterpret_cast<const u64*>(tiling.order.data) : nullptr) {}
+          order(scene.explicit_rays ? reinterpret_cast<const u64*>(task.order.data) : nullptr) {}
 
     i64 count() const { return i64(down) * across * views; }
 

@@ -33,6 +33,8 @@ template <class Rule, class Action, class Volume, class LabelSums = NoLabels> cl
     Prefetcher prefetcher;
     Column columns[IN_TILE];
     bool in_columns;  // whether the tile's packets take the path of columns.h
+    ColumnBrick column_brick;
+    alignas(64) float column_memory[2][HAS_COLUMNS ? BRICK_BYTES / sizeof(float) : 1];
     Comb combs[PACKETS];
     CombFit fit;
     CombBrick comb_brick;
@@ -42,7 +44,7 @@ template <class Rule, class Action, class Volume, class LabelSums = NoLabels> cl
         Box box;
         int packets;
 
-        bool dense() const { return box.voxels() <= i64(MOST_VOXELS_PER_SAMPLE) * packets * N * box.count(M); }
+        bool dense(i64 per = MOST_VOXELS_PER_SAMPLE) const { return box.voxels() <= per * packets * N * box.count(M); }
     };
 
 public:
@@ -151,6 +153,7 @@ private:
     void gather_slabs(const Axes& axes, i64 low, int to, Owned owned) {
         const int count = starts[1];
         Footprint next = footprint(axes, 0, count, int(low));
+        column_brick.box.high[M] = -1;
         for (; low <= to; low += Rule::THICKNESS) {
             const Footprint current = next;
             prefetcher = {};
@@ -219,11 +222,11 @@ private:
     void cross(const Axes& axes, int begin, int end, const Footprint& print, Owned owned) {
         if (print.packets == 0) return;
         if constexpr (HAS_COLUMNS)
-            if (in_columns && print.dense() && cross_in_columns(axes, begin, end, print.box)) return;
+            if (in_columns && print.dense() && cross_in_columns(axes, begin, end, print)) return;
         if constexpr (HAS_COMBS)
             if (comb_brick.suits() && print.dense() && comb_brick.lay_out(print.box, axes)) {
                 comb_brick.march(packets + begin, combs + begin, actions + begin, end - begin, prefetcher);
-                return comb_brick.add_to(volume, axes);
+                return comb_brick.add_to(volume, axes, owned);
             }
         const int low = print.box.low[M], high = print.box.high[M] - Rule::EXTRA_PLANES;
         if (!print.dense() || (end - begin == 1 && !brick.lay_out(print.box))) {
@@ -242,14 +245,31 @@ private:
     }
 
     // Returns false, having done nothing, if the box does not fit.
-    __attribute__((noinline)) bool cross_in_columns(const Axes& axes, int begin, int end, const Box& box) {
-        const ColumnBrick copy(brick, box);
-        if (!copy.fits(axes)) return false;
-        if (volume.is_int16 ? copy.fill<short>(volume, axes, prefetcher) : copy.fill<float>(volume, axes, prefetcher))
-            for (int i = begin; i < end; ++i) {
-                prefetcher.step();
-                actions[i].value += copy.march(columns[i], packets[i].first, packets[i].last);
-            }
+    //
+    // Along x, a slab's rows are as long as a cache line, but NumPy's arrays seldom start on one. Where copying sets
+    // the pace, a brick therefore ends where the lines do, and so holds the first planes of the next slab too.
+    __attribute__((noinline)) bool cross_in_columns(const Axes& axes, int begin, int end, const Footprint& print) {
+        const Box& slab = print.box;
+        const ColumnBrick before = column_brick, whole(column_memory[0], slab);
+        if (!whole.fits(axes)) return false;
+        Box box = slab;
+        const int lead = -u64(volume.bytes) % 64 / sizeof(float);
+        if (lead && !volume.is_int16 && axes.name[M] == 0 && axes.size[M] % MOST_PLANES == 0 && !print.dense(2) &&
+            end - begin == starts[1]) {
+            const Footprint lines = footprint(axes, begin, end, slab.low[M] + lead);
+            if (lines.packets) box = before.box.high[M] + 1 == lines.box.low[M] ? lines.box : slab.joined(lines.box);
+        }
+        const bool spare = box.low[M] > slab.low[M] && before.values < column_memory[1];
+        ColumnBrick& copy = column_brick = {column_memory[spare], box};
+        if (!copy.fits(axes)) copy = whole;
+        volume.is_int16 ? copy.fill<short>(volume, axes, prefetcher) : copy.fill<float>(volume, axes, prefetcher);
+        const bool begun = copy.box.low[M] > slab.low[M] && before.filled;
+        for (int i = begin; i < end && (begun || copy.filled); ++i) {
+            prefetcher.step();
+            const V first = packets[i].first, last = packets[i].last;
+            const V sum = begun ? before.march(columns[i], first, last, slab, 0) : 0;
+            actions[i].value += copy.march(columns[i], first, last, slab, sum);
+        }
         return true;
     }
 

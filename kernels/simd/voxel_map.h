@@ -6,15 +6,10 @@ struct VoxelMap {
     float offset, scale, least, tent_end, tent_fall, of_tent, of_rest;
 
     VoxelMap() = default;
-    template <class WarpMap>
-    explicit VoxelMap(const WarpMap& m)
-        : offset(m.offset),
-          scale(m.scale),
-          least(m.least),
-          tent_end(m.tent_end),
-          tent_fall(m.tent_fall),
-          of_tent(m.of_tent),
-          of_rest(m.of_rest) {}
+    template <class WarpMap> explicit VoxelMap(const WarpMap& same) {
+        static_assert(sizeof same == sizeof *this);
+        __builtin_memcpy(this, &same, sizeof same);
+    }
 
     bool is_ramp() const { return tent_fall == 0 && of_rest == 1; }
     bool is_identity() const { return is_ramp() && offset == 0 && scale == 1 && least < -__FLT_MAX__; }

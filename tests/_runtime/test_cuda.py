@@ -60,6 +60,24 @@ def test_a_forked_child_uses_the_cpu():
     )
 
 
+def test_a_call_on_another_card_keeps_the_callers_current():
+    calls = """
+        import warp as wp
+        driver.wp_cuda_context_set_current(1)
+        render(device="cuda:1")
+        print(wp.get_device("cuda"))
+        # This is what Warp does by itself.
+        driver.restores = False
+        wp.zeros(1, device="cuda:1")
+        print(wp.get_device("cuda"))
+    """
+    run = run_python("from support import emulator; driver = emulator.install(cards=2)", RENDER, calls)
+    assert run.returncode == 0, run.stderr
+    depth, after_dpt, after_warp = run.stdout.splitlines()
+    assert float(depth) == pytest.approx(dpt.render(VOLUME, SCENE.views).max(), abs=1e-4)
+    assert (after_dpt, after_warp) == ("cuda:0", "cuda:1")
+
+
 def test_threads_on_their_own_streams_never_cross(driver):
     """Work on these streams waits for the host, so whatever goes to another stream runs out of order."""
     spec = ProjectionSpec(1, active_volume=True, integration="joseph", numerics="fast")

@@ -15,6 +15,14 @@ def test_every_formula_passes_here(capsys, device):
     out, _ = succeed(capsys, "backends", "--check", "--device", device)
     passed = {line.split()[0] for line in out.splitlines() if line.endswith("passed")}
     assert passed == set(Formula) and "FAILED" not in out
+    variants = {tuple(line.split()[1:4]) for line in out.splitlines() if line.startswith("ray_volume_vjp")}
+    assert {variant[2] for variant in variants} == {"joseph", "midpoint", "cell_gauss"}
+    assert {variant[:2] for variant in variants} == {("fast", "float32"), ("exact", "float64")}
+
+
+def test_a_named_formula_is_tried_with_every_rule_in_both_numerics(capsys):
+    out, _ = succeed(capsys, "backends", "--check", "projection", "--device", "cpu")
+    assert len({tuple(line.split()[1:5]) for line in out.splitlines() if line.endswith("passed")}) == 12
 
 
 def off_by_a_thousandth(on):

@@ -174,7 +174,7 @@ def test_bad_arguments_are_named():
         "out_deformed overlaps volume": lambda: deform(
             *inputs, workspace=bench.workspace, out_deformed=bench.volume
         ),
-        "set active_volume=True": lambda: deformation_vjp(*inputs, out_volume=bench.deform(), **shared),
+        "active_volume=True is needed": lambda: deformation_vjp(*inputs, out_volume=bench.deform(), **shared),
         "no gradient was asked for": lambda: deformation_vjp(*inputs, **shared),
     }
     for message, call in calls.items():

@@ -1,5 +1,7 @@
 """Every CUDA variant of the projector compiles, and keeps its state in registers."""
 
+from functools import partial
+
 import pytest
 import warp as wp
 from support.cubins import compiled_resources
@@ -26,7 +28,7 @@ def assert_no_local_memory(kernel, folder):
         threads.partials_kernel,
         threads.ray_derivative_kernel,
         threads.volume_kernel,
-        threads.label_kernel,
+        partial(threads.depth_kernel, labelled=True),
     ],
 )
 def test_traversals(factory, rule, real, tmp_path):

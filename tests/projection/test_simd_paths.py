@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.scenes import IDENTITY, KINDS, RULES, Scene, assert_close, cube_scene, random_scene
 
+import dpt
 from dpt.geometry import DetectorGeometry, ParallelGeometry, carm_view, circular_views, pack_pose, se3_exp
 from dpt.kernels import simd
 from dpt.kernels.projection import simd as kernels
@@ -103,6 +104,22 @@ def test_upright_columns_of_rays_agree_with_portable(seed):
     scene = column_scene(seed)
     depths = scene.on("simd", integration="joseph", numerics="fast").depths()
     assert_close(depths, scene.on("portable", integration="joseph").depths(), 1e-5)
+
+
+@pytest.mark.parametrize("angle", [52, 90, 283])
+def test_the_bits_do_not_depend_on_where_the_volume_starts_in_a_cache_line(angle):
+    views = [carm_view(angle, shape=(32, 45), spacing_mm=(3.1, 2.1))]
+    scene = upright((25, 90, 112), views, (1, 1, 3), fill=0.6)
+    # Whole slabs of zeros are skipped.
+    scene.mu.reshape(25, 90, 112)[..., 40:75] = 0
+    memory, results = np.empty(scene.mu.size + 16, np.float32), set()
+    for start in range(16):
+        moved = memory[start : start + scene.mu.size]
+        moved[:] = scene.mu
+        depths = dpt.render(dpt.Volume(moved.reshape(25, 90, 112), scene.grid, "per_mm"), views)
+        results.add(depths.tobytes())
+    assert len(results) == 1
+    assert_close(depths.ravel(), scene.on("portable", integration="joseph").depths(), 1e-5)
 
 
 def scan_scene(seed):

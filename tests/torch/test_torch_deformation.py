@@ -46,7 +46,7 @@ def test_it_compiles_into_one_graph():
     [
         ([(3, 5, 4), (4, 4, 4, 3)], "volume has shape"),
         ([(3, 4, 5), (3, 4, 4, 4)], "coefficients has shape"),
-        ([(2, 3, 4, 5), (3, 4, 4, 4, 3)], "do not broadcast"),
+        ([(2, 3, 4, 5), (3, 4, 4, 4, 3)], "does not broadcast"),
     ],
 )
 def test_wrong_shapes_are_named(shapes, message):

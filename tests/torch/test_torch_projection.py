@@ -18,7 +18,7 @@ from support.scenes import RULES, assert_close, one_ray, random_scene
 import dpt.torch._tracers as bridge
 from dpt.contracts import ContractError, NumericalError
 from dpt.geometry import pack_pose, se3_exp
-from dpt.projection._simd_engine import SimdEngine
+from dpt.projection._engines import KernelEngine, SimdEngine
 from dpt.torch import Projector, project, project_rays
 
 SCENE = random_scene(2, shape=(4, 5, 3), pixels=(3, 4), kinds=["outside", "source_inside", "parallel"])
@@ -95,13 +95,13 @@ def test_changing_mu_before_the_backward_is_caught():
 
 def test_buffers_are_shared_not_copied(monkeypatch):
     seen = {}
-    original = SimdEngine.project
+    original = SimdEngine.forward
 
-    def spy(engine, call, out):
-        seen.update(mu=call.mu.ptr, depths=out.ptr)
-        original(engine, call, out)
+    def spy(engine, inputs, out):
+        seen.update(mu=inputs[0].ptr, depths=out.values.ptr)
+        original(engine, inputs, out)
 
-    monkeypatch.setattr(SimdEngine, "project", spy)
+    monkeypatch.setattr(SimdEngine, "forward", spy)
     mu = volume()
     depths = project(mu, None, SCENE.grid, SCENE.views)
     assert seen == {"mu": mu.data_ptr(), "depths": depths.data_ptr()}
@@ -212,7 +212,7 @@ def test_the_adjoint_is_the_transpose_and_runs_no_forward_pass(
     projector, pose = Projector(SCENE.grid, SCENE.views[views]), poses(*poses_batch, device=device).detach()
     mu = torch.randn(*batch, *SCENE.grid.shape, generator=torch.manual_seed(0)).to(device)
     depths = projector(mu, pose)
-    monkeypatch.delattr(bridge.Tracer, "project")
+    monkeypatch.delattr(KernelEngine, "forward")
     back = projector.adjoint(depths, pose)
     assert (back.shape, back.dtype) == (mu.shape, torch.float64)
     torch.testing.assert_close(

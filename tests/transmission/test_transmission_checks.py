@@ -58,7 +58,7 @@ def test_outputs_may_not_overlap(workspace):
     ("spec", "change", "message"),
     [
         ({}, {}, "no gradient was asked for"),
-        ({}, {"out_open_beam": cpu([0])}, "holds the beam fixed"),
+        ({}, {"out_open_beam": cpu([0])}, "holds open_beam fixed"),
         ({"active_depth": False}, {"out_L": cpu([0] * 4)}, "holds L fixed"),
         ({"active_beam": True}, {"out_open_beam": cpu([0] * 4)}, r"shape \(1,\) is needed"),
         ({"active_beam": True}, {"open_beam": 1.0}, "needs a wp.array"),

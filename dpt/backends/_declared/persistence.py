@@ -1,16 +1,8 @@
-"""H0 persistence. The results are indices under a total order, so back ends agree on equal values."""
+"""Which method finds the spanning trees of point clouds."""
 
 import math
 
-from dpt.backends._names import BUILT_IN, Backend, Formula, served_by
-
-ROWS = {
-    Formula.H0_EDGES: served_by(BUILT_IN, exact=0.0),
-    Formula.H0_POINT_EDGES: served_by(
-        BUILT_IN, exact=0.0, note="back ends may differ where two distances tie within rounding"
-    ),
-    Formula.GRID_H0_PAIRS: served_by(BUILT_IN, exact=0.0),
-}
+from dpt.backends._names import Backend
 
 # Where Borůvka's method overtakes Prim's on Gaussian clouds, which fill their dimensions and so are the k-d
 # tree's worst ordinary case: at this many points, up to this many dimensions, and by this factor later for

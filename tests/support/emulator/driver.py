@@ -15,7 +15,7 @@ from support.emulator.machine import Machine
 _CURRENT_STREAM = 2**64 - 1
 # Queries for features that the card lacks, and calls with nothing to do.
 _RETURN_ZERO = re.compile(
-    r"wp_cuda_(device_(get|is|set)_|context_(set_current|push|pop|check)|unload|(stream|event|graph|graph_exec)_destroy)"
+    r"wp_cuda_(is_peer|device_(get|is|set)_|context_check|unload|(stream|event|graph|graph_exec)_destroy)"
 )
 _NEEDS_A_CARD = re.compile(r"wp_cuda_(?!toolkit_version|compile_program)|wp_\w+_device$")
 
@@ -31,7 +31,11 @@ class Library:
         # Warp sets `argtypes` on each, so they must be plain functions.
         def replacement(*arguments):
             if method := getattr(self._driver, name, None):
-                return method(*(a.value if isinstance(a, ctypes._SimpleCData) else a for a in arguments))
+                values = [a.value if isinstance(a, ctypes._SimpleCData) else a for a in arguments]
+                # As Warp's ContextGuard does, a call leaves its context current unless the policy restores.
+                if method.__code__.co_varnames[1:2] == ("context",) and not self._driver.restores:
+                    self._driver.contexts[-1] = values[0] or self._driver.contexts[-1]
+                return method(*values)
             if name == "wp_get_error_string":
                 return self._driver.error.encode() or self._library.wp_get_error_string()
             if _RETURN_ZERO.match(name):
@@ -44,15 +48,17 @@ class Library:
 
 
 class Driver:
-    """One card of compute capability `arch`, with `memory` bytes, under a driver for CUDA `version`.
+    """`cards` of compute capability `arch`, which share `memory` bytes, under a driver for CUDA `version`.
 
     Attributes:
         counts: Launches, waits, allocations, bytes copied and the machine's counters, so far.
         by_kernel: The launches and the machine's counters of each kernel.
+        contexts: The stack whose last entry is current. A card's context is its ordinal plus one.
         idle: Skip kernels, to time the host alone.
     """
 
-    def __init__(self, arch=89, version=13040, memory=8e9):
+    def __init__(self, arch=89, version=13040, memory=8e9, cards=1):
+        self.cards, self.contexts, self.restores = cards, [None], False
         self.arch, self.version, self.memory = arch, version, int(memory)
         self.machine = Machine()
         self.counts, self.by_kernel = Counter(), defaultdict(Counter)
@@ -125,14 +131,37 @@ class Driver:
     def wp_cuda_device_get_max_shared_memory(self, ordinal):
         return 48 << 10
 
-    def wp_cuda_device_get_count(self, *_):
+    def wp_cuda_device_get_count(self):
+        return self.cards
+
+    def wp_cuda_device_is_uva(self, *_):
         return 1
 
-    wp_cuda_device_is_uva = wp_cuda_device_is_mempool_supported = wp_cuda_device_get_count
-    wp_cuda_device_get_primary_context = wp_cuda_configure_kernel_shared_memory = wp_cuda_device_get_count
+    wp_cuda_device_is_mempool_supported = wp_cuda_configure_kernel_shared_memory = wp_cuda_device_is_uva
+
+    def wp_cuda_device_get_primary_context(self, ordinal):
+        return ordinal + 1
+
+    def wp_cuda_context_is_primary(self, current):
+        return 1
+
+    def wp_cuda_context_get_device_ordinal(self, current):
+        return current - 1
 
     def wp_cuda_context_get_current(self):
-        return None
+        return self.contexts[-1]
+
+    def wp_cuda_context_set_current(self, current):
+        self.contexts[-1] = current
+
+    def wp_cuda_context_push_current(self, current):
+        self.contexts.append(current)
+
+    def wp_cuda_context_pop_current(self):
+        self.contexts.pop()
+
+    def wp_cuda_set_context_restore_policy(self, restores):
+        self.restores = restores
 
     # Streams. As in Warp, registrations are not counted, and nothing waits for an unregistered stream.
 
