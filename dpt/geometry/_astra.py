@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, checked_shape, finite_array, flag
 from dpt.contracts import ContractError
-from dpt.geometry._steps import all_parallel, require_flat, steps_of, view_from_steps
+from dpt.geometry._packing import pack_views
+from dpt.geometry._steps import all_parallel, require_flat, views_from_steps
 from dpt.geometry._views import View, as_views
 
 
@@ -30,17 +30,9 @@ def views_from_astra(
     if table.ndim not in (1, 2) or table.shape[-1] != 12 or not table.size:
         raise ContractError(f"vectors has shape {table.shape}; (views, 12) is needed")
     rows, columns = checked_shape("shape", shape, ("rows", "columns"), "rays")
-    return tuple(
-        view_from_steps(
-            beam,
-            middle - (columns - 1) / 2 * column_step - (rows - 1) / 2 * row_step,
-            column_step,
-            row_step,
-            (rows, columns),
-            parallel=flag("parallel", parallel),
-        )
-        for beam, middle, column_step, row_step in table.reshape(-1, 4, 3)
-    )
+    steps = table.reshape(-1, 4, 3)
+    steps[:, 1] = steps[:, 1] - (columns - 1) / 2 * steps[:, 2] - (rows - 1) / 2 * steps[:, 3]
+    return views_from_steps(steps, (rows, columns), parallel=flag("parallel", parallel))
 
 
 def views_to_astra(views: View | Iterable[View]) -> Floats:
@@ -48,6 +40,6 @@ def views_to_astra(views: View | Iterable[View]) -> Floats:
     listed = as_views("views", views)
     all_parallel(listed, "an ASTRA geometry")
     require_flat(listed, "an ASTRA geometry")
-    table = np.array([steps_of(view) for view in listed])
-    table[:, 1] = [view.centre_mm for view in listed]
-    return table.reshape(-1, 12)
+    table = pack_views(listed)
+    table[:, 3:6] = [view.centre_mm for view in listed]
+    return table

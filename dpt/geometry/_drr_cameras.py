@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats, checked_shape, finite_array, finite_number, flag, one_of, positive_number
 from dpt.contracts import ContractError
 from dpt.geometry._matrices import view_to_camera
-from dpt.geometry._steps import facing, require_flat, view_from_steps
+from dpt.geometry._steps import facing, require_flat, views_from_rays
 from dpt.geometry._views import RAS_TO_LPS, View, as_views
 
 # nanodrr puts the centre of the first pixel at (0.5, 0.5).
@@ -68,11 +68,8 @@ def views_from_nanodrr(
     sizes = (len(rays), len(cameras), len(distances))
     if len(set(sizes) - {1}) > 1:
         raise ContractError(f"k_inv, rt_inv and sdd have batches of {sizes}; one size, or 1, is needed")
-    steps = distances[:, None, None] * cameras[:, :3, :3] @ rays @ _TO_NANODRR_PIXELS
-    sources = np.broadcast_to(cameras[:, :3, 3], (len(steps), 3))
-    return tuple(
-        view_from_steps(source, source + step[:, 2], step[:, 0], step[:, 1], shape)
-        for source, step in zip(sources, steps, strict=True)
+    return views_from_rays(
+        cameras[:, :3, 3], distances[:, None, None] * cameras[:, :3, :3] @ rays @ _TO_NANODRR_PIXELS, shape
     )
 
 
@@ -133,21 +130,15 @@ def views_from_diffdrr(
     rows, columns = checked_shape("(height, width)", shape, ("rows", "columns"), "rays")
     across = positive_number("delx", delx) * (-1 if flag("reverse_x_axis", reverse_x_axis) else 1)
     down = -positive_number("dely", delx if dely is None else dely)
-    first_pixel = (
+    x, y = (
         finite_number("x0", x0) - (columns - 1) / 2 * across,
         finite_number("y0", y0) - (rows - 1) / 2 * down,
-        positive_number("sdd", sdd),
     )
-    centre = finite_array("centre_mm", centre_mm, (3,))
-    views = []
-    for camera in _cameras_in_lps("pose", pose):
-        axes, source = camera[:3, :3] @ _diffdrr_axes(orientation), camera[:3, 3] + centre
-        views.append(
-            view_from_steps(
-                source, source + axes @ first_pixel, across * axes[:, 0], down * axes[:, 1], (rows, columns)
-            )
-        )
-    return tuple(views)
+    detector = np.array([[across, 0, x], [0, down, y], [0, 0, positive_number("sdd", sdd)]])
+    centre, cameras = finite_array("centre_mm", centre_mm, (3,)), _cameras_in_lps("pose", pose)[:, :3]
+    return views_from_rays(
+        cameras[..., 3] + centre, cameras[..., :3] @ _diffdrr_axes(orientation) @ detector, (rows, columns)
+    )
 
 
 def views_to_diffdrr(

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from dpt._arguments import Floats, finite_array, positive_number, positive_tuple
 from dpt.contracts import ContractError
 from dpt.geometry._se3 import check_rotations
-from dpt.geometry._steps import facing, require_flat, view_from_steps
+from dpt.geometry._steps import facing, require_flat, views_from_rays, views_from_steps
 from dpt.geometry._trajectory import Trajectory
 from dpt.geometry._views import View, as_views
 
@@ -41,7 +41,7 @@ def _parallel_view(matrix: Floats, shape: tuple[int, ...]) -> View:
     rows = matrix[:2] / matrix[2, 3]
     direction = np.cross(rows[0, :3], rows[1, :3])
     steps = _invert(np.vstack([rows[:, :3], direction]))[:, :2]
-    return view_from_steps(direction, -steps @ rows[:, 3], steps[:, 0], steps[:, 1], shape, parallel=True)
+    return views_from_steps([direction, -steps @ rows[:, 3], *steps.T], shape, parallel=True)[0]
 
 
 def _cone_view(
@@ -69,8 +69,7 @@ def _cone_view(
             f"spacing_mm is {pitch}, but at {distance:.6g} mm from the source the matrix has pixels of "
             f"({found[0]:.6g}, {found[1]:.6g}) mm; give only the distance, or a pitch that agrees"
         )
-    column_step, row_step, to_origin = distance * rays.T
-    return view_from_steps(source, source + to_origin, column_step, row_step, shape)
+    return views_from_rays(source, distance * rays, shape)[0]
 
 
 def view_from_matrix(

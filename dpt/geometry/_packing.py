@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, finite_array
 from dpt.contracts import ContractError
-from dpt.geometry._steps import view_from_steps
+from dpt.geometry._steps import views_from_steps
 from dpt.geometry._views import View, views_of_any_shape
 
 # Vectors are taken to be parallel, or to lie in a plane, when the sine of their angle is below this.
@@ -74,8 +74,6 @@ def check_view_numbers(name: str, numbers: ArrayLike, like: Sequence[View]) -> N
 
 
 def _unpack(row: Floats, like: View) -> View:
-    beam, origin, column_step, row_step = row.reshape(4, 3)
-    radius = getattr(like, "radius_mm", None)
-    return view_from_steps(
-        beam, origin, column_step, row_step, like.shape, parallel=like.parallel, radius_mm=radius
-    )
+    return views_from_steps(
+        row, like.shape, parallel=like.parallel, radius_mm=getattr(like, "radius_mm", None)
+    )[0]

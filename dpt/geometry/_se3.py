@@ -85,17 +85,12 @@ def se3_log(pose: ArrayLike) -> Floats:
 
 
 def _right_jacobian(twist: Floats) -> Floats:
-    """Return J with exp(twist + d) = exp(twist) exp(J d): the series of (1 - exp(-ad)) / ad, by doubling."""
+    """Return J with exp(twist + d) = exp(twist) exp(J d): (1 - exp(-ad)) / ad, a block of an exponential."""
+    from scipy.linalg import expm
+
     turn = cross_matrix(twist[3:])
-    doublings = int(np.ceil(np.log2(1 + np.linalg.norm(twist[3:])))) + 1
-    step = -np.block([[turn, cross_matrix(twist[:3])], [np.zeros((3, 3)), turn]]) / 2**doublings
-    jacobian = np.eye(6)
-    for order in range(18, 1, -1):
-        jacobian = np.eye(6) + step @ jacobian / order
-    for _ in range(doublings):
-        jacobian = jacobian + step @ jacobian @ jacobian / 2
-        step = 2 * step
-    return jacobian
+    adjoint = np.block([[turn, cross_matrix(twist[:3])], [np.zeros((3, 3)), turn]])
+    return expm(np.block([[-adjoint, np.eye(6)], [np.zeros((6, 12))]]))[:6, 6:]
 
 
 def chart_gradient(

@@ -7,44 +7,28 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats
 from dpt.contracts import ContractError
-from dpt.geometry._views import CylindricalGeometry, DetectorGeometry, ParallelGeometry, View
+from dpt.geometry._views import CylindricalGeometry, View, make_views
 
 
-def view_from_steps(
-    beam: ArrayLike,
-    origin: ArrayLike,
-    column_step: ArrayLike,
-    row_step: ArrayLike,
-    shape: tuple[int, ...],
-    *,
-    parallel: bool = False,
-    radius_mm: float | None = None,
-) -> View:
-    """Return a view from its source (or beam direction), pixel (0, 0), and steps that include the pitch."""
-    vectors = np.array([beam, column_step, row_step], dtype=np.float64)
+def views_from_steps(
+    vectors: ArrayLike, shape: tuple[int, ...], *, parallel: bool = False, radius_mm: float | None = None
+) -> tuple[View, ...]:
+    """Return views from (..., 4, 3): the source (or the beam's direction), pixel (0, 0) and the two steps."""
+    beams, origins, *steps = np.reshape(vectors, (-1, 4, 3)).astype(np.float64).swapaxes(0, 1)
     with np.errstate(over="ignore", invalid="ignore"):
-        lengths = np.linalg.norm(vectors, axis=1)
-    for name, length in zip(("beam", "column step", "row step"), lengths, strict=True):
         # A source may be anywhere, the origin included.
-        if (parallel or name != "beam") and not 0 < length < np.inf:
-            raise ContractError(f"the {name} has length {length:g}; a positive, finite length is needed")
-    u, v = vectors[1:] / lengths[1:, None]
-    if parallel:
-        return ParallelGeometry(vectors[0] / lengths[0], origin, u, v, lengths[1:], shape)
-    if radius_mm is not None:
-        return CylindricalGeometry(beam, origin, u, v, lengths[1:], shape, radius_mm)
-    return DetectorGeometry(beam, origin, u, v, lengths[1:], shape)
+        lengths = np.linalg.norm([beams if parallel else np.ones_like(beams), *steps], axis=-1, keepdims=True)
+    for name, own in zip(("beam", "column step", "row step"), lengths, strict=True):
+        if (faulty := own[~((own > 0) & (own < np.inf))]).size:
+            raise ContractError(f"the {name} has length {faulty[0]:g}; a positive, finite length is needed")
+    parts = beams / lengths[0] if parallel else beams, origins, *steps / lengths[1:], lengths[1:, :, 0].T
+    return make_views(parts, shape, parallel=parallel, radius_mm=radius_mm)
 
 
-def steps_of(view: View) -> Floats:
-    """Return the rows (source or direction, pixel (0, 0), column step, row step), (4, 3).
-
-    They leave out a cylindrical detector's curvature.
-    """
-    pitch = view.spacing_mm
-    return np.array(
-        [view._beam, view.origin_mm, np.multiply(view.u, pitch[0]), np.multiply(view.v, pitch[1])]
-    )
+def views_from_rays(sources: Floats, rays: Floats, shape: tuple[int, ...]) -> tuple[View, ...]:
+    """Return cone-beam views. `rays`, (..., 3, 3), take (column, row, 1) to the way from source to pixel."""
+    vectors = np.broadcast_arrays(sources, sources + rays[..., 2], rays[..., 0], rays[..., 1])
+    return views_from_steps(np.stack(vectors, axis=-2), shape)
 
 
 def facing(view: View) -> Floats:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from dpt._arguments import checked_shape, finite_array, finite_number, flag, positive_number, positive_tuple
 from dpt.contracts import ContractError
 from dpt.geometry._steps import bend_detector
-from dpt.geometry._views import DetectorGeometry, ParallelGeometry, View
+from dpt.geometry._views import View, make_views
 
 
 def check_distances(
@@ -117,18 +117,14 @@ def helical_views(
 
     if abs(finite_number("tilt_deg", tilt_deg)) >= 90:
         raise ContractError(f"tilt_deg is {tilt_deg:g}; an angle between -90 and 90 is needed")
-    up, tilt = np.array([0.0, 0.0, 1.0]), np.radians(tilt_deg)
-    views: list[View] = []
-    for sine, cosine, height in zip(np.sin(angles), np.cos(angles), heights, strict=True):
-        level, across = np.array([-sine, cosine, 0.0]), np.array([cosine, sine, 0.0])
-        beam, down = level, np.array([0.0, 0.0, -1.0])
-        if tilt:
-            beam, down = np.cos(tilt) * level - np.sin(tilt) * up, -np.cos(tilt) * up - np.sin(tilt) * level
-        source = isocentre + height * up - near * beam
-        origin = source + far * beam + first_pixel[0] * across + first_pixel[1] * down
-        if parallel:
-            views.append(ParallelGeometry(beam, origin, across, down, pitch, (rows, columns)))
-        else:
-            flat = DetectorGeometry(source, origin, across, down, pitch, (rows, columns))
-            views.append(bend_detector(flat, source + far * beam, radius) if radius else flat)
-    return tuple(views)
+    up, tilt, sines, cosines = np.array([0.0, 0.0, 1.0]), np.radians(tilt_deg), np.sin(angles), np.cos(angles)
+    level, across = (
+        np.column_stack([*xy, np.zeros(len(angles))]) for xy in ((-sines, cosines), (cosines, sines))
+    )
+    beams, downs = np.cos(tilt) * level - np.sin(tilt) * up, 0 - np.cos(tilt) * up - np.sin(tilt) * level
+    sources = isocentre + heights[:, None] * up - near * beams
+    apexes = sources + far * beams
+    origins = apexes + first_pixel[0] * across + first_pixel[1] * downs
+    parts = beams if parallel else sources, origins, across, downs, np.tile(pitch, (len(angles), 1))
+    flat = make_views(parts, (rows, columns), parallel=parallel, radius_mm=None)
+    return tuple(bend_detector(*pair, radius) for pair in zip(flat, apexes, strict=True)) if radius else flat

@@ -6,17 +6,18 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import Floats, finite_array
+from dpt._arguments import Floats
 from dpt.contracts import ContractError
 from dpt.geometry._axis import Arc, Axis, fit_axis, measure_play
 from dpt.geometry._axis import UnfitTrajectoryError as UnfitTrajectoryError
 from dpt.geometry._packing import pack_views
-from dpt.geometry._steps import view_from_steps
+from dpt.geometry._steps import views_from_steps
 from dpt.geometry._vectors import across, dots, lengths, normalise
 from dpt.geometry._views import View, as_views
 
@@ -34,7 +35,6 @@ class Trajectory(Sequence[View]):
         shape: (rows, columns).
         are_parallel: (V,), which of the beams are parallel.
         curvatures: (V,), one over a cylindrical detector's radius in mm, and 0 for a flat one.
-        times: (V,), when each view was taken. Where that is not known, they are the views' numbers.
         pinned_axis: Stands for the fitted axis, here and in the trajectories that are made from this one.
     """
 
@@ -42,23 +42,17 @@ class Trajectory(Sequence[View]):
     shape: tuple[int, ...]
     are_parallel: NDArray[np.bool_]
     curvatures: Floats
-    times: Floats
     pinned_axis: Axis | None = None
     # Views are slow to make, and those that were given keep their bits, which a checkpoint's identity needs.
     _views: dict[int, View] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, views: View | Iterable[View], times: ArrayLike | None = None) -> Trajectory:
-        if isinstance(views, Trajectory) and times is None:
+    def of(cls, views: View | Iterable[View]) -> Trajectory:
+        if isinstance(views, Trajectory):
             return views
         listed = as_views("views", views)
-        made = cls(
-            pack_views(listed).reshape(-1, 4, 3),
-            listed[0].shape,
-            np.array([view.parallel for view in listed]),
-            np.array([view.curvature for view in listed]),
-            finite_array("times", np.arange(len(listed)) if times is None else times, (len(listed),)),
-        )
+        are_parallel, curvatures = np.array([(view.parallel, view.curvature) for view in listed]).T
+        made = cls(pack_views(listed).reshape(-1, 4, 3), listed[0].shape, are_parallel > 0, curvatures)
         made._views.update(enumerate(listed))
         return made
 
@@ -66,7 +60,17 @@ class Trajectory(Sequence[View]):
         return len(self.vectors)
 
     def __iter__(self) -> Iterator[View]:
-        return (self[index] for index in range(len(self)))
+        return iter(self._list_views(range(len(self))))
+
+    def _list_views(self, indices: Sequence[int]) -> list[View]:
+        missing = (index for index in indices if index not in self._views)
+        for (parallel, curvature), run in groupby(
+            missing, lambda i: (self.are_parallel[i], self.curvatures[i])
+        ):
+            some, radius = list(run), 1 / curvature if curvature else None
+            made = views_from_steps(self.vectors[some], self.shape, parallel=parallel, radius_mm=radius)
+            self._views.update(zip(some, made, strict=True))
+        return [self._views[index] for index in indices]
 
     @overload
     def __getitem__(self, chosen: int) -> View: ...
@@ -74,15 +78,9 @@ class Trajectory(Sequence[View]):
     def __getitem__(self, chosen: slice | Sequence[int] | NDArray) -> Trajectory: ...
     def __getitem__(self, chosen: int | slice | Sequence[int] | NDArray) -> View | Trajectory:
         if isinstance(chosen, int | np.integer):
-            index = range(len(self))[chosen]
-            if index not in self._views:
-                beam, origin, column_step, row_step = self.vectors[index]
-                radius = 1 / self.curvatures[index] if self.curvatures[index] else None
-                kind = {"parallel": self.are_parallel[index], "radius_mm": radius}
-                self._views[index] = view_from_steps(beam, origin, column_step, row_step, self.shape, **kind)
-            return self._views[index]
+            return self._list_views([range(len(self))[chosen]])[0]
         kept = np.arange(len(self))[chosen]
-        names = ("vectors", "are_parallel", "curvatures", "times")
+        names = ("vectors", "are_parallel", "curvatures")
         part = replace(self, **{name: getattr(self, name)[kept] for name in names})
         part._views.update((new, self._views[old]) for new, old in enumerate(kept) if old in self._views)
         return part
@@ -173,9 +171,8 @@ class Trajectory(Sequence[View]):
         """Return the (row, column), (V, N, 2), and the depths (V, N) of points (N, 3) or (V, N, 3)."""
         if self.curved:
             pairs = list(zip(self, np.broadcast_to(points, (len(self), *points.shape[-2:])), strict=True))
-            return np.array([v.project(own) for v, own in pairs]), np.array(
-                [v._depth(own) for v, own in pairs]
-            )
+            pixels, depths = [v.project(own) for v, own in pairs], [v._depth(own) for v, own in pairs]
+            return np.array(pixels), np.array(depths)
         matrices = self.matrices().swapaxes(1, 2)
         scaled = points @ matrices[:, :3] + matrices[:, 3:]
         return scaled[..., 1::-1] / np.where(scaled[..., 2:] > 0, scaled[..., 2:], np.nan), scaled[..., 2]

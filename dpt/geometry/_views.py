@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -360,6 +360,31 @@ class CylindricalGeometry(_Detector):
 
 
 View = DetectorGeometry | ParallelGeometry | CylindricalGeometry
+
+
+def make_views(
+    parts: Iterable[Floats], shape: tuple[int, ...], *, parallel: bool, radius_mm: float | None
+) -> tuple[View, ...]:
+    """Return views from the constructors' first five arguments, as arrays with a row for each view.
+
+    Directions must have been normalised. Views are checked as arrays where they can be, which is far quicker.
+    """
+    kind: Any = (
+        ParallelGeometry if parallel else DetectorGeometry if radius_mm is None else CylindricalGeometry
+    )
+    arrays = list(parts)
+    rows = list(zip(*(map(tuple, array.tolist()) for array in arrays), strict=True))
+    if kind is CylindricalGeometry:
+        return tuple(kind(*row, shape, radius_mm) for row in rows)
+    doubts = np.where(
+        np.isfinite(np.hstack(arrays)).all(axis=1), np.abs(np.sum(arrays[2] * arrays[3], axis=1)), 2
+    )
+    # The most doubtful view goes through the checks.
+    worst, names = kind(*rows[np.argmax(doubts)], shape), [field.name for field in fields(kind)]
+    views = tuple(object.__new__(kind) for _ in rows)
+    for view, row in zip(views, rows, strict=True):
+        view.__dict__.update(zip(names, (*row, worst.shape), strict=True))
+    return views
 
 
 def views_of_any_shape(name: str, views: View | Iterable[View]) -> list[View]:

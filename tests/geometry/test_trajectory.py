@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dpt.contracts import ContractError
 from dpt.geometry import circular_views, helical_views, pack_views, se3_exp
 from dpt.geometry._trajectory import Trajectory
 
@@ -29,10 +30,20 @@ def test_pixels_and_images_are_those_of_the_views(views):
     )
 
 
-def test_a_selection_keeps_its_views_and_times(views):
-    chosen = Trajectory.of(views, 0.5 * np.arange(20))[np.array([7, 2])]
+def test_a_selection_keeps_its_views(views):
+    chosen = Trajectory.of(views)[np.array([7, 2])]
     assert tuple(chosen) == (views[7], views[2])
-    assert chosen.times.tolist() == [3.5, 1.0]
+
+
+@pytest.mark.parametrize(
+    ("steps", "words"), [([np.nan] * 3, "column step has length nan"), ([0, 0, 1], "not parallel")]
+)
+def test_a_faulty_view_among_many_is_refused(steps, words):
+    path = Trajectory.of(circular_views(np.arange(9), **DETECTOR, **CONE))
+    vectors = path.vectors.copy()
+    vectors[5, 2] = steps
+    with pytest.raises(ContractError, match=words):
+        tuple(path.with_vectors(vectors))
 
 
 def test_moved_views_see_a_still_object_as_the_views_see_a_moved_one(views):
