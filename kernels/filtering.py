@@ -4,14 +4,17 @@ from functools import cache
 
 import warp as wp
 
+from dpt.kernels.simd import simd_options
+
 # A thread of the convolution sums this many columns, which share its loads.
 CONVOLVED_RUN = 16
 _Run = wp.types.vector(CONVOLVED_RUN, wp.float32)
-_Near = wp.types.vector(5, wp.int32)
 _Taps = wp.types.vector(2 * CONVOLVED_RUN, wp.float32)
-# A run of rows in one column shares its set-up. On a GPU, so many threads take turns along it, so that a warp
-# uses most of each sector that it reads or writes.
-ROW_RUN, GPU_TURNS = 16, 4
+# A thread goes along two rows, in a loop that the CPU's compiler vectorises. On a GPU so many threads take
+# turns along them, and rows come in groups of as many, so that a warp uses all of each sector.
+GPU_TURNS = 8
+# A rebinned column's four weights, the first column that they take, its row under row 0, and rows per row.
+Place = wp.types.vector(7, wp.float32)
 
 
 @wp.func_native("return values.data[index];")
@@ -28,13 +31,11 @@ def _is_on_cuda() -> bool: ...
 
 
 @wp.func
-def _find_pixels(thread: int, columns: int, rows: int) -> tuple[int, int, int, int, int]:
-    """Return a thread's view, its column, and the start, the end and the step of its rows."""
-    turns = wp.where(_is_on_cuda(), GPU_TURNS, 1)
-    runs = (rows + ROW_RUN - 1) // ROW_RUN
-    rest = thread // turns // columns
-    top = rest % runs * ROW_RUN
-    return rest // runs, thread // turns % columns, top + thread % turns, wp.min(top + ROW_RUN, rows), turns
+def _find_pixels(thread: int, rows: int) -> tuple[int, int, int, int]:
+    """Return a thread's view, its first row, and the start and the step of its columns."""
+    turns, group = wp.where(_is_on_cuda(), GPU_TURNS, 1), wp.where(_is_on_cuda(), GPU_TURNS, 2)
+    pairs = (rows + group - 1) // group * group // 2
+    return thread // turns // pairs, thread // turns % pairs * 2, thread % turns, turns
 
 
 @cache
@@ -53,27 +54,18 @@ def _tap_function(transposed: bool) -> wp.Function:
     return scatter if transposed else gather
 
 
-@wp.func
-def _keys(gap: float) -> float:
-    """Keys' cubic convolution kernel, for gaps from 0 to 2."""
-    return wp.where(
-        gap < 1.0, (1.5 * gap - 2.5) * gap * gap + 1.0, ((2.5 - 0.5 * gap) * gap - 4.0) * gap + 2.0
-    )
-
-
 @cache
 def rebinning_kernel(transposed: bool = False) -> wp.Kernel:
-    """Resamples images, cubically along the rows and linearly between them. Edge pixels are held.
+    """Resamples images by `places[kinds[view], column]`, linearly between the rows. Edge rows are held.
 
-    `places[kinds[view], column]` is the source's column, its row under row 0, and its rows per row. The
-    windows hold the first row, the rows and the columns of the two arrays.
+    The windows hold the first row, the rows and the columns of the two arrays.
     """
     tap = _tap_function(transposed)
 
-    @wp.kernel(module="unique", enable_backward=False)
-    def rebin_columns(
+    @wp.kernel(module="unique", module_options=simd_options())
+    def rebin_rows(
         first: int,
-        places: wp.array[wp.vec3],
+        places: wp.array[Place],
         kinds: wp.array[wp.int32],
         first_view: int,
         held: wp.vec3i,
@@ -81,42 +73,37 @@ def rebinning_kernel(transposed: bool = False) -> wp.Kernel:
         source: wp.array[wp.float32],
         target: wp.array[wp.float32],
     ) -> None:
-        slot, column, row, end, step = _find_pixels(first + wp.tid(), made[2], made[1])
-        place = places[kinds[first_view + slot] * made[2] + column]
-        left = wp.floor(place[0])
-        part = place[0] - left
-        weights = wp.vec4(_keys(1.0 + part), _keys(part), _keys(1.0 - part), _keys(2.0 - part))
-        while row < end:
-            at = wp.clamp(
-                place[1] + float(made[0] + row) * place[2], float(held[0]), float(held[0] + held[1] - 1)
-            )
-            down = at - float(int(at))
-            above = (slot * held[1] + int(at) - held[0]) * held[2]
-            below = above + wp.where(down > 0.0, held[2], 0)
-            index = (slot * made[1] + row) * made[2] + column
-            seed = float(0.0)
-            if wp.static(transposed):
-                seed = load(target, index)
-            total = float(0.0)
-            for i in range(4):
-                c = wp.clamp(int(left) + i - 1, 0, held[2] - 1)
-                total += tap(source, above + c, weights[i] * (1.0 - down), seed)
-                total += tap(source, below + c, weights[i] * down, seed)
-            if wp.static(not transposed):
-                _store(target, index, total)
-            row += step
+        slot, top, column, step = _find_pixels(first + wp.tid(), made[1])
+        first_place, last_row = kinds[first_view + slot] * made[2], float(held[0] + held[1] - 1)
+        # Warp's ranges take several times as long on the CPU.
+        while column < made[2]:
+            place = places[first_place + column]
+            for j in range(2):
+                if top + j < made[1]:
+                    at = wp.clamp(place[5] + float(made[0] + top + j) * place[6], float(held[0]), last_row)
+                    down, index = at - float(int(at)), (slot * made[1] + top + j) * made[2] + column
+                    above = (slot * held[1] + int(at) - held[0]) * held[2] + int(place[4])
+                    below, seed, sums = above + wp.where(down > 0.0, held[2], 0), float(0.0), wp.vec4()
+                    if wp.static(transposed):
+                        seed = load(target, index)
+                    for i in range(4):
+                        sums[i] = tap(source, above + i, 1.0 - down, place[i] * seed)
+                        sums[i] += tap(source, below + i, down, place[i] * seed)
+                    if wp.static(not transposed):
+                        _store(target, index, wp.dot(sums, wp.vec4(place[0], place[1], place[2], place[3])))
+            column += step
 
-    return rebin_columns
+    return rebin_rows
 
 
 @wp.struct
 class Weighting:
-    """How to turn depths (views, read_rows, columns) into weighted images, which are stored by columns.
+    """How to turn depths (views, read_rows, columns), which start at `first_read_row`, into weighted images.
 
-    The depths start at `first_read_row`. `layout` holds the index of the images' first pixel, and their
-    strides from view to view and from column to column. `shares` has a row of `share_nodes` for each view, or
-    one for all, evenly over the slopes from `-reach` to `reach`. Before and after the columns, the images
-    fall evenly to zero over as many more as `wings` says.
+    A GPU stores the images by columns, and the CPU by pairs of rows, which are interleaved. `layout` holds
+    the index of their first pixel, and their strides from view to view and between columns, or between rows.
+    Before and after the columns, they fall evenly to zero over as many more as `wings` says. `shares` has a
+    row of `share_nodes` for each view, or one for all, evenly over the slopes from `-reach` to `reach`.
     """
 
     components: wp.array[wp.mat33]
@@ -133,128 +120,127 @@ class Weighting:
     layout: wp.vec3i
 
 
-@cache
-def _sample_function(transposed: bool, differentiates: bool) -> wp.Function:
-    """Return `sample(values, index, near, flow, weight, seed)`: one pixel's term, as in `_tap_function`.
+@wp.struct
+class _Row:
+    """A row of the depths as a term of a weighted one, which it shares with others if voxels are thick."""
 
-    If it `differentiates`, that is the change at a fixed direction, half a column before the pixel. `near`
-    holds the offsets of the column before, the rows above and below, and the views before and after. `flow`
-    holds the factors on the differences between those columns and between those rows.
-    """
-    tap = _tap_function(transposed)
+    number: float  # the weighted row's
+    scale: float
+    read: int
+    near: wp.vec4i  # the offsets of the rows above and below, and of the views before and after
+    per_row: float  # one over the rows between the first two
 
-    @wp.func
-    def sample(
-        values: wp.array[wp.float32], index: int, near: _Near, flow: wp.vec2, weight: float, seed: float
-    ) -> float:
-        if wp.static(not differentiates):
-            return tap(values, index, weight, seed)
-        total = float(0.0)
-        for side in range(2):
-            at = index + side * near[0]
-            total += tap(values, at, float(1 - 2 * side) * weight * flow[0], seed)
-            for i in range(2):
-                half = (float(i) - 0.5) * weight
-                total += tap(values, at + near[1 + i], half * flow[1], seed) + tap(
-                    values, at + near[3 + i], half, seed
-                )
-        return total
 
-    return sample
+@wp.func
+def _find_row(w: Weighting, tile: wp.vec4i, slot: int, row: int, term: int) -> _Row:
+    view, last, image = tile[0] + slot, w.read_rows - 1, w.read_rows * w.columns
+    # Rows past the detector's are copies of its edge rows.
+    own = wp.clamp(tile[2] + row - w.first_read_row, 0, last)
+    read = wp.clamp(own + term - w.row_taps.shape[0] // 2, 0, last)
+    above, below = wp.min(read, 1), wp.min(last - read, 1)
+    before, after = wp.min(view, 1), wp.min(w.scales.shape[0] - 1 - view, 1)
+    return _Row(
+        float(w.first_read_row + own),
+        wp.where(row < tile[3], load(w.scales, view) * load(w.row_taps, term), 0.0),
+        (tile[1] + slot) * image + read * w.columns,
+        wp.vec4i(-above * w.columns, below * w.columns, -before * image, after * image),
+        wp.where(above + below == 2, 0.5, 1.0),
+    )
 
 
 @cache
 def weighting_kernel(
-    transposed: bool = False,
-    parallel: bool = False,
-    varies: bool = True,
-    differentiates: bool = False,
-    thick: bool = True,
+    transposed: bool = False, parallel: bool = False, varies: bool = True, differentiates: bool = False
 ) -> wp.Kernel:
     """`tile` is the first view, its place among the depths, the first row and the rows.
 
-    Shares are looked up only if that table `varies`, and rows are averaged only for `thick` voxels. If it
-    `differentiates`, the depths also hold the views before and after.
+    Shares are looked up only if that table `varies`. If it `differentiates`, the depths also hold the views
+    before and after, and the images get the change at a fixed direction between each two columns.
     """
-    sample = _sample_function(transposed, differentiates)
+    tap = _tap_function(transposed)
 
     @wp.func
-    def exchange(images: wp.array[wp.float32], index: int, stride: int, wing: int, value: float) -> float:
-        """Write a pixel and its wing, or return the transpose of that."""
-        total, i = float(0.0), int(0)
-        while i <= wing:
-            share = wp.where(i == 0, 1.0, 1.0 - float(i) / float(wing + 1))
+    def exchange_wing(images: wp.array[wp.float32], edge: int, stride: int, columns: int) -> None:
+        """Write an edge pixel's wing, or add the transpose of that to the pixel."""
+        value, fall, i = load(images, edge), 1.0 / float(columns + 1), int(1)
+        while i <= columns:
             if wp.static(transposed):
-                total += share * load(images, index + i * stride)
+                value += (1.0 - float(i) * fall) * load(images, edge + i * stride)
             else:
-                _store(images, index + i * stride, share * value)
+                _store(images, edge + i * stride, (1.0 - float(i) * fall) * value)
             i += 1
-        return total
+        _store(images, edge, value)
 
-    @wp.kernel(module="unique", enable_backward=False)
-    def weight_depths(
-        first: int,
-        w: Weighting,
-        tile: wp.vec4i,
-        depths: wp.array[wp.float32],
-        weighted: wp.array[wp.float32],
+    @wp.func
+    def exchange_wings(
+        w: Weighting, images: wp.array[wp.float32], written: int, start: int, step: int
     ) -> None:
-        slot, column, row, end, step = _find_pixels(first + wp.tid(), w.columns, tile[3])
-        view, shares, row_taps = tile[0] + slot, w.shares, w.row_taps
-        parts, scale = w.components[view], load(w.scales, view)
+        stride, last = wp.where(_is_on_cuda(), w.layout[2], 2), w.columns - 1
+        for j in range(2):
+            if start == 0:
+                exchange_wing(images, written + j, -stride, w.wings[0])
+            if start == last % step and w.wings[1] > 0:
+                exchange_wing(images, written + j + last * stride, stride, w.wings[1])
+
+    @wp.kernel(module="unique", module_options=simd_options())
+    def weight_depths(
+        first: int, w: Weighting, tile: wp.vec4i, depths: wp.array[wp.float32], weighted: wp.array[wp.float32]
+    ) -> None:
+        slot, top, start, step = _find_pixels(first + wp.tid(), tile[3])
+        view, shares, middle_node = tile[0] + slot, w.shares, 0.5 * float(w.share_nodes - 1)
+        parts, flows = w.components[view], wp.mat33()
+        if wp.static(differentiates):
+            flows = w.flows[view]
         first_share = wp.where(shares.shape[0] > w.share_nodes, view * w.share_nodes, 0)
-        middle_node, last_row, reach = (
-            0.5 * float(w.share_nodes - 1),
-            w.read_rows - 1,
-            wp.where(wp.static(thick), row_taps.shape[0] // 2, 0),
+        written = w.layout[0] + slot * w.layout[1] + top * wp.where(_is_on_cuda(), 1, w.layout[2])
+        stride, end, reach = (
+            wp.where(_is_on_cuda(), w.layout[2], 2),
+            w.columns - wp.static(int(differentiates)),
+            w.reach,
         )
-        across, image = float(column) - wp.static(0.5 * differentiates), w.read_rows * w.columns
-        top, down = parts * wp.vec3(1.0, across, 0.0), parts * wp.vec3(0.0, 0.0, 1.0)
-        read, written = (tile[1] + slot) * image + column, wp.dot(w.layout, wp.vec3i(1, slot, column))
-        near = _Near(
-            -wp.min(column, 1),
-            0,
-            0,
-            -wp.min(view, 1) * image,
-            wp.min(w.scales.shape[0] - 1 - view, 1) * image,
-        )
-        wing = wp.where(column == 0, w.wings[0], wp.where(column == w.columns - 1, w.wings[1], 0))
-        outward = wp.where(column == 0, -w.layout[2], w.layout[2])
-        # Warp's ranges take several times as long on the CPU.
-        while row < end:
-            # Rows past the detector's are copies of its edge rows.
-            own = wp.clamp(tile[2] + row - w.first_read_row, 0, last_row)
-            ray = top + float(w.first_read_row + own) * down
-            weight, slope, flow = scale, ray[0], wp.vec2()
-            if wp.static(differentiates):
-                pixel = wp.vec3(1.0, across, float(w.first_read_row + own))
-                change = w.flows[view] * pixel
-                change -= change[0] * pixel
-                flow = wp.vec2(change[1], change[2])
-                weight /= wp.length(ray)
-            elif wp.static(not parallel):
-                weight *= ray[1] / (wp.length(ray) * wp.abs(ray[1] * parts[0, 1] - ray[0] * parts[1, 1]))
-                slope /= ray[1]
-            if wp.static(varies):
-                at = middle_node * wp.clamp(1.0 + slope / w.reach, 0.0, 1.99999)
-                node = first_share + int(at)
-                weight *= wp.lerp(load(shares, node), load(shares, node + 1), at - float(int(at)))
-            seed = float(0.0)
-            if wp.static(transposed):
-                seed = weight * exchange(weighted, written + row, outward, wing, 0.0)
-            total = float(0.0)
-            i = int(0)
-            while i <= 2 * reach:
-                at_row = wp.clamp(own + i - reach, 0, last_row)
-                above, below = wp.min(at_row, 1), wp.min(last_row - at_row, 1)
-                near[1] = -above * w.columns
-                near[2] = below * w.columns
-                rates = wp.vec2(flow[0], flow[1] * wp.where(above + below == 2, 0.5, 1.0))
-                total += sample(depths, read + at_row * w.columns, near, rates, load(row_taps, i), seed)
-                i += 1
-            if wp.static(not transposed):
-                exchange(weighted, written + row, outward, wing, weight * total)
-            row += step
+        if wp.static(transposed):
+            exchange_wings(w, weighted, written, start, step)
+        for term in range(w.row_taps.shape[0]):
+            upper, lower = _find_row(w, tile, slot, top, term), _find_row(w, tile, slot, top + 1, term)
+            column = start + 0
+            while column < end:
+                for j in range(2):
+                    row = wp.where(j == 0, upper, lower)
+                    pixel = wp.vec3(1.0, float(column) + wp.static(0.5 * differentiates), row.number)
+                    ray, index, at = parts * pixel, written + column * stride + j, row.read + column
+                    weight, slope, total = float(row.scale), ray[0], float(0.0)
+                    if wp.static(differentiates):
+                        weight = weight / wp.length(ray)
+                    elif wp.static(not parallel):
+                        weight = (
+                            weight
+                            * ray[1]
+                            / (wp.length(ray) * wp.abs(ray[1] * parts[0, 1] - ray[0] * parts[1, 1]))
+                        )
+                        slope = slope / ray[1]
+                    if wp.static(varies):
+                        node = middle_node * wp.clamp(1.0 + slope / reach, 0.0, 1.99999)
+                        left = first_share + int(node)
+                        weight *= wp.lerp(load(shares, left), load(shares, left + 1), node - float(int(node)))
+                    seed = load(weighted, index)
+                    if wp.static(differentiates):
+                        change = flows * pixel
+                        change -= change[0] * pixel
+                        for side in range(2):
+                            total += tap(depths, at + side, float(2 * side - 1) * change[1] * weight, seed)
+                            for i in range(2):
+                                half = (float(i) - 0.5) * weight
+                                total += tap(
+                                    depths, at + side + row.near[i], half * change[2] * row.per_row, seed
+                                )
+                                total += tap(depths, at + side + row.near[2 + i], half, seed)
+                    else:
+                        total = tap(depths, at, weight, seed)
+                    if wp.static(not transposed):
+                        _store(weighted, index, wp.where(term > 0, seed, 0.0) + total)
+                column += step
+        if wp.static(not transposed):
+            exchange_wings(w, weighted, written, start, step)
 
     return weight_depths
 
@@ -263,9 +249,9 @@ def weighting_kernel(
 def convolution_kernel(transposed: bool = False) -> wp.Kernel:
     """Convolves along the columns directly, which on a GPU costs far less than the back projection.
 
-    Column j gets the sum over c of source[c] * taps[middle + j - c]. The layouts are as in `Weighting`, and
-    `sizes` holds the source's columns, the target's, and the rows. Unless it is `transposed`, the source
-    has zeros up to a whole run of columns.
+    Column j gets the sum over c of source[c] * taps[middle + j - c]. The layouts are as a GPU's in
+    `Weighting`, and `sizes` holds the source's columns, the target's, and the rows. Unless it is
+    `transposed`, the source has zeros up to a whole run of columns.
     """
 
     @wp.kernel(module="unique", enable_backward=False)

@@ -10,11 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import finite_number, flag, one_of, whole_number
 from dpt._limits import Limit
-from dpt._reconstruction.fbp.fdk import FILTERS, Fdk
-from dpt._reconstruction.iterative.method import Iterative
-from dpt._reconstruction.iterative.solving import default_subsets
+from dpt._reconstruction.fbp.design import FILTERS
 from dpt._reconstruction.memory import parse_memory
-from dpt._reconstruction.method import Method, Options
+from dpt._reconstruction.method import Options
 from dpt._runtime.devices import DeviceLike
 from dpt.backends import Backend
 from dpt.contracts import ContractError
@@ -22,13 +20,13 @@ from dpt.volumes import GridSpec, Volume
 
 _ITERATIVE = {"iterations", "checkpoint", "region_of_interest", "weights", "support", "bounds", "initial"}
 _REGULARISED = _ITERATIVE | {"subsets", "regularisation"}
-# For each method: its class, and the keywords that not all methods take.
-METHODS: dict[str, tuple[type[Method], set[str]]] = {
-    "fdk": (Fdk, {"filter"}),
-    "cgls": (Iterative, _ITERATIVE),
-    "sart": (Iterative, _ITERATIVE | {"subsets"}),
-    "tv": (Iterative, _REGULARISED),
-    "poisson": (Iterative, _REGULARISED),
+# For each method, the keywords that not all methods take.
+METHODS = {
+    "fdk": {"filter"},
+    "cgls": _ITERATIVE,
+    "sart": _ITERATIVE | {"subsets"},
+    "tv": _REGULARISED,
+    "poisson": _REGULARISED,
 }
 
 
@@ -77,30 +75,32 @@ class Keywords(TypedDict, total=False):
 
 def check_options(method: str, views: int, keywords: Keywords) -> Options:
     """Refuse a keyword that the method does not take, and fill in its defaults for those that are None."""
-    takes = METHODS[one_of("method", method, METHODS)][1]
+    takes = METHODS[one_of("method", method, METHODS)]
     if unknown := keywords.keys() - Keywords.__annotations__:
         raise TypeError(f"a reconstruction takes no keyword {min(unknown)!r}")
     given: dict[str, Any] = {name: value for name, value in keywords.items() if value is not None}
     for name in sorted(given.keys() - takes):
-        if takers := ", ".join(repr(other) for other in METHODS if name in METHODS[other][1]):
+        if takers := ", ".join(repr(other) for other in METHODS if name in METHODS[other]):
             raise ContractError(f"method {method!r} takes no {name}; it is an option of {takers}")
     if not callable(callback := given.get("callback", print)):
         raise ContractError(f"callback is a {type(callback).__name__}; a function is needed")
     if not isinstance(checkpoint := given.get("checkpoint", ""), str | os.PathLike):
         raise ContractError(f"checkpoint is a {type(checkpoint).__name__}; a path is needed")
-    factor, iterations = (
-        given.get("regularisation", None if "regularisation" in takes else 0),
-        given.get("iterations"),
-    )
+    factor = given.get("regularisation", None if "regularisation" in takes else 0)
     if factor is not None and (factor := finite_number("regularisation", factor)) < 0:
         raise ContractError(f"regularisation is {factor}; a factor that is not negative is needed")
-    if iterations is not None:
+    if (iterations := given.get("iterations")) is not None:
         iterations = whole_number("iterations", iterations, most=Limit.ITERATIONS.most)
+    if method != "fdk":
+        # The solvers take a tenth of a second to import.
+        from dpt._reconstruction.iterative.solving import default_subsets
+
+        given.setdefault("subsets", default_subsets(method, views))
     return Options(
         method,
         one_of("filter", given.get("filter", "ramp"), FILTERS),
         iterations,
-        whole_number("subsets", given.get("subsets", default_subsets(method, views)), most=views),
+        whole_number("subsets", given.get("subsets", 1), most=views),
         factor,
         flag("region_of_interest", given["region_of_interest"]) if "region_of_interest" in given else None,
         parse_memory(given["memory"]) if "memory" in given else None,

@@ -18,10 +18,11 @@ from dpt._arguments import ceil_div
 from dpt._reconstruction import identity
 from dpt._reconstruction.boxes import Box, cut_slabs, shape_of, sub_grid, whole_box
 from dpt._reconstruction.checkpoints import Checkpoint
+from dpt._reconstruction.fbp.fdk import Fdk
 from dpt._reconstruction.field_of_view import grid_for, require_overlap
 from dpt._reconstruction.memory import Budget
-from dpt._reconstruction.method import OVERFLOW, Part, Task
-from dpt._reconstruction.options import METHODS, Keywords, Progress, check_options
+from dpt._reconstruction.method import OVERFLOW, Method, Part, Task
+from dpt._reconstruction.options import Keywords, Progress, check_options
 from dpt._reconstruction.placing import place_views
 from dpt._reconstruction.priors import check_priors
 from dpt._scan import Scan, as_scan
@@ -51,6 +52,14 @@ class Plan(NamedTuple):
     axis: int
     thickness: int
     coarsening: int
+
+
+def _prepare_method(task: Task) -> Method:
+    if task.options.method == "fdk":
+        return Fdk(task)
+    from dpt._reconstruction.iterative.method import Iterative
+
+    return Iterative(task)
 
 
 class Reconstruction:
@@ -85,7 +94,7 @@ class Reconstruction:
             require_overlap(self.grid, scan.views)
             priors = check_priors(self.grid, given("initial"), given("support"), given("bounds"))
             self._task = Task(scan, self.grid, self._options, group, priors)
-            self.method = METHODS[method][0](self._task)
+            self.method = _prepare_method(self._task)
             self._coarsening, self._reported = self.method.coarsening, 0
         if group.size > 1:
             self._require_one_job()

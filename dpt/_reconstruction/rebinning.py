@@ -6,21 +6,37 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import ceil_div
+from dpt._arguments import Floats, ceil_div
 from dpt._runtime.buffers import to_device
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.launcher import Launcher
 from dpt._scan import Images, Stack
 from dpt.geometry import View
-from dpt.geometry._trajectory import Trajectory
-from dpt.kernels.filtering import GPU_TURNS, ROW_RUN, rebinning_kernel
+from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
+from dpt.kernels.filtering import GPU_TURNS, Place, rebinning_kernel
 
 
-def launch_on_pixels(run: Launcher, kernel: wp.Kernel, shape: tuple[int, ...], *arguments: object) -> None:
-    """Run a kernel of `kernels.filtering` on (views, rows, columns), in the calling thread."""
-    views, rows, columns = shape
-    threads = views * ceil_div(rows, ROW_RUN) * columns * (GPU_TURNS if run.device.is_cuda else 1)
+def launch_on_rows(run: Launcher, kernel: wp.Kernel, views: int, rows: int, *arguments: object) -> None:
+    """Run a kernel of `kernels.filtering` on the rows of some views, in the calling thread."""
+    threads = views * (
+        ceil_div(rows, GPU_TURNS) * GPU_TURNS**2 // 2 if run.device.is_cuda else ceil_div(rows, 2)
+    )
     run.each(kernel, threads, *arguments, grain=threads)
+
+
+def _weigh_columns(places: Floats, columns: int) -> tuple[Floats, Floats]:
+    """Return Keys' cubic weights (..., 4) at places in a row whose ends are held, and their first columns."""
+    taps, firsts = (
+        np.floor(places)[..., None] + np.arange(-1, 3),
+        np.clip(np.floor(places) - 1, 0, columns - 4),
+    )
+    gaps, weights = np.abs(taps - places[..., None]), np.zeros(taps.shape)
+    cubic = np.where(gaps < 1, np.polyval([1.5, -2.5, 0, 1], gaps), np.polyval([-0.5, 2.5, -4, 2], gaps))
+    for slot in range(4):
+        weights[..., slot] = np.sum(
+            cubic, axis=-1, where=np.clip(taps, 0, columns - 1) == firsts[..., None] + slot
+        )
+    return weights, firsts
 
 
 class Rebinning:
@@ -37,6 +53,8 @@ class Rebinning:
     def __init__(self, views: Sequence[View], flat: Trajectory | None = None) -> None:
         self._given = given = Trajectory.of(views)
         self.views = flat = flat or given.flatten()
+        if given.columns < 4:
+            raise UnfitTrajectoryError(f"{given.columns} columns are too few to be rebinned")
         # Views that are rigid copies of each other, as most are, share a map.
         parts = np.concatenate([given.vectors[:, 1:], flat.vectors[:, 1:]], axis=1)
         parts[:, ::3] -= given.beams[:, None]
@@ -46,7 +64,7 @@ class Rebinning:
         _, unique, kinds = np.unique(shapes.round(5) + 0, return_index=True, return_inverse=True, axis=0)
         pixels = flat[unique].points(np.arange(2)[:, None, None], np.arange(flat.columns)[:, None])
         top, below = (given[unique].project(row.swapaxes(0, 1)) for row in pixels)
-        places = np.stack([top[..., 1], top[..., 0], (below - top)[..., 0]], axis=-1)
+        places = np.dstack([*_weigh_columns(top[..., 1], given.columns), top[..., 0], (below - top)[..., 0]])
         self.tables = places.astype(np.float32), kinds.astype(np.int32)
 
     def _find_rows(self, rows: range) -> range:
@@ -54,7 +72,7 @@ class Rebinning:
         if len(rows) == self.views.rows:
             return range(self._given.rows)
         places = self.tables[0]
-        ends = np.clip(places[..., 1:2] + places[..., 2:] * [rows[0], rows[-1]], 0, self._given.rows - 1)
+        ends = np.clip(places[..., 5:6] + places[..., 6:] * [rows[0], rows[-1]], 0, self._given.rows - 1)
         return range(max(int(ends.min()) - 1, 0), min(int(ends.max()) + 2, self._given.rows))
 
     def launch(
@@ -73,13 +91,14 @@ class Rebinning:
             wp.vec3i(held.start, len(held), self._given.columns),
             wp.vec3i(rows.start, len(rows), self.views.columns),
         )
-        shape = (len(views), len(rows), self.views.columns)
-        launch_on_pixels(run, rebinning_kernel(transposed), shape, *tables, views.start, *windows, *arrays)
+        launch_on_rows(
+            run, rebinning_kernel(transposed), len(views), len(rows), *tables, views.start, *windows, *arrays
+        )
 
     def wrap(self, depths: Images) -> Stack:
         """Return the flat images, made on demand from the rows needed. Any band gives the same bits."""
         cpu = resolve_device("cpu")
-        places = wp.array(self.tables[0].reshape(-1, 3), dtype=wp.vec3, device=cpu)
+        places = wp.array(self.tables[0].reshape(-1, 7), dtype=Place, device=cpu)
 
         def read(views: slice, rows: slice, columns: slice) -> NDArray:
             band = range(rows.start, rows.stop)

@@ -17,7 +17,7 @@ from support.scans import (
 )
 
 import dpt
-from dpt._reconstruction.fbp import fdk
+from dpt._reconstruction.fbp import design, fdk
 from dpt.backends import Formula
 from dpt.contracts import ContractError, ResultNotice
 from dpt.geometry import circular_views, helical_views
@@ -169,8 +169,8 @@ def test_a_gantry_may_wobble():
 def test_each_filter_keeps_the_level_and_passes_less_noise_than_the_one_before():
     views = scan()
     noise = np.random.default_rng(0).standard_normal((len(views), *views[0].shape))
-    assert all(interior_error(views, filter=name) < 0.02 for name in fdk.FILTERS)
-    spreads = [dpt.reconstruct(noise, views, GRID, filter=name).values.std() for name in fdk.FILTERS]
+    assert all(interior_error(views, filter=name) < 0.02 for name in design.FILTERS)
+    spreads = [dpt.reconstruct(noise, views, GRID, filter=name).values.std() for name in design.FILTERS]
     assert spreads == sorted(spreads, reverse=True)
 
 

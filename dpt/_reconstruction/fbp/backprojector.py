@@ -161,7 +161,9 @@ class _SimdEngine(_ThreadEngine):
         step = max(_TRANSPOSED_PIXELS // images[0].size, 1)
         for start in range(0, len(views), step):
             some = images[start : start + step].mT
-            launch(to_device(some, out.device), None, matrices[3 * views[start] :], len(some), layout, out)
+            launch(
+                to_device(some, self._run.device), None, matrices[3 * views[start] :], len(some), layout, out
+            )
 
 
 _ENGINES: dict[Backend, type[_ReferenceEngine | _ThreadEngine]] = by_backend(

@@ -1,14 +1,13 @@
 """What the detector does not reach: voxels outside the field of view, and matter past its sides."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats, ceil_div
-from dpt._reconstruction.boxes import Box, shape_of
+from dpt._reconstruction.boxes import Box
 from dpt._scan import BLOCK_PIXELS, Images, Stack
 from dpt.geometry._axis import Axis
 from dpt.geometry._trajectory import Trajectory
@@ -52,21 +51,20 @@ class FieldOfView:
         )
         return sum(terms, np.full((1, 1, 1), start))
 
-    def find_outside(self, box: Box) -> Iterator[tuple[slice, NDArray[np.bool_]]]:
-        """Yield a few planes of a box at a time, and their voxels that lie outside, which broadcast."""
-        count, squares = max(BLOCK_PIXELS // math.prod(shape_of(box)[1:]), 1), None
-        for first in range(box[0].start, box[0].stop, count):
-            planes = (slice(first, min(first + count, box[0].stop)), *box[1:])
+    def clear_outside(self, values: NDArray, box: Box) -> NDArray:
+        """Set the voxels of a box that lie outside to zero, and return its values."""
+        count, squares = max(BLOCK_PIXELS // values[0].size, 1), None
+        for first in range(0, len(values), count):
+            some, start = values[first : first + count], box[0].start + first
+            planes = (slice(start, start + len(some)), *box[1:])
             if squares is None or np.abs(self._to_frame[:2, 2]).max() > 1e-9:
                 squares = (self._locate(planes, 0) ** 2 + self._locate(planes, 1) ** 2).astype(np.float32)
             z = self._locate(planes, 2)
             radii = np.max(
                 [np.min([(d - q * z) / max(p, 1e-9) for p, q, d in part], 0) for part in self._bounds], 0
             )
-            yield (
-                slice(first - box[0].start, planes[0].stop - box[0].start),
-                squares > np.float32(radii * np.abs(radii)),
-            )
+            np.copyto(some, False, where=squares > np.float32(radii * np.abs(radii)))
+        return values
 
 
 def bound_rows(views: Trajectory, centre: Floats) -> Floats:

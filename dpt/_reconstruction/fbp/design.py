@@ -129,10 +129,11 @@ class FdkDesign:
         self.kept = self.before + self.views.columns + after
         to_frame = np.array([[1, 0, self.before + 1], [0, 1, FRAME_ROWS], [0, 0, 1]])
         self.matrices = to_frame @ self.views.matrices() @ grid.affine
-        self.window = travel and travel.make_window(grid, -self.before - 1, self.kept - self.before)
+        self.window = travel.make_window(grid, -self.before - 1, self.kept - self.before) if travel else None
         # A derivative holds the edges' depths.
-        are_open = self.weights.find_open_sides().any(axis=1) & (not self.differentiates)
-        self.wings = int(_WING * self.views.columns) * are_open * (self.views.columns >= FEWEST_COLUMNS)
+        has_wings = self.views.columns >= FEWEST_COLUMNS and not self.differentiates
+        wing = int(_WING * self.views.columns) * has_wings
+        self.wings = [wing if is_open.any() else 0 for is_open in self.weights.find_open_sides()]
         if scan:
             depths = self.rebinning.wrap(scan.depths) if self.rebinning else scan.depths
             self.depths = Stack.of(depths).transpose() if self.transposed else depths
@@ -161,7 +162,7 @@ class FdkDesign:
             return
         self.depths, self.wings, before = (
             extend_rows(self.depths, first, last),
-            np.zeros(2, int),
+            [0, 0],
             first.columns,
         )
         self.views, self.before = self.views.crop(0, -before, self.depths.shape[1:]), self.before - before
@@ -217,8 +218,8 @@ def _make_spectrum(length: int, filter_name: str, tent: Floats, *, differentiate
     frequencies = scipy.fft.fftfreq(length)
     offsets = np.rint(length * frequencies)
     if differentiated:
-        # The Hilbert transform of differences, which lie half a column before their pixels.
-        spectrum = scipy.fft.fft(1 / (np.pi * (offsets + 0.5)))
+        # The Hilbert transform of differences, which lie half a column after their pixels.
+        spectrum = scipy.fft.fft(1 / (np.pi * (offsets - 0.5)))
     else:
         # These are the band-limited ramp's samples. Sampling |frequency| instead would add an offset.
         spectrum = scipy.fft.fft(

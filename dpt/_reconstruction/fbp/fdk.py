@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import warp as wp
@@ -13,19 +12,16 @@ from numpy.typing import NDArray
 
 from dpt._arguments import MAX_ELEMENTS, ceil_div
 from dpt._reconstruction.boxes import Box, shape_of, whole_box
-from dpt._reconstruction.fbp.backprojector import Backprojector, choose_backend
-from dpt._reconstruction.fbp.design import FILTERS as FILTERS
-from dpt._reconstruction.fbp.design import FRAME_ROWS, FdkDesign
-from dpt._reconstruction.fbp.filtering import Filter
+from dpt._reconstruction.checkpoints import Checkpoint
+from dpt._reconstruction.fbp.backprojector import choose_backend
+from dpt._reconstruction.fbp.design import FdkDesign
+from dpt._reconstruction.fbp.filtering import FilteredProjector
 from dpt._reconstruction.fbp.fourier import PlaneGeometry, clear
 from dpt._reconstruction.memory import Needs
 from dpt._reconstruction.method import Method, Report, Task
 from dpt._runtime.buffers import allocate, to_device
 from dpt._solvers.group import ProcessGroup
 from dpt.backends import Backend
-
-if TYPE_CHECKING:
-    from dpt._reconstruction.checkpoints import Checkpoint
 
 _BATCH_BYTES = 1 << 25
 # A batch passes once over the volume, so a large volume gets larger batches, up to this share of its size.
@@ -45,18 +41,6 @@ def plan_batches(design: FdkDesign, device: wp.Device, backend: Backend | str | 
     for_volume = min(int(_BATCH_SHARE * design.grid.voxels / pixels), _MOST_IN_LARGE_BATCH)
     batch = _VIEW_GROUP * ceil_div(max(_BATCH_BYTES // (4 * pixels), for_volume, 1), _VIEW_GROUP)
     return min(count, batch, MAX_ELEMENTS // pixels or 1), 0
-
-
-def prepare_stages(
-    design: FdkDesign, band: range, batch: int, **options: Any
-) -> tuple[Filter, Backprojector]:
-    """Return the filter of a band of rows, and the back projector, which takes the `options`."""
-    geometry = design.grid.shape, design.matrices, design.framed_shape(range(design.views.rows))
-    rows = range(band.start, band.stop + 2 * FRAME_ROWS)
-    projector = Backprojector(
-        *geometry, rows=rows, window=design.window, field=design.weights.field.disc, **options
-    )
-    return Filter(design, band, batch, projector._run), projector
 
 
 class Fdk(Method):
@@ -80,7 +64,7 @@ class Fdk(Method):
     def needs(self, *, keeps_checkpoint: bool) -> Needs:
         voxels = math.prod(shape_of(self._box))
         design, band = self._design, self._design.find_shadow(self._box)[1]
-        filtering = Filter.needs(design, band, self._batch, self._task.group.device)
+        filtering = FilteredProjector.needs(design, band, self._batch, self._task.group.device)
         on_device = 4 * voxels + filtering.on_device + (design.window.bounds.nbytes if design.window else 0)
         pixels = self._batch * math.prod(design.framed_shape(band)) if self._scratch else 0
         return Needs(on_device, filtering.on_host + self._scratch, max(voxels, pixels))
@@ -104,18 +88,14 @@ class Fdk(Method):
 
         if share := range(count * group.rank // group.size, count * (group.rank + 1) // group.size):
             where = {"box": self._box, "device": group.device, "backend": self._task.backend}
-            filtering, projector = prepare_stages(design, band, min(self._batch, len(share)), **where)
+            projector = FilteredProjector(design, band, min(self._batch, len(share)), **where)
             for first in range(0, len(share), self._batch):
                 batch = share[first : first + self._batch]
                 if sees[batch.start : batch.stop].any():
-                    filtering.apply(read, batch)
-                    projector.add(filtering.images(len(batch)), batch.start, len(batch), out_volume=volume)
+                    projector.add(read, batch, volume)
                 report(first + len(batch), len(share), None, fetch)
         group.all_reduce(volume)
         return self.clear_outside(fetch(), self._box)
 
     def clear_outside(self, values: NDArray, box: Box) -> NDArray:
-        """Set the voxels of a box that lie outside the field of view to zero, and return its values."""
-        for planes, outside in self._design.weights.field.find_outside(box):
-            np.copyto(values[planes], 0, where=outside)
-        return values
+        return self._design.weights.field.clear_outside(values, box)

@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.fft
@@ -138,7 +139,7 @@ def _allocate_cells(rows: int, columns: int) -> NDArray:
     return memory[-memory.ctypes.data // 8 % PLANES :][: memory.size - PLANES].reshape(rows, columns, PLANES)
 
 
-def _share(values: NDArray, dtype: type) -> wp.array:
+def _share(values: NDArray, dtype: type) -> Any:
     return wp.array(values, dtype=dtype, device="cpu", copy=False)
 
 
