@@ -102,15 +102,25 @@ def take_sample(first: int, x: Vector, stride: int, out: Sums) -> None:
 
 
 @on_first_use
-def dot(first: int, shares: Shares, x: Vector, y: Vector, weights: Vector, out_sums: Sums) -> None:
-    """Sum x times y, and times `weights` unless those are empty."""
+def dot(first: int, shares: Shares, x: Vector, y: Vector, out_sums: Sums) -> None:
     thread, total = first + wp.tid(), wp.float64(0.0)
     for item in range(_count_items(shares, thread, x.shape[0])):
         i = thread * shares.apart + item * shares.stride
-        value = x[i]
+        total += wp.float64(x[i]) * wp.float64(y[i])
+    out_sums[thread] = out_sums[thread] + total
+
+
+@on_first_use
+def square(first: int, shares: Shares, x: Vector, weights: Vector, out_sums: Sums) -> None:
+    """Sum the squares of x, times `weights` unless those are empty."""
+    thread, total = first + wp.tid(), wp.float64(0.0)
+    for item in range(_count_items(shares, thread, x.shape[0])):
+        i = thread * shares.apart + item * shares.stride
+        value = wp.float64(x[i])
+        value *= value
         if weights.shape[0] > 0:
-            value *= weights[i]
-        total += wp.float64(value) * wp.float64(y[i])
+            value *= wp.float64(weights[i])
+        total += value
     out_sums[thread] = out_sums[thread] + total
 
 

@@ -98,7 +98,7 @@ def _prepare_view(target: Target, grid: GridSpec, values: NDArray, pose: Floats,
     projector.aim(pose=pose)
     # The patient goes on past the CT's faces, so those that the rays graze cast edges that are not there.
     beam, cuts = target.view.rays(*np.divide(target.view.shape, 2))[1] @ pose[:3, :3], np.zeros_like(values)
-    cosines = normalise(np.linalg.inv(grid.affine[:3, :3])) @ normalise(beam)
+    cosines = normalise(np.linalg.inv(grid.affine[:3, :3]).astype(float)) @ normalise(beam)
     for axis in 2 - np.flatnonzero(np.abs(cosines) < 0.5):
         cuts.swapaxes(0, axis)[[0, -1]] = values.swapaxes(0, axis)[[0, -1]] > values.mean()
     shadow, cut = projector.apply(values)[0], projector.apply(cuts)[0]
@@ -183,7 +183,7 @@ def register_deformable(
     similarity = tuple(view.similarity for view in details)
     errors = fit.sample_errors(matches[1], _SAMPLE_ITERATIONS)
     grid, coarse = coarsen(grid, width_mm / 20, coarse)
-    solid = transform_points(grid.affine, np.argwhere(coarse > coarse.mean() / 2)[:, ::-1])
+    solid = transform_points(grid.affine, np.argwhere(coarse.mean() / 2 < coarse.T).astype(float))
     trusted, reason = _judge(similarity, errors, solid, used, rigid.pose)
     poses = Rigidity(fit.field, list(parts.values())).poses if parts else np.zeros((0, 4, 4))
     return DeformableRegistration(

@@ -56,7 +56,7 @@ class FieldFit:
         controls = control_grid(grid, _SPACING * measure_width(grid))
         axes = zip(controls.shape, controls.spacing_mm[::-1], strict=True)
         waves = np.ix_(*(np.pi * np.arange(count) / (count * pitch) for count, pitch in axes))
-        self._squares = sum(wave**2 for wave in waves)[..., None]
+        self._squares = (waves[0] ** 2 + waves[1] ** 2 + waves[2] ** 2)[..., None]
         is_bone = find_bone(volume.values) > 0
         shares = gather(is_bone, controls.shape) / (gather(np.ones_like(is_bone), controls.shape) + 1e-9)
         softness = _LEAST_SOFTNESS + (1 - _LEAST_SOFTNESS) / (1 + shares / _BONY_SHARE)

@@ -11,6 +11,7 @@ from scipy import ndimage
 from dpt._arguments import Floats, instance_of
 from dpt._reconstruction.boxes import sub_grid, whole_box, widen
 from dpt._reconstruction.field_of_view import require_overlap
+from dpt._reconstruction.iterative.held_out import find_blur
 from dpt._reconstruction.iterative.method import Iterative
 from dpt._reconstruction.iterative.regions import measure_slant
 from dpt._reconstruction.memory import Needs
@@ -26,8 +27,10 @@ from dpt.contracts import ContractError, ResultNotice
 from dpt.volumes import Volume
 
 _STEPS = 25
-# Voxels misstate an object by about this share of the second difference at an edge, and this of a mean.
-_EDGE_BLUR, _MODEL_ERROR = 1 / 32, 1e-3
+# In voxels squared. Voxels blur a projection by between nothing and twice this more than a detector does.
+_BLUR = 1 / 12
+# Voxels also misstate a mean by about this share.
+_MODEL_ERROR = 1e-3
 # The share of a region's smoothed mask that no sum of the rays gives, as on a short arc.
 _MOST_UNSEEN = 0.2
 _WIDE = "the object is wider than the detector, so the means share an error that their standard errors lack"
@@ -107,7 +110,7 @@ def measure(
     require_overlap(grid, scan.views)
     options = Options("tv" if scan.counts is None else "poisson")
     whole = Task(scan, grid, options, group, check_priors(grid, volume, None, None))
-    if shortage := whole.measure_budget().find_shortage(Needs(4 * (6 * grid.voxels + 10 * scan.depths.size))):
+    if shortage := whole.measure_budget().find_shortage(Needs(4 * (6 * grid.voxels + 11 * scan.depths.size))):
         raise ContractError(f"measuring {shortage}; use binned images, or a volume of part of the object")
     # If matter lies outside the grid, this task has a margin, and images from which that matter is taken.
     part = (method := Iterative(whole)).restrict_whole()
@@ -118,23 +121,23 @@ def measure(
     values = task.priors.initial()
     predicted = Projector(task.grid, task.views, group.device).apply(values)
     variances, slope = _estimate_variances(task.scan, predicted)
-    residuals = task.scan.depths[:] - predicted
+    blur = _BLUR * find_blur(predicted, task.grid, method.surroundings.pixel_mm)
     roots = (task.scan.weights is None or task.scan.weights[:] > 0) / np.sqrt(variances)
     # On average, the logarithm of a count is too low by half its variance.
-    residuals -= slope * np.minimum(variances, 1) / 2
+    residuals = task.scan.depths[:] - (predicted - blur) - slope * np.minimum(variances, 1) / 2
     results = []
     for label in labels:
         share = np.zeros(task.grid.shape, np.float32)
         share[inner] = given[label] if is_masks else given[0] == label
-        results.append(_measure_region(task, share, values, roots, roots * residuals))
+        results.append(_measure_region(task, share, values, roots, residuals, blur))
     means, errors = np.transpose(results)
     return RegionMeans(means, errors, labels)
 
 
 def _measure_region(
-    task: Task, mask: NDArray, values: NDArray, roots: NDArray, residuals: NDArray
+    task: Task, mask: NDArray, values: NDArray, roots: NDArray, residuals: NDArray, blur: NDArray
 ) -> tuple[float, float]:
-    """Return a mask's mean and its standard error. `roots` have given the residuals unit variance."""
+    """Return a mask's mean and its standard error. `roots` give the residuals unit variance."""
     # Only the voxels matter that share rays with the region.
     (box,) = ndimage.find_objects(mask.astype(np.uint8))
     box = widen(box, measure_slant(task, box) + 2, mask.shape)
@@ -148,14 +151,14 @@ def _measure_region(
         np.zeros_like,
     )
     step = solve_step(mask, large=block, iterations=_STEPS)
-    size, weights = float(mask.sum(dtype=np.float64)), step.values / scale
+    size, weights = float(mask.sum(dtype=np.float64)), step.values * weighted
     terms, values = (weights * residuals).sum(axis=(1, 2), dtype=np.float64), values[box]
     # The views' scatter also shows noise that a detector's blur has spread over pixels.
-    noise = max(float(np.linalg.norm(weights)), float(np.linalg.norm(np.diff(terms))) / 2**0.5)
-    # What the rays leave of the mask is read from the volume, with its grain. Voxels also blur an edge.
+    noise = max(float(np.linalg.norm(step.values)) / scale, float(np.linalg.norm(np.diff(terms))) / 2**0.5)
+    # What the rays leave of the mask is read from the volume, with its grain.
     curvatures = ndimage.laplace(values, mode="nearest")
     grain = float(np.median(np.abs(curvatures[mask > 0]))) / 3 * float(np.linalg.norm(step.residuals))
-    errors = [noise, grain, _EDGE_BLUR * dot(mask, curvatures), _MODEL_ERROR * dot(mask, values)]
+    errors = [noise, grain, dot(weights, blur), _MODEL_ERROR * dot(mask, values)]
     unseen, seen = (np.linalg.norm(ndimage.gaussian_filter(each, 2)) for each in (step.residuals, mask))
     if unseen > _MOST_UNSEEN * seen:
         errors.append(size * float(unseen / seen) ** 2 * float(values.std()))

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike, NDArray
 from dpt._reconstruction.boxes import cover
 from dpt._reconstruction.field_of_view import extend_rays
 from dpt._scan import Scan, check_real
-from dpt._solvers.projector import Projector
 from dpt._solvers.solver import Priors
 from dpt.contracts import ContractError
 from dpt.volumes import GridSpec, Volume
@@ -74,6 +73,8 @@ def contradicts_scan(
     values: NDArray, source: GridSpec, scan: Scan, grid: GridSpec, *, is_support: bool
 ) -> bool:
     """Whether a volume on its own grid casts other shadows than the scan's, as one in another frame does."""
+    from dpt._solvers.projector import Projector
+
     faces = [values.take(end, axis).mean() for axis in range(3) for end in (0, -1) if values.shape[axis] > 1]
     # A volume that is cut off all round is a part of the object, and says nothing about its outline.
     if np.count_nonzero(np.array(faces) > values.mean() / 2) >= 4:

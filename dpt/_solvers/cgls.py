@@ -82,7 +82,7 @@ class Cgls(Solver):
     def _sum_over_rays(self, name: str, number: str) -> None:
         """Store the sum of a buffer's squares, over all processes, as one of the numbers."""
         for block in self._blocks:
-            self._vectors.add_to_sum(kernels.dot, block[name], block[name], None)
+            self._vectors.add_to_sum(kernels.square, block[name], None)
         self._vectors.store_sum(self._numbers[number])
         self._group.all_reduce(self._numbers[number])
 
@@ -113,14 +113,14 @@ class Cgls(Solver):
         self._back_project_residual()
         if bounds:
             self._hold(gradient)
-        vectors.store_dot(gradient, gradient, out=numbers["slope"])
+        vectors.store(kernels.square, gradient, out=numbers["slope"])
         numbers["last_slope"].fill_(float(self._carried[0]))
         vectors.share(
             kernels.advance, gradient, 1.0, numbers["slope"], numbers["last_slope"], direction, direction
         )
         if bounds:
             self._hold(direction)
-            vectors.store_dot(gradient, direction, out=numbers["descent"])
+            vectors.store(kernels.dot, gradient, direction, out=numbers["descent"])
             self._sum_over_rays("residual", "last_misfit")
         self._project("direction")
         self._sum_over_rays("projected", "curvature")

@@ -34,11 +34,7 @@ _TV_DUALS = ["dual_x", "dual_y", "dual_z"]
 
 
 class PrimalDual(Solver):
-    """Minimises weighted squares or, if the system has photons, minus their log likelihood; plus TV.
-
-    Attributes:
-        regularisation: The factor on the weight of TV that the noise suggests. It may change between passes.
-    """
+    """Minimises weighted squares or, if the system has photons, minus their log likelihood; plus TV."""
 
     _NUMBERS = ("gain", "in_rays", "in_volume", "length", "dual_move", "misfit")
     # The balance, and the last pass's change as a share of the volume's norm: infinite before the first.
@@ -62,7 +58,7 @@ class PrimalDual(Solver):
         )
         if beam is not None and beam.ndim == 2:
             self.layout["open_beam"] = beam.size, np.float32
-        self.regularisation, self._stride = system.regularisation, system.grid.voxels // _SAMPLED_VOXELS | 1
+        self._regularisation, self._stride = system.regularisation, system.grid.voxels // _SAMPLED_VOXELS | 1
         # A sample of the volume follows the numbers, so that one wait for the device brings both.
         self.layout["numbers"] = len(self._NUMBERS) + ceil_div(system.grid.voxels, self._stride), np.float64
 
@@ -141,19 +137,19 @@ class PrimalDual(Solver):
         block.apply("volume", out="residuals")
         self._compare(block)
         self._filter(block["residuals"], balance, out=direction)
-        vectors.store_dot(direction, block["residuals"], out=numbers["gain"])
-        vectors.store_dot(direction, direction, out=numbers["in_rays"])
+        vectors.store(kernels.dot, direction, block["residuals"], out=numbers["gain"])
+        vectors.store(kernels.square, direction, out=numbers["in_rays"])
         vectors.map(kernels.multiply, direction, block["roots"], direction)
         block.transpose("direction", out="gradient")
         self._group.all_reduce(gradient)
         self._group.all_reduce(self._shared_sums)
-        vectors.store_dot(gradient, gradient, steps, out=numbers["in_volume"])
+        vectors.store(kernels.square, gradient, steps, out=numbers["in_volume"])
         vectors.run.each(kernels.line_search(), 1, subsets * balance, block["numbers"])
         # The first pass is far from the data. Its duals would take long to forget, so they are not kept.
         how = numbers["length"], float(subsets), float(not is_first_pass), balance
         vectors.map(kernels.ascend, *how, direction, block["ray_duals"])
         vectors.map(kernels.ascend, *how, gradient, block["back_projection"])
-        if weight := self.regularisation * self._tv_weight * balance:
+        if weight := self._regularisation * self._tv_weight * balance:
             self._tv.descend(block["volume"], steps, gradient, weight, ceil_div(_TV_ROUNDS, subsets))
         else:
             vectors.map(kernels.descend, steps, gradient, wp.vec2(*self._bounds), block["volume"])
@@ -191,9 +187,19 @@ class PrimalDual(Solver):
         most = min(1 + 0.75 * subsets, 10)
         balance = min(max(last * min(max(factor, 2 / 3), 1.5), _LEAST_BALANCE), most)
         # The steps stay as they are. The gradient scales instead, and so do the weight of TV and its duals.
-        for dual in map(self._buffers.get, self._tv_duals):
-            self._vectors.map(kernels.combine, balance / last, dual, 0.0, dual, dual)
+        self._scale(self._tv_duals, balance / last)
         return balance
+
+    def _scale(self, names: list[str], factor: float) -> None:
+        for values in map(self._buffers.get, names):
+            self._vectors.map(kernels.combine, factor, values, 0.0, values, values)
+
+    def change_regularisation(self, factor: float) -> None:
+        """Go on with another factor on the weight of TV, from duals that are nearer to its minimum."""
+        ratio, self._regularisation = factor / self._regularisation, factor
+        self._scale(self._tv_duals, ratio)
+        # The residuals are partly noise, which stays, and partly the pull of TV, which grows with its weight.
+        self._scale(["ray_duals", "back_projection"], math.sqrt(ratio))
 
     def count_remaining(self, done: int) -> int | None:
         if math.isinf(change := self._carried[1]):

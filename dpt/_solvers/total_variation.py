@@ -37,7 +37,7 @@ def _step_with_simd(run: Launcher, fields: Any, is_dual: bool) -> None:
 def _step_with_numpy(run: Launcher, fields: Any, is_dual: bool) -> None:
     arrays = (fields.volume, fields.steps, fields.target, fields.dual_x, fields.dual_y, fields.dual_z)
     volume, steps, target, *dual = (array.numpy().reshape(list(fields.sizes)[::-1]) for array in arrays)
-    given = np.float64(steps), np.float64(dual), np.array(fields.scales, np.float64)
+    given = steps.astype(float), np.array(dual, float), np.array(fields.scales, np.float64)
     if is_dual:
         dual[0][:], dual[1][:], dual[2][:] = reference.ascend(volume, *given, fields.rate, fields.weight)
         return

@@ -55,6 +55,7 @@ class Vectors:
         self.store_sum(self._total)
         return float(self.run.download(self._total)[0])
 
-    def store_dot(self, x: wp.array, y: wp.array, weights: wp.array | None = None, *, out: wp.array) -> None:
-        self.add_to_sum(kernels.dot, x, y, weights)
+    def store(self, kernel: Kernel, x: wp.array, y: wp.array | None = None, *, out: wp.array) -> None:
+        """Store the result of `dot` or `square` as one FP64 number on the device."""
+        self.add_to_sum(kernel, x, y)
         self.store_sum(out)

@@ -122,12 +122,12 @@ def cube(device):
 
 def weight(device):
     cases = [(192, 144, 1e3), (192, 144, 1e4), (192, 144, 1e5), (192, 45, 1e4), (256, 360, 300)]
-    for seed, (side, count, photons) in enumerate([*cases, (56, 60, 1e4)], 10):
+    for seed, (side, count, photons) in enumerate([*cases, (160, 30, 1e3), (56, 60, 1e3), (56, 60, 1e4)], 40):
         scan, truth, _ = make_scan(side, count, photons, seed, flat=side > 64)
         for method in ("tv", "poisson"):
             solve = partial(dpt.reconstruct, **scan, method=method, device=device)
             errors = {
-                f: distance(solve(regularisation=f).values, truth) for f in 2 ** np.arange(-1.5, 3.1, 0.5)
+                f: distance(solve(regularisation=f).values, truth) for f in 2 ** np.arange(-0.5, 3.6, 0.5)
             }
             least, best = min(errors.values()), min(errors, key=errors.get)
             chosen = distance(solve().values, truth)
@@ -141,9 +141,9 @@ def weight(device):
 def error_bars(device):
     from dpt._scan import as_scan
 
-    for count, photons in ((180, 1e4), (180, 300), (45, 1e4), (45, 1e3)):
+    for count, photons in ((180, 1e4), (180, 300), (45, 1e5), (45, 1e4), (45, 1e3)):
         errors, sigmas, plain = [], [], []
-        for seed in range(20, 32):
+        for seed in range(50, 62):
             given, truth, balls = make_scan(128, count, photons, seed)
             grid = given.pop("grid")
             scan = as_scan(**given)

@@ -40,7 +40,7 @@ def test_vector_updates_reach_every_item(device, size):
     vectors = Vectors(wp.get_device(device))
     x, y = np.random.default_rng(3).standard_normal((2, size), np.float32)
     first, second, out = (wp.array(each, device=device) for each in (x, y, 0 * x))
-    vectors.add_to_sum(solvers.dot, first, second, None)
+    vectors.add_to_sum(solvers.dot, first, second)
     assert vectors.read_sum() == pytest.approx(x.astype(float) @ y.astype(float), rel=1e-11)
     vectors.map(solvers.combine, 2.0, first, -0.5, second, out)
     np.testing.assert_allclose(out.numpy(), 2 * x - 0.5 * y, atol=1e-6)
@@ -52,7 +52,7 @@ def test_the_interleaved_shares_of_a_gpu_reach_every_item():
     shares = solvers.Shares()
     shares.length, shares.apart, shares.stride = 4, 1, 3
     x, sums = wp.array(2.0 ** np.arange(10), dtype=wp.float32, device="cpu"), wp.zeros(3, wp.float64, "cpu")
-    Vectors(x.device).run.each(solvers.dot(), 3, shares, x, wp.ones_like(x), None, sums)
+    Vectors(x.device).run.each(solvers.dot(), 3, shares, x, wp.ones_like(x), sums)
     assert sums.numpy().tolist() == [0b1001001001, 0b0010010010, 0b0100100100]
 
 
@@ -68,6 +68,7 @@ def test_the_interleaved_shares_of_a_gpu_reach_every_item():
         solvers.descend,
         solvers.add_in_fp64,
         solvers.dot,
+        solvers.square,
         solvers.weighted_squares,
         solvers.dual_residuals,
         solvers.high_pass,

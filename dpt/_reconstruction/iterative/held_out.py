@@ -13,13 +13,20 @@ from dpt._reconstruction.iterative.solving import default_subsets, describe_syst
 from dpt._reconstruction.method import Task
 from dpt._solvers.primal_dual import PrimalDual
 from dpt._solvers.projector import Projector
+from dpt.volumes import GridSpec
 
 _HELD_EVERY = 8
 # One solver runs through the factors, which are powers of two. Each starts from the volume of the one before.
 _FIRST_POWER, _POWERS = 2, range(-4, 6)
 _FIRST_PASSES, _LATER_PASSES = 4, 2
-# The variance, in voxels squared, of the blur that voxels add to a projection.
-_VOXEL_BLUR = 1 / 8
+# The variance, in voxels squared, of the blur that voxels add to a projection: that of a voxel's box, and
+# that of the linear interpolation.
+_VOXEL_BLUR = 1 / 12 + 1 / 6
+
+
+def find_blur(images: NDArray, grid: GridSpec, pixel_mm: float) -> NDArray:
+    """Return what a blur whose variance is a voxel squared adds to images, to first order."""
+    return (min(grid.spacing_mm) / pixel_mm) ** 2 / 2 * ndimage.laplace(images, mode="nearest", axes=(1, 2))
 
 
 def _prepare_score(task: Task, held: slice, pixel_mm: float) -> Callable[[NDArray], float]:
@@ -37,11 +44,10 @@ def _prepare_score(task: Task, held: slice, pixel_mm: float) -> Callable[[NDArra
         counts = np.maximum(scan.photons()[0][:], 0)
         weights = weights * np.minimum(counts / (0.1 * float(np.median(counts)) or 1), 1)
     roots, ramp = np.sqrt(weights), np.arange(depths.shape[across]) + 0.5
-    sharpening = _VOXEL_BLUR / 2 * (min(task.grid.spacing_mm) / pixel_mm) ** 2
 
     def score(volume: NDArray) -> float:
         predicted = projector.apply(volume)
-        predicted -= sharpening * ndimage.laplace(predicted, mode="nearest", axes=(1, 2))
+        predicted -= _VOXEL_BLUR * find_blur(predicted, task.grid, pixel_mm)
         spectra = scipy.fft.dct(np.moveaxis(roots * (predicted - depths), across, -1))
         return float(np.square(spectra).sum(axis=(0, 1), dtype=np.float64) @ ramp)
 
@@ -63,9 +69,9 @@ def choose_regularisation(task: Task, pixel_mm: float) -> float:
     patience = 2 if 2 * len(views) < max(task.grid.shape) else 1
     solver.start()
     while power in _POWERS and power not in scores:
-        solver.regularisation, first = 2.0**power, done
-        for done in range(first + 1, first + 1 + patience * (_LATER_PASSES if scores else _FIRST_PASSES)):
-            solver.iterate(done)
+        solver.change_regularisation(2.0**power)
+        for _ in range(patience * (_LATER_PASSES if scores else _FIRST_PASSES)):
+            solver.iterate(done := done + 1)
         scores[power] = score(solver.fetch_volume())
         best = min(scores, key=scores.__getitem__)
         power = best - 1 if best - 1 not in scores else best + 1
