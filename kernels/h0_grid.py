@@ -103,10 +103,16 @@ def saddle_of(link: wp.int64) -> int:
 
 
 @cache
-def descent_kernel(dtype: type) -> wp.Kernel:
-    bits = BITS[dtype]
+def descent_kernel(dtype: type, simd: bool = False) -> wp.Kernel:
+    bits, kernel = BITS[dtype], wp.kernel(module="unique", enable_backward=False)
+    if simd:
+        kernel = simd_kernel(
+            "dpt::descend_jobs(ticket, values.data, size[0], size[1], size[2], sign, adjacent, "
+            "out_downhill.data, out_apart.data, out_links.data);",
+            simd_options("h0_keys.h", "h0_descent.h", **_SIMD_CONSTANTS),
+        )
 
-    @wp.kernel(module="unique", enable_backward=False)
+    @kernel
     def descend(
         first: int,
         values: wp.array[dtype],
@@ -147,26 +153,6 @@ def descent_kernel(dtype: type) -> wp.Kernel:
             out_links[voxel] = wp.int64(UNLINKED)
 
     return descend
-
-
-@cache
-def simd_descent_kernel(dtype: type) -> wp.Kernel:
-    @simd_kernel(
-        "dpt::descend_jobs(ticket, values.data, size[0], size[1], size[2], sign, adjacent, "
-        "out_downhill.data, out_apart.data, out_links.data);",
-        simd_options("h0_keys.h", "h0_descent.h", **_SIMD_CONSTANTS),
-    )
-    def simd_descend(
-        values: wp.array[dtype],
-        size: wp.vec3i,
-        sign: int,
-        adjacent: int,
-        out_downhill: wp.array[wp.int32],
-        out_apart: wp.array[wp.int32],
-        out_links: wp.array[wp.int64],
-    ) -> None: ...
-
-    return simd_descend
 
 
 @cache

@@ -29,8 +29,9 @@ from dpt.geometry._views import as_views
 from dpt.projection._batches import Callback
 from dpt.spectral._densities import Decomposition, LabelMaterials
 from dpt.transport import Collimator, TransportSpec, TransportWorkspace
+from dpt.transport._engines import make_keys
 from dpt.transport._spec import METHODS
-from dpt.transport._workspace import checked_histories, make_keys, prepare_cells
+from dpt.transport._workspace import checked_histories
 from dpt.volumes import Volume
 
 # Scatter is smooth, so the forced estimator needs few voxels, and few cells along a side of the detector.
@@ -193,7 +194,7 @@ def simulate_scatter(
     )
     if spectrum.open_beam(detector) > np.finfo(np.float32).max:
         raise ContractError(f"the spectrum has {sum(spec.photons):g} photons, too many for an FP32 signal")
-    workspace = prepare_cells(voxels.grid, listed, spec, pose, collimator, cells, device, None, backend)
+    workspace = TransportWorkspace(voxels.grid, listed, spec, pose, collimator, cells, device, None, backend)
 
     signal, error = np.empty((2, len(listed), *shape), np.float32)
     counts, relative_errors = np.empty(len(listed), np.int64), np.empty(len(listed))

@@ -13,7 +13,7 @@ from dpt._runtime.launcher import CUDA_LANES, Launcher
 from dpt.backends._names import Backend, by_backend
 from dpt.contracts import ContractError
 from dpt.kernels.h0_bars import RUN, counts_to_offsets, listing_kernel
-from dpt.kernels.h0_grid import DESCENT_JOB, FACES, FULL, descent_kernel, merge_kernel, simd_descent_kernel
+from dpt.kernels.h0_grid import DESCENT_JOB, FACES, FULL, descent_kernel, merge_kernel
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ReferenceEngine:
 class ThreadEngine:
     """One thread per voxel: the cuda and portable back ends."""
 
-    _descent_kernel = staticmethod(descent_kernel)
+    _SIMD = False
 
     def __init__(
         self, shape: tuple[int, ...], rule: Filtration, dtype: type, run: Launcher, allocate: Callable
@@ -63,15 +63,16 @@ class ThreadEngine:
             allocate(voxels, t) for t in (wp.int32, wp.int32, wp.int64)
         )
         self._offsets = allocate(ceil_div(voxels, RUN), wp.int32)
-        for factory in (self._descent_kernel, merge_kernel, listing_kernel):
-            run.load(factory(dtype))
+        self._descend = descent_kernel(dtype, self._SIMD)
+        for kernel in (self._descend, merge_kernel(dtype), listing_kernel(dtype)):
+            run.load(kernel)
         run.load(counts_to_offsets, CUDA_LANES)
 
     def pair(self, values: wp.array, pairs: wp.array, count: wp.array, status: wp.array) -> None:
         run, rule = self._run, self._rule
         grid_and_rule = (values, self._size, -1 if rule.superlevel else 1, FULL if rule.full else FACES)
         arguments = (*grid_and_rule, self._downhill, self._apart, self._links)
-        self._descend(values.size, *arguments)
+        run.each(self._descend, values.size, *arguments, grain=DESCENT_JOB)
         run.each(merge_kernel(self._dtype), values.size, *arguments)
 
         listing, runs = listing_kernel(self._dtype), self._offsets.size
@@ -80,17 +81,11 @@ class ThreadEngine:
         run.blocks(counts_to_offsets, 1, CUDA_LANES, self._offsets, count)
         run.each(listing, runs, *tree, False, self._offsets, pairs, status, grain=1024)
 
-    def _descend(self, voxels: int, *arguments: object) -> None:
-        self._run.each(self._descent_kernel(self._dtype), voxels, *arguments)
-
 
 class SimdEngine(ThreadEngine):
     """The same steps, with the first in vectors."""
 
-    _descent_kernel = staticmethod(simd_descent_kernel)
-
-    def _descend(self, voxels: int, *arguments: object) -> None:
-        self._run.workers(self._descent_kernel(self._dtype), ceil_div(voxels, DESCENT_JOB), *arguments)
+    _SIMD = True
 
 
 ENGINES: dict[Backend, type[ReferenceEngine | ThreadEngine]] = by_backend(

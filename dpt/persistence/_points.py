@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,6 @@ from dpt._runtime.buffers import STORAGE, flat
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import require_workspace
 from dpt.backends import Backend, Choice, Formula, Precision
-from dpt.backends._declared.persistence import point_method
 from dpt.backends._names import by_backend
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
@@ -32,6 +32,13 @@ _ENGINES: dict[str, dict[Backend, type[engines.Engine]]] = {
 _MOST_COORDINATES = MAX_ELEMENTS // 2
 # The scaling of the points leaves room for the sum of this many squares.
 _MOST_DIMENSIONS = 1 << 22
+# Where Borůvka's method overtakes Prim's on Gaussian clouds, which fill their dimensions and so are the k-d
+# tree's worst ordinary case: at this many points, up to this many dimensions, and by this factor later for
+# each further one. `examples/benchmarks/point_persistence.py --only methods` measures them.
+_SIMD_CROSSOVER = (5000, 4, 1.65)
+_THREAD_CROSSOVER = (800, 3, 1.3)
+# Not measured: Prim's method gives a cloud one block, so a few large clouds would leave most of a GPU idle.
+_CUDA_FEW_CLOUDS, _CUDA_LARGE_CLOUD = 16, 4096
 
 
 class H0PointsWorkspace(TreeWorkspace):
@@ -84,6 +91,15 @@ def require_distances(name: str, clouds: NDArray, metric: str) -> None:
     if metric == "cosine" and (zero := ~clouds.any(axis=2)).any():
         item, point = np.unravel_index(zero.argmax(), zero.shape)
         raise ContractError(f"{name}[{item}, {point}] is a zero vector; the cosine metric needs a direction")
+
+
+def point_method(backend: Backend, batch: int, points: int, dimensions: int) -> str:
+    """Return "prim" or "boruvka", whichever finds the spanning trees of such clouds sooner."""
+    if backend is Backend.CUDA and batch < _CUDA_FEW_CLOUDS and points > _CUDA_LARGE_CLOUD:
+        return "boruvka"
+    least, few_dimensions, factor = _SIMD_CROSSOVER if backend is Backend.SIMD else _THREAD_CROSSOVER
+    overtaken = points > least and math.log(points / least, factor) > dimensions - few_dimensions
+    return "boruvka" if overtaken else "prim"
 
 
 def prepare_h0_points(

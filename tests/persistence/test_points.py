@@ -13,13 +13,13 @@ from support.cubins import compiled_resources
 from support.devices import targets
 
 from dpt.backends import Backend, Formula
-from dpt.backends._declared.persistence import point_method
 from dpt.contracts import ContractError, NumericalError
 from dpt.kernels import h0_boruvka, h0_kd_tree
 from dpt.kernels.h0_clouds import cloud_kernels
 from dpt.kernels.h0_prim import prim_kernel
 from dpt.kernels.h0_sorting import merge_runs
 from dpt.persistence import h0_batched, h0_point_edges, h0_points, prepare_h0_points
+from dpt.persistence._points import point_method
 
 everywhere = pytest.mark.parametrize(("backend", "device"), targets(Formula.H0_POINT_EDGES))
 in_kernels = pytest.mark.parametrize(("backend", "device"), targets(Formula.H0_POINT_EDGES, reference=False))
