@@ -429,16 +429,13 @@ class Transport:
             order += 1
 
 
-def count_histories(histories: int, batches: int) -> Integers:
-    """Return how many histories each batch holds. History h is in batch h % batches."""
-    return np.array([ceil_div(histories - batch, batches) for batch in range(min(batches, histories))])
-
-
 def deviate(sums: Floats, histories: int) -> tuple[Floats, Floats]:
     """Return the mean score of a history from the batches' sums (batches, ...), and their deviations.
 
     The deviations' squares add up to the mean's variance, also after any linear map of both.
     """
-    counts = count_histories(histories, len(sums)).reshape(-1, *[1] * (sums.ndim - 1))
+    # History h is in batch h % batches.
+    sizes = [ceil_div(histories - batch, len(sums)) for batch in range(min(len(sums), histories))]
+    counts = np.reshape(sizes, (-1, *[1] * (sums.ndim - 1)))
     mean = sums.sum(axis=0) / histories
     return mean, (sums[: len(counts)] - counts * mean) / np.sqrt(counts * (len(counts) - 1.0) * histories)

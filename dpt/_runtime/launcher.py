@@ -15,6 +15,7 @@ from dpt._arguments import ceil_div
 from dpt._runtime.buffers import allocate, byte_size
 from dpt._runtime.startup import load_kernel
 from dpt._runtime.threads import get_num_threads, run_on_threads
+from dpt.kernels.simd import SCRATCH_BYTES
 
 CUDA_LANES = 128
 # Chunks for each thread: enough to even out the load, few enough to hide the cost of a launch.
@@ -92,29 +93,33 @@ class Launcher:
         self._ticket_value = np.zeros(3, np.int64)
         self._ticket = wp.array(self._ticket_value, dtype=wp.int64, device="cpu", copy=False)
 
-    def lanes(self, wanted: int = CUDA_LANES) -> int:
-        """Return the lanes that a block really has: one on the CPU, unless Warp's CPU blocks are on."""
-        return wanted if self.device.is_cuda or wp.config.enable_cpu_blocks else 1
-
     def load(self, kernel: wp.Kernel, lanes: int | None = None) -> int:
         """Load a kernel ahead of its launches, and return its block size. Tiled kernels give `lanes`."""
-        size = self.lanes(lanes) if lanes is not None else CUDA_LANES if self.device.is_cuda else 1
+        # A block on the CPU has one lane, unless Warp's CPU blocks are on.
+        size = (lanes or CUDA_LANES) if self.device.is_cuda or (lanes and wp.config.enable_cpu_blocks) else 1
         if (kernel, size) not in self._loaded:
             load_kernel(kernel, self.device, size)
             self._loaded.add((kernel, size))
         return size
 
     def each(
-        self, kernel: wp.Kernel, count: int, *arguments: object, grain: int = 16384, serial: bool = False
+        self,
+        kernel: wp.Kernel,
+        count: int,
+        *arguments: object,
+        grain: int = 16384,
+        serial: bool = False,
+        **twin: bool,
     ) -> None:
         """Run `kernel(first, *arguments)` for items `first + wp.tid()` from 0 to `count`.
 
         The CPU shares the items among threads, at least `grain` at a time, so the kernel must use no
-        tiles, and no atomics unless it is `serial`. A kernel's simd twin gets `count` in place of `first`.
+        tiles, and no atomics unless it is `serial`. A kernel's simd twin gets `count` in place of `first`,
+        and is run by `workers`, with the options in `twin`.
         """
         if kernel.adj.args[0].label == "worker":
             jobs = ceil_div(count, grain)
-            return self.workers(kernel, jobs, count, *arguments, lengthy=jobs > _MOST_GRAINS)
+            return self.workers(kernel, jobs, count, *arguments, lengthy=jobs > _MOST_GRAINS, **twin)
         size = self.load(kernel)
         if self.device.is_cuda or count < 2 * grain:
             self._launch(kernel, count, (0, *arguments), size)
@@ -143,17 +148,17 @@ class Launcher:
             self._launch(kernel, (count, size), arguments, size)
 
     def workers(
-        self, kernel: wp.Kernel, jobs: int, *arguments: object, lengthy: bool = False, scratch_bytes: int = 0
+        self, kernel: wp.Kernel, jobs: int, *arguments: object, lengthy: bool = False, scratch: bool = False
     ) -> None:
         """Run the simd kernel `kernel(worker, ticket, *arguments)` once on each of up to `jobs` threads.
 
         The kernel draws job numbers with `take_job(ticket)` until they run out. If it is `lengthy`, Ctrl-C
-        sets the counter to CANCELLED at once; that costs one more thread's waking. Each worker may take
-        `scratch_bytes`, a multiple of 64, for what is too large for a stack.
+        sets the counter to CANCELLED at once; that costs one more thread's waking. With `scratch`, each
+        worker may take `SCRATCH_BYTES` for what is too large for a stack.
         """
         size = self.load(kernel)
         threads = max(1, min(get_num_threads(), jobs))
-        self._ticket_value[:] = 0, threads, _scratch.reserve(threads * scratch_bytes)
+        self._ticket_value[:] = 0, threads, _scratch.reserve(scratch * threads * SCRATCH_BYTES)
         launches = [
             self._command(kernel, size, worker).set(1, (worker, self._ticket, *arguments))
             for worker in range(threads)

@@ -14,21 +14,11 @@ from dpt.kernels.densities import VoxelMap, convert_kernel
 
 
 @lru_cache(maxsize=64)
-def make_voxel_map(
-    offset: float = 0.0,
-    scale: float = 1.0,
-    least: float = -math.inf,
-    *,
-    tent_end: float = 0.0,
-    tent_fall: float = 0.0,
-    of_tent: float = 0.0,
-    of_rest: float = 1.0,
-) -> VoxelMap:
-    """Return a `VoxelMap`, which must not be changed. The default is the identity."""
+def make_voxel_map(offset: float = 0, scale: float = 1, least: float = -math.inf, **tent: float) -> VoxelMap:
+    """Return a `VoxelMap`, which must not be changed. `tent` gives its other fields."""
     mapping = VoxelMap()
-    mapping.offset, mapping.scale, mapping.least = offset, scale, least
-    mapping.tent_end, mapping.tent_fall = tent_end, tent_fall
-    mapping.of_tent, mapping.of_rest = of_tent, of_rest
+    for name, value in {"offset": offset, "scale": scale, "least": least, "of_rest": 1.0, **tent}.items():
+        setattr(mapping, name, value)
     return mapping
 
 

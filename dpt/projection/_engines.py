@@ -28,12 +28,14 @@ from dpt.kernels.reductions import GROUP, sum_groups
 from dpt.kernels.values import scan_kernel
 from dpt.projection._spec import RULES
 
-# With more samples per voxel in one view, an FP32 sum of the volume gradient may miss its tolerance.
-_MOST_FP32_TERMS = 256
+# With more samples in a voxel, from one view or from all, an FP32 volume gradient may miss its tolerance.
+_MOST_IN_VIEW, _MOST_IN_CALL = 256, 100_000
 # A call with more samples may take long enough for Ctrl-C to matter.
 _LENGTHY_SAMPLES = 2**25
 # Rays in the smallest share that is worth a thread.
 _GRAIN = 256
+# The fields of a task for the partials of the views and of the pose.
+_SUMS = ("out_view_sums", "out_pose_sums")
 _BITS = {wp.int16: "16", wp.float32: "32", wp.float64: "64"}
 
 
@@ -57,23 +59,28 @@ class KernelEngine(ABC):
         self._trees = {}
         if views:
             scene.beams = workspace._constant([(view.parallel, view.curvature) for view in views], wp.vec2d)
-            for name, active in (("out_view_sums", spec.active_views), ("out_pose_sums", spec.active_pose)):
+            for name, active in zip(_SUMS, (spec.active_views, spec.active_pose), strict=True):
                 if active:
                     self._trees[name] = ReductionTree(len(views), leaves_per_view, workspace)
         self._fp64_sums = None
         self._scatter_variant: tuple[str, type, type] = (*self._variant, wp.float32)
-        if spec.active_volume and self._estimate_samples_per_voxel() > _MOST_FP32_TERMS:
+        if spec.active_volume and self._outgrows_fp32():
             self._scatter_variant = spec.integration, wp.float64, wp.float64
             # The leaves are idle in the volume gradient, and under dense rays they may outnumber voxels.
             idle = [flat(tree.leaves) for tree in self._trees.values() if tree.leaves.size >= grid.voxels]
             self._fp64_sums = idle[0][: grid.voxels] if idle else workspace._scratch(grid.voxels, wp.float64)
 
-    def _estimate_samples_per_voxel(self) -> float:
-        """For one view: the mean over the grid, or more if the pixels are much smaller than the voxels."""
-        grid, pixels = self._workspace.grid, math.prod(self._workspace._image)
-        pixel_area = min((math.prod(view.spacing_mm) for view in self._workspace._views), default=math.inf)
+    def _outgrows_fp32(self) -> bool:
+        grid, views, pixels = self._workspace.grid, self._workspace._views, math.prod(self._workspace._image)
+        # A view's samples per voxel: the mean over the grid, or more if pixels are much smaller than voxels.
+        pixel_area = min((math.prod(view.spacing_mm) for view in views), default=math.inf)
         rays_per_voxel = min(pixels, math.prod(sorted(grid.spacing_mm)[1:]) / pixel_area)
-        return self._samples_per_ray * max(pixels / grid.voxels, rays_per_voxel / max(grid.shape))
+        samples = self._samples_per_ray * max(pixels / grid.voxels, rays_per_voxel / max(grid.shape))
+        # All the rays of a view pass through the voxel that holds its source.
+        sources = np.reshape([view._beam for view in views if not view.parallel], (-1, 3))
+        shares = ((sources - grid.origin_mm) @ np.linalg.inv(grid.affine[:3, :3]).T + 0.5) / grid.shape[::-1]
+        holds_source = ((shares >= 0) & (shares <= 1)).all(axis=1).any()
+        return samples > _MOST_IN_VIEW or max(samples * len(views), holds_source * pixels) > _MOST_IN_CALL
 
     def _make_task(self, inputs: Sequence[Any], status: wp.array, **arrays: wp.array | None) -> Any:
         """Return a `Task` in its C form, which is filled far sooner and keeps no array alive."""
@@ -105,11 +112,7 @@ class KernelEngine(ABC):
     def vjp(self, inputs: Sequence[Any], seeds: wp.array, outs: Sequence[Output | None]) -> None:
         """The pose's output has six numbers per pose for the local gradient, or twelve for the partials."""
         by_mu, *by_geometry = outs
-        wanted = {
-            name: out
-            for name, out in zip(("out_view_sums", "out_pose_sums"), by_geometry, strict=False)
-            if out
-        }
+        wanted = {name: out for name, out in zip(_SUMS, by_geometry, strict=False) if out}
         if wanted and not self._trees:
             (by_rays,) = wanted.values()
             if not by_rays.accumulate:
@@ -147,9 +150,7 @@ class ThreadEngine(KernelEngine):
     def __init__(self, workspace: Any) -> None:
         pixels, lanes = math.prod(workspace._image), WARP if workspace.device.is_cuda else 1
         count = workspace.rays // pixels * ceil_div(pixels, lanes) * lanes
-        self._threads = Limit.RAYS.check(
-            count, "a call, with each view rounded up to whole warps,", "split its views"
-        )
+        self._threads = Limit.RAYS.check(count, "a call, with each view in whole warps,", "split its views")
         self._blocks = len(workspace._views) * ceil_div(pixels, GROUP)
         super().__init__(workspace, ceil_div(pixels, GROUP))
         if workspace.device.is_cuda:
@@ -214,6 +215,4 @@ class SimdEngine(KernelEngine):
             kernel, jobs = simd.tile_kernel(f"{function}_tiles", *self._variant), self._tiles
         for major in range(3 if slot == VOLUME_FAULT else 1):
             task.major = major
-            run(
-                kernel, jobs, self._scene, task, slot, lengthy=self._lengthy, scratch_bytes=simd.SCRATCH_BYTES
-            )
+            run(kernel, jobs, self._scene, task, slot, lengthy=self._lengthy, scratch=True)

@@ -90,29 +90,19 @@ def result_type(*tensors: torch.Tensor | None) -> torch.dtype:
     return torch.float32
 
 
-def _wrap(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> wp.array:
+# torch's allocators hand out the same few addresses step after step. An entry holds no values, so it is
+# right for whichever tensor lives there now.
+@lru_cache(maxsize=256)
+def _wrap(address: int, shape: Shape, dtype: torch.dtype, device: str) -> wp.array:
     # `resolve_device` comes first because it starts Warp, and names what a card or driver lacks.
     resolved = resolve_device(device)
     return wp.array(ptr=address, shape=shape, dtype=wp.dtype_from_torch(dtype), device=resolved)
 
 
-# torch's allocators hand out the same few addresses step after step. An entry holds no values, so it is
-# right for whichever tensor lives there now.
-_wrap_cached = lru_cache(maxsize=256)(_wrap)
-
-
 def borrow(tensor: torch.Tensor, *, flat: bool = True) -> wp.array:
     """Return a Warp array over a contiguous tensor, which the caller keeps alive until the launch."""
     shape = (tensor.numel(),) if flat else tuple(tensor.shape)
-    return _wrap_cached(devices.address(tensor), shape, tensor.dtype, devices.name(tensor.device))
-
-
-def shared(tensor: torch.Tensor) -> wp.array:
-    """Return a Warp array that keeps alive a tensor's memory, or a copy of it if it is not contiguous."""
-    tensor = tensor.contiguous()
-    array = _wrap(devices.address(tensor), tuple(tensor.shape), tensor.dtype, devices.name(tensor.device))
-    array._ref = tensor  # type: ignore[assignment]
-    return array
+    return _wrap(devices.address(tensor), shape, tensor.dtype, devices.name(tensor.device))
 
 
 @cache

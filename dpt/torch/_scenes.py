@@ -25,21 +25,6 @@ class Scene(NamedTuple):
     settings: dict[str, Any]
     backend: str | None
 
-    def spec(self, double: bool, *, active_pose: bool, active_views: bool) -> ProjectionSpec:
-        """Return the spec for FP64 or FP32 results, which decides the numerics unless the caller did."""
-        numerics = self.settings["numerics"] or ("exact" if double else "fast")
-        # Optimisers step below zero, so mu may be signed.
-        return ProjectionSpec(
-            self.settings["samples_per_ray"],
-            active_pose=active_pose,
-            active_volume=True,
-            active_views=active_views,
-            precision="float64" if double else "float32",
-            integration=self.settings["integration"],
-            numerics=numerics,
-            signed=True,
-        )
-
 
 def describe_scene(
     grid: GridSpec,

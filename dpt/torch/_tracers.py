@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from dpt.projection import ProjectionSpec, prepare_projection, prepare_rays
 from dpt.torch._bridge import WorkspaceCache, borrow
 from dpt.torch._checks import require_finite, require_rigid
 from dpt.torch._operations import batch_items
-from dpt.torch._scenes import Scene, parse_scene
+from dpt.torch._scenes import parse_scene
 
 
 class Setting(NamedTuple):
@@ -36,22 +37,40 @@ class Setting(NamedTuple):
 class Tracer:
     """A workspace, with room for poses and their derivatives as it takes them. Explicit rays have no pose."""
 
-    def __init__(self, scene: Scene, rays: int, spec: ProjectionSpec, **where: Any) -> None:
-        self.views = scene.views and scene.views * (rays // (len(scene.views) * scene.views[0].pixels))
-        prepare: Any = prepare_projection if self.views else prepare_rays
-        self.workspace = workspace = prepare(
-            scene.grid, self.views or rays, spec, backend=scene.backend, **where
+    def __init__(self, setting: Setting, device: wp.Device, stream: wp.Stream | None) -> None:
+        grid, views, options, backend = parse_scene(setting.scene)
+        rays = Limit.RAYS.check(math.prod(setting.shape), "the projection of one volume", "split it")
+        precision, numerics = ("float64", "exact") if setting.dtype is torch.float64 else ("float32", "fast")
+        if numerics == "exact" and device.is_cuda and options["numerics"] is None:
+            notice = (
+                "an FP64 tensor makes dpt's projector use exact numerics, which are many times slower on "
+                "cards with few FP64 units; pass FP32 tensors, or choose numerics='fast' or 'exact'"
+            )
+            warnings.warn(Notice(notice), stacklevel=1)
+        # Optimisers step below zero, so mu may be signed.
+        spec = ProjectionSpec(
+            options["samples_per_ray"],
+            active_pose=setting.pose is not None,
+            active_volume=True,
+            active_views=setting.beams is not None,
+            precision=precision,
+            integration=options["integration"],
+            numerics=options["numerics"] or numerics,
+            signed=True,
         )
+        self.views = views and views * (rays // (len(views) * views[0].pixels))
+        prepare: Any = prepare_projection if views else prepare_rays
+        workspace = prepare(grid, self.views or rays, spec, device=device, stream=stream, backend=backend)
+        self.workspace = workspace
         self.engine, self.status, self._move_to = workspace._engine, workspace._collected, workspace._move_to
         # One pose for all views, or one each.
         sizes = {12, 12 * len(self.views)} if spec.active_pose else ()
-        self._poses, self._derivatives = (
-            {n: workspace._scratch(n, wp.float64) for n in sizes} for _ in range(2)
-        )
+        self._poses = {size: workspace._scratch(size, wp.float64) for size in sizes}
+        self._derivatives = {size: workspace._scratch(size, wp.float64) for size in sizes}
         # Tangents are not rigid, so what packing them reports is never read.
         self._unread_status = workspace._scratch(self.status.shape, wp.int32)
         # A module cannot be loaded while a CUDA graph is being captured.
-        for dtype in STORAGE.values() if workspace.device.is_cuda and sizes else ():
+        for dtype in STORAGE.values() if device.is_cuda and sizes else ():
             workspace._run.load(pack_kernel(dtype))
             workspace._run.load(unpack_kernel(dtype))
 
@@ -62,9 +81,8 @@ class Tracer:
             mu, pose, beams, *others = (None if tensor is None else borrow(tensor) for tensor in item)
             packed = workspace._identity if pose is None else self._pack(pose, self._poses, self.status)
             inputs = (mu, beams, packed) if self.views else (mu, beams)
-            workspace._check_call(
-                None, workspace._describe(inputs), [workspace._like_result("depths", others[0])]
-            )
+            per_ray = workspace._like_result("depths", others[0])
+            workspace._check_call(None, workspace._describe(inputs), [per_ray])
             yield [inputs, *others]
 
     def _pack(self, matrices: wp.array, buffers: dict[int, wp.array], status: wp.array) -> wp.array:
@@ -117,20 +135,5 @@ _tracers: WorkspaceCache[Tracer] = WorkspaceCache(16)
 
 def get_tracer(setting: Setting, device: torch.device) -> Tracer:
     """Return the tracer of a setting, on torch's current stream."""
-    scene, rays, double = setting.scene, math.prod(setting.shape), setting.dtype is torch.float64
-    has_pose, has_beams = setting.pose is not None, setting.beams is not None
-
-    def prepare(card: wp.Device, stream: wp.Stream | None) -> Tracer:
-        parsed = parse_scene(scene)
-        Limit.RAYS.check(rays, "the projection of one volume", "split it")
-        if double and card.is_cuda and parsed.settings["numerics"] is None:
-            warnings.warn(
-                "an FP64 tensor makes dpt's projector use exact numerics, which are many times slower on "
-                "cards with few FP64 units; pass FP32 tensors, or choose numerics='fast' or 'exact'",
-                Notice,
-                stacklevel=1,
-            )
-        spec = parsed.spec(double, active_pose=has_pose, active_views=has_beams)
-        return Tracer(parsed, rays, spec, device=card, stream=stream)
-
-    return _tracers.get((scene, rays, double, has_pose, has_beams), device, prepare)
+    key = setting.scene, math.prod(setting.shape), setting.dtype, setting.pose is None, setting.beams is None
+    return _tracers.get(key, device, partial(Tracer, setting))

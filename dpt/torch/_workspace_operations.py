@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from dpt._runtime.operators import OperatorWorkspace
@@ -41,9 +40,8 @@ class WorkspaceOperation(Operation):
 
             @staticmethod
             def allocate(index: int, given: Tensor, *arguments: Any) -> Tensor:
-                return (
-                    cls.allocate(*arguments) if index == TANGENT else given.new_empty(arguments[index].shape)
-                )
+                shape = arguments[index].shape if index != TANGENT else None
+                return cls.allocate(*arguments) if shape is None else given.new_empty(shape)
 
             @staticmethod
             def compute(index: int, given: Tensor, *arguments: Any) -> Tensor:
@@ -58,19 +56,15 @@ class WorkspaceOperation(Operation):
 
     @classmethod
     def pull_back(cls, needed: Sequence[bool], seeds: Tensor, *arguments: Any) -> list[Tensor | None]:
-        return [
-            cls.derivative.call(i, seeds, *arguments) if asked else None for i, asked in enumerate(needed)
-        ]
+        derive = cls.derivative.call
+        return [derive(index, seeds, *arguments) if asked else None for index, asked in enumerate(needed)]
 
     @classmethod
     def _run(
         cls, results: Tensor, arguments: Sequence[Any], validate: bool, index: int, *given: Tensor
     ) -> Tensor:
         inputs, end = [each for each in arguments if isinstance(each, Tensor)], -1 - len(cls.options)
-        batch, precision = (
-            inputs[0].shape[: -cls.axes],
-            "float64" if results.dtype == torch.float64 else "float32",
-        )
+        batch, precision = inputs[0].shape[: -cls.axes], str(results.dtype).removeprefix("torch.")
         settings = [tuple(each) if isinstance(each, list) else each for each in arguments[len(inputs) : end]]
         key = tuple(each.shape[len(batch) :] for each in inputs), precision, *settings
         workspace = cls._workspaces.get(

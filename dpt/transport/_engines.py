@@ -257,7 +257,7 @@ class KernelEngine:
             moved = wp.uint64((key + part.start * int(_GOLDEN)) % 2**64)
             of_view = self._medium, self._beams[view], densities, moved, part.start % self._problem.batches
             arguments = *of_view, seeds, view * self._problem.view_values, steps, self._tally
-            self._run.each(self._kernel, len(part), *arguments, grain=1024)
+            self._run.each(self._kernel, len(part), *arguments, grain=1024, scratch=True)
 
 
 ENGINES = by_backend(ReferenceEngine, KernelEngine, partial(KernelEngine, simd=True))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +12,7 @@ from dpt._arguments import Floats
 from dpt._reference.transport import Tables, energy_ratio, free_electron_shape, spread_quantile
 from dpt._spectrum import spectral_extra
 from dpt.kernels.transport import constants as c
-
-if TYPE_CHECKING:
-    from dpt.transport._spec import TransportSpec
+from dpt.transport._spec import TransportSpec
 
 Composition = tuple[tuple[str, float], ...]
 
@@ -25,13 +22,6 @@ _KEV_ANGSTROM = 12.398420
 _LEAST_MOMENTUM = 1e-3
 # 1 - cos, closely spaced at small angles, where the Rayleigh peak of a hard photon lies.
 _TURNS = np.union1d(np.geomspace(1e-9, 0.05, 768), np.linspace(0, 2, 512))
-
-
-class _MaterialTables(NamedTuple):
-    attenuation: Floats
-    kinds: Floats
-    quantiles: Floats
-    factors: Floats
 
 
 def _from_bits(first: int, steps: NDArray[np.floating], shift: int) -> Floats:
@@ -56,8 +46,9 @@ def _read_elements(
 
 
 @lru_cache(maxsize=64)
-def _tabulate(composition: Composition) -> _MaterialTables:
-    """Each kind's cross-section is the integral of its angles' own, so both estimators have one mean."""
+def _tabulate(composition: Composition) -> tuple[Floats, ...]:
+    """Return one material's part of the first four `Tables`."""
+    # Each kind's cross-section is the integral of its angles' own, so both estimators have one mean.
     energies = _from_bits(c.ENERGY_BITS, np.arange(c.ENERGY_BINS) + 0.5, c.BIN_SHIFT)
     nodes = _from_bits(c.ENERGY_BITS, np.arange(c.ENERGY_NODES + 1.0), c.NODE_SHIFT)
     transfers = _from_bits(c.TRANSFER_BITS, np.arange(c.TRANSFER_BINS) + 0.5, c.TRANSFER_SHIFT)
@@ -78,7 +69,7 @@ def _tabulate(composition: Composition) -> _MaterialTables:
         quantiles.append([np.interp(steps, row, _TURNS) for row in spread_quantile(below / below[:, -1:])])
     total = photoelectric + sum(sections)
     kinds = np.stack([*(np.array(sections) / total), *peaks], axis=1)
-    return _MaterialTables(total, kinds, np.array(quantiles), factors)
+    return total, kinds, np.array(quantiles), factors
 
 
 def _alias_lines(energies_kev: Floats, photons: Floats) -> Floats:

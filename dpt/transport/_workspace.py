@@ -23,7 +23,6 @@ from dpt.geometry import View
 from dpt.geometry._placement import poses_for_views
 from dpt.geometry._views import as_views
 from dpt.transport._engines import ENGINES, Problem
-from dpt.transport._engines import make_keys as make_keys
 from dpt.transport._scenes import describe_grid, describe_view, measure_grid
 from dpt.transport._spec import Collimator, TransportSpec
 from dpt.transport._tables import make_tables
@@ -99,9 +98,6 @@ class TransportWorkspace(OperatorWorkspace):
         if validate and not self._run.download(inputs[0]).reshape(-1, self.grid.voxels).any(axis=0).all():
             warn_of_empty_voxels()
         super()._backward(inputs, *arguments, validate=validate, **options)
-
-
-prepare_cells = TransportWorkspace
 
 
 def prepare_transport(

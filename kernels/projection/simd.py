@@ -6,7 +6,7 @@ import warp as wp
 
 from dpt.kernels.projection.rays import PARALLEL, SHORTEST, TIE, Scene
 from dpt.kernels.projection.task import Task
-from dpt.kernels.simd import simd_kernel, simd_options
+from dpt.kernels.simd import SCRATCH_BYTES, simd_kernel, simd_options
 
 _HEADERS = (
     *("quads.h", "cameras.h", "tiles.h", "rays.h", "voxel_map.h", "bricks.h", "filling.h", "columns.h"),
@@ -17,8 +17,6 @@ _RULES = {"midpoint": "Midpoint", "cell_gauss": "CellGauss", "joseph": "Joseph"}
 _TILE_ROWS, _TILE_RAYS = 16, 512
 # Explicit rays are sorted in blocks of this many, which threads share out.
 SORTED_RAYS = 2**18
-# Each thread's memory for its traversal.
-SCRATCH_BYTES = 3 * 2**20
 
 
 def choose_tile_shape(rows: int, columns: int, *, explicit: bool) -> tuple[int, int]:

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import warp as wp
 
+# Each worker's memory for a state that is too large for the stacks of some threads.
+SCRATCH_BYTES = 3 * 2**20
+
 
 def simd_options(*headers: str, **constants: float) -> dict[str, object]:
     """Return `module_options` that put vectors.h and `headers` ahead of a kernel's native snippets.

@@ -81,6 +81,12 @@ template <class Medium, class Beam, class Tally> struct Transport {
     Transport(const Medium& medium, const Beam& beam, const Tally& tally, const float* densities, const float* seeds, float steps)
         : medium(medium), beam(beam), tally(tally), densities(densities), seeds(seeds), steps(steps) {}
 
+    // It is too large for the stacks of some threads, so `new (ticket)` puts it in scratch.
+    static void* operator new(decltype(sizeof 0), const wp::array_t<wp::int64>& ticket) {
+        static_assert(sizeof(Transport) <= SCRATCH_BYTES);
+        return (void*)__atomic_fetch_add(ticket.data + 2, SCRATCH_BYTES, __ATOMIC_RELAXED);
+    }
+
     DPT_INLINE Detector<Beam> detector() const { return {beam}; }
     DPT_INLINE const float* density(int material) const { return densities + i64(material) * medium.voxels; }
 
@@ -437,7 +443,7 @@ template <class Medium, class Beam, class Tally> struct Transport {
 template <class Medium, class Beam, class Tally>
 void follow_jobs(const wp::array_t<wp::int64>& ticket, const Medium& medium, const Beam& beam, const float* densities,
                  u64 key, int first_batch, int histories, const float* seeds, float steps, const Tally& tally) {
-    Transport<Medium, Beam, Tally> transport(medium, beam, tally, densities, seeds, steps);
+    auto& transport = *new (ticket) Transport<Medium, Beam, Tally>(medium, beam, tally, densities, seeds, steps);
     const int batches = tally.batches;
     for (i64 job; (job = take_job(ticket)) / batches < (histories - 1) / (batches * JOB_HISTORIES) + 1;) {
         const int first = job / batches * batches * JOB_HISTORIES + job % batches;

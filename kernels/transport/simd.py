@@ -4,12 +4,12 @@ from functools import cache
 
 import warp as wp
 
-from dpt.kernels.simd import simd_kernel, simd_options
+from dpt.kernels.simd import SCRATCH_BYTES, simd_kernel, simd_options
 from dpt.kernels.transport import constants
 from dpt.kernels.transport.histories import follow_histories
 
 # Longer queues keep the vectors fuller, and shorter ones stay in the first cache.
-_SIZES = {"JOB_HISTORIES": 8192, "QUEUE_RECORDS": 512}
+_SIZES = {"JOB_HISTORIES": 8192, "QUEUE_RECORDS": 512, "SCRATCH_BYTES": SCRATCH_BYTES}
 
 
 @cache

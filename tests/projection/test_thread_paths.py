@@ -7,7 +7,7 @@ from support.scenes import IDENTITY, RULES, Scene, assert_close, cube_scene
 
 import dpt
 from dpt.backends import Backend, Formula
-from dpt.geometry import ParallelGeometry, circular_views
+from dpt.geometry import DetectorGeometry, ParallelGeometry, circular_views
 from dpt.volumes import GridSpec
 
 on_threads = pytest.mark.parametrize(
@@ -56,6 +56,16 @@ def test_the_gradient_of_one_voxel_under_many_rays_is_the_sum_of_their_chords(ba
     projector = cube_scene([view], side=1).on(backend, device, integration="joseph")
     gradient = projector.vjp(np.ones(view.pixels), "out_mu")
     assert gradient.item() == pytest.approx(projector.depths().sum(), rel=1e-6)
+
+
+@on_threads
+def test_the_gradient_of_the_voxel_that_holds_the_source_keeps_its_tolerance(backend, device):
+    view = DetectorGeometry((0, 0, 19), (-240, -240, 500), (1, 0, 0), (0, 1, 0), (1, 1), (480, 480))
+    grid, mu = GridSpec((41, 201, 201), (1, 1, 1), (-100, -100, -20)), np.zeros((41, 201, 201), np.float32)
+    mu[39, 100, 100] = 1
+    projector = Scene(grid, [view], IDENTITY, mu.ravel()).on(backend, device, integration="joseph")
+    gradient = projector.vjp(np.ones(view.pixels), "out_mu")
+    assert gradient[mu.argmax()] == pytest.approx(projector.depths().sum(), rel=1e-5)
 
 
 @pytest.mark.cuda

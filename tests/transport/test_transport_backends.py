@@ -1,5 +1,6 @@
 """Every back end against the reference, which draws the same random numbers and so takes the same paths."""
 
+import threading
 from functools import cache
 
 import numpy as np
@@ -103,6 +104,18 @@ def test_a_seed_gives_the_same_bits_on_any_number_of_threads(backend, case, set_
     for one, other in zip(*results, strict=True):
         np.testing.assert_array_equal(one, other)
     assert not np.array_equal(follow(*scene, histories, 8).signal, results[0][0])
+
+
+def test_a_thread_with_a_small_stack_follows_histories():
+    scene, results = prepare("forced", "simd", "cpu"), []
+    before = threading.stack_size(512 * 1024)
+    try:
+        thread = threading.Thread(target=lambda: results.append(follow(*scene, 100).signal))
+        thread.start()
+    finally:
+        threading.stack_size(before)
+    thread.join()
+    np.testing.assert_array_equal(results, [follow(*scene, 100).signal])
 
 
 @pytest.mark.parametrize(("backend", "device"), targets(Formula.TRANSPORT))
