@@ -1,7 +1,5 @@
 """The scatter that `simulate` adds, and the grid that holds some of it back."""
 
-from __future__ import annotations
-
 from dataclasses import fields, replace
 
 import numpy as np

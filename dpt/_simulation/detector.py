@@ -1,5 +1,6 @@
 """From the materials' paths and the scatter to what the detector records: the mean signal, noise and blur."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,6 @@ from numpy.typing import NDArray
 
 from dpt._arguments import Floats
 from dpt._runtime.buffers import allocate, to_device
-from dpt._simulation.blur import blur
 from dpt._simulation.scatter import Scatter
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -34,6 +34,23 @@ def _sum_energy_powers(paths: wp.array, photons: Floats, power: int, counter: Sp
     return sums
 
 
+def _blur(images: NDArray[np.float32], views: Sequence[View], sigma_mm: float) -> NDArray[np.float32]:
+    """Blur (V, rows, columns) in place. Edges are mirrored, which keeps a flat field flat and the sum."""
+    if not sigma_mm:
+        return images
+    from scipy.ndimage import correlate1d
+    from scipy.special import ive
+
+    for image, view in zip(images, views, strict=True):
+        for axis, pitch in zip((1, 0), view.spacing_mm, strict=True):
+            # Mirrored edges repeat the image, so a blur much wider than it has nothing more to average.
+            sigma = min(sigma_mm / pitch, 2.0 * image.shape[axis])
+            # The discrete Gaussian. Unlike a sampled one, it keeps its variance when narrower than a pixel.
+            weights = ive(np.arange(-(radius := math.ceil(5 * sigma) + 2), radius + 1), sigma**2)
+            correlate1d(image, weights / weights.sum(), axis=axis, mode="reflect", output=image)
+    return images
+
+
 def make_noise_key(seed: int, first_pixel: int) -> wp.uint64:
     """Return the key whose draws are the seed's from `first_pixel` on, so that batches change nothing."""
     start = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
@@ -57,16 +74,8 @@ def record(
 
     Without a `key` from `make_noise_key`, they hold the expected signal. `scatter` is that of these views.
     """
-    device = counter.device
-    shape = (len(views), *views[0].shape)
-
+    device, shape = counter.device, (len(views), *views[0].shape)
     shares = np.array([collimator.open_share(view) for view in views] if collimator else [], np.float32)
-
-    def spread(images: NDArray[np.float32]) -> NDArray[np.float32]:
-        if blur_mm:
-            blur(images, [view.spacing_mm for view in views], blur_mm)
-        return images
-
     if key is None or detector == "counting":
         means = _sum_energy_powers(paths, photons, int(detector == "integrating"), counter).numpy()
         expected = means.reshape(shape)
@@ -74,33 +83,24 @@ def record(
             expected *= shares
         if scatter:
             expected += scatter.signal
-        spread(expected)
+        _blur(expected, views, blur_mm)
         if key is None:
             return expected
     drawn = allocate(counter.pixels, wp.float32, device)
-    run = counter._run
+
+    def draw(kernel: wp.Kernel, *inputs: wp.array) -> None:
+        counter._run.each(kernel, counter.pixels, key, *inputs, drawn, grain=_PIXELS_PER_CHUNK)
+
     if detector == "counting":
         # A displaced photon still counts once, so the counts stay whole and independent.
-        run.each(draw_counts, counter.pixels, key, _upload(expected, device), drawn, grain=_PIXELS_PER_CHUNK)
+        draw(draw_counts, _upload(expected, device))
         return drawn.numpy().reshape(shape)
-    table = attenuation_table(counter.spec)
-    run.each(
-        draw_deposits,
-        counter.pixels,
-        key,
-        paths,
-        _upload(photons, device),
-        _upload(table, device).reshape(table.shape),
-        _upload(np.array(counter.spec.energies_kev), device),
-        *(_sum_energy_powers(paths, photons, power, counter) for power in range(3)),
-        _upload(shares, device),
-        drawn,
-        grain=_PIXELS_PER_CHUNK,
-    )
+    table, energies = attenuation_table(counter.spec), np.array(counter.spec.energies_kev)
+    beam = _upload(photons, device), _upload(table, device).reshape(table.shape), _upload(energies, device)
+    moments = (_sum_energy_powers(paths, photons, power, counter) for power in range(3))
+    draw(draw_deposits, paths, *beam, *moments, _upload(shares, device))
     if scatter:
-        inputs = (
-            _upload(one, device) for one in (scatter.signal, scatter.energy_kev, scatter.energy_spread_kev)
-        )
-        run.each(add_scattered_deposits, counter.pixels, key, *inputs, drawn, grain=_PIXELS_PER_CHUNK)
+        parts = scatter.signal, scatter.energy_kev, scatter.energy_spread_kev
+        draw(add_scattered_deposits, *(_upload(part, device) for part in parts))
     # Each photon's light spreads over several pixels, so the noise is blurred with the image.
-    return spread(drawn.numpy().reshape(shape))
+    return _blur(drawn.numpy().reshape(shape), views, blur_mm)

@@ -1,7 +1,5 @@
 """Instruments and implants: meshes of one material each, which displace the tissue that they fill."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -43,18 +41,12 @@ class Instrument:
     pose: Floats
 
     def __init__(self, mesh: Mesh, material: Material | str, pose: ArrayLike | None = None) -> None:
-        if not isinstance(mesh, Mesh):
-            raise ContractError(
-                f"mesh is a {type(mesh).__name__}; a dpt.Mesh is needed, as dpt.io.load_mesh returns"
-            )
+        instance_of("mesh", mesh, Mesh, "dpt.Mesh, as dpt.io.load_mesh returns,")
         matrices = np.eye(4) if pose is None else rigid_matrices("pose", pose)
         if matrices.ndim > 3:
             raise ContractError(f"pose has shape {matrices.shape}; (4, 4) or (V, 4, 4) is needed")
-        object.__setattr__(self, "mesh", mesh)
-        object.__setattr__(
-            self, "material", material if isinstance(material, Material) else Material(material)
-        )
-        object.__setattr__(self, "pose", matrices)
+        solid = material if isinstance(material, Material) else Material(material)
+        vars(self).update(mesh=mesh, material=solid, pose=matrices)
 
     def _pose_in(self, view: int) -> Floats:
         """Return the 4x4 pose in the view of this index."""
@@ -139,32 +131,24 @@ class InstrumentSet:
         views = self._views[batch.views]
         stopped = -np.expm1(-per_path @ paths[-len(per_path) :]).reshape(len(views), *views[0].shape)
         fields = [collimator.open_share(view) if collimator else np.ones(view.shape) for view in views]
-        most = max(
-            (one * field).sum() / (field.sum() or 1) for one, field in zip(stopped, fields, strict=True)
-        )
+        most = max(np.vdot(one, lit) / (lit.sum() or 1) for one, lit in zip(stopped, fields, strict=True))
         if most > _MOST_STOPPED and not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                ResultNotice(
-                    f"the instruments stop {most:.0%} of the beam, but the given scatter is that of the "
-                    "volume without them; pass them to simulate_scatter too"
-                ),
-                stacklevel=3,
+            notice = (
+                f"the instruments stop {most:.0%} of the beam, but the given scatter is that of the volume "
+                "without them; pass them to simulate_scatter too"
             )
+            warnings.warn(ResultNotice(notice), stacklevel=3)
 
-    def warn_of_unseen(self, volume_centre_mm: Floats) -> None:
+    def warn_of_unseen(self, middle_mm: Floats) -> None:
         """Warn a job's caller of the first instrument that no ray has crossed."""
         for index in np.flatnonzero(~self._seen)[:1]:
             one = self._listed[index]
             centre = (one._pose_in(0) @ (*one.mesh.vertices_mm.mean(axis=0), 1))[:3]
             size = np.ptp(one.mesh.vertices_mm, axis=0).max()
-            here, there = (
-                ", ".join(f"{round(x, 1) + 0.0:g}" for x in point) for point in (centre, volume_centre_mm)
+            here, there = (", ".join(f"{x:g}" for x in at.round(1) + 0.0) for at in (centre, middle_mm))
+            notice = (
+                f"no ray crosses instrument {index}: it is {size:.3g} mm across and at ({here}) mm in the "
+                f"volume's frame, whose middle is at ({there}) mm"
             )
-            warnings.warn(
-                GeometryNotice(
-                    f"no ray crosses instrument {index}: it is {size:.3g} "
-                    f"mm across and at ({here}) mm in the volume's frame, whose middle is at ({there}) mm"
-                ),
-                stacklevel=3,
-            )
+            warnings.warn(GeometryNotice(notice), stacklevel=3)

@@ -1,7 +1,5 @@
 """From a CT volume and a spectrum to images."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -32,6 +30,11 @@ from dpt.spectral._densities import Decomposition, LabelMaterials
 from dpt.transport import Collimator
 from dpt.volumes import Volume
 
+_FIELD_BESIDE_DETECTOR = (
+    "the collimator's field lies beside the detector, so no primary photon is recorded; its centre is "
+    "measured from the detector's middle, in mm"
+)
+
 
 def _project_materials(densities: Sequence[tuple[VolumeProjector, VoxelMap]], batch: Batch) -> wp.array:
     """Return the batch's paths in mm g/cm^3, material after material."""
@@ -54,20 +57,6 @@ def _borrow_counter(
         return prepare_spectral(rays, spec, device=device, backend=backend)
 
     return borrow((energies_kev.tobytes(), materials, rays, numerics, str(backend)), device, prepare)
-
-
-def _check_collimator(collimator: Collimator | None, views: Sequence[View]) -> None:
-    if collimator is None:
-        return
-    instance_of("collimator", collimator, Collimator, "dpt.transport.Collimator")
-    if not any(collimator.open_share(view).any() for view in views):
-        warnings.warn(
-            GeometryNotice(
-                "the collimator's field lies beside the detector, so no primary photon is recorded; its "
-                "centre is measured from the detector's middle, in mm"
-            ),
-            stacklevel=3,
-        )
 
 
 def simulate(
@@ -127,7 +116,10 @@ def simulate(
     seed = None if seed is None else whole_number("seed", seed, least=0, most=2**64 - 1)
     if finite_number("blur_mm", blur_mm) < 0:
         raise ContractError(f"blur_mm is {blur_mm:g}; 0 or more is needed")
-    _check_collimator(collimator, listed)
+    if collimator is not None:
+        instance_of("collimator", collimator, Collimator, "dpt.transport.Collimator")
+        if not any(collimator.open_share(view).any() for view in listed):
+            warnings.warn(GeometryNotice(_FIELD_BESIDE_DETECTOR), stacklevel=2)
     primary_share, scatter_share = check_grid_transmission(grid_transmission)
     rule = ProjectionSpec(samples_per_ray, active_pose=False, integration=integration, numerics=numerics)
     parts = Decomposition(volume, labels, materials)

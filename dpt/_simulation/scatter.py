@@ -1,7 +1,5 @@
 """From a CT volume and a spectrum to images of scatter."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterable, Sequence
@@ -109,9 +107,8 @@ def _follow_view(
         if histories is None and estimate.relative_error > _DEFAULT_ERROR:
             # More histories also allow less smoothing, so the error falls more slowly than their root.
             growth = min(1.05 * (estimate.relative_error / _DEFAULT_ERROR) ** 2.2, _MOST_GROWTH)
-            wanted = min(
-                int(done * growth), _MOST_BY_DEFAULT if estimate.image.any() else _MOST_WITHOUT_SCORE
-            )
+            most = _MOST_BY_DEFAULT if estimate.image.any() else _MOST_WITHOUT_SCORE
+            wanted = min(int(done * growth), most)
     return estimate, done
 
 
@@ -159,9 +156,8 @@ def simulate_scatter(
     """Return the expected signal of the photons that scatter in a CT volume. Needs the extra `spectral`.
 
     Photons are absorbed, or undergo Rayleigh and Compton scatter any number of times. Electrons and
-    fluorescence are not followed, and outside the grid is vacuum, but for instruments. Every
-    pixel gets the same open beam and
-    absorbs all that crosses its front. The arguments not described here are those of `dpt.simulate`.
+    fluorescence are not followed, and outside the grid is vacuum, but for instruments. Every pixel gets the
+    same open beam and absorbs all that crosses its front. The other arguments are those of `dpt.simulate`.
 
     Args:
         method: "forced" sends weighted photons from the collisions to the detector. It bins the volume to

@@ -1,7 +1,5 @@
 """Instruments as the share of each voxel that they fill, so that photons scatter and stop in them too."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Smoothing a noisy image of scatter as far as its own noise allows, and enlarging it to the pixels."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np
@@ -55,9 +53,8 @@ def _enlargers(cells: int, pixels: int) -> tuple[Floats, Floats]:
     edges = np.linspace(0, cells, pixels + 1)
     running = CubicSpline(np.arange(cells + 1), np.tri(cells + 1, cells, -1))(edges)
     middles = np.clip((edges[1:] + edges[:-1] - 1) / 2, 0, cells - 1)
-    return np.diff(running, axis=0) * pixels / cells, np.maximum(
-        1 - np.abs(middles[:, None] - np.arange(cells)), 0
-    )
+    linear = np.maximum(1 - np.abs(middles[:, None] - np.arange(cells)), 0)
+    return np.diff(running, axis=0) * pixels / cells, linear
 
 
 def enlarge(image: Floats, error: Floats, shape: tuple[int, ...]) -> tuple[Floats, Floats]:

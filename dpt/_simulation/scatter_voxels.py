@@ -1,7 +1,5 @@
 """A CT volume as the densities that photons are followed through."""
 
-from __future__ import annotations
-
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
@@ -40,9 +38,8 @@ def choose_factors(volume: Volume, most_voxels: int) -> NDArray[np.int_]:
         return cubes
     sample = np.fmin(np.fmax(volume.values[::z, ::y, ::x].astype(np.float32), -1000), 1000)
     surfaces = [np.square(np.diff(sample, axis=axis)).sum() + 1 for axis in (2, 1, 0)] / (cubes * spacing)
-    return _grow_blocks(
-        volume.grid, spacing * np.maximum(surfaces, surfaces.max() / _MOST_STRETCH), most_voxels
-    )
+    costs = spacing * np.maximum(surfaces, surfaces.max() / _MOST_STRETCH)
+    return _grow_blocks(volume.grid, costs, most_voxels)
 
 
 def bin_densities(

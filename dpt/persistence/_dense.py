@@ -1,10 +1,9 @@
 """H0 persistence of distance matrices: the edges of their minimum spanning trees."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import warp as wp
@@ -14,7 +13,7 @@ from dpt._arguments import MAX_ELEMENTS, one_of, whole_number
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import require_workspace
-from dpt.backends import Backend, Choice, Formula, Precision
+from dpt.backends import Backend, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
 from dpt.persistence._arrays import as_exact_floats
@@ -33,19 +32,11 @@ class H0Workspace(TreeWorkspace):
 
     _FAULTS = ("distances holds NaN",)
 
-    def __init__(
-        self,
-        batch: int,
-        points: int,
-        dtype: type,
-        device: wp.Device,
-        stream: wp.Stream | None,
-        choice: Choice,
-    ) -> None:
-        super().__init__(device, stream, choice)
+    def __init__(self, batch: int, points: int, dtype: type, *where: Any) -> None:
+        super().__init__(*where)
         self.batch, self.points, self._width, self.dtype = batch, points, points, dtype
         if batch and points > 1:
-            self._engine = ENGINES[choice.backend](batch, points, dtype, self._run, self._scratch)
+            self._engine = ENGINES[self.backend](batch, points, dtype, self._run, self._scratch)
 
     def _span(self, name: str, values: wp.array, edges: wp.array, validate: bool, rounding: str) -> None:
         if edges.size and validate:
@@ -110,7 +101,8 @@ def h0_edges(
             `workspace.check_status()`.
     """
     require_workspace(workspace, H0Workspace)
-    workspace._span_buffers("h0_edges", "distances", distances, out_edges, stream, validate)
+    workspace._refuse_tape("h0_edges")
+    workspace._span_buffers("distances", distances, out_edges, stream, validate)
 
 
 def batch_and_points(name: str, shape: Sequence[int]) -> tuple[int, int]:
@@ -133,12 +125,11 @@ def h0_batched(
     It runs on the CPU, where the matrices are. Types that FP32 cannot hold are compared in FP64.
     `d` is persist0's name for `distances`.
     """
-    if (distances is None) == (d is None):
+    given = d if distances is None else distances
+    if given is None or (distances is not None and d is not None):
         raise ContractError("the matrices are needed once: as distances, or under persist0's name d")
-    distances = d if distances is None else distances
-    assert distances is not None
-    matrices = as_exact_floats("distances", distances)
+    matrices = as_exact_floats("distances", given)
     batch, points = batch_and_points("distances", matrices.shape)
     workspace = _host_workspace(threading.get_ident(), batch, points, matrices.dtype)
-    rounding = "float16" if getattr(distances, "dtype", None) == np.float16 else workspace.dtype.__name__
+    rounding = "float16" if getattr(given, "dtype", None) == np.float16 else workspace.dtype.__name__
     return workspace._span_array("distances", matrices, validate, rounding)

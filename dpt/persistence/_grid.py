@@ -1,10 +1,9 @@
 """H0 persistence of 2D and 3D grids."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import warp as wp
@@ -14,7 +13,7 @@ from dpt._arguments import ceil_div, checked_shape, flag, one_of
 from dpt._runtime.buffers import STORAGE, Buffer, allocate, flat, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import Workspace, require_workspace
-from dpt.backends import Backend, Choice, Formula, Precision
+from dpt.backends import Backend, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
 from dpt.persistence._arrays import as_exact_floats, lend, sort_stably
@@ -46,29 +45,12 @@ class GridH0Workspace(Workspace):
 
     _FAULTS = ("values holds NaN",)
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        filtration: Filtration,
-        dtype: type,
-        device: wp.Device,
-        stream: wp.Stream | None,
-        choice: Choice,
-    ) -> None:
-        super().__init__(device, stream, choice)
+    def __init__(self, shape: tuple[int, ...], rule: Filtration, dtype: type, *where: Any) -> None:
+        super().__init__(*where)
         self.shape, self.dtype = shape, dtype
-        self._voxels = math.prod(shape)
         # Bars are born at minima, and no two minima are adjacent.
-        self.max_bars = (
-            math.prod(ceil_div(n, 2) for n in shape) if filtration.full else ceil_div(self._voxels, 2)
-        )
-        self._engine = ENGINES[choice.backend](shape, filtration, dtype, self._run, self._scratch)
-
-    def _refuse_nan(self, values: wp.array) -> None:
-        # The scan also stops at infinities, which are allowed.
-        self._scan(values, self._immediate)
-        if self._take(self._immediate):
-            refuse_nan("values", self._run.download(values).reshape(self.shape))
+        self.max_bars = math.prod(ceil_div(n, 2) for n in (shape if rule.full else [math.prod(shape)]))
+        self._engine = ENGINES[self.backend](shape, rule, dtype, self._run, self._scratch)
 
 
 def prepare_grid_h0(
@@ -126,16 +108,14 @@ def grid_h0_pairs(
     """
     require_workspace(workspace, GridH0Workspace)
     workspace._refuse_tape("grid_h0_pairs")
-    workspace._check_call(
-        stream,
-        [Buffer("values", values, workspace.dtype, [workspace.shape, (workspace._voxels,)])],
-        [
-            Buffer("out_pairs", out_pairs, wp.int32, [(workspace.max_bars, 2)]),
-            Buffer("out_count", out_count, wp.int32, [(1,)]),
-        ],
-    )
+    given = Buffer("values", values, workspace.dtype, [workspace.shape, (math.prod(workspace.shape),)])
+    pairs = Buffer("out_pairs", out_pairs, wp.int32, [(workspace.max_bars, 2)])
+    workspace._check_call(stream, [given], [pairs, Buffer("out_count", out_count, wp.int32, [(1,)])])
     if flag("validate", validate):
-        workspace._refuse_nan(values)
+        # The scan also stops at infinities, which are allowed.
+        workspace._scan(values, workspace._immediate)
+        if workspace._take(workspace._immediate):
+            refuse_nan("values", workspace._run.download(values).reshape(workspace.shape))
     workspace._engine.pair(flat(values), out_pairs, out_count, workspace._status(validate))
 
 
@@ -176,9 +156,12 @@ def grid_h0(
     shape = grid_shape("the shape of values", grid.shape)
     options = {"filtration": filtration, "connectivity": connectivity, "threshold": threshold}
     with lend(grid, prepare_grid_h0, shape, device=device, backend=backend, **options) as workspace:
-        pairs = _find_pairs(grid, workspace)
+        found, count = (allocate(size, wp.int32, workspace.device) for size in ((workspace.max_bars, 2), 1))
+        given = to_device(grid, workspace.device)
+        grid_h0_pairs(given, workspace=workspace, out_pairs=found, out_count=count)
+    pairs = found[: int(count.numpy()[0])].numpy().astype(np.int64)
     # The scratch of a large grid is freed before its bars are sorted.
-    del workspace
+    del workspace, found, given
     births, deaths = grid.ravel()[pairs.T].astype(np.float64)
     endless = pairs[:, 1] < 0
     deaths[endless] = -np.inf if filtration == "superlevel" else np.inf
@@ -188,12 +171,3 @@ def grid_h0(
     keys[endless] = np.iinfo(np.int64).min
     order = sort_stably(keys)
     return GridBars(pairs.take(order, axis=0), births[order], deaths[order])
-
-
-def _find_pairs(grid: NDArray, workspace: GridH0Workspace) -> NDArray[np.int64]:
-    out_pairs = allocate((workspace.max_bars, 2), wp.int32, workspace.device)
-    out_count = allocate(1, wp.int32, workspace.device)
-    grid_h0_pairs(
-        to_device(grid, workspace.device), workspace=workspace, out_pairs=out_pairs, out_count=out_count
-    )
-    return out_pairs[: int(out_count.numpy()[0])].numpy().astype(np.int64)

@@ -59,9 +59,8 @@ class ThreadEngine:
         # (nx, ny, nz), where an image has one slice.
         self._size = wp.vec3i(*(*shape[::-1], 1)[:3])
         voxels = math.prod(shape)
-        self._downhill, self._apart, self._links = (
-            allocate(voxels, t) for t in (wp.int32, wp.int32, wp.int64)
-        )
+        self._downhill, self._apart = allocate(voxels, wp.int32), allocate(voxels, wp.int32)
+        self._links = allocate(voxels, wp.int64)
         self._offsets = allocate(ceil_div(voxels, RUN), wp.int32)
         self._descend = descent_kernel(dtype, self._SIMD)
         for kernel in (self._descend, merge_kernel(dtype), listing_kernel(dtype)):
@@ -88,6 +87,4 @@ class SimdEngine(ThreadEngine):
     _SIMD = True
 
 
-ENGINES: dict[Backend, type[ReferenceEngine | ThreadEngine]] = by_backend(
-    ReferenceEngine, ThreadEngine, SimdEngine
-)
+ENGINES: dict[Backend, Callable] = by_backend(ReferenceEngine, ThreadEngine, SimdEngine)

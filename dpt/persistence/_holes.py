@@ -17,11 +17,11 @@ from dpt.persistence._grid import GridBars, grid_h0, grid_shape, refuse_nan
 from dpt.persistence._grid_engines import Filtration
 
 
-def complement(filtration: str, connectivity: str) -> tuple[float, str, str]:
+def complement(filtration: str, connectivity: str) -> tuple[float, dict[str, Any]]:
     """Return the value of the frame, and the filtration and connectivity of the level sets' complement."""
     rule = Filtration.parse(filtration, connectivity, 0.0)
-    joined = "face" if rule.full else "full"
-    return (-np.inf, "sublevel", joined) if rule.superlevel else (np.inf, "superlevel", joined)
+    outside, opposite = (-np.inf, "sublevel") if rule.superlevel else (np.inf, "superlevel")
+    return outside, {"filtration": opposite, "connectivity": "face" if rule.full else "full"}
 
 
 def unframe(pairs: Any, shape: Sequence[int]) -> Any:
@@ -53,16 +53,10 @@ def grid_holes(
     """
     grid = as_exact_floats("values", values)
     shape = grid_shape("the shape of values", grid.shape)
-    outside, opposite, joined = complement(filtration, connectivity)
+    outside, opposite = complement(filtration, connectivity)
     refuse_nan("values", grid)
-    bars = grid_h0(
-        np.pad(grid, 1, constant_values=outside),
-        filtration=opposite,
-        connectivity=joined,
-        threshold=threshold,
-        device=device,
-        backend=backend,
-    )
+    framed = np.pad(grid, 1, constant_values=outside)
+    bars = grid_h0(framed, **opposite, threshold=threshold, device=device, backend=backend)
     pairs = unframe(bars.pairs, shape)
     # One voxel of a volume can close several holes.
     order = np.lexsort((pairs[:, 1], pairs[:, 0], -bars.lengths[1:]))

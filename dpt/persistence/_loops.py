@@ -4,6 +4,7 @@ gudhi's fork of Ripser does the reduction. It is given each edge's rank in place
 birth and death names one edge, ties are broken as for H0, and FP32 loses nothing.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -49,20 +50,15 @@ def _find_loops(lengths: NDArray, points: int) -> Edges:
 
 def _find_all(batch: NDArray, measure: Callable[[NDArray], NDArray]) -> list[Edges]:
     """Return the bars of each item, from the lengths of its edges. gudhi lets threads run side by side."""
-    found, threads = [np.empty((0, 2, 2), np.int64)] * len(batch), min(get_num_threads(), len(batch))
-    waiting = iter(range(len(batch)))
+    found, waiting = [np.empty((0, 2, 2), np.int64)] * len(batch), iter(range(len(batch)))
 
     def work(thread: int) -> None:
         for item in waiting:
             found[item] = _find_loops(measure(batch[item]), batch.shape[1])
 
-    def cancel() -> None:
-        for _ in waiting:
-            pass
-
-    # A loop needs four points.
-    if threads and batch.shape[1] >= 4:
-        run_on_threads(work, threads, cancel=cancel)
+    # A loop needs four points. Using up the items that wait cancels them.
+    if len(batch) and batch.shape[1] >= 4:
+        run_on_threads(work, min(get_num_threads(), len(batch)), cancel=lambda: deque(waiting, 0).clear())
     return found
 
 

@@ -171,16 +171,8 @@ class SimdPrim(_KernelEngine):
 
     def _find_edges(self) -> None:
         self._run.zero(self._counters)
-        given = (self._staged, self._size, self._clouds.slots, self._tile)
-        self._run.workers(
-            self._prim,
-            self._workers,
-            *given,
-            *self._scratch,
-            self._counters,
-            self._edges,
-            lengthy=self._lengthy,
-        )
+        given = (self._staged, self._size, self._clouds.slots, self._tile, *self._scratch, self._counters)
+        self._run.workers(self._prim, self._workers, *given, self._edges, lengthy=self._lengthy)
 
 
 class SmallPrim(SimdPrim):

@@ -1,9 +1,8 @@
 """H0 persistence of point clouds: their minimum spanning trees, with no distance matrix."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import warp as wp
@@ -13,7 +12,7 @@ from dpt._arguments import MAX_ELEMENTS, one_of, whole_number
 from dpt._runtime.buffers import STORAGE, flat
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._runtime.workspace import require_workspace
-from dpt.backends import Backend, Choice, Formula, Precision
+from dpt.backends import Backend, Formula, Precision
 from dpt.backends._names import by_backend
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
@@ -55,15 +54,13 @@ class H0PointsWorkspace(TreeWorkspace):
 
     _FAULTS = ("points holds NaN or an infinity", "points holds a zero vector, which has no cosine distance")
 
-    def __init__(
-        self, clouds: Clouds, method: str, device: wp.Device, stream: wp.Stream | None, choice: Choice
-    ) -> None:
-        super().__init__(device, stream, choice)
+    def __init__(self, clouds: Clouds, method: str, *where: Any) -> None:
+        super().__init__(*where)
         self.batch, self.points = clouds.batch, clouds.points
         self.dimensions = self._width = clouds.dimensions
         self.metric, self.method, self.dtype = METRICS[clouds.cosine], method, clouds.dtype
         if clouds.batch and clouds.points > 1:
-            engine = _ENGINES[method][choice.backend]
+            engine = _ENGINES[method][self.backend]
             if engine is engines.SimdPrim and clouds.points <= SMALL_POINTS and not clouds.cosine:
                 engine = engines.SmallPrim
             self._engine = engine(clouds, self._run, self._scratch)
@@ -170,7 +167,8 @@ def h0_point_edges(
             `workspace.check_status()`.
     """
     require_workspace(workspace, H0PointsWorkspace)
-    workspace._span_buffers("h0_point_edges", "points", points, out_edges, stream, validate)
+    workspace._refuse_tape("h0_point_edges")
+    workspace._span_buffers("points", points, out_edges, stream, validate)
 
 
 def require_clouds(name: str, shape: Sequence[int]) -> None:

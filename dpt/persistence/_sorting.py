@@ -20,14 +20,13 @@ class Sorter:
         entries: `rows` rows of `slots` pairs (payload, key). It may be another array after each call.
     """
 
-    def __init__(self, rows: int, slots: int, run: Launcher, allocate: Callable) -> None:
-        self._rows, self._slots, self._run = rows, slots, run
-        self.entries, self._spare = (allocate(rows * slots, wp.vec2l) for _ in range(2))
-        self._kernel = self._make_kernel()
-        run.load(self._kernel)
+    _make_kernel = staticmethod(lambda: merge_runs)
 
-    def _make_kernel(self) -> wp.Kernel:
-        return merge_runs
+    def __init__(self, rows: int, slots: int, run: Launcher, allocate: Callable) -> None:
+        self._rows, self._slots, self._run, self._kernel = rows, slots, run, self._make_kernel()
+        self.entries, self._spare = (allocate(rows * slots, wp.vec2l) for _ in range(2))
+        self._whole_row = 1 << (slots - 1).bit_length()
+        run.load(self._kernel)
 
     def halve(self, width: int) -> None:
         """Move the lesser entries of each run of `width`, a power of two, into the run's first half."""
@@ -38,23 +37,19 @@ class Sorter:
 
     def sort(self) -> None:
         """Sort each row."""
-        self.halve(self._whole_row())
-
-    def _whole_row(self) -> int:
-        return 1 << (self._slots - 1).bit_length()
+        self.halve(self._whole_row)
 
 
 class SimdSorter(Sorter):
     """Selection, and a merge sort of each part once there are parts for all threads."""
 
-    def _make_kernel(self) -> wp.Kernel:
-        return simd_order_kernel()
+    _make_kernel = staticmethod(simd_order_kernel)
 
     def halve(self, width: int) -> None:
         self._order(width, None)
 
     def sort(self) -> None:
-        width = self._whole_row()
+        width = self._whole_row
         while width > max(_GRAIN, self.entries.size // (2 * get_num_threads())):
             self.halve(width)
             width //= 2

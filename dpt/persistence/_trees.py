@@ -1,6 +1,7 @@
 """What the workspaces for the spanning trees of matrices and of point clouds share."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import warp as wp
@@ -27,24 +28,14 @@ class TreeWorkspace(Workspace, ABC):
         Messages call the values `name`. They were once stored in the type `rounding`.
         """
 
-    def _span_buffers(
-        self,
-        call: str,
-        name: str,
-        values: wp.array,
-        edges: wp.array,
-        stream: wp.Stream | None,
-        validate: bool,
-    ) -> None:
+    def _span_buffers(self, name: str, values: wp.array, edges: wp.array, stream: Any, check: bool) -> None:
         """`_span` a caller's buffers."""
         kind = wp.uint32 if getattr(edges, "dtype", None) is wp.uint32 else wp.int32
         given = Buffer(name, values, self.dtype, [(self.batch, self.points, self._width)])
-        self._refuse_tape(call)
-        self._check_call(
-            stream, [given], [Buffer("out_edges", edges, kind, [(self.batch, max(self.points - 1, 0), 2)])]
-        )
+        out = Buffer("out_edges", edges, kind, [(self.batch, max(self.points - 1, 0), 2)])
+        self._check_call(stream, [given], [out])
         signed = edges.view(wp.int32) if kind is wp.uint32 and edges.size else edges
-        self._span(name, values, signed, flag("validate", validate), self.dtype.__name__)
+        self._span(name, values, signed, flag("validate", check), self.dtype.__name__)
 
     def _span_array(self, name: str, values: NDArray, validate: bool, rounding: str) -> NDArray[np.uint32]:
         """Return the edges of a contiguous NumPy array of the workspace's shape and type."""

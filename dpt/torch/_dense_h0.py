@@ -1,18 +1,17 @@
 """The H0 deaths of distance matrices as tensors, and a loss that matches them to a reference."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
+from torch.nn.functional import pad
 
 from dpt._arguments import flag, whole_number
-from dpt._runtime.threads import get_num_threads
 from dpt.contracts import ContractError
 from dpt.persistence import prepare_h0
 from dpt.persistence._dense import batch_and_points
 from dpt.persistence._trees import TreeWorkspace
 from dpt.torch._bridge import WorkspaceCache, borrow, can_check, require_tensor
-from dpt.torch._indices import empty_edges, index_op
+from dpt.torch._indices import empty_edges, index_op, prepare_for
 
 _workspaces: WorkspaceCache[TreeWorkspace] = WorkspaceCache(capacity=16)
 _ROUNDING = {torch.float64: "float64", torch.float32: "float32", torch.float16: "float16"}
@@ -24,15 +23,7 @@ def span(
     """Return the spanning trees of matrices or clouds, with the workspace that `prepare` makes."""
     edges = empty_edges(values, dtype=torch.int32)
     if values.numel():
-        precision = "float64" if values.dtype == torch.float64 else "float32"
-        workspace = _workspaces.get(
-            (prepare, sizes, precision, *options.values(), get_num_threads()),
-            values.device,
-            lambda device, stream: prepare(
-                *sizes, precision=precision, device=device, stream=stream, **options
-            ),
-        )
-        exact = values.to(getattr(torch, precision)).contiguous()
+        workspace, exact = prepare_for(values, _workspaces, prepare, *sizes, **options)
         buffers = borrow(exact, flat=False), borrow(edges, flat=False)
         workspace._span(name, *buffers, can_check(validate, values), describe_rounding(values))
     return edges.long()
@@ -85,43 +76,41 @@ def h0_persistence(D: torch.Tensor, *, validate: bool = True) -> tuple[torch.Ten
     return _persistence("D", D, validate)
 
 
-class DeathsLoss(torch.nn.Module, ABC):
-    """The mean squared difference between the largest deaths of two batches, whatever they are made of."""
+class BarsLoss(torch.nn.Module):
+    """Compares the longest bars of two batches, whatever those are made of."""
 
     def __init__(self, top_k: int | None = None, *, validate: bool = True) -> None:
         super().__init__()
         self.top_k = None if top_k is None else whole_number("top_k", top_k, most=2**63 - 1)
         self.validate = flag("validate", validate)
 
-    @abstractmethod
-    def _deaths(self, name: str, batch: torch.Tensor) -> torch.Tensor:
-        """Return the ascending deaths, (B, N - 1), of the argument called `name`."""
+    def _lengths(self, name: str, batch: torch.Tensor) -> torch.Tensor:
+        """Return the `top_k` longest bars' lengths, (B, K) and descending, of the argument called `name`."""
+        raise NotImplementedError
 
-    def _compare(self, stem: str, live_batch: torch.Tensor, reference_batch: torch.Tensor) -> torch.Tensor:
-        """Return the loss of the arguments called `stem`_live and `stem`_ref."""
-        live = self._largest(f"{stem}_live", live_batch)
-        reference = self._largest(f"{stem}_ref", reference_batch).detach()
+    def _square_gaps(self, stem: str, *batches: torch.Tensor, padded: bool = False) -> torch.Tensor:
+        """Return (B, K) for the arguments `stem`_live and `stem`_ref. A bar that is `padded` in is 0."""
+        live, reference = map(self._lengths, (f"{stem}_live", f"{stem}_ref"), batches)
+        shapes = [tuple(batch.shape) for batch in batches]
         if live.shape[0] != 1 and reference.shape[0] != 1 and reference.shape[0] != live.shape[0]:
+            raise ContractError(f"{stem}_ref has shape {shapes[1]}; a batch of 1 or {len(live)} is needed")
+        if padded:
+            live, reference = pad(live, (0, reference.shape[1])), pad(reference, (0, live.shape[1]))
+        elif reference.shape[1] != live.shape[1]:
             raise ContractError(
-                f"{stem}_ref has shape {tuple(reference_batch.shape)}; a batch of 1 or {len(live)} is needed"
+                f"{stem}_live has shape {shapes[0]} and {stem}_ref {shapes[1]}; the same N is needed, or a "
+                f"top_k of at most {min(live.shape[1], reference.shape[1])}"
             )
-        if reference.shape[1] != live.shape[1]:
-            raise ContractError(
-                f"{stem}_live has shape {tuple(live_batch.shape)} and {stem}_ref "
-                f"{tuple(reference_batch.shape)}; the same N is needed, or a top_k of at most "
-                f"{min(live.shape[1], reference.shape[1])}"
-            )
-        reference = reference.to(live.device)
+        reference = reference.detach().to(live.device)
         # Equal infinities agree, though their difference is NaN.
-        differences = (live - reference).masked_fill(live == reference, 0.0)
-        return differences.square().mean() if differences.numel() else differences.sum()
-
-    def _largest(self, name: str, batch: torch.Tensor) -> torch.Tensor:
-        deaths = self._deaths(name, batch).flip(1)[:, : self.top_k]
-        return deaths.to(torch.promote_types(deaths.dtype, torch.float32))
+        return (live - reference).masked_fill(live == reference, 0.0).square()
 
 
-class TopoH0Loss(DeathsLoss):
+def mean_or_zero(costs: torch.Tensor) -> torch.Tensor:
+    return costs.mean() if costs.numel() else costs.sum()
+
+
+class TopoH0Loss(BarsLoss):
     """The mean squared difference between the sorted H0 deaths of two batches of distance matrices.
 
     Args:
@@ -137,7 +126,8 @@ class TopoH0Loss(DeathsLoss):
             D_ref: (B, N, N) or (1, N, N). It gets no gradient. Its N may differ when both have at
                 least `top_k` bars.
         """
-        return self._compare("D", D_live, D_ref)
+        return mean_or_zero(self._square_gaps("D", D_live, D_ref))
 
-    def _deaths(self, name: str, batch: torch.Tensor) -> torch.Tensor:
-        return _persistence(name, batch, self.validate)[1]
+    def _lengths(self, name: str, batch: torch.Tensor) -> torch.Tensor:
+        deaths = _persistence(name, batch, self.validate)[1].flip(1)[:, : self.top_k]
+        return deaths.to(torch.promote_types(deaths.dtype, torch.float32))

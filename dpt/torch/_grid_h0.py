@@ -1,7 +1,6 @@
 """The components and holes of a grid as tensors, and a loss on the number of components."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,31 +14,20 @@ from dpt.persistence._grid import grid_shape, refuse_nan
 from dpt.persistence._grid_engines import Filtration
 from dpt.persistence._holes import complement, unframe
 from dpt.torch._bridge import WorkspaceCache, borrow, refuse_capture, require_tensor
-from dpt.torch._indices import index_op
+from dpt.torch._indices import index_op, prepare_for
 
 # Few are kept, because each is four times the size of its volume.
 _workspaces: WorkspaceCache[GridH0Workspace] = WorkspaceCache(capacity=4)
 
 
-def find_pairs(
-    values: Tensor, filtration: str, connectivity: str, threshold: float, validate: bool
-) -> Tensor:
+def find_pairs(values: Tensor, validate: bool, **options: Any) -> Tensor:
     """Return the (birth, death) indices of one grid's components, in order of birth."""
     refuse_capture("the H0 persistence of a grid", values)
     shape = grid_shape("the shape of values", tuple(values.shape))
-    precision = "float64" if values.dtype == torch.float64 else "float32"
-
-    options: dict[str, Any] = {"filtration": filtration, "connectivity": connectivity, "threshold": threshold}
-    prepare = partial(prepare_grid_h0, shape, precision=precision, **options)
-    key = (shape, precision, Filtration.parse(filtration, connectivity, threshold))
-    workspace = _workspaces.get(key, values.device, lambda on, stream: prepare(device=on, stream=stream))
-    grid = values.to(getattr(torch, precision)).contiguous()
-    pairs = torch.empty((workspace.max_bars, 2), dtype=torch.int32, device=values.device)
-    count = torch.empty(1, dtype=torch.int32, device=values.device)
-    out_pairs, out_count = borrow(pairs, flat=False), borrow(count)
-    grid_h0_pairs(
-        borrow(grid), workspace=workspace, out_pairs=out_pairs, out_count=out_count, validate=validate
-    )
+    workspace, grid = prepare_for(values, _workspaces, prepare_grid_h0, shape, **options)
+    pairs, count = (grid.new_empty(size, dtype=torch.int32) for size in ((workspace.max_bars, 2), (1,)))
+    outputs: dict[str, Any] = {"out_pairs": borrow(pairs, flat=False), "out_count": borrow(count)}
+    grid_h0_pairs(borrow(grid), workspace=workspace, **outputs, validate=validate)
     return pairs[: int(count)].long()
 
 
@@ -49,10 +37,13 @@ def _require_grid(values: Tensor) -> None:
         grid_shape("the shape of values", tuple(values.shape))
 
 
-def _require_options(filtration: str, connectivity: str, threshold: float) -> None:
-    # The check uses NumPy, which cannot be traced. The op makes it again when the graph runs.
-    if not torch.compiler.is_compiling():
-        Filtration.parse(filtration, connectivity, threshold)
+def as_grids(name: str, values: Tensor, spatial_dims: int) -> Tensor:
+    """Return a checked tensor with one batch axis before its last `spatial_dims`."""
+    require_tensor(name, values)
+    if values.ndim < spatial_dims or not values.numel():
+        needed = f"at least one {spatial_dims}D grid is needed"
+        raise ContractError(f"{name} has shape {tuple(values.shape)}; {needed}")
+    return values.reshape(-1, *values.shape[-spatial_dims:])
 
 
 def _empty_bars(values: Tensor, *options: object) -> Tensor:
@@ -69,14 +60,15 @@ def _find_bars(
         shape = grid_shape("the shape of values", tuple(values.shape))
         if validate and values.isnan().any():
             refuse_nan("values", values.double().numpy(force=True))
-        outside, opposite, dual = complement(filtration, connectivity)
+        outside, opposite = complement(filtration, connectivity)
         framed = pad(values, (1, 1) * len(shape), value=outside)
-        pairs = unframe(find_pairs(framed, opposite, dual, threshold, False), shape)
+        pairs = unframe(find_pairs(framed, False, **opposite, threshold=threshold), shape)
         # Only NaN, in an unchecked call, can put a bar in the frame.
         pairs = pairs.clamp(0, values.numel() - 1)
         pairs = pairs[pairs[:, 0].argsort(stable=True)]
     else:
-        pairs = find_pairs(values, filtration, connectivity, threshold, validate)
+        rule = {"filtration": filtration, "connectivity": connectivity, "threshold": threshold}
+        pairs = find_pairs(values, validate, **rule)
     births, deaths = values.reshape(-1)[pairs].double().unbind(1)
     # Bars from an infinite level are infinitely long too, and must not come before the endless one.
     lengths = (deaths - births).abs().clamp(max=torch.finfo(torch.float64).max)
@@ -87,7 +79,9 @@ def _persistence(
     values: Tensor, holes: bool, filtration: str, connectivity: str, threshold: float, validate: bool
 ) -> tuple[Tensor, Tensor]:
     _require_grid(values)
-    _require_options(filtration, connectivity, threshold)
+    # The check uses NumPy, which cannot be traced. The op makes it again when the graph runs.
+    if not torch.compiler.is_compiling():
+        Filtration.parse(filtration, connectivity, threshold)
     pairs = _find_bars(
         values.detach(), holes, filtration, connectivity, float(threshold), flag("validate", validate)
     )
@@ -146,7 +140,7 @@ def _find_ends(grids: Tensor, filtration: str, connectivity: str, validate: bool
 
     A compiled graph needs them `padded` to the most bars that there can be, which no value decides.
     """
-    found = [find_pairs(grid, filtration, connectivity, 0.0, validate) for grid in grids]
+    found = [find_pairs(grid, validate, filtration=filtration, connectivity=connectivity) for grid in grids]
     ends = _empty_ends(grids) if padded else found[0].new_empty((len(grids), max(map(len, found)), 2))
     for row, pairs in zip(ends.fill_(-1), found, strict=True):
         row[: len(pairs)] = pairs
@@ -185,27 +179,17 @@ class GridH0Loss(torch.nn.Module):
         Filtration.parse(filtration, connectivity, 0.0)
         if finite_number("contrast", contrast) < 0:
             raise ContractError(f"contrast is {contrast}; a number that is not negative is needed")
-        self.components = whole_number("components", components)
-        self.contrast = float(contrast)
-        self.filtration = filtration
-        self.connectivity = connectivity
-        self.spatial_dims = (
-            None if spatial_dims is None else whole_number("spatial_dims", spatial_dims, least=2, most=3)
-        )
-        self.validate = flag("validate", validate)
+        self.components, self.contrast = whole_number("components", components), float(contrast)
+        self.filtration, self.connectivity = filtration, connectivity
+        self.spatial_dims, self.validate = spatial_dims, flag("validate", validate)
+        if spatial_dims is not None:
+            whole_number("spatial_dims", spatial_dims, least=2, most=3)
 
     def forward(self, values: Tensor) -> Tensor:
         """Return the loss of `values`: (ny, nx) or (nz, ny, nx), after any batch axes."""
-        require_tensor("values", values)
         if self.spatial_dims is None:
             _require_grid(values)
-            grids = values[None]
-        elif values.ndim < self.spatial_dims or not values.numel():
-            raise ContractError(
-                f"values has shape {tuple(values.shape)}; at least one {self.spatial_dims}D grid is needed"
-            )
-        else:
-            grids = values.reshape(-1, *values.shape[-self.spatial_dims :])
+        grids = as_grids("values", values, self.spatial_dims) if self.spatial_dims else values[None]
         options = (self.filtration, self.connectivity, self.validate, torch.compiler.is_compiling())
         pairs = _find_ends(grids.detach(), *options)
         ends = grids.flatten(1).gather(1, pairs.clamp(min=0).flatten(1)).view_as(pairs)

@@ -10,6 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from dpt._runtime.threads import get_num_threads
+from dpt.torch._bridge import WorkspaceCache
+
 _Find = TypeVar("_Find", bound=Callable[..., Any])
 _library = torch.library.Library("dpt", "FRAGMENT")
 # Keeps an op out of the compiler's CUDA graphs, in the versions of torch that can.
@@ -46,6 +49,19 @@ def index_op(
         return cast(_Find, op)
 
     return define
+
+
+def prepare_for(
+    values: Tensor, cache: WorkspaceCache, prepare: Callable, *sizes: Any, **options: Any
+) -> tuple[Any, Tensor]:
+    """Return the workspace that `prepare` makes for `values`, and those as contiguous FP32 or FP64."""
+    precision = "float64" if values.dtype == torch.float64 else "float32"
+    workspace = cache.get(
+        (prepare, sizes, precision, *options.values(), get_num_threads()),
+        values.device,
+        lambda device, stream: prepare(*sizes, precision=precision, device=device, stream=stream, **options),
+    )
+    return workspace, values.to(getattr(torch, precision)).contiguous()
 
 
 def empty_edges(values: Tensor, *options: object, dtype: torch.dtype = torch.int64) -> Tensor:

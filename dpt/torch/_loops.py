@@ -2,15 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from dpt._arguments import flag, one_of, whole_number
+from dpt._arguments import flag, one_of
 from dpt._limits import Limit
-from dpt.contracts import ContractError
 from dpt.persistence._loops import cloud_loops, matrix_loops, require_matrices
 from dpt.persistence._points import METRICS, require_clouds, require_distances
 from dpt.torch._bridge import refuse_capture
-from dpt.torch._dense_h0 import as_floating, describe_rounding, gather_entries
+from dpt.torch._dense_h0 import BarsLoss, as_floating, describe_rounding, gather_entries, mean_or_zero
 from dpt.torch._indices import index_op
 from dpt.torch._point_h0 import measure_edges
 
@@ -88,23 +86,8 @@ def h1_point_persistence(
     return _unpad(_find_bars("points", points, one_of("metric", metric, METRICS), None, validate), points)
 
 
-class _LoopsLoss(torch.nn.Module):
-    def __init__(self, top_k: int | None, metric: str | None, validate: bool) -> None:
-        super().__init__()
-        self.top_k = None if top_k is None else whole_number("top_k", top_k)
-        self.metric, self.validate = metric, flag("validate", validate)
-
-    def _compare(self, stem: str, live_batch: Tensor, reference_batch: Tensor) -> Tensor:
-        live = self._lengths(f"{stem}_live", live_batch)
-        reference = self._lengths(f"{stem}_ref", reference_batch).detach().to(live.device)
-        if len(live) != 1 and len(reference) not in (1, len(live)):
-            raise ContractError(
-                f"{stem}_ref has shape {tuple(reference_batch.shape)}; a batch of 1 or {len(live)} is needed"
-            )
-        live, reference = pad(live, (0, reference.shape[1])), pad(reference, (0, live.shape[1]))
-        # Equal infinities agree, though their difference is NaN.
-        costs = (live - reference).masked_fill(live == reference, 0.0).square().sum(1)
-        return costs.mean() if len(costs) else costs.sum()
+class _LoopsLoss(BarsLoss):
+    metric: str | None = None
 
     def _lengths(self, name: str, batch: Tensor) -> Tensor:
         idx, births, deaths = _find_bars(name, batch, self.metric, self.top_k, self.validate)
@@ -122,23 +105,21 @@ class TopoH1Loss(_LoopsLoss):
         validate: As for `h1_persistence`.
     """
 
-    def __init__(self, top_k: int | None = None, *, validate: bool = True) -> None:
-        super().__init__(top_k, None, validate)
-
     def forward(self, D_live: Tensor, D_ref: Tensor) -> Tensor:
         """Return the mean over the batch, of at least FP32. `D_ref` gets no gradient, and may have any N.
 
         Each is (N, N) or (B, N, N), and a batch of one is compared with every matrix of the other.
         """
-        return self._compare("D", D_live, D_ref)
+        return mean_or_zero(self._square_gaps("D", D_live, D_ref, padded=True).sum(1))
 
 
 class TopoH1PointLoss(_LoopsLoss):
     """`TopoH1Loss` for point clouds. The options are those of `TopoH0PointLoss`."""
 
     def __init__(self, top_k: int | None = None, *, metric: str = "euclidean", validate: bool = True) -> None:
-        super().__init__(top_k, one_of("metric", metric, METRICS), validate)
+        super().__init__(top_k, validate=validate)
+        self.metric = one_of("metric", metric, METRICS)
 
     def forward(self, points_live: Tensor, points_ref: Tensor) -> Tensor:
         """Return the loss of clouds that are each (N, d) or (B, N, d), with an N and a d of their own."""
-        return self._compare("points", points_live, points_ref)
+        return mean_or_zero(self._square_gaps("points", points_live, points_ref, padded=True).sum(1))

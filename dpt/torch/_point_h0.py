@@ -6,7 +6,7 @@ from torch import Tensor
 from dpt._arguments import flag, one_of
 from dpt.persistence import prepare_h0_points
 from dpt.persistence._points import METRICS, require_clouds
-from dpt.torch._dense_h0 import DeathsLoss, as_floating, span
+from dpt.torch._dense_h0 import BarsLoss, as_floating, mean_or_zero, span
 from dpt.torch._indices import empty_edges, index_op
 
 
@@ -66,7 +66,7 @@ def h0_point_persistence(
     return _persistence("points", points, one_of("metric", metric, METRICS), flag("validate", validate))
 
 
-class TopoH0PointLoss(DeathsLoss):
+class TopoH0PointLoss(BarsLoss):
     """`TopoH0Loss` for point clouds: the mean squared difference between their sorted H0 deaths.
 
     Args:
@@ -87,7 +87,7 @@ class TopoH0PointLoss(DeathsLoss):
             points_ref: (B, N, d) or (1, N, d), with a d of its own. It gets no gradient. Its N may differ
                 when both have at least `top_k` bars.
         """
-        return self._compare("points", points_live, points_ref)
+        return mean_or_zero(self._square_gaps("points", points_live, points_ref))
 
-    def _deaths(self, name: str, batch: Tensor) -> Tensor:
-        return _persistence(name, batch, self.metric, self.validate)[1]
+    def _lengths(self, name: str, batch: Tensor) -> Tensor:
+        return _persistence(name, batch, self.metric, self.validate)[1].flip(1)[:, : self.top_k]

@@ -15,8 +15,8 @@ from torch.nn.functional import pad
 from dpt._arguments import ceil_div, finite_number, flag, instance_of, one_of, whole_number
 from dpt.contracts import ContractError
 from dpt.persistence._holes import complement
-from dpt.torch._bridge import refuse_capture, require_tensor
-from dpt.torch._grid_h0 import find_pairs
+from dpt.torch._bridge import refuse_capture
+from dpt.torch._grid_h0 import as_grids, find_pairs
 from dpt.torch._indices import index_op
 
 
@@ -43,8 +43,8 @@ def _require_values(prediction: Tensor, label: Tensor) -> None:
 
 def _bars(framed: Tensor, holes: bool, connectivity: str) -> tuple[Tensor, Tensor, Tensor]:
     """Return each bar's (higher, lower) voxels, its length and its image, in order of image."""
-    rule = complement("superlevel", connectivity)[1:] if holes else ("superlevel", connectivity)
-    pairs = find_pairs(framed.flatten(0, 1), rule[0], rule[1], 0.0, False)
+    rule = {"filtration": "superlevel", "connectivity": connectivity}
+    pairs = find_pairs(framed.flatten(0, 1), False, **(complement(**rule)[1] if holes else rule))
     # The holes' first bar is the outside. The component that never ends falls to the frame, as others do.
     pairs = (pairs[1:].flip(1) if holes else pairs).clamp(min=0)
     high, low = framed.view(-1).take(pairs).clamp(min=0).unbind(1)
@@ -157,12 +157,7 @@ class TopoSegmentationLoss(torch.nn.Module):
         return total / framed.shape[0]
 
     def _require_tensors(self, prediction: Tensor, label: Tensor) -> None:
-        require_tensor("prediction", prediction)
-        if prediction.ndim < self.spatial_dims or not prediction.numel():
-            raise ContractError(
-                f"prediction has shape {tuple(prediction.shape)}; "
-                f"at least one {self.spatial_dims}D grid is needed"
-            )
+        as_grids("prediction", prediction, self.spatial_dims)
         instance_of("label", label, Tensor, "torch.Tensor")
         if label.is_complex():
             raise ContractError(f"label has dtype {label.dtype}; real numbers are needed")
