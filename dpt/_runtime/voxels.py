@@ -1,4 +1,4 @@
-"""Volumes as they are stored, and their conversion to FP32 fields."""
+"""Volumes as they are stored, and the functions that turn them into fields."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import math
 from functools import lru_cache
 
 import numpy as np
-import warp as wp
 from numpy.typing import NDArray
 
-from dpt._runtime.launcher import Launcher
-from dpt.kernels.densities import VoxelMap, convert_kernel
+from dpt.kernels.densities import VoxelMap
 
 
 @lru_cache(maxsize=64)
@@ -28,10 +26,3 @@ def as_stored(values: NDArray) -> NDArray:
     # A value beyond FP32 becomes infinite, and the check of the values then names it.
     with np.errstate(over="ignore"):
         return np.require(values, dtype, ("C", "A"))
-
-
-def convert_voxels(stored: wp.array, mapping: VoxelMap, out: wp.array, run: Launcher) -> bool:
-    """Write flat FP32 from int16 or FP32. Returns whether all the stored values are finite."""
-    status = run.zeros(1, wp.int32)
-    run.each(convert_kernel(stored.dtype), stored.size, stored, mapping, out, status)
-    return stored.dtype is wp.int16 or not run.download(status)[0]

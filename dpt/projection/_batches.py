@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats
 from dpt._runtime.buffers import Output, allocate, to_device
 from dpt._runtime.reuse import borrow
-from dpt._runtime.voxels import as_stored, convert_voxels, make_voxel_map
+from dpt._runtime.voxels import as_stored, make_voxel_map
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
-from dpt.kernels.densities import VoxelMap
+from dpt.kernels.densities import VoxelMap, convert_kernel
 from dpt.projection._spec import ProjectionSpec
-from dpt.projection._workspace import ProjectionWorkspace, TraversalWorkspace, prepare_projection
+from dpt.projection._workspace import TraversalWorkspace, prepare_projection
 from dpt.volumes import GridSpec
 
 # This bounds the working memory, and is enough to keep a GPU busy.
@@ -33,11 +33,11 @@ Callback = Callable[[int, int], object]
 
 
 class Batch(NamedTuple):
-    """Some consecutive views, with their workspace and their packed poses."""
+    """Some consecutive views, or segments of their rays. `geometry` is what the engine takes after mu."""
 
     views: slice
-    workspace: ProjectionWorkspace
-    pose: wp.array
+    workspace: TraversalWorkspace
+    geometry: tuple[wp.array | None, ...]
 
 
 def split_into_batches(
@@ -59,7 +59,7 @@ def split_into_batches(
         pose = to_device((poses[part] if len(poses) > 1 else poses).reshape(-1, 16).take(_PACKED, 1), device)
         prepare = partial(prepare_projection, grid, chosen, spec, device=device, backend=backend)
         with borrow((grid, chosen, spec, str(backend)), device, prepare) as workspace:
-            yield Batch(part, workspace, pose)
+            yield Batch(part, workspace, (None, pose))
             workspace.check_status()
         if callback is not None:
             callback(part.stop, len(views))
@@ -80,38 +80,32 @@ class VolumeProjector:
         self._field: wp.array | None = None
         self._field_mapping: VoxelMap | None = None
 
-    def project(self, batch: Batch, mapping: VoxelMap, out: wp.array, **images: wp.array) -> None:
+    def project(self, batch: Batch, mapping: VoxelMap, out: wp.array, **images: Any) -> None:
         """Write the projection of the mapped values. Faults wait in the status of the workspace.
 
         `images` is nothing, or the arrays of label images as `Task` names them.
         """
-        self._project(batch.workspace, (None, batch.pose), mapping, out, **images)
-
-    def project_rays(
-        self, workspace: TraversalWorkspace, rays: wp.array, mapping: VoxelMap, out: wp.array
-    ) -> None:
-        """Do as `project` does, along flat FP64 segments in the grid's frame."""
-        self._project(workspace, (rays,), mapping, out)
-
-    def _project(
-        self, workspace: TraversalWorkspace, geometry: tuple, mapping: VoxelMap, out: wp.array, **images: Any
-    ) -> None:
+        workspace, run = batch.workspace, batch.workspace._run
         if self._stored is None:
             if self._values.size <= _SEARCHED_VOXELS and not np.isfinite(self._values).all():
                 self._refuse()
             self._stored = to_device(self._values, workspace.device)
-        field, output = self._stored, Output(out, workspace._collected)
+        field, status = self._stored, workspace._collected
         if workspace.backend is Backend.SIMD:
             images["mapping"] = mapping
         elif mapping is not make_voxel_map() or field.dtype is not wp.float32:
             # One buffer holds the field of each mapping in turn.
             if self._field is None:
                 self._field = allocate(field.size, wp.float32, workspace.device)
-            if mapping is not self._field_mapping and not convert_voxels(
-                field, mapping, self._field, workspace._run
-            ):
-                self._refuse()
+            if mapping is not self._field_mapping:
+                faults = workspace._immediate
+                run.each(convert_kernel(field.dtype), field.size, field, mapping, self._field, faults)
+                if field.dtype is wp.float32 and workspace._take(faults):
+                    self._refuse()
             field, self._field_mapping = self._field, mapping
-        workspace._engine.forward((field, *geometry), output, **images)
-        if field is self._stored and workspace._run.download(output.status).any():
+        workspace._engine.forward((field, *batch.geometry), Output(out, status), **images)
+        if field is self._stored and run.download(status).any():
             self._refuse()
+
+    def project_rays(self, workspace: Any, rays: wp.array, mapping: VoxelMap, out: wp.array) -> None:
+        self.project(Batch(slice(0), workspace, (rays,)), mapping, out)

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import whole_number
+from dpt._arguments import ceil_div, whole_number
 from dpt._runtime.buffers import to_device
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.launcher import Launcher
-from dpt._runtime.voxels import as_stored, convert_voxels, make_voxel_map
+from dpt._runtime.voxels import as_stored, make_voxel_map
 from dpt.contracts import ContractError
 from dpt.kernels.densities import VoxelMap
+from dpt.kernels.transport.binning import simd_bin_kernel
 from dpt.spectral._materials import Material, basis_materials
 from dpt.volumes import Volume, working_units
 
@@ -103,6 +105,24 @@ class Decomposition:
             selections = tuple(_select_number(n, one.density_g_cm3) for n, one in enumerate(groups, 1))
             self.sources = [DensitySource(unlabelled, _basis_mappings()), DensitySource(numbers, selections)]
 
+    def bin(self, factors: Sequence[int]) -> NDArray[np.float32]:
+        """Return the materials' mean densities in blocks of (x, y, z) voxels, (M, nz, ny, nx).
+
+        Blocks that overhang the volume are filled up with zeros.
+        """
+        sizes, run = self._values.shape[::-1], Launcher(resolve_device("cpu"))
+        nx, ny, nz = map(ceil_div, sizes, factors)
+        densities = np.empty((len(self.materials), nz, ny, nx), np.float32)
+        rows, blocks, status = iter(densities), (wp.vec3i(*sizes), wp.vec3i(*factors)), run.zeros(1, wp.int32)
+        for source in self.sources:
+            stored = to_device(as_stored(source.values), run.device)
+            for mapping in source.mappings:
+                out = to_device(next(rows), run.device)
+                run.workers(simd_bin_kernel(stored.dtype), nz * ny, stored, *blocks, mapping, out, status)
+        if status.numpy()[0]:
+            self.require_finite()
+        return densities
+
     def require_finite(self) -> None:
         """Name the first CT number that is not finite in FP32."""
         finite = np.isfinite(as_stored(self._values))
@@ -131,11 +151,4 @@ def basis_densities(
         The M materials, beginning with water and bone, and their densities (M, nz, ny, nx) in g/cm^3.
     """
     parts = Decomposition(volume, labels, materials)
-    densities = np.empty((len(parts.materials), volume.grid.voxels), np.float32)
-    run, rows = Launcher(resolve_device("cpu")), iter(densities)
-    for source in parts.sources:
-        stored = to_device(as_stored(source.values), run.device)
-        for mapping in source.mappings:
-            if not convert_voxels(stored, mapping, to_device(next(rows), run.device), run):
-                parts.require_finite()
-    return parts.materials, densities.reshape(-1, *volume.grid.shape)
+    return parts.materials, parts.bin((1, 1, 1))
