@@ -135,8 +135,8 @@ class FdkDesign:
         wing = int(_WING * self.views.columns) * has_wings
         self.wings = [wing if is_open.any() else 0 for is_open in self.weights.find_open_sides()]
         if scan:
-            depths = self.rebinning.wrap(scan.depths) if self.rebinning else scan.depths
-            self.depths = Stack.of(depths).transpose() if self.transposed else depths
+            depths = self.rebinning.wrap(scan.depths) if self.rebinning else Stack.of(scan.depths)
+            self.depths = depths.transpose() if self.transposed else depths
             self._extend(*self.find_overhangs(self.depths))
         reach = max(self.views.columns + self.before, self.kept - self.before)
         length = scipy.fft.next_fast_len(2 * reach, real=True)

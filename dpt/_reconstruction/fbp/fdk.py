@@ -83,7 +83,7 @@ class Fdk(Method):
 
         def read(views: range) -> wp.array:
             rows = design.widen(band)
-            block = design.depths[views.start : views.stop, rows.start : rows.stop]
+            block = design.depths.part(*np.s_[views.start : views.stop, rows.start : rows.stop, :])
             return to_device(np.asarray(block, np.float32), group.device)
 
         if share := range(count * group.rank // group.size, count * (group.rank + 1) // group.size):

@@ -27,7 +27,7 @@ Depths = Callable[[range], wp.array]
 Weigh = Callable[[wp.array, range, range], None]
 
 # A thread reads this many pixels at a time, and transforms this many values, so that they stay in its caches.
-_BLOCK_PIXELS, _TILE_VALUES = 1 << 19, 1 << 17
+_BLOCK_PIXELS, _TILE_VALUES = 1 << 19, 150_000
 # They fill two cache lines in each column of the filtered image.
 _FEWEST_PAIRS = 16
 
