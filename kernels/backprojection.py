@@ -45,10 +45,8 @@ def _weigh(
     bounds: wp.array[wp.vec4], view: int, layout: Layout, column: float, depth: float, voxel: wp.vec4
 ) -> float:
     """Return the window's weight of a voxel."""
-    node, place = (
-        bounds[view * layout.nodes + int(column * layout.nodes_per_column + 0.5)],
-        layout.frame * voxel,
-    )
+    node = bounds[view * layout.nodes + int(column * layout.nodes_per_column + 0.5)]
+    place = layout.frame * voxel
     low, high = node[0] * depth + node[1], node[2] * depth + node[3]
     ramp = wp.max(layout.ramp[0] * wp.length(wp.vec2(place[0], place[1])) + layout.ramp[1], NARROWEST_RAMP)
     inside = wp.min(wp.min(place[2] - low, high - place[2]) + 0.5 * ramp, high - low)

@@ -193,11 +193,7 @@ def weighting_kernel(
             flows = w.flows[view]
         first_share = wp.where(shares.shape[0] > w.share_nodes, view * w.share_nodes, 0)
         written = w.layout[0] + slot * w.layout[1] + top * wp.where(_is_on_cuda(), 1, w.layout[2])
-        stride, end, reach = (
-            wp.where(_is_on_cuda(), w.layout[2], 2),
-            w.columns - wp.static(int(differentiates)),
-            w.reach,
-        )
+        stride, end = wp.where(_is_on_cuda(), w.layout[2], 2), w.columns - wp.static(int(differentiates))
         if wp.static(transposed):
             exchange_wings(w, weighted, written, start, step)
         for term in range(w.row_taps.shape[0]):
@@ -212,14 +208,11 @@ def weighting_kernel(
                     if wp.static(differentiates):
                         weight = weight / wp.length(ray)
                     elif wp.static(not parallel):
-                        weight = (
-                            weight
-                            * ray[1]
-                            / (wp.length(ray) * wp.abs(ray[1] * parts[0, 1] - ray[0] * parts[1, 1]))
-                        )
+                        stretch = wp.abs(ray[1] * parts[0, 1] - ray[0] * parts[1, 1])
+                        weight = weight * ray[1] / (wp.length(ray) * stretch)
                         slope = slope / ray[1]
                     if wp.static(varies):
-                        node = middle_node * wp.clamp(1.0 + slope / reach, 0.0, 1.99999)
+                        node = middle_node * wp.clamp(1.0 + slope / w.reach, 0.0, 1.99999)
                         left = first_share + int(node)
                         weight *= wp.lerp(load(shares, left), load(shares, left + 1), node - float(int(node)))
                     seed = load(weighted, index)

@@ -136,11 +136,8 @@ def gridding_kernel(transposed: bool) -> wp.Kernel:
         planes: Planes, view: int, band: int, spectra: wp.array2d[Cell], grid: wp.array2d[Cell]
     ) -> None:
         period, half, step = planes.response.shape[0], planes.cells[0] // 2, planes.steps[view]
-        pace, end, turn = (
-            wp.max(wp.abs(step[0]), wp.float64(1e-12)),
-            wp.float64(period),
-            _phase(planes, view, 1),
-        )
+        pace, end = wp.max(wp.abs(step[0]), wp.float64(1e-12)), wp.float64(period)
+        turn = _phase(planes, view, 1)
         for leg in range(int(end * pace) // half + 1):
             way, base = 1 - 2 * (leg % 2), (leg + leg % 2) * half
             near, far = base + way * band * BAND, base + way * wp.min((band + 1) * BAND, half)

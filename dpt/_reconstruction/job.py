@@ -94,5 +94,5 @@ def reconstruct(
         values = np.empty(job.grid.shape, np.float32)
         slabs = cut_slabs(job.grid.shape, plan.axis, plan.thickness)
         for turn, box in enumerate(slabs):
-            values[box] = job.compute(box, 0, group, turn=turn, turns=len(slabs))
+            values[box] = job.compute(box, group, (turn, len(slabs)))
     return Volume(values, job.grid, "per_mm")

@@ -193,8 +193,3 @@ class OppositeRays:
         significance = np.sqrt(samples * max(gain, 0) / max(1 - peak, 1e-6))
         shift = moved[1 - self._views.axis.transposed]
         return Match(*map(float, (shift, peak, mismatches[best], significance)))
-
-
-def polish_axis(images: Images, views: Trajectory, reach: float) -> Match:
-    """Search near the views' axis, in the rows where opposite rays are the same line."""
-    return OppositeRays(images, views).search(reach)

@@ -21,7 +21,7 @@ from dpt._reconstruction.checkpoints import Checkpoint
 from dpt._reconstruction.fbp.fdk import Fdk
 from dpt._reconstruction.field_of_view import grid_for, require_overlap
 from dpt._reconstruction.memory import Budget
-from dpt._reconstruction.method import OVERFLOW, Method, Part, Task
+from dpt._reconstruction.method import OVERFLOW, Method, Task
 from dpt._reconstruction.options import Keywords, Progress, check_options
 from dpt._reconstruction.placing import place_views
 from dpt._reconstruction.priors import check_priors
@@ -95,7 +95,7 @@ class Reconstruction:
             priors = check_priors(self.grid, given("initial"), given("support"), given("bounds"))
             self._task = Task(scan, self.grid, self._options, group, priors)
             self.method = _prepare_method(self._task)
-            self._coarsening, self._reported = self.method.coarsening, 0
+            self._reported = 0
         if group.size > 1:
             self._require_one_job()
 
@@ -117,10 +117,8 @@ class Reconstruction:
         """Return what decides the slabs of a file. Images that offer a fingerprint are not read for it."""
         options, scan = self._options, replace(self._task.scan, weights=None)
         iterations = options.iterations or {"fdk": 1, "cgls": 20, "sart": 10}.get(options.method, 30)
-        is_region = bool(self._coarsening)
-        return self._describe(
-            scan.identity, filter=options.filter, iterations=iterations, region_of_interest=is_region
-        )
+        more = {"iterations": iterations, "region_of_interest": bool(self.method.coarsening)}
+        return self._describe(scan.identity, filter=options.filter, **more)
 
     def _require_one_job(self) -> None:
         # Each machine may have its own copy of a scan on disk, so a few views stand for it.
@@ -132,16 +130,13 @@ class Reconstruction:
         if len(set(self._group.gather(digest))) > 1:
             raise ContractError("the processes were given different images, views, grids or options")
 
-    def _restrict(self, box: Box, coarsening: int, group: ProcessGroup) -> Part:
-        self.method.coarsening = coarsening
-        return self.method.restrict(box, group)
-
-    def _find_shortage(self, budget: Budget, plan: Plan, group: ProcessGroup, besides: int) -> str | None:
-        """Say what the plan lacks, if the host holds so many bytes besides."""
-        slabs = cut_slabs(self.grid.shape, plan.axis, plan.thickness)
+    def _find_shortage(
+        self, budget: Budget, slabs: list[Box], group: ProcessGroup, besides: int
+    ) -> str | None:
+        """Say what the slabs lack, if the host holds so many bytes besides."""
         is_whole = len(slabs) == 1
         for index in np.unique(np.linspace(0, len(slabs) - 1, _TRIED_SLABS).round().astype(int)):
-            part = self._restrict(slabs[index], plan.coarsening, group)
+            part = self.method.restrict(slabs[index], group)
             needs = part.needs(keeps_checkpoint=is_whole and self._checkpoint_path is not None)
             # A GPU's volumes pass through the host one at a time.
             copies = 8 * math.prod(shape_of(slabs[index])) if group.device.is_cuda else 0
@@ -156,8 +151,8 @@ class Reconstruction:
 
     def find_shortage_for_whole(self, besides: int = 0) -> ContractError | None:
         """Return why the processes cannot each hold the whole grid, or None if they can."""
-        plan = Plan(0, self.grid.shape[0], self._coarsening)
-        shortage = self._find_shortage(self._task.measure_budget(), plan, self._group, besides)
+        budget, whole = self._task.measure_budget(), whole_box(self.grid.shape)
+        shortage = self._find_shortage(budget, [whole], self._group, besides)
         if not self._group.total(shortage is not None):
             return None
         return self._refuse(
@@ -172,7 +167,7 @@ class Reconstruction:
         """
         budget, is_exact = self._task.measure_budget(), self.method.is_exact_in_boxes
         coarsening = self.method.choose_coarsening_for_slabs()
-        coarsening = saved.coarsening if saved else round(max(self._group.gather(coarsening)))
+        self.method.coarsening = saved.coarsening if saved else round(max(self._group.gather(coarsening)))
         axis = saved.axis if saved else self._slab_axis
         planes = self.grid.shape[axis]
         choices = [*range(1, min(planes, _PLANE_GROUP)), *range(_PLANE_GROUP, planes, _PLANE_GROUP), planes]
@@ -184,7 +179,7 @@ class Reconstruction:
             choices = [saved.thickness]
 
         def find_shortage(thickness: int) -> str | None:
-            return self._find_shortage(budget, Plan(axis, thickness, coarsening), workers, besides)
+            return self._find_shortage(budget, cut_slabs(self.grid.shape, axis, thickness), workers, besides)
 
         with self._group.fail_together("fit a slab into its memory"):
             fitting = bisect_left(choices, True, key=lambda thickness: find_shortage(thickness) is not None)
@@ -197,7 +192,7 @@ class Reconstruction:
         if is_exact and workers is not self._group:
             count = self._group.size * ceil_div(count, self._group.size)
         # The thinnest slabs that are no more in number leave no sliver at the end.
-        return Plan(axis, choices[bisect_left(choices, ceil_div(planes, count))], coarsening)
+        return Plan(axis, choices[bisect_left(choices, ceil_div(planes, count))], self.method.coarsening)
 
     @cached_property
     def _slab_axis(self) -> int:
@@ -207,67 +202,60 @@ class Reconstruction:
         alignments = (rays / rays.max(axis=0)).mean(axis=1)[::-1]
         return int(np.argmin(alignments.round(2) + (np.array(self.grid.shape) == 1)))
 
-    def settle(self, coarsening: int, regularisation: float | None) -> float:
+    def settle(self, regularisation: float | None) -> float:
         """Fix the regularisation before the first box: to that of the run which goes on, if one does."""
-        self.method.coarsening = coarsening
         return self.method.settle(self._slab_axis, regularisation)
 
     def compute_whole(self) -> NDArray:
         """Return the whole grid, whose views the processes share. It resumes from the checkpoint."""
-        checkpoint, coarsening = None, self._coarsening
-        if self._checkpoint_path is not None:
-            with self._group.fail_together("read its images"):
-                job = self._describe(identity.hash_measured(self._task.scan))
-            checkpoint = Checkpoint(self._checkpoint_path, job, self._options.iterations, self._group)
-            checkpoint.coarsening = coarsening = self._agree_with(checkpoint)
-        if coarsening:
+        checkpoint = None if self._checkpoint_path is None else self._open_checkpoint()
+        if self.method.coarsening:
             _log.info("A coarse pass accounts for what the rays cross outside the grid.")
-        regularisation = self.settle(coarsening, checkpoint.regularisation if checkpoint else None)
+        regularisation = self.settle(checkpoint.regularisation if checkpoint else None)
         if checkpoint:
-            checkpoint.regularisation = regularisation
-        return self.compute(whole_box(self.grid.shape), coarsening, self._group, checkpoint=checkpoint)
+            checkpoint.coarsening, checkpoint.regularisation = self.method.coarsening, regularisation
+        return self.compute(whole_box(self.grid.shape), self._group, checkpoint=checkpoint)
 
-    def _agree_with(self, checkpoint: Checkpoint) -> int:
-        """Return the coarsening of a run that goes on from the checkpoint."""
+    def _open_checkpoint(self) -> Checkpoint:
+        """Return the checkpoint. A run that goes on from it takes its coarsening."""
+        path = self._checkpoint_path
+        with self._group.fail_together("read its images"):
+            job = self._describe(identity.hash_measured(self._task.scan))
+        checkpoint = Checkpoint(path, job, self._options.iterations, self._group)
         if checkpoint.coarsening is None:
-            return self._coarsening
-        if bool(checkpoint.coarsening) != bool(self._coarsening):
+            return checkpoint
+        if bool(checkpoint.coarsening) != bool(self.method.coarsening):
             if checkpoint.coarsening or self._options.region_of_interest:
                 raise ContractError(
-                    f"{self._checkpoint_path} is the checkpoint of a run that differs in its "
-                    "region_of_interest; remove it to start again, or name another file"
+                    f"{path} is the checkpoint of a run that differs in its region_of_interest; remove it to "
+                    "start again, or name another file"
                 )
-            notice = ResultNotice(
-                f"the run in {self._checkpoint_path} ignores the matter outside the grid, and goes on so; "
-                "remove the file to account for it"
-            )
-            warnings.warn(notice, stacklevel=2)
-        return checkpoint.coarsening
+            text = f"the run in {path} ignores the matter outside the grid, and goes on so"
+            warnings.warn(ResultNotice(f"{text}; remove the file to account for it"), stacklevel=2)
+        self.method.coarsening = checkpoint.coarsening
+        return checkpoint
 
     def compute(
         self,
         box: Box,
-        coarsening: int,
         workers: ProcessGroup,
-        *,
-        turn: int = 0,
-        turns: int = 1,
+        turns: tuple[int, int] = (0, 1),
         checkpoint: Checkpoint | None = None,
     ) -> NDArray:
-        """Return one box in 1/mm. Progress is reported as that of one `turn` among `turns`."""
+        """Return one box in 1/mm. Progress is reported as that of one turn among several, as `turns` says."""
         grid = self.grid if box == whole_box(self.grid.shape) else sub_grid(self.grid, box)
-        earlier = self._reported
+        earlier, (turn, count) = self._reported, turns
 
         def report(done: int, total: int, misfit: float | None, fetch: Callable[[], NDArray]) -> bool:
             # A method that stops when it has converged takes another number of steps in each turn.
             before = earlier or turn * total
-            progress = Progress(before + done, before + (turns - turn) * total, misfit, fetch, grid)
+            progress = Progress(before + done, before + (count - turn) * total, misfit, fetch, grid)
             self._reported = progress.done
             answer = self._callback(progress) if self._callback else None
             # Only True stops the run: a callback may well pass on some other function's result.
             return answer is True or answer is np.True_
 
-        values = self._restrict(box, coarsening, workers).run(report, checkpoint)
+        values = self.method.restrict(box, workers).run(report, checkpoint)
         if not (math.isfinite(values.min()) and math.isfinite(values.max())):
             raise NumericalError(OVERFLOW)
         return values

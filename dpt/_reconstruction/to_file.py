@@ -154,19 +154,18 @@ def _fill(
     alone = ProcessGroup(group.device)
     plan = job.plan_slabs(alone, held, saved)
     start(plan)
-    job.settle(plan.coarsening, group.total(factor or 0) or None)
+    job.settle(group.total(factor or 0) or None)
     slabs = cut_slabs(shape, plan.axis, plan.thickness, planes)
     if output and not job.method.is_exact_in_boxes:
-        _log.info(
-            "The grid does not fit the memory whole, so it is solved in slabs of %d planes.", plan.thickness
-        )
+        text = "The grid does not fit the memory whole, so it is solved in slabs of %d planes."
+        _log.info(text, plan.thickness)
     turns_done = ceil_div(planes, plan.thickness * group.size)
     turns = turns_done + ceil_div(len(slabs), group.size)
     for turn, first in enumerate(range(0, len(slabs), group.size), turns_done):
         boxes, values = slabs[first : first + group.size], None
         with group.fail_together("compute its slab"):
             if group.rank < len(boxes):
-                values = job.compute(boxes[group.rank], plan.coarsening, alone, turn=turn, turns=turns)
+                values = job.compute(boxes[group.rank], alone, (turn, turns))
         for sender, box in enumerate(boxes):
             if sender and group.rank == 0:
                 # The last slab goes before the next one comes.

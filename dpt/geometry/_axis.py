@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -65,29 +66,24 @@ def fit_axis(views: Trajectory) -> Axis:
         return _fit_circle(views, may_sway=False)
     except UnfitTrajectoryError as reason:
         irregularity = str(reason)
-    try:
+    with suppress(UnfitTrajectoryError):
         axis = _fit_circle(views, may_sway=True)
-        if np.ptp(views.image_of(axis.centre)[axis.transposed]) <= max(
-            2 * _SWAY_OF_HEIGHT * views.shape[axis.transposed], 1
-        ):
-            return Axis(axis.direction, axis.centre, axis.transposed, irregularity, sways=True)
-    except UnfitTrajectoryError:
-        pass
+        rows, height = views.image_of(axis.centre)[axis.transposed], views.shape[axis.transposed]
+        if np.ptp(rows) <= max(2 * _SWAY_OF_HEIGHT * height, 1):
+            return replace(axis, irregularity=irregularity, sways=True)
     rays = views.central_rays
     direction = np.linalg.eigh(np.cov(rays.T, bias=True))[1][:, 0]
     # The middle is the point that the central rays pass closest to.
     normal_matrix = len(rays) * np.eye(3) - rays.T @ rays
     centre = np.linalg.lstsq(normal_matrix, across(views.middles, rays).sum(axis=0))[0]
-    transposed, turning = (
-        _is_transposed(views, direction),
-        np.linalg.svd(rays - rays.mean(axis=0), compute_uv=False),
-    )
-    if len(views) < 3 or turning[1] <= max(1e-6 * turning[0], 1e-9, 10 * turning[2]):
-        return Axis(direction, centre, transposed, irregularity, is_round=False)
-    on_axis, radii = _place_axis(views, direction)
-    if np.ptp(radii) > _RADIUS_SPREAD * radii.mean():
-        return Axis(direction, centre, transposed, irregularity, is_round=False)
-    return Axis(direction, centre + across(on_axis - centre, direction), transposed, irregularity)
+    transposed = _is_transposed(views, direction)
+    turning = np.linalg.svd(rays - rays.mean(axis=0), compute_uv=False)
+    is_round = len(views) >= 3 and turning[1] > max(1e-6 * turning[0], 1e-9, 10 * turning[2])
+    if is_round:
+        on_axis, radii = _place_axis(views, direction)
+        if is_round := np.ptp(radii) <= _RADIUS_SPREAD * radii.mean():
+            centre += across(on_axis - centre, direction)
+    return Axis(direction, centre, transposed, irregularity, is_round=bool(is_round))
 
 
 def _place_axis(views: Trajectory, direction: Floats) -> tuple[Floats, Floats]:

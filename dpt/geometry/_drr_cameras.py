@@ -59,18 +59,14 @@ def views_from_nanodrr(
         width: Columns.
     """
     shape = checked_shape("(height, width)", (height, width), ("rows", "columns"), "rays")
-    rays, cameras, distances = (
-        _as_batch("k_inv", k_inv, 3, 3),
-        _cameras_in_lps("rt_inv", rt_inv),
-        _as_batch("sdd", sdd),
-    )
+    rays, cameras = _as_batch("k_inv", k_inv, 3, 3), _cameras_in_lps("rt_inv", rt_inv)
+    distances = _as_batch("sdd", sdd)
     positive_number("sdd", distances.min())
     sizes = (len(rays), len(cameras), len(distances))
     if len(set(sizes) - {1}) > 1:
         raise ContractError(f"k_inv, rt_inv and sdd have batches of {sizes}; one size, or 1, is needed")
-    return views_from_rays(
-        cameras[:, :3, 3], distances[:, None, None] * cameras[:, :3, :3] @ rays @ _TO_NANODRR_PIXELS, shape
-    )
+    rays = distances[:, None, None] * cameras[:, :3, :3] @ rays @ _TO_NANODRR_PIXELS
+    return views_from_rays(cameras[:, :3, 3], rays, shape)
 
 
 def views_to_nanodrr(views: View | Iterable[View]) -> dict[str, Any]:
@@ -82,14 +78,8 @@ def views_to_nanodrr(views: View | Iterable[View]) -> dict[str, Any]:
         k_inv[index] = np.linalg.inv(_TO_NANODRR_PIXELS @ intrinsics)
         rt_inv[index, :3] = np.column_stack([rotation.T, view._beam])
     distances = np.array([facing(view) @ np.subtract(view.origin_mm, view._beam) for view in cones])
-    height, width = cones[0].shape
-    return {
-        "k_inv": k_inv,
-        "rt_inv": RAS_TO_LPS @ rt_inv,
-        "sdd": distances,
-        "height": height,
-        "width": width,
-    }
+    rt_inv, (height, width) = RAS_TO_LPS @ rt_inv, cones[0].shape
+    return {"k_inv": k_inv, "rt_inv": rt_inv, "sdd": distances, "height": height, "width": width}
 
 
 def _diffdrr_axes(orientation: str | None) -> Floats:
@@ -130,15 +120,12 @@ def views_from_diffdrr(
     rows, columns = checked_shape("(height, width)", shape, ("rows", "columns"), "rays")
     across = positive_number("delx", delx) * (-1 if flag("reverse_x_axis", reverse_x_axis) else 1)
     down = -positive_number("dely", delx if dely is None else dely)
-    x, y = (
-        finite_number("x0", x0) - (columns - 1) / 2 * across,
-        finite_number("y0", y0) - (rows - 1) / 2 * down,
-    )
+    x = finite_number("x0", x0) - (columns - 1) / 2 * across
+    y = finite_number("y0", y0) - (rows - 1) / 2 * down
     detector = np.array([[across, 0, x], [0, down, y], [0, 0, positive_number("sdd", sdd)]])
     centre, cameras = finite_array("centre_mm", centre_mm, (3,)), _cameras_in_lps("pose", pose)[:, :3]
-    return views_from_rays(
-        cameras[..., 3] + centre, cameras[..., :3] @ _diffdrr_axes(orientation) @ detector, (rows, columns)
-    )
+    rays = cameras[..., :3] @ _diffdrr_axes(orientation) @ detector
+    return views_from_rays(cameras[..., 3] + centre, rays, (rows, columns))
 
 
 def views_to_diffdrr(

@@ -374,7 +374,7 @@ def make_views(
     )
     arrays = list(parts)
     rows = list(zip(*(map(tuple, array.tolist()) for array in arrays), strict=True))
-    if kind is CylindricalGeometry:
+    if radius_mm is not None and not parallel:
         return tuple(kind(*row, shape, radius_mm) for row in rows)
     doubts = np.where(
         np.isfinite(np.hstack(arrays)).all(axis=1), np.abs(np.sum(arrays[2] * arrays[3], axis=1)), 2

@@ -154,10 +154,8 @@ class _SimdEngine(_ThreadEngine):
         if transposed or not self._swapped:
             launch(given, *self._describe(views), out)
             return
-        (matrices, layout), images = (
-            self._swapped,
-            given.numpy().reshape(len(views), self._layout.columns, -1),
-        )
+        matrices, layout = self._swapped
+        images = given.numpy().reshape(len(views), self._layout.columns, -1)
         step = max(_TRANSPOSED_PIXELS // images[0].size, 1)
         for start in range(0, len(views), step):
             some = images[start : start + step].mT

@@ -96,9 +96,8 @@ class Overhang(NamedTuple):
 
     def continue_rows(self, edges: NDArray) -> NDArray:
         """Return the depths outward from edge pixels (..., 1), as the chords of their rods fall."""
-        places = (
-            np.square(self.distance + np.arange(1, self.columns + 1, dtype=np.float32)) - self.distance**2
-        )
+        beyond = np.arange(1, self.columns + 1, dtype=np.float32)
+        places = beyond * (beyond + 2 * self.distance)
         ends = np.clip(np.square(self.half_chord * edges), 1, places.max(initial=1))
         return edges * np.sqrt(np.maximum(1 - places / ends, 0))
 
@@ -111,7 +110,7 @@ def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_ope
     """
     views = np.unique(np.linspace(0, len(depths) - 1, _SURVEYED_VIEWS).astype(int))
     step, columns = ceil_div(len(rows), _SURVEYED_ROWS), depths.shape[2]
-    overhangs = [Overhang(), Overhang()]
+    overhangs, near = [Overhang(), Overhang()], max(round(_SLOPE_SHARE * columns), 3)
     if columns < FEWEST_COLUMNS:
         return overhangs
     images = Stack.of(depths)[views, rows.start + step // 2 : rows.stop : step].astype(float)
@@ -122,10 +121,7 @@ def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_ope
         lines = images[are_open[side, views], :, :: 1 - 2 * side]
         covered = lines[..., 0] > least
         if covered.sum() > _LEAST_COVER * np.count_nonzero(lines.max(axis=2) > least):
-            distance, near = (
-                np.clip(np.median(distances[are_open[side]]), 4, columns),
-                max(round(_SLOPE_SHARE * columns), 3),
-            )
+            distance = float(np.clip(np.median(distances[are_open[side]]), 4, columns))
             pairs = zip(lines, covered, strict=True)
             squares = np.array(
                 [np.mean(line[rows, :near] ** 2, axis=0) for line, rows in pairs if rows.any()]
@@ -134,7 +130,7 @@ def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_ope
             # A row that does not fall is taken for a rod of a little over twice the field's radius.
             half_chord = max(np.quantile(falls, 0.75), squares[:, 0].mean() / (4 * distance**2)) ** -0.5
             reach = math.hypot(distance, _SPARE_DEPTH * half_chord * lines[..., 0].max()) - distance
-            overhangs[side] = Overhang(float(distance), float(half_chord), min(int(reach), columns))
+            overhangs[side] = Overhang(distance, float(half_chord), min(int(reach), columns))
     return overhangs
 
 

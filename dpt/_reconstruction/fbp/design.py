@@ -62,9 +62,8 @@ def _flatten(given: Trajectory, *, is_helix: bool) -> Trajectory:
     extra = flat.rows / 2 * (1 / np.cos(np.abs(flat.fan_edges()).max()) - 1) if given.curved else 0
     if not flat.parallel and flat.rows * flat.pixel_mm[1] / 2 > np.tan(_WIDE_CONE) * np.median(flat.radii):
         climb = np.polyfit(np.unwrap(flat.angles), flat.heights, 1)[0] / np.median(flat.radii)
-        slants = (
-            -_SLANT * climb * dots(flat.column_steps, flat.sideways) / (flat.row_steps @ flat.axis.direction)
-        )
+        climbs = climb * dots(flat.column_steps, flat.sideways)
+        slants = -_SLANT * climbs / (flat.row_steps @ flat.axis.direction)
         vectors = flat.crop(-slants * (flat.columns - 1) / 2, 0).vectors
         vectors[:, 2] += slants[:, None] * flat.row_steps
         flat, extra = flat.with_vectors(vectors), extra + np.abs(slants).max() * flat.columns / 2
@@ -137,7 +136,12 @@ class FdkDesign:
         if scan:
             depths = self.rebinning.wrap(scan.depths) if self.rebinning else Stack.of(scan.depths)
             self.depths = depths.transpose() if self.transposed else depths
-            self._extend(*self.find_overhangs(self.depths))
+            first, last = self.find_overhangs(self.depths)
+            if first.columns + last.columns:
+                self.depths, self.wings = extend_rows(self.depths, first, last), [0, 0]
+                self.views = self.views.crop(0, -first.columns, self.depths.shape[1:])
+                self.before -= first.columns
+                self.weights.add_columns(first.columns)
         reach = max(self.views.columns + self.before, self.kept - self.before)
         length = scipy.fft.next_fast_len(2 * reach, real=True)
         tent = _make_tent(voxel_columns, self.views.columns)
@@ -155,18 +159,6 @@ class FdkDesign:
             )
             warnings.warn(ResultNotice(text), stacklevel=2)
         return overhangs
-
-    def _extend(self, first: Overhang, last: Overhang) -> None:
-        """Continue the rows past those edges that the object covers."""
-        if not first.columns + last.columns:
-            return
-        self.depths, self.wings, before = (
-            extend_rows(self.depths, first, last),
-            [0, 0],
-            first.columns,
-        )
-        self.views, self.before = self.views.crop(0, -before, self.depths.shape[1:]), self.before - before
-        self.weights.add_columns(before)
 
     def find_shadow(self, box: Box) -> tuple[NDArray[np.bool_], range]:
         """Return which views see a box, and the rows that hold its shadow in those."""
@@ -205,13 +197,10 @@ class FdkDesign:
         points = views.axis.centre + fans * views.sideways
         if not views.parallel:
             points = views.beams + np.cos(fans) * views.inward + np.sin(fans) * views.sideways
-        columns = np.clip(
-            np.nan_to_num(views.project(points.swapaxes(0, 1))[..., 1]), -2 * views.columns, 3 * views.columns
-        )
+        columns = np.nan_to_num(views.project(points.swapaxes(0, 1))[..., 1])
         # The frame's own column serves the outermost half pixel.
-        return math.ceil(max(-columns.min() - 0.51, 0)), math.ceil(
-            max(columns.max() + 0.49 - views.columns, 0)
-        )
+        extra = np.clip([-columns.min() - 0.51, columns.max() + 0.49 - views.columns], 0, 2 * views.columns)
+        return math.ceil(extra[0]), math.ceil(extra[1])
 
 
 def _make_spectrum(length: int, filter_name: str, tent: Floats, *, differentiated: bool) -> NDArray:
@@ -219,11 +208,9 @@ def _make_spectrum(length: int, filter_name: str, tent: Floats, *, differentiate
     offsets = np.rint(length * frequencies)
     if differentiated:
         # The Hilbert transform of differences, which lie half a column after their pixels.
-        spectrum = scipy.fft.fft(1 / (np.pi * (offsets - 0.5)))
+        taps = 1 / (np.pi * (offsets - 0.5))
     else:
         # These are the band-limited ramp's samples. Sampling |frequency| instead would add an offset.
-        spectrum = scipy.fft.fft(
-            (offsets == 0) / 4 - offsets % 2 / (np.pi * np.maximum(np.abs(offsets), 1)) ** 2
-        )
+        taps = (offsets == 0) / 4 - offsets % 2 / (np.pi * np.maximum(np.abs(offsets), 1)) ** 2
     smoothing = np.roll(np.pad(tent, (0, length - len(tent))), -(len(tent) // 2))
-    return spectrum * scipy.fft.fft(smoothing).real * FILTERS[filter_name](np.abs(frequencies))
+    return scipy.fft.fft(taps) * scipy.fft.fft(smoothing).real * FILTERS[filter_name](np.abs(frequencies))

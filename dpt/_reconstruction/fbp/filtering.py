@@ -67,10 +67,8 @@ class FilteredProjector:
         w.row_taps, w.wings = upload(run, design.row_taps), wp.vec2i(*design.wings)
         w.share_nodes, w.reach = weights.shares.shape[1], weights.reach
         w.first_read_row, w.read_rows, w.columns = read.start, len(read), design.views.columns
-        self._halo, self._variant = (
-            int(design.differentiates),
-            (design.views.parallel, w.share_nodes > 1, design.differentiates),
-        )
+        self._halo = int(design.differentiates)
+        self._variant = design.views.parallel, w.share_nodes > 1, design.differentiates
         self._rows = rows = range(band.start - 1, band.stop + 1)
         if run.device.is_cpu:
             self._host_images = np.zeros((batch, *framed), np.float32)
@@ -86,9 +84,8 @@ class FilteredProjector:
         height = kernels.GPU_TURNS * ceil_div(len(rows), kernels.GPU_TURNS)
         w.layout = wp.vec3i(wing * height, _pad(columns) * height, height)
         self._weighted_layout = wp.vec3i(0, _pad(columns) * height, height)
-        self._images, self._weighted = (
-            run.zeros(batch * n, wp.float32) for n in (self._pixels, _pad(columns) * height)
-        )
+        self._images = run.zeros(batch * self._pixels, wp.float32)
+        self._weighted = run.zeros(batch * _pad(columns) * height, wp.float32)
         offsets = np.arange(-_pad(max(design.kept, columns)), _pad(max(design.kept, columns)) + 1)
         taps = np.take(scipy.fft.ifft(design.spectrum).real, offsets - before, mode="wrap")
         self._taps = upload(run, taps), upload(run, taps[::-1])

@@ -152,9 +152,8 @@ class FourierEngine:
         self._used = min(PLANES, geometry.shape[geometry.axes[0]])
         window, distances = _tabulate_window(), _list_distances()
         self._taps = window.astype(np.float32)
-        self._response = (
-            np.sinc(np.arange(geometry.period) / geometry.period) ** 2 / geometry.period
-        ).astype("f4")
+        frequencies = np.arange(geometry.period) / geometry.period
+        self._response = (np.sinc(frequencies) ** 2 / geometry.period).astype(np.float32)
         self._response[0] /= 2
         # For the fast and the slow direction, where the box's voxels are among the cells, and their factors.
         self._places, self._factors = [], []
@@ -179,17 +178,12 @@ class FourierEngine:
         spectra = _allocate_cells(len(views), geometry.period // 2 + 1)
         grid = _allocate_cells(geometry.cells[0] // 2 + TAPS, geometry.cells[1] + TAPS)
         lines = spectra.view(np.float32).reshape(len(views), -1, PLANES)
-        arrays = (
-            lines[:, : geometry.period, : self._used],
-            spectra[..., : self._used],
-            grid[..., : self._used],
-        )
+        arrays = [cells[..., : self._used] for cells in (lines[:, : geometry.period], spectra, grid)]
         sampled = images.reshape((len(views), self._columns, len(self._rows))), _share(lines, wp.float32)
         gridded = [_share(cells.view(np.float32), kernels.Cell) for cells in (spectra, grid)]
         planes = kernels.Planes()
-        planes.slopes, planes.reaches = (
-            _share(v[views], wp.float64) for v in (geometry.slopes, geometry.reaches)
-        )
+        planes.slopes = _share(geometry.slopes[views], wp.float64)
+        planes.reaches = _share(geometry.reaches[views], wp.float64)
         planes.steps = _share(geometry.steps[views] * geometry.cells / geometry.period, wp.vec2d)
         planes.response, planes.taps = _share(self._response, wp.float32), _share(self._taps, kernels.Taps)
         planes.cells, planes.first_row = wp.vec2i(*geometry.cells), self._rows.start

@@ -195,14 +195,11 @@ class Helix(Travel):
         return np.clip(2 * (room - self._rise * turns).min(), 0, widest) + self._rise * self._step
 
     def _check_pitch(self, tilt: float) -> None:
-        inner, steepest = (
-            np.divide(*self._measure_handover(f * self._wanted)).min() for f in (_INNER_FAN, 1)
-        )
+        handovers = (self._measure_handover(share * self._wanted) for share in (_INNER_FAN, 1))
+        inner, steepest = (np.min(room / turns) for room, turns in handovers)
         cause = f"the helix's beam is tilted by {np.degrees(tilt):.1f} degrees, so " if tilt else ""
         if tilt and (self.views.parallel or steepest <= 0):
-            raise UnfitTrajectoryError(
-                f"{cause}it misses the directions near the axis, and the values would be low"
-            )
+            raise UnfitTrajectoryError(f"{cause}it misses frequencies, and the values would be too low")
         if self._rise <= steepest:
             return
         pitch, most = 2 * np.pi / self._height * np.array([self._rise, steepest])

@@ -39,7 +39,7 @@ class RayWeights:
     """
 
     scales: Floats
-    shares: Floats
+    shares: Floats = np.ones((1, 1))
 
     def __init__(
         self,
@@ -77,26 +77,24 @@ class RayWeights:
             bounds.append(np.vstack([_bound_fan(own, redundancy.reach), bound_rows(own, views.axis.centre)]))
             self.fan = max(self.fan, redundancy.reach)
         self.shares = tables[0]
-        if len(circles) > 1 and any(table.size > 1 or table != tables[0] for table in tables):
-            self.shares = np.zeros((count, _SHARE_NODES))
-            for chosen, table in zip(circles, tables, strict=True):
-                self.shares[chosen] = table
         if len(circles) > 1:
             self.travel = Stacks(views, circles, find_wanted_fan(views, grid, self.fan))
+            if any(table.size > 1 or table != tables[0] for table in tables):
+                self.shares = np.zeros((count, _SHARE_NODES))
+                for chosen, table in zip(circles, tables, strict=True):
+                    self.shares[chosen] = table
         return bounds
 
     def _weigh_helix(self, helix: Helix) -> list[Floats]:
         views, turns, self.fan = self._views, _spread(helix.angles), helix.reach
         self.components, self.scales = _resolve_rays(views, np.abs(turns) / 2)
-        self.shares = (
-            self._tabulate(Redundancy(views), is_shared=True) if helix.is_offset else np.ones((1, 1))
-        )
+        if helix.is_offset:
+            self.shares = self._tabulate(Redundancy(views), is_shared=True)
         if helix.differentiates:
             # A ray that keeps its direction turns backwards in the frame of the view.
             turning = turns[:, None, None] * np.array([[0, -1, 0], [1, 0, 0], [0, 0, 0]])
-            self.flows = np.linalg.solve(
-                self.components, turning @ self.components - _spread(self.components)
-            )
+            changes = turning @ self.components - _spread(self.components)
+            self.flows = np.linalg.solve(self.components, changes)
             self.scales = np.sign(-turns * self.components[:, 0, 1]) / (4 * np.pi)
         return [np.vstack([_bound_fan(views, helix.reach), helix.bound_ends()])]
 
