@@ -55,9 +55,8 @@ class Findings:
     def give_up(self, indices: list[int], reason: str) -> None:
         """Leave some errors alone, since the scan cannot determine them."""
         if names := [_NAMES[index] for index in indices if index in self.free]:
-            self.undetermined.append(
-                f"{' and '.join(names).replace(' and', ',', max(len(names) - 2, 0))}, {reason}"
-            )
+            listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+            self.undetermined.append(f"{listed}, {reason}")
         self.free = [index for index in self.free if index not in indices]
 
     def judge(self, index: int, size: float, deviation: float, is_shown: bool, binning: int) -> float:

@@ -229,7 +229,8 @@ class _Job:
             if is_weak and match.agreement >= LEAST_AGREEMENT and not fit.motion:
                 fit.errors[SHIFT] = match.shift
             else:
-                deviation = max(tests[SHIFT][0], _MATCHING_ERROR * binning * (1 if is_weak else 0.25))
+                least = _MATCHING_ERROR * binning * (1.5 if is_weak else 0.25)
+                deviation = max(tests[SHIFT][0], least)
             judged = findings.judge(SHIFT, fit.errors[SHIFT], deviation, True, binning)
             if "geometry" not in self._asserted or SHIFT not in findings.deviations:
                 fit.errors[SHIFT] = judged

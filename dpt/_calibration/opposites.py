@@ -57,7 +57,6 @@ def match_roll(level: Level, views: Trajectory, errors: Floats) -> tuple[float, 
         roll += (change := step * (before - after) / (2 * rise))
         if abs(change) < step / 2:
             # The bands of rows have about one independent detail for each column between them.
-            return (
-                (roll, step * (2 * misfit / rise / columns) ** 0.5) if misfit < 1 - CLOSE_AGREEMENT else None
-            )
+            deviation = step * (2 * misfit / rise / columns) ** 0.5
+            return (roll, deviation) if misfit < 1 - CLOSE_AGREEMENT else None
     return None

@@ -117,9 +117,7 @@ class Linearisation:
         filtered: (columns,), the filter's path, or 0.
     """
 
-    def __init__(
-        self, beam: Beam, deepest: float, densest: float = 0.0, filtered: Floats | float = 0.0
-    ) -> None:
+    def __init__(self, beam: Beam, deepest: float, densest: float, filtered: Floats | float) -> None:
         self._step, self._densest, thickest = deepest / (_DEPTHS - 1), densest, float(np.max(filtered))
         paths, steps = deepest * np.geomspace(1e-3, 30, _DEPTHS), self._step * np.arange(_DEPTHS)
         dense = np.minimum(densest * np.linspace(0, 1, _MIXTURES if densest else 1)[:, None] ** 2, paths)

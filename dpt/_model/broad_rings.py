@@ -13,6 +13,7 @@ from scipy import ndimage
 
 from dpt._arguments import ceil_div
 from dpt._model.alignment import find_open_sides, is_circular
+from dpt._model.statistics import estimate_noise
 from dpt._model.trials import Trial, suits_fdk
 from dpt._reconstruction.axis import match_axis, slide_detectors
 from dpt._scan import Scan
@@ -24,12 +25,12 @@ _VIEWS, _ROWS, _COLUMNS, _FEWEST_COLUMNS, _SECTORS, _ZONES = 240, 16, 160, 64, 8
 _BANDS_ACROSS = 32
 # What is broader than a blur over this share of the width is shading, as from hardening, and no ring.
 _BROADEST = 0.08
-# A material is uniform where it varies only by noise, held between these shares of its attenuation.
-_UNEVEN = np.array([0.01, 0.03])
+# A material is uniform where it varies only by noise, or by this share of the object's attenuation.
+_UNEVEN = 0.01
 # A circle says little if under this share of it lies in uniform material.
 _LEAST_UNIFORM = 0.1
-# The least RMS contrast that shows, as a share of the object's attenuation.
-_FAINTEST = 0.007
+# The least RMS contrast that shows, as shares of the object's attenuation and of the noise.
+_FAINTEST, _FAINTEST_IN_NOISE = 0.007, 0.25
 
 
 def _sample_circles(scan: Scan) -> tuple[NDArray, NDArray, float] | None:
@@ -64,13 +65,12 @@ def find_broad_errors(scan: Scan) -> NDArray | float:
     smooth = ndimage.gaussian_filter(circles, (1, 0, 1))
     along = np.gradient(smooth, axis=0) / (step * np.maximum(sizes, 1))
     roughness = ndimage.gaussian_filter(along**2 + (circles - smooth) ** 2, (2, 0, 1.5))
-    least = np.clip(np.quantile(roughness, 0.25), *(_UNEVEN * usual + 1e-15) ** 2)
+    noise = min(estimate_noise(circles[::2], axis) for axis in (0, 2))
+    least = max(noise, _UNEVEN * usual, 1e-15) ** 2
     weights, starts = (1 + roughness / least) ** -2, np.arange(_SECTORS) * len(circles) // _SECTORS
     sectors = np.add.reduceat([weights, weights * np.gradient(circles, axis=2)], starts, 1) / len(circles)
-    whole, blur = (
-        sectors.sum(1, keepdims=True),
-        partial(ndimage.gaussian_filter1d, sigma=_BROADEST * len(radii)),
-    )
+    whole = sectors.sum(axis=1, keepdims=True)
+    blur = partial(ndimage.gaussian_filter1d, sigma=_BROADEST * len(radii))
 
     def integrate(shares: NDArray, sums: NDArray, *, lopsided: bool) -> NDArray:
         slopes = sums / (shares + 1e-30)
@@ -84,19 +84,18 @@ def find_broad_errors(scan: Scan) -> NDArray | float:
     own, others = (integrate(*part, lopsided=True) for part in (_SECTORS * sectors, whole - sectors))
     zones = np.eye(_ZONES)[(_ZONES * sizes / (sizes.max() + 1)).astype(int)]
     evidence = weigh_predictions(*np.sum([own * others, others**2], axis=2) @ zones)
-    if not evidence.is_shown or others.std() < max(_FAINTEST * usual, rings.std() / 3):
+    # Errors of the detector are as often lopsided as not, so a far larger round part is the object.
+    least = max(_FAINTEST * usual, _FAINTEST_IN_NOISE * noise, rings.std() / 3)
+    if not evidence.is_shown or others.std() < least:
         return 0.0
     # Each half ring stands for a whole one on its own side of the detector.
-    outer, inner = (
-        np.sqrt(np.maximum(np.maximum(sizes + d, 0)[:, None] ** 2 - radii**2, 0)) for d in (0.5, -0.5)
-    )
-    errors = rings @ (2 * (outer - inner) * (np.outer(radii, radii) > 0))
-    return enlarge(
-        errors - blur(errors), (ceil_div(height, bands), ceil_div(width, _COLUMNS)), (height, width)
-    )
+    outer, inner = (np.maximum(sizes[:, None] + side, sizes) ** 2 - radii**2 for side in (0.5, -0.5))
+    errors = rings @ (2 * (np.sqrt(outer) - np.sqrt(inner)) * (np.outer(radii, radii) > 0))
+    factors = ceil_div(height, bands), ceil_div(width, _COLUMNS)
+    return enlarge(errors - blur(errors), factors, (height, width))
 
 
 def enlarge(binned: NDArray, factors: tuple[int, int], shape: tuple[int, ...]) -> NDArray:
     """Interpolate a binned image onto the detector's pixels."""
-    steps = 1 / np.array(factors)
-    return ndimage.affine_transform(binned, steps, (steps - 1) / 2, shape, np.float32, mode="nearest")
+    enlarged = ndimage.zoom(binned.astype(np.float32), factors, mode="nearest", grid_mode=True)
+    return np.pad(enlarged, np.c_[(0, 0), np.subtract(shape, enlarged.shape)], "edge")

@@ -75,9 +75,8 @@ class Region(NamedTuple):
         nearest = corners - dots(corners[..., :2], rays[..., :2])[..., None] * rays
         edges = images[..., [0, -1]][..., find_open_sides(views)]
         is_cut_off = np.quantile(edges, 0.95) > _CUT_OFF_DEPTH * np.quantile(images, 0.99)
-        radius = (
-            np.median(np.linalg.norm(nearest[..., :2], axis=-1), axis=1).max() * _CUT_OFF_WIDENING**is_cut_off
-        )
+        radius = np.median(np.linalg.norm(nearest[..., :2], axis=-1), axis=1).max()
+        radius *= _CUT_OFF_WIDENING if is_cut_off else 1
         if not views.parallel:
             radius = min(radius, 0.9 * views.radii.min())
         # Rays that a roll or a motion carries out of the region would count against it.

@@ -6,7 +6,7 @@ A wire on the axis and a thin tube round it look much like bad columns, but they
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from scipy import linalg, ndimage, signal, sparse
+from scipy import linalg, ndimage, signal
 
 from dpt._arguments import Floats, ceil_div
 from dpt._model.alignment import is_circular
@@ -18,6 +18,8 @@ _SAMPLED_VIEWS = 32
 _BAD_SIGMAS = 6.0
 # A peak that is narrower than four times this many columns is no part of a profile's trend.
 _STIFFNESS = 1.2
+# The diagonals of a second difference's normal matrix.
+_BEND_PRODUCTS = (1, 4, 1), (-2, -2), (1,)
 # A stripe whose mirror image has this share of its height may be the object.
 _MIRRORED = 0.4
 _CONTINUED = np.array([1, 0, -2, 0, 0, 0, 2, 0, -1])
@@ -48,23 +50,24 @@ def fill(images: NDArray, bad: NDArray[np.bool_]) -> NDArray:
     runs = places - np.arange(len(places)) + places // width
     left, right = places[runs.searchsorted(runs)] - 1, places[runs.searchsorted(runs, "right") - 1] + 1
     left, right = np.where((left + 1) % width, left, right), np.where(right % width, right, left)
-    flat[:, places] = flat[:, left] + (places - left) / np.maximum(right - left, 1) * (
-        flat[:, right] - flat[:, left]
-    )
+    shares = (places - left) / np.maximum(right - left, 1)
+    flat[:, places] = flat[:, left] + shares * (flat[:, right] - flat[:, left])
     return flat.reshape(images.shape)
 
 
-def _fit_trend(profile: Floats) -> Floats:
-    """Return the piecewise linear curve of least absolute deviation, which passes under narrow peaks."""
-    bends = sparse.diags_array([1.0, -2.0, 1.0], offsets=[0, 1, 2], shape=(len(profile) - 2, len(profile)))
-    weights, stiffness, least = np.ones(len(profile)), np.full(len(profile) - 2, 4.0), _FAINTEST_STRIPE / 5
+def _fit_trends(profiles: Floats) -> Floats:
+    """Return the piecewise linear curves of least absolute deviation, which pass under narrow peaks."""
+    values, least = profiles.ravel(), _FAINTEST_STRIPE / 5
+    # The profiles are solved for end to end, with no penalty on a bend between two of them.
+    is_inner = np.arange(len(values)) % profiles.shape[-1] < profiles.shape[-1] - 2
+    weights, stiffness = np.ones(len(values)), 4.0 * is_inner
     for _ in range(12):
-        penalty = bends.T @ sparse.diags_array(stiffness) @ bends
-        diagonals = np.array([np.pad(penalty.diagonal(offset), (offset, 0)) for offset in (2, 1, 0)])
-        diagonals[2] += weights
-        trend = linalg.solveh_banded(diagonals, weights * profile)
-        weights, stiffness = 1 / np.hypot(profile - trend, least), _STIFFNESS / np.hypot(bends @ trend, least)
-    return trend
+        diagonals = np.array([np.convolve(stiffness, taps)[: len(values)] for taps in _BEND_PRODUCTS])
+        diagonals[0] += weights
+        trends = linalg.solveh_banded(diagonals, weights * values, lower=True)
+        weights = 1 / np.hypot(values - trends, least)
+        stiffness = _STIFFNESS * is_inner / np.hypot(np.diff(trends, 2, append=(0, 0)), least)
+    return trends.reshape(profiles.shape)
 
 
 def split_rows(count: int) -> list[slice]:
@@ -81,16 +84,12 @@ def find_stripes(halves: NDArray, lines: NDArray, doubled_axes: NDArray) -> NDAr
     stripes = np.zeros(halves.shape[1:], np.float32)
     for index, band in enumerate(split_rows(len(stripes))):
         # An edge that passes in a few views adds to the mean's bends, but not to the usual view's.
-        usual = [
-            np.sort(np.diff(part, 2), axis=0) for part in np.array_split(lines[:, index].astype(float), 2)
-        ]
-        usual = [bends[len(bends) // 4 : len(bends) - len(bends) // 4].mean(axis=0) for bends in usual]
-        passing = np.diff(halves[:, band].mean(axis=1, dtype=float), 2) - usual
-        steps = np.median(np.diff(halves[:, band]), axis=1) - np.cumsum(
-            np.pad(passing, ((0, 0), (1, 0))), axis=1
-        )
+        parts = np.array_split(np.diff(lines[:, index].astype(float), 2), 2)
+        usual = [np.sort(part, axis=0)[len(part) // 4 : len(part) - len(part) // 4].mean(0) for part in parts]
+        passing = np.pad(np.diff(halves[:, band].mean(axis=1, dtype=float), 2) - usual, ((0, 0), (1, 0)))
+        steps = np.median(np.diff(halves[:, band]), axis=1) - np.cumsum(passing, axis=1)
         profiles = np.cumsum(np.pad(steps, ((0, 0), (1, 0))), axis=1)
-        trends = np.array([_fit_trend(profile) for profile in profiles])
+        trends = _fit_trends(profiles)
         first, second = profiles - trends
         heights, changes = (first + second) / 2, np.abs(first - second) / 2
         # The trends on the two sides of a stripe meet when they are continued. Those of a wall do not.
@@ -113,9 +112,8 @@ def _find_spikes(image: NDArray) -> NDArray[np.bool_]:
         roughness = np.max(np.abs([left - right, left - far_left, right - far_right]), axis=0)
         heights = np.abs(run - (left + right) / 2)
         noise = estimate_spread(run[width // 2] - (far_left + far_right) / 2)
-        is_spike = heights.min(axis=0) > np.maximum(
-            max(_BAD_SIGMAS * noise, _FAINTEST_PIXEL), 2.5 * roughness
-        )
+        least = max(_BAD_SIGMAS * noise, _FAINTEST_PIXEL)
+        is_spike = heights.min(axis=0) > np.maximum(least, 2.5 * roughness)
         for offset in range(width):
             spikes[:, offset : offset + is_spike.shape[1]] |= is_spike
     return spikes
@@ -132,19 +130,15 @@ def find_bad_pixels(
     if spikes.any():
         # An edge of the object makes a spike in the mean by lingering there, but only in a few views.
         blocks = Stack.of(scan.depths).select(np.s_[:: ceil_div(len(scan.views), _SAMPLED_VIEWS)]).blocks()
-        heights = np.concatenate(
-            [(block - fill(block.astype("f4"), spikes))[:, spikes] for _, block in blocks]
-        )
-        low, high = np.quantile(heights, (0.2, 0.8), axis=0)
+        heights = [(block - fill(block.astype(np.float32), spikes))[:, spikes] for _, block in blocks]
+        low, high = np.quantile(np.concatenate(heights), (0.2, 0.8), axis=0)
         spikes[spikes] = np.abs(low + high) > np.maximum(high - low, 1.5 * _FAINTEST_PIXEL)
     usual, usual_bends = ndimage.median_filter(variances, (1, 1, 2 * _WIDEST_CLUSTER + 1), mode="mirror")
     is_stuck = (variances[0] < 0.01 * usual) & (usual > 1e-8)
     is_peak = variances[1] >= ndimage.maximum_filter1d(variances[1], 3)
     suspects = spikes | (variances[0] > 25 * np.maximum(usual, 1e-6))
     suspects |= is_peak & (variances[1] > 25 * np.maximum(usual_bends, 1e-5))
-    has_neighbour = ndimage.maximum_filter(
-        suspects, footprint=np.arange(9).reshape(3, 3) != 4, mode="constant"
-    )
+    has_neighbour = ndimage.convolve(suspects.astype(np.uint8), np.ones((3, 3)), mode="constant") > 1
     may_be_object = suspects & (has_neighbour | (len(mean) < 3))
     bad = is_stuck | (suspects & ~(may_be_object & _mirror(suspects, doubled_axes)))
     return bad & ~bad.all(axis=1, keepdims=True)

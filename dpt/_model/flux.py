@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 from scipy import signal
+from scipy.interpolate import make_interp_spline
 
 from dpt._arguments import Floats
 from dpt._model.alignment import is_circular
@@ -26,21 +27,21 @@ def level_flux(scan: Scan, is_asserted: bool) -> tuple[Scan, Finding]:
     coarse = scan.shrink(len(scan.views), *_BLOCKS)
     if np.quantile(coarse.depths, 0.9) > DEEPEST:
         return scan, undetermined("drift", NEEDS_DEPTHS)
-    levels, method = _measure_air(np.asarray(coarse.depths), is_asserted), "from the air beside the object"
-    if levels is None:
-        levels, method = _compare_opposite_rays(coarse), "from opposite rays, as no air is in view"
-    if levels is None:
+    in_air = _measure_air(np.asarray(coarse.depths), is_asserted)
+    if (found := in_air or _compare_opposite_rays(coarse)) is None:
         return scan, undetermined("drift", "that takes air in view, or a full turn")
+    levels, error = found
+    method = "from the air beside the object" if in_air else "from opposite rays, as no air is in view"
     if not levels.any():
         return scan, absent("drift")
     size, offsets = float(-np.expm1(-np.ptp(levels))), levels.astype(np.float32)[:, None, None]
     text = f"the flux varies by {size:.1%} and averages {np.exp(-levels).mean():.1%} of the flat field's"
-    finding = Finding("drift", True, size, f"{text}; levelled {method}")
+    finding = Finding("drift", True, size, f"{text}; levelled {method}", 2**0.5 * error)
     return scan.map_rows(lambda block, views, _: block - offsets[views]), finding
 
 
-def _measure_air(blocks: NDArray, is_asserted: bool) -> Floats | None:
-    """Return the depth of air in each view, or zeros if that is only noise; None if most show no air."""
+def _measure_air(blocks: NDArray, is_asserted: bool) -> tuple[Floats, float] | None:
+    """Return each view's depth of air, or zeros if that is only noise, and its standard error."""
     count, _, columns = blocks.shape
     if columns < 8:
         return None
@@ -62,42 +63,22 @@ def _measure_air(blocks: NDArray, is_asserted: bool) -> Floats | None:
     # The air is seldom quite even, and the object hides different parts of it in each view.
     unevenness = (air - np.ma.median(air, axis=(1, 2), keepdims=True)).mean(axis=0)
     measured = np.ma.getdata(np.ma.median(air - unevenness, axis=(1, 2))).astype(np.float64)
-    error = noise / np.sqrt(np.median(air.count(axis=(1, 2))))
-    is_air_level = ~_find_false_levels(measured, blocks[has_air], is_air[has_air])
-    if not is_air_level.any():
-        return None
-    offset, change = abs(measured[is_air_level].mean()), measured[is_air_level].std()
+    # A median is a quarter less precise than a mean.
+    error = float(1.25 * noise / np.sqrt(np.median(air.count(axis=(1, 2)))))
+    offset, change = abs(measured.mean()), measured.std()
     if offset > _WRONG_FLAT and has_air.mean() < 0.95:
         return None
     if not is_asserted and change < max(_LEAST_CHANGE, 3 * error) and offset < max(_LEAST_DIP / 2, 3 * error):
-        return np.zeros(count)
-    levels = np.interp(np.arange(count), np.flatnonzero(has_air)[is_air_level], measured[is_air_level])
+        return np.zeros(count), error
+    levels = np.interp(np.arange(count), np.flatnonzero(has_air), measured)
     # A change of the flux shows in the rest of the image too. That of thin matter does not.
     steps = np.diff(levels)
     evidence = weigh_predictions(steps * np.diff(blocks.mean(axis=(1, 2))), steps**2)
-    is_refuted = (
-        evidence.gain < 0 and evidence.differs_from(1) and steps.std() > max(_LEAST_CHANGE, 6 * error)
-    )
-    return None if is_refuted else levels
+    is_large = steps.std() > max(_LEAST_CHANGE, 6 * error)
+    return None if is_large and evidence.gain < 0 and evidence.differs_from(1) else (levels, error)
 
 
-def _find_false_levels(levels: Floats, blocks: NDArray, is_air: NDArray) -> NDArray[np.bool_]:
-    """Mark the views in which thin matter passed for air, as a plate does when it covers the detector.
-
-    A real dip in the flux darkens the pixels that pass for air. Matter was as dark in the view beside it.
-    """
-    is_border, darker_views = np.zeros(len(levels), bool), []
-    for view in np.flatnonzero(np.abs(np.diff(levels)) > _LEAST_DIP):
-        bright, dark = sorted((view, view + 1), key=levels.__getitem__)
-        changes = np.abs(blocks[dark] - blocks[bright])[is_air[dark]]
-        if np.median(changes) < (levels[dark] - levels[bright]) / 4:
-            is_border[view + 1] = True
-            darker_views.append(dark)
-    runs = np.cumsum(is_border)
-    return np.isin(runs, runs[darker_views])
-
-
-def _compare_opposite_rays(coarse: Scan) -> Floats | None:
+def _compare_opposite_rays(coarse: Scan) -> tuple[Floats, float] | None:
     """Return each view's depth of air relative to the first's, from lines that are measured twice."""
     views, blocks = coarse.trajectory, np.asarray(coarse.depths, np.float64)
     count, _, columns = blocks.shape
@@ -111,21 +92,19 @@ def _compare_opposite_rays(coarse: Scan) -> Floats | None:
         flicker = rough if estimate_spread(rough) > _LEAST_CHANGE else flicker
     row = round(float(np.median(views.middle_row())))
     fans = np.median(views.fan_coordinates(views.points(row, np.arange(columns)[:, None])), axis=1)
-    shared, order = np.abs(fans) < min(-fans.min(), fans.max()), np.argsort(fans)
-    if not shared.any():
+    shared = np.flatnonzero(np.abs(fans) < min(-fans.min(), fans.max()))
+    if not shared.size:
         return None
     before, after, share, _ = find_opposites(views, fans[shared], np.arange(count))
-    lanes = np.arange(shared.sum())
-
-    def subtract_opposite(sinogram: Floats) -> Floats:
-        mirrored = np.array([np.interp(-fans[shared], fans[order], line[order]) for line in sinogram])
-        opposite = (1 - share) * mirrored[before, lanes] + share * mirrored[after, lanes]
-        return np.mean(sinogram[:, shared] - opposite, axis=1)
-
+    # The depths, and those that a drift of the first and of the second power of time would add.
     powers = np.linspace(0, 1, count)[:, None] ** (1, 2)
-    terms = np.column_stack([subtract_opposite(np.outer(power, np.ones(columns))) for power in powers.T])
-    differences = subtract_opposite(blocks[:, row] - flicker[:, None])
-    factors = np.linalg.lstsq(terms, differences)[0]
-    explained = terms @ factors
-    is_drifting = explained.std() > max(_LEAST_CHANGE, 2 * (differences - explained).std())
-    return flicker + (powers @ factors if is_drifting else 0)
+    sinograms = np.dstack([blocks[:, row] - flicker[:, None], powers[:, None].repeat(columns, 1)])
+    mirrored = make_interp_spline(np.sort(fans), sinograms[:, np.argsort(fans)], 1, axis=1)(-fans[shared])
+    lanes, share = np.arange(len(shared)), share[..., None]
+    opposite = (1 - share) * mirrored[before, lanes] + share * mirrored[after, lanes]
+    differences, terms = np.split(np.mean(sinograms[:, shared] - opposite, axis=1), [1], axis=1)
+    factors = np.linalg.lstsq(terms, differences)[0][:, 0]
+    rest = differences[:, 0] - terms @ factors
+    is_drifting = (terms @ factors).std() > max(_LEAST_CHANGE, 2 * rest.std())
+    # Two opposite views share what the powers leave, since nothing says which of them was dimmer.
+    return flicker + is_drifting * (powers @ factors + rest / 2), float(rest.std())

@@ -163,10 +163,8 @@ class Fit:
         were computed separately, a fit would run away along the slight difference between them.
         """
         images, own = self._aim().differentiate(self._volume)
-        own, basis = (
-            np.moveaxis(own, -1, 1),
-            alignment.find_equivalent_twists(self.place(), curved=self._curved),
-        )
+        own = np.moveaxis(own, -1, 1)
+        basis = alignment.find_equivalent_twists(self.place(), curved=self._curved)
         if SLANT in free:
             step = _SLANT_STEP / images.shape[2]
             own = np.append(own, (self._aim(step).apply(self._volume) - images)[:, None] / step, axis=1)
@@ -197,11 +195,8 @@ class Fit:
         np.clip(residuals, -_OUTLIER_RMS * rms, _OUTLIER_RMS * rms, out=residuals)
         noise = _CORRELATED_PIXELS * rms**2 + 1e-30
         step = solve_step(residuals, jacobian, noise * precision, values, self._model_volume(), iterations)
-        self.residuals, self._volume, change = (
-            step.residuals,
-            step.values,
-            step.change[:count] @ np.eye(4)[free],
-        )
+        self.residuals, self._volume = step.residuals, step.values
+        change = step.change[:count] @ np.eye(4)[free]
         if motion:
             sizes = (values + step.change)[count:]
             motion.learn(sizes, noise * np.diag(step.covariance)[count:])
@@ -231,11 +226,7 @@ class Fit:
     def weigh_motion(self) -> Evidence:
         """Test whether the shift of each image, fitted to most of its columns, predicts the others."""
         predicted = self._band_pass.filter_each(self._aim().apply(self._volume))
-        slopes = (
-            np.gradient(predicted, axis=(2, 1))
-            if predicted.shape[1] >= FEWEST_ROWS
-            else [np.gradient(predicted, axis=2)]
-        )
+        slopes = [np.gradient(predicted, axis=k) for k in (2, 1) if predicted.shape[k] >= FEWEST_ROWS]
         images = np.stack([*slopes, self.residuals - self.residuals.mean(axis=0)], axis=1)
         zones = [part.reshape(*images.shape[:2], -1) for part in np.array_split(images, _SECTORS, axis=3)]
         products = np.array([zone @ zone.swapaxes(1, 2) for zone in zones], np.float64)
@@ -248,10 +239,8 @@ class Fit:
         are far from white noise, so the standard errors come from the disagreement among parts of the scan.
         """
         count, rows, columns = shape = self._data.shape
-        jacobian, volume = (
-            self._differentiate(free)[1],
-            replace(self._model_volume(), values=0 * self._volume),
-        )
+        jacobian = self._differentiate(free)[1]
+        volume = replace(self._model_volume(), values=0 * self._volume)
         effects = np.zeros((len(free), self._data.size), np.float32)
         for effect, unit in zip(effects, np.eye(len(free)), strict=True):
             images = jacobian.apply(unit).reshape(shape)
@@ -269,9 +258,7 @@ class Fit:
         for index, effect in zip(free, effects, strict=True):
             # Each part's own estimate of the error, times its weight, and that weight.
             products = effect * [self.residuals.ravel() + self.errors[index] * effect, effect]
-            tests = [
-                weigh_predictions(*(np.bincount(parts, each) for each in products)) for parts in partitions
-            ]
+            tests = [weigh_predictions(*(np.bincount(parts, p) for p in products)) for parts in partitions]
             is_large = tests[0].confirmed ** 2 * dot(effect, effect) > least_gain
             # Any rotation of the object has a part that is the same as an angle.
             turning = self.twists[:, 3:].std() / 3 * (index != SHIFT)
@@ -286,17 +273,12 @@ class Fit:
         precision = np.diag(_CORRELATED_PIXELS * np.mean(self.residuals**2) / motion.variances[-1])
         for first in range(0, len(others), len(level.chosen)):
             block = others[first : first + len(level.chosen)]
-            fit, where = (
-                self.on(Level(finest[block] - stationary, block, level.binning)),
-                np.ix_(block, motion.axes),
-            )
-            start = self.twists[where]
+            fit = self.on(Level(finest[block] - stationary, block, level.binning))
+            start = self.twists[where := np.ix_(block, motion.axes)]
             for _ in range(_MATCHING_STEPS):
-                predicted, (own, _) = fit._differentiate([])
-                own, residuals = (
-                    own[:, motion.axes],
-                    self._band_pass.filter_each(fit.level.images - predicted),
-                )
+                predicted, jacobian = fit._differentiate([])
+                residuals = self._band_pass.filter_each(fit.level.images - predicted)
+                own = jacobian.own[:, motion.axes]
                 gradients = own @ residuals.reshape(len(block), -1, 1)
                 gradients -= precision @ (self.twists[where] - start)[..., None]
                 change = np.linalg.solve(own @ own.swapaxes(1, 2) + precision, gradients)[..., 0]

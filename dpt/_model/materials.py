@@ -5,7 +5,8 @@ projection, and the residuals are its departures from uniform regions. A density
 departs too, but it leaves the air at zero, which hardening does not. So the air has the last word.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -78,166 +79,136 @@ def _cut_slab(scan: Scan, device: DeviceLike) -> Trial:
     return Trial(scan.select(rows=rows), reduction, device)
 
 
-@dataclass(frozen=True)
-class Solution:
-    """The unknowns, the slices and dense depths that they give, and what the last step knew of them."""
+def fit_materials(scan: Scan, device: DeviceLike, hardens: bool, is_asserted: bool) -> tuple[Floats, Finding]:
+    """Return the unknowns and the finding. If that is applied, its text is a clause on the evidence."""
+    if not (is_circular(scan.trajectory) and suits_fdk(scan.trajectory)):
+        return _MEANS, undetermined("hardening", NEEDS_CIRCLE)
+    slab = _cut_slab(scan, device)
+    if slab.depths.shape[2] < _FEWEST_COLUMNS:
+        fault = f"that takes {_FEWEST_COLUMNS} columns"
+    elif not suits_fdk(slab.views):
+        fault = "the scan has too few views, or the object moves too far along the axis"
+    elif slab.deepest > DEEPEST:
+        fault = NEEDS_DEPTHS
+    elif slab.deepest <= 10 * estimate_noise(slab.depths) + 1e-6:
+        fault = "no object stands out from the noise near the orbit's plane"
+    else:
+        return _Fit(slab).run(hardens, is_asserted)
+    return _MEANS, undetermined("hardening", fault)
+
+
+class _Solution(NamedTuple):
+    """The unknowns, the volume and the dense depths that they give, and the standard error of the gain."""
 
     point: Floats
-    slices: NDArray
-    dense: NDArray | float = 0.0
-    covariance: Floats = field(default_factory=lambda: np.diag(_DEVIATIONS**2))
+    volume: NDArray
+    dense: NDArray | float
+    error: float = 0.0
 
 
-class MaterialFit:
-    """Fits a slab of a scan."""
+class _Fit:
+    def __init__(self, slab: Trial) -> None:
+        self._slab, self._blur, self._outside = slab, BLUR_VOXELS, [STRETCH] if slab.extension else []
 
-    def __init__(self, scan: Scan, device: DeviceLike) -> None:
-        self.fault: str | None = None
-        self._blur = BLUR_VOXELS
-        if not (is_circular(scan.trajectory) and suits_fdk(scan.trajectory)):
-            self.fault = NEEDS_CIRCLE
-            return
-        slab = self._trial = _cut_slab(scan, device)
-        self._outside = [STRETCH] if slab.extension else []
-        if slab.depths.shape[2] < _FEWEST_COLUMNS:
-            self.fault = f"that takes {_FEWEST_COLUMNS} columns"
-        elif not suits_fdk(slab.views):
-            self.fault = "the scan has too few views, or the object moves too far along the axis"
-        elif slab.deepest > DEEPEST:
-            self.fault = NEEDS_DEPTHS
-        elif slab.deepest <= 10 * estimate_noise(slab.depths) + 1e-6:
-            self.fault = "no object stands out from the noise near the orbit's plane"
+    def _reconstruct(self, point: Floats, dense: NDArray | float) -> _Solution:
+        depths = self._slab.linearise(make_beam(point), dense) if point[STRENGTH] else self._slab.depths
+        return _Solution(point, self._slab.reconstruct(depths, point[STRETCH]), dense)
 
-    def _reconstruct(self, point: Floats, dense: NDArray | float) -> Solution:
-        trial = self._trial
-        depths = trial.linearise(make_beam(point), dense) if point[STRENGTH] else trial.depths
-        return Solution(point, trial.reconstruct(depths, point[STRETCH]), dense)
+    def _find_regions(self, solution: _Solution) -> Regions:
+        return Regions(self._slab.trim(solution.volume), self._blur, is_cut_off=bool(self._outside))
 
-    def _find_regions(self, solution: Solution) -> Regions:
-        return Regions(self._trial.trim(solution.slices), self._blur, is_cut_off=bool(self._outside))
+    def _measure(self, regions: Regions, solution: _Solution) -> Floats:
+        """Return the cells' values, and last the share by which the deepest rays are raised."""
+        gain = make_beam(solution.point).measure_gain(self._slab.deepest)
+        return np.append(regions.measure(self._slab.trim(solution.volume)), gain)
 
-    def _measure(self, regions: Regions, solution: Solution) -> Floats:
-        return regions.measure(self._trial.trim(solution.slices))
+    def _differentiate(self, regions: Regions, solution: _Solution, free: list[int]) -> Floats:
+        steps = np.diag(_DIFFERENCES * np.where(solution.point < _BOUNDS.mean(axis=0), 1, -1))[free]
+        changed = (self._reconstruct(solution.point + step, solution.dense) for step in steps)
+        values = np.array([self._measure(regions, one) for one in (solution, *changed)])
+        return (values[1:] - values[0]) / steps.sum(axis=1, keepdims=True)
 
-    def _differentiate(self, regions: Regions, solution: Solution, free: list[int]) -> Floats:
-        values, rows = self._measure(regions, solution), []
-        for index in free:
-            step = _DIFFERENCES[index] * (1 if solution.point[index] < _BOUNDS[:, index].mean() else -1)
-            changed = self._reconstruct(
-                solution.point + step * (np.arange(len(_MEANS)) == index), solution.dense
-            )
-            rows.append((self._measure(regions, changed) - values) / step)
-        return np.reshape(rows, (len(free), len(values)))
-
-    def _solve(self, solution: Solution, *, hardens: bool, by_air: bool = False) -> Solution:
+    def _solve(self, solution: _Solution, *, hardens: bool, by_air: bool = False) -> _Solution:
         """Take Gauss-Newton steps. The regions and the dense matter are found again for each."""
         for _ in range(_MOST_STEPS if hardens or self._outside else 0):
-            regions, before, point = self._find_regions(solution), solution.point, solution.point.copy()
-            if hardens and point[STRENGTH]:
-                dense = self._trial.find_dense(solution.slices, regions.usual, make_beam(point))
-                solution = solution if dense is None else self._reconstruct(point, self._trial.project(dense))
+            regions, point = self._find_regions(solution), solution.point
             free = [STRENGTH] * hardens + self._outside
-            free += [SOFTNESS, *[DENSE] * bool(np.any(solution.dense))] if hardens and point[STRENGTH] else []
-            values = self._measure(regions, solution)
+            if hardens and point[STRENGTH]:
+                dense = self._slab.find_dense(solution.volume, regions.usual, make_beam(point))
+                solution = solution if dense is None else self._reconstruct(point, self._slab.project(dense))
+                free += [SOFTNESS, DENSE] if np.any(solution.dense) else [SOFTNESS]
+            values = self._measure(regions, solution)[:-1]
+            slopes = self._differentiate(regions, solution, free)
             weights = regions.weigh(values, regions.is_air | (not by_air))
             # Only the tiles are independent, so together the cells count as so many measurements.
             weights *= len(np.unique(regions.tiles)) / max(int(np.count_nonzero(weights)), 1)
-            rows = regions.deviate(self._differentiate(regions, solution, free), weights)
+            rows, residuals = regions.deviate(slopes[:, :-1], weights), -regions.deviate(values, weights)
             precision = np.diag(_DEVIATIONS[free] ** -2.0)
-            step = solve_step(
-                -regions.deviate(values, weights), DenseJacobian(rows), precision, (point - _MEANS)[free]
-            )
-            largest = float(np.abs(step.change / _DIFFERENCES[free]).max())
-            point[free] += step.change * min(1, 20 / max(largest, 1e-9))
-            covariance = np.zeros((len(point), len(point)))
-            sandwich = estimate_covariance(step.covariance, regions.add_by_tile(rows * step.residuals))
-            covariance[np.ix_(free, free)] = sandwich + step.covariance @ precision @ step.covariance
-            solution = replace(
-                self._reconstruct(np.clip(point, *_BOUNDS), solution.dense), covariance=covariance
-            )
-            if np.linalg.norm((solution.point - before)[free] @ rows) < _SETTLED:
+            step = solve_step(residuals, DenseJacobian(rows), precision, (point - _MEANS)[free])
+            change = step.change / max(np.abs(step.change / _DIFFERENCES[free]).max() / 20, 1)
+            covariance = estimate_covariance(step.covariance, regions.add_by_tile(rows * step.residuals))
+            covariance += step.covariance @ precision @ step.covariance
+            solution = self._reconstruct(np.clip(point + change @ np.eye(4)[free], *_BOUNDS), solution.dense)
+            solution = solution._replace(error=float(slopes[:, -1] @ covariance @ slopes[:, -1]) ** 0.5)
+            if np.linalg.norm((solution.point - point)[free] @ rows) < _SETTLED:
                 break
         return solution
 
-    def _compare(self, plain: Solution, hardened: Solution) -> tuple[Evidence, Evidence, Floats]:
+    def _compare(self, plain: _Solution, hardened: _Solution) -> tuple[Evidence, Evidence, list[float]]:
         """Return the evidence for hardening in all cells and in air, and the unevenness before and after."""
-        regions = self._find_regions(hardened)
-        before, after = (self._measure(regions, solution) for solution in (plain, hardened))
-        others, found = self._differentiate(regions, plain, self._outside), list[Evidence]()
+        regions, found = self._find_regions(hardened), []
+        before, after = (self._measure(regions, solution)[:-1] for solution in (plain, hardened))
+        others = self._differentiate(regions, plain, self._outside)[:, :-1]
         for is_used in (True, regions.is_air):
             weights = regions.weigh((before + after) / 2, is_used)
-            pair, rivals = (
-                regions.deviate(np.array([before, before - after]), weights),
-                regions.deviate(others, weights),
+            pair, rivals = np.split(
+                regions.deviate(np.vstack([before, before - after, others]), weights), [2]
             )
             residuals, effect = pair - pair @ np.linalg.pinv(rivals) @ rivals
-            evidence = weigh_predictions(*regions.add_by_tile(effect * [residuals, effect]).T)
-            # What the model lacks, such as a halo, is alike in many tiles, and may resemble the effect.
-            lacking = FDK_ERROR**2 * weights.sum() + _LIKENESS**2 * np.sum(
-                (residuals - evidence.confirmed * effect) ** 2
-            )
-            floor = np.sqrt(lacking / (effect @ effect + 1e-300))
-            found.append(
-                replace(evidence, error=float(np.hypot(evidence.error, floor))) if found else evidence
-            )
-        return (
-            found[0],
-            found[1],
-            np.array([regions.measure_unevenness(values) for values in (before, after)]),
-        )
+            found.append(weigh_predictions(*regions.add_by_tile(effect * [residuals, effect]).T))
+        # What the model lacks, such as a halo, is alike in many tiles of air, and may resemble the effect.
+        left = _LIKENESS * (residuals - found[1].confirmed * effect)
+        floor = (FDK_ERROR**2 * weights.sum() + left @ left) / (effect @ effect + 1e-300)
+        in_air = replace(found[1], error=float(found[1].error ** 2 + floor) ** 0.5)
+        return found[0], in_air, [regions.measure_unevenness(values) for values in (before, after)]
 
-    def measure_gain(self, point: Floats) -> float:
-        return make_beam(point).measure_gain(self._trial.deepest)
-
-    def run(self, *, hardens: bool, is_asserted: bool) -> tuple[Floats, Finding]:
-        """Return the unknowns and the finding. If that is applied, its text is a clause on the evidence."""
-        if self.fault or not (hardens or self._outside):
-            return _MEANS, undetermined("hardening", self.fault or "as asked")
-        plain = self._reconstruct(_MEANS, 0.0)
-        if self._find_regions(plain).coverage < _LEAST_COVERAGE:
-            is_texture = Regions(self._trial.trim(plain.slices), _TEXTURE_BLUR).coverage > 4 * _LEAST_COVERAGE
+    def run(self, hardens: bool, is_asserted: bool) -> tuple[Floats, Finding]:
+        start = self._reconstruct(_MEANS, 0.0)
+        if self._find_regions(start).coverage < _LEAST_COVERAGE:
+            is_texture = Regions(self._slab.trim(start.volume), _TEXTURE_BLUR).coverage > 4 * _LEAST_COVERAGE
             self._blur = _TEXTURE_BLUR if is_texture else BLUR_VOXELS
-        start, plain = plain, self._solve(plain, hardens=False)
-        if not hardens:
-            return plain.point, absent("hardening")
-        if self._find_regions(plain).coverage < _LEAST_COVERAGE:
+        plain = self._solve(start, hardens=False)
+        if not hardens or self._find_regions(plain).coverage < _LEAST_COVERAGE:
             return plain.point, undetermined("hardening", _NO_MATERIAL)
         hardened = self._solve(start, hardens=True)
-        evidence, reason, doubt = Evidence(0, np.inf, 0, 0), "", None
-        if hardened.point[STRENGTH]:
-            evidence, in_air, (before, after) = self._compare(plain, hardened)
-            reason = f"the materials' unevenness falls from {before:.1%} to {after:.1%}"
-            # A density that rises outwards gives a factor from 0 to 1. One far from that has another cause.
-            has_say = -0.5 < in_air.confirmed < 2
-            # An unusually strong hardening is doubted as soon as the air can tell it from none.
-            is_strong = hardened.point[STRENGTH] > _USUAL_STRENGTH
-            is_doubted = in_air.differs_from(1) or (is_strong and in_air.error < 0.5)
-            is_thin = self._find_regions(hardened).coverage < _LEAST_COVERAGE / 2
-            if is_thin or (self._outside and self._blur == _TEXTURE_BLUR):
-                doubt = _NO_MATERIAL
-            elif hardened.point[STRENGTH] == _BOUNDS[1, STRENGTH] or (is_strong and after > _UNEXPLAINED):
-                doubt = "the values rise outwards by more than any spectrum explains"
-            elif has_say and is_doubted and in_air.confirmed < _CONFIRMED:
-                hardened = self._solve(plain, hardens=True, by_air=True)
-                evidence, reason = (
-                    self._compare(plain, hardened)[1],
-                    "the air round the object then reads zero",
-                )
-            elif not (has_say and in_air.differs_from(0)):
-                reason += ", though in this scan a density that rises outwards would look the same"
-                evidence = evidence if after < before else replace(evidence, gain=0)
-                if self._outside and is_strong:
-                    doubt = "the object is cut off, and its density may really rise outwards"
-        gain, steps = self.measure_gain(hardened.point), np.diag(_DIFFERENCES) / 100
-        slopes = np.linalg.solve(steps, [self.measure_gain(hardened.point + step) - gain for step in steps])
-        error = float(np.sqrt(slopes @ hardened.covariance @ slopes + (_MODEL_ERROR * gain) ** 2))
-        if (is_asserted and gain > 1e-6) or (
-            evidence.is_shown and gain > max(_LEAST_GAIN, error) and not doubt
-        ):
+        evidence, in_air, (before, after) = self._compare(plain, hardened)
+        reason, doubt = f"the materials' unevenness falls from {before:.1%} to {after:.1%}", None
+        # A density that rises outwards gives a factor from 0 to 1. One far from that has another cause.
+        has_say = -0.5 < in_air.confirmed < 2
+        # An unusually strong hardening is doubted as soon as the air can tell it from none.
+        is_strong = hardened.point[STRENGTH] > _USUAL_STRENGTH
+        is_doubted = in_air.differs_from(1) or (is_strong and in_air.error < 0.5)
+        is_thin = self._find_regions(hardened).coverage < _LEAST_COVERAGE / 2
+        if is_thin or (self._outside and self._blur == _TEXTURE_BLUR):
+            doubt = _NO_MATERIAL
+        elif hardened.point[STRENGTH] == _BOUNDS[1, STRENGTH] or (is_strong and after > _UNEXPLAINED):
+            doubt = "the values rise outwards by more than any spectrum explains"
+        elif has_say and is_doubted and in_air.confirmed < _CONFIRMED:
+            hardened = self._solve(plain, hardens=True, by_air=True)
+            _, evidence, (_, after) = self._compare(plain, hardened)
+            reason = "the air round the object then reads zero"
+        elif not (has_say and in_air.differs_from(0)):
+            reason += ", though in this scan a density that rises outwards would look the same"
+            evidence = evidence if after < before else replace(evidence, gain=0)
+            if self._outside and is_strong:
+                doubt = "the object is cut off, and its density may really rise outwards"
+        gain = make_beam(hardened.point).measure_gain(self._slab.deepest)
+        error = float(np.hypot(hardened.error, _MODEL_ERROR * gain + _LEAST_GAIN / 10))
+        is_shown = evidence.is_shown and gain > max(_LEAST_GAIN, error) and not doubt
+        if is_shown or (is_asserted and gain > 1e-6):
             return hardened.point, Finding("hardening", True, gain, reason, error)
         if not doubt and gain + 2 * error > _USUAL_GAIN:
-            regions = self._find_regions(hardened)
             doubt = f"the scan allows anything up to {gain + 2 * error:.0%}"
-            if regions.measure_unevenness(self._measure(regions, hardened)) > _UNEXPLAINED / 2:
+            if after > _UNEXPLAINED / 2:
                 doubt = "the values vary within a material by more than any spectrum explains"
         return plain.point, undetermined("hardening", doubt) if doubt else absent("hardening")

@@ -41,9 +41,8 @@ class Motion:
 
     def make_precision(self) -> Floats:
         """Return the inverse covariance of the sizes, (N K, N K)."""
-        return np.diag(1 / self.variances.ravel()) + 1e3 / self._least[0, 0] * np.outer(
-            self._zoom, self._zoom
-        )
+        zoom = 1e3 / self._least[0, 0] * np.outer(self._zoom, self._zoom)
+        return np.diag(1 / self.variances.ravel()) + zoom
 
     def learn(self, sizes: Floats, remaining: Floats) -> None:
         """Update the variances by MacKay's rule, from the sizes that were fitted and their own variances."""

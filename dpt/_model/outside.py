@@ -28,9 +28,7 @@ class Extension(NamedTuple):
     factors: NDArray
 
     def make_wings(self, block: NDArray, views: slice = np.s_[:]) -> list[NDArray]:
-        rods = (
-            rod._replace(half_chord=rod.half_chord * self.factors[views, None, None]) for rod in self.rods
-        )
+        rods = (Overhang(d, size * self.factors[views, None, None], n) for d, size, n in self.rods)
         return [rod.continue_rows(block[..., -side, None]) for side, rod in enumerate(rods)]
 
     def extend(self, block: NDArray, views: slice = np.s_[:]) -> NDArray:
@@ -57,11 +55,8 @@ def estimate_extension(depths: NDArray, views: Trajectory, stretch: float) -> Ex
     first, slack = totals[np.abs(_FACTORS - 1).argmin()], _SLACK * totals[0].mean() + 1e-30
     # The views that lack least know the total best. In a cone beam it grows as the object nears the source.
     weights = 1 / (first - totals[0] + 2 * slack)
-    terms = (
-        np.c_[np.ones(count), views.inward]
-        if is_circular(views) and not views.parallel
-        else np.ones((count, 1))
-    )
+    is_cone = is_circular(views) and not views.parallel
+    terms = np.c_[np.ones(count), views.inward] if is_cone else np.ones((count, 1))
     wanted = terms @ np.linalg.lstsq(weights[:, None] * terms, weights * first, rcond=0.1)[0]
     pairs = zip(wanted, totals.T + slack * np.log(_FACTORS), strict=True)
     return Extension(rods, np.array([np.interp(*pair, factors) for pair in pairs], np.float32))
@@ -73,9 +68,8 @@ def extend_rows(scan: Scan, stretch: float) -> tuple[Scan, Finding, tuple[int, i
     if (found := estimate_extension(reduced.depths[:], reduced.trajectory, stretch)) is None:
         return scan, absent("truncation"), (0, 0)
     lengths = np.array([np.count_nonzero(wing > 0, axis=2) for wing in found.make_wings(reduced.depths[:])])
-    added = before, after = (
-        across * np.minimum(lengths.max(axis=(1, 2)) + 1, [r.columns for r in found.rods])
-    ).tolist()
+    most = [rod.columns for rod in found.rods]
+    added = before, after = (across * np.minimum(lengths.max(axis=(1, 2)) + 1, most)).tolist()
     rods = [Overhang(across * d, across * h, n) for (d, h, _), n in zip(found.rods, added, strict=True)]
     factors = np.interp(np.arange(len(scan.views)) / step, np.arange(len(found.factors)), found.factors)
     whole, share = Extension(rods, factors.astype(np.float32)), float(np.mean(lengths > 0))

@@ -58,19 +58,16 @@ class Regions:
         self._mask &= ~is_open | ~ndimage.binary_dilation(~is_open, within_slice, 3)
         owners = owners[self._mask]
         down, across = ((_CELLS * place[self._mask]).astype(int) for place in (y, x))
-        keys, self._cells, self._sizes = np.unique(
-            (owners * _CELLS + down) * _CELLS + across, return_inverse=True, return_counts=True
-        )
+        places = (owners * _CELLS + down) * _CELLS + across
+        keys, self._cells, self._sizes = np.unique(places, return_inverse=True, return_counts=True)
         owners, down, across = keys // _CELLS**2, keys // _CELLS % _CELLS, keys % _CELLS
         self._owners, self.is_air = np.unique(owners, return_inverse=True)[1], owners < 2 * _CELLS
         self._is_free = np.unique(owners) > 0
         self.tiles = down * _TILES // _CELLS * _TILES + across * _TILES // _CELLS
         self.coverage = float(self._sizes[~self.is_air].sum() / max(is_matter.sum(), _FEWEST_MATTER))
         # A dense material is judged by the share by which it varies.
-        self._weights = (
-            self._sizes
-            / np.where(self.is_air, 1, np.maximum(levels[np.maximum(owners - 2 * _CELLS, 0)], 1)) ** 2
-        )
+        scales = np.maximum(levels[np.maximum(owners - 2 * _CELLS, 0)], 1)
+        self._weights = self._sizes / np.where(self.is_air, 1, scales) ** 2
 
     def measure(self, slices: NDArray) -> Floats:
         """Return the cells' values over the object's mean, so that the scale of the slices does not count."""
@@ -80,25 +77,19 @@ class Regions:
     def deviate(self, values: Floats, weights: Floats) -> Floats:
         """Return weighted residuals (..., cells): each region's level is an unknown that is eliminated."""
         totals = np.maximum(np.bincount(self._owners, weights), 1e-300)
-        levels = (
-            (weights * values) @ (self._owners[:, None] == np.arange(len(totals))) / totals * self._is_free
-        )
-        return np.sqrt(weights) * (values - levels[..., self._owners])
+        levels = (weights * values) @ (self._owners[:, None] == np.arange(len(totals))) / totals
+        return np.sqrt(weights) * (values - (levels * self._is_free)[..., self._owners])
 
     def weigh(self, values: Floats, is_used: NDArray[np.bool_] | bool = True) -> Floats:
         """Return weights for which the residuals have unit variance, and outliers count less."""
         weights = given = self._weights * is_used
         for _ in range(3):
             residuals = self.deviate(values, weights) * np.sqrt(given / np.maximum(weights, 1e-300))
-            spreads = [
-                estimate_spread(residuals[(np.abs(residuals) > 1e-12) & (self.is_air == air)])
-                for air in (True, False)
-            ]
+            has_say = np.abs(residuals) > 1e-12
+            air, matter = (estimate_spread(residuals[has_say & part]) for part in (self.is_air, ~self.is_air))
             # Scatter lifts the air a little, so it is never trusted more than the matter.
-            deviation = np.hypot(
-                np.where(self.is_air, max(spreads), spreads[1]), FDK_ERROR * np.sqrt(self._sizes)
-            )
-            weights = given / (deviation**2 + (residuals / _HALF_WEIGHT) ** 2)
+            variance = np.where(self.is_air, max(air, matter), matter) ** 2 + FDK_ERROR**2 * self._sizes
+            weights = given / (variance + (residuals / _HALF_WEIGHT) ** 2)
         return weights
 
     def add_by_tile(self, values: Floats) -> Floats:

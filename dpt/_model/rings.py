@@ -70,9 +70,8 @@ def examine_detector(scan: Scan, known: Detector | None, is_asserted: bool) -> D
         rest = examine_detector(known.correct(scan), None, False)
         assert rest is not None
         # What is left beside the known errors is mostly the object, unless it is as large as they are.
-        return Detector(
-            known.bad | rest.bad, known.errors + rest.errors * (2 * rest.errors.std() > known.errors.std())
-        )
+        is_large = 2 * rest.errors.std() > known.errors.std()
+        return Detector(known.bad | rest.bad, known.errors + rest.errors * is_large)
     halves, variances, lines = _average_views(scan)
     doubled_axes = defects.locate_axis(scan, halves.mean(axis=0))
     stripes = defects.find_stripes(halves, lines, doubled_axes)
@@ -89,10 +88,8 @@ def examine_detector(scan: Scan, known: Detector | None, is_asserted: bool) -> D
 
 def _is_shown(scan: Scan, detector: Detector) -> bool:
     """Whether the errors predict the fine detail in all parts of the orbit, unlike an edge that lingers."""
-    bends, chosen = (
-        np.diff(detector.errors, 2),
-        Stack.of(scan.depths).select(spread(len(scan.views), _TESTED_VIEWS)),
-    )
+    bends = np.diff(detector.errors, 2)
+    chosen = Stack.of(scan.depths).select(spread(len(scan.views), _TESTED_VIEWS))
     filled = (defects.fill(block.astype(np.float32), detector.bad) for _, block in chosen.blocks())
     found = [np.tensordot(np.diff(block, 2), bends, 2) for block in filled]
     sectors = [part.mean() for part in np.array_split(np.concatenate(found), _LEAST_VIEWS)]
@@ -123,14 +120,10 @@ class _Tiles:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.sides = [min(size, _TILE) for size in shape]
-        self.tops, self.lefts = (
-            np.union1d(np.arange(0, size - side, _STRIDE), size - side)
-            for size, side in zip(shape, self.sides, strict=True)
-        )
-        self._down, self._across = (
-            np.linalg.qr(np.polynomial.legendre.legvander(np.linspace(-1, 1, side), side - 1))[0].astype("f4")
-            for side in self.sides
-        )
+        lasts = np.subtract(shape, self.sides)
+        self.tops, self.lefts = (np.union1d(np.arange(0, last, _STRIDE), last) for last in lasts)
+        bases = (np.polynomial.legendre.legvander(np.linspace(-1, 1, n), n - 1) for n in self.sides)
+        self._down, self._across = (np.linalg.qr(basis)[0].astype(np.float32) for basis in bases)
 
     def analyse(self, image: NDArray, top: int) -> NDArray:
         """Return one row of tiles' coefficients: (degree down, tile, degree across)."""

@@ -6,10 +6,11 @@ The reconstruction needs the primary beam, so the two are estimated in turn unti
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.interpolate import make_interp_spline
 
 from dpt._arguments import Floats, ceil_div
@@ -22,6 +23,7 @@ from dpt._model.trials import ignore_repeated_notices
 from dpt._rendering import render
 from dpt._runtime.devices import DeviceLike
 from dpt._scan import Scan
+from dpt._simulation.antiscatter import check_grid_transmission
 from dpt._simulation.job import simulate
 from dpt._simulation.scatter import simulate_scatter
 from dpt._spectrum import Spectrum
@@ -61,11 +63,12 @@ class Exposure:
     collimator: Collimator | None
     grid_transmission: tuple[float, float]
 
-    def __post_init__(self) -> None:
-        TransportSpec(self.spectrum, ["water"], detector=self.detector)
-        if not isinstance(self.collimator, Collimator | None):
-            kind = type(self.collimator).__name__
-            raise ContractError(f"collimator is a {kind}; a dpt.transport.Collimator is needed")
+    @classmethod
+    def of(cls, spectrum: Spectrum, detector: str, collimator: Collimator | None, passed: ArrayLike) -> Self:
+        TransportSpec(spectrum, ["water"], detector=detector)
+        if not isinstance(collimator, Collimator | None):
+            raise ContractError(f"collimator is {collimator!r}; a dpt.transport.Collimator is needed")
+        return cls(spectrum, detector, collimator, check_grid_transmission(passed))
 
     @property
     def scatter_share(self) -> float:
@@ -77,9 +80,7 @@ class Exposure:
         is_open = self.collimator.open_share(view) > 0.999 if self.collimator else np.ones(view.shape, bool)
         rows, columns = np.flatnonzero(is_open.any(axis=1)), np.flatnonzero(is_open.any(axis=0))
         if not rows.size:
-            raise ContractError(
-                "the collimator's field holds no whole pixel; it is in mm from the detector's middle"
-            )
+            raise ContractError("the collimator holds no whole pixel; it is in mm from the detector's middle")
         return slice(int(rows[0]), int(rows[-1]) + 1), slice(int(columns[0]), int(columns[-1]) + 1)
 
     def __str__(self) -> str:
@@ -114,11 +115,7 @@ class _Estimate:
     """
 
     def __init__(self, scan: Scan, fluence: Floats, exposure: Exposure, device: DeviceLike) -> None:
-        self._exposure, self._device, self._beam = (
-            exposure,
-            device,
-            Beam.of_spectrum(exposure.spectrum, exposure.detector),
-        )
+        self._exposure, self._device = exposure, device
         view, places, collimator = scan.views[0], locate_views(scan.trajectory), exposure.collimator
         read = spread_views(places, _READ_REACH, _MOST_READ)
         self._keys = spread_views(places[read], _KEY_REACH, _MOST_KEYS)
@@ -127,21 +124,14 @@ class _Estimate:
         factors = [ceil_div(part.stop - part.start, _MOST_PIXELS) for part in field]
         reduced = Scan(scan.depths, scan.views).select(np.array(read), *field).bin(*factors)
         self._views, self._measured, self._read_weights = reduced.views, reduced.depths[:], self.weights[read]
-        steps, pitches, self.centres, self._pixels, self._blurs = (
-            view.shape / cells,
-            np.array(view.spacing_mm[::-1]),
-            [],
-            [],
-            [],
-        )
-        for axis, size in enumerate(reduced.depths.shape[1:]):
-            self.centres.append((np.arange(cells[axis]) + 0.5) * steps[axis] - 0.5)
-            self._pixels.append(field[axis].start + (np.arange(size) + 0.5) * factors[axis] - 0.5)
-            distances = np.subtract.outer(self.centres[axis], self._pixels[axis]) * pitches[axis]
-            self._blurs.append(
-                np.exp(-0.5 * (distances / (_MATCHING_WIDTH * (pitches * view.shape).max())) ** 2)
-            )
-        coarse = *(steps - 1) / 2, tuple(cells.tolist()), steps[::-1]
+        steps, pitches = view.shape / cells, np.array(view.spacing_mm[::-1])
+        self.centres = [(np.arange(size) + 0.5) * step - 0.5 for size, step in zip(cells, steps, strict=True)]
+        axes = zip(field, reduced.depths.shape[1:], factors, strict=True)
+        self._pixels = [part.start + (np.arange(size) + 0.5) * factor - 0.5 for part, size, factor in axes]
+        reaches = _MATCHING_WIDTH * (pitches * view.shape).max() / pitches
+        distances = map(np.subtract.outer, self.centres, self._pixels)
+        self._blurs = [np.exp(-0.5 * ratios**2) for ratios in map(np.divide, distances, reaches)]
+        coarse = self.centres[0][0], self.centres[1][0], tuple(cells.tolist()), steps[::-1]
         self._key_views = [scan.views[read[key]]._resample(*coarse) for key in self._keys]
         self._fluence = np.interp(self._pixels[1], np.arange(len(fluence)), fluence)
         height = collimator.height_mm / 2 + abs(collimator.centre_mm[1]) if collimator else 0
@@ -152,20 +142,15 @@ class _Estimate:
 
     def _find_object(self) -> Volume:
         """Return the volume in HU whose primary beam has the present depths."""
-        spectrum, detector, thicknesses = (
-            self._exposure.spectrum,
-            self._exposure.detector,
-            self._beam.measure_water(self._depths),
-        )
+        spectrum, detector = self._exposure.spectrum, self._exposure.detector
+        measure_water = Beam.of_spectrum(spectrum, detector).measure_water
+        thicknesses = measure_water(self._depths)
         if self._body:
             # Bone seems to be more water in this beam than in a CT's.
-            signal = simulate(
-                self._body.volume, self._views, spectrum, detector=detector, device=self._device
-            )
-            thicknesses -= self._beam.measure_water(
-                -np.log(np.maximum(signal / spectrum.open_beam(detector), 1e-30))
-            )
-            thicknesses += render(self._body.volume, self._views, device=self._device) / _WATER_PER_MM
+            volume = self._body.volume
+            signal = simulate(volume, self._views, spectrum, detector=detector, device=self._device)
+            thicknesses -= measure_water(-np.log(np.maximum(signal / spectrum.open_beam(detector), 1e-30)))
+            thicknesses += render(volume, self._views, device=self._device) / _WATER_PER_MM
         scan = extend_rows(Scan(thicknesses, self._views), 0)[0]
         if not self._body or self._body.views != scan.views:
             self._body = Body(scan.trajectory, self._overhang_mm, self._device)
@@ -176,12 +161,8 @@ class _Estimate:
     def improve(self, histories: int) -> tuple[Volume, float]:
         """Return the object that the scatter was simulated in, and by how much the depths then changed."""
         volume, exposure, before = self._find_object(), self._exposure, self._depths
-        how: dict[str, Any] = {
-            "detector": exposure.detector,
-            "collimator": exposure.collimator,
-            "device": self._device,
-        }
-        found = simulate_scatter(volume, self._key_views, exposure.spectrum, histories=histories, **how)
+        run = partial(simulate_scatter, detector=exposure.detector, collimator=exposure.collimator)
+        found = run(volume, self._key_views, exposure.spectrum, histories=histories, device=self._device)
         # A cell that noise has brought to nothing would otherwise pull down all the views near it.
         least = np.maximum(found.standard_error, 0.01 * found.signal.mean(axis=(1, 2), keepdims=True))
         share = exposure.scatter_share / exposure.spectrum.open_beam(exposure.detector)

@@ -1,7 +1,6 @@
 """The object that scatters, as a coarse CT volume, from a reduced scan of its primary beam."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,11 @@ from dpt.geometry._steps import facing
 from dpt.geometry._trajectory import Trajectory
 from dpt.volumes import GridSpec, Volume
 
-_VOXELS_ACROSS, _MOST_VOXELS, _PASSES, _MOST_SUBSETS = 56, 1 << 19, 2, 64
+_VOXELS_ACROSS, _MOST_VOXELS, _PASSES = 56, 1 << 19, 6
 # Photons come back from matter that the beam misses, up to about this share of the field's width away.
 _MARGIN = 0.2
 # The very last voxel that is seen takes up what the rays meet beyond it, so several are asked.
 _END_VOXELS = 3
-# In g/cm^3. What is denser is taken to hold bone.
-_DENSEST_WATER = 1.1
 _VIEWS_CHECKED = 16
 # Shares of the object's typical density: less is noise anywhere, and less is blur just outside its outline.
 _HAZE, _BLUR = 0.05, 0.45
@@ -60,63 +57,30 @@ class Body:
         self._grid = GridSpec(tuple(sizes[::-1].tolist()), spacing, origin, axes)
         centres = _list_centres(self._grid)
         radii = np.delete((centres - field.centre_mm) @ axes / extent * 2, axis, -1)
-        self._support, self._start = (
-            np.square(radii).sum(axis=-1) <= 1,
-            np.zeros(self._grid.shape, np.float32),
-        )
-        self._in_plane = ndimage.generate_binary_structure(3, 1)
-        np.moveaxis(self._in_plane, self._axis, 0)[::2] = False
-        places = (
-            view.project(centres) + 0.5
-            for view in views[:: ceil_div(len(views), _VIEWS_CHECKED * ceil_div(len(views), 128))]
-        )
-        seen = np.moveaxis(
-            sum(((at >= 0) & (at <= views.shape)).all(axis=-1) for at in places), self._axis, 0
-        )
-        self._is_known = seen >= 0.6 * seen.max(axis=0)
+        self._support = np.square(radii).sum(axis=-1) <= 1
+        self._start, seen = np.zeros((2, *self._grid.shape), np.float32)
+        for view in views[:: ceil_div(len(views), _VIEWS_CHECKED * ceil_div(len(views), 128))]:
+            seen += (np.abs(2 * view.project(centres) + 1 - view.shape) <= view.shape).all(axis=-1)
+        self._is_known = np.moveaxis(seen >= 0.6 * seen.max(self._axis, keepdims=True), self._axis, 0)
 
     def fit(self, thicknesses: NDArray) -> float:
         """Make `volume` from thicknesses of water. Return the share by which its core exceeds its rim."""
-        how: dict[str, Any] = {
-            "iterations": _PASSES,
-            "subsets": min(len(self.views), _MOST_SUBSETS),
-            "region_of_interest": False,
-        }
-        solve = partial(
-            reconstruct, thicknesses, self.views, self._grid, method="sart", device=self._device, **how
-        )
-        densities = solve(support=self._support, initial=self._start).values
-        if (solid := self._find_solid(densities)).any():
-            self._start = solve(support=solid, initial=densities * solid).values
-            densities = self._spread_overshoot(self._start)
+        how: dict[str, Any] = {"method": "tv", "regularisation": 1, "iterations": _PASSES}
+        how |= {"support": self._support, "initial": self._start, "region_of_interest": False}
+        densities = reconstruct(thicknesses, self.views, self._grid, device=self._device, **how).values
+        # Haze round the object, and the blur of its outline, are in the full beam and not shielded from the
+        # detector, so they would scatter far more than their mass suggests. Enclosed lung is kept.
+        typical = np.square(densities).sum() / (densities.sum() or 1)
+        in_plane = ndimage.generate_binary_structure(3, 1)
+        np.moveaxis(in_plane, self._axis, 0)[::2] = False
+        enclosed = ndimage.binary_fill_holes(densities > _BLUR * typical, in_plane)
+        is_apart = (densities > _HAZE * typical) & ~ndimage.binary_dilation(enclosed, in_plane, 2)
+        self._start, densities = densities, densities * (enclosed | is_apart)
         self.volume = Volume(1000 * (self._continue_ends(densities) - 1), self._grid, "hu")
         plane = densities.take(densities.shape[self._axis] // 2, self._axis)
         depths = np.asarray(ndimage.distance_transform_edt(ndimage.binary_fill_holes(plane > 0)))
         core, rim = plane[depths > 0.6 * depths.max()], plane[(depths > 1) & (depths < 0.35 * depths.max())]
         return float(np.median(core) / np.median(rim) - 1) if rim.size and np.median(rim) > 0 else 0.0
-
-    def _find_solid(self, densities: NDArray) -> NDArray[np.bool_]:
-        """Return the voxels of the object, without the haze round it and the blur of its outline.
-
-        These are in the full beam, and nothing shields them from the detector, so they would add far more
-        scatter than their mass suggests. What the outline encloses, such as lung, is kept.
-        """
-        typical, in_plane = np.square(densities).sum() / (densities.sum() or 1), self._in_plane
-        enclosed = ndimage.binary_fill_holes(densities > _BLUR * typical, in_plane)
-        return enclosed | (densities > _HAZE * typical) & ~ndimage.binary_dilation(enclosed, in_plane, 2)
-
-    def _spread_overshoot(self, densities: NDArray) -> NDArray:
-        """Spread the mass by which the outline overshoots. As bone, it would absorb the scatter."""
-        inside = densities > 0
-        shares = (self._in_plane / self._in_plane.sum()).astype(np.float32)
-        widths = 1.5 * (np.arange(3) != self._axis)
-        mass, weight = (ndimage.gaussian_filter(np.float32(one), widths) for one in (densities, inside))
-        limits = np.maximum(mass / np.maximum(weight, 1e-6), _DENSEST_WATER)
-        limits[ndimage.binary_erosion(inside, self._in_plane, 2)] = np.inf
-        for _ in range(8):
-            excess = np.maximum(densities - limits, 0)
-            densities = densities - excess + ndimage.correlate(excess, shares)
-        return densities
 
     def _continue_ends(self, values: NDArray) -> NDArray:
         """Continue each line along the axis from the last voxels that enough views see."""

@@ -80,9 +80,8 @@ class Trial:
             return Fdk(Task(scan, self._grid, Options(), group)), images
 
     def linearise(self, beam: Beam, dense: NDArray | float, filtered: Floats | float = 0.0) -> NDArray:
-        return Linearisation(beam, self.depths.max() + 1e-6, float(np.max(dense)), filtered)(
-            self.depths, dense
-        )
+        curve = Linearisation(beam, self.depths.max() + 1e-6, float(np.max(dense)), filtered)
+        return curve(self.depths, dense)
 
     def reconstruct(self, depths: NDArray, stretch: float = 0.0) -> NDArray:
         """Return the FDK of some depths of these views, with their rows continued."""
@@ -112,9 +111,12 @@ class Trial:
         dense = np.where(np.isnan(dense), volume, usual * dense) * (nearby > 1.2 * levels[0])
         return dense.astype(np.float32) if dense.sum() > _LEAST_DENSE * np.abs(volume).sum() else None
 
-    def solve(self, depths: NDArray, **options: Any) -> NDArray:
+    def solve(self, depths: NDArray, mask: NDArray, start: NDArray) -> NDArray:
+        """Return a volume that total variation brings nearer to the rays that miss a mask."""
+        how: dict[str, Any] = {"method": "tv", "iterations": 10, "regularisation": 1, "device": self._device}
         with ignore_repeated_notices():
-            return reconstruct(depths, self.views, self._grid, device=self._device, **options).values
+            scan = Scan(depths, tuple(self.views), weights=(self.project(mask) <= 0).astype("f4"))
+            return reconstruct(scan, self._grid, initial=np.maximum(start, 0), **how).values
 
     def project(self, volume: NDArray, views: Trajectory | None = None) -> NDArray:
         lengthened = extend_rays(views or self.views, self._grid, quietly=True)

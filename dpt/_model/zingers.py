@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from dpt._model.finding import Finding, absent, undetermined
+from dpt._model.finding import DEEPEST, Finding, absent, undetermined
 from dpt._model.statistics import estimate_spread, spread
 from dpt._scan import Scan, Stack, split_views
 from dpt._solvers.evidence import SIGMAS
@@ -30,34 +30,32 @@ def _read_with_neighbours(depths: Stack, views: NDArray, rows: slice) -> tuple[N
 class _Sieve:
     """Finds pixels that are far brighter than their row, and than themselves in a neighbouring view.
 
-    The noise is known at the depth of air. That of photons grows as exp(depth / 2).
+    The noise is known in air. That of photons grows as exp(depth / 2), if the values are depths.
     """
 
     def __init__(self, depths: Stack) -> None:
         rows = np.s_[:: depths.shape[1] // 64 + 1]
         images, places = _read_with_neighbours(depths, spread(len(depths), _FEWEST_SAMPLED_VIEWS), rows)
         self.air, deepest = np.quantile(images, (0.02, 0.98))
+        self.growth = 0.5 if deepest < DEEPEST else 0.0
         # The difference of two views has no fixed pattern, and its second difference little of the object.
         bends = np.diff(images[places[0]] - images[places[1]], 2)
-        bends *= np.exp(-np.clip(images[places[0], :, 1:-1] - self.air, 0, 40) / 2)
-        self.noise, self.least = (
-            estimate_spread(bends[bends != 0]) / 12**0.5,
-            _FAINTEST * (deepest - self.air),
-        )
+        bends *= np.exp(-self.growth * np.clip(images[places[0], :, 1:-1] - self.air, 0, 40))
+        self.noise = estimate_spread(bends[bends != 0]) / 12**0.5
+        self.least = max(_OUTLIER_SIGMAS * self.noise, _FAINTEST * (deepest - self.air))
 
     def find(self, images: NDArray, places: NDArray) -> tuple[tuple[NDArray, ...], NDArray, NDArray]:
         """Return the outliers' indices among the views, values for them, and which outshine the air."""
         own, last = images[places[0]], images.shape[2] - 1
         change = np.maximum(images[places[1]], images[places[2]])
         change -= own
-        least = max(_OUTLIER_SIGMAS * self.noise, self.least)
-        view, row, column = np.nonzero(change > least)
+        view, row, column = np.nonzero(change > self.least)
         beside = last - np.abs(last - np.abs(column[:, None] + _BESIDE))
         centres = images[places[:, view], row, column]
         lines = images[places[:, view, None], row[:, None], beside]
         level = np.median(lines[0, :, 1:-1].reshape(-1, 2, 3), axis=2).min(axis=1)
-        noise = self.noise * np.exp(np.clip(level - self.air, 0, 40) / 2)
-        limit = np.maximum(_OUTLIER_SIGMAS * noise, least)
+        noise = self.noise * np.exp(self.growth * np.clip(level - self.air, 0, 40))
+        limit = np.maximum(_OUTLIER_SIGMAS * noise, self.least)
         changes = lines[0] - lines[1:]
         flicker = np.median(changes, axis=2)
         # A bright detail that moves here darkens the place that it leaves. A zinger darkens nothing.

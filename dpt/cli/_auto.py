@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dpt._flaws import FLAWS
 from dpt.cli._beam_options import add_scatter_options, beam_from
 from dpt.cli._outputs import new_figure, save_figure
+from dpt.cli._parsers import add_flag, add_flags
 from dpt.cli._progress import progress_bar
 from dpt.cli._recipes import list_words
 from dpt.cli._scan_options import as_stored
@@ -30,23 +31,14 @@ def _flaw(text: str) -> str:
 
 def add_auto_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(parser=parser)
-    group = parser.add_argument_group("corrections", "Each of the other three flags implies --auto.")
-    group.add_argument(
-        "--auto",
-        action="store_true",
-        help="correct what the data show of zingers, bad-pixels, rings, geometry, motion, drift, hardening "
-        "and truncation; writes the geometry, the recipe, and a slice before and after, beside the output",
-    )
-    for flag, meaning in (
-        ("--only", "correct just these, which are known to be there"),
-        ("--skip", "leave these"),
-    ):
-        group.add_argument(flag, type=_flaw, nargs="+", action="extend", metavar="NAME", help=meaning)
-    group.add_argument(
-        "--recipe",
-        metavar="FILE",
-        help="an earlier run's .recipe.json: take its flags, its grid and its corrections of the scanner",
-    )
+    flags = {
+        "--auto": "correct what the data show of zingers, bad-pixels, rings, geometry, motion, drift, "
+        "hardening and truncation; also writes the geometry, the recipe, and a slice before and after",
+        "--recipe FILE": "an earlier run's .recipe.json: take its flags, grid and corrections of the scanner",
+    }
+    group = add_flags(parser, "corrections", flags, "Each of the other three flags implies --auto.")
+    add_flag(group, "--only NAME...", "correct just these, known to be there", type=_flaw, action="extend")
+    add_flag(group, "--skip NAME...", "leave these", type=_flaw, action="extend")
     add_scatter_options(parser)
 
 
@@ -87,9 +79,7 @@ class Corrections:
         from dpt.corrections import correct_scan
 
         if speaks:
-            print(
-                "Looking for flaws in the scan" if self._is_auto else "Correcting the scan", file=sys.stderr
-            )
+            print("Looking for flaws in" if self._is_auto else "Correcting", "the scan", file=sys.stderr)
         with progress_bar("corrections", len(FLAWS) if speaks else 1, unit="flaw") as report:
 
             def show(finding: Finding) -> None:

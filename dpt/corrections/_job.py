@@ -15,10 +15,9 @@ from dpt._reconstruction.memory import Budget, Needs, parse_memory
 from dpt._reconstruction.options import METHODS
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._scan import Scan, as_scan
-from dpt._simulation.antiscatter import check_grid_transmission
 from dpt._spectrum import Spectrum
 from dpt.contracts import ContractError
-from dpt.corrections._recipe import Recipe, Settings
+from dpt.corrections._recipe import Recipe
 from dpt.corrections._result import CorrectedScan
 from dpt.corrections._run import Run
 from dpt.geometry import View
@@ -92,8 +91,8 @@ def correct_scatter(
     """
     if spectrum is None:
         raise ContractError("`spectrum` is missing; scatter is simulated for the tube's dpt.Spectrum")
-    exposure = Exposure(spectrum, detector, collimator, check_grid_transmission(grid_transmission))
-    return Run(as_scan(depths, views), ("scatter",), device, Recipe(Settings(exposure=exposure))).finish()
+    exposure = Exposure.of(spectrum, detector, collimator, grid_transmission)
+    return Run(as_scan(depths, views), ("scatter",), device, Recipe(exposure=exposure)).finish()
 
 
 def correct_scan(
@@ -135,27 +134,20 @@ def correct_scan(
         device: For the trial reconstructions. By default CUDA when present, else the CPU.
         callback: Gets each `Finding` as it is made.
     """
-    recipe = (
-        Recipe.load(recipe)
-        if isinstance(recipe, str | os.PathLike)
-        else Recipe()
-        if recipe is None
-        else recipe
-    )
+    if recipe is None or isinstance(recipe, str | os.PathLike):
+        recipe = Recipe() if recipe is None else Recipe.load(recipe)
     if not isinstance(recipe, Recipe):
         raise ContractError(f"`recipe` is a {type(recipe).__name__}; a Recipe, or its file, is needed")
-    settings = recipe.settings
     skip = check_names("skip", skip) + ("motion",) * (not flag("motion", motion))
     if only is not None or skip:
-        settings = replace(settings, only=None if only is None else check_names("only", only), skip=skip)
-    if both := set(settings.only or ()) & set(settings.skip):
+        recipe = replace(recipe, only=None if only is None else check_names("only", only), skip=skip)
+    if both := set(recipe.only or ()) & set(recipe.skip):
         raise ContractError(f"{min(both)!r} is in both `only` and `skip`; name it in one")
     if spectrum is not None:
-        exposure = Exposure(spectrum, detector, collimator, check_grid_transmission(grid_transmission))
-        settings = replace(settings, exposure=exposure)
+        recipe = replace(recipe, exposure=Exposure.of(spectrum, detector, collimator, grid_transmission))
     elif detector != "integrating" or collimator is not None or np.any(np.not_equal(grid_transmission, 1)):
         raise ContractError("detector, collimator and grid_transmission have a meaning only with a spectrum")
-    if "scatter" in (settings.only or ()) and settings.exposure is None:
+    if "scatter" in (recipe.only or ()) and recipe.exposure is None:
         raise ContractError("`only` names 'scatter', which is simulated for the tube's `spectrum`; give that")
     for_fdk = one_of("method", method, METHODS) == "fdk"
     scan = as_scan(depths, views)
@@ -163,4 +155,4 @@ def correct_scan(
     needed = _FIT_BYTES * min(scan.depths.size, _MOST_FITTED) + _IMAGE_BYTES * scan.views[0].pixels
     if shortage := budget.find_shortage(Needs(needed)):
         raise ContractError(f"correcting the scan {shortage}; raise `memory`, or bin the scan")
-    return Run(scan, FLAWS, device, replace(recipe, settings=settings), callback, for_fdk).finish()
+    return Run(scan, FLAWS, device, recipe, callback, for_fdk).finish()

@@ -1,9 +1,6 @@
 """The middle slice of a scan, without and with its corrections."""
 
-from dataclasses import replace
-
 import numpy as np
-from numpy.typing import NDArray
 
 from dpt._arguments import ceil_div
 from dpt._model.trials import ignore_repeated_notices
@@ -27,27 +24,22 @@ def reconstruct_slices(scan: CorrectedScan, grid: GridSpec | None, device: Devic
         raise ContractError(f"grid is a {type(grid).__name__}; a GridSpec or None is needed")
     grid = grid or scan.choose_grid()
     along = int(np.argmax(np.abs(scan.trajectory.axis.direction @ np.reshape(grid.orientation, (3, 3)))))
-    stages = scan.original, scan
-    with ignore_repeated_notices():
+
+    def coarsen(most: int, *, thin: bool) -> GridSpec:
+        factor = ceil_div(max(grid.shape), most)
+        sizes = np.where(thin & (np.arange(3) == along), 1, -(-np.array(grid.shape[::-1]) // factor))
+        origin = grid.centre_mm - grid.affine[:3, :3] @ (factor * (sizes - 1) / 2)
+        spacing = factor * np.array(grid.spacing_mm)
+        return GridSpec(tuple(sizes[::-1].tolist()), spacing, origin, grid.orientation)
+
+    def cut_slice(stage: Scan) -> Volume:
         try:
-            thin = _coarsen(grid, ceil_div(max(grid.shape), _WIDEST_SLICE), along)
-            return [reconstruct(one, thin, device=device) for one in stages]
+            return reconstruct(stage, coarsen(_WIDEST_SLICE, thin=True), device=device)
         except ContractError:
-            return [_solve_slice(stage, grid, along, device) for stage in stages]
+            reduced, side = stage.shrink(*_ITERATIVE), _ITERATIVE[2]
+            values = reconstruct(reduced, coarsen(side, thin=False), method="sart", device=device).values
+            middle = values.take([values.shape[2 - along] // 2], 2 - along)
+            return Volume(middle, coarsen(side, thin=True), "per_mm")
 
-
-def _solve_slice(scan: Scan, grid: GridSpec, along: int, device: DeviceLike) -> Volume:
-    factor, reduced = ceil_div(max(grid.shape), _ITERATIVE[2]), scan.shrink(*_ITERATIVE)
-    whole = reconstruct(reduced.depths, reduced.views, _coarsen(grid, factor), method="sart", device=device)
-    values = whole.values.take([whole.values.shape[2 - along] // 2], 2 - along)
-    return Volume(values, _coarsen(grid, factor, along), "per_mm")
-
-
-def _coarsen(grid: GridSpec, factor: int, thin_axis: int | None = None) -> GridSpec:
-    """Return a grid with the same centre and larger voxels, and only one of them along an axis (x is 0)."""
-    sizes: NDArray = -(-np.array(grid.shape[::-1]) // factor)
-    if thin_axis is not None:
-        sizes[thin_axis] = 1
-    spacing = factor * np.array(grid.spacing_mm)
-    origin = grid.centre_mm - np.reshape(grid.orientation, (3, 3)) @ (spacing * (sizes - 1) / 2)
-    return replace(grid, shape=tuple(sizes[::-1]), spacing_mm=tuple(spacing), origin_mm=tuple(origin))
+    with ignore_repeated_notices():
+        return [cut_slice(scan.original), cut_slice(scan)]

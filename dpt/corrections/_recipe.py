@@ -4,7 +4,6 @@ import base64
 import reprlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +13,6 @@ from dpt._model.finding import Finding, check_names
 from dpt._model.materials import check_beam_shape
 from dpt._model.rings import Detector
 from dpt._model.scatter import Exposure
-from dpt._simulation.antiscatter import check_grid_transmission
 from dpt._spectrum import Spectrum
 from dpt._version import __version__
 from dpt._whole_files import check_ending, whole_file
@@ -24,21 +22,13 @@ from dpt.io._common.reading import PathLike, read_text, reading
 from dpt.transport import Collimator
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of `correct_scan` that say what is corrected."""
-
-    only: tuple[str, ...] | None = None
-    skip: tuple[str, ...] = ()
-    exposure: Exposure | None = None
-
-
 @dataclass(frozen=True, eq=False)
 class Recipe:
     """What a run was given and what it found. `correct_scan` takes it for another sample.
 
     Attributes:
-        settings: The arguments `only`, `skip` and those that describe the beam.
+        only: This and `skip` are the arguments of `correct_scan`.
+        exposure: Its arguments that describe the beam, if a spectrum was given.
         findings: Those of the run.
         alignment: The axis's shift in mm on the detector, and the roll, tilt and slant in degrees.
         reversed: Whether the scanner turns the other way than its views said.
@@ -49,7 +39,9 @@ class Recipe:
         dpt_version: Of the release that made it.
     """
 
-    settings: Settings = field(default_factory=Settings)
+    only: tuple[str, ...] | None = None
+    skip: tuple[str, ...] = ()
+    exposure: Exposure | None = None
     findings: tuple[Finding, ...] = ()
     alignment: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
     reversed: bool = False
@@ -62,18 +54,15 @@ class Recipe:
     def save(self, path: PathLike) -> None:
         """Write a .json file."""
         check_ending(path, (".json",), "a recipe")
-        settings, pixels = asdict(self.settings), None
-        if exposure := self.settings.exposure:
-            settings["exposure"]["spectrum"] = [
-                exposure.spectrum.energies_kev.tolist(),
-                exposure.spectrum.photons.tolist(),
-            ]
+        record = vars(self) | {"findings": list(map(asdict, self.findings))}
+        if self.exposure:
+            spectrum = [self.exposure.spectrum.energies_kev.tolist(), self.exposure.spectrum.photons.tolist()]
+            record["exposure"] = asdict(self.exposure) | {"spectrum": spectrum}
         if self.pixels:
             errors = np.where(self.pixels.bad, np.nan, self.pixels.errors).astype("<f2")
-            pixels = {"shape": errors.shape, "float16": base64.b64encode(errors.tobytes()).decode()}
-        written = {"settings": settings, "findings": list(map(asdict, self.findings)), "pixels": pixels}
+            record["pixels"] = {"shape": errors.shape, "float16": base64.b64encode(errors.tobytes()).decode()}
         with whole_file(path) as draft:
-            draft.write_text(record_text("recipe", **vars(self) | written), "ascii")
+            draft.write_text(record_text("recipe", **record), "ascii")
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -86,11 +75,7 @@ class Recipe:
 
 
 def _read_fields(record: dict[str, Any]) -> dict[str, Any]:
-    command, pixels, (only, skip, exposure) = (
-        record["command"],
-        record["pixels"],
-        itemgetter("only", "skip", "exposure")(record["settings"]),
-    )
+    only, exposure, pixels, command = (record[key] for key in ("only", "exposure", "pixels", "command"))
     if not (isinstance(command, list) and all(isinstance(word, str) for word in command)):
         raise ContractError(f'its "command" is {reprlib.repr(command)}; a list of words is needed')
     if pixels is not None:
@@ -98,12 +83,12 @@ def _read_fields(record: dict[str, Any]) -> dict[str, Any]:
         pixels = Detector(~np.isfinite(errors), np.nan_to_num(errors.astype(np.float32), posinf=0, neginf=0))
     if exposure is not None:
         collimator = exposure["collimator"] and Collimator(**exposure["collimator"])
-        passed = check_grid_transmission(exposure["grid_transmission"])
-        exposure = Exposure(Spectrum(*exposure["spectrum"]), exposure["detector"], collimator, passed)
+        spectrum, passed = Spectrum(*exposure["spectrum"]), exposure["grid_transmission"]
+        exposure = Exposure.of(spectrum, exposure["detector"], collimator, passed)
     return {
-        "settings": Settings(
-            only if only is None else check_names("only", only), check_names("skip", skip), exposure
-        ),
+        "only": None if only is None else check_names("only", only),
+        "skip": check_names("skip", record["skip"]),
+        "exposure": exposure,
         "findings": tuple(Finding(**finding) for finding in record["findings"]),
         "alignment": finite_tuple("alignment", record["alignment"], 4),
         "reversed": flag("reversed", record["reversed"]),

@@ -74,9 +74,8 @@ def lay_over(
     changed = replace(scan, depths=stack) if depths is scan.depths else scan.with_depths(stack, added_columns)
     if any(added_columns):
         views, fan = scan.trajectory, np.median(np.abs(scan.trajectory.fan_edges()).max(axis=0))
-        changed = replace(
-            changed, field_radius_mm=fan if views.parallel else np.median(views.radii) * np.sin(fan)
-        )
+        radius = fan if views.parallel else np.median(views.radii) * np.sin(fan)
+        changed = replace(changed, field_radius_mm=float(radius))
     return CorrectedScan(
         **{part.name: getattr(changed, part.name) for part in fields(Scan)},
         original=scan,

@@ -14,7 +14,7 @@ from dpt._model.beam import Beam, measure_bow_tie
 from dpt._model.finding import Finding, absent, undetermined
 from dpt._model.flux import level_flux
 from dpt._model.hardening import linearise
-from dpt._model.materials import STRETCH, MaterialFit, make_beam
+from dpt._model.materials import STRETCH, fit_materials, make_beam
 from dpt._model.outside import extend_rows
 from dpt._model.scatter import subtract_scatter
 from dpt._model.trials import NEEDS_CIRCLE, suits_fdk
@@ -47,28 +47,17 @@ class Run:
         for_fdk: bool = True,
     ) -> None:
         inputs = {"shape": given.depths.shape, "identity": getattr(given.depths, "fingerprint", None)}
-        self._recipe = replace(recipe or Recipe(), findings=(), inputs=inputs, command=())
-        self._given, self._device, self._callback, self._for_fdk = (
-            given,
-            resolve_device(device),
-            callback,
-            for_fdk,
-        )
-        settings, exposure = self._recipe.settings, self._recipe.settings.exposure
-        self._asserted = set(settings.only or ())
-        self._sought = set(names if settings.only is None else settings.only) - set(settings.skip)
+        self._recipe = recipe = replace(recipe or Recipe(), findings=(), inputs=inputs, command=())
+        self._given, self._callback, self._for_fdk = given, callback, for_fdk
+        self._device, self._asserted = resolve_device(device), set(recipe.only or ())
+        self._sought = set(names if recipe.only is None else recipe.only) - set(recipe.skip)
         self._is_sideways = is_circular(given.trajectory) and given.trajectory.axis.transposed
         self._measured = given.transpose() if self._is_sideways else given
         self._scan, self._added = Scan(self._measured.depths, self._measured.views), (0, 0)
-        if exposure and (field := exposure.collimator):
-            exposure.find_field(given.views[0])
-            turned = Collimator(field.height_mm, field.width_mm, field.centre_mm[::-1])
-            exposure = replace(exposure, collimator=turned if self._is_sideways else field)
-        self._exposure, self._beam = (
-            exposure,
-            exposure and Beam.of_spectrum(exposure.spectrum, exposure.detector),
-        )
-        self._fluence = measure_bow_tie(self._measured.open_beam if exposure else None)
+        self._beam = recipe.exposure and Beam.of_spectrum(recipe.exposure.spectrum, recipe.exposure.detector)
+        self._fluence = measure_bow_tie(self._measured.open_beam if self._beam else None)
+        if recipe.exposure:
+            recipe.exposure.find_field(given.views[0])
 
     def _note(self, scan: Scan, *findings: Finding) -> None:
         self._scan = scan
@@ -94,12 +83,13 @@ class Run:
             self._correct_geometry()
         if "drift" in self._sought:
             self._note(*level_flux(self._scan, "drift" in self._asserted))
-        if self._exposure and "scatter" in self._sought:
-            self._note(*subtract_scatter(self._scan, self._fluence, self._exposure, self._device))
-        is_moved, self._measured = (
-            self._measured.views != self._scan.views,
-            replace(self._measured, views=self._scan.views),
-        )
+        if (exposure := self._recipe.exposure) and "scatter" in self._sought:
+            if self._is_sideways and (field := exposure.collimator):
+                turned = Collimator(field.height_mm, field.width_mm, field.centre_mm[::-1])
+                exposure = replace(exposure, collimator=turned)
+            self._note(*subtract_scatter(self._scan, self._fluence, exposure, self._device))
+        is_moved = self._measured.views != self._scan.views
+        self._measured = replace(self._measured, views=self._scan.views)
         if self._sought & {"hardening", "truncation"}:
             self._correct_materials()
         result = lay_over(self._measured, self._scan.depths, self._recipe.findings, self._added)
@@ -115,19 +105,31 @@ class Run:
         if found is None:
             self._note(self._scan, *(undetermined(name, rings.NEEDS) for name in ("bad pixels", "rings")))
             return
-        found = rings.Detector(
-            found.bad & ("bad pixels" in self._sought), found.errors * ("rings" in self._sought)
-        )
+        fills, levels = "bad pixels" in self._sought, "rings" in self._sought
+        found = rings.Detector(found.bad & fills, found.errors * levels)
         if found.bad.any():
             self._mask(np.broadcast_to(~found.bad, self._scan.depths.shape))
         self._recipe = replace(self._recipe, pixels=found if found.bad.any() or found.errors.any() else None)
         self._note(found.correct(self._scan), *found.report())
 
-    def _calibrate(self, scan: Scan, sought: set[str]) -> Calibration:
+    def _calibrate(self, scan: Scan, sought: set[str]) -> tuple[Calibration, Finding]:
+        """Also return the finding on motion."""
         try:
-            return calibrate_scan(scan, sought, self._asserted, self._device, for_fdk=self._for_fdk)
+            found = calibrate_scan(scan, sought, self._asserted, self._device, for_fdk=self._for_fdk)
         except ContractError as refusal:
-            return Calibration(scan.views, False, str(refusal))
+            found = Calibration(scan.views, False, str(refusal))
+        size, may_breathe = found.motion_pixels, found.motion_pixels is None
+        if found.motion is not None:
+            rises = found.motion[:, :3, 3] @ scan.trajectory.axis.direction
+            may_breathe = (count_breaths(rises) or 0) >= FEWEST_BREATHS
+        is_sought = may_breathe and "motion" in sought - self._asserted
+        if breathing := is_sought and look_for_breathing(scan, self._device):
+            # A rigid motion would take up part of a breath, and blur what keeps still.
+            found = self._calibrate(scan, sought - {"motion"})[0] if size else found
+            return found, undetermined("motion", breathing)
+        if size:
+            return found, Finding("motion", True, size, f"{size:.2f} pixels on average")
+        return found, undetermined("motion", "see the geometry") if size is None else absent("motion")
 
     def _correct_geometry(self) -> None:
         scan, recipe, aligns = self._scan, self._recipe, "geometry" in self._sought
@@ -138,35 +140,17 @@ class Run:
             angles = f"a roll, tilt and slant of {roll:+.2f}, {tilt:+.2f} and {slant:+.2f} degrees"
             turn = "; reversed" * recipe.reversed
             lines.append(f"from the recipe, a shift of {shift:+.2f} pixels, and {angles}{turn}. Beyond that:")
-        found, breathing = self._calibrate(scan, self._sought), None
-        rises = found.motion is not None and found.motion[:, :3, 3] @ scan.trajectory.axis.direction
-        may_breathe = (
-            found.motion_pixels is None
-            if found.motion is None
-            else (count_breaths(rises) or 0) >= FEWEST_BREATHS
-        )
-        if may_breathe and "motion" in self._sought - self._asserted:
-            breathing = look_for_breathing(scan, self._device)
-        if breathing and found.motion is not None:
-            # A rigid motion would take up part of a breath, and blur what keeps still.
-            found = self._calibrate(scan, self._sought - {"motion"})
-        more, moved = np.array([getattr(found, name) or 0.0 for name in ERRORS]), found.motion_pixels
+        found, motion = self._calibrate(scan, self._sought)
+        more = np.array([getattr(found, name) or 0.0 for name in ERRORS])
         error = found.standard_errors.get("axis_shift_pixels")
         # A part of this sample's motion is no error of the scanner.
-        more[0] *= not moved or abs(more[0]) > LIKELIER * (error or 0)
+        more[0] *= not motion.applied or abs(more[0]) > LIKELIER * (error or 0)
         sizes, is_reversed = sizes + more, recipe.reversed != bool(found.reversed)
         self._recipe = replace(recipe, alignment=tuple((units * sizes).tolist()), reversed=is_reversed)
         size = float(sizes[0]) if error or sizes[0] else None
-        text = "\n  ".join(
-            lines + [line for line in str(found).splitlines() if not line.startswith("Motion")]
-        )
-        geometry = Finding("geometry", bool(sizes.any() or is_reversed), size, text, error)
-        motion = (
-            Finding("motion", True, moved, f"{moved:.2f} pixels on average") if moved else absent("motion")
-        )
-        if moved is None:
-            motion = undetermined("motion", breathing or "see the geometry")
-        if not (found.trusted or lines):
+        lines += (line for line in str(found).splitlines() if not line.startswith("Motion"))
+        geometry = Finding("geometry", bool(sizes.any() or is_reversed), size, "\n  ".join(lines), error)
+        if not (found.trusted or geometry.applied):
             warnings.warn(ResultNotice(f"the geometry stays as it was given: {found.reason}"), stacklevel=4)
             geometry = undetermined("geometry", found.reason)
         if aligns and size is not None:
@@ -175,20 +159,18 @@ class Run:
 
     def _correct_materials(self) -> None:
         beam, shape, hardens = self._beam, self._recipe.beam, "hardening" in self._sought
-        if hardens and beam:
-            source = f"the values are those at {beam.energy_kev:.1f} keV, the mean detected energy"
+        if hardens and (beam or shape):
+            source = "from the recipe"
+            if beam:
+                source = f"the values are those at {beam.energy_kev:.1f} keV, the mean detected energy"
             if (passed := self._fluence.min()) < 1:
                 source += f"; the flat field shows a bow-tie that passes {passed:.0%} at its thickest"
-            self._linearise(beam, 0.0, source)
-        elif hardens and shape:
-            self._linearise(make_beam(np.array(shape)), 0.0, "from the recipe")
+            self._linearise(beam or make_beam(np.array(shape)), 0, Finding("hardening", True, None, source))
         fits = hardens and not (beam or shape)
-        point, found = MaterialFit(self._scan, self._device).run(
-            hardens=fits, is_asserted="hardening" in self._asserted
-        )
+        point, found = fit_materials(self._scan, self._device, fits, "hardening" in self._asserted)
         if found.applied:
             self._recipe = replace(self._recipe, beam=tuple(point[:STRETCH].tolist()))
-            self._linearise(make_beam(point), point[STRETCH], found.text, found.size, found.standard_error)
+            self._linearise(make_beam(point), point[STRETCH], found)
         elif fits:
             self._note(self._scan, found)
         views = self._scan.trajectory
@@ -198,14 +180,13 @@ class Run:
         else:
             self._note(self._scan, undetermined("truncation", NEEDS_CIRCLE))
 
-    def _linearise(
-        self, beam: Beam, stretch: float, source: str, gain: float | None = None, error: float | None = None
-    ) -> None:
-        linear, deepest_gain, clause = linearise(
-            self._scan, beam, stretch, self._device, beam.find_filter(self._fluence)
-        )
-        gain = gain or deepest_gain
+    def _linearise(self, beam: Beam, stretch: float, found: Finding) -> None:
+        """Correct the hardening. The finding's text says how the beam is known."""
+        filtered = beam.find_filter(self._fluence)
+        linear, gain, has_metal = linearise(self._scan, beam, stretch, filtered, self._device)
+        gain, error = found.size or gain, found.standard_error
         size = f"{gain:.0%}" if error is None else f"{100 * gain:.0f} +- {error:.0%}"
         level = ", and kept the object's mean" * (beam.energy_kev is None)
-        text = f"raised the deepest rays by {size} against the thinnest{level}; {source}{clause}"
-        self._note(linear, Finding("hardening", True, gain, text, error))
+        metal = "; took the rays through metal from the others, so its own value and inside are not measured"
+        text = f"raised the deepest rays by {size} against the thinnest{level}; {found.text}"
+        self._note(linear, replace(found, size=gain, text=text + metal * has_metal))

@@ -1,5 +1,6 @@
 """`correct_scan` on random objects, scanners and flaws, whose truth is known. A quarter have no flaw."""
 
+import re
 import sys
 import time
 import warnings
@@ -19,6 +20,17 @@ from support.random_scans import random_scan
 MOVE_THE_MEAN = {"truncation", "axis", "roll", "motion", "drift", "bad pixels"}
 
 
+def count_sigmas(corrected, sizes):
+    """Return how many stated standard errors each finding is off, where it has one and the truth is known."""
+    found = {one.name: (one.size, one.standard_error) for one in corrected.findings if one.applied}
+    found["axis"] = found.pop("geometry", (0, 0))
+    for name, size, error in re.findall(r"(Roll|Tilt|Slant): (\S+) \+- (\S+)", str(corrected)):
+        found[name.lower()] = float(size), float(error)
+    return {
+        name: (size - sizes.get(name, 0)) / error for name, (size, error) in found.items() if size and error
+    }
+
+
 def score(seed, device):
     """Return whether each aim is met, or NaN where it does not apply."""
     scan, start = random_scan(seed), time.process_time()
@@ -33,12 +45,13 @@ def score(seed, device):
         wanted = np.nan if scan.flaws & MOVE_THE_MEAN else plain_level
     present = {"geometry" if flaw in ("axis", "roll") else flaw for flaw in scan.flaws}
     invented = {finding.name for finding in corrected.findings if finding.applied} - present
-    geometry = next(finding for finding in corrected.findings if finding.name == "geometry")
-    sigmas = abs(geometry.size - scan.sizes["axis"]) / geometry.standard_error if geometry.size else np.nan
+    sigmas = count_sigmas(corrected, scan.sizes)
     print(
         f"{seed}: {error / best:.2f} of flawless, {error / plain:.2f} of uncorrected, level "
-        f"{level / wanted - 1:+.1%}, axis {sigmas:.1f} sigma off, {seconds:.1f} s; {scan.name}; "
-        f"{', '.join(sorted(scan.flaws))}{f'; invented {sorted(invented)}' if invented else ''}",
+        f"{level / wanted - 1:+.1%}, {seconds:.1f} s; {scan.name}; {', '.join(sorted(scan.flaws))}",
+        *(f"; {name} {size:+.1f} sigma" for name, size in sigmas.items() if abs(size) >= 2),
+        f"; invented {sorted(invented)}" if invented else "",
+        sep="",
         flush=True,
     )
     return {
@@ -46,8 +59,8 @@ def score(seed, device):
         "Flawed, and within 1.5 times the flawless error": error < 1.5 * best if scan.flaws else np.nan,
         "The level within 5%": np.nan if np.isnan(wanted) else abs(level / wanted - 1) < 0.05,
         "A flaw reported that is absent": bool(invented),
-        "The axis's shift within two stated sigmas": np.nan if np.isnan(sigmas) else sigmas < 2,
-    }
+        "CPU seconds": seconds,
+    } | {f"Within two stated sigmas, {name}": abs(size) < 2 for name, size in sigmas.items()}
 
 
 if __name__ == "__main__":
@@ -58,6 +71,6 @@ if __name__ == "__main__":
     print_header("Random flawed scans", arguments.device)
     warnings.simplefilter("ignore", Notice)
     scores = [score(arguments.first + index, arguments.device) for index in range(arguments.count)]
-    for aim in scores[0]:
-        met = np.array([one[aim] for one in scores], float)
+    for aim in sorted(set().union(*scores)):
+        met = np.array([one.get(aim, np.nan) for one in scores], float)
         print(f"{aim}: {np.nansum(met):.0f} of {np.isfinite(met).sum()}")

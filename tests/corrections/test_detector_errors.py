@@ -2,7 +2,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from scipy import ndimage
+from scipy import io, ndimage
 from support.flawed_scans import LONG, Solid, flawed_scan
 
 import dpt
@@ -53,6 +53,32 @@ def test_errors_that_span_several_pixels_are_removed_from_a_fine_detector(phanto
     errors *= 0.01 / errors.std()
     left = (remove_rings(clean.depths + errors, clean.views).depths[:] - clean.depths).mean(axis=0)
     assert rms(np.diff(left)) < 0.4 * rms(np.diff(errors))
+
+
+@pytest.mark.filterwarnings("ignore:the depths do not fall")
+def test_broad_rings_are_weakened_in_uniform_material():
+    clean = flawed_scan("core", (), views=120, rows=2, columns=128)
+    errors = np.float32(0.03 * np.sin(np.arange(128) / 3.7 + 1))
+    corrected = remove_rings(clean.depths + errors, clean.views)
+    before, after = (
+        dpt.reconstruct(depths - clean.depths, clean.views, clean.grid).values[:, 40:88, 40:88].std()
+        for depths in (clean.depths + errors, corrected.depths[:])
+    )
+    assert after < 0.6 * before
+
+
+@pytest.mark.filterwarnings("ignore:the depths do not fall")
+def test_the_real_melt_loses_its_broad_rings(data):
+    file = io.loadmat(data / "scans/rings/dendrites.mat")
+    depths, angles = file["sinoRD"].T[:, None], np.degrees(file["anglesRad"].ravel())
+    views = circular_views(angles, shape=(1, 1260), spacing_mm=(1, 1), parallel=True)
+    grid, contrasts = dpt.grid_for(views, voxel_mm=8, sizes=(81, 81, 1)), []
+    radii = np.hypot(*np.ogrid[-40:41, -40:41]).round().astype(int)
+    for given in (depths, remove_rings(depths, views).depths):
+        # The melt is uniform, and dendrites fill less than half of any of these circles.
+        levels = ndimage.median(dpt.reconstruct(given, views, grid).values[0], radii, range(10, 40))
+        contrasts.append(np.std(levels - ndimage.gaussian_filter1d(levels, 6)))
+    assert contrasts[1] < 0.5 * contrasts[0], contrasts
 
 
 def test_a_few_faint_columns_are_levelled():

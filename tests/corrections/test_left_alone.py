@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import breathing
 from support.random_scans import LONG, random_scan, solid, trace
 
 import dpt
+from dpt._flaws import FLAWS
 from dpt._solvers.evidence import weigh_evidence
 from dpt.contracts import ContractError
 from dpt.corrections import Recipe, correct_scan
@@ -92,6 +94,21 @@ def test_fifteen_views_give_the_axis():
     )
 
 
+def test_a_roll_that_moves_only_the_outline_is_found():
+    scan = random_scan(
+        8, kind="fibres", orbit="parallel", flaws=["roll"], **SMALL | {"rows": 16, "views": 60}
+    )
+    found = dpt.calibrate(scan.depths, scan.views)
+    assert found.roll_deg == pytest.approx(scan.sizes["roll"], abs=0.15)
+
+
+def test_breathing_is_named_and_not_taken_for_a_rigid_motion():
+    depths = breathing.make_depths(breathing.make_signal(9))
+    corrected = correct_scan(depths, breathing.VIEWS, skip=set(FLAWS) - {"motion"})
+    assert "about 9 breaths" in str(corrected)
+    assert corrected.views == tuple(breathing.VIEWS)
+
+
 def test_the_tilt_of_laminography_is_found_from_three_degrees_off():
     places = np.random.default_rng(0).uniform(-1, 1, (16, 3)) * (14, 14, 2)
     board = [solid((0, 0, 0), (21, 21, 4), 0.02), *(solid(place, 2, 0.05) for place in places)]
@@ -161,7 +178,7 @@ def test_a_recipe_corrects_a_sample_that_shows_little_itself(first_run, tmp_path
     scan, corrected = first_run
     corrected.recipe.save(tmp_path / "first.json")
     recipe = Recipe.load(tmp_path / "first.json")
-    assert (recipe.findings, recipe.settings) == (corrected.findings, corrected.recipe.settings)
+    assert (recipe.findings, recipe.only, recipe.skip) == (corrected.findings, None, ("motion", "drift"))
     wire = chords([solid((9, 4, 0), (2, 2, LONG), 0.1)], corrected.measured_views, 0.002)
     second = correct_scan(wire + recipe.pixels.errors, scan.views, recipe=tmp_path / "first.json")
     assert applied(second) == applied(corrected)
