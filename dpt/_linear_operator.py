@@ -16,7 +16,8 @@ from dpt._runtime.devices import DeviceLike
 from dpt._solvers.projector import Projector
 from dpt.backends import Backend
 from dpt.contracts import ContractError
-from dpt.geometry import View, pack_pose
+from dpt.geometry import View
+from dpt.geometry._se3 import rigid_matrices
 from dpt.geometry._views import as_views
 from dpt.volumes import GridSpec
 
@@ -49,13 +50,12 @@ def linear_operator(
         backend: The default is the fastest on that device.
     """
     listed = as_views("views", views)
-    packed = pack_pose(np.eye(4) if pose is None else pose)
-    if packed.shape not in ((12,), (len(listed), 12)):
-        needed = f"(4, 4) or ({len(listed)}, 4, 4)"
-        raise ContractError(f"pose has shape {(*packed.shape[:-1], 4, 4)}; {needed} is needed")
+    poses = rigid_matrices("pose", np.eye(4) if pose is None else pose)
+    if poses.shape[:-2] not in ((), (len(listed),)):
+        raise ContractError(f"pose has shape {poses.shape}; (4, 4) or ({len(listed)}, 4, 4) is needed")
     rule = {"samples_per_ray": samples_per_ray, "integration": integration, "numerics": numerics}
     projector = Projector(grid, listed, device, backend, **rule)
-    projector.aim(pose=np.asarray(np.eye(4) if pose is None else pose))
+    projector.aim(pose=poses)
     # A workspace serves one call at a time.
     workspace, lock = projector.workspace, threading.Lock()
 

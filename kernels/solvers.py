@@ -125,21 +125,6 @@ def square(first: int, shares: Shares, x: Vector, weights: Vector, out_sums: Sum
 
 
 @on_first_use
-def weighted_squares(
-    first: int, shares: Shares, depths: Vector, measured: Vector, weights: Vector, out_sums: Sums
-) -> None:
-    """Turn projected depths into the gradient of half their weighted squared error, and sum that whole."""
-    thread, total = first + wp.tid(), wp.float64(0.0)
-    for item in range(_count_items(shares, thread, depths.shape[0])):
-        i = thread * shares.apart + item * shares.stride
-        error = depths[i] - measured[i]
-        gradient = weights[i] * error
-        depths[i] = gradient
-        total += wp.float64(gradient) * wp.float64(error)
-    out_sums[thread] = out_sums[thread] + total
-
-
-@on_first_use
 def dual_residuals(
     first: int,
     shares: Shares,

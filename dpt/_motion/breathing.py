@@ -75,7 +75,8 @@ class Room:
         """Return the coarsest fit, whose one signal is each view's shift in mm, and its still volume."""
         grid = self.make_grid(max(self.width_mm / COARSEST, *self.scan.trajectory.pixel_mm))
         shift = np.full((1, *self.make_controls(grid).shape, 3), self.scan.trajectory.axis.direction)
-        level = MovingScan(self.scan, grid, Motion(np.zeros((len(self.scan.views), 1)), shift), 12, device)
+        motion = Motion(grid, np.zeros((len(self.scan.views), 1)), shift)
+        level = MovingScan(self.scan, motion, 12, device, is_final=False)
         values = level.fit_volume(np.zeros(grid.shape, np.float32), 6)
         level.fit_signals(values, 1)
         return level, values

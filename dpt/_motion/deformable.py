@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -65,9 +65,7 @@ class DeformableRegistration:
     @cached_property
     def volume(self) -> Volume:
         """The deformed volume, on the given one's grid and in its units. `pose` places it."""
-        return Volume(
-            self._field.apply(self._given.values, self._device), self._given.grid, self._given.units
-        )
+        return replace(self._given, values=self._field.apply(self._given.values, self._device), notices=())
 
     def map_points(self, points_mm: ArrayLike) -> Floats:
         """Return where points (N, 3) of the given volume were in the world when the images were taken."""
@@ -88,12 +86,9 @@ def _find_spread(errors: list[Field], points: Floats) -> Floats:
 
 def _prepare_view(target: Target, grid: GridSpec, values: NDArray, pose: Floats, where: Any) -> Detail:
     """Return an image at the volume's resolution, with the pixels in and near its shadow."""
-    voxel_mm, pitch_mm = (
-        float(np.mean(grid.spacing_mm)),
-        pitch_at(target.view, pose[:3] @ [*grid.centre_mm, 1]),
-    )
+    voxel_mm, centre = float(np.mean(grid.spacing_mm)), pose[:3] @ [*grid.centre_mm, 1]
     # The model is blurred by its coarsening, and by being interpolated twice.
-    target = target.downsample(pitch_mm, voxel_mm, (BLUR**2 + 1 / 3) * voxel_mm**2)
+    target = target.downsample(pitch_at(target.view, centre), voxel_mm, (BLUR**2 + 1 / 3) * voxel_mm**2)
     projector = Projector(grid, [target.view], *where)
     projector.aim(pose=pose)
     # The patient goes on past the CT's faces, so those that the rays graze cast edges that are not there.
@@ -164,17 +159,15 @@ def register_deformable(
     targets, width_mm = as_targets(images, masks, used), measure_width(volume.grid)
     is_physical = volume.units != "unknown" or looks_like_hu(volume.values)
     values = volume.attenuation() if is_physical else np.float32(volume.values) - volume.values.min()
-    finest = coarsen(volume.grid, width_mm / _LEVELS[-1][0], values, find_bone(values))
-    fit = FieldFit(Volume(finest[1], finest[0], "unknown"), list(parts.values()))
+    grid, *layers = finest = coarsen(volume.grid, width_mm / _LEVELS[-1][0], values, find_bone(values))
+    pyramid = [coarsen(grid, width_mm / across, *layers) for across, *_ in _LEVELS[:-1]] + [finest]
+    fit = FieldFit(Volume(layers[0], grid, "unknown"), list(parts.values()))
     where, matches = (device, options.get("backend")), []
-    for index, (across, steps, iterations) in enumerate(_LEVELS):
+    for index, (_, steps, iterations) in enumerate(_LEVELS):
         say(f"deforming, level {index + 1} of {len(_LEVELS)}")
-        grid, *layers = (
-            coarsen(finest[0], width_mm / across, *finest[1:]) if across < _LEVELS[-1][0] else finest
-        )
-        coarse, bone = layers
+        grid, coarse, bone = pyramid[index]
         details = [_prepare_view(target, grid, coarse, rigid.pose, where) for target in targets]
-        deformed = [Field(grid, fit.field.coefficients).apply(layer, device) for layer in layers]
+        deformed = [Field(grid, fit.field.coefficients).apply(layer, device) for layer in (coarse, bone)]
         coarse = coarse + np.float32(np.mean([_weigh_bone(view, deformed) for view in details])) * bone
         matches.append(match := Match(Deformer(grid, fit.field.controls, *where), coarse, details))
         fit.improve(match, steps, iterations)

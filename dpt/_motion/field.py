@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +14,10 @@ from numpy.typing import ArrayLike, NDArray
 from dpt import deformation
 from dpt._arguments import Floats, finite_array, real_array
 from dpt._reconstruction.boxes import cover
-from dpt._reference.deformation import make_basis
+from dpt._reference.deformation import list_bases, make_basis
 from dpt._runtime.buffers import allocate, to_device
 from dpt._runtime.devices import DeviceLike
 from dpt._whole_files import MARK, check_ending, whole_file
-from dpt.backends import Backend
 from dpt.io._common.reading import PathLike
 from dpt.volumes import GridSpec
 
@@ -37,8 +37,7 @@ def multiply_axes(values: NDArray, matrices: list[NDArray]) -> NDArray:
 
 def gather(values: NDArray, controls: tuple[int, ...]) -> NDArray:
     """Return the sums of a volume, or of each of its components, under the splines of the control points."""
-    bases = map(make_basis, map(np.arange, values.shape), values.shape, controls)
-    return multiply_axes(np.asarray(values, np.float32), [basis.T for basis in bases])
+    return multiply_axes(np.asarray(values, np.float32), [b.T for b in list_bases(values.shape, controls)])
 
 
 def measure_width(grid: GridSpec) -> float:
@@ -76,11 +75,7 @@ class Deformer:
     """
 
     def __init__(
-        self,
-        grid: GridSpec,
-        controls: tuple[int, ...],
-        device: DeviceLike,
-        backend: Backend | str | None = None,
+        self, grid: GridSpec, controls: Sequence[int], device: DeviceLike, backend: Any = None
     ) -> None:
         spec = deformation.DeformationSpec(active_volume=True)
         workspace = deformation.prepare_deformation(grid, controls, spec, device=device, backend=backend)
@@ -149,8 +144,7 @@ class Field:
         lengths = np.multiply(self.grid.shape[::-1], self.grid.spacing_mm)
         wanted = deformation.control_grid(grid, 0.7 * lengths / np.subtract(self.controls[::-1], 3)).shape
         old = map(make_basis, locate(self.grid, grid), self.grid.shape, self.controls)
-        new = map(make_basis, map(np.arange, grid.shape), grid.shape, wanted)
-        fits = [np.linalg.lstsq(a, b)[0] for a, b in zip(new, old, strict=True)]
+        fits = [np.linalg.lstsq(a, b)[0] for a, b in zip(list_bases(grid.shape, wanted), old, strict=True)]
         return Field(grid, multiply_axes(self.coefficients, fits))
 
     def _sample(self, indices: list[Floats]) -> Floats:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,9 @@ from scipy import sparse
 from scipy.sparse.linalg import cg
 
 from dpt._arguments import Floats
-from dpt._motion.field import gather
+from dpt._motion.field import Field, gather
 from dpt._solvers.gauss_newton import Linear
+from dpt.contracts import ContractError
 from dpt.volumes import GridSpec
 
 # What it costs that neighbours differ, against moving a typical control point out of place.
@@ -23,11 +25,19 @@ _INNER_ITERATIONS = 40
 class Motion:
     """The field of a view is the sum of the modes (K, cz, cy, cx, 3) times its signals (V, K)."""
 
+    grid: GridSpec
     signals: Floats
     modes: Floats
 
     def mix(self, signals: Floats) -> Floats:
         return np.tensordot(signals, self.modes, 1)
+
+    def at(self, view: int | None) -> Field:
+        """Return the field of a view, or else that of the mean position, which is zero."""
+        count = len(self.signals)
+        if view is not None and not (isinstance(view, Integral) and -count <= view < count):
+            raise ContractError(f"view is {view!r}; the number of one of the {count} views is needed")
+        return Field(self.grid, 0 * self.modes[0] if view is None else self.mix(self.signals[int(view)]))
 
     def normalise(self, tensors: Floats) -> Motion:
         """Return the principal components: signals of mean 0 and variance 1, the most visible first."""

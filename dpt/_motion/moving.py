@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, instance_of
 from dpt._limits import Limit
@@ -33,7 +32,7 @@ _STATES, _PASSES = 24, 3
 _LEAST_MOTION = 0.15
 # A view whose misfit is this many times the median one holds something that the model lacks.
 _WORST_MISFIT = 3.0
-_BYTES_PER_VOXEL = 64
+_BYTES_PER_VOXEL = 80
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,35 +49,27 @@ class MovingReconstruction:
     breathing: Floats = field(repr=False)
     trusted: bool
     reason: str
-    _padded: Volume = field(repr=False)
     _grid: GridSpec = field(repr=False)
+    # The reference and its motion on the grid with a margin, and the motion of all that the rays cross.
+    _padded: NDArray = field(repr=False)
     _motion: Motion = field(repr=False)
-    _room: tuple[GridSpec, Motion] = field(repr=False)
+    _whole: Motion = field(repr=False)
     _prior: PlacedPrior | None = field(repr=False)
     _device: DeviceLike = field(repr=False)
 
-    def _find_field(self, grid: GridSpec, motion: Motion, view: int | None) -> Field:
-        count = len(self.breathing)
-        if view is not None and not (isinstance(view, Integral) and -count <= view < count):
-            raise ContractError(f"view is {view!r}; the number of one of the {count} views is needed")
-        return Field(grid, motion.mix(0 * motion.signals[0] if view is None else motion.signals[int(view)]))
-
     def volume(self, view: int | None = None) -> Volume:
         """Return the volume in 1/mm when a view was taken, or else the reference: the mean position."""
-        whole = self._find_field(self._padded.grid, self._motion, view).apply(
-            self._padded.values, self._device
-        )
-        box = np.ix_(*(np.rint(indices).astype(int) for indices in locate(self._padded.grid, self._grid)))
-        return Volume(whole[box], self._grid, "per_mm")
+        box = np.ix_(*(np.rint(indices).astype(int) for indices in locate(self._motion.grid, self._grid)))
+        return Volume(self._motion.at(view).apply(self._padded, self._device)[box], self._grid, "per_mm")
 
     def map_points(self, points_mm: ArrayLike, view: int | None) -> Floats:
         """Return where points (N, 3) of the prior, or else of the reference, were when a view was taken."""
         points = check_points(points_mm)
-        return self._find_field(*self._room, view).carry(self._prior.carry(points) if self._prior else points)
+        return self._whole.at(view).carry(self._prior.carry(points) if self._prior else points)
 
     def save_field(self, path: PathLike, view: int) -> None:
         """Write a .nrrd displacement field, through which ITK resamples `volume()` to `volume(view)`."""
-        self._find_field(self._padded.grid, self._motion, view).save(path)
+        self._motion.at(view).save(path)
 
 
 def _measure(motion: Motion, tensors: Floats) -> float:
@@ -147,12 +138,13 @@ def reconstruct_moving(
     level, values = room.start(device)
     shifts, (mode,), voxel_mm = level.motion.signals[:, 0], level.motion.modes, min(level.grid.spacing_mm)
     # The second signal starts as the rate of the first, which lets the way in differ from the way out.
-    level.motion = Motion(np.column_stack([shifts, np.gradient(shifts)]), np.array([mode, 0 * mode]))
+    signals = np.column_stack([shifts, np.gradient(shifts)])
+    level.motion = replace(level.motion, signals=signals, modes=np.array([mode, 0 * mode]))
     for index, (across, states, rounds) in enumerate(plan):
         if index:
             finer = room.make_grid(room.width_mm / across)
             values = resample(values, level.grid, finer)
-            level = MovingScan(room.scan, finer, level.motion, states, device)
+            level = MovingScan(room.scan, replace(level.motion, grid=finer), states, device, is_final=False)
             level.fit_signals(values, 0)
             values = level.fit_volume(values, 2)
         seen = room.find_seen(level.grid)
@@ -169,12 +161,12 @@ def reconstruct_moving(
     placed = place_prior(prior, reference, seen, scan, device) if prior else None
     say(total - 1, total)
 
-    ends = [Field(level.world, motion.mix(end(motion.signals, key=lambda s: s[0]))) for end in (min, max)]
+    ends = [motion.at(int(end(motion.signals[:, 0]))) for end in (np.argmin, np.argmax)]
     reach_mm = max(np.abs(end.coefficients).max() for end in ends)
     margins = np.ceil(reach_mm / np.array(grid.spacing_mm[::-1])) + 2
     padded = cover(grid, grid.shape + 2 * margins, -margins, grid.shape + margins)
-    modes = np.array([Field(level.world, mode).transfer(padded).coefficients for mode in motion.modes])
-    fine = MovingScan(room.scan, padded, replace(motion, modes=modes), _STATES, device, is_final=True)
+    modes = np.array([Field(motion.grid, mode).transfer(padded).coefficients for mode in motion.modes])
+    fine = MovingScan(room.scan, Motion(padded, motion.signals, modes), _STATES, device, is_final=True)
     # Each coarse voxel counts as outside by the share of it that the fine grid does not cover.
     halves = np.divide(level.grid.spacing_mm, padded.spacing_mm)[::-1] / 2
     z, y, x = (
@@ -199,10 +191,10 @@ def reconstruct_moving(
         breathing=breathing,
         trusted=trusted,
         reason=reason,
-        _padded=Volume(np.maximum(sharp, 0), padded, "per_mm"),
+        _padded=np.maximum(sharp, 0),
         _grid=grid,
         _motion=fine.motion,
-        _room=(level.world, motion),
+        _whole=motion,
         _prior=placed,
         _device=device,
     )

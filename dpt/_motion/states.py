@@ -23,21 +23,19 @@ from dpt._solvers.primal_dual import PrimalDual
 from dpt._solvers.projector import Projector
 from dpt._solvers.solver import Priors, System
 from dpt.geometry import View
-from dpt.volumes import GridSpec
 
 _FEWEST_IN_STATE = 10
 _MODE_ITERATIONS = 3
 # In voxels. Interpolation damps finer detail by an amount that varies with the shift, which mimics motion.
 _BLUR = 0.7
-_REGULARISATION = 1.0
 
 
 class _State:
     """The projector of some views, after the deformation that they share. A solver can use it."""
 
     def __init__(self, level: MovingScan, views: Sequence[View], signals: Floats) -> None:
-        self._deformer, self.signals = level.deformer, signals
-        self._projector = Projector(level.world, extend_rays(views, level.world, quietly=True), level.device)
+        self._deformer, self.signals, grid = level.deformer, signals, level.motion.grid
+        self._projector = Projector(grid, extend_rays(views, grid, quietly=True), level.deformer.device)
         self._field, self.rays = level.motion.mix(signals) + level.offset, self._projector.rays
 
     def apply(
@@ -64,37 +62,28 @@ class MovingScan:
 
     Attributes:
         depths: Binned to about the voxels' size, and blurred unless `is_final`.
-        grid: That of the reference volume.
-        world: That of the deformed volumes, and of the fields.
+        grid: That of the reference volume. The deformed volumes lie on that of the motion.
     """
 
-    def __init__(
-        self,
-        scan: Scan,
-        grid: GridSpec,
-        motion: Motion,
-        states: int,
-        device: DeviceLike,
-        is_final: bool = False,
-    ) -> None:
+    def __init__(self, scan: Scan, motion: Motion, states: int, device: DeviceLike, is_final: bool) -> None:
+        self.grid = grid = motion.grid
         self._noise, pixel_mm = scan.noise(weighted=False), scan.trajectory.pixel_mm
         across, down = np.maximum(min(grid.spacing_mm) / pixel_mm + 0.2, 1).astype(int)
         self._scan = scan = scan.bin(down, across, centred=True)
         self._noise /= np.sqrt(down * across)
-        self.grid, self.motion, self.depths = grid, motion, np.array(scan.depths[:], np.float32)
+        self.depths = np.array(scan.depths[:], np.float32)
         self._weights = np.ones((len(self.depths), 1, 1), np.float32)
         if scan.weights is not None:
             self._weights = np.sqrt(scan.weights[:] / scan.weights[:].max(), dtype=np.float32)
         # Interpolation has a kink at each voxel's centre, so what stays still is read between the centres.
         self.offset = grid.affine[:3, :3].sum(1) * (0 if is_final else 0.5)
-        self.world = replace(grid, origin_mm=tuple(grid.origin_mm + self.offset))
+        self.motion = replace(motion, grid=replace(grid, origin_mm=tuple(grid.origin_mm + self.offset)))
         if not is_final:
             sigmas = 0, *(_BLUR * min(grid.spacing_mm) / scan.trajectory.pixel_mm[::-1])
             cover = np.maximum(gaussian_filter(self._weights, sigmas), 1e-9)
             self.depths = gaussian_filter(self._weights * self.depths, sigmas) / cover
         self._pairs = max(min(states, len(scan.views) // _FEWEST_IN_STATE) // 2, 1)
         self.deformer, self._targets = Deformer(grid, motion.modes.shape[1:4], device), self.depths
-        self.device = self.deformer.device
         self.group()
 
     def group(self) -> None:
@@ -141,9 +130,9 @@ class MovingScan:
             return _State(self, self._scan.trajectory[order[share]], self._groups[share.start % count][1])
 
         weights = None if self._scan.weights is None else self._weights[order] ** 2
-        priors, group = Priors(lambda: values, bounds=(-np.inf, np.inf)), ProcessGroup(self.device)
+        priors, group = Priors(lambda: values, bounds=(-np.inf, np.inf)), ProcessGroup(self.deformer.device)
         equations = self.grid, prepare, self._targets[order], weights, priors
-        solver = PrimalDual(System(*equations, group, count, self._noise, _REGULARISATION))
+        solver = PrimalDual(System(*equations, group, count, self._noise, regularisation=1.0))
         solver.start()
         for done in range(passes):
             solver.iterate(done)

@@ -14,6 +14,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -81,10 +82,8 @@ class Checkpoint:
                     f"version {_VERSION}; upgrade dpt"
                 )
             saved, scan, done = header["job"], self._job.scan, int(header["iteration"])
-            settings = (
-                int(header.get("coarsening", 0)),
-                float(header.get("regularisation", saved["regularisation"])),
-            )
+            factor = float(header.get("regularisation", saved["regularisation"]))
+            settings = int(header.get("coarsening", 0)), factor
             difference = self._job.find_difference(saved)
             # Dead pixels and a changing beam are read in another way now, so no digest can be compared.
             is_read_anew = scan.mask is not None or getattr(scan.open_beam, "ndim", 2) == 3
@@ -132,20 +131,14 @@ class Checkpoint:
             # Exporting may take sums, so every process runs through it, even after a failed write.
             cleanup.callback(lambda: all(state))
             if self._is_first:
-                header = {"format": _FORMAT, "version": _VERSION, "job": self._job, "iteration": done}
-                self._write(
-                    {**header, "coarsening": self.coarsening, "regularisation": self.regularisation}, state
-                )
+                self._write(done, state)
         end = time.monotonic()
         self._due = end + max(_WORK_PER_WRITE * (end - start), _SHORTEST_INTERVAL_S)
 
-    def _write(self, header: Mapping[str, object], state: Iterator[tuple[str, NDArray]]) -> None:
+    def _write(self, done: int, state: Iterator[tuple[str, NDArray]]) -> None:
+        header = {"format": _FORMAT, "version": _VERSION, "job": self._job, "iteration": done}
+        text = json.dumps(header | {"coarsening": self.coarsening, "regularisation": self.regularisation})
         with whole_file(self._path) as draft, zipfile.ZipFile(draft, "w") as archive:
-
-            def add(name: str, values: NDArray) -> None:
+            for name, values in chain([("header", np.frombuffer(text.encode(), np.uint8))], state):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, values, allow_pickle=False)
-
-            add("header", np.frombuffer(json.dumps(header).encode(), np.uint8))
-            for name, values in state:
-                add(name, values)

@@ -52,9 +52,7 @@ def hash_measured(scan: Scan) -> str:
 def hash_sample(scan: Scan) -> str:
     """Return a digest of the images in memory, and of a few of those on disk."""
     few = slice(None, None, ceil_div(len(scan.views), 4))
-    return hash_images(
-        *(each if isinstance(each, np.ndarray) else each[few] for each in _list_measured(scan))
-    )
+    return hash_images(*(one if isinstance(one, np.ndarray) else one[few] for one in _list_measured(scan)))
 
 
 class Job(dict[str, Any]):

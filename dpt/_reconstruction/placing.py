@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -18,7 +19,7 @@ from dpt._reconstruction.opposite_rays import NEGLIGIBLE_PIXELS, SIGMAS
 from dpt._scan import Scan
 from dpt._solvers.group import ProcessGroup
 from dpt.contracts import ContractError, InputNotice, Notice, ResultNotice
-from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
+from dpt.geometry._trajectory import UnfitTrajectoryError
 from dpt.volumes import GridSpec
 
 # The overlap of two stacks is compared on at most so many voxels, and searched over a quarter of its height.
@@ -68,9 +69,8 @@ def _align_stacks(scan: Scan, circles: list[NDArray], device: wp.Device) -> Scan
     if not moves.any():
         return scan
     listed = ", ".join(f"({', '.join(f'{x:.3g}' for x in move.round(4) + 0)})" for move in moves)
-    warnings.warn(
-        InputNotice(f"to make their overlaps agree, the stacks were moved by {listed} mm"), stacklevel=2
-    )
+    notice = InputNotice(f"to make their overlaps agree, the stacks were moved by {listed} mm")
+    warnings.warn(notice, stacklevel=2)
     translations = np.zeros((len(views), 3))
     for circle, move in zip(circles, moves, strict=True):
         translations[circle] = move
@@ -79,11 +79,8 @@ def _align_stacks(scan: Scan, circles: list[NDArray], device: wp.Device) -> Scan
 
 def _measure_step(scan: Scan, pair: tuple[NDArray, NDArray], device: wp.Device) -> Floats:
     """Return how far the upper stack shows the object from where the lower one does, in the axis's frame."""
-    views: Trajectory = scan.trajectory
-    (rows, columns), (column_mm, row_mm) = (
-        views.along_orbit().shape,
-        views.pixel_mm[:: 1 - 2 * views.axis.transposed],
-    )
+    views, (rows, columns) = scan.trajectory, scan.trajectory.along_orbit().shape
+    column_mm, row_mm = views.along_orbit().pixel_mm
     # The detectors' middles, slid along their rays to the axis.
     heights = views.heights + views.image_of(views.axis.centre)[2] * (
         (views.middles - views.axis.centre) @ views.axis.direction - views.heights
@@ -93,10 +90,8 @@ def _measure_step(scan: Scan, pair: tuple[NDArray, NDArray], device: wp.Device) 
     if overlap < 1:
         return np.zeros(3)
     pixels = np.maximum([columns / _MOST_SIDE, columns / _MOST_SIDE, overlap / _MOST_SLICES], 1)
-    spacing, sizes = (
-        pixels * (column_mm, column_mm, row_mm),
-        np.ceil((columns, columns, overlap) / pixels).astype(int),
-    )
+    spacing = pixels * (column_mm, column_mm, row_mm)
+    sizes = np.ceil((columns, columns, overlap) / pixels).astype(int)
     reach = np.array([_LEAST_REACH, _LEAST_REACH, max(sizes[2] // 4, _LEAST_REACH)])
     sizes += 2 * reach
     corner = np.linalg.inv(views.axis.frame) @ [*((0, 0, (low + high) / 2) - spacing * (sizes - 1) / 2), 1]
@@ -123,22 +118,13 @@ def _register(lower: NDArray, upper: NDArray, reach: NDArray) -> Floats:
     spectra, padded = [], [scipy.fft.next_fast_len(int(n)) for n in lower.shape + reach * (1, 0, 0)]
     for values in (lower, upper):
         mask = ndimage.minimum_filter(values != 0, (3, 7, 7), mode="constant")
-        along_y, along_x = (
-            ndimage.gaussian_filter(values, _BLUR, order, axes=(1, 2)) for order in ((1, 0), (0, 1))
-        )
-        edges = mask * (along_x + 1j * along_y)
-        spectra.append(
-            scipy.fft.fftn(np.array([edges, np.abs(edges) ** 2, mask], np.complex64), padded, axes=(1, 2, 3))
-        )
+        blur = partial(ndimage.gaussian_filter, values, _BLUR, axes=(1, 2))
+        edges = mask * (blur((0, 1)) + 1j * blur((1, 0)))
+        parts = np.array([edges, np.abs(edges) ** 2, mask], np.complex64)
+        spectra.append(scipy.fft.fftn(parts, padded, axes=(1, 2, 3)))
     first, second, window = spectra[0].conj(), spectra[1], np.ix_(*(np.arange(-n, n + 1) for n in reach))
-    shared, energy, counts = (
-        scipy.fft.ifftn(product).real[window].astype(float)
-        for product in (
-            2 * first[0] * second[0],
-            first[1] * second[2] + first[2] * second[1],
-            first[2] * second[2],
-        )
-    )
+    products = [2 * first[0] * second[0], first[1] * second[2] + first[2] * second[1], first[2] * second[2]]
+    shared, energy, counts = (scipy.fft.ifftn(product).real[window].astype(float) for product in products)
     # A sliver of overlap could agree by chance.
     scores = shared / (np.abs(energy) + 1e-4 * energy.max() + 1e-30)
     peak = np.array(np.unravel_index(np.argmax(scores[1:-1, 1:-1, 1:-1]), 2 * reach - 1)) + 1
@@ -151,10 +137,8 @@ def _register(lower: NDArray, upper: NDArray, reach: NDArray) -> Floats:
     shift = peak - reach + (sides[1] - sides[0]) / (2 * curvatures)
     # The variance of a score. Voxels count by their share of the edges, and neighbours share their noise.
     powers = np.abs(edges).astype(float) ** 2
-    samples = (
-        powers.sum() ** 2 / np.sum(powers**2) * counts[tuple(peak)] / mask.sum() / (4 * np.pi * _BLUR**2)
-    )
-    variance = misfit / max(samples, 1)
+    samples = powers.sum() ** 2 / np.sum(powers**2) * counts[tuple(peak)] / mask.sum()
+    variance = misfit / max(samples / (4 * np.pi * _BLUR**2), 1)
     is_peak = (curvatures > SIGMAS * np.sqrt(variance * misfit)) & (sides.max(axis=0) <= best)
     # A score also falls where the overlap ends.
     is_peak &= counts[beside].min(axis=0) > counts[tuple(peak)] / 3

@@ -88,6 +88,5 @@ def contradicts_scan(
     shadows, depths = shadows[rays], np.maximum(small.depths[:][rays], 0, dtype=np.float64)
     if is_support:
         return bool(np.sum(depths[shadows == 0] ** 2) > _MOST_UNEXPLAINED**2 * np.sum(depths**2))
-    return bool(
-        (shadows @ depths) ** 2 < (1 - _MOST_UNEXPLAINED**2) * (shadows @ shadows) * (depths @ depths)
-    )
+    explained = (shadows @ depths) ** 2
+    return bool(explained < (1 - _MOST_UNEXPLAINED**2) * (shadows @ shadows) * (depths @ depths))

@@ -31,22 +31,19 @@ def make_basis(indices: NDArray, voxels: int, controls: int) -> Floats:
     return basis
 
 
-def _list_bases(shape: tuple[int, ...], controls: tuple[int, ...]) -> Iterator[Floats]:
-    return map(make_basis, map(np.arange, shape), shape, controls)
+def list_bases(shape: tuple[int, ...], controls: tuple[int, ...]) -> list[Floats]:
+    """Return the matrices along z, y and x that take coefficients to the voxels' centres."""
+    return list(map(make_basis, map(np.arange, shape), shape, controls))
 
 
-def _expand(coefficients: Floats, shape: tuple[int, ...]) -> Floats:
-    return np.einsum(
-        "zc,yb,xa,cbad->zyxd", *_list_bases(shape, coefficients.shape), coefficients, optimize=True
-    )
+def _expand(field: Floats, shape: tuple[int, ...]) -> Floats:
+    return np.einsum("zc,yb,xa,cbad->zyxd", *list_bases(shape, field.shape), field, optimize=True)
 
 
 def _list_corners(coefficients: Floats, shape: tuple[int, ...]) -> Iterator[tuple[tuple, Floats, Floats]]:
     """Yield each of the eight voxels round every sample, its weight, and that weight's gradient."""
-    points, last = (
-        np.moveaxis(np.indices(shape)[::-1], 0, -1) + _expand(coefficients, shape),
-        np.subtract(shape[::-1], 1),
-    )
+    points = np.moveaxis(np.indices(shape)[::-1], 0, -1) + _expand(coefficients, shape)
+    last = np.subtract(shape[::-1], 1)
     held = np.clip(np.nan_to_num(points), 0, last)
     low = np.minimum(held.astype(int), np.maximum(last - 1, 0))
     for corner in product((0, 1), repeat=3):
@@ -61,9 +58,8 @@ def deform(volume: Floats, coefficients: Floats) -> Floats:
 
 
 def _find_gradients(volume: Floats, coefficients: Floats) -> Floats:
-    return np.sum(
-        [slopes * volume[at][..., None] for at, _, slopes in _list_corners(coefficients, volume.shape)], 0
-    )
+    corners = _list_corners(coefficients, volume.shape)
+    return np.sum([slopes * volume[at][..., None] for at, _, slopes in corners], 0)
 
 
 def jvp(volume: Floats, coefficients: Floats, changes: Floats) -> Floats:
@@ -71,11 +67,10 @@ def jvp(volume: Floats, coefficients: Floats, changes: Floats) -> Floats:
 
 
 def coefficient_vjp(volume: Floats, coefficients: Floats, seeds: Floats) -> Floats:
-    forces, bases = (
-        seeds[..., None] * _find_gradients(volume, coefficients),
-        _list_bases(volume.shape, coefficients.shape),
+    forces = seeds[..., None] * _find_gradients(volume, coefficients)
+    return np.einsum(
+        "zc,yb,xa,zyxd->cbad", *list_bases(volume.shape, coefficients.shape), forces, optimize=True
     )
-    return np.einsum("zc,yb,xa,zyxd->cbad", *bases, forces, optimize=True)
 
 
 def volume_vjp(coefficients: Floats, seeds: Floats) -> Floats:

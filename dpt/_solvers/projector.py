@@ -20,7 +20,6 @@ from dpt.projection import (
     ProjectionSpec,
     prepare_projection,
     project_optical_depth,
-    projection_jvp,
     projection_pose_sensitivities,
     projection_vjp,
 )
@@ -41,8 +40,7 @@ class Projector:
 
     Args:
         spec: Fields of `ProjectionSpec` that differ from the solvers' own: Joseph's rule with fast numerics
-            on a signed, active volume. `active_pose` allows `differentiate` and `d_pose`, and `active_views`
-            allows `d_views`.
+            on a signed, active volume. `active_pose` allows `differentiate`.
 
     Attributes:
         shape: (V, rows, columns).
@@ -63,12 +61,13 @@ class Projector:
         self.grid, self.shape = grid, (len(views), *views[0].shape)
         self.device, self.rays = self.workspace.device, self.workspace.rays
         self._call: dict[str, Any] = {"workspace": self.workspace, "validate": False}
-        self._pose = self._pack(np.eye(4))
+        self.aim(pose=np.eye(4))
 
     def aim(self, *, pose: Floats | None = None, views: Floats | None = None) -> None:
         """Move the object to a pose, (4, 4) or (V, 4, 4), or the views to `pack_views`' numbers, (V, 12)."""
         if pose is not None:
-            self._pose = self._pack(pose)
+            poses = np.asarray(pose, np.float64).reshape(-1, 4, 4)
+            self._pose = to_device(np.hstack([poses[:, :3, :3].reshape(-1, 9), poses[:, :3, 3]]), self.device)
         if views is not None:
             self._call["views"] = to_device(np.asarray(views, np.float64), self.device)
 
@@ -85,16 +84,6 @@ class Projector:
         projection_vjp(None, self._pose, adj_L=seeds, out_mu=out, accumulate=accumulate, **self._call)
         return _like(rays, out, self.grid.shape)
 
-    def jvp(self, volume: Array, *, d_pose: Floats | None = None, d_views: Floats | None = None) -> Array:
-        """Return the derivative of A volume along a change of what `aim` takes, shaped like it."""
-        out = allocate(self.rays, wp.float32, self.device)
-        changes: dict[str, Any] = {
-            "d_pose": None if d_pose is None else self._pack(d_pose),
-            "d_views": None if d_views is None else to_device(np.asarray(d_views, np.float64), self.device),
-        }
-        projection_jvp(self._upload(volume), self._pose, out_L=out, **changes, **self._call)
-        return _like(volume, out, self.shape)
-
     def differentiate(
         self, volume: Array, *, out: wp.array | None = None, out_jacobian: wp.array | None = None
     ) -> tuple[Array, Array]:
@@ -109,10 +98,6 @@ class Projector:
     @cached_property
     def _ones(self) -> wp.array:
         return self._upload(np.ones(self.rays, np.float32))
-
-    def _pack(self, pose: Floats) -> wp.array:
-        poses = np.asarray(pose, np.float64).reshape(-1, 4, 4)
-        return to_device(np.hstack([poses[:, :3, :3].reshape(-1, 9), poses[:, :3, 3]]), self.device)
 
     def _upload(self, values: NDArray | wp.array) -> wp.array:
         if isinstance(values, wp.array):

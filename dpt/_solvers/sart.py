@@ -37,16 +37,10 @@ class Sart(Solver):
             block["depths"].assign(lengths * weights)
             self._back_project(block)
             np.maximum(curvatures, block["gradient"].numpy(), out=curvatures)
-            block["depths"].zero_()
-            self._compare(block)
+            self._vectors.add_to_sum(kernels.square, block["measured"], block["weights"])
         self._first_misfit = self._group.total(self._vectors.read_sum())
         self._fill_steps(curvatures, 1.0)
         self._load_initial()
-
-    def _compare(self, block: Block) -> None:
-        self._vectors.add_to_sum(
-            kernels.weighted_squares, block["depths"], block["measured"], block["weights"]
-        )
 
     def _back_project(self, block: Block) -> None:
         block.transpose("depths", out="gradient")
@@ -56,7 +50,10 @@ class Sart(Solver):
         bounds = wp.vec2(*self._bounds)
         for block in self._blocks:
             block.apply("volume", out="depths")
-            self._compare(block)
+            errors = block["depths"]
+            self._vectors.map(kernels.combine, 1.0, errors, -1.0, block["measured"], errors)
+            self._vectors.add_to_sum(kernels.square, errors, block["weights"])
+            self._vectors.map(kernels.multiply, errors, block["weights"], errors)
             self._back_project(block)
             self._vectors.map(kernels.descend, block["steps"], block["gradient"], bounds, block["volume"])
         return math.sqrt(self._group.total(self._vectors.read_sum()) / (self._first_misfit or 1))

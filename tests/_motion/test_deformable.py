@@ -53,6 +53,7 @@ def test_a_bulge_is_found_and_itk_applies_its_saved_field(tmp_path):
     before = after + bulge_at(after)
     errors = np.linalg.norm(result.map_points(before) - (after @ pose[:3, :3].T + pose[:3, 3]), axis=1)
     assert result.trusted and errors.mean() < 0.4 * np.linalg.norm(bulge_at(after), axis=1).mean()
+    assert 0.5 < np.linalg.norm(result.uncertainty_mm(before)) / np.linalg.norm(errors) < 3
     assert result._field.find_least_volumes().min() > 0
     # Air at the grid's corner shows in no image.
     assert result.uncertainty_mm(chest().grid.corners_mm).min() > 1.5 * result.uncertainty_mm(before).mean()
@@ -113,7 +114,7 @@ def test_a_field_is_inverted_and_its_folds_are_seen():
     assert Field(grid, 6 * field.coefficients).find_least_volumes().min() < 0
 
 
-def test_the_command_writes_its_files_and_can_run_again(tmp_path, capsys):
+def test_the_command_writes_its_files_and_can_run_again_to_an_untrusted_status(tmp_path, capsys):
     images, views, pose = scene()
     dpt.io.save_volume(chest(), tmp_path / "ct.nrrd")
     dpt.io.save_views(views, tmp_path / "views.json")
@@ -122,9 +123,12 @@ def test_the_command_writes_its_files_and_can_run_again(tmp_path, capsys):
     words = ["register", "ct.nrrd", "images.npy", "--geometry", "views.json", "--initial", "start.tfm"]
     words = [str(tmp_path / word) if "." in word else word for word in words]
     words += ["--pixels", "depth", "--search-deg", "0", "--search-mm", "0", "--deformable"]
-    for _ in range(2):
-        assert main([*words, "-o", str(tmp_path / "out")]) == 0
-        assert "Trusted: the deformed volume matches" in capsys.readouterr().out
+    assert main([*words, "-o", str(tmp_path / "out")]) == 0
+    assert "Trusted: the deformed volume matches" in capsys.readouterr().out
     written = {path.name for path in (tmp_path / "out").iterdir()}
     assert written == {"deformed.nii", "field.nrrd", "pose.tfm", "overlay.png"}
     assert dpt.load_volume(tmp_path / "out" / "deformed.nii").grid.shape == chest().grid.shape
+    dpt.io.save_views(views[:1], tmp_path / "views.json")
+    np.save(tmp_path / "images.npy", np.float32(images[0]))
+    assert main([*words, "-o", str(tmp_path / "out")]) == 3
+    assert "NOT TRUSTED" in capsys.readouterr().out

@@ -8,6 +8,7 @@ import pytest
 import dpt
 from dpt._motion.breathing import count_breaths, look_for_breathing
 from dpt._scan import as_scan
+from dpt.cli import main
 from dpt.contracts import ContractError
 from tests.support.breathing import (
     COUNT,
@@ -85,9 +86,13 @@ def test_a_still_scan_has_no_motion(still):
     np.testing.assert_array_equal(result.map_points([TUMOUR], 5), [TUMOUR])
 
 
-def test_too_few_breaths_are_not_trusted():
-    result = dpt.reconstruct_moving(make_depths(make_signal(2)), VIEWS)
-    assert not result.trusted and "too few breaths" in result.reason
+def test_too_few_breaths_are_not_trusted_and_the_command_says_so_by_its_status(tmp_path, capsys):
+    np.save(tmp_path / "scan.npy", make_depths(make_signal(2)))
+    dpt.io.save_views(VIEWS, tmp_path / "views.json")
+    words = "reconstruct", tmp_path / "scan.npy", "--geometry", tmp_path / "views.json", "--pixels", "depth"
+    assert main([*map(str, words), "--moving", "-o", str(tmp_path / "mean.nrrd")]) == 3
+    assert "NOT TRUSTED: too few breaths" in capsys.readouterr().out and (tmp_path / "mean.nrrd").exists()
+    assert json.loads((tmp_path / "mean.breathing.json").read_text())["trusted"] is False
 
 
 def test_a_prior_of_other_anatomy_is_not_trusted_and_leaves_no_trace(depths, result):

@@ -66,7 +66,7 @@ def test_an_iteration_waits_once_and_its_vector_kernels_are_coalesced(method, dr
             callback=lambda _: waits.append(counts["waits"]),
         )
     assert np.diff(waits).tolist() == [1, 1]
-    names = {"cgls": ("advance", "square"), "sart": ("descend", "weighted_squares"), "tv": ("tv_", "ascend")}
+    names = {"cgls": ("advance", "square"), "sart": ("descend", "square"), "tv": ("tv_", "ascend")}
     for name in names.get(method, ("dual_residuals",)):
         kernel = by_name(driver, name)
         assert kernel["load_sectors"] <= 6 * kernel["load_requests"], name

@@ -69,7 +69,6 @@ def test_the_interleaved_shares_of_a_gpu_reach_every_item():
         solvers.add_in_fp64,
         solvers.dot,
         solvers.square,
-        solvers.weighted_squares,
         solvers.dual_residuals,
         solvers.high_pass,
         solvers.line_search,

@@ -1,10 +1,10 @@
 """The iterative methods as the planner sees them."""
 
 import logging
+import warnings
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dpt._reconstruction.boxes import Box, whole_box
 from dpt._reconstruction.field_of_view import extend_rays
@@ -14,9 +14,15 @@ from dpt._reconstruction.iterative.solving import Solve
 from dpt._reconstruction.iterative.surroundings import Surroundings, survey
 from dpt._reconstruction.method import Method, Part, Task
 from dpt._solvers.group import ProcessGroup
+from dpt.contracts import GeometryNotice
 
 # The regularisation of a large grid is chosen on a slab of this many voxels, or of this many planes.
 _SAMPLE_VOXELS, _SAMPLE_PLANES = 1 << 20, 8
+_WIDE = "The object is wider than the detector, so the result's level rests on an estimate of its outline."
+_UNPLACED = (
+    "the rays cross matter outside the grid, which will pile up inside it, and the views cover too few "
+    "directions to place it; use a grid that holds the object, or set `region_of_interest`"
+)
 
 
 class Iterative(Method):
@@ -30,17 +36,16 @@ class Iterative(Method):
         self.surroundings = Surroundings.of_grid(task)
         self._coarse_passes: dict[tuple[int, int], CoarsePass] = {}
         is_region, support = task.options.region_of_interest, task.priors.support
-        if (support is None or _touches_faces(support())) if is_region is None else is_region:
+        # The object ends inside the grid if its support does. A single slice has no faces above and below.
+        faces = (support().take([0, -1], n) for n in range(3) if support and task.grid.shape[n] > 1)
+        if (not support or any(map(np.any, faces))) if is_region is None else is_region:
             found = survey(task)
             if is_region or (found.has_matter and found.is_all_round):
                 self.surroundings, self.coarsening = found, choose_coarsening(task, found)
                 if found.envelope and task.group.rank == 0:
-                    logging.getLogger("dpt").info(
-                        "The object is wider than the detector, so the level of the result rests on an "
-                        "estimate of its outline."
-                    )
-            else:
-                found.warn_if_ignored()
+                    logging.getLogger("dpt").info(_WIDE)
+            elif found.has_matter:
+                warnings.warn(GeometryNotice(_UNPLACED), stacklevel=2)
         self._is_region = bool(self.coarsening)
 
     def settle(self, axis: int, regularisation: float | None = None) -> float:
@@ -95,8 +100,3 @@ class Iterative(Method):
         """Return the work on the whole grid, whatever coarsening slabs have been given."""
         task = self._task
         return self.restrict(whole_box(task.grid.shape), task.group) if self._is_region else Solve(task)
-
-
-def _touches_faces(support: NDArray[np.bool_]) -> bool:
-    """Whether the object may go on outside the grid. A single slice has no faces above and below."""
-    return any(support.take([0, -1], axis).any() for axis in range(3) if support.shape[axis] > 1)

@@ -105,9 +105,7 @@ def _find_windows(views: list[View], grid: GridSpec) -> tuple[NDArray, NDArray, 
     # A grid that reaches behind a source may cast its shadow anywhere.
     low = np.clip(np.floor(np.nan_to_num(shadows.min(axis=1), nan=0)), 0, whole).astype(int)
     high = np.clip(np.ceil(np.nan_to_num(shadows.max(axis=1), nan=whole.max())) + 1, 0, whole).astype(int)
-    seeing = np.flatnonzero((high > low).all(axis=1))
-    if not seeing.size:
-        seeing = np.zeros(1, int)
+    seeing = np.flatnonzero(sees) if (sees := (high > low).all(axis=1)).any() else np.zeros(1, int)
     shape = np.maximum((high - low)[seeing].max(axis=0), 1)
     return seeing, np.minimum(low[seeing], whole - shape), tuple(shape.tolist())
 
@@ -130,10 +128,10 @@ class Region:
         # A method that stops early needs the whole of each ray that crosses the box at a slant.
         slant = measure_slant(task, box) * (task.options.method in ("cgls", "sart"))
         starts, stops = np.array([(part.start, part.stop) for part in widen(box, slant, task.grid.shape)]).T
-        self._low = np.maximum(starts - coarse.margins, coarse.surroundings.low)
+        low = np.maximum(starts - coarse.margins, coarse.surroundings.low)
         high = np.minimum(stops + coarse.margins, coarse.surroundings.high)
-        self.inner = tuple(slice(p.start - low, p.stop - low) for p, low in zip(box, self._low, strict=True))
-        self._grid = sub_grid(task.grid, tuple(map(slice, self._low.tolist(), high.tolist())))
+        self.inner = tuple(slice(part.start - at, part.stop - at) for part, at in zip(box, low, strict=True))
+        self._grid = sub_grid(task.grid, tuple(map(slice, low.tolist(), high.tolist())))
         self._seeing, self._corners, self._shape = _find_windows(list(coarse.views), self._grid)
         self._views = [
             coarse.views[index]._resample(row, column, self._shape)
@@ -145,11 +143,8 @@ class Region:
         """The task on the box with its margin, with what lies outside taken from the images."""
         task, whole, support = self._task, self._task.scan, self._task.priors.support
 
-        def crop(images: Images) -> Stack:
-            return self._stack(partial(self._crop, images))
-
         depths = self._stack(lambda views: self._crop(whole.depths, views) - self._project_outside(views))
-        weights = None if whole.weights is None else crop(whole.weights)
+        weights = None if whole.weights is None else self._stack(partial(self._crop, whole.weights))
         scan = Scan(depths, tuple(self._views), weights=weights, count_scale=whole.count_scale, source=whole)
         if task.options.method == "poisson":
             counts, beam = whole.photons()
@@ -158,7 +153,7 @@ class Region:
             weakened = self._stack(
                 lambda views: self._crop(beam, views) * np.exp(-self._project_outside(views))
             )
-            scan = replace(scan, counts=crop(counts), open_beam=weakened)
+            scan = replace(scan, counts=self._stack(partial(self._crop, counts)), open_beam=weakened)
         # A subset keeps its number of views, when only some of them see the box.
         subsets = max(task.options.subsets * len(self._views) // len(task.views), 1)
         priors = Priors(self._make_initial, support and (lambda: self._cut(support())), task.priors.bounds)
@@ -167,17 +162,16 @@ class Region:
 
     def _cut(self, values: NDArray) -> NDArray:
         """Return an array of the task's grid on the solver's. Its faces are repeated outward."""
-        ranges = zip(self._low, self._grid.shape, values.shape, strict=True)
-        return values[np.ix_(*(np.clip(np.arange(low, low + size), 0, end - 1) for low, size, end in ranges))]
+        return resample(values, self._task.grid, self._grid, order=0)
 
     def _make_initial(self) -> NDArray:
         initial = self._task.priors.initial
         if self._starts_empty:
             return self._cut(initial()) if initial else np.zeros((), np.float32)
-        values = self._inside
-        if initial is not None:
-            values = values.copy()
-            values[self.inner] = initial()[self._box]
+        if initial is None:
+            return self._inside
+        values = self._inside.copy()
+        values[self.inner] = initial()[self._box]
         return values
 
     def _stack(self, read: Callable[[slice], NDArray]) -> Stack:

@@ -1,7 +1,6 @@
 """Finding out whether the rays cross matter outside the grid, and how far it may reach."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -20,7 +19,6 @@ from dpt._runtime.devices import resolve_device
 from dpt._scan import Scan
 from dpt._solvers.group import ProcessGroup
 from dpt._solvers.projector import Projector
-from dpt.contracts import GeometryNotice
 from dpt.deformation._lattice import find_indices
 from dpt.geometry._trajectory import UnfitTrajectoryError
 from dpt.geometry._vectors import normalise
@@ -67,9 +65,7 @@ class Surroundings:
     def of_grid(cls, task: Task) -> "Surroundings":
         """Return the surroundings of a grid that holds everything."""
         grid, view = task.grid, task.views[0]
-        moves = view.project(
-            grid.centre_mm + np.multiply(min(grid.spacing_mm), np.array([(0, 0, 0), view.u, view.v]))
-        )
+        moves = view.project(grid.centre_mm + min(grid.spacing_mm) * np.array([(0, 0, 0), view.u, view.v]))
         voxel_pixels = np.nan_to_num(np.abs(moves[1:] - moves[0]).max(), nan=1)
         return cls(np.zeros(3, np.int64), np.array(grid.shape), min(grid.spacing_mm) / float(voxel_pixels))
 
@@ -77,15 +73,6 @@ class Surroundings:
         """Return a grid on the box whose voxels are about `coarsening` times the finest side of `grid`'s."""
         wanted = np.maximum(coarsening * min(grid.spacing_mm) / np.array(grid.spacing_mm[::-1]), 1)
         return cover(grid, np.ceil((self.high - self.low) / wanted), self.low, self.high)
-
-    def warn_if_ignored(self) -> None:
-        if self.has_matter and not self.is_all_round:
-            notice = GeometryNotice(
-                "the rays cross matter outside the grid, which will pile up inside it, and the views cover "
-                "too few directions to place it; use a grid that holds the object, or set "
-                "`region_of_interest`"
-            )
-            warnings.warn(notice, stacklevel=2)
 
 
 def _project(sample: Task, grid: GridSpec, values: NDArray) -> NDArray:
@@ -117,11 +104,8 @@ def survey(task: Task) -> Surroundings:
         axes, field_low, field_high, pixel_mm = find_field(trajectory)
     except UnfitTrajectoryError:
         return Surroundings.of_grid(task)
-    centre, half, rays = (
-        axes @ (field_low + field_high) / 2,
-        (field_high - field_low) / 2,
-        trajectory.central_rays,
-    )
+    centre, half = axes @ (field_low + field_high) / 2, (field_high - field_low) / 2
+    rays = trajectory.central_rays
     spreads, directions = np.linalg.eigh(rays.T @ rays / len(rays))
     axis, is_all_round = directions[:, 0], bool(spreads[0] < 0.1 and spreads[1] > 0.25)
     along = int(np.argmax(np.abs(axis @ axes)))
