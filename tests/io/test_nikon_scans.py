@@ -90,9 +90,12 @@ def test_a_setting_that_is_not_applied_is_named(tmp_path, line):
 
 
 def test_the_real_settings_have_nothing_that_is_not_applied(data):
-    from dpt.io._geometry.nikon import name_unused_processing, read_settings
+    from dpt.io._common.reading import noting
+    from dpt.io._geometry.nikon import note_unused_processing, read_settings
 
-    assert name_unused_processing(read_settings(data / "geometry" / "settings.xtekct")) == []
+    with noting() as notices:
+        note_unused_processing(read_settings(data / "geometry" / "settings.xtekct"))
+    assert notices == []
 
 
 def write_ctdata(folder, angles):

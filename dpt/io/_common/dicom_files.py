@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,20 @@ import numpy as np
 import pydicom
 from pydicom import Dataset
 from pydicom.datadict import keyword_dict
-from pydicom.uid import UID
+from pydicom.uid import UID, generate_uid
 from pydicom.valuerep import format_number_as_ds
 
 from dpt._arguments import Floats
+from dpt._version import __version__
 from dpt.contracts import ContractError
 from dpt.io._common.formats import is_dicom, read_start
 from dpt.io._common.shapes import stack_shape
+
+# The patient and the study. An image must have each, if only empty (PS3.3 A.3 and A.14).
+PATIENT_TAGS = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex"),
+    *("StudyInstanceUID", "StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
+)
 
 
 def ignore_pydicom_warnings() -> AbstractContextManager[Any]:
@@ -48,6 +56,21 @@ def storage_class(dataset: Dataset) -> str:
 def format_decimals(*numbers: float, places: int = 9) -> list[str]:
     """Return numbers as the standard's decimal strings, of at most 16 characters."""
     return [format_number_as_ds(round(float(number), places) + 0.0) for number in numbers]
+
+
+def describe_new_series(description: str, *empty: str) -> dict[Any, Any]:
+    """Return the tags that every series of dpt's starts with. It must have the `empty` ones too."""
+    now = datetime.now()
+    return {
+        **dict.fromkeys((*PATIENT_TAGS, "Laterality", "KVP", *empty)),
+        **{keyword: generate_uid(None) for keyword in ("StudyInstanceUID", "SeriesInstanceUID")},
+        **dict.fromkeys(("StudyDate", "SeriesDate", "ContentDate"), f"{now:%Y%m%d}"),
+        **dict.fromkeys(("StudyTime", "SeriesTime", "ContentTime"), f"{now:%H%M%S}"),
+        "SeriesNumber": 1,
+        "SeriesDescription": f"{description}, not for diagnosis",
+        "Manufacturer": "dpt",
+        "SoftwareVersions": __version__,
+    }
 
 
 class Tags:

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.geometry import View, circular_views
 from dpt.io._common.number_tables import number
-from dpt.io._common.reading import existing_path, files_in, read_text, reading, suffix
+from dpt.io._common.reading import existing_path, files_in, note, read_text, reading, suffix
 from dpt.io._geometry.circles import move_detectors
 from dpt.io._geometry.settings import Settings
 
@@ -65,7 +65,6 @@ class LabScan:
 
     circles: list[Circle]
     open_beam: float
-    notices: list[str] = field(default_factory=list)
 
     def views(self) -> tuple[View, ...]:
         Limit.VIEWS.check(sum(len(circle.angles_deg) for circle in self.circles), "the scan")
@@ -145,7 +144,7 @@ def _read_skyscan(path: Path) -> LabScan:
         middle = np.mean([circle.height_mm for circle in scan.circles])
         scan.circles = [replace(circle, height_mm=circle.height_mm - middle) for circle in scan.circles]
     if shifts := [file.name for file in files_in(path.parent, (".csv",)) if file.stem.endswith("_TS")]:
-        scan.notices.append(f"the shifts in {shifts[0]} were not applied; `auto` finds the motion itself")
+        note(f"the shifts in {shifts[0]} were not applied; `auto` finds the motion itself")
     return scan
 
 
@@ -183,12 +182,9 @@ def _read_waygate(path: Path) -> LabScan:
     centre = (pca.number("cx", (columns - 1) / 2), pca.number("cy", (rows - 1) / 2))
     detector = (rows, columns), pitch, (near, far), centre
     circle = Circle((path.stem,), numbers, angles, *detector, pca.number("CalibValue", 0))
-    scan = LabScan([circle], pca.number("FreeRay", 0, "Image"))
     if unused := pca.list_changed({"DetectorRot": 0, "Tilt": 0}):
-        scan.notices.append(
-            f"{', '.join(unused)} had no effect, since the sign is not known; `auto` measures it"
-        )
-    return scan
+        note(f"{', '.join(unused)} had no effect, since the sign is not known; `auto` measures it")
+    return LabScan([circle], pca.number("FreeRay", 0, "Image"))
 
 
 def read_lab_scan(path: Path) -> LabScan:

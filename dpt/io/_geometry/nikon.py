@@ -13,7 +13,7 @@ from dpt._limits import Limit
 from dpt.contracts import ContractError
 from dpt.geometry import DetectorGeometry, View
 from dpt.io._common.lengths import mm_per
-from dpt.io._common.reading import files_in, natural_order, read_text, reading
+from dpt.io._common.reading import files_in, natural_order, note, read_text, reading
 from dpt.io._geometry.settings import Settings
 
 _AXIS = ("ObjectOffsetX", "ObjectRoll", "CentreOfRotationTop", "CentreOfRotationBottom")
@@ -65,7 +65,7 @@ def is_reconstruction_of(path: Path, scan_path: Path) -> bool:
     return False
 
 
-def find_alignment(path: Path, settings: NikonSettings, notices: list[str]) -> NikonSettings:
+def find_alignment(path: Path, settings: NikonSettings) -> NikonSettings:
     """Return the settings that place the axis. A scan's own file is written before the axis is measured."""
     if settings.has_axis():
         return settings
@@ -76,10 +76,10 @@ def find_alignment(path: Path, settings: NikonSettings, notices: list[str]) -> N
     candidates = [file for folder in folders if folder.is_dir() for file in files_in(folder, (".xtekct",))]
     for file in reversed(natural_order(candidates)):
         if is_reconstruction_of(file, path) and (later := read_settings(file)).has_axis():
-            notices.append(f"its centre of rotation is 0, so the axis was taken from {file.name}")
+            note(f"its centre of rotation is 0, so the axis was taken from {file.name}")
             return later
     if settings.number("AutomaticCentreOfRotation", 0):
-        notices.append(
+        note(
             "its centre of rotation is 0 and was left to be found (AutomaticCentreOfRotation), as "
             "`find_axis` does"
         )
@@ -94,7 +94,7 @@ def _read_angle_list(path: Path) -> Floats:
         return np.array([float(angle.replace(",", ".")) for _, angle in rows[breaks.max(initial=-1) + 1 :]])
 
 
-def _read_angles(path: Path, settings: NikonSettings, notices: list[str]) -> Floats:
+def _read_angles(path: Path, settings: NikonSettings) -> Floats:
     """Return even steps, unless the scanner's list of angles shows that they were not."""
     count, step = settings.count("Projections", limit=Limit.VIEWS), settings.number("AngularStep")
     turned = step * np.arange(count)
@@ -103,7 +103,7 @@ def _read_angles(path: Path, settings: NikonSettings, notices: list[str]) -> Flo
     for file in (file for file in files_in(path.parent) if file.name.casefold() in names):
         listed = _read_angle_list(file) if file.stat().st_size else np.empty(0)
         if len(listed) not in (count, count + 1):
-            notices.append(f"{file.name} lists {len(listed)} angles for {count} projections; it was not used")
+            note(f"{file.name} lists {len(listed)} angles for {count} projections; it was not used")
             continue
         # The two kinds of list differ in their zero and their sign, so those are taken from the settings.
         # A list that jumps back and forth shows no direction; TIGRE reverses only an .ang.
@@ -113,22 +113,19 @@ def _read_angles(path: Path, settings: NikonSettings, notices: list[str]) -> Flo
         if backwards:
             measured = -measured
         if (error := np.abs((measured - turned + 180) % 360 - 180).max()) > min(0.25 * abs(step), 0.05):
-            notices.append(
-                f"the angles in {file.name} were used; they are up to {error:.3g} degrees off even steps"
-            )
+            note(f"the angles in {file.name} were used; they are up to {error:.3g} degrees off even steps")
             turned = measured
         break
     return settings.number("InitialAngle", 0) + turned
 
 
-def name_unused_processing(settings: NikonSettings) -> list[str]:
-    """Return notices of what Nikon's reconstruction would do to the values, and dpt does not."""
-    notices = []
+def note_unused_processing(settings: NikonSettings) -> None:
+    """Say what Nikon's reconstruction would do to the values, and dpt does not."""
     hardening = settings.list_changed(_HARDENING)
     if table := settings.text("BeamHardeningLUTFile"):
         hardening.append(f"BeamHardeningLUTFile={table}")
     if hardening:
-        notices.append(
+        note(
             f"Nikon's beam hardening correction ({', '.join(hardening)}) was not applied; the depths are as "
             "measured"
         )
@@ -140,22 +137,21 @@ def name_unused_processing(settings: NikonSettings) -> list[str]:
     if settings.text("Shuttling", "CTPro").casefold() == "true":
         others.append("Shuttling=True")
     if others:
-        notices.append(f"{', '.join(others)} had no effect; every image is used whole, and as it is stored")
-    return notices
+        note(f"{', '.join(others)} had no effect; every image is used whole, and as it is stored")
 
 
-def read_nikon(path: Path, text: str) -> tuple[tuple[View, ...], list[str]]:
-    """Return views in the frame of the turning sample, whose z axis is the axis of rotation, and notices."""
+def read_nikon(path: Path, text: str) -> tuple[View, ...]:
+    """Return views in the frame of the turning sample, whose z axis is the axis of rotation."""
     from scipy.spatial.transform import Rotation
 
-    settings, notices = NikonSettings(text), list[str]()
+    settings = NikonSettings(text)
     unit = mm_per(settings.text("Units"), quietly=True)
     shape = (settings.count("DetectorPixelsY"), settings.count("DetectorPixelsX"))
     pitch = np.array([settings.positive("DetectorPixelSizeX"), settings.positive("DetectorPixelSizeY")])
     near, far = settings.positive("SrcToObject"), settings.positive("SrcToDetector")
     if far < near:
         raise ContractError(f"SrcToDetector is {far:g}; at least SrcToObject ({near:g}) is needed")
-    angles, aligned = _read_angles(path, settings, notices), find_alignment(path, settings, notices)
+    angles, aligned = _read_angles(path, settings), find_alignment(path, settings)
 
     # Older files place the axis by its shadow at the top and the bottom of the detector.
     top, bottom = aligned.number("CentreOfRotationTop", 0), aligned.number("CentreOfRotationBottom", 0)
@@ -170,12 +166,9 @@ def read_nikon(path: Path, text: str) -> tuple[tuple[View, ...], list[str]]:
     origin = source + np.array([across + half_width, far, up + half_height])
     vectors = np.array([unit * source, unit * origin, (-1, 0, 0), (0, 0, -1)])
     turns = (lean * Rotation.from_euler("z", 180 - angles[:, None], degrees=True)).as_matrix()
-    views = tuple(DetectorGeometry(s, o, u, v, unit * pitch, shape) for s, o, u, v in vectors @ turns)
 
     if used := [name for name in _ALIGNMENT if aligned.number(name, 0)]:
-        notices.append(
-            f"Nikon does not publish the signs of {', '.join(used)}; check a slice for doubled edges"
-        )
+        note(f"Nikon does not publish the signs of {', '.join(used)}; check a slice for doubled edges")
     if unused := aligned.list_changed(_UNUSED_GEOMETRY):
-        notices.append(f"{', '.join(unused)} had no effect on the views; check a slice for doubled edges")
-    return views, notices
+        note(f"{', '.join(unused)} had no effect on the views; check a slice for doubled edges")
+    return tuple(DetectorGeometry(s, o, u, v, unit * pitch, shape) for s, o, u, v in vectors @ turns)

@@ -24,31 +24,30 @@ def _read(path: Path, options: GeometryOptions) -> tuple[View, ...]:
     if suffix(path) == ".npy":
         return views_from_table(map_npy(path), options)
     if suffix(path) in LAB_SUFFIXES:
-        views, notices = (lab := read_lab_scan(path)).views(), lab.notices
+        views = read_lab_scan(path).views()
     elif is_json(path, text := read_text(path)):
-        views, notices = views_from_records(parse_record(text, "views").get("views")), []
+        views = views_from_records(parse_record(text, "views").get("views"))
     elif text.lstrip().startswith("<"):
         from dpt.io._geometry.rtk import read_rtk
 
         return read_rtk(text, options)
     elif suffix(path) == ".xtekct" or re.search(r"\[XTek(Helix)?CT\]", text, re.IGNORECASE):
-        views, notices = read_nikon(path, text)
+        views = read_nikon(path, text)
     else:
         return views_from_text(text, options)
-    note(*notices, *options.unused())
+    note(*options.unused())
     return views
 
 
-def read_views(path: PathLike, options: GeometryOptions) -> tuple[tuple[View, ...], list[str]]:
-    """Return a file's views, and notices about them."""
-    with reading(file := existing_path(path), "geometry"), noting() as notices, np.errstate(all="ignore"):
+def read_views(path: PathLike, options: GeometryOptions) -> tuple[View, ...]:
+    with reading(file := existing_path(path), "geometry"), np.errstate(all="ignore"):
         views = _read(file, options)
         if options.shape and (others := {view.shape for view in views} - {options.shape}):
             raise ContractError(
                 f"its detector has (rows, columns) = {min(others)}, but the image or the stated size is "
                 f"{options.shape}"
             )
-    return views, notices
+    return views
 
 
 def load_views(
@@ -83,7 +82,8 @@ def load_views(
         in_front_mm=in_front_mm,
         layout=layout,
     )
-    views, notices = read_views(path, options)
+    with noting() as notices:
+        views = read_views(path, options)
     warn_of(path, notices)
     return views
 

@@ -2,31 +2,24 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset
-from pydicom.uid import XRayAngiographicImageStorage, generate_uid
+from pydicom.uid import XRayAngiographicImageStorage
 
-from dpt._version import __version__
 from dpt.contracts import ContractError
 from dpt.geometry import View
 from dpt.geometry._steps import facing
-from dpt.io._common.dicom_files import Tags, format_decimals
+from dpt.io._common.dicom_files import Tags, describe_new_series, format_decimals
 from dpt.io._common.formats import PRIVATE_CREATOR, PRIVATE_GROUP
 from dpt.io._common.geometry_options import GeometryOptions
 from dpt.io._geometry.patient_directions import spell_direction
 from dpt.io._geometry.positioner_views import read_positioner_views
 
 # Tags that an angiographic image must have, if only empty.
-_EMPTY_TAGS = (
-    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "PatientOrientation", "Laterality"),
-    *("ReferringPhysicianName", "StudyID", "AccessionNumber", "KVP", "Exposure"),
-    *("PositionerPrimaryAngle", "PositionerSecondaryAngle"),
-)
+_EMPTY_TAGS = ("PatientOrientation", "Exposure", "PositionerPrimaryAngle", "PositionerSecondaryAngle")
 
 
 def _set_view_tags(dataset: Dataset, views: Sequence[View]) -> None:
@@ -64,21 +57,12 @@ def write_dicom(levels: NDArray[np.uint16], views: Sequence[View] | None, record
     """Write (frames, rows, columns), with dpt's own `record` in a private tag."""
     if max(levels.shape[1:]) >= 2**16:
         raise ContractError(f"depths has shape {levels.shape}; DICOM holds at most 65,535 rows and columns")
-    dataset, now = Dataset(), datetime.now()
-    tags: dict[Any, Any] = {
-        **dict.fromkeys(_EMPTY_TAGS),
+    dataset = Dataset()
+    tags = describe_new_series("Optical depth", *_EMPTY_TAGS) | {
         "SOPClassUID": XRayAngiographicImageStorage,
-        "StudyInstanceUID": generate_uid(None),
-        "SeriesInstanceUID": generate_uid(None),
-        "StudyDate": f"{now:%Y%m%d}",
-        "StudyTime": f"{now:%H%M%S}",
-        "SeriesNumber": 1,
         "InstanceNumber": 1,
         "Modality": "XA",
         "ImageType": ["DERIVED", "SECONDARY", "SINGLE PLANE"],
-        "SeriesDescription": "Optical depth, not for diagnosis",
-        "Manufacturer": "dpt",
-        "SoftwareVersions": __version__,
         "RadiationSetting": "GR",
         "PixelIntensityRelationship": "DISP",
         "PixelIntensityRelationshipSign": -1,

@@ -87,12 +87,11 @@ def read_reference(name: str, given: ReferenceImages) -> NDArray | None:
 
 def resolve_views(
     frames: Frames, geometry: PathLike | None, options: GeometryOptions
-) -> tuple[tuple[View, ...] | None, list[str]]:
+) -> tuple[View, ...] | None:
     """Return the views of a geometry file, completed by what the images say; or else the images' own."""
     if geometry is None:
-        if frames.views is None:
-            return None, []
-        return frames.views, options.unused() if frames.views_are_whole else frames.view_notices
+        note(*options.unused() if frames.views_are_whole else frames.view_notices)
+        return frames.views
     completed = replace(
         options,
         shape=frames.values.shape[1:],
@@ -199,7 +198,8 @@ def load_radiographs(paths: Iterable[PathLike], **keywords: Unpack[RadiographKey
             depths = convert_to_depths(values, pixels or frames.pixels, flat, dark)
             if geometry is None and frames.views is None and not frames.missing:
                 _add_carm_views(frames, options)
-        views, view_notices = resolve_views(frames, geometry, options)
+        with noting() as view_notices:
+            views = resolve_views(frames, geometry, options)
         if views is None:
             wanted = "" if frames.missing in ((), ("geometry",)) else f"{quote_names(*frames.missing)}, or "
             reasons = "".join(f": {notice}" for notice in frames.view_notices)

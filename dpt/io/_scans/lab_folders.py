@@ -9,7 +9,7 @@ import numpy as np
 from dpt._scan import Stack
 from dpt.contracts import ContractError
 from dpt.io._common.formats import PICTURES, TIFF
-from dpt.io._common.reading import files_in, note
+from dpt.io._common.reading import files_in, note, noting
 from dpt.io._geometry.lab_scans import Circle, read_lab_scan
 from dpt.io._images.references import Reference
 from dpt.io._scans.inspection import find_sign
@@ -58,7 +58,8 @@ def _settle_axis(circle: Circle, images: Stack) -> Circle:
 
 def read_lab_folder(path: Path, folder: Path, request: ScanRequest, geometry: Path | None) -> StoredScan:
     """Open the projections that a .log or a .pca describes. A `geometry` takes the place of its views."""
-    lab, images = read_lab_scan(path), files_in(folder, (*TIFF, *PICTURES))
+    with noting() as view_notices:
+        lab, images = read_lab_scan(path), files_in(folder, (*TIFF, *PICTURES))
     parts = [_list_files(images, circle) for circle in lab.circles]
     scan = request.open_images(files := [file for part in parts for file in part], geometry)
     if scan.values.shape != (len(files), *(size := lab.circles[0].shape)):
@@ -69,5 +70,5 @@ def read_lab_folder(path: Path, folder: Path, request: ScanRequest, geometry: Pa
             own = Stack.of(scan.values).select(slice(files.index(part[0]), None))
             lab.circles[place] = _settle_axis(replace(circle, angles_deg=circle.angles_deg[: len(part)]), own)
         scan.views, scan.places_axis = lab.views(), all(circle.axis_offset for circle in lab.circles)
-        scan.view_notices = lab.notices + request.options.unused()
+        scan.view_notices = view_notices + request.options.unused()
     return scan

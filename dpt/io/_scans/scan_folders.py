@@ -14,7 +14,7 @@ from dpt.io._common.formats import HDF5
 from dpt.io._common.geometry_options import MissingArgumentError
 from dpt.io._common.npy_files import npy_shape
 from dpt.io._common.number_tables import one_table, read_blocks
-from dpt.io._common.reading import files_in, natural_order, note, reading, start_of_text, suffix
+from dpt.io._common.reading import files_in, natural_order, note, noting, reading, start_of_text, suffix
 from dpt.io._geometry import nikon
 from dpt.io._geometry.lab_scans import LAB_SUFFIXES
 from dpt.io._images.image_headers import list_images
@@ -143,8 +143,10 @@ def read_folder(folder: Path, request: ScanRequest) -> StoredScan:
         with reading(vendors):
             settings = nikon.read_settings(vendors)
             white_level = settings.number("WhiteLevel", 0)
-            note(*nikon.name_unused_processing(settings))
-            places_axis = vendors != geometry or nikon.find_alignment(vendors, settings, []).has_axis()
+            nikon.note_unused_processing(settings)
+            # Where the axis came from is said with the views.
+            with noting():
+                places_axis = vendors != geometry or nikon.find_alignment(vendors, settings).has_axis()
 
     # What the caller named for other purposes is no projection.
     named = (request.flat, request.dark, request.weights, geometry)

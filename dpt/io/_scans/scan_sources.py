@@ -109,9 +109,9 @@ def find_views(scan: StoredScan, request: ScanRequest) -> tuple[View, ...]:
     views: tuple[View, ...] | None
     if scan.geometry is not None and suffix(scan.geometry) == ".json":
         # A run saves the views of its images as it read them, so their size is checked with the binning.
-        views, view_notices = read_views(scan.geometry, request.options)
+        views = read_views(scan.geometry, request.options)
     else:
-        views, view_notices = resolve_views(scan, scan.geometry, request.options)
+        views = resolve_views(scan, scan.geometry, request.options)
     if views is None:
         tags = f"{quote_names(*scan.missing)}; or " if scan.missing else ""
         reason = "".join(f": {notice}" for notice in scan.view_notices)
@@ -126,7 +126,6 @@ def find_views(scan: StoredScan, request: ScanRequest) -> tuple[View, ...]:
         raise ContractError(
             f"its geometry already gives the {what}; leave `{given[0]}` out, or give `scan_angles_deg`"
         )
-    note(*view_notices)
     return _turn_upright(views, scan) if request.horizontal else views
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,9 @@ from numpy.typing import NDArray
 from pydicom import Dataset
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, generate_uid
 
-from dpt._version import __version__
 from dpt.contracts import ContractError
-from dpt.io._common.dicom_files import format_decimals, ignore_pydicom_warnings, open_dicom
+from dpt.io._common import dicom_files
+from dpt.io._common.dicom_files import PATIENT_TAGS, format_decimals, ignore_pydicom_warnings, open_dicom
 from dpt.io._common.reading import PathLike, existing_path, reading
 from dpt.io._volumes.dicom_series import find_stacks
 from dpt.io._volumes.metaimage import start_metaimage
@@ -24,12 +23,7 @@ from dpt.volumes import GridSpec
 ReadPlane = Callable[[int, int], NDArray]
 
 # What a series shares with the planning CT. A CT image must have each, if only empty (PS3.3 A.3).
-_SHARED_TAGS = (
-    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "PatientPosition"),
-    *("StudyInstanceUID", "StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
-    *("FrameOfReferenceUID", "PositionReferenceIndicator"),
-)
-_NEW_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
+_SHARED_TAGS = (*PATIENT_TAGS, "PatientPosition", "FrameOfReferenceUID", "PositionReferenceIndicator")
 _MOST_DICOM_SIDE = 2**16 - 1
 
 
@@ -91,23 +85,15 @@ def orient_axially(grid: GridSpec) -> tuple[GridSpec, list[int], list[bool]]:
 
 
 def _describe_series(header: VolumeHeader, grid: GridSpec, shared: dict[str, str]) -> dict[str, object]:
-    now, axes = datetime.now(), np.reshape(grid.orientation, (3, 3)).T
+    axes = np.reshape(grid.orientation, (3, 3)).T
     slope, intercept = header.line or (1, 0)
-    date, time = f"{now:%Y%m%d}", f"{now:%H%M%S}"
-    return {
-        **dict.fromkeys((*_SHARED_TAGS, "Laterality", "KVP", "AcquisitionNumber")),
-        **{keyword: generate_uid(None) for keyword in _NEW_UIDS},
-        **dict.fromkeys(("StudyDate", "SeriesDate", "ContentDate"), date),
-        **dict.fromkeys(("StudyTime", "SeriesTime", "ContentTime"), time),
+    return dicom_files.describe_new_series("Written by dpt", *_SHARED_TAGS, "AcquisitionNumber") | {
+        "FrameOfReferenceUID": generate_uid(None),
         "SpecificCharacterSet": "ISO_IR 192",
         "SOPClassUID": CTImageStorage,
         "Modality": "CT",
         "ImageType": ["DERIVED", "SECONDARY", "AXIAL"],
-        "SeriesNumber": 1,
-        "SeriesDescription": "Written by dpt, not for diagnosis",
         "ImageComments": header.comment,
-        "Manufacturer": "dpt",
-        "SoftwareVersions": __version__,
         "ImageOrientationPatient": format_decimals(*axes[:2].ravel()),
         "PixelSpacing": format_decimals(*grid.spacing_mm[1::-1]),
         "SliceThickness": format_decimals(abs(np.linalg.det(axes)) * grid.spacing_mm[2]),
