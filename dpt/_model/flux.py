@@ -2,13 +2,13 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import signal
+from scipy import ndimage, signal
 from scipy.interpolate import make_interp_spline
 
 from dpt._arguments import Floats
 from dpt._model.alignment import is_circular
 from dpt._model.finding import DEEPEST, NEEDS_DEPTHS, Finding, absent, undetermined
-from dpt._model.statistics import estimate_noise, estimate_spread
+from dpt._model.statistics import estimate_spread
 from dpt._reconstruction.opposite_rays import find_opposites
 from dpt._scan import Scan
 from dpt._solvers.evidence import weigh_predictions
@@ -16,7 +16,7 @@ from dpt._solvers.evidence import weigh_predictions
 _BLOCKS = (32, 64)
 # Air is sought among the brightest blocks of each view, and must fill about this share of them.
 _AIR_SHARE = 0.02
-_LEAST_CHANGE, _LEAST_DIP = 0.002, 0.01
+_LEAST_CHANGE, _LEAST_OFFSET = 0.002, 0.005
 # A level this far from the flat field is matter, unless nearly every view shows it.
 _WRONG_FLAT = 0.15
 _FLICKER_VIEWS, _FLICKER_WINDOW = 90, 11
@@ -46,9 +46,12 @@ def _measure_air(blocks: NDArray, is_asserted: bool) -> tuple[Floats, float] | N
     if columns < 8:
         return None
     lowest, highest = np.quantile(blocks, (_AIR_SHARE, 0.98), axis=(1, 2), keepdims=True)
-    noise = estimate_noise(blocks, 0) if count > 2 else 0.0
-    noise = min(noise, estimate_noise(blocks)) if noise else estimate_noise(blocks)
-    tolerance = 0.01 * float(np.median(highest - lowest)) + 4 * noise
+    # Details of the object and flicker each add to some second differences, and least to the quietest.
+    is_bright = blocks - lowest <= 0.05 * (highest - lowest)
+    bends = (ndimage.correlate1d(blocks, (1, -2, 1), axis, mode="mirror")[is_bright] for axis in range(3))
+    noise = min(filter(None, map(estimate_spread, bends)), default=0) / 6**0.5
+    # Beside a deep object, a couch or a blanket must not pass for air.
+    tolerance = 0.01 * min(float(np.median(highest - lowest)), 1) + 4 * noise
     # The thinnest part of a wide object is also brightest, but it slopes along the rows.
     slopes = np.abs(blocks[..., 2:] - blocks[..., :-2])
     is_level = np.pad(slopes, ((0, 0), (0, 0), (1, 1)), "edge") <= tolerance
@@ -68,7 +71,7 @@ def _measure_air(blocks: NDArray, is_asserted: bool) -> tuple[Floats, float] | N
     offset, change = abs(measured.mean()), measured.std()
     if offset > _WRONG_FLAT and has_air.mean() < 0.95:
         return None
-    if not is_asserted and change < max(_LEAST_CHANGE, 3 * error) and offset < max(_LEAST_DIP / 2, 3 * error):
+    if not is_asserted and change < max(_LEAST_CHANGE, 3 * error) and offset < max(_LEAST_OFFSET, 3 * error):
         return np.zeros(count), error
     levels = np.interp(np.arange(count), np.flatnonzero(has_air), measured)
     # A change of the flux shows in the rest of the image too. That of thin matter does not.
@@ -89,7 +92,7 @@ def _compare_opposite_rays(coarse: Scan) -> tuple[Floats, float] | None:
         # The object changes a view's mean smoothly.
         means = blocks.mean(axis=(1, 2))
         rough = means - signal.savgol_filter(means, _FLICKER_WINDOW, 3)
-        flicker = rough if estimate_spread(rough) > _LEAST_CHANGE else flicker
+        flicker = rough if estimate_spread(rough) > _LEAST_OFFSET else flicker
     row = round(float(np.median(views.middle_row())))
     fans = np.median(views.fan_coordinates(views.points(row, np.arange(columns)[:, None])), axis=1)
     shared = np.flatnonzero(np.abs(fans) < min(-fans.min(), fans.max()))
@@ -105,6 +108,6 @@ def _compare_opposite_rays(coarse: Scan) -> tuple[Floats, float] | None:
     differences, terms = np.split(np.mean(sinograms[:, shared] - opposite, axis=1), [1], axis=1)
     factors = np.linalg.lstsq(terms, differences)[0][:, 0]
     rest = differences[:, 0] - terms @ factors
-    is_drifting = (terms @ factors).std() > max(_LEAST_CHANGE, 2 * rest.std())
+    is_drifting = (terms @ factors).std() > max(_LEAST_OFFSET, 2 * rest.std())
     # Two opposite views share what the powers leave, since nothing says which of them was dimmer.
     return flicker + is_drifting * (powers @ factors + rest / 2), float(rest.std())

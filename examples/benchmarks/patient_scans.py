@@ -93,7 +93,12 @@ def chest():
     scatter = ndimage.gaussian_filter(scatter, (0, 3, 3), mode="nearest")
     half = ndimage.zoom(scatter, (37 / len(keys), 1, 1), order=1)
     signal += np.concatenate([half, half[-2:0:-1, :, ::-1]])
-    flat = np.tile(flat, (24, 1)).astype("f4")
+    # The open beam has a million photons a pixel in the middle, which are taken to count alike.
+    scale = 1e6 / flat.max()
+    signal, flat = (
+        np.random.default_rng(0).poisson(scale * signal),
+        np.tile(scale * flat, (24, 1)).astype("f4"),
+    )
     scan = Scan(dpt.counts_to_depths(signal, flat), tuple(views), signal.astype("f4"), flat)
     grid, start = centred_grid((1, 90, 90), (4, 4, 4)), time.process_time()
     corrected = correct_scan(scan, spectrum=TUBE)
