@@ -1,7 +1,7 @@
 """The `dpt` command.
 
-Each command is a module with `add_parser(commands)`, which sets `run`. They import NumPy, Warp and the
-rest of dpt only inside `run`, so that `dpt --help` is quick.
+`_commands` describes each command, and the module of its name does the work. That module is imported only
+once the flags have been parsed, so that `dpt --help` is quick.
 """
 
 import _thread
@@ -15,17 +15,16 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 
 from dpt import __version__
 from dpt._whole_files import change_together
-from dpt.cli import _backends, _demo, _info, _reconstruct, _register, _render
+from dpt.cli._commands import COMMANDS
 from dpt.cli._messages import describe_failure, printable, with_flags
 from dpt.cli._outputs import protect_command_inputs
-from dpt.cli._parsers import Parser
+from dpt.cli._parsers import Parser, add_commands
 
 __all__ = ["main"]
-
-_COMMANDS = (_demo, _render, _info, _register, _reconstruct, _backends)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,9 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="dpt", description="Differentiable X-ray imaging.", epilog="example:\n  dpt demo -o out"
     )
     parser.add_argument("--version", action="version", version=f"dpt {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in _COMMANDS:
-        command.add_parser(commands)
+    add_commands(parser, COMMANDS)
     return parser
 
 
@@ -71,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             say_once = functools.cache(functools.partial(_say, "notice"))
             warnings.showwarning = lambda message, *_, **__: say_once(with_flags(message, arguments))
             with change_together():
-                return arguments.run(arguments) or 0
+                return import_module(f"dpt.cli._{arguments.command}").run(arguments) or 0
     except Exception as error:
         if (failure := describe_failure(error, arguments)) is None:
             raise

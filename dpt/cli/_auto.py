@@ -1,45 +1,23 @@
 """`dpt reconstruct --auto` and `--scatter`: correcting a scan, and reporting what was found."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tqdm import tqdm
+
+import dpt
 from dpt._flaws import FLAWS
-from dpt.cli._beam_options import add_scatter_options, beam_from
+from dpt.cli._beam_options import beam_from
 from dpt.cli._outputs import new_figure, save_figure
-from dpt.cli._parsers import add_flag, add_flags
 from dpt.cli._progress import progress_bar
 from dpt.cli._recipes import list_words
 from dpt.cli._scan_options import as_stored
-
-if TYPE_CHECKING:
-    from dpt.cli._volume_outputs import VolumeOutputs
-    from dpt.corrections import CorrectedScan, Finding
-    from dpt.io import Scan
-    from dpt.volumes import GridSpec
-
-
-def _flaw(text: str) -> str:
-    if (name := text.lower().replace("-", " ").replace("_", " ")) not in FLAWS:
-        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(FLAWS).replace('d p', 'd-p')}")
-    return name
-
-
-def add_auto_options(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(parser=parser)
-    flags = {
-        "--auto": "correct what the data show of zingers, bad-pixels, rings, geometry, motion, drift, "
-        "hardening and truncation; also writes the geometry, the recipe, and a slice before and after",
-        "--recipe FILE": "an earlier run's .recipe.json: take its flags, grid and corrections of the scanner",
-    }
-    group = add_flags(parser, "corrections", flags, "Each of the other three flags implies --auto.")
-    add_flag(group, "--only NAME...", "correct just these, known to be there", type=_flaw, action="extend")
-    add_flag(group, "--skip NAME...", "leave these", type=_flaw, action="extend")
-    add_scatter_options(parser)
+from dpt.cli._volume_outputs import VolumeOutputs
+from dpt.io import Scan
+from dpt.volumes import GridSpec
 
 
 class Corrections:
@@ -51,7 +29,7 @@ class Corrections:
 
     def __init__(self, arguments: argparse.Namespace, outputs: VolumeOutputs) -> None:
         self._arguments = arguments
-        self._corrected: CorrectedScan | None = None
+        self._corrected: dpt.corrections.CorrectedScan | None = None
         self.level: dict[str, float | None] = {}
         self._is_auto = bool(arguments.auto or arguments.only or arguments.skip or arguments.recipe)
         is_hu = outputs.units == "hu"
@@ -74,22 +52,18 @@ class Corrections:
         """Return the corrected scan, and print each finding as it is made."""
         if not self.is_wanted:
             return scan
-        from tqdm import tqdm
-
-        from dpt.corrections import correct_scan
-
         if speaks:
             print("Looking for flaws in" if self._is_auto else "Correcting", "the scan", file=sys.stderr)
         with progress_bar("corrections", len(FLAWS) if speaks else 1, unit="flaw") as report:
 
-            def show(finding: Finding) -> None:
+            def show(finding: dpt.corrections.Finding) -> None:
                 tqdm.write(str(finding))
                 sys.stdout.flush()
                 report(FLAWS.index(finding.name) + 1)
 
             how = {"method": self._arguments.method, "memory": self._arguments.memory}
             # The CPU sums in a fixed order, so a resumed run and every process of a shared one find the same.
-            found = correct_scan(
+            found = dpt.corrections.correct_scan(
                 scan, **self._keywords, **how, device="cpu", callback=show if speaks else None
             )
         if found.water_per_mm:
@@ -100,9 +74,6 @@ class Corrections:
     def write_reports(self, grid: GridSpec) -> None:
         if (corrected := self._corrected) is None:
             return
-        import dpt.io
-        import dpt.plot
-
         arguments, written = self._arguments, [self._comparison]
         if self._is_auto:
             dpt.io.save_views(as_stored(arguments, corrected.measured_views), self._geometry)

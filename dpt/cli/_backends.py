@@ -4,23 +4,15 @@ import argparse
 import sys
 from collections import Counter
 
-from dpt.cli._parsers import Commands, add_command
+from dpt import get_num_threads
+from dpt._runtime.devices import resolve_device
+from dpt._self_check import check_formula, compile_projector, find_devices
+from dpt.backends import Backend, Coverage, Formula, coverage
+from dpt.backends._table import choose
 from dpt.contracts import ContractError
 
 
-def add_parser(commands: Commands) -> None:
-    summary = "list the back ends and what this machine would choose"
-    parser = add_command(commands, "backends", summary, _run, "dpt backends", "dpt backends --check")
-    parser.add_argument(
-        "--check",
-        nargs="*",
-        metavar="FORMULA",
-        help="run each formula, or those named, on every device, and compare it with the reference",
-    )
-    parser.add_argument("--device", help="for --check: only cpu, or cuda:N")
-
-
-def _run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     if arguments.device and arguments.check is None:
         raise ContractError("--device has a meaning only with --check")
     if arguments.check is not None:
@@ -31,10 +23,6 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _check(names: list[str], only: str | None) -> int:
     """Print a line for each trial as it ends. Returns 1 if any failed."""
-    from dpt._runtime.devices import resolve_device
-    from dpt._self_check import check_formula, compile_projector, find_devices
-    from dpt.backends import Formula
-
     if unknown := set(names) - set(Formula):
         raise ContractError(f"--check names {min(unknown)!r}; `dpt backends` lists the formulas")
     devices = [str(resolve_device(only))] if only else find_devices()
@@ -60,11 +48,6 @@ def _check(names: list[str], only: str | None) -> int:
 
 
 def _list() -> None:
-    from dpt import get_num_threads
-    from dpt._runtime.devices import resolve_device
-    from dpt.backends import Backend, Coverage, Formula, coverage
-    from dpt.backends._table import choose
-
     def describe(cell: Coverage) -> str:
         bits = "/".join(precision.removeprefix("float") for precision in cell.precisions)
         mark = "" if cell.reproducible else "*"

@@ -1,95 +1,15 @@
-"""The flags that describe a tube's spectrum, a detector, and what stands in the beam."""
+"""Reading the flags that describe a tube's spectrum, a detector, and what stands in the beam."""
 
 import argparse
 import math
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import dpt
+from dpt import Spectrum
 from dpt.cli._messages import flag_of
-from dpt.cli._parsers import add_flag, add_flags
 from dpt.contracts import ContractError
-
-if TYPE_CHECKING:
-    from dpt import Instrument, Spectrum
-    from dpt.spectral import Material
-
-
-def _filter(text: str) -> tuple[str, float]:
-    material, _, thickness = text.rpartition(":")
-    try:
-        if material:
-            return material, float(thickness)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a material and its mm, such as Al:2.5")
-
-
-def _add_model_options(group: argparse._ArgumentGroup, filter_flag: str) -> None:
-    """Add the flags that simulating scatter and correcting for it share."""
-    source = group.add_mutually_exclusive_group()
-    add_flag(source, "--kvp KV", "the peak voltage of a tungsten tube")
-    add_flag(source, "--spectrum FILE", "two columns: keV, and photons per pixel")
-    add_flag(
-        group,
-        f"{filter_flag} MATERIAL:MM",
-        "all that the tube's beam passes through; repeat it for several (default: Al:2.5)",
-        type=_filter,
-        action="append",
-    )
-    add_flag(group, "--detector {integrating,counting}", "default: integrating")
-    add_flag(
-        group,
-        "--collimator MM...",
-        "the field's width and height on the detector, and optionally its centre's offsets along them "
-        "(default: just the detector)",
-    )
-    add_flag(
-        group,
-        "--grid-transmission PRIMARY SCATTER",
-        "the shares that an anti-scatter grid passes, such as 0.7 0.15 (default: no grid)",
-    )
-
-
-def add_beam_options(parser: argparse.ArgumentParser) -> None:
-    group = add_flags(
-        parser,
-        "beam",
-        {
-            "--scatter": "add the photons that scatter in the volume, by Monte Carlo",
-            "--photons COUNT": "per pixel in the open beam (default: 100000, or the file's)",
-            "--seed N": "adds quantum noise, the same for the same seed",
-            "--signal": "write what the detector records, in keV or photons, to .tif or .npy",
-        },
-        "Without --kvp or --spectrum the beam is 70 keV. These flags need the extra 'spectral', and with\n"
-        "them optical depth is -log(signal / open beam).",
-    )
-    parser.set_defaults(signal=None)
-    _add_model_options(group, "--filter")
-    group.add_argument(
-        "--instrument",
-        nargs="+",
-        action="append",
-        metavar=("MESH MATERIAL", "POSE"),
-        help="a closed .stl, .obj or .ply in the volume's frame; its material, such as steel or TiO2:4.2 "
-        "(with g/cm3); and optionally a file of poses that move it there. Repeat it for several",
-    )
-    add_flag(group, "--mesh-unit MM", "the length of the meshes' unit (default: 1)")
-
-
-def add_scatter_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "spectrum and scatter",
-        "With --auto or --units hu, a spectrum makes the values those at its mean detected energy.\n"
-        "These flags need the extra 'spectral'.",
-    )
-    add_flag(
-        group,
-        "--scatter",
-        "remove scatter, simulated by Monte Carlo in a first reconstruction; needs --kvp or --spectrum, "
-        "and writes a slice before and after beside the output",
-    )
-    # In this command --filter is that of the back projection.
-    _add_model_options(group, "--tube-filter")
+from dpt.io import load_spectrum
 
 
 def beam_from(arguments: argparse.Namespace, *, has_use: bool) -> dict[str, Any]:
@@ -113,12 +33,7 @@ def beam_from(arguments: argparse.Namespace, *, has_use: bool) -> dict[str, Any]
     return {} if spectrum is None else {"spectrum": spectrum, **model_from(arguments)}
 
 
-def _read_spectrum(
-    arguments: argparse.Namespace, filter_name: str, photons: float | None
-) -> "Spectrum | None":
-    from dpt import Spectrum
-    from dpt.io import load_spectrum
-
+def _read_spectrum(arguments: argparse.Namespace, filter_name: str, photons: float | None) -> Spectrum | None:
     filters = getattr(arguments, filter_name)
     if arguments.kvp is not None:
         given = {"filters": filters, "photons": photons}
@@ -130,10 +45,8 @@ def _read_spectrum(
     return load_spectrum(arguments.spectrum, photons=photons) if arguments.spectrum else None
 
 
-def spectrum_from(arguments: argparse.Namespace) -> "Spectrum | None":
+def spectrum_from(arguments: argparse.Namespace) -> Spectrum | None:
     """Return the spectrum that the flags describe, or None for a single energy."""
-    from dpt import Spectrum
-
     if (spectrum := _read_spectrum(arguments, "filter", arguments.photons)) is not None:
         return spectrum
     for name in ("photons", "seed", "detector", "signal"):
@@ -144,24 +57,20 @@ def spectrum_from(arguments: argparse.Namespace) -> "Spectrum | None":
     return Spectrum(70.0, 1e5) if any(getattr(arguments, name) for name in simulated) else None
 
 
-def _read_material(text: str) -> "Material":
-    from dpt.spectral import Material
-
+def _read_material(text: str) -> "dpt.spectral.Material":
     name, has_density, density = text.partition(":")
     try:
         g_cm3 = float(density) if has_density else None
     except ValueError:
         raise ContractError(f"{text!r} is not a material and its g/cm3, such as TiO2:4.2") from None
     try:
-        return Material(name, g_cm3)
+        return dpt.spectral.Material(name, g_cm3)
     except ContractError as error:
         raise ContractError(str(error).replace("Material a density_g_cm3", f"it as {name}:G_CM3")) from None
 
 
-def instruments_from(arguments: argparse.Namespace, views: int) -> "list[Instrument]":
+def instruments_from(arguments: argparse.Namespace, views: int) -> "list[dpt.Instrument]":
     """Read the meshes, and their poses for so many views. A file that is named twice is read once."""
-    import dpt.io
-
     unit_mm = 1.0 if arguments.mesh_unit is None else arguments.mesh_unit
     if arguments.mesh_unit is not None and not arguments.instrument:
         raise ContractError("--mesh-unit has a meaning only with --instrument")
@@ -183,8 +92,6 @@ def instruments_from(arguments: argparse.Namespace, views: int) -> "list[Instrum
 
 def model_from(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the detector, the collimator and the grid, as the jobs' keywords."""
-    from dpt.transport import Collimator
-
     field = arguments.collimator
     if field and len(field) not in (2, 4):
         raise ContractError(
@@ -193,6 +100,6 @@ def model_from(arguments: argparse.Namespace) -> dict[str, Any]:
         )
     return {
         "detector": arguments.detector or "integrating",
-        "collimator": field and Collimator(field[0], field[1], field[2:] or (0, 0)),
+        "collimator": field and dpt.transport.Collimator(field[0], field[1], field[2:] or (0, 0)),
         "grid_transmission": arguments.grid_transmission or (1.0, 1.0),
     }

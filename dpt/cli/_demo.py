@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 import dpt
 from dpt._whole_files import claim_output, whole_files
-from dpt.cli._parsers import Commands, add_command, add_flag
 from dpt.cli._view_options import NAMED_VIEWS
 from dpt.contracts import ContractError
 
@@ -16,15 +18,7 @@ _CREDIT = (
 )
 
 
-def add_parser(commands: Commands) -> None:
-    parser = add_command(commands, "demo", "render the chest CT that comes with dpt", _run, "dpt demo -o out")
-    add_flag(parser, "-o --output DIR", "the folder for the pictures (default: dpt-demo)", default="dpt-demo")
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    import numpy as np
-    from PIL import Image
-
+def run(arguments: argparse.Namespace) -> None:
     folder = Path(arguments.output)
     if folder.exists() and not folder.is_dir():
         raise ContractError(f"{folder} is a file; a folder is needed")

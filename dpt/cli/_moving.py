@@ -1,45 +1,31 @@
 """`dpt reconstruct --moving`: the volume of a breathing patient, the signal, and chosen moments."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import dpt
 from dpt._whole_files import check_ending, whole_file
+from dpt.cli._flags import UNTRUSTED_STATUS
 from dpt.cli._outputs import new_figure, save_figure
-from dpt.cli._parsers import add_flag, add_flags
 from dpt.cli._progress import progress_bar
+from dpt.cli._volume_outputs import VolumeOutputs
 from dpt.contracts import ContractError
+from dpt.io import Scan
+from dpt.io._slabs.unfinished import Export
+from dpt.volumes import _WATER_PER_MM, GridSpec, Volume
 
-if TYPE_CHECKING:
-    from dpt.cli._volume_outputs import VolumeOutputs
-    from dpt.io import Scan
-    from dpt.volumes import GridSpec, Volume
-
-_UNTRUSTED_STATUS = 3
 _OF_STILL_SCANS = (
     *("filter", "iterations", "subsets", "regularisation", "region_of_interest", "checkpoint"),
     *("support", "bounds", "initial", "memory"),
 )
 
 
-def add_moving_options(parser: argparse.ArgumentParser) -> None:
-    flags = {
-        "--moving": "follow the breathing; the output is the mean position, with the signal and its plot "
-        f"beside it. The exit status is {_UNTRUSTED_STATUS} if the result is not trusted",
-        "--prior CT": "an earlier CT of the patient, which lowers the noise",
-    }
-    group = add_flags(parser, "a breathing patient", flags, "VIEW is a number from 0, inhale or exhale.")
-    add_flag(group, "--at VIEW FILE", "write the volume at a view", action="append")
-    add_flag(group, "--field VIEW FILE", "write ITK's .nrrd displacement field to a view", action="append")
-
-
 class Breathing:
-    """What those flags ask for. Bad flags are refused, and the files are claimed, when it is made.
+    """What the flags ask for. Bad flags are refused, and the files are claimed, when it is made.
 
     Attributes:
         files: The further outputs that the flags name, by their roles.
@@ -67,9 +53,6 @@ class Breathing:
             raise ContractError("--moving runs in one process; start it without torchrun")
         if self._fields and (arguments.isocentre or arguments.patient_position):
             raise ContractError("--field is in the scanner's frame; omit --isocentre and --patient-position")
-        import dpt
-        from dpt.io._slabs.unfinished import Export
-
         for _, path in self._volumes:
             Export(path, format=arguments.format).check_target()
         for _, path in self._fields:
@@ -81,8 +64,6 @@ class Breathing:
 
     def reconstruct(self, scan: Scan, grid: GridSpec, **level: float | None) -> int:
         """Fit, write, report, and return the exit status. `level` is that of `VolumeOutputs.keywords`."""
-        import dpt
-
         count = len(scan.views)
         for word, _ in self._volumes + self._fields:
             if word not in ("inhale", "exhale") and not (word.isdecimal() and int(word) < count):
@@ -110,13 +91,10 @@ class Breathing:
         save_figure(figure, self._plot)
         print(f"{verdict}\nWrote {', '.join(map(str, [self._record, self._plot, *self.files.values()]))}")
         self._outputs.finish(reference)
-        return 0 if result.trusted else _UNTRUSTED_STATUS
+        return 0 if result.trusted else UNTRUSTED_STATUS
 
 
 def _save(volume: Volume, scan: Scan, path: Path | None, units: str, **keywords: Any) -> Volume:
-    import dpt.io
-    from dpt.volumes import _WATER_PER_MM
-
     water = keywords.pop("water_per_mm", _WATER_PER_MM)
     if units == "hu":
         volume = dpt.Volume(1000 * (volume.values / water - 1), volume.grid, "hu")

@@ -1,18 +1,17 @@
-"""What the commands' argument parsers share."""
+"""From tables of flags to argument parsers."""
 
 import argparse
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+Flags = Mapping[str, str | dict[str, Any]]
 
 # The types of the words that stand for a flag's values. Any other word is a real number.
 _TYPES = {
     **dict.fromkeys(("N", "NX", "NY", "NZ", "ROWS", "COLUMNS"), int),
-    **dict.fromkeys(
-        ("FILE", "DIR", "CT", "DICOM", "CSV", "NAME", "CODE", "ID", "SIZE", "VIEW", "PARENT"), str
-    ),
+    **dict.fromkeys(("FILE", "DIR", "CT", "XRAY", "SCAN", "DICOM", "CSV"), str),
+    **dict.fromkeys(("NAME", "CODE", "ID", "SIZE", "VIEW", "PARENT", "FORMULA"), str),
 }
 
 
@@ -38,49 +37,66 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
-def add_command(
-    commands: Commands,
-    name: str,
-    summary: str,
-    run: Callable[[argparse.Namespace], int | None],
-    *examples: str,
-) -> Parser:
-    """Add a command whose help ends with its examples."""
-    heading = "examples:" if len(examples) > 1 else "example:"
-    parser = commands.add_parser(
-        name,
-        help=summary,
-        description=f"{summary[0].upper()}{summary[1:]}.",
-        epilog="\n  ".join((heading, *examples)),
-    )
-    parser.set_defaults(run=run)
-    return parser
+class Group(NamedTuple):
+    """Flags under a title of the help, or under none.
 
-
-def add_flag(group: argparse._ActionsContainer, usage: str, help: str, **options: Any) -> None:
-    """Add a flag as its usage spells it. `options` are those of `add_argument`, and take precedence.
-
-    The forms are "--auto", "--[no-]find-axis", "--axis {vertical,horizontal}", "--centre X Y Z",
-    "--spacing MM..." for one value or more, and "-o --output FILE".
+    Attributes:
+        flags: The help of each usage, or its `flag`. The forms of a usage are "--auto", "--[no-]find-axis",
+            "--axis {vertical,horizontal}", "--centre X Y Z", "--spacing MM..." for one value or more,
+            "-o --output FILE", and "volume CT" for an argument that is known by its place.
     """
-    flags = [word for word in usage.replace("[no-]", "").split() if word[0] == "-"]
-    words = usage.removesuffix("...").split()[len(flags) :]
-    spelt: dict[str, Any]
-    if not words:
-        spelt = {"action": argparse.BooleanOptionalAction if "[no-]" in usage else "store_true"}
-    elif words[0][0] == "{":
-        spelt = {"type": str.lower, "choices": tuple(words[0][1:-1].split(","))}
-    else:
-        spelt = {"type": _TYPES.get(words[0], float), "metavar": tuple(words) if words[1:] else words[0]}
-        spelt["nargs"] = "+" if usage.endswith("...") else len(words) if words[1:] else None
-    group.add_argument(*flags, help=help, **spelt | options)
+
+    title: str | None
+    flags: Flags
+    description: str | None = None
 
 
-def add_flags(
-    parser: argparse.ArgumentParser, title: str, flags: Mapping[str, str], description: str | None = None
-) -> argparse._ArgumentGroup:
-    """Add a group of flags, from the help of each usage, as for `add_flag`."""
-    group = parser.add_argument_group(title, description)
-    for usage, help in flags.items():
-        add_flag(group, usage, help)
-    return group
+class Command(NamedTuple):
+    """What a command takes. `run(arguments)`, in the module `dpt.cli._NAME`, does its work."""
+
+    summary: str
+    examples: Sequence[str]
+    groups: Sequence[Group]
+
+
+def flag(help: str, **options: Any) -> dict[str, Any]:
+    """Return options of `add_argument`. Of a group's flags that are `exclusive`, only one may be given."""
+    return {"help": help, **options}
+
+
+def repeated(help: str, **options: Any) -> dict[str, Any]:
+    return flag(help, action="append", **options)
+
+
+def _spell_out(usage: str) -> tuple[list[str], dict[str, Any]]:
+    """Return the names and the options that a usage stands for."""
+    words = usage.replace("[no-]", "").removesuffix("...").split()
+    names = [word for word in words if word[0] == "-"] or words[:1]
+    if not (words := words[len(names) :]):
+        return names, {"action": argparse.BooleanOptionalAction if "[no-]" in usage else "store_true"}
+    if words[0][0] == "{":
+        return names, {"type": str.lower, "choices": tuple(words[0][1:-1].split(","))}
+    kind, metavar = _TYPES.get(words[0], float), tuple(words) if words[1:] else words[0]
+    count = "+" if usage.endswith("...") else len(words) if words[1:] else None
+    return names, {"type": kind, "metavar": metavar, "nargs": count}
+
+
+def add_groups(parser: argparse.ArgumentParser, groups: Sequence[Group]) -> None:
+    for title, flags, description in groups:
+        group = parser.add_argument_group(title, description) if title else parser
+        exclusive = group.add_mutually_exclusive_group()
+        for usage, given in flags.items():
+            names, options = _spell_out(usage)
+            options |= flag(given) if isinstance(given, str) else given
+            (exclusive if options.pop("exclusive", False) else group).add_argument(*names, **options)
+
+
+def add_commands(parser: argparse.ArgumentParser, commands: Mapping[str, Command]) -> None:
+    """The help of each ends with its examples."""
+    choices = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    for name, (summary, examples, groups) in commands.items():
+        epilog = "\n  ".join(("examples:" if len(examples) > 1 else "example:", *examples))
+        description = f"{summary[0].upper()}{summary[1:]}."
+        own = choices.add_parser(name, help=summary, description=description, epilog=epilog)
+        own.set_defaults(parser=own)
+        add_groups(own, groups)

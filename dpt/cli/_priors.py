@@ -1,41 +1,17 @@
-"""The flags that tell an iterative method what is known: weights, support, bounds and a start."""
-
-from __future__ import annotations
+"""What the flags tell an iterative method: weights, support, bounds and a start."""
 
 import argparse
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from dpt.cli._parsers import add_flag, add_flags
+import numpy as np
+from numpy.typing import NDArray
+
+import dpt
+from dpt._reconstruction.boxes import resample
+from dpt._reconstruction.priors import contradicts_scan
+from dpt._scan import Scan
 from dpt.contracts import ContractError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from dpt._scan import Scan
-    from dpt.volumes import GridSpec, Volume
-
-
-def _number_or_none(text: str) -> float | None:
-    try:
-        return None if text.lower() == "none" else float(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number or 'none'") from None
-
-
-def add_prior_options(parser: argparse.ArgumentParser) -> None:
-    flags = {
-        "--weights FILE": "each ray's weight, laid out as the stored projections: one image, or a stack; 0 "
-        "leaves it out",
-        "--support FILE": "a volume that is 0 where the result must be 0",
-        "--initial FILE": "a volume to start from",
-    }
-    group = add_flags(parser, "what is known, for the iterative methods", flags)
-    add_flag(
-        group,
-        "--bounds LOWEST HIGHEST",
-        "on the attenuation, in 1/mm; either may be 'none'",
-        type=_number_or_none,
-    )
+from dpt.volumes import GridSpec, Volume, looks_like_hu
 
 
 def read_priors(arguments: argparse.Namespace) -> list[Volume | None]:
@@ -47,10 +23,6 @@ def place_priors(
     volumes: list[Volume | None], arguments: argparse.Namespace, scan: Scan, grid: GridSpec
 ) -> dict[str, Any]:
     """Return keywords for `dpt.reconstruct`, with the volumes as arrays on the grid."""
-    import numpy as np
-
-    from dpt.volumes import looks_like_hu
-
     support, initial = volumes
     placed = {"bounds": arguments.bounds, "weights": arguments.weights and scan.weights}
     if support:
@@ -66,8 +38,6 @@ def place_priors(
 
 
 def _read_volume(path: str) -> Volume:
-    import dpt.io
-
     try:
         return dpt.load_volume(path)
     except dpt.io.MissingArgumentError as request:
@@ -80,11 +50,6 @@ def _read_volume(path: str) -> Volume:
 def _put_on_grid(
     path: str, values: NDArray, source: GridSpec, scan: Scan, grid: GridSpec, *, order: Literal[0, 1]
 ) -> NDArray:
-    import numpy as np
-
-    from dpt._reconstruction.boxes import resample
-    from dpt._reconstruction.priors import contradicts_scan
-
     # Programs that keep no position put the first voxel at the origin.
     if not any(source.origin_mm):
         if values.shape != grid.shape:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tqdm import tqdm
+
 _LOG_SECONDS = 60
 
 
@@ -17,8 +19,6 @@ def progress_bar(
 
     Without a total, rates are counted from the first report, which is late in a resumed run.
     """
-    from tqdm import tqdm
-
     # Its monitor only speeds up slow redraws, and would fail where no thread can be started.
     tqdm.monitor_interval = 0
     # A container's terminal may report a size of zero, in which tqdm would draw nothing.

@@ -1,15 +1,14 @@
 """The flags of a run of `dpt reconstruct`, as a recipe keeps them for the next sample."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+
+import dpt
 from dpt.contracts import ContractError
-
-if TYPE_CHECKING:
-    from dpt.volumes import GridSpec
+from dpt.volumes import GridSpec
 
 # These belong to one sample or one machine.
 _OWN = ("help", "output", "checkpoint", "recipe", "device", "memory", "weights", "support", "initial")
@@ -30,8 +29,6 @@ def _list_flags(arguments: argparse.Namespace) -> list[argparse.Action]:
 
 
 def _spell(value: Any) -> list[str]:
-    import numpy as np
-
     if isinstance(value, list):
         return [word for part in value for word in _spell(part)]
     if isinstance(value, tuple):
@@ -64,10 +61,8 @@ def apply_recipe(arguments: argparse.Namespace) -> None:
     """Load the file of --recipe, and take its flags wherever none were typed."""
     if arguments.recipe is None:
         return
-    from dpt.corrections import Recipe
-
     path, flags = arguments.recipe, _list_flags(arguments)
-    arguments.recipe = Recipe.load(path)
+    arguments.recipe = dpt.corrections.Recipe.load(path)
     words = ("scan", "-o", "output", *arguments.recipe.command)
     known = {string for action in flags for string in action.option_strings}
     if unknown := [word for word in words[3:] if word.startswith("--") and word not in known]:

@@ -1,84 +1,33 @@
 """`dpt reconstruct`: from a scan to a volume, and a picture of three slices."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import time
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dpt.cli._auto import Corrections, add_auto_options
+import numpy as np
+
+import dpt
+from dpt import SavedReconstruction
+from dpt._reconstruction.job import check_reconstruction
+from dpt._scan import Scan
+from dpt.cli._auto import Corrections
 from dpt.cli._messages import defer_warnings
-from dpt.cli._moving import Breathing, add_moving_options
-from dpt.cli._parsers import Commands, add_command, add_flag, add_flags
-from dpt.cli._priors import add_prior_options, place_priors, read_priors
+from dpt.cli._moving import Breathing
+from dpt.cli._priors import place_priors, read_priors
 from dpt.cli._progress import progress_bar
 from dpt.cli._recipes import apply_recipe
-from dpt.cli._scan_options import add_scan_options, phase_from, place_views, scan_from
-from dpt.cli._volume_outputs import VolumeOutputs, add_output_options
-
-if TYPE_CHECKING:
-    from dpt import SavedReconstruction
-    from dpt._scan import Scan
-    from dpt.volumes import GridSpec, Volume
+from dpt.cli._scan_options import phase_from, place_views, scan_from
+from dpt.cli._volume_outputs import VolumeOutputs
+from dpt.volumes import GridSpec, Volume
 
 _PASSED_ON = ("filter", "iterations", "subsets", "regularisation", "region_of_interest", "device", "memory")
-_METHOD_FLAGS = {
-    "--method {fdk,cgls,sart,tv,poisson}": "tv suits few views, and poisson needs raw counts (default: fdk)",
-    "--filter {ramp,shepp-logan,cosine,hamming,hann}": "for fdk (default: ramp)",
-    "--iterations N": "default: cgls 20, sart 10, others until converged",
-    "--subsets N": "for sart, tv and poisson: steps in a pass",
-    "--regularisation FACTOR": "for tv and poisson: scales the smoothing that the noise suggests (default: "
-    "what best predicts held-out views)",
-    "--[no-]region-of-interest": "for the iterative methods: whether matter lies outside the grid (default: "
-    "as the rays show)",
-    "--device NAME": "cpu or cuda (default: cuda when present)",
-    "--memory SIZE": "the most that the process may hold, such as 4G (default: what is free)",
-}
-_GRID_FLAGS = {
-    "--voxel-size MM": "default: a pixel's size at the axis",
-    "--size NX NY NZ": "default: all in view",
-    "--centre X Y Z": "of the grid, in mm",
-}
 
 
-def add_parser(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "reconstruct",
-        "turn a measured scan into a volume in 1/mm",
-        _run,
-        "dpt reconstruct scan.h5 -o volume.nii.gz --auto",
-        "dpt reconstruct cbct/ --geometry geometry.xml -o volume.nii.gz --scatter --kvp 120",
-        "dpt reconstruct nikon_folder/ -o volume.zarr --memory 4G",
-        "dpt reconstruct scan.txrm -o slice.png --slice --bin 2",
-        "dpt reconstruct tiffs/ -o volume.tif --scan-angles 0 0.5 --pixel-size 0.2 "
-        "--source-to-isocentre 300 --source-to-detector 900",
-        "dpt reconstruct projections/ --geometry geometry.xml -o volume.nii.gz --method tv",
-        "torchrun --nproc-per-node 4 -m dpt reconstruct scan.h5 -o volume.nii",
-    )
-    kinds = "a folder or stack of projections, .xtekct, .h5, .nxs, .txrm, .npz or .mat"
-    parser.add_argument("scan", metavar="SCAN", help=kinds)
-    add_output_options(parser)
-    add_auto_options(parser)
-    kept = "resume from this file, and keep it (default: one beside the output, removed on success)"
-    add_flag(add_flags(parser, "method", _METHOD_FLAGS), "--checkpoint FILE", kept, type=Path)
-    parser.set_defaults(method="fdk")
-    add_prior_options(parser)
-    add_moving_options(parser)
-    only = "only the slice at this position along the rotation axis (default: the middle one)"
-    add_flag(add_flags(parser, "volume", _GRID_FLAGS), "--slice MM", only, nargs="?", const=True)
-    add_scan_options(parser)
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    import dpt
-    from dpt._reconstruction.job import check_reconstruction
-
+def run(arguments: argparse.Namespace) -> int:
     # Under torchrun every process runs this, and the first one speaks and writes.
     leads = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
     if not leads:
@@ -139,10 +88,6 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _choose_grid(scan: Scan, arguments: argparse.Namespace) -> GridSpec:
-    import numpy as np
-
-    import dpt
-
     choices = {"voxel_mm": arguments.voxel_size, "sizes": arguments.size, "centre_mm": arguments.centre}
     grid = (
         scan.choose_grid(**choices) if hasattr(scan, "choose_grid") else dpt.grid_for(scan.views, **choices)

@@ -1,57 +1,15 @@
-"""The flags by which commands open a scan."""
-
-from __future__ import annotations
+"""Opening a scan, and placing its views, as the flags say."""
 
 import argparse
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from inspect import signature
 
+import dpt
 from dpt.cli._messages import keywords_from
-from dpt.cli._parsers import add_flags
-from dpt.cli._view_options import add_geometry_options, add_image_options
 from dpt.contracts import ContractError
-
-if TYPE_CHECKING:
-    from dpt.geometry import View
-    from dpt.io import Scan
-
-_LAYOUT_FLAGS = {
-    "--scan-angles FIRST STEP": "in degrees; with --pixel-size and the distances, they need no --geometry",
-    "--detector-radius MM": "of a cylindrical detector; the distance from the source, if it is centred there",
-    "--rise-per-turn MM": "for a helix: how far the beam climbs the sample as the angle grows by 360 degrees",
-    "--axis-tilt DEGREES": "for laminography: how far the top of the axis leans towards the source",
-    "--axis {vertical,horizontal}": "how the rotation axis lies in the stored images (default: vertical)",
-    "--axis-offset PIXELS": "the axis's column in the middle row, less the middle column; before binning",
-    "--axis-roll DEGREES": "how far the axis leans in the images; positive if its column grows with the row",
-    "--bin N": "average N x N pixels",
-    "--every N": "use every Nth view",
-}
-_PLACING_FLAGS = {
-    "--stack-step MM": "for several scans: how much higher in the sample each lies (default: as they say)",
-    "--[no-]find-axis": "find the rotation axis from the images (default: if the file does not place it)",
-}
-_PHASE_FLAGS = {
-    "--delta-over-beta RATIO": "the material's; applies Paganin's filter",
-    "--energy KEV": "the beam's (default: as the file says)",
-    "--distance MM": "from the sample to the detector (default: as the geometry or the file says)",
-}
-
-
-def add_scan_layout_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that only scans have."""
-    add_flags(parser, "scan", _LAYOUT_FLAGS)
-    parser.set_defaults(axis="vertical", axis_offset=0.0, bin=1)
-
-
-def add_scan_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags for `scan_from`, `place_views` and `phase_from`."""
-    parser.add_argument("more_scans", nargs="*", metavar="SCAN", help="the same sample at other heights")
-    add_scan_layout_options(parser)
-    add_flags(parser, "placing the views", _PLACING_FLAGS)
-    add_geometry_options(parser, for_scans=True)
-    add_image_options(parser)
-    add_flags(parser, "phase retrieval", _PHASE_FLAGS)
+from dpt.geometry import View
+from dpt.io import Scan, open_scan
 
 
 def phase_from(arguments: argparse.Namespace, scan: Scan, speaks: bool = False) -> Scan:
@@ -60,10 +18,8 @@ def phase_from(arguments: argparse.Namespace, scan: Scan, speaks: bool = False) 
         if arguments.energy is not None or arguments.distance is not None:
             raise ContractError("--energy and --distance are for phase retrieval; add --delta-over-beta")
         return scan
-    from dpt.corrections import retrieve_phase
-
     beam = {"energy_kev": arguments.energy, "distance_mm": arguments.distance}
-    retrieved = retrieve_phase(scan, delta_over_beta=arguments.delta_over_beta, **beam)
+    retrieved = dpt.corrections.retrieve_phase(scan, delta_over_beta=arguments.delta_over_beta, **beam)
     if speaks:
         print(retrieved.findings[-1], flush=True)
     return retrieved
@@ -71,10 +27,6 @@ def phase_from(arguments: argparse.Namespace, scan: Scan, speaks: bool = False) 
 
 def scan_from(arguments: argparse.Namespace, path: str) -> Scan:
     """Open a scan as the flags say. It has the weights of --weights, if the command takes that flag."""
-    from inspect import signature
-
-    from dpt.io import open_scan
-
     keywords = keywords_from(arguments, *signature(open_scan).parameters)
     scan = open_scan([path, *getattr(arguments, "more_scans", ())], **keywords)
     if "delta_over_beta" in arguments:
@@ -85,8 +37,6 @@ def scan_from(arguments: argparse.Namespace, path: str) -> Scan:
 
 def place_views(arguments: argparse.Namespace, scan: Scan, speaks: bool) -> Scan:
     """Return the scan with the views that its images show."""
-    import dpt
-
     if not arguments.find_axis and (scan.places_axis or arguments.find_axis is False or arguments.auto):
         return replace(scan, places_axis=True) if arguments.find_axis is False else scan
     try:

@@ -1,84 +1,39 @@
-"""The flags by which commands take a geometry file, and what geometry and image files lack."""
-
-from __future__ import annotations
+"""Views, poses and radiographs, as the flags say."""
 
 import argparse
 import warnings
 from dataclasses import replace
 from itertools import cycle
-from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dpt._limits import Limit
 from dpt.cli._messages import defer_warnings, flag_of, keywords_from, with_flags
-from dpt.cli._parsers import add_flag, add_flags
 from dpt.contracts import ContractError
-
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
-    from dpt.geometry import View
-    from dpt.io import Radiograph
+from dpt.geometry import View, framing_views
+from dpt.io import Radiograph, load_pose, load_radiographs, load_views
+from dpt.volumes import GridSpec
 
 # The detector's primary angle, and whether the picture is mirrored to put the patient's left on the right.
 NAMED_VIEWS = {"ap": (180.0, True), "pa": (0.0, False), "lateral": (90.0, False)}
-_GEOMETRY = "views as dpt's .json, RTK .xml, Nikon .xtekct, a K R t calibration, matrices or ASTRA vectors"
-_READER_FLAGS = {
-    "--pixel-size MM...": "the pitch at the detector: one number, or that of columns and then of rows",
-    "--source-to-detector MM": "distance along the beam",
-    "--source-to-isocentre MM": "distance along the beam",
-    "--detector-origin X Y": "for RTK: the origin of the projections in mm (default: they are centred)",
-    "--layout {matrices,cone_vec,parallel3d_vec}": "what rows of 12 numbers are",
-    "--in-front X Y Z": "for matrices: a point in front of the source (default: the middle of the scene)",
-}
 _READER_KEYWORDS = ("spacing_mm", "source_to_detector_mm", "detector_origin_mm", "in_front_mm", "layout")
-_ANGLES = {"--angles LAO CRANIAL": "where the detector is, in degrees; 0 0 is in front of the patient (PA)"}
 
 
-def _number_or_path(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
-
-
-def add_image_options(parser: argparse.ArgumentParser) -> None:
-    """Add --pixels, --flat and --dark."""
-    kinds = "what the values are; the last two are processed pictures, with bone dark and with bone bright"
-    group = add_flags(parser, "image values", {"--pixels {counts,depth,log_counts,scaled_depth}": kinds})
-    for flag, beam in (("--flat", "the open beam"), ("--dark", "the beam off")):
-        meaning = f"the counts with {beam}: an image, a folder of them or a number"
-        add_flag(group, f"{flag} PATH|N", meaning, type=_number_or_path)
-
-
-def add_geometry_options(parser: argparse.ArgumentParser, *, for_scans: bool = False) -> None:
-    """Add the flags for `views_from`, from which a command may also build views. All default to None."""
-    own = {} if for_scans else {"--detector-size ROWS COLUMNS": "in pixels", **_ANGLES}
-    add_flags(parser, "geometry", {"--geometry FILE": _GEOMETRY, **_READER_FLAGS, **own})
-
-
-def add_radiograph_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags for `radiographs_from`. Here --geometry and --view may be repeated."""
-    group = add_flags(parser, "geometry", _READER_FLAGS | _ANGLES)
-    named = "in place of --angles, as `dpt render` shows it"
-    for usage, meaning in (("--geometry FILE", _GEOMETRY), ("--view {ap,pa,lateral}", named)):
-        add_flag(group, usage, f"{meaning}; repeat it to give one for each image", action="append")
-    add_mirror_option(group)
-    add_image_options(parser)
-
-
-def add_mirror_option(group: argparse._ArgumentGroup) -> None:
-    add_flag(group, "--mirror", "with --angles: the image is as seen from the source, as an AP view is hung")
+def _refuse(arguments: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if getattr(arguments, name) is not None:
+            raise ContractError(f"{flag_of(name)} {reason}")
 
 
 def views_from(
     arguments: argparse.Namespace, path: str | None = None, *, centre_mm: ArrayLike | None = None
 ) -> tuple[View, ...]:
     """Return the views in `path`, by default --geometry. `centre_mm` is the centre of the volume, if any."""
-    from dpt.io import load_views
-
     path = path or arguments.geometry
-    for name in ("angles", "source_to_isocentre"):
-        if getattr(arguments, name) is not None:
-            raise ContractError(f"{flag_of(name)} cannot be used with {path}, which places the views")
+    _refuse(
+        arguments, ("angles", "source_to_isocentre"), f"cannot be used with {path}, which places the views"
+    )
     keywords = keywords_from(arguments, *_READER_KEYWORDS, "shape")
     return load_views(path, in_front_mm=keywords.pop("in_front_mm", centre_mm), **keywords)
 
@@ -91,8 +46,6 @@ def load_images(
     centre_mm: ArrayLike | None = None,
 ) -> list[Radiograph]:
     """Return images, which may lack views."""
-    from dpt.io import load_radiographs
-
     own = ("source_to_isocentre_mm", "angles_deg", "mirror", "pixels", "flat", "dark")
     keywords = keywords_from(arguments, *_READER_KEYWORDS, *own)
     if not view:
@@ -135,3 +88,48 @@ def radiographs_from(
             for notice in image.notices:
                 warnings.warn(f"{path}: {notice}", stacklevel=1)
     return images
+
+
+def _frame_volume(arguments: argparse.Namespace, grid: GridSpec) -> tuple[View, ...]:
+    _refuse(arguments, ("detector_origin", "layout", "in_front"), "has a meaning only with --geometry")
+    if arguments.angles:
+        _refuse(arguments, ("view",), "cannot be used with --angles")
+    primary, mirror = (
+        (arguments.angles[0], arguments.mirror) if arguments.angles else NAMED_VIEWS[arguments.view or "ap"]
+    )
+    secondary = arguments.angles[1] if arguments.angles else 0.0
+    count = 1 if arguments.orbit is None else arguments.orbit
+    if not 1 <= count <= Limit.VIEWS.most:
+        raise ContractError(f"--orbit is {count}; a whole number from 1 to {Limit.VIEWS.most:,} is needed")
+    return framing_views(
+        grid,
+        [(primary + 360 * index / count, secondary) for index in range(count)],
+        mirror=mirror,
+        source_to_isocentre_mm=arguments.source_to_isocentre,
+        source_to_detector_mm=arguments.source_to_detector,
+        shape=arguments.detector_size,
+        spacing_mm=arguments.pixel_size,
+        longest_side=1024 if count == 1 else 512,
+    )
+
+
+def scene_from(arguments: argparse.Namespace, grid: GridSpec) -> tuple[tuple[View, ...], NDArray]:
+    """Return V views, and the volume's pose in each, (V, 4, 4).
+
+    Views from angles are aimed at where the volume is before --pose moves it, so that the move shows.
+    """
+    if arguments.mirror and not arguments.angles:
+        raise ContractError("--mirror has a meaning only with --angles")
+    poses = (load_pose(arguments.pose) if arguments.pose else np.eye(4)).reshape(-1, 4, 4)
+    if arguments.geometry:
+        _refuse(arguments, ("view", "orbit"), "cannot be used with --geometry, which places the views")
+        views = views_from(arguments, centre_mm=(poses[0] @ (*grid.centre_mm, 1))[:3])
+    else:
+        views = _frame_volume(arguments, grid)
+    if len(views) == 1:
+        views *= len(poses)
+    if len(poses) not in (1, len(views)):
+        raise ContractError(
+            f"{arguments.pose} has {len(poses)} poses; 1 or {len(views)}, one per view, are needed"
+        )
+    return views, np.broadcast_to(poses, (len(views), 4, 4))

@@ -1,4 +1,4 @@
-"""The flags of every command that reads a volume."""
+"""Reading a volume as the flags say."""
 
 import argparse
 from collections.abc import Iterator
@@ -7,21 +7,7 @@ from typing import Any
 
 import dpt
 from dpt.cli._messages import RENAMED_FOR_VOLUMES, defer_warnings, with_flags
-from dpt.cli._parsers import add_flag, add_flags
 from dpt.contracts import ContractError
-
-_FLAGS = {
-    "--units {hu,per_mm}": "of the values, if the file does not say",
-    "--spacing MM...": "voxel size along x, y and z, or one for all",
-    "--series NAME": "which DICOM series: its number, description or UID",
-    "--labels FILE": "a label map on any grid, or a 3D Slicer .seg.nrrd",
-    "--names CSV": "the label map's ids and names, unless it has its own",
-}
-
-
-def add_volume_options(parser: argparse.ArgumentParser) -> None:
-    kept = "structures to keep, the rest becoming air: ids, ranges (25-50), names or patterns ('rib_*')"
-    add_flag(add_flags(parser, "reading the volume", _FLAGS), "--keep ID...", kept, action="extend")
 
 
 @contextmanager
@@ -41,7 +27,7 @@ def reading_volume(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         raise
 
 
-def volume_from(arguments: argparse.Namespace, path: str) -> "dpt.Volume":
+def volume_from(arguments: argparse.Namespace, path: str) -> dpt.Volume:
     """Load a volume as the flags say."""
     with reading_volume(arguments) as keywords:
         volume = dpt.load_volume(path, **keywords)

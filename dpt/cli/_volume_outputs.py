@@ -1,45 +1,23 @@
 """What `dpt reconstruct` writes: the volume, and a picture beside it."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+from PIL import Image
+
+import dpt
+from dpt import SavedReconstruction, Volume
 from dpt._whole_files import check_writable, claim_output, retire_outputs, whole_file
 from dpt.cli._messages import keywords_from
 from dpt.cli._outputs import new_figure, save_figure
-from dpt.cli._parsers import add_flag, add_flags
 from dpt.contracts import ContractError
-
-if TYPE_CHECKING:
-    from dpt import SavedReconstruction, Volume
-    from dpt.io import Scan
+from dpt.io import Scan
+from dpt.io._slabs.unfinished import Export
 
 _PASSED_ON = ("format", "dtype", "window", "isocentre_mm", "patient_position", "planning_ct")
-_OUTPUT = (
-    ".nii, .nii.gz, .nrrd, .mha, .tif, .zarr or .dcm (a folder with a CT series), with a .png of three "
-    "slices beside it; or with --slice, just a .png. A stopped run resumes when it is given again"
-)
-_FILE_FLAGS = {
-    "--format {dicom,tiff-slices}": "make the output a folder with a file for each slice",
-    "--units {per_mm,hu}": "default: per_mm, but hu for DICOM",
-    "--water-per-mm MU": "for hu: water's attenuation (default: at 70 keV)",
-    "--dtype {uint8,uint16}": "store whole numbers (default: FP32)",
-    "--window LOW HIGH": "the values, in --units, of the lowest and highest whole number (default: all fit)",
-}
-_PATIENT_FLAGS = {
-    "--isocentre X Y Z": "in the planning CT, in LPS and mm",
-    "--patient-position CODE": "how the patient lay: HFS, FFP, HFDR...",
-    "--planning-ct DICOM": "whose patient, study, frame and position the output takes",
-}
-
-
-def add_output_options(parser: argparse.ArgumentParser) -> None:
-    add_flag(parser, "-o --output FILE", _OUTPUT, required=True, type=Path)
-    add_flags(parser, "output", _FILE_FLAGS)
-    add_flags(parser, "a patient's scan", _PATIENT_FLAGS)
 
 
 class VolumeOutputs:
@@ -75,8 +53,6 @@ class VolumeOutputs:
 
     def check(self, others: dict[str, Path | None]) -> None:
         """Refuse what cannot be written. `others` are the run's further files, by their roles."""
-        from dpt.io._slabs.unfinished import Export
-
         written = {
             "the output": self._arguments.output,
             "the picture": self.volume and self.picture,
@@ -114,8 +90,6 @@ class VolumeOutputs:
 
 
 def _save_preview(result: Volume | SavedReconstruction, path: Path) -> None:
-    import dpt.plot
-
     figure = new_figure(15, 4.8)
     # Fitting the layout would draw everything twice. The colour bar takes a fifth of this width.
     figure.set_layout_engine(None)
@@ -126,11 +100,6 @@ def _save_preview(result: Volume | SavedReconstruction, path: Path) -> None:
 
 def _save_slice(result: Volume | SavedReconstruction, path: Path) -> None:
     """Write a grid of one slice as 8-bit grey, with one pixel per voxel and the later axis upwards."""
-    import numpy as np
-    from PIL import Image
-
-    import dpt.plot
-
     thin = result.grid.shape.index(1)
     if isinstance(result, dpt.Volume):
         plane = result.values.take(0, thin)

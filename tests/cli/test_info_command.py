@@ -46,7 +46,7 @@ def test_a_volume(capsys):
 
 
 def test_a_volume_beyond_the_limit_of_memory_is_described_from_some_slices(capsys, monkeypatch):
-    monkeypatch.setattr("dpt.cli._reports._DESCRIBED_VOXELS", 2**22)
+    monkeypatch.setattr("dpt.cli._info._DESCRIBED_VOXELS", 2**22)
     with Path("large.mha").open("wb") as file:
         file.write(b"NDims = 3\nDimSize = 1024 1024 2100\nElementSpacing = 1 1 2\nElementType = MET_UCHAR\n")
         file.write(b"ElementDataFile = LOCAL\n\7")

@@ -13,7 +13,7 @@ import dpt
 from dpt import cli
 from dpt.io import load_demo_ct, save_volume
 
-COMMANDS = [command.__name__.rpartition("._")[2] for command in cli._COMMANDS]
+COMMANDS = list(cli.COMMANDS)
 
 
 def test_help_imports_nothing_heavy():
@@ -139,7 +139,7 @@ def test_ctrl_c_during_a_render_leaves_no_file_and_no_traceback(tmp_path):
 
 def test_ctrl_c_inside_a_finaliser_still_stops_the_command():
     script = """
-import signal, sys, time, dpt.cli
+import signal, sys, time, dpt.cli._demo
 class Interrupted:
     def __del__(self):
         signal.raise_signal(signal.SIGINT)
@@ -148,7 +148,7 @@ def run(arguments):
     for _ in range(1000):
         time.sleep(0.01)
 signal.signal(signal.SIGINT, signal.default_int_handler)
-dpt.cli._demo._run = run
+dpt.cli._demo.run = run
 sys.exit(dpt.cli.main(["demo"]))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)

@@ -1,102 +1,33 @@
 """`dpt register`: the pose of a CT in X-ray images."""
 
-from __future__ import annotations
-
 import argparse
 import re
 import time
 from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+import dpt
+from dpt import Mesh, Volume
+from dpt._registration.field import find_field
+from dpt._registration.tables import middle_mm
+from dpt.cli._exposures import infer_units
+from dpt.cli._flags import UNTRUSTED_STATUS
 from dpt.cli._messages import collect_warnings, keywords_from
-from dpt.cli._parsers import Commands, add_command, add_flag, add_flags
 from dpt.cli._register import deformable
 from dpt.cli._register.outputs import Outputs, draw_overlay
-from dpt.cli._view_options import add_radiograph_options, radiographs_from
-from dpt.cli._volume_options import add_volume_options, volume_from
+from dpt.cli._view_options import radiographs_from
+from dpt.cli._volume_options import volume_from
 from dpt.contracts import ContractError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from dpt import Mesh, Volume
-    from dpt.geometry import View
-    from dpt.io import Radiograph
+from dpt.geometry import View
+from dpt.io import Radiograph, load_mesh, load_radiograph
 
 _NAMED_STARTS = ("anywhere", "ap", "pa", "lateral")
-# 1 is an error, and 2 a mistake in the flags.
-_UNTRUSTED_STATUS = 3
-_VOLUMES = "NIfTI, NRRD, MetaImage, DICOM, TIFF or .npy, in any units; or an implant's STL, OBJ or PLY"
-_IMAGES = (
-    "DICOM, TIFF, PNG or .npy. Images with different views are registered together; images that share a view "
-    "are a sequence, in which each frame starts from the last"
-)
-_OUTPUT = (
-    "the folder for pose.json, pose.tfm (for 3D Slicer) and overlay.png; a sequence numbers them. The exit "
-    f"status is {_UNTRUSTED_STATUS} if any result is not trusted"
-)
-_SEARCH_FLAGS = {
-    "--search-deg DEG": "how far the start may be off about each axis, up to 180 (default: 30)",
-    "--search-mm MM": "and along each axis (default: 50, or less for small anatomy)",
-    "--match {bone,all}": "what must match in a CT in HU (default: bone, since organs move)",
-    "--free {all,translation}": "translation holds the start's rotation",
-    "--mesh-unit MM": "of meshes (default: 1)",
-    "--device NAME": "cpu or cuda:N (default: CUDA when present)",
-    "--backend NAME": "one that `dpt backends` lists (default: the fastest)",
-}
-_CALIBRATION_FLAGS = {
-    "--distance-error PERCENT": "of the distances from the source (default: 0.5)",
-    "--shift-error MM": "of each view's place across its beam (default: 0)",
-    "--angle-error DEG": "of each view's direction (default: 0)",
-    "--refine-views": "fit two or more views with the pose, and write views.json",
-}
-_SEQUENCE_FLAGS = {
-    "--separate": "each word of --keep is a body of its own",
-    "--table": "write poses.csv and its plot, as several bodies always do",
-    "--gantry": "each image is a frame with a view of its own, as a gantry turns",
-    "--no-overlays": "draw no overlays, which is faster",
-}
-_REPEATED_FLAGS = {
-    "--initial FILE": "the pose to start from (default: the identity); or anywhere, if nothing is known; or "
-    "ap, pa or lateral, if the first image is roughly that. Give one, or one for each body",
-    "--point NUMBER...": "in place of --initial, a picked point: X Y Z in the CT, then ROW COLUMN in each "
-    "view, or nan nan where it is hidden",
-    "--mask FILE": "an image that is zero on pixels to ignore: one, or one for each view (default: ignore "
-    "the collimator and burnt-in text)",
-    "--body FILE": "one more volume or mesh that moves on its own, named by its file",
-    "--joint PARENT CHILD": "two bodies' names, for their angles in the table",
-}
-
-
-def add_parser(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "register",
-        "find the pose of a CT or an implant in X-ray images",
-        _run,
-        "dpt register ct.nii.gz ap.dcm lateral.dcm -o out",
-        "dpt register ct.nii.gz a.tif b.tif --geometry views.json --initial start.tfm -o out",
-        "dpt register ct.nii.gz side.png --view lateral --pixel-size 0.3 --source-to-detector 1200 \\\n"
-        "    --source-to-isocentre 800 -o out",
-        "dpt register ct.nii.gz cine.dcm --labels labels.nii.gz --keep 75 --search-mm 20 -o out",
-        "dpt register radius.nrrd a.tif b.tif --body ulna.nrrd --initial anywhere --joint radius ulna -o out",
-        "dpt register stem.stl hip.dcm --initial anywhere -o out",
-    )
-    parser.add_argument("volume", metavar="CT", help=_VOLUMES)
-    parser.add_argument("images", nargs="+", metavar="XRAY", help=_IMAGES)
-    add_flag(parser, "-o --output DIR", _OUTPUT, required=True, type=Path)
-    group = parser.add_argument_group("starts, masks and bodies", "Each of these may be repeated.")
-    for usage, meaning in _REPEATED_FLAGS.items():
-        add_flag(group, usage, meaning, action="append")
-    add_flags(parser, "registration", _SEARCH_FLAGS)
-    add_flags(parser, "how well the views are calibrated, as one sigma", _CALIBRATION_FLAGS)
-    add_flags(parser, "several bodies, and sequences", _SEQUENCE_FLAGS)
-    parser.set_defaults(mesh_unit=1.0, distance_error=0.5, shift_error=0.0, angle_error=0.0)
-    deformable.add_options(parser)
-    add_volume_options(parser)
-    add_radiograph_options(parser)
 
 
 def _load_radiographs(arguments: argparse.Namespace, centre_mm: NDArray) -> list[Radiograph]:
@@ -130,11 +61,6 @@ def _make_masks(
     paths: list[str] | None, radiographs: list[Radiograph], views: list[View]
 ) -> list[NDArray] | None:
     """Return the pixels of each view that --mask keeps and no frame's file rules out, if either says any."""
-    import numpy as np
-
-    from dpt._registration.field import find_field
-    from dpt.io import load_radiograph
-
     if not paths and all(one.mask is None or one.mask.all() for one in radiographs):
         return None
     # A mask's notices about its values and its view would mislead.
@@ -180,10 +106,6 @@ def _list_bodies(arguments: argparse.Namespace) -> dict[str, tuple[str, dict[str
 
 def _load_starts(arguments: argparse.Namespace, bodies: int) -> list[Any]:
     """Return one start for all bodies, or one for each."""
-    import numpy as np
-
-    import dpt
-
     if arguments.point:
         if arguments.initial or bodies > 1:
             raise ContractError(
@@ -213,9 +135,6 @@ def _load_body(
     arguments: argparse.Namespace, path: str, flags: dict[str, Any]
 ) -> tuple[Volume | Mesh, Volume | Mesh]:
     """Return the body to register, and the one to draw."""
-    from dpt.cli._exposures import infer_units
-    from dpt.io import load_mesh
-
     if Path(path).suffix.lower() in (".stl", ".obj", ".ply"):
         return (load_mesh(path, unit_mm=arguments.mesh_unit),) * 2
     volume = volume_from(argparse.Namespace(**vars(arguments) | flags), path)
@@ -224,13 +143,7 @@ def _load_body(
     return shown if shown.units == "hu" else volume, shown
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    import numpy as np
-    from tqdm import tqdm
-
-    import dpt
-    from dpt._registration.tables import middle_mm
-
+def run(arguments: argparse.Namespace) -> int:
     bodies = _list_bodies(arguments)
     outputs, several = Outputs(arguments, list(bodies)), len(bodies) > 1
     sigmas = {"shift_mm": arguments.shift_error, "angle_deg": arguments.angle_error}
@@ -248,7 +161,7 @@ def _run(arguments: argparse.Namespace) -> int:
     options |= {"view_errors": errors, "masks": masks}
     if arguments.deformable or arguments.rigid:
         trusted = deformable.run(arguments, volumes, frames, views[0], starts[0], **options)
-        return 0 if trusted else _UNTRUSTED_STATUS
+        return 0 if trusted else UNTRUSTED_STATUS
     outputs.claim(len(frames))
     tqdm.monitor_interval, found = 0, []
     with tqdm(total=len(frames), unit="frame", disable=None, leave=False) as bar:
@@ -282,4 +195,4 @@ def _run(arguments: argparse.Namespace) -> int:
             found.append(results)
             before, began = results[0].pose if results[0].trusted else before, time.perf_counter()
     outputs.finish(found, dict(zip(bodies, volumes, strict=True)))
-    return 0 if all(result.trusted for results in found for result in results) else _UNTRUSTED_STATUS
+    return 0 if all(result.trusted for results in found for result in results) else UNTRUSTED_STATUS

@@ -1,33 +1,22 @@
 """`dpt register --deformable`: the deformed CT, its field, and overlays before and after."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+import dpt
+from dpt import Volume
 from dpt._whole_files import claim_output
 from dpt.cli._outputs import new_figure, save_figure
-from dpt.cli._parsers import add_flags
 from dpt.contracts import ContractError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from dpt import Volume
-    from dpt.geometry import View
+from dpt.geometry import View
 
 _NAMES = ("deformed.nii", "field.nrrd", "pose.tfm", "overlay.png")
 _PICTURED_VIEWS = 4
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    flags = {
-        "--deformable": "then fit a smooth deformation; write deformed.nii, and field.nrrd for ITK and "
-        "3D Slicer",
-        "--rigid FILE": "with it, a label map of parts that stay rigid",
-    }
-    add_flags(parser, "anatomy that has changed shape", flags)
 
 
 def run(
@@ -39,11 +28,6 @@ def run(
     **options: Any,
 ) -> bool:
     """Fit, write and report. Returns whether the result is trusted. `options` are those of `dpt.register`."""
-    import numpy as np
-    from tqdm import tqdm
-
-    import dpt
-
     if not arguments.deformable:
         raise ContractError("--rigid needs --deformable")
     if len(volumes) > 1 or len(frames) > 1 or not isinstance(volumes[0], dpt.Volume):

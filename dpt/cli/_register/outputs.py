@@ -10,6 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from numpy.typing import NDArray
+
+import dpt
+from dpt import Mesh, Registration, Volume, plot
 from dpt._whole_files import (
     claim_frames,
     claim_output,
@@ -20,13 +24,12 @@ from dpt._whole_files import (
 )
 from dpt.cli._outputs import new_figure, save_figure
 from dpt.contracts import ContractError
+from dpt.geometry import View
+from dpt.io import save_pose
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-    from numpy.typing import NDArray
 
-    from dpt import Mesh, Registration, Volume
-    from dpt.geometry import View
 
 _PICTURED_VIEWS = 4
 _TABLE_VERSION = 1
@@ -43,8 +46,6 @@ def draw_overlay(
     device: str | None,
 ) -> Figure:
     """Return one body's edges before and after, in a row for each view; or all bodies' edges, only after."""
-    from dpt import plot
-
     first, poses = results[0], [result.pose for result in results]
     views, compares = (first.refined_views or views)[:_PICTURED_VIEWS], before is not None and len(poses) == 1
     if compares and before is not None:
@@ -111,7 +112,6 @@ class Outputs:
     def write_frame(
         self, index: int, frames: int, results: Sequence[Registration], figure: Figure | None
     ) -> None:
-        from dpt.io import save_pose
 
         if index == 0:
             for home in self._homes:
@@ -128,8 +128,6 @@ class Outputs:
             publish_outputs()
 
     def _write_table(self, table: Mapping[str, NDArray]) -> None:
-        from dpt import plot
-
         panels = sum(key.endswith((".x_mm", ".rx_deg")) for key in table)
         rows = (panels + 1) // 2
         figure = new_figure(11, 2.8 * rows)
@@ -144,8 +142,6 @@ class Outputs:
 
     def finish(self, found: Sequence[Sequence[Registration]], bodies: Mapping[str, Volume | Mesh]) -> None:
         """Write what belongs to all the frames' results, and say what was written."""
-        import dpt.io
-
         if self._has_table:
             self._write_table(dpt.pose_table(found, bodies, joints=self._arguments.joint or ()))
         paths = (path for path in (*self._once, *self._frames[0]) if path.name != "views.json")
