@@ -100,7 +100,7 @@ class InstrumentSet:
         )
         ends, displaced = to_device(segments, whole.device), allocate(rays.size, wp.float32, whole.device)
         for row, (projector, mapping) in zip(paths, densities, strict=False):
-            projector.project_rays(workspace, ends, mapping, displaced)
+            projector.project(Batch(batch.views, workspace, (ends,)), mapping, displaced)
             np.subtract.at(row, rays, displaced.numpy())
             # The rule samples a part of a ray at other places than the whole.
             np.maximum(row, 0, out=row)

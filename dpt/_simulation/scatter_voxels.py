@@ -1,15 +1,9 @@
 """A CT volume as the densities that photons are followed through."""
 
 import numpy as np
-import warp as wp
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt._runtime.buffers import to_device
-from dpt._runtime.devices import resolve_device
-from dpt._runtime.launcher import Launcher
-from dpt._runtime.voxels import as_stored
-from dpt.kernels.transport.binning import simd_bin_kernel
 from dpt.spectral import Material
 from dpt.spectral._densities import Decomposition
 from dpt.volumes import GridSpec, Volume
@@ -52,16 +46,7 @@ def bin_densities(
     sizes = np.array(grid.shape[::-1])
     covering = tuple((-(-sizes // factors) * factors)[::-1])
     binned = GridSpec(covering, grid.spacing_mm, grid.origin_mm, grid.orientation).bin(factors)
-    densities = np.empty((len(parts.materials), binned.voxels), np.float32)
-    run, rows = Launcher(resolve_device("cpu")), iter(densities)
-    blocks, status = (wp.vec3i(*sizes.tolist()), wp.vec3i(*factors.tolist())), run.zeros(1, wp.int32)
-    for source in parts.sources:
-        stored = to_device(as_stored(source.values), run.device)
-        for mapping in source.mappings:
-            out, jobs = to_device(next(rows), run.device), binned.shape[0] * binned.shape[1]
-            run.workers(simd_bin_kernel(stored.dtype), jobs, stored, *blocks, mapping, out, status)
-    if status.numpy()[0]:
-        parts.require_finite()
+    densities = parts.bin(factors.tolist()).reshape(len(parts.materials), -1)
     # Every material costs time at every step, so those that fill nothing are left out.
     present = np.flatnonzero(densities.max(axis=1)).tolist() or [0]
     kept = densities if len(present) == len(densities) else densities[present]

@@ -6,7 +6,6 @@ from collections import Counter
 
 from dpt import get_num_threads
 from dpt._runtime.devices import resolve_device
-from dpt._self_check import check_formula, compile_projector, find_devices
 from dpt.backends import Backend, Coverage, Formula, coverage
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
@@ -23,6 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check(names: list[str], only: str | None) -> int:
     """Print a line for each trial as it ends. Returns 1 if any failed."""
+    from dpt._self_check import check_formula, compile_projector, find_devices
+
     if unknown := set(names) - set(Formula):
         raise ContractError(f"--check names {min(unknown)!r}; `dpt backends` lists the formulas")
     devices = [str(resolve_device(only))] if only else find_devices()

@@ -1,5 +1,7 @@
 """The work of `dpt render`: from a volume as it was read to a stack of images."""
 
+from __future__ import annotations
+
 import argparse
 import warnings
 from collections.abc import Sequence

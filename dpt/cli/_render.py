@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import tifffile
 from numpy.typing import NDArray
 
 import dpt
@@ -33,6 +32,8 @@ def _save_images(images: NDArray, views: Sequence[View] | None, path: Path) -> s
         with whole_file(path) as draft, draft.open("wb") as file:
             np.save(file, squeezed)
     elif views is None:
+        import tifffile
+
         with whole_file(path) as draft:
             tifffile.imwrite(draft, squeezed, photometric="minisblack")
     else:

@@ -75,12 +75,12 @@ def test_a_shortage_is_one_line_with_its_remedy(capsys, monkeypatch, error, word
     def run(arguments):
         raise error
 
-    monkeypatch.setattr(cli._demo, "_run", run)
+    monkeypatch.setattr("dpt.cli._demo.run", run)
     assert words in fail(capsys, "demo")
 
 
 def test_a_fault_in_dpt_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr(cli._demo, "_run", lambda arguments: 1 / 0)
+    monkeypatch.setattr("dpt.cli._demo.run", lambda arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         cli.main(["demo"])
 
