@@ -37,7 +37,9 @@ def record_input(path: PathLike) -> None:
         # Saying that a file is missing is left to its reader.
         with suppress(OSError, ValueError):
             status = Path(path).stat()
-            inputs[status.st_dev, status.st_ino] = Path(path).resolve()
+            # Resolving is slow, and a file that is read in parts comes here for each.
+            if inputs.get(key := (status.st_dev, status.st_ino)) != Path(path).absolute():
+                inputs[key] = Path(path).resolve()
 
 
 def list_inputs() -> set[Path]:

@@ -1,5 +1,6 @@
 """Filtered back projection: a parallel beam against algotom, a cone beam against RTK, and ordinary scans."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -83,6 +84,8 @@ def parallel(arguments):
 
 def files(arguments):
     """From 16-bit counts in HDF5 to a TIFF, beside the same scan from NumPy to NumPy."""
+    # pip compiles what it installs, but a checkout under PYTHONDONTWRITEBYTECODE is compiled at every start.
+    compileall.compile_dir(dpt.__path__[0], quiet=1)
     scan = rod_scan(arguments.slices)
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder) / "scan.h5", Path(folder) / "volume.tif"
