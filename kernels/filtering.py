@@ -150,12 +150,12 @@ def _find_row(w: Weighting, tile: wp.vec4i, slot: int, row: int, term: int) -> _
 
 @cache
 def weighting_kernel(
-    transposed: bool = False, parallel: bool = False, varies: bool = True, differentiates: bool = False
+    transposed: bool = False, parallel: bool = False, differentiates: bool = False
 ) -> wp.Kernel:
     """`tile` is the first view, its place among the depths, the first row and the rows.
 
-    Shares are looked up only if that table `varies`. If it `differentiates`, the depths also hold the views
-    before and after, and the images get the change at a fixed direction between each two columns.
+    If it `differentiates`, the depths also hold the views before and after, and the images get the change at
+    a fixed direction between each two columns.
     """
     tap = _tap_function(transposed)
 
@@ -172,30 +172,48 @@ def weighting_kernel(
         _store(images, edge, value)
 
     @wp.func
-    def exchange_wings(
-        w: Weighting, images: wp.array[wp.float32], written: int, start: int, step: int
+    def finish_rows(
+        w: Weighting, images: wp.array[wp.float32], written: int, view: int, row: int, start: int
     ) -> None:
-        stride, last = wp.where(_is_on_cuda(), w.layout[2], 2), w.columns - 1
-        for j in range(2):
-            if start == 0:
-                exchange_wing(images, written + j, -stride, w.wings[0])
-            if start == last % step and w.wings[1] > 0:
-                exchange_wing(images, written + j + last * stride, stride, w.wings[1])
+        """Apply the shares to a pair of rows and write their wings, or do the transpose of that.
+
+        A look-up in the loop that weights them would keep it from being vectorised.
+        """
+        stride, step = wp.where(_is_on_cuda(), w.layout[2], 2), wp.where(_is_on_cuda(), GPU_TURNS, 1)
+        parts, shares, last = w.components[view], w.shares, w.columns - 1
+        first_share = wp.where(shares.shape[0] > w.share_nodes, view * w.share_nodes, 0)
+        for stage in range(2):
+            if wp.static(stage == int(transposed)):
+                column = wp.where(w.share_nodes > 1, start, w.columns)
+                while column <= last:
+                    ray = parts * wp.vec3(1.0, float(column), float(row) + 0.5)
+                    slope = ray[0] / (w.reach * wp.where(wp.static(parallel), 1.0, ray[1]))
+                    node = 0.5 * float(w.share_nodes - 1) * wp.clamp(1.0 + slope, 0.0, 1.99999)
+                    left, index = first_share + int(node), written + column * stride
+                    share = wp.lerp(load(shares, left), load(shares, left + 1), node - float(int(node)))
+                    for j in range(2):
+                        _store(images, index + j, share * load(images, index + j))
+                    column += step
+            else:
+                for j in range(2):
+                    if start == 0:
+                        exchange_wing(images, written + j, -stride, w.wings[0])
+                    if start == last % step and w.wings[1] > 0:
+                        exchange_wing(images, written + j + last * stride, stride, w.wings[1])
 
     @wp.kernel(module="unique", module_options=simd_options())
     def weight_depths(
         first: int, w: Weighting, tile: wp.vec4i, depths: wp.array[wp.float32], weighted: wp.array[wp.float32]
     ) -> None:
         slot, top, start, step = _find_pixels(first + wp.tid(), tile[3])
-        view, shares, middle_node = tile[0] + slot, w.shares, 0.5 * float(w.share_nodes - 1)
+        view = tile[0] + slot
         parts, flows = w.components[view], wp.mat33()
         if wp.static(differentiates):
             flows = w.flows[view]
-        first_share = wp.where(shares.shape[0] > w.share_nodes, view * w.share_nodes, 0)
         written = w.layout[0] + slot * w.layout[1] + top * wp.where(_is_on_cuda(), 1, w.layout[2])
         stride, end = wp.where(_is_on_cuda(), w.layout[2], 2), w.columns - wp.static(int(differentiates))
         if wp.static(transposed):
-            exchange_wings(w, weighted, written, start, step)
+            finish_rows(w, weighted, written, view, tile[2] + top, start)
         for term in range(w.row_taps.shape[0]):
             upper, lower = _find_row(w, tile, slot, top, term), _find_row(w, tile, slot, top + 1, term)
             column = start + 0
@@ -204,28 +222,22 @@ def weighting_kernel(
                     row = wp.where(j == 0, upper, lower)
                     pixel = wp.vec3(1.0, float(column) + wp.static(0.5 * differentiates), row.number)
                     ray, index, at = parts * pixel, written + column * stride + j, row.read + column
-                    weight, slope, total = float(row.scale), ray[0], float(0.0)
+                    weight, total = float(row.scale), float(0.0)
                     if wp.static(differentiates):
                         weight = weight / wp.length(ray)
                     elif wp.static(not parallel):
                         stretch = wp.abs(ray[1] * parts[0, 1] - ray[0] * parts[1, 1])
                         weight = weight * ray[1] / (wp.length(ray) * stretch)
-                        slope = slope / ray[1]
-                    if wp.static(varies):
-                        node = middle_node * wp.clamp(1.0 + slope / w.reach, 0.0, 1.99999)
-                        left = first_share + int(node)
-                        weight *= wp.lerp(load(shares, left), load(shares, left + 1), node - float(int(node)))
                     seed = load(weighted, index)
                     if wp.static(differentiates):
                         change = flows * pixel
                         change -= change[0] * pixel
+                        per_row = change[2] * row.per_row
                         for side in range(2):
                             total += tap(depths, at + side, float(2 * side - 1) * change[1] * weight, seed)
                             for i in range(2):
                                 half = (float(i) - 0.5) * weight
-                                total += tap(
-                                    depths, at + side + row.near[i], half * change[2] * row.per_row, seed
-                                )
+                                total += tap(depths, at + side + row.near[i], half * per_row, seed)
                                 total += tap(depths, at + side + row.near[2 + i], half, seed)
                     else:
                         total = tap(depths, at, weight, seed)
@@ -233,7 +245,7 @@ def weighting_kernel(
                         _store(weighted, index, wp.where(term > 0, seed, 0.0) + total)
                 column += step
         if wp.static(not transposed):
-            exchange_wings(w, weighted, written, start, step)
+            finish_rows(w, weighted, written, view, tile[2] + top, start)
 
     return weight_depths
 

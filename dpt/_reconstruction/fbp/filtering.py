@@ -68,7 +68,6 @@ class FilteredProjector:
         w.share_nodes, w.reach = weights.shares.shape[1], weights.reach
         w.first_read_row, w.read_rows, w.columns = read.start, len(read), design.views.columns
         self._halo = int(design.differentiates)
-        self._variant = design.views.parallel, w.share_nodes > 1, design.differentiates
         self._rows = rows = range(band.start - 1, band.stop + 1)
         if run.device.is_cpu:
             self._host_images = np.zeros((batch, *framed), np.float32)
@@ -118,7 +117,10 @@ class FilteredProjector:
 
     def _filter(self, depths: Depths, views: range, *, transposed: bool) -> None:
         # Python 3.11 cannot parse in two threads at once, so the kernel is made before they start.
-        w, kernel = self._weighting, kernels.weighting_kernel(transposed, *self._variant)
+        w, kernel = (
+            self._weighting,
+            kernels.weighting_kernel(transposed, self._design.views.parallel, self._halo > 0),
+        )
 
         def weigh(run: Launcher, block: range) -> Weigh:
             read = range(
