@@ -249,7 +249,7 @@ private:
     // Along x, a slab's rows are as long as a cache line, but NumPy's arrays seldom start on one. Where copying sets
     // the pace, a brick therefore ends where the lines do, and so holds the first planes of the next slab too.
     __attribute__((noinline)) bool cross_in_columns(const Axes& axes, int begin, int end, const Footprint& print) {
-        const Box& slab = print.box;
+        const Box slab = print.box;
         const ColumnBrick before = column_brick, whole(column_memory[0], slab);
         if (!whole.fits(axes)) return false;
         Box box = slab;
@@ -260,9 +260,12 @@ private:
             if (lines.packets) box = before.box.high[M] + 1 == lines.box.low[M] ? lines.box : slab.joined(lines.box);
         }
         const bool spare = box.low[M] > slab.low[M] && before.values < column_memory[1];
-        ColumnBrick& copy = column_brick = {column_memory[spare], box};
-        if (!copy.fits(axes)) copy = whole;
-        volume.is_int16 ? copy.fill<short>(volume, axes, prefetcher) : copy.fill<float>(volume, axes, prefetcher);
+        column_brick = {column_memory[spare], box};
+        if (!column_brick.fits(axes)) column_brick = whole;
+        if (volume.is_int16) column_brick.fill<short>(volume, axes, prefetcher);
+        else column_brick.fill<float>(volume, axes, prefetcher);
+        // What the march derives from a local copy is worked out once for all the packets.
+        const ColumnBrick copy = column_brick;
         const bool begun = copy.box.low[M] > slab.low[M] && before.filled;
         for (int i = begin; i < end && (begun || copy.filled); ++i) {
             prefetcher.step();
