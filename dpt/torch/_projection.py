@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dpt._arguments import flag, instance_of, one_of
 from dpt._limits import MAX_ELEMENTS, Limit
-from dpt._reconstruction.fbp.filtering import FILTERS
+from dpt._reconstruction.fbp.design import FILTERS
 from dpt.backends import Backend
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -173,8 +173,9 @@ class Projector(torch.nn.Module):
     def fdk(self, depths: Tensor, *, filter: str = "ramp") -> Tensor:
         """Return the volumes (..., nz, ny, nx) in 1/mm that `dpt.reconstruct` gives, computed in FP32.
 
-        The views must lie on a circular orbit. The backward pass is FDK's own exact transpose, which is not
-        the projector.
+        The views may follow any path that filtered back projection serves. The rows of an object wider than
+        the detector are continued linearly, and not as rods. The backward pass is FDK's own exact transpose,
+        which is not the projector.
 
         Args:
             depths: Optical depths, (..., V, rows, columns).

@@ -162,7 +162,8 @@ private:
                 // In columns the prefetch also steps during the copy.
                 const int steps = in_columns ? 3 * count : count;
                 // Along x a slab's rows are only a cache line long, and memory is quicker to give two at once.
-                const int slabs = axes.name[M] == 0 ? 2 : 1;
+                // Under dense rays the tile before has fetched most of them.
+                const int slabs = axes.name[M] == 0 && !next.dense(1) ? 2 : 1;
                 Box ahead = next.box;
                 ahead.high[M] += (slabs - 1) * Rule::THICKNESS;
                 if (next.packets > 0 && next.dense() && (low - Rule::FIRST) / Rule::THICKNESS % slabs == 0)
