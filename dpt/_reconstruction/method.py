@@ -77,10 +77,12 @@ class Method(ABC):
         is_exact_in_boxes: Whether a voxel gets the same bits however the grid is cut.
         coarsening: How many times coarser the pass is that tells the method what lies outside a box or the
             grid; 0 for no such pass.
+        guesses_columns: Whether it continues the rows of a wide object, which dpt 0.1 did not.
     """
 
     is_exact_in_boxes: ClassVar[bool] = True
     coarsening = 0
+    guesses_columns = False
 
     def __init__(self, task: Task) -> None:
         self._task = task

@@ -104,6 +104,8 @@ def reconstruct_to_file(
                     UnfinishedVolume(export, placed, units, description, description.find_difference)
                 )
                 factor = description["regularisation"]
+                if job.method.guesses_columns and output.discard_former():
+                    _log.info("The slabs in %s have a bright rim, so they are made again.", output.folder)
                 output.require_room()
         _fill(output, job, group, water, factor)
         with group.fail_together(f"write {path}"):

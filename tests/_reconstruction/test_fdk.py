@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -268,6 +269,27 @@ def test_an_object_wider_than_the_detector_has_no_rim_and_a_notice(name, radius,
         values = dpt.reconstruct(rod_depths(views, (0.5, -1), radius), views).values
     inside = ndimage.binary_erosion(values[0] != 0, iterations=2)
     np.testing.assert_allclose(values[0, inside], MU, rtol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:the depths do not fall")
+def test_a_released_draft_of_a_wide_object_is_made_again_so_that_it_has_no_seam(tmp_path, monkeypatch):
+    views, path = scan(FULL[::4], rows=12), tmp_path / "rod.nrrd"
+    job = rod_depths(views, (0, 0), 25), views, centred_grid((6, 12, 12), (3, 3, 0.4))
+
+    def interrupt(progress):
+        if progress.done == progress.total:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("dpt._reconstruction.planning._THICKEST_FDK_SLAB", 3)
+    with monkeypatch.context() as release, pytest.raises(KeyboardInterrupt):
+        release.setattr(design, "measure_overhangs", lambda *_: [design.Overhang()] * 2)
+        dpt.reconstruct_to_file(*job, path=path, callback=interrupt)
+    record = dict(np.load(tmp_path / "rod.nrrd.partial/record.npz"))
+    header = {**json.loads(record["header"].tobytes()), "former": True}
+    record["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    np.savez(tmp_path / "rod.nrrd.partial/record.npz", **record)
+    dpt.reconstruct_to_file(*job, path=path)
+    np.testing.assert_array_equal(dpt.load_volume(path).values, dpt.reconstruct(*job).values)
 
 
 def test_the_htc_disc_matches_its_published_reconstruction_and_has_eight_holes(data):

@@ -93,7 +93,7 @@ class FdkDesign:
 
     Attributes:
         views: Flat, with their columns counted along the orbit.
-        depths: Their images, if a scan was given.
+        depths: Their images, if a scan was given; and `has_rods`, whether those were continued.
         wings: The columns over which a weighted row falls to zero on each side, which is linear in it.
         before: The columns that a filtered image gains before its first; negative if it loses some.
         kept: The columns of a filtered image.
@@ -137,7 +137,8 @@ class FdkDesign:
             depths = self.rebinning.wrap(scan.depths) if self.rebinning else Stack.of(scan.depths)
             self.depths = depths.transpose() if self.transposed else depths
             first, last = self.find_overhangs(self.depths)
-            if first.columns + last.columns:
+            self.has_rods = first.columns + last.columns > 0
+            if self.has_rods:
                 self.depths, self.wings = extend_rows(self.depths, first, last), [0, 0]
                 self.views = self.views.crop(0, -first.columns, self.depths.shape[1:])
                 self.before -= first.columns

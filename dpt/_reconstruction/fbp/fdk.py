@@ -52,7 +52,7 @@ class Fdk(Method):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self._design = FdkDesign(task.scan.trajectory, task.grid, task.options.filter, task.scan)
-        self._box = whole_box(task.grid.shape)
+        self._box, self.guesses_columns = whole_box(task.grid.shape), self._design.has_rods
         self._batch, self._scratch = plan_batches(self._design, task.group.device, task.backend)
 
     def restrict(self, box: Box, group: ProcessGroup) -> Fdk:

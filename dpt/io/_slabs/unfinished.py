@@ -158,6 +158,12 @@ class UnfinishedVolume:
                 middle = values.take(size // 2 - part.start, axis)
                 self.middle_slices[axis][box[:axis] + box[axis + 1 :]] = middle
 
+    def discard_former(self) -> bool:
+        """Start again if release 0.1 began the draft, and return whether it did."""
+        if was_former := self._is_former:
+            self.planes, self._voxel_sum, self._is_former = 0, 0, False
+        return was_former
+
     def require_room(self) -> None:
         """Refuse a volume that the disk cannot hold, counting what is written already."""
         if not self.planes:
