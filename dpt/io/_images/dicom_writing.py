@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,7 +59,7 @@ def write_dicom(levels: NDArray[np.uint16], views: Sequence[View] | None, record
     if max(levels.shape[1:]) >= 2**16:
         raise ContractError(f"depths has shape {levels.shape}; DICOM holds at most 65,535 rows and columns")
     dataset = Dataset()
-    tags = describe_new_series("Optical depth", *_EMPTY_TAGS) | {
+    tags: dict[Any, Any] = describe_new_series("Optical depth", *_EMPTY_TAGS) | {
         "SOPClassUID": XRayAngiographicImageStorage,
         "InstanceNumber": 1,
         "Modality": "XA",
