@@ -4,6 +4,8 @@ from functools import cache
 
 import warp as wp
 
+from dpt.kernels.simd import simd_kernel, simd_options
+
 
 @wp.struct
 class VoxelMap:
@@ -42,3 +44,24 @@ def convert_kernel(dtype: type) -> wp.Kernel:
         out_values[voxel] = mapping.of_tent * tent + mapping.of_rest * (ramp - tent)
 
     return convert_voxels
+
+
+@cache
+def simd_bin_kernel(dtype: type) -> wp.Kernel:
+    """Writes the means of blocks of converted voxels. Its work is done in kernels/simd/binning.h."""
+
+    @simd_kernel(
+        "if (!dpt::bin_jobs(ticket, stored.data, sizes, factors, dpt::VoxelMap(mapping), "
+        "out_means.data)) out_status.data[0] = 1;",
+        simd_options("exponential.h", "voxel_map.h", "binning.h"),
+    )
+    def simd_bin_voxels(
+        stored: wp.array[dtype],
+        sizes: wp.vec3i,
+        factors: wp.vec3i,
+        mapping: VoxelMap,
+        out_means: wp.array[wp.float32],
+        out_status: wp.array[wp.int32],
+    ) -> None: ...
+
+    return simd_bin_voxels

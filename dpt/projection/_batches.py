@@ -106,6 +106,3 @@ class VolumeProjector:
         workspace._engine.forward((field, *batch.geometry), Output(out, status), **images)
         if field is self._stored and run.download(status).any():
             self._refuse()
-
-    def project_rays(self, workspace: Any, rays: wp.array, mapping: VoxelMap, out: wp.array) -> None:
-        self.project(Batch(slice(0), workspace, (rays,)), mapping, out)

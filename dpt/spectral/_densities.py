@@ -17,8 +17,7 @@ from dpt._runtime.devices import resolve_device
 from dpt._runtime.launcher import Launcher
 from dpt._runtime.voxels import as_stored, make_voxel_map
 from dpt.contracts import ContractError
-from dpt.kernels.densities import VoxelMap
-from dpt.kernels.transport.binning import simd_bin_kernel
+from dpt.kernels.densities import VoxelMap, simd_bin_kernel
 from dpt.spectral._materials import Material, basis_materials
 from dpt.volumes import Volume, working_units
 

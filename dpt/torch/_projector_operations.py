@@ -46,7 +46,7 @@ Tensors = Sequence[Any]
 def _with_setting(function: Callable[..., Any]) -> Any:
     """Make a static method whose `setting` stands for five arguments, since an op takes no objects."""
     at = list(inspect.signature(function).parameters).index("setting")
-    return staticmethod(lambda *flat: function(*flat[:at], Setting(*flat[at : at + 5]), *flat[at + 5 :]))
+    return staticmethod(lambda *flat: function(*flat[:at], Setting._make(flat[at : at + 5]), *flat[at + 5 :]))
 
 
 def _guard(mu: Tensor, setting: Setting) -> list[Any]:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,10 @@ class Setting(NamedTuple):
     scene: str
     shape: Sequence[int]  # of the depths, after the batch axes
     dtype: torch.dtype  # of the depths
+
+
+def _check_arrays(workspace: Any, depths: wp.array, inputs: Sequence[Any]) -> None:
+    workspace._check_call(None, [*workspace._describe(inputs), workspace._like_result("depths", depths)], [])
 
 
 class Tracer:
@@ -63,6 +67,8 @@ class Tracer:
         workspace = prepare(grid, self.views or rays, spec, device=device, stream=stream, backend=backend)
         self.workspace = workspace
         self.engine, self.status, self._move_to = workspace._engine, workspace._collected, workspace._move_to
+        # `borrow` gives the same arrays step after step, and they need their checks only once.
+        self._check_arrays = lru_cache(maxsize=16)(partial(_check_arrays, workspace))
         # One pose for all views, or one each.
         sizes = {12, 12 * len(self.views)} if spec.active_pose else ()
         self._poses = {size: workspace._scratch(size, wp.float64) for size in sizes}
@@ -76,13 +82,11 @@ class Tracer:
 
     def each(self, batch: Sequence[int], *tensors: Tensor | None) -> Iterator[list[Any]]:
         """From mu, pose, beams, values per ray and any others, yield each item's inputs and the rest."""
-        workspace = self.workspace
         for item in batch_items(batch, *tensors):
-            mu, pose, beams, *others = (None if tensor is None else borrow(tensor) for tensor in item)
-            packed = workspace._identity if pose is None else self._pack(pose, self._poses, self.status)
+            mu, pose, beams, *others = [None if tensor is None else borrow(tensor) for tensor in item]
+            packed = self.workspace._identity if pose is None else self._pack(pose, self._poses, self.status)
             inputs = (mu, beams, packed) if self.views else (mu, beams)
-            per_ray = workspace._like_result("depths", others[0])
-            workspace._check_call(None, workspace._describe(inputs), [per_ray])
+            self._check_arrays(others[0], inputs)
             yield [inputs, *others]
 
     def _pack(self, matrices: wp.array, buffers: dict[int, wp.array], status: wp.array) -> wp.array:
