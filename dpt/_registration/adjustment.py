@@ -50,7 +50,7 @@ def _register_apart(attempt: Attempt) -> tuple[Correction, Floats] | None:
         own = problem.with_targets([target], attempt.pose, problem.others)
         range_mm = _MAX_SCALE * beam_axes(target.view, own.start[:3, 3])[1] / RANGE_FACTOR
         candidates = stages.find_candidates(
-            own, 4, stages.CLOSE, own.start, max(range_mm, own.usual_search_mm)
+            own, 4, stages.NEARBY, own.start, max(range_mm, own.usual_search_mm)
         )
         fits = stages.rank(own, own.start[None], candidates)
         found.append(problem.centred(own.uncentred(fits.poses[0])))
@@ -140,7 +140,7 @@ def correct_views(body: RigidBody, attempt: Attempt, plan: SearchPlan, *, asked:
         # Wrong views blur the difference between the best pose and its rivals, so those are compared again.
         rivals = attempt.problem.uncentred(stages.leaders(attempt.problem, refinement.middle))
         again = replace(plan, initial=problem.initial, degrees=min(plan.degrees, 10), candidates=rivals)
-    fitted = fit_body(body, problem.targets, again)[0]
+    fitted = fit_body(body, problem.targets, again)
     problem = fitted.problem.with_targets(problem.targets, fitted.pose, fitted.problem.others)
     problem, correction, fault = _iterate(problem, targets, correction, 2, "views" if asked else "shown")
     if asked:
@@ -151,7 +151,7 @@ def correct_views(body: RigidBody, attempt: Attempt, plan: SearchPlan, *, asked:
         return attempt
     new = stages.refine(problem, stages.rank(problem, problem.start[None]))
     kept = refinement if refinement.is_clear else fitted.refinement
-    kept = replace(kept, middle=new.middle, fine=new.fine, finest=new.finest)
+    kept = replace(new, rival=kept.rival)
     if not asked and kept.similarity.mean() <= refinement.similarity.mean():
         return attempt
     return replace(fitted, problem=problem, refinement=kept, correction=correction, searched=attempt.searched)

@@ -83,9 +83,11 @@ class Anatomy:
         points: (N, 3) in the object frame, spread as the attenuation is.
         hull: (N, 3) points that enclose all but the faintest parts.
         edge_voxels: How far all its edges may be out of place together, if it explains none of an image.
+        detail_mm: The largest pixel at which it stands out from other anatomy, if that is known.
+        blur_pixels: The standard deviation by which its images are blurred after rendering.
     """
 
-    edge_voxels, is_metal = 0.3, False
+    edge_voxels, detail_mm, blur_pixels, is_metal = 0.3, np.inf, 0.0, False
 
     def __init__(self, volume: Volume, device: wp.Device, backend: Backend | str | None = None) -> None:
         instance_of("volume", volume, Volume, "dpt.Volume or a dpt.Mesh")

@@ -35,6 +35,7 @@ class Bone(Anatomy):
         region_mm = min(_REGION_MM, whole.width_mm / 32)
         # Binning further before the threshold would dilute a rib into soft tissue.
         self._sharp_mm = 0.6 * region_mm
+        self.detail_mm = region_mm / 2
         self._regions = self._halvings(region_mm)
         hu = whole._level(self._regions) * np.float32(self.unit) - 1000
         even = maximum_filter(minimum_filter(hu, 3, mode="constant", cval=-1000), 5)

@@ -7,6 +7,7 @@ restricted maximum likelihood. The views may be as stated or have one of several
 are the Bayesian average over these explanations, since some of them look alike and put the pose elsewhere.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Literal
@@ -17,12 +18,13 @@ from scipy.special import softmax
 from dpt._arguments import Floats
 from dpt._registration.calibration import NUMBERS, Correction, beam_axes, distortion_modes
 from dpt._registration.objective import Similarity, prepare_objective
-from dpt._registration.operators import NormalEquations
 from dpt._registration.problem import PoseProblem
 from dpt._registration.solver import Fits, apply_steps, split_sums
-from dpt.kernels.patch_constants import CORRELATION, CURVATURE, SUPPORT
+from dpt._registration.stages import EXACT
+from dpt.geometry import View
+from dpt.kernels.patch_constants import BLOCK, CORRELATION, CURVATURE, MIN_CORRELATION, SUPPORT
 
-SURVEY = Similarity(cell=2, sharpness=0.7, exact=True)
+SURVEY = Similarity(cell=2, sharpness=0.7, exact=True, whitens=False)
 # The field varies over this share of the anatomy's width, and is a sum of so many bumps along each side.
 _FIELD_LENGTH, _FIELD_BUMPS = 1 / 3, 5
 # The faults that equipment has, as one sigma: distances that are only guessed, a C-arm that sags or rolls
@@ -33,6 +35,9 @@ _P_LOOSE, _P_SAG, _P_HIDDEN_SAG, _P_DISTORTION, _P_BETTER = 0.15, 0.04, 0.09, 0.
 # The first view defines the world, so a conflict is this much less likely to be its fault.
 _FIRST_VIEW = 0.15
 SIGNIFICANT = 0.95
+# The explanation that leaves the most doubt, and distortion, each weigh at least the first in the error bars,
+# unless they are less probable than the second. Four sigmas then hold 95% of their errors.
+_WORST_SHARE, _RULED_OUT = 1 / 3, 0.0027
 Freedom = Literal["shown", "views", "all"]
 # The columns of a view's regression. The last one holds the measurements.
 _POSE, _VIEW, _FIELD = slice(0, 6), slice(6, 6 + NUMBERS), slice(6 + NUMBERS, -1)
@@ -81,18 +86,19 @@ def edge_errors_mm(problem: PoseProblem, similarity: Floats | float) -> Floats:
     return problem.anatomy.edge_voxels * voxel_mm * np.clip(1 - similarity, 0, 1) ** 1.5
 
 
-def _measure_blocks(operator: NormalEquations, pose: Floats, pixel_mm: float) -> Floats:
-    """Return each block's sums.
+def _survey(problem: PoseProblem, pose: Floats, pixel_mm: float) -> Iterator[tuple[Floats, View]]:
+    """Yield the sums of each view's blocks, and the part of the view that they cover.
 
     Gauss-Newton takes all rendered detail to be in the image too, so its curvature is scaled to a secant.
     """
-    across = beam_axes(operator.views[0], pose[:3, 3])[0][1:]
-    probe = np.r_[0.07 * pixel_mm * across.sum(axis=0) @ pose[:3, :3], 0, 0, 0]
-    sums, probed = (operator(each)[0] for each in (pose[None], apply_steps(pose, probe[None])))
-    _, gradients, curvatures = split_sums(np.sum([sums, probed], axis=(1, 2)))
-    drop = probe @ (gradients[0] - gradients[1])
-    sums[..., CURVATURE] *= np.clip(drop / max(probe @ curvatures[0] @ probe, 1e-30), 0.2, 1.5)
-    return sums
+    for operator in prepare_objective(problem, problem.level(pixel_mm), pose[None], SURVEY):
+        across = beam_axes(operator.views[0], pose[:3, 3])[0][1:]
+        probe = np.r_[0.07 * pixel_mm * across.sum(axis=0) @ pose[:3, :3], 0, 0, 0]
+        sums, probed = (operator(each)[0] for each in (pose[None], apply_steps(pose, probe[None])))
+        _, gradients, curvatures = split_sums(np.sum([sums, probed], axis=(1, 2)))
+        drop = probe @ (gradients[0] - gradients[1])
+        sums[..., CURVATURE] *= np.clip(drop / max(probe @ curvatures[0] @ probe, 1e-30), 0.2, 1.5)
+        yield sums, operator.views[0]
 
 
 def _whitening(gram: Floats) -> Floats:
@@ -128,10 +134,12 @@ def _bumps(places_mm: Floats, length_mm: float) -> Floats:
 
 
 def _fit_view(
-    problem: PoseProblem, index: int, sums: Floats, places: Floats, pose: Floats, own: Correction
+    problem: PoseProblem, index: int, sums: Floats, window: View, cell: int, pose: Floats, own: Correction
 ) -> _ViewFit:
-    """`sums` are those of the view's blocks, whose middles are at `places`."""
+    """`sums` are those of the blocks that cover a `window` of the view, with patches of 2 x 2 `cell`s."""
     view, size = problem.views[index], _VIEW.stop
+    firsts = np.indices(sums.shape[:2]).reshape(2, -1).T * BLOCK * cell
+    places = window.pixel_centre(*(firsts + np.minimum(firsts + (BLOCK + 1) * cell, window.shape)).T / 2)
     _, gradients, curvatures = split_sums(sums.reshape(len(places), -1))
     similarity = sums[..., CORRELATION].sum() / max(sums[..., SUPPORT].sum(), 1e-9)
     # Each well-determined direction of each block is one measurement, with the same noise as the others.
@@ -144,7 +152,13 @@ def _fit_view(
         return _ViewFit(np.zeros((size, size)), np.zeros(size), np.zeros((size, size)), 0.0)
     lengths, directions = np.sqrt(strengths[blocks, kept]), directions[blocks, :, kept]
     values = (directions @ whiten * gradients[blocks]).sum(axis=1) / lengths
-    steps = lengths[:, None] * directions @ root.T
+    # A block that does not match has no gradient either, which is no evidence that it is in its place.
+    # Where nearly all others match, it is only hidden.
+    usual = min(similarity, MIN_CORRELATION) * sums[..., SUPPORT]
+    shown = (
+        (sums[..., CORRELATION] / np.maximum(usual, 1e-9)).ravel().clip(3 * similarity**2 + 1e-3).clip(0, 1)
+    )
+    steps = (lengths * shown[blocks])[:, None] * directions @ root.T
 
     shifts, shrink = steps[:, :3] @ pose[:3, :3].T, float(np.clip(view._depth(pose[:3, 3]), 1e-3, 1))
     across = beam_axes(view, pose[:3, 3])[0][1:].T
@@ -233,12 +247,12 @@ def weigh_evidence(
     The chosen explanation is the one that is "shown" best. Or it frees the "views", and their distortion if
     that is shown, or "all". `close` is a fit at this pose that matches so well that its own sums will do.
     """
-    if close is None:
-        operators = prepare_objective(problem, problem.level(pixel_mm), pose[None], SURVEY)
-        surveys = [(_measure_blocks(each, pose, pixel_mm), each.block_centres(0)) for each in operators]
-    else:
-        surveys = [(blocks[0], places()) for blocks, places in zip(close.blocks, close.places, strict=True)]
-    fits = [_fit_view(problem, index, *survey, pose, correction) for index, survey in enumerate(surveys)]
+    surveys, cell = _survey(problem, pose, pixel_mm), (SURVEY if close is None else EXACT).cell
+    if close is not None:
+        surveys = ((blocks[0], own[0]) for blocks, own in zip(close.blocks, close.windows, strict=True))
+    fits = [
+        _fit_view(problem, index, *survey, cell, pose, correction) for index, survey in enumerate(surveys)
+    ]
     normals, basis = np.array([fit.normal for fit in fits]), problem.basis
     # The priors are about the stated views, so the equations are moved there.
     gradients = np.array([fit.gradient for fit in fits]) + np.einsum(
@@ -263,13 +277,22 @@ def weigh_evidence(
 
     # Moving the pose along a beam takes strong evidence, as wrong distances look the same and do not move it.
     best = int(np.argmax(shares * (kinds < 2) if shares @ (kinds == 2) < SIGNIFICANT else shares))
-    if frees != "shown":
-        plain = len(shares) // 2
-        best = plain * (2 if frees == "all" or best >= plain else 1) - 1
-    numbers = (roots[best] @ solved[best] @ np.r_[-steps[best], 1][:, None])[..., 0]
+    found = np.einsum("hvij,hj->hvi", roots @ solved, np.c_[-steps, np.ones(len(steps))])
+    # A distortion of less than half a pixel cannot be told from a wrong perspective.
+    plain = len(shares) // 2
+    is_distorted = np.abs(found[best, :, 6:]).max() * problem.size_mm > pixel_mm or frees == "all"
+    best = (best % plain if frees == "shown" else plain - 1) + plain * is_distorted
+    numbers = found[best]
     changes = np.c_[np.tile(basis @ steps[best], (len(fits), 1)), numbers - correction.numbers]
     moved_mm = np.sqrt(max(change @ fit.moves @ change for change, fit in zip(changes, fits, strict=True)))
-    squares = np.tensordot(shares, covariances + steps[:, :, None] * steps[:, None], 1)
+    # An average has too thin a tail to hold an unlikely fault of the views that the images cannot rule out.
+    squares = covariances + steps[:, :, None] * steps[:, None]
+    sizes = np.einsum("hij,ij->h", squares, basis.T @ problem.metric @ basis) * (shares > _RULED_OUT)
+    first = plain * int(shares[plain:].sum() > 0.5)
+    doubted = [first + sizes[first : first + plain].argmax(), plain + shares[plain:].argmax()]
+    weights = shares.copy()
+    weights[doubted] = np.maximum(shares, _WORST_SHARE * (shares > _RULED_OUT))[doubted]
+    squares = np.average(squares, axis=0, weights=weights)
     return Evidence(
         covariance=basis @ squares @ basis.T,
         of_images=basis @ covariances[-1] @ basis.T,

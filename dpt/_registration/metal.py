@@ -10,24 +10,29 @@ from dataclasses import dataclass, replace
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, minimum_filter
 
 from dpt._arguments import Floats
 from dpt._registration.anatomy import Anatomy
 from dpt._registration.operators import DeviceVolume
-from dpt._registration.targets import MIN_BLUR, crop_view
+from dpt._registration.problem import move_origin
+from dpt._registration.targets import crop_view
 from dpt._scan import bin_pixels
+from dpt._solvers.projector import Projector
 from dpt.backends import Backend
 from dpt.geometry import ParallelGeometry, View
 from dpt.geometry._mesh import Mesh
 from dpt.projection._chords import Solid, prepare_solid
 from dpt.volumes import GridSpec, Volume
 
-# That of steel or cobalt-chrome in a patient. The search starts with it.
-_SATURATION_MM = 4.0
+# Between those of cobalt-chrome and titanium in a patient. The search starts with it.
+_SATURATION_MM = 2.5
+# In pixels: both images are blurred by this. An outline is sharper than any pixel, and the steps that this
+# leaves along it would otherwise count for more than its place.
+_BLUR = 0.9
 # Titanium attenuates more than this per mm, and no tissue does. A CT often clips it near this many HU.
 _METAL_PER_MM, _METAL_HU = 0.1, 2500
-# A mesh's voxels serve the search and the derivatives. The last steps take their depths from the mesh itself.
+# A mesh's voxels serve the search. The last steps trace the mesh itself.
 _VOXELS, _RAYS_PER_SIDE = 1_000_000, 2
 
 
@@ -39,7 +44,7 @@ def voxelise(mesh: Mesh) -> Volume:
     nx, ny, nz = (sides // voxel_mm).astype(int) + 5
     axes, first = solid.frame[:3, :3], solid.frame[:3] @ [*(voxel_mm * (1 - np.array([nx, ny, nz])) / 2), 1]
     view = ParallelGeometry(axes[:, 0], first, axes[:, 1], axes[:, 2], (voxel_mm, voxel_mm), (nz, ny))
-    chords = solid.find_chords(_subdivide(view, _RAYS_PER_SIDE), np.eye(4), 0)
+    chords = solid.find_chords(_subdivide(view), np.eye(4), 0)
     rows, columns = np.divmod(chords.pixels, ny * _RAYS_PER_SIDE)
     lines, steps = rows // _RAYS_PER_SIDE * ny + columns // _RAYS_PER_SIDE, np.zeros(nz * ny * nx)
     for sign, places in ((1, chords.near), (-1, chords.far)):
@@ -50,9 +55,13 @@ def voxelise(mesh: Mesh) -> Volume:
     return Volume(inside, GridSpec(inside.shape, (voxel_mm,) * 3, first, axes), "per_mm")
 
 
-def _subdivide(view: View, rays: int) -> View:
-    step = 1 / rays
-    return crop_view(view, [(step - 1) / 2] * 2, np.multiply(view.shape, rays), (step, step))
+def _subdivide(view: View) -> View:
+    step = 1 / _RAYS_PER_SIDE
+    return crop_view(view, [(step - 1) / 2] * 2, np.multiply(view.shape, _RAYS_PER_SIDE), (step, step))
+
+
+def _blur(images: NDArray) -> NDArray:
+    return gaussian_filter(images, _BLUR, axes=(1, 2), truncate=2.5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,32 +74,57 @@ class _SaturatingVolume(DeviceVolume):
     """
 
     saturation_mm: float
-    rays: int
     voxel_saturation_mm: float
     solid: Solid | None
     centre_mm: Floats
 
-    def adjust(
-        self, views: Sequence[View], poses: Floats, depths: wp.array, jacobian: wp.array | None, exact: bool
-    ) -> None:
-        shadows = np.tanh(depths.numpy() / np.float32(self.voxel_saturation_mm))
-        if jacobian is not None:
-            rates = (1 - shadows.reshape(-1, 1) ** 2) / self.voxel_saturation_mm
-            jacobian.assign((jacobian.numpy().reshape(-1, 6) * rates).ravel())
-        if exact and self.solid is not None:
-            shadows = np.reshape(list(map(self._trace, views, poses)), shadows.shape)
-        depths.assign(shadows)
+    def project(self, projector: Projector, poses: Floats) -> wp.array:
+        depths = super().project(projector, poses)
+        depths.assign(_blur(np.tanh(depths.numpy() / np.float32(self.voxel_saturation_mm))))
+        return depths
 
-    def _trace(self, view: View, pose: Floats) -> NDArray[np.float32]:
-        """Return the mesh's own shadow, blurred as a target is."""
+    def differentiate(
+        self, views: Sequence[View], projector: Projector, poses: Floats, out: list[wp.array], exact: bool
+    ) -> None:
+        if exact and self.solid is not None:
+            rough = np.tanh(super().project(projector, poses).numpy() / self.voxel_saturation_mm)
+            shadows, jacobian = map(np.array, zip(*map(self._trace, views, poses, rough), strict=True))
+        else:
+            super().differentiate(views, projector, poses, out, exact)
+            shadows = np.tanh(out[0].numpy() / np.float32(self.voxel_saturation_mm))
+            rates = (1 - shadows[..., None] ** 2) / self.voxel_saturation_mm
+            shadows, jacobian = _blur(shadows), _blur(out[1].numpy().reshape(*shadows.shape, 6) * rates)
+        out[0].assign(shadows)
+        out[1].assign(jacobian.ravel())
+
+    def _trace(self, view: View, pose: Floats, rough: NDArray) -> tuple[NDArray[np.float32], Floats]:
+        """Return the mesh's own shadow, and its derivatives (rows, columns, 6).
+
+        Each part of the outline moves with the point at which its ray grazes the mesh. No ray is cast
+        where the voxels' `rough` shadow is empty or saturated.
+        """
         assert self.solid is not None
-        own, fine = pose.copy(), _subdivide(view, self.rays)
-        own[:3, 3] -= pose[:3, :3] @ self.centre_mm
-        chords = self.solid.find_chords(fine, own, 0)
-        per_unit = np.linalg.norm(view.rays(*view.project(pose[:3, 3]))[1]) if len(chords.pixels) else 1
-        paths = np.bincount(chords.pixels, chords.far - chords.near, fine.pixels) * np.nan_to_num(per_unit)
-        shadow = np.tanh(np.float32(paths / self.saturation_mm)).reshape(fine.shape)
-        return bin_pixels(gaussian_filter(shadow, MIN_BLUR * self.rays), self.rays, self.rays)
+        fine, jacobian = _subdivide(view), np.zeros((*view.shape, 6))
+        is_full = minimum_filter(rough, 3) > 0.98
+        cast = ((rough > 0) & ~is_full).repeat(_RAYS_PER_SIDE, axis=0).repeat(_RAYS_PER_SIDE, axis=1)
+        own = move_origin(pose, -self.centre_mm)
+        pixels, near, far, _ = self.solid.find_chords(fine, own, 0, np.flatnonzero(cast).astype(np.int32))
+        mm_per_unit = np.linalg.norm(view.rays(*np.divide(view.shape, 2))[1])
+        paths = np.bincount(pixels, (far - near) * mm_per_unit / self.saturation_mm, fine.pixels)
+        grazing = (paths[pixels] + 0.2) ** -3
+        sums = [np.bincount(pixels, each, fine.pixels) for each in (grazing, grazing * (near + far) / 2)]
+        images = np.float32([np.tanh(paths), *sums]).reshape(3, *fine.shape)
+        images = bin_pixels(images, _RAYS_PER_SIDE, _RAYS_PER_SIDE)
+        images[0, is_full] = 1
+        shadow, weights, middles = _blur(images)
+        slopes = np.dstack(np.gradient(shadow))
+        edge = np.nonzero((weights > 0) & (np.abs(slopes).max(axis=2) > 1e-4))
+        starts, rays = view.rays(*edge)
+        points = starts + rays * (middles[edge] / weights[edge])[:, None]
+        moves = (view.project(points[:, None] + 0.01 * pose[:3, :3].T) - view.project(points)[:, None]) / 0.01
+        shifts = -np.nan_to_num(np.einsum("nij,nj->ni", moves, slopes[edge]))
+        jacobian[edge] = np.c_[shifts, np.cross((points - pose[:3, 3]) @ pose[:3, :3], shifts)]
+        return shadow, jacobian
 
 
 class Metal(Anatomy):
@@ -98,17 +132,16 @@ class Metal(Anatomy):
 
     Attributes:
         saturation_mm: The path at which its shadow has three quarters of its full depth.
-        rays: Along each side of a pixel. One suits pixels that are points, as simulated ones are.
         radius_mm: About half its thickness.
     """
 
-    is_metal = True
+    is_metal, blur_pixels = True, _BLUR
 
     def __init__(self, body: Volume | Mesh, device: wp.Device, backend: Backend | str | None = None) -> None:
         self._mesh = prepare_solid(body) if isinstance(body, Mesh) else None
         super().__init__(voxelise(body) if isinstance(body, Mesh) else body, device, backend)
         self.radius_mm = 2 * float(np.sqrt(np.linalg.eigvalsh(np.cov(self.points.T))[0]))
-        self.saturation_mm, self.rays = _SATURATION_MM, _RAYS_PER_SIDE
+        self.saturation_mm = _SATURATION_MM
 
     def volume_at(self, voxel_mm: float, centre_mm: Floats) -> DeviceVolume:
         volume = super().volume_at(voxel_mm, centre_mm)
@@ -118,7 +151,6 @@ class Metal(Anatomy):
             **vars(replace(volume, least_edge=min(0.2, self.radius_mm / self.saturation_mm / 5))),
             saturation_mm=self.saturation_mm,
             voxel_saturation_mm=float(np.hypot(self.saturation_mm, grazing_mm)),
-            rays=self.rays,
             solid=self._mesh,
             centre_mm=centre_mm,
         )

@@ -15,7 +15,8 @@ from dpt._registration.targets import Image, Pair, Target, crop_view, typical_ed
 from dpt.geometry import View
 
 # A patch counts half when its edges vary by this share of the image's typical edge, both squared.
-_FLOOR = 0.03
+# Where the anatomy is faint, its weaker edges are lost in the clutter.
+_FLOOR, _FAINT_FLOOR = 0.03, 0.7
 # A pixel counts half when a cut face's outer half voxel makes this share of its edges, both squared.
 _CUT_SHARE = 0.03
 # The pixels that a shadow may move before it leaves its window.
@@ -30,11 +31,13 @@ class Similarity:
         cell: Half the side of a patch, in pixels.
         sharpness: From 0 to below 1: how much more a patch counts for matching well.
         exact: Whether to look away from where a scan cuts through the anatomy, and to trace a mesh itself.
+        whitens: Whether the targets are whitened if the problem asks for that.
     """
 
     cell: int
     sharpness: float
     exact: bool = False
+    whitens: bool = True
 
 
 def _windows(problem: PoseProblem, target: Target, poses: Floats, cell: int) -> tuple[Pair, Pair]:
@@ -85,8 +88,9 @@ def prepare_objective(
     problem: PoseProblem, level: PyramidLevel, poses: Floats, similarity: Similarity
 ) -> list[NormalEquations]:
     """Return an operator for each view, for poses that stay near `poses`."""
-    operators = []
-    for target in level.targets:
+    operators, whitens = [], problem.whitens and similarity.whitens
+    floor = _FAINT_FLOOR if whitens else _FLOOR
+    for target in (each.whitened if whitens else each for each in level.targets):
         corners, shape = _windows(problem, target, poses, similarity.cell)
         count = len(poses) if similarity.exact else 1
         cropped = {
@@ -95,8 +99,8 @@ def prepare_objective(
         views = [cropped[tuple(corner)] for corner in corners]
         rendered = level.volume.render(views[:count], poses[:count])
         floors = (
-            _FLOOR * max(typical_edge(rendered[0]), level.volume.least_edge**2),
-            _FLOOR * typical_edge(*target.cut_pixels(corners[0], shape)),
+            floor * max(typical_edge(rendered[0]), level.volume.least_edge**2),
+            floor * typical_edge(*target.cut_pixels(corners[0], shape)),
         )
         if similarity.exact:
             target = _discount_cut_faces(problem, target, poses, corners, views, rendered)

@@ -7,11 +7,9 @@ from functools import cache
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
-from scipy.ndimage import uniform_filter
 
 from dpt._arguments import Floats, ceil_div
 from dpt._registration.engines import ENGINES, Engine, PatchSettings
-from dpt._registration.targets import DETAIL_PIXELS
 from dpt._runtime.buffers import allocate, to_device
 from dpt._solvers.projector import Projector
 from dpt.backends import Backend, Formula
@@ -47,11 +45,6 @@ class DeviceVolume:
     backend: Backend | str | None = None
     least_edge: float = 0.0
 
-    def adjust(
-        self, views: Sequence[View], poses: Floats, depths: wp.array, jacobian: wp.array | None, exact: bool
-    ) -> None:
-        """Turn line integrals and their derivatives into what a detector shows. Tissue needs no change."""
-
     def prepare(self, views: Sequence[View], *, active_pose: bool = False) -> Projector:
         spec = {"active_pose": active_pose, "active_volume": False, "signed": False}
         return Projector(self.grid, views, self.mu.device, self.backend, **spec)
@@ -60,15 +53,20 @@ class DeviceVolume:
         device = wp.get_device(self.mu.device)
         return _engine_type(formula, device.is_cuda, self.backend)(device)
 
-    def _project(self, views: Sequence[View], poses: Floats) -> wp.array:
-        projector = self.prepare(views)
+    def project(self, projector: Projector, poses: Floats) -> wp.array:
+        """Return what a detector shows, (V, rows, columns). For tissue that is the line integrals."""
         projector.aim(pose=poses)
-        self.adjust(views, poses, depths := projector.apply(self.mu), None, False)
-        return depths.reshape(projector.shape)
+        return projector.apply(self.mu).reshape(projector.shape)
+
+    def differentiate(
+        self, views: Sequence[View], projector: Projector, poses: Floats, out: list[wp.array], exact: bool
+    ) -> None:
+        """Write the same and its flat derivatives by the pose. A mesh is traced itself if `exact`."""
+        projector.aim(pose=poses)
+        projector.differentiate(self.mu, out=out[0].flatten(), out_jacobian=out[1])
 
     def render(self, views: Sequence[View], poses: Floats) -> NDArray[np.float32]:
-        """Return depths (V, rows, columns)."""
-        return _require_finite(self._project(views, poses).numpy())
+        return _require_finite(self.project(self.prepare(views), poses).numpy())
 
     def score_shifts(
         self, views: Sequence[View], poses: Floats, measured_edges: NDArray, floor: float
@@ -77,20 +75,11 @@ class DeviceVolume:
 
         The edges are (2, rows - 1, columns - 1) plus the shifts.
         """
-        engine = self.engine_for(Formula.PROJECTION_SHIFT_SCORES)
-        return _require_finite(engine.score_shifts(self._project(views, poses), measured_edges, floor))
-
-
-@dataclass(frozen=True)
-class WhitenedVolume(DeviceVolume):
-    """Gives only the fine detail of its images, as `Target.whiten` does."""
-
-    def adjust(
-        self, views: Sequence[View], poses: Floats, depths: wp.array, jacobian: wp.array | None, exact: bool
-    ) -> None:
-        for array in (depths,) if jacobian is None else (depths, jacobian):
-            images = array.numpy().reshape(len(views), *views[0].shape, -1)
-            array.assign((images - uniform_filter(images, DETAIL_PIXELS, axes=(1, 2))).ravel())
+        engine, depths = (
+            self.engine_for(Formula.PROJECTION_SHIFT_SCORES),
+            self.project(self.prepare(views), poses),
+        )
+        return _require_finite(engine.score_shifts(depths, measured_edges, floor))
 
 
 class NormalEquations:
@@ -110,23 +99,15 @@ class NormalEquations:
         self._engine, self._settings = volume.engine_for(Formula.PROJECTION_NORMAL_EQUATIONS), settings
         self.views, self._exact = views, exact
         device, rays = self._projector.device, self._projector.rays
-        self._depths, jacobian = allocate(rays, wp.float32, device), allocate(6 * rays, wp.float64, device)
+        depths, jacobian = allocate(rays, wp.float32, device), allocate(6 * rays, wp.float64, device)
         measured = (to_device(np.asarray(array, np.float32), device) for array in (targets, weights))
-        self._images = [self._depths.reshape(self._projector.shape), jacobian, *measured]
+        self._images = [depths.reshape(self._projector.shape), jacobian, *measured]
         down, across = (ceil_div((size - 1) // settings.cell - 1, BLOCK) for size in views[0].shape)
         self._layout = (len(views), down, across, SUMS)
         self._sums = allocate(len(views) * down * across * SUMS, wp.float64, device)
 
-    def block_centres(self, index: int) -> Floats:
-        """Return the world position of each block's middle in one view, (blocks, 3)."""
-        view, cell = self.views[index], self._settings.cell
-        firsts = np.indices(self._layout[1:3]).reshape(2, -1).T * BLOCK * cell
-        return view.pixel_centre(*(firsts + np.minimum(firsts + (BLOCK + 1) * cell, view.shape)).T / 2)
-
     def __call__(self, poses: Floats) -> Floats:
         """Return the sums of each block of patches, (V, blocks down, blocks across, SUMS)."""
-        self._projector.aim(pose=poses)
-        self._projector.differentiate(self._volume.mu, out=self._depths, out_jacobian=self._images[1])
-        self._volume.adjust(self.views, poses, self._depths, self._images[1], self._exact)
+        self._volume.differentiate(self.views, self._projector, poses, self._images, self._exact)
         self._engine.sum_patches(self._images, self._settings, self._sums)
         return _require_finite(self._sums.numpy().reshape(self._layout).copy())

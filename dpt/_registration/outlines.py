@@ -39,51 +39,39 @@ def _near_rivals(problem: PoseProblem, fits: Fits) -> Floats:
     return problem.confine(np.concatenate(poses))
 
 
-def _vary(problem: PoseProblem, doublings: float = 0.0, rays: int | None = None) -> PoseProblem:
-    """Return the problem with another saturation, or other rays for each pixel."""
+def _saturating(problem: PoseProblem, doublings: float) -> PoseProblem:
     other, metal = copy(problem), copy(problem.anatomy)
     assert isinstance(metal, Metal)
-    metal.saturation_mm, metal.rays = metal.saturation_mm * 2**doublings, rays or metal.rays
+    metal.saturation_mm *= 2**doublings
     other.anatomy, other.levels = metal, {}
     return other
 
 
-def _promise(problem: PoseProblem, fits: Fits, level: int) -> float:
-    """Return the score that one Gauss-Newton step from the best pose promises."""
-    here = optimise(problem, problem.level(problem.pixels_mm[level]), fits.poses[:1], stages.EXACT, 0, 0)
-    (score, gradient, curvature), basis = split_sums(here.best_by_view.sum(axis=0)), problem.basis
-    step = np.linalg.lstsq(basis.T @ curvature @ basis, gradient @ basis, 1e-12)[0]
-    return float(score + gradient @ basis @ step / 2)
+def _climb(problem: PoseProblem, poses: Floats, iterations: int) -> Fits:
+    return optimise(problem, problem.level(problem.pixels_mm[3]), poses, stages.EXACT, iterations, 0.01)
 
 
-def _fit_saturation(problem: PoseProblem, fits: Fits, level: int = 2) -> PoseProblem:
-    """Take a Newton step in the saturation's logarithm."""
-    less, same, more = (_promise(_vary(problem, doublings), fits, level) for doublings in (-0.7, 0, 0.7))
-    return _vary(problem, np.clip(0.7 * (more - less) / max(2 * (2 * same - less - more), 1e-9), -1, 1.5))
+def _fit_saturation(problem: PoseProblem, fits: Fits) -> PoseProblem:
+    """Take a Newton step in the saturation's logarithm. It looks like a tilt, so the pose must follow."""
+    trials = (_saturating(problem, doublings) for doublings in (-0.6, 0, 0.6))
+    less, same, more = (_climb(trial, fits.poses[:1], 4).scores[0] for trial in trials)
+    return _saturating(
+        problem, np.clip(0.6 * (more - less) / max(2 * (2 * same - less - more), 1e-9), -0.8, 1.2)
+    )
 
 
 def refine_outline(problem: PoseProblem, middle: Fits) -> tuple[PoseProblem, stages.Refinement]:
     """`stages.refine` for metal. Also returns the problem with the saturation that was found."""
-    pixel_mm, gap_mm = problem.pixels_mm[2], _GAP * problem.size_mm
-    fits = optimise(problem, problem.level(pixel_mm), stages.leaders(problem, middle), _VOXELS, 10, 0.02)
+    level, gap_mm = problem.level(problem.pixels_mm[1]), _GAP * problem.size_mm
+    fits = optimise(problem, level, np.r_[middle.poses, problem.start[None]], _VOXELS, 10, 0.02)
+    poses = fits.poses[problem.pick_distinct(fits.poses, gap_mm, 4)]
+    fits = optimise(problem, level, np.r_[poses, _near_rivals(problem, fits)], _VOXELS, 12, 0.02)
+    # Voxels blur the outline too much to choose between its near rivals.
+    close = fits.poses[fits.scores >= min(0.9 * fits.scores[0], fits.scores[0])]
+    fits = _climb(problem, close[problem.pick_distinct(close, gap_mm, 3)], 7)
     problem = _fit_saturation(problem, fits)
-    poses = np.r_[fits.poses, _near_rivals(problem, fits)]
-    poses = optimise(problem, problem.level(problem.pixels_mm[1]), poses, stages.MIDDLE, 8, 0.02).poses
-    fits = optimise(problem, problem.level(pixel_mm), np.r_[fits.poses[:1], poses], _VOXELS, 15, 0.01)
-    problem = _fit_saturation(problem, fits)
-    kept = [
-        index
-        for index in problem.pick_distinct(fits.poses, gap_mm, 2)
-        if fits.scores[index] >= 0.85 * fits.scores[0]
-    ]
-    fine = optimise(problem, problem.level(pixel_mm), fits.poses[kept or [0]], stages.EXACT, 5, 0.01)
-    problem, finest = max(problem, _vary(problem, rays=1), key=lambda each: _promise(each, fine, 3)), fine
-    for _ in range(2):
-        problem = _fit_saturation(problem, finest, 3)
-        finest = optimise(
-            problem, problem.level(problem.pixels_mm[3]), finest.poses[:1], stages.EXACT, 6, 0.01
-        )
-    problem = _vary(problem, rays=2)
-    apart_mm = float(problem.distance_mm(fine.poses[0], fine.poses[-1]))
-    share = max(fine.scores[-1], 0) / max(fine.scores[0], 1e-9) * (apart_mm > gap_mm)
-    return problem, stages.Refinement(middle, fine, finest, float(share**_RIVAL_POWER), apart_mm)
+    fits = _climb(problem, fits.poses[problem.pick_distinct(fits.poses, gap_mm, 2)], 6)
+    apart_mm = float(problem.distance_mm(fits.poses[0], fits.poses[-1]))
+    share = max(fits.scores[-1], 0) / max(fits.scores[0], 1e-9) * (apart_mm > gap_mm)
+    rival = stages.Rival(max(share**_RIVAL_POWER * fits.significance[0], stages.chance(problem)), apart_mm)
+    return problem, stages.Refinement(middle, fits, fits, fits.sigmas[0], rival)

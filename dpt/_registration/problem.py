@@ -5,6 +5,7 @@ A step (tx, ty, tz, rx, ry, rz) then turns about the anatomy, wherever the scann
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._registration.anatomy import Anatomy
-from dpt._registration.operators import DeviceVolume, WhitenedVolume
+from dpt._registration.operators import DeviceVolume
 from dpt._registration.targets import Target, crop_view, pitch_at
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -172,7 +173,7 @@ class PoseProblem:
         pixels_mm: The pixel of each level, from coarse to fine. With few pixels the last ones are alike.
         search_mm: How far the start may be off along each axis.
         basis: (6, N), the steps that are free.
-        whitens: Whether only fine detail is compared. That suits a small target whose rotation is known.
+        whitens: Whether the targets are `whitened`, which suits anatomy that is faint in them.
     """
 
     def __init__(
@@ -216,19 +217,24 @@ class PoseProblem:
         self.basis = np.eye(6)[:, : 6 if limits.turns else 3]
         view = self.views[0]
         beam = np.array(view._beam) if view.parallel else self.start[:3, 3] - view._beam
-        is_small = not limits.turns and self.size_mm < _MIN_ANGLE * (
-            1e3 if view.parallel else np.linalg.norm(beam)
-        )
-        self.whitens = is_small and not anatomy.is_metal
-        if not limits.turns and len(targets) == 1 and (view.parallel or is_small):
+        is_small = view.parallel or self.size_mm < _MIN_ANGLE * np.linalg.norm(beam)
+        if not limits.turns and len(targets) == 1 and is_small:
             self.basis = self.basis @ np.linalg.svd([beam @ initial[:3, :3]])[2][1:].T
+        self.whitens = False
 
     def with_targets(
         self, targets: Sequence[Target], initial: Floats, others: Sequence[Placed] = ()
     ) -> "PoseProblem":
-        """Return a problem with the same pixels, which makes the scores comparable."""
+        """Return a problem with the same pixels and whitening, which makes the scores comparable."""
         other = PoseProblem(self.anatomy, targets, initial, self.search_mm, others, self.limits)
-        other.pixels_mm = self.pixels_mm
+        other.pixels_mm, other.whitens = self.pixels_mm, self.whitens
+        return other
+
+    def as_faint(self) -> "PoseProblem":
+        """Return the problem in whitened images, with pixels that show the anatomy's detail."""
+        other, share = copy(self), np.clip(self.anatomy.detail_mm / self.pixels_mm[1], 0.6, 1)
+        other.whitens = not self.anatomy.is_metal
+        other.pixels_mm = [max(share * pixel_mm, self.finest_mm) for pixel_mm in self.pixels_mm]
         return other
 
     def confine(self, poses: Floats, share: float = 1.0) -> Floats:
@@ -274,12 +280,11 @@ class PoseProblem:
             volume = self.anatomy.volume_at(pixel_mm, self.centre)
             # Binning to a width h and then interpolating blur with the variances h^2 / 12 and h^2 / 6.
             blur = np.mean(np.square(volume.grid.spacing_mm) - np.square(self.anatomy.grid.spacing_mm)) / 4
+            blur += (self.anatomy.blur_pixels * pixel_mm) ** 2
             pairs = zip(self.targets, self.pitches, strict=True)
             targets = [target.downsample(pitch, pixel_mm, blur) for target, pitch in pairs]
             if self.others:
                 targets = [self._explain_others(target, volume, pixel_mm) for target in targets]
-            if self.whitens:
-                targets, volume = [target.whiten() for target in targets], WhitenedVolume(**vars(volume))
             self.levels[pixel_mm] = PyramidLevel(pixel_mm, volume, targets)
         return self.levels[pixel_mm]
 

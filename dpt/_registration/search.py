@@ -23,12 +23,14 @@ Scores = NDArray[np.float32]
 # turning about another point than the anatomy's centre moves it too.
 RANGE_FACTOR = 1.65
 # An edge has half its unit length squared when its square is this share of the typical one.
-_FLOOR = 0.3
+_FLOOR, _FAINT_FLOOR = 0.3, 1.5
+# In pixels: edges that are smooth over this length are no detail.
+_DETAIL = 1.7
 # The fewest shifts of a rotation in one view that are followed along their rays through the other views.
 _PEAKS = 3
 _LEADING_VIEWS = 3
 # In pixels: starts that are closer would converge to the same pose.
-_GAP = 2.5
+_GAP = 2.0
 # Bounds the memory of a wide search.
 _SCORES_AT_ONCE = 1 << 22
 
@@ -38,26 +40,27 @@ class SearchSettings:
     """How thorough a search is.
 
     Attributes:
-        step_deg: The side of the lattice's cubes, for round anatomy and a range of 30 degrees.
+        rotations: About the most that are rendered.
         starts: How many poses to return.
         pixel: Its pixels, as a share of those of the coarsest level.
-        detail: If not zero, ignore measured edges that are smooth over this many pixels.
+        detail: Whether to ignore measured edges that are smooth, as those of other anatomy mostly are.
     """
 
-    step_deg: float
+    rotations: int
     starts: int
     pixel: float = 1.0
-    detail: float = 0.0
+    detail: bool = False
 
 
-def rotation_lattice(metric: Floats, degrees: float, step_deg: float) -> Floats:
-    """Return (K, 3, 3): a body-centred lattice of rotation vectors, denser about the axes that move most."""
+def rotation_lattice(metric: Floats, degrees: float, least_mm: float, count: int) -> Floats:
+    """Return (K, 3, 3): a body-centred lattice of about `count` rotation vectors, or fewer.
+
+    A step about any axis moves the anatomy equally far, and by at least `least_mm`.
+    """
     radius = min(np.radians(degrees) * RANGE_FACTOR, np.pi)
-    # The step follows the range a little, so that the count stays within reason.
-    step = np.radians(step_deg) * max(radius / np.radians(30 * RANGE_FACTOR), 0.1) ** (1 / 3)
     squared_levers, axes = np.linalg.eigh(metric[3:, 3:])
-    levers = squared_levers**0.25
-    steps = step * np.clip(np.prod(levers) ** (1 / 3) / levers, 0.5, 2)
+    levers = np.sqrt(squared_levers.clip(squared_levers[-1] / 16))
+    steps = max(radius * np.cbrt(8 * np.pi / 3 * levers.prod() / count), least_mm) / levers
     counts = np.ceil(radius / steps)
     cubic = np.stack(np.meshgrid(*(np.arange(-n, n + 1) for n in counts)), axis=-1).reshape(-1, 3)
     vectors = np.vstack([cubic, cubic + 0.5]) * steps
@@ -91,8 +94,9 @@ class _ShiftedView:
         target: Target,
         poses: Floats,
         range_mm: float,
-        detail: float,
+        detail: bool,
     ) -> None:
+        target, floor = (target.whitened, _FAINT_FLOOR) if problem.whitens else (target, _FLOOR)
         self.view, self._volume, shape = target.view, level.volume, np.array(target.view.shape)
         middle = poses[len(poses) // 2]
         self.centre = target.view.project(middle[:3, 3])
@@ -108,12 +112,12 @@ class _ShiftedView:
 
         image, weights = target.cut_pixels(first - self.reach, last - first + 2 * self.reach)
         self._edges = edges(image)
-        if detail:
-            self._edges -= gaussian_filter(self._edges, (0, detail, detail))
-        squares = np.square(self._edges).sum(axis=0) + _FLOOR * typical_edge(image, weights)
+        if detail or problem.whitens:
+            self._edges -= gaussian_filter(self._edges, (0, _DETAIL, _DETAIL))
+        squares = np.square(self._edges).sum(axis=0) + floor * typical_edge(image, weights)
         self._edges *= edge_weights(weights) / np.sqrt(squares)
         rendered = level.volume.render([self._window], middle[None])[0]
-        self._floor = _FLOOR * max(typical_edge(rendered), level.volume.least_edge**2)
+        self._floor = floor * max(typical_edge(rendered), level.volume.least_edge**2)
 
     def score(self, poses: Floats) -> Scores:
         return self._volume.score_shifts([self._window] * len(poses), poses, self._edges, self._floor)
@@ -133,7 +137,7 @@ def shifted_share(
     """Return the best score of a pose shifted by over `gap_mm`, as a share of its own, in the worst view."""
     shares = []
     for target in level.targets:
-        view = _ShiftedView(problem, level, target, pose[None], range_mm, detail=2.0)
+        view = _ShiftedView(problem, level, target, pose[None], range_mm, detail=True)
         scores = view.score(pose[None])[0]
         pixels = np.hypot(*(np.indices(scores.shape) - view.reach[:, None, None]))
         own, others = scores[pixels < 1.5].max(), scores[pixels > max(gap_mm / level.pixel_mm, 2.5)]

@@ -1,20 +1,24 @@
 """Levenberg-Marquardt on a batch of poses, which maximise the similarity side by side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._registration.objective import Similarity, prepare_objective
 from dpt._registration.problem import PoseProblem, PyramidLevel, make_poses, step_metric
 from dpt._solvers.gauss_newton import estimate_covariance
+from dpt.geometry import View
 from dpt.kernels.patch_constants import CORRELATION, CURVATURE, GRADIENT, SCORE, SUMS, SUPPORT
 
 # In pixels: the longest step, beyond which the images no longer change linearly.
 _LONGEST_STEP = 3.0
+# Between unrelated radiographs, the sum of N patches' correlations has a standard deviation of this times
+# sqrt(N), over half the side of a patch. That is measured: patches overlap, and their edges are not white.
+_CHANCE = 0.9
 
 
 @dataclass(frozen=True)
@@ -24,16 +28,28 @@ class Fits:
     Attributes:
         poses: (K, 4, 4), centred.
         scores: (K,), over all views.
-        blocks: For each view, the sums of `NormalEquations` at those poses.
+        sigmas: (K, V), how many standard deviations of a chance match each has in each view.
         remaining_mm: (K,) how far each would move in its next step.
-        places: For each view, gives the world positions of the first pose's blocks.
+        blocks: For each view, the sums of `NormalEquations` at those poses.
+        windows: For each view, the part of it that each pose's blocks cover.
     """
 
     poses: Floats
     scores: Floats
-    blocks: list[Floats]
+    sigmas: Floats
     remaining_mm: Floats
-    places: list[Callable[[], Floats]]
+    blocks: list[Floats]
+    windows: list[Sequence[View]]
+
+    @property
+    def significance(self) -> Floats:
+        """(K,), the `sigmas` of all views together, by Stouffer's method."""
+        return self.sigmas.sum(axis=1) / np.sqrt(len(self.blocks))
+
+    def select(self, which: NDArray) -> "Fits":
+        own = (each[which] for each in (self.poses, self.scores, self.sigmas, self.remaining_mm))
+        windows = [[each[index] for index in which] for each in self.windows]
+        return Fits(*own, [each[which] for each in self.blocks], windows)
 
     @property
     def best_by_view(self) -> Floats:
@@ -145,7 +161,10 @@ def optimise(
 
     def evaluate(poses: Floats) -> list[Floats]:
         blocks = [view(poses) for view in views]
-        scores, gradients, curvatures = split_sums(np.sum([each.sum(axis=(1, 2)) for each in blocks], axis=0))
+        sums = np.sum([each.sum(axis=(1, 2)) for each in blocks], axis=0)
+        scores, gradients, curvatures = split_sums(sums)
+        # Patches that match by chance have a curvature too, so a faint match would take short steps.
+        curvatures *= np.clip(sums[:, CORRELATION] / (0.4 * sums[:, SUPPORT] + 1e-9), 0.3, 1)[:, None, None]
         return [scores, gradients @ basis, basis.T @ curvatures @ basis, *blocks]
 
     def advance(poses: Floats, steps: Floats) -> Floats:
@@ -153,8 +172,17 @@ def optimise(
         return np.where(inside[:, None, None], problem.confine(moved), moved)
 
     metric = basis.T @ problem.metric @ basis / level.pixel_mm**2
-    found = maximise(evaluate, advance, poses, metric, iterations, tolerance)
-    order = np.argsort(-found[2], kind="stable")
-    remaining, poses, scores, _, _, *blocks = (each[order] for each in found)
-    places: list[Callable[[], Floats]] = [partial(view.block_centres, order[0]) for view in views]
-    return Fits(poses, scores, blocks, remaining * level.pixel_mm, places)
+    remaining, poses, scores, _, _, *blocks = maximise(
+        evaluate, advance, poses, metric, iterations, tolerance
+    )
+    sums = np.stack([each.sum(axis=(1, 2)) for each in blocks], axis=1)
+    sigmas = sums[..., CORRELATION] * similarity.cell / (_CHANCE * np.sqrt(sums[..., SUPPORT] + 1))
+    if problem.limits.mm:
+        # Within a stated range a nearer pose is the likelier, which decides between faint matches.
+        far = problem.distance_mm(poses, problem.centred(problem.limits.anchor)) / problem.limits.mm
+        squares = np.square(sigmas.sum(axis=1)) / len(views) + 1e-9
+        sigmas *= np.sqrt(np.maximum(1 - 3 * np.minimum(far, 1.5) ** 2 / squares, 0))[:, None]
+    fits = Fits(poses, scores, sigmas, remaining * level.pixel_mm, blocks, [each.views for each in views])
+    return fits.select(
+        np.argsort(-(scores if problem.anatomy.is_metal else fits.significance), kind="stable")
+    )

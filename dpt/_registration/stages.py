@@ -15,56 +15,59 @@ from dpt._registration.search import (
     shifted_share,
 )
 from dpt._registration.solver import Fits, optimise, scatter_mm
-from dpt.kernels.patch_constants import SCORE
 
 # Small patches that count alike reach furthest. Large ones that reward a close match are the most exact.
 WIDE = Similarity(cell=2, sharpness=0.3)
 MIDDLE = Similarity(cell=2, sharpness=0.5)
 EXACT = Similarity(cell=4, sharpness=0.7, exact=True)
 
-SPARSE = SearchSettings(step_deg=22, starts=12)
-STANDARD = SearchSettings(step_deg=15.5, starts=32)
-# For anatomy that is faint among clutter.
-DENSE = SearchSettings(step_deg=12, starts=96, pixel=0.7, detail=2.0)
+SPARSE, STANDARD = SearchSettings(100, 12), SearchSettings(280, 24)
 # For a pose that is nearly right, or a vertebra or a rib away from the right one.
-NEARBY = SearchSettings(step_deg=15.5, starts=12, pixel=0.7, detail=2.0)
-# The same with smaller steps and pixels, at which ribs and discs stand out from the organs.
-CLOSE = SearchSettings(step_deg=9, starts=18, pixel=0.5, detail=2.0)
-_NEARBY_DEG = 8.0
+NEARBY = SearchSettings(60, 10, pixel=0.7, detail=True)
+# For anatomy that is faint among clutter, and shows only within a pixel or two of its pose.
+DENSE = SearchSettings(800, 20, pixel=0.7, detail=True)
+NEARBY_DEG = 8.0
+# In pixels: rotations that move the anatomy less than this from each other would converge to the same pose.
+_LEAST_STEP = 1.5
 
 # Wrong poses stay below this similarity, unless the anatomy is nearly symmetric.
 CONVINCING = 0.8
-_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW = 0.15, 0.4
-# The share of the best score that a rival may have, at two similarities: a faint match needs a longer lead.
-_SIMILARITIES, _RIVAL_LIMITS = (_MIN_SIMILARITY, 0.6), (0.65, 0.85)
+# A pose is clear if it is so many times as likely as any rival, with only this share of its significance.
+# The rest allows for look-alikes, which match by more than chance.
+_ODDS, _LEAD_SHARE = 20, 0.85
+# A wrong pose seldom has this similarity over the whole of a volume.
+FOUND = 0.3
+# In standard deviations: the length of what chance gives a fitted pose, along each direction that is free,
+# and how much further a search that is not over may yet get.
+_CHANCE, _UNSEARCHED = 2.0, 3.0
+# Each view must show the anatomy by itself.
+_MIN_SIGMAS, _MIN_SHARE_OF_BEST_VIEW = 2.5, 0.25
 # A scatter under this share of the anatomy's width is less than a view's calibration leaves.
 _CLOSE_ENOUGH = 1 / 7500
 # Below this similarity, still smaller pixels would show only more noise.
 _NOISY = 0.3
-# A rival with less of the best score than this has no chance at a finer level.
-_MIN_RIVAL_SHARE = 0.45
-# Any pose may reach this share of the best score in a view, so a lower one says no more.
-_CHANCE = 0.25
 # A pose that is a vertebra off scores less than some shift of itself, or at best about as much.
 _MAX_SHIFTED_SHARE = 0.65
 
 
+@dataclass(frozen=True, order=True)
+class Rival:
+    """Another pose: its significance, its distance from the answer, and whether the range rules it out."""
+
+    significance: float = 0.0
+    mm: float = 0.0
+    is_outside: bool = False
+
+
 @dataclass(frozen=True)
 class Refinement:
-    """The fits of the last three levels, and the best other pose.
-
-    Attributes:
-        rival: Its score as a share of the best, or 0 if every start ended at the best.
-        rival_mm: How far it is from the best.
-        rival_is_outside: Whether it lies beyond the caller's range, and so could not be the answer.
-    """
+    """The fits of the last three levels, the best pose's significance in each view, and its closest rival."""
 
     middle: Fits
     fine: Fits
     finest: Fits
-    rival: float
-    rival_mm: float
-    rival_is_outside: bool = False
+    sigmas: Floats
+    rival: Rival
 
     @property
     def similarity(self) -> Floats:
@@ -72,34 +75,36 @@ class Refinement:
         return (self.middle.similarity + self.fine.similarity) / 2
 
     @property
+    def significance(self) -> float:
+        return float(self.sigmas.sum() / np.sqrt(len(self.sigmas)))
+
+    @property
     def is_clear(self) -> bool:
-        return is_clear(self.similarity, self.rival)
+        return not self.rival.is_outside and is_clear(self.sigmas, self.similarity, self.rival.significance)
 
 
-def is_clear(similarity: Floats, rival: float) -> bool:
-    """Whether every view matches, and no rival comes close."""
-    least = max(_MIN_SIMILARITY, _MIN_SHARE_OF_BEST_VIEW * similarity.max())
-    most = np.interp(similarity.mean(), _SIMILARITIES, _RIVAL_LIMITS)
-    return bool(similarity.min() >= least and rival <= most)
+def is_clear(sigmas: Floats, similarity: Floats, rival: float) -> bool:
+    """Whether every view matches a pose, and a rival's significance does not come close."""
+    log_odds = ((_LEAD_SHARE * sigmas.sum()) ** 2 / len(sigmas) - rival**2) / 2
+    is_even = similarity.min() >= _MIN_SHARE_OF_BEST_VIEW * similarity.max()
+    return bool(log_odds >= np.log(_ODDS) and sigmas.min() >= _MIN_SIGMAS and is_even)
 
 
 def shortlist(
-    problem: PoseProblem,
-    pixel_mm: float,
-    poses: Floats,
-    range_mm: float,
-    settings: SearchSettings,
-    *,
-    is_confined: bool = False,
+    problem: PoseProblem, pixel_mm: float, poses: Floats, range_mm: float, settings: SearchSettings
 ) -> Floats:
     """Shift the poses, optimise the most promising at one coarse level, and return the best distinct few."""
-    level = problem.level(pixel_mm)
-    settings = replace(settings, detail=0) if problem.whitens else settings
-    poses = search_shifts(problem, level, poses, range_mm, settings)
-    poses = problem.confine(poses) if is_confined else poses
+    poses = search_shifts(problem, problem.level(pixel_mm), poses, range_mm, settings)
+    # A field that is far larger than the anatomy is searched with pixels too large to tell poses apart.
+    level = problem.level(pixel_mm := min(pixel_mm, 1.2 * problem.pixels_mm[0]))
+    # A pose that ends outside the caller's range is only a rival, so each is also tried from inside it.
+    if not (inside := problem.allows(poses)).all():
+        poses = np.r_[problem.confine(poses), poses[~inside][: settings.starts // 3]]
     for iterations, share in ((4, 3), (5, 6)):
         poses = problem.keep_vacant(optimise(problem, level, poses, WIDE, iterations, 0.05).poses)
-        poses = poses[problem.pick_distinct(poses, level.pixel_mm, max(settings.starts // share, 3))]
+        inside, count = problem.allows(poses), int(np.clip(settings.starts // share, 3, 96 // share))
+        groups = ((poses[inside], count), (poses[~inside], 1))
+        poses = np.concatenate([own[problem.pick_distinct(own, pixel_mm, most)] for own, most in groups])
     return poses
 
 
@@ -112,21 +117,17 @@ def find_candidates(
 ) -> Floats:
     """Search around a centred pose, by default the problem's start and within its range."""
     start = problem.start if start is None else start
-    turns = (
-        rotation_lattice(problem.metric, degrees, settings.step_deg)
-        if problem.limits.turns
-        else np.eye(3)[None]
-    )
-    poses = make_poses(start[:3, :3] @ turns, start[:3, 3])
     pixel_mm = max(problem.pixels_mm[0] * settings.pixel, problem.finest_mm)
-    if range_mm is not None:
-        return shortlist(problem, pixel_mm, poses, range_mm, settings)
-    return shortlist(problem, pixel_mm, poses, problem.search_mm, settings, is_confined=True)
+    # A range beyond the usual one gets more rotations, though not in proportion to its volume.
+    count = settings.rotations * max(degrees / 30, 1) ** 2
+    turns = rotation_lattice(problem.metric, degrees * problem.limits.turns, _LEAST_STEP * pixel_mm, count)
+    poses = make_poses(start[:3, :3] @ turns, start[:3, 3])
+    return shortlist(problem, pixel_mm, poses, problem.search_mm if range_mm is None else range_mm, settings)
 
 
 def find_look_alikes(problem: PoseProblem, pose: Floats, settings: SearchSettings = NEARBY) -> Floats:
     """Search near a centred pose, however narrow the caller's range is. A spine repeats itself."""
-    return find_candidates(problem, _NEARBY_DEG, settings, pose, _nearby_mm(problem))
+    return find_candidates(problem, NEARBY_DEG, settings, pose, _nearby_mm(problem))
 
 
 def stands_alone(problem: PoseProblem, pose: Floats) -> bool:
@@ -165,37 +166,32 @@ def rank(problem: PoseProblem, *groups: Floats) -> Fits:
 
 def leaders(problem: PoseProblem, fits: Fits) -> Floats:
     """Return the best pose and its two closest rivals."""
-    return fits.poses[[0, *_rivals(problem, fits)]]
+    return fits.poses[problem.pick_distinct(fits.poses, gap_mm(problem), 3)]
 
 
-def rival_share(problem: PoseProblem, fits: Fits) -> float:
-    """Return the score of the best other answer as a share of the best, or 0 if there is none."""
-    return max((_score_share(fits, index) for index in _rivals(problem, fits)), default=0.0)
+def chance(problem: PoseProblem) -> float:
+    """Return the significance that a fitted pose may have where the images show something else."""
+    return _CHANCE * np.sqrt(problem.basis.shape[1])
+
+
+def closest_rival(problem: PoseProblem, fits: Fits) -> Rival:
+    """Return the best fit that is another answer than the first, or else chance."""
+    apart = problem.distance_mm(fits.poses, fits.poses[0])
+    others = (
+        Rival(*each) for each in zip(fits.significance, apart, strict=True) if each[1] > gap_mm(problem)
+    )
+    return max([Rival(chance(problem)), *others])
 
 
 def leads_clearly(problem: PoseProblem, fits: Fits) -> bool:
-    return is_clear(fits.similarity, rival_share(problem, fits))
+    """Whether no further search is likely to find a better pose."""
+    rival = max(closest_rival(problem, fits).significance, chance(problem) + _UNSEARCHED)
+    return is_clear(fits.sigmas[0], fits.similarity, rival)
 
 
-def is_convincing(problem: PoseProblem, fits: Fits) -> bool:
-    if problem.anatomy.is_metal:
-        # No tissue matches the whole of an outline, and its near rivals are weighed later.
-        return bool(fits.similarity.min() > 0.6 and stands_alone(problem, fits.poses[0]))
-    return bool(fits.similarity.min() > CONVINCING and rival_share(problem, fits) < 0.7)
-
-
-def _score_share(fits: Fits, index: int) -> float:
-    """A pose that moves along one beam keeps that view's score, so the views are also weighted equally."""
-    best, own = np.array([blocks[[0, index], ..., SCORE].sum(axis=(1, 2)) for blocks in fits.blocks]).T
-    if best.sum() <= 0:
-        return 1.0
-    by_view = np.exp(np.log(np.maximum(own / best, _CHANCE)).mean()) if best.min() > 0 else np.inf
-    return float(min(own.sum() / best.sum(), by_view))
-
-
-def _rivals(problem: PoseProblem, fits: Fits) -> list[int]:
-    """Return the indices of the next two fits that are other answers than the best."""
-    return problem.pick_distinct(fits.poses, gap_mm(problem), 3)[1:]
+def is_convincing(problem: PoseProblem, fits: Fits, similarity: float = CONVINCING) -> bool:
+    share = closest_rival(problem, fits).significance / max(fits.significance[0], 1e-9)
+    return bool(fits.similarity.min() > similarity and share < (similarity + 0.7) / 2)
 
 
 def gap_mm(problem: PoseProblem) -> float:
@@ -205,31 +201,26 @@ def gap_mm(problem: PoseProblem) -> float:
 
 def search(problem: PoseProblem, degrees: float) -> Fits:
     """Return the ranked poses of a sparse search and, unless its best stands out, of a denser one."""
-    fits = rank(problem, problem.start[None], find_candidates(problem, degrees, SPARSE))
-    if is_convincing(problem, fits) or (fits.similarity.min() > 0.45 and rival_share(problem, fits) < 0.55):
+    fits = rank(problem, problem.start[None], problem.confine(find_candidates(problem, degrees, SPARSE)))
+    if is_convincing(problem, fits) or is_convincing(problem, fits, 0.45):
         return fits
-    return rank(problem, fits.poses[:1], find_candidates(problem, degrees, STANDARD))
+    return rank(problem, fits.poses[:1], problem.confine(find_candidates(problem, degrees, STANDARD)))
 
 
 def refine(problem: PoseProblem, middle: Fits) -> Refinement:
     """Take the best pose to the finest level, and its closest rival to the fine level if it has a chance."""
-    indices = _rivals(problem, middle)
-    close = [index for index in indices[:1] if _score_share(middle, index) > _MIN_RIVAL_SHARE]
-    fine = optimise(problem, problem.level(problem.pixels_mm[2]), middle.poses[[0, *close]], EXACT, 6, 0.02)
-    finest = fine
+    rival = closest_rival(problem, middle)
+    poses = leaders(problem, middle)[: 1 + int(rival.significance > middle.significance[0] / 2)]
+    finest = fine = optimise(problem, problem.level(problem.pixels_mm[2]), poses, EXACT, 6, 0.02)
     if scatter_mm(problem, fine) > _CLOSE_ENOUGH * problem.size_mm and fine.similarity.max() > _NOISY:
-        finest = optimise(problem, problem.level(problem.pixels_mm[3]), fine.poses[:1], EXACT, 10, 0.01)
-
-    rivals = [
-        (_score_share(middle, index), float(problem.distance_mm(*middle.poses[[0, index]])))
-        for index in indices
-    ]
-    if close and (apart_mm := float(problem.distance_mm(*fine.poses))) > gap_mm(problem):
-        rivals[0] = ((rivals[0][0] + 2 * _score_share(fine, 1)) / 3, apart_mm)
-    elif close:
-        # It was only on its way to the best.
-        del rivals[0]
-    return Refinement(middle, fine, finest, *(rivals[0] if rivals else (0.0, 0.0)))
+        level, plain = problem.level(problem.pixels_mm[3]), replace(EXACT, whitens=False)
+        finest = optimise(problem, level, fine.poses[:1], plain, 10, 0.01)
+    if len(poses) == 1:
+        return Refinement(middle, fine, finest, middle.sigmas[0], rival)
+    # Both levels judge the two, in the order that the finer one gives.
+    order = problem.distance_mm(middle.poses[:, None], fine.poses).argmin(axis=0)
+    both = replace(fine, sigmas=(middle.sigmas[order] + fine.sigmas) / 2)
+    return Refinement(middle, fine, finest, both.sigmas[0], closest_rival(problem, both))
 
 
 def _turned_over(problem: PoseProblem, pose: Floats) -> Floats:
@@ -257,12 +248,12 @@ def name_mistake(problem: PoseProblem, index: int, degrees: float) -> str | None
         found[mistake] = rank(alone, alone.start[None], find_candidates(alone, degrees, SPARSE)).similarity[0]
     second, best = sorted(found, key=found.__getitem__)[-2:]
     is_news = len(problem.targets) > 1 or trials[best] is not target
-    return best if is_news and found[best] > max(0.3, 1.2 * found[second]) else None
+    return best if is_news and found[best] > max(FOUND, 1.2 * found[second]) else None
 
 
-def find_mirrored_image(problem: PoseProblem, middle: Fits, degrees: float) -> int | None:
+def find_mirrored_image(problem: PoseProblem, poses: Floats, degrees: float) -> int | None:
     """Return the index of a poorly matching image that matches better when mirrored, a common mistake."""
-    alone = len(problem.targets) == 1
+    middle, alone = rank(problem, poses), len(problem.targets) == 1
     for index in np.argsort(middle.similarity)[:2]:
         convincing = middle.similarity[index] > CONVINCING
         if convincing and not alone:
@@ -272,11 +263,12 @@ def find_mirrored_image(problem: PoseProblem, middle: Fits, degrees: float) -> i
         other = problem.with_targets([mirrored], problem.initial)
         # A search of all rotations answers a mirrored image by turning the patient over.
         turned = _turned_over(other, other.centred(problem.uncentred(middle.poses[0])))
-        poses = [find_candidates(other, degrees, STANDARD if alone and not convincing else SPARSE)]
+        found = [find_candidates(other, degrees, STANDARD if alone and not convincing else SPARSE)]
         if alone and not convincing and problem.limits.turns:
-            poses.append(find_candidates(other, _NEARBY_DEG, SPARSE, turned))
-        fits = rank(other, *poses)
+            found.append(find_candidates(other, NEARBY_DEG, SPARSE, turned))
+        fits = rank(other, *found)
         # An image that is freed from the other views gains a little by that alone.
-        if fits.scores[0] > (1.04 if alone else 1.15) * middle.best_by_view[index, SCORE]:
+        own = middle.sigmas[0, index] * (1 if alone else 1.1)
+        if fits.sigmas[0, 0] > own + 2 and fits.similarity[0] > FOUND:
             return int(index)
     return None

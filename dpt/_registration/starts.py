@@ -4,7 +4,7 @@ Each gives a set of poses that covers what is unknown. The search scores them al
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,7 +38,8 @@ _DEPTHS = (0.72, 0.87, 0.59, 0.48)
 _FIELD_PIXELS, _ANATOMY_PIXELS = 128, 48
 # How well a point can be picked, as a share of the anatomy's radius, and at least in mm.
 _PICKING_SHARE, _PICKING_MM = 0.08, 3.0
-PASSES = (SearchSettings(step_deg=21, starts=48), SearchSettings(step_deg=14, starts=144, detail=2.0))
+PASSES = (SearchSettings(1600, 48), SearchSettings(4500, 96, pixel=0.75, detail=True))
+_ALONG_BEAM = SearchSettings(15, 12, detail=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,12 +159,24 @@ def locate(
     field_mm = max(float((pitch_at(view, places[0]) * view.shape).max()) for view in views)
     width_mm = float(np.sqrt(12 * np.linalg.eigvalsh(np.cov(anatomy.points.T))[1:].mean()))
     pixel_mm = max(problem.pixels_mm[0], width_mm / _ANATOMY_PIXELS)
+    step_deg = np.degrees(np.cbrt(8 * np.pi**2 / settings.rotations))
     if isinstance(start, Picks):
-        groups = [_poses_through_points(problem, start, place, settings.step_deg) for place in places]
+        groups = [_poses_through_points(problem, start, place, step_deg) for place in places]
         range_mm = 1.5 * picking_error_mm(anatomy)
     else:
-        groups = [_turned_poses(problem, start, place, settings.step_deg) for place in places]
-        pixel_mm, range_mm = max(pixel_mm, field_mm / _FIELD_PIXELS), field_mm / 2 / RANGE_FACTOR
+        groups = [_turned_poses(problem, start, place, step_deg) for place in places]
+        pixel_mm, range_mm = (
+            max(pixel_mm, settings.pixel * field_mm / _FIELD_PIXELS),
+            field_mm / 2 / RANGE_FACTOR,
+        )
+    if pixel_mm > 1.3 * problem.pixels_mm[0]:
+        # The anatomy is a small part of what the field shows, and many places match it by chance.
+        settings = replace(settings, starts=4 * settings.starts)
     found = [stages.shortlist(problem, pixel_mm, poses, range_mm, settings) for poses in groups if len(poses)]
     fits = stages.rank(problem, *found)
+    if len(views) > 1 and not stages.leads_clearly(problem, fits):
+        # A pose that suits one view has the right rotation, and may lie anywhere along that view's beam.
+        poses = fits.poses[np.unique(fits.sigmas.argmax(axis=0))]
+        found = [stages.find_candidates(problem, 6, _ALONG_BEAM, pose, range_mm / 1.5) for pose in poses]
+        fits = stages.rank(problem, stages.leaders(problem, fits), *found)
     return problem.uncentred(fits.poses[problem.pick_distinct(fits.poses, stages.gap_mm(problem), 5)])

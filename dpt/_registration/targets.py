@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import fft, sparse
-from scipy.ndimage import minimum_filter, uniform_filter
+from scipy.ndimage import gaussian_filter, uniform_filter
 
 from dpt._arguments import Floats, real_array
 from dpt._reference.registration import edge_weights, edges
@@ -20,9 +20,9 @@ Pair = NDArray[np.int_]
 
 MIN_SIDE = 12
 # In binned pixels: enough to keep fine detail from aliasing.
-MIN_BLUR = 0.4
-# In pixels: whitening takes the mean over this width from each.
-DETAIL_PIXELS = 5
+_MIN_BLUR = 0.4
+# In pixels: edges that are smooth over the first length are no detail, and clutter is even over the second.
+_DETAIL, _CLUTTER = 1.8, 2.5
 # In pixels: the side of the squares over which a shadow's gain is taken to be constant.
 _GAIN_SIDE = 13
 
@@ -114,7 +114,7 @@ class Target:
         """Return the target with pixels near `pixel_mm`, blurred as a volume with the variance `blur` is."""
         most = np.array(self.view.shape) // MIN_SIDE
         factors = np.clip(np.rint(pixel_mm / pitch_mm), 1, most).astype(int)
-        sigmas = np.maximum(np.sqrt(blur) / pitch_mm, MIN_BLUR * factors)
+        sigmas = np.maximum(np.sqrt(blur) / pitch_mm, _MIN_BLUR * factors)
         down, across = (_binning(*each) for each in zip(self.view.shape, factors, sigmas, strict=True))
         if self.weights.min() == 1:
             image = down @ self.image @ across.T
@@ -129,12 +129,25 @@ class Target:
     def flip(self, axis: int) -> "Target":
         return Target(np.flip(self.image, axis).copy(), np.flip(self.weights, axis).copy(), self.view)
 
-    def whiten(self) -> "Target":
-        """Return the fine detail alone. Other anatomy is mostly broad, so a faint body stands out in it."""
-        weights = np.minimum(self.weights, uniform_filter(self.weights, DETAIL_PIXELS) ** 4)
-        return Target(
-            self.image - uniform_filter(self.image, DETAIL_PIXELS), minimum_filter(weights, 3), self.view
-        )
+    @cached_property
+    def whitened(self) -> "Target":
+        """The image of the fine edges, divided by their local covariance as in a matched filter.
+
+        Other anatomy is mostly broad, so a faint body stands out in it. A strong edge of something else,
+        such as an instrument, hides only the edges that run along it.
+        """
+        weights, blur = edge_weights(self.weights), partial(gaussian_filter, axes=(-2, -1), truncate=2.5)
+        own = edges(self.image) * weights
+        own -= weights * blur(own, _DETAIL) / np.maximum(blur(weights, _DETAIL), 1e-3)
+        downs, ups, both = blur(own[[0, 1, 0]] * own[[0, 1, 1]], _CLUTTER).astype(np.float64)
+        floor = 0.05 * np.median((downs + ups)[weights >= weights.max() / 2]) + 1e-12
+        downs, ups = downs + floor, ups + floor
+        own = np.array([ups * own[0] - both * own[1], downs * own[1] - both * own[0]])
+        # The power leaves every neighbourhood with the same strength.
+        down, up = np.pad(own / (downs * ups - both**2) ** 0.75, [(0, 0), (1, 1), (1, 1)])
+        rows, columns = down - up, down + up
+        gradients = np.array([rows[1:, 1:] + rows[1:, :-1], columns[1:, 1:] + columns[:-1, 1:]])
+        return replace(self, image=_integrate(gradients))
 
     def explain_away(self, corner: Pair, other: Image, own: Image) -> "Target":
         """Return the target without the edges of the shadow `other`, which lies in a window at `corner`.

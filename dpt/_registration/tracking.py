@@ -9,7 +9,6 @@ import numpy as np
 from dpt._arguments import Floats
 from dpt._registration import stages, starts
 from dpt._registration.adjustment import correct_views
-from dpt._registration.bone import Bone
 from dpt._registration.calibration import Correction
 from dpt._registration.fitting import RigidBody, SearchPlan, fit_body
 from dpt._registration.options import Options
@@ -21,8 +20,6 @@ from dpt.geometry import View
 
 # A frame that keeps this share of the last searched frame's similarity has not lost the anatomy.
 _STILL_ON_TRACK = 0.9
-# Below this similarity, an image that does not stand out may have been given wrongly.
-_POOR = 0.3
 # The range of the search that follows on from one of all rotations.
 _LOCATED_DEG = 12.0
 # Picked points that a pose misses by this many picking errors speak against it.
@@ -71,7 +68,7 @@ class Tracker:
         if pose is not None and (self._start is None or self._is_seen(targets, pose)):
             plan = replace(base, initial=pose, degrees=options.degrees, mm=options.search_mm)
             if self._min_similarity is not None and len(self._min_similarity) == len(targets):
-                attempt = fit_body(self.body, targets, replace(plan, degrees=0, mm=0, looks_around=False))[0]
+                attempt = fit_body(self.body, targets, replace(plan, degrees=0, mm=0, looks_around=False))
                 attempt = replace(attempt, tracked=True, correction=self._correction or attempt.correction)
                 if (attempt.refinement.similarity >= self._min_similarity).all() and attempt.result.trusted:
                     return attempt
@@ -100,7 +97,7 @@ class Tracker:
             looks_around=False,
             others=others,
         )
-        attempt = fit_body(self.body, old.problem.targets, replace(plan, expected=hint))[0]
+        attempt = fit_body(self.body, old.problem.targets, replace(plan, expected=hint))
         return replace(attempt, searched=old.searched, tracked=old.tracked, doubt=old.doubt)
 
     def accept(self, attempt: Attempt) -> Registration:
@@ -124,36 +121,29 @@ class Tracker:
         return all(target.sees(points).any() for target in targets)
 
     def _search(self, targets: Sequence[Target], plan: SearchPlan) -> Attempt:
-        attempt, whole = fit_body(self.body, targets, plan)
+        attempt = fit_body(self.body, targets, plan)
         if self._correction:
             attempt = replace(attempt, correction=self._correction)
         elif self._alone:
             attempt = correct_views(self.body, attempt, plan, asked=self._options.refine_views)
-            if attempt.correction.numbers.any():
-                whole = PoseProblem(
-                    self.body.whole, attempt.problem.targets, attempt.pose, plan.mm, (), plan.limits
+        similarity = attempt.refinement.similarity
+        is_poor = self._alone and self._start is None and similarity.min() < stages.FOUND
+        # An assembly has had the check for a mirrored image, and a round target is its own.
+        may_be_mirrored = plan.searches and plan.expected is None and plan.limits.turns
+        # The organs tell left from right better than the skeleton does.
+        whole = PoseProblem(
+            self.body.whole, attempt.problem.targets, plan.initial, plan.mm, plan.others, plan.limits
+        )
+        if is_poor and not attempt.refinement.is_clear:
+            return replace(attempt, mistake=stages.name_mistake(whole, similarity.argmin(), plan.degrees))
+        if may_be_mirrored and attempt.result.trusted:
+            plan.report("checking")
+            poses = np.array([pose for pose in (attempt.pose, attempt.organs) if pose is not None])
+            if (index := stages.find_mirrored_image(whole, whole.centred(poses), plan.degrees)) is not None:
+                return attempt.doubting(
+                    f"image {index} matches better when mirrored left to right; it may be flipped, or the "
+                    "start may face the wrong way (AP for PA)"
                 )
-        if self._alone and self._start is None and not attempt.refinement.is_clear:
-            worst = int(attempt.refinement.similarity.argmin())
-            if attempt.refinement.similarity[worst] < _POOR and (
-                mistake := stages.name_mistake(whole, worst, plan.degrees)
-            ):
-                return replace(attempt, mistake=mistake)
-        # An assembly has had this check, and a small round target is its own mirror image.
-        if not (attempt.result.trusted and plan.searches) or plan.expected is not None or whole.whitens:
-            return attempt
-        plan.report("checking")
-        if not isinstance(attempt.problem.anatomy, Bone):
-            whole, middle = attempt.problem, attempt.refinement.middle
-        else:
-            # The organs tell left from right better than the skeleton does.
-            poses = [attempt.pose, *(other.pose for other in attempt.problem.others if other.sign < 0)]
-            middle = stages.rank(whole, whole.centred(np.array(poses)))
-        if (index := stages.find_mirrored_image(whole, middle, plan.degrees)) is not None:
-            return attempt.doubting(
-                f"image {index} matches better when mirrored left to right; it may be flipped, or the start "
-                "may face the wrong way (AP for PA)"
-            )
         return attempt
 
     def _check_points(self, attempt: Attempt, start: starts.Start) -> Attempt:

@@ -13,7 +13,7 @@ from dpt._registration.calibration import Correction, beam_axes
 from dpt._registration.evidence import Evidence, weigh_evidence
 from dpt._registration.problem import PoseProblem, point_moves, transform_points
 from dpt._registration.result import Registration
-from dpt._registration.stages import Refinement, is_clear, views_conflict
+from dpt._registration.stages import Refinement, chance, is_clear, views_conflict
 from dpt.geometry._se3 import cross_matrix
 from dpt.kernels.patch_constants import SUPPORT
 
@@ -48,6 +48,7 @@ class Attempt:
         mistake: What is wrong with the image that matches worst, if that is known.
         notes: Clauses for the reason of a trusted pose.
         offset: A centred step by which another sound fit differs, and which adds to the covariance.
+        organs: The pose at which the whole CT matches best, if the fit is that of its bone.
     """
 
     problem: PoseProblem
@@ -60,6 +61,7 @@ class Attempt:
     mistake: str | None = None
     notes: tuple[str, ...] = ()
     offset: Floats | None = None
+    organs: Floats | None = None
     _surveys: list[tuple[object, Evidence, bool]] = field(default_factory=list)
 
     @property
@@ -128,22 +130,23 @@ def _doubt_of_match(attempt: Attempt) -> str | None:
         return f"view {patches.argmin()} shows too little of {what} where its image has detail"
     compared = attempt.searched or attempt.tracked
     is_faint = not compared and similarity < _MIN_SIMILARITY_WITHOUT_SEARCH
-    if attempt.mistake or is_faint or not is_clear(refinement.similarity, 0):
+    if (
+        attempt.mistake
+        or is_faint
+        or not is_clear(refinement.sigmas, refinement.similarity, chance(attempt.problem))
+    ):
         return (
             f"image {worst} matches {what} poorly (similarity {similarity:.2f}); {_likeliest_cause(attempt)}"
         )
-    if refinement.rival > 1 and refinement.rival_is_outside:
-        return (
-            f"another pose, {refinement.rival_mm:.0f} mm away and outside the search, matches {what} better "
-            f"({refinement.rival:.0%} of the score); widen the search"
-        )
-    if not refinement.is_clear:
-        return (
-            f"another pose, {refinement.rival_mm:.0f} mm away, matches {what} almost as well "
-            f"({refinement.rival:.0%} of the score, at similarity {similarity:.2f}); "
-            "add a view, or use a larger field"
-        )
-    return None
+    if refinement.is_clear:
+        return None
+    rival, own = refinement.rival, refinement.significance
+    if rival.is_outside:
+        return f"another pose, {rival.mm:.0f} mm away and outside the search, matches {what} better; widen it"
+    return (
+        f"another pose, {rival.mm:.0f} mm away, matches {what} almost as well ({rival.significance:.1f} "
+        f"standard deviations against {own:.1f}); add a view, or use a larger field"
+    )
 
 
 def _across_and_depth_mm(problem: PoseProblem, pose: Floats, centred: Floats) -> tuple[float, float]:
@@ -196,7 +199,12 @@ def _judge(attempt: Attempt) -> Registration:
     problem, refinement = attempt.problem, attempt.refinement
     evidence, correction, basis = attempt.evidence, attempt.correction, problem.basis
     # Parts that are off the rigid pose count as an error of it. A held depth is anywhere in the range.
-    held = np.diag([1.0, 1, 1, 0, 0, 0]) @ (np.eye(6) - basis @ basis.T) * problem.search_mm**2 / 3
+    held = (
+        np.diag([1.0, 1, 1, 0, 0, 0])
+        @ (np.eye(6) - basis @ basis.T)
+        * (problem.limits.mm or problem.usual_search_mm) ** 2
+        / 3
+    )
     bent = basis @ np.linalg.inv(basis.T @ problem.metric @ basis) @ basis.T * evidence.field_mm**2 / 4
     centred = evidence.covariance + held + bent + 1e-14 * np.eye(6)
     centred += 0 if attempt.offset is None else np.outer(attempt.offset, attempt.offset)

@@ -69,10 +69,14 @@ class Solid:
         points = wp.array(turned / self.radius_mm, dtype=wp.vec3, device=device)
         self._mesh = wp.Mesh(points, to_device(mesh.triangles.copy(), device))
 
-    def find_chords(self, view: View, pose: Floats, owner: int) -> Chords:
-        """Return the chords of a view's rays, in order along each. `pose` takes the mesh to the world."""
+    def find_chords(self, view: View, pose: Floats, owner: int, pixels: NDArray | None = None) -> Chords:
+        """Return the chords of a view's rays, in order along each. `pose` takes the mesh to the world.
+
+        `pixels` are the flat int32 indices of the rays to cast, by default all that may meet the mesh.
+        """
         placed, run = pose @ self.frame, Launcher(resolve_device("cpu"))
-        pixels = _list_shaded_pixels(view, self.corners_mm @ placed[:3, :3].T + placed[:3, 3])
+        if pixels is None:
+            pixels = _list_shaded_pixels(view, self.corners_mm @ placed[:3, :3].T + placed[:3, 3])
         crossings = self._cross(_make_camera(view, placed), view.shape[1], pixels, _SLOTS, run)
         crossings.sort()
         # Every line leaves as often as it enters, so the winding number is 0 between two pixels' crossings.

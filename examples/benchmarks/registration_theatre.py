@@ -18,8 +18,9 @@ from scipy.spatial.transform import Rotation
 import dpt
 
 # Nothing was tuned on these seeds.
-FIRST_SEED = 1030
+FIRST_SEED = 1050
 PARTS = ("mixed", "implants", "tumour", "wrist")
+IMPLANTS = ((hip_stem, "wide"), (hip_stem, "small"), (knee_component, "small"))
 
 
 def turn_deg(first, second):
@@ -82,11 +83,16 @@ def print_mixed(rows):
         )
 
 
-def run_implant(data, cache, seed, shape, **options):
-    """One view at 0.55 mm of an implant in the trunk, from exactly 10 degrees and 10 mm off."""
-    (case, centre, _), rng = load_scene(data, seed + (3 - seed) % 6, cache), np.random.default_rng([seed, 6])
-    view = case.views[0]._resample(-0.25, -0.25, (384, 384), 0.5)
-    mesh, paths = mesh_of(shape), zoom(case.paths[0], (1, 2, 2), order=1, grid_mode=True, mode="nearest")
+def run_implant(data, cache, seed, shape, field, **options):
+    """One view at 0.55 mm of an implant in the trunk, from exactly 10 degrees and 10 mm off.
+
+    A "small" field is 140 mm wide before it is collimated, so it cuts off both ends of a hip stem.
+    """
+    factor, scene = {"small": (2, seed + (3 - seed) % 6), "wide": (3, seed + (seed % 6 == 3))}[field]
+    (case, centre, _), rng = load_scene(data, scene, cache), np.random.default_rng([seed, 6])
+    first, side = (1 / factor - 1) / 2, factor * case.views[0].shape[0]
+    view, mesh = case.views[0]._resample(first, first, (side, side), 1 / factor), mesh_of(shape)
+    paths = zoom(case.paths[0], (1, factor, factor), order=1, grid_mode=True, mode="nearest")
     middle = (mesh.vertices_mm.min(axis=0) + mesh.vertices_mm.max(axis=0)) / 2
     truth = motion(rng, middle, 25, 5)
     truth[:3, :3] = (
@@ -162,11 +168,11 @@ def main():
         print_mixed(
             [run_mixed(data, cache, seed, count, device=device) for seed in seeds for count in (1, 2)]
         )
-    for shape in (hip_stem, knee_component) if "implants" in options.parts else ():
-        rows = np.array([run_implant(data, cache, seed, shape, device=device) for seed in some])
+    for shape, field in IMPLANTS if "implants" in options.parts else ():
+        rows = np.array([run_implant(data, cache, seed, shape, field, device=device) for seed in some])
         middle, worst = np.median(rows, axis=0), rows.max(axis=0)
         print(
-            f"| {shape.__name__} | {middle[0]:.2f}; {worst[0]:.2f} degrees "
+            f"| {shape.__name__}, {field} field | {middle[0]:.2f}; {worst[0]:.2f} degrees "
             f"| {middle[1]:.2f}; {worst[1]:.2f} mm | stated {middle[2]:.2f} degrees, {middle[3]:.2f} mm "
             f"| {rows[:, 4].sum():.0f} of {len(rows)} trusted |"
         )
