@@ -24,19 +24,13 @@ def launch_on_rows(run: Launcher, kernel: wp.Kernel, views: int, rows: int, *arg
     run.each(kernel, threads, *arguments, grain=threads)
 
 
-def _weigh_columns(places: Floats, columns: int) -> tuple[Floats, Floats]:
-    """Return Keys' cubic weights (..., 4) at places in a row whose ends are held, and their first columns."""
-    taps, firsts = (
-        np.floor(places)[..., None] + np.arange(-1, 3),
-        np.clip(np.floor(places) - 1, 0, columns - 4),
-    )
-    gaps, weights = np.abs(taps - places[..., None]), np.zeros(taps.shape)
+def _weigh_columns(places: Floats, columns: int) -> list[NDArray]:
+    """Return Keys' four cubic weights at places in a row whose ends are held, and then their first column."""
+    taps = np.floor(places)[..., None] + np.arange(-1, 3)
+    gaps, first = np.abs(taps - places[..., None]), np.clip(taps[..., :1], 0, columns - 4)
     cubic = np.where(gaps < 1, np.polyval([1.5, -2.5, 0, 1], gaps), np.polyval([-0.5, 2.5, -4, 2], gaps))
-    for slot in range(4):
-        weights[..., slot] = np.sum(
-            cubic, axis=-1, where=np.clip(taps, 0, columns - 1) == firsts[..., None] + slot
-        )
-    return weights, firsts
+    slots = np.clip(taps, 0, columns - 1) - first
+    return [*(cubic.sum(axis=-1, where=slots == slot) for slot in range(4)), first]
 
 
 class Rebinning:
@@ -87,13 +81,10 @@ class Rebinning:
     ) -> None:
         """Rebin the first of `arrays`, which has the rows needed, into the second; or add the transpose."""
         held = self._find_rows(rows)
-        windows = (
-            wp.vec3i(held.start, len(held), self._given.columns),
-            wp.vec3i(rows.start, len(rows), self.views.columns),
-        )
-        launch_on_rows(
-            run, rebinning_kernel(transposed), len(views), len(rows), *tables, views.start, *windows, *arrays
-        )
+        source = wp.vec3i(held.start, len(held), self._given.columns)
+        target = wp.vec3i(rows.start, len(rows), self.views.columns)
+        kernel = rebinning_kernel(transposed)
+        launch_on_rows(run, kernel, len(views), len(rows), *tables, views.start, source, target, *arrays)
 
     def wrap(self, depths: Images) -> Stack:
         """Return the flat images, made on demand from the rows needed. Any band gives the same bits."""

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from dpt._arguments import ceil_div
 from dpt._reconstruction.fbp.backprojector import Backprojector, upload
-from dpt._reconstruction.fbp.design import FILTERS as FILTERS
 from dpt._reconstruction.fbp.design import FRAME_ROWS, FdkDesign
 from dpt._reconstruction.memory import Needs
 from dpt._reconstruction.rebinning import launch_on_rows
@@ -104,28 +103,22 @@ class FilteredProjector:
     def add(self, depths: Depths, views: range, volume: wp.array) -> None:
         """Add a batch of views to the volume."""
         self._filter(depths, views, transposed=False)
-        self.workspace.add(
-            self._images[: len(views) * self._pixels], views.start, len(views), out_volume=volume
-        )
+        images = self._images[: len(views) * self._pixels]
+        self.workspace.add(images, views.start, len(views), out_volume=volume)
 
     def splat(self, depths: Depths, views: range, volume: wp.array) -> None:
         """Add the transpose of that to the depths. The back projector leaves the images' frame at zero."""
-        self.workspace.splat(
-            volume, views.start, len(views), out_images=self._images[: len(views) * self._pixels]
-        )
+        images = self._images[: len(views) * self._pixels]
+        self.workspace.splat(volume, views.start, len(views), out_images=images)
         self._filter(depths, views, transposed=True)
 
     def _filter(self, depths: Depths, views: range, *, transposed: bool) -> None:
+        w, halo, all_views = self._weighting, self._halo, self._design.views
         # Python 3.11 cannot parse in two threads at once, so the kernel is made before they start.
-        w, kernel = (
-            self._weighting,
-            kernels.weighting_kernel(transposed, self._design.views.parallel, self._halo > 0),
-        )
+        kernel = kernels.weighting_kernel(transposed, all_views.parallel, halo > 0)
 
         def weigh(run: Launcher, block: range) -> Weigh:
-            read = range(
-                max(block.start - self._halo, 0), min(block.stop + self._halo, len(self._design.views))
-            )
+            read = range(max(block.start - halo, 0), min(block.stop + halo, len(all_views)))
             values = depths(read)
 
             def launch(weighted: wp.array, some: range, rows: range) -> None:
@@ -138,8 +131,8 @@ class FilteredProjector:
             self._filter_on_cuda(weigh(self.workspace._run, views), views, transposed)
             return
         # Neighbouring blocks would add to the same views.
-        threads = 1 if transposed and self._halo else min(len(self._threads), len(views))
-        step = max(_BLOCK_PIXELS // (w.read_rows * w.columns), 4 * self._halo, 1)
+        threads = 1 if transposed and halo else min(len(self._threads), len(views))
+        step = max(_BLOCK_PIXELS // (w.read_rows * w.columns), 4 * halo, 1)
 
         def filter_share(thread: int) -> None:
             (run, tile), end = self._threads[thread], len(views) * (thread + 1) // threads

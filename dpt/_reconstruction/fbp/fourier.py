@@ -41,14 +41,11 @@ _SAMPLE_COST, _CELL_COST, _PASS_COST = 120, 40, 3e7
 _LEAD = TAPS // 2 - 1
 
 
-def _tabulate_window() -> Floats:
-    """Return the taps, (PLACES, TAPS), of the window that aliases least at this oversampling."""
+def _tabulate_window() -> tuple[Floats, Floats]:
+    """Return the taps, (PLACES, TAPS), of the window that aliases least, and their distances in cells."""
+    distances = np.arange(TAPS, dtype=np.float64) - _LEAD - (np.arange(PLACES)[:, None] + 0.5) / PLACES
     shape = math.pi * math.sqrt((TAPS * (1 - 0.5 / _OVERSAMPLING)) ** 2 - 0.8)
-    return np.i0(shape * np.sqrt(1 - (2 * _list_distances() / TAPS) ** 2)) / np.i0(shape)
-
-
-def _list_distances() -> Floats:
-    return np.arange(TAPS, dtype=np.float64) - _LEAD - (np.arange(PLACES)[:, None] + 0.5) / PLACES
+    return np.i0(shape * np.sqrt(1 - (2 * distances / TAPS) ** 2)) / np.i0(shape), distances
 
 
 class PlaneGeometry:
@@ -150,7 +147,7 @@ class FourierEngine:
         self._run, self._geometry, self._box, self._columns, self._rows = run, geometry, box, columns, rows
         # Thin grids transform only the planes that they have. A slab does as its whole grid does.
         self._used = min(PLANES, geometry.shape[geometry.axes[0]])
-        window, distances = _tabulate_window(), _list_distances()
+        window, distances = _tabulate_window()
         self._taps = window.astype(np.float32)
         frequencies = np.arange(geometry.period) / geometry.period
         self._response = (np.sinc(frequencies) ** 2 / geometry.period).astype(np.float32)
@@ -203,13 +200,9 @@ class FourierEngine:
                 continue
             sample(len(some), *sampled)
             self._transform_views(*arrays[:2])
+            bands = range(ceil_div(geometry.cells[0] // 2, kernels.BAND))
             for parity in (0, 1):
-                spread(
-                    (ceil_div(geometry.cells[0] // 2, kernels.BAND) + 1 - parity) // 2,
-                    planes,
-                    parity,
-                    *gridded,
-                )
+                spread(len(bands[parity::2]), planes, parity, *gridded)
             self._invert_planes(arrays[2], some)
 
     def _transform_views(self, lines: NDArray, spectra: NDArray) -> None:

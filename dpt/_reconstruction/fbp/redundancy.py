@@ -66,10 +66,9 @@ class _Circle:
             return np.ones((1, 1))
         lasts, margin = np.flatnonzero(self.holes), self.step / 2 + slack
         firsts = self._angles[(np.roll(lasts, 1) + 1) % len(self._angles)]
+        arcs = (self._angles[lasts] - firsts) % (2 * np.pi) + 2 * margin
         total = np.zeros(angles.shape)
-        for first, length in zip(
-            firsts, (self._angles[lasts] - firsts) % (2 * np.pi) + 2 * margin, strict=True
-        ):
+        for first, length in zip(firsts, arcs, strict=True):
             along = (angles - first + margin) % (2 * np.pi)
             inside = np.minimum(along, length - along)
             total += (inside > 0) * (rise(inside / max(_ARC_TAPER, 3 * self.step)) + LEAST_PRESENCE)
@@ -126,18 +125,13 @@ class Redundancy:
         self.reach, short, pixel = np.abs(spans).max(), np.abs(spans).min(), width / views.columns
         is_offset = short < _OFFSET * self.reach or len(groups) > 1
         wanted = find_wanted_fan(views, grid, self.reach if is_offset else short)
+        tapers = [_list_tapers(span, spans, pixel) for span in spans]
         for bridges in (False, True):
-            self._sweeps = [
-                _Sweep(
-                    group,
-                    _Circle(views.angles[group], 2 * np.pi, bridges=bridges),
-                    _list_tapers(span, spans, pixel),
-                )
-                for group, span in zip(groups, spans, strict=True)
-            ]
+            circles = [_Circle(views.angles[group], 2 * np.pi, bridges=bridges) for group in groups]
+            self._sweeps = list(map(_Sweep, groups, circles, tapers))
             if (complete := self._find_complete_fan(wanted)) >= wanted:
                 break
-        self.widths, circle = np.zeros(len(views)), self._sweeps[0].circle
+        self.widths, circle = np.zeros(len(views)), circles[0]
         for sweep in self._sweeps:
             self.widths[sweep.views] = sweep.circle.widths()
         self.is_even = len(groups) == 1 and not circle.holes.any()
