@@ -71,7 +71,7 @@ class Findings:
         unseen = _UNSEEN_PIXELS * binning * (index != SHIFT) * (1 if views.arc.is_full else 2) / views.rows
         self.deviations[index] = float(np.hypot(deviation, unseen))
         self.free = [other for other in self.free if is_kept or other != index]
-        return size * is_kept
+        return size if is_kept else 0.0
 
     def report(self, errors: Floats) -> dict[str, Any]:
         """Return the fields of a `Calibration`, in pixels and degrees, without those that are not known."""

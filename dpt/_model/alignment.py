@@ -13,8 +13,8 @@ from dpt.geometry._vectors import dots, normalise
 SHIFT, ROLL, TILT, SLANT = range(4)
 #: From those to the units that users see, pixels and degrees.
 UNITS = np.array([1, *np.degrees([1, 1, 1])])
-# A slow motion has about so many independent numbers: two for each of a few periods.
-_FREEDOMS = 6
+# A slow motion has about so many independent numbers: a few periods, in two directions.
+_FREEDOMS = 9
 _UP = np.array([0.0, 0.0, 1.0])
 # A detector whose sides differ more than this was offset on purpose, to widen the field of view.
 _OFFSET = 0.75
@@ -105,10 +105,10 @@ def split_motion(still: Trajectory, moved: Trajectory) -> tuple[float, float, Fl
 
     Also return its standard error, and the volume's pose that would explain the most in its stead.
     """
-    columns = moved.image_of(np.zeros(3))[1] - still.image_of(np.zeros(3))[1]
+    rows, columns, _ = np.subtract(moved.image_of(np.zeros(3)), still.image_of(np.zeros(3)))
     terms = np.column_stack([np.ones(len(still)), normalise(still.column_steps)[:, :2] / still.pixel_mm[0]])
     inverse = np.linalg.pinv(terms)
-    misfit = np.linalg.norm(columns - terms @ inverse @ columns) / _FREEDOMS**0.5
+    misfit = np.linalg.norm([columns - terms @ inverse @ columns, rows - rows.mean()]) / _FREEDOMS**0.5
     place = to_poses(np.r_[np.linalg.lstsq(terms[:, 1:], columns)[0], 0, 0, 0, 0][None])
     return inverse[0] @ columns, float(misfit * np.linalg.norm(inverse[0])), place
 

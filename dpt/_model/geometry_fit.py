@@ -32,7 +32,7 @@ _LIKELY_ERRORS = np.array([1e3, *np.radians([3, 3, 3])])
 _SLANT_STEP = 0.64
 #: A fit has settled when a step moves the images by less than this many of its level's pixels.
 SETTLED_PIXELS = 0.03
-_MOST_STILL_STEPS, _MOST_MOVING_STEPS = 5, 8
+_MOST_STEPS, _MOST_FIRST_STEPS = 5, 8
 # What the coarse volume gets wrong imitates an error that removes up to this share of the misfit.
 _LEAST_SHARE = 0.025
 _SECTORS, _BANDS = 8, 4
@@ -174,8 +174,11 @@ class Fit:
         return images, _Jacobian(own.reshape(*own.shape[:2], -1), basis[..., free])
 
     def converge(self, free: list[int]) -> None:
-        for _ in range(_MOST_MOVING_STEPS if self.motion else _MOST_STILL_STEPS):
-            self.step(free, 8)
+        """Take steps until they settle. A motion that starts from nothing may take more."""
+        # A volume takes longer to settle where most lines are measured once.
+        is_redundant = self._views.arc.is_full and alignment.find_open_sides(self._views).all()
+        for _ in range(_MOST_FIRST_STEPS if self.motion and not self.twists.any() else _MOST_STEPS):
+            self.step(free, 6 if is_redundant else 8)
             if self.last_step < SETTLED_PIXELS:
                 break
 

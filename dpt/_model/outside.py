@@ -45,7 +45,7 @@ def estimate_extension(depths: NDArray, views: Trajectory, stretch: float) -> Ex
     (count, rows, width), is_open = depths.shape, find_open_sides(views)
     middle = np.median(views.image_of(views.axis.centre)[1]) if is_circular(views) else width / 2
     rods = measure_overhangs(depths, range(rows), np.full(count, middle), is_open[:, None].repeat(count, 1))
-    if not any(rod.columns for rod in rods):
+    if not any(rod.half_chord for rod in rods):
         return None
     rods = [rod._replace(columns=int(_LONGEST * width * is_open[side])) for side, rod in enumerate(rods)]
     factors, lines = np.exp(stretch) * _FACTORS, np.maximum(depths.mean(axis=1, keepdims=True), 0)

@@ -1,5 +1,7 @@
 """The middle slice of a scan, without and with its corrections."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from dpt._arguments import ceil_div
@@ -42,4 +44,4 @@ def reconstruct_slices(scan: CorrectedScan, grid: GridSpec | None, device: Devic
             return Volume(middle, coarsen(side, thin=True), "per_mm")
 
     with ignore_repeated_notices():
-        return [cut_slice(scan.original), cut_slice(scan)]
+        return [cut_slice(replace(stage, places_axis=True)) for stage in (scan.original, scan)]
