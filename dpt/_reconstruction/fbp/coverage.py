@@ -119,9 +119,8 @@ def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_ope
     least = max(_LEAST_DEPTH * np.quantile(images, 0.99), _LEAST_SIGMAS * noise, 0)
     for side, distances in enumerate((axis_columns, columns - 1 - axis_columns)):
         lines = images[are_open[side, views], :, :: 1 - 2 * side]
-        covered = (lines[..., [0, near - 1]] > least).all(axis=2)
-        fewest = _LEAST_COVER * np.count_nonzero(lines.max(axis=2) > least)
-        if covered.sum() > fewest:
+        covered = np.minimum(lines[..., 0], lines[..., near - 1]) > least
+        if covered.sum() > _LEAST_COVER * np.count_nonzero(lines.max(axis=2) > least):
             distance = float(np.clip(np.median(distances[are_open[side]]), 4, columns))
             pairs = zip(lines, covered, strict=True)
             squares = np.array(
@@ -132,7 +131,7 @@ def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_ope
             half_chord = max(np.quantile(falls, 0.75), squares[:, 0].mean() / (4 * distance**2)) ** -0.5
             reach = math.hypot(distance, _SPARE_DEPTH * half_chord * lines[..., 0].max()) - distance
             overhangs[side] = Overhang(distance, float(half_chord), min(int(reach), columns))
-        elif np.count_nonzero(np.abs(lines[..., 0]) > least) > fewest:
+        elif np.mean(np.abs(lines[..., 0].sum(axis=0)) > least * len(lines)) > _LEAST_COVER:
             # A flawed column or a collimator's shadow, with air behind it. The row falls to zero at once.
             overhangs[side] = Overhang(columns=1)
     return overhangs
