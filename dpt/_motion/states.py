@@ -28,6 +28,8 @@ _FEWEST_IN_STATE = 10
 _MODE_ITERATIONS = 3
 # In voxels. Interpolation damps finer detail by an amount that varies with the shift, which mimics motion.
 _BLUR = 0.7
+# Longer steps would leave the volume leaning towards the last states, which would pass for motion.
+_BALANCE = 0.4
 
 
 class _State:
@@ -132,7 +134,7 @@ class MovingScan:
         weights = None if self._scan.weights is None else self._weights[order] ** 2
         priors, group = Priors(lambda: values, bounds=(-np.inf, np.inf)), ProcessGroup(self.deformer.device)
         equations = self.grid, prepare, self._targets[order], weights, priors
-        solver = PrimalDual(System(*equations, group, count, self._noise, regularisation=1.0))
+        solver = PrimalDual(System(*equations, group, count, self._noise, regularisation=1.0), _BALANCE)
         solver.start()
         for done in range(passes):
             solver.iterate(done)

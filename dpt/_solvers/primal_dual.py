@@ -34,15 +34,19 @@ _TV_DUALS = ["dual_x", "dual_y", "dual_z"]
 
 
 class PrimalDual(Solver):
-    """Minimises weighted squares or, if the system has photons, minus their log likelihood; plus TV."""
+    """Minimises weighted squares or, if the system has photons, minus their log likelihood; plus TV.
+
+    Args:
+        balance: That of the first passes. By default it follows the data.
+    """
 
     _NUMBERS = ("gain", "in_rays", "in_volume", "length", "dual_move", "misfit")
     # The balance, and the last pass's change as a share of the volume's norm: infinite before the first.
     _CARRIED = "pace"
     _sample: Floats | None = None
 
-    def __init__(self, system: System) -> None:
-        self._tv_duals = _TV_DUALS * bool(system.regularisation)
+    def __init__(self, system: System, balance: float | None = None) -> None:
+        self._tv_duals, self._first_balance = _TV_DUALS * bool(system.regularisation), balance
         kept = ["volume", "back_projection", *self._tv_duals]
         beam = system.photons and system.photons[1]
         optional = ["weights"] * (system.weights is not None) + ["open_beam"] * (
@@ -94,7 +98,10 @@ class PrimalDual(Solver):
         # The clearer the data are of noise and of smoothing, the higher the balance that they need.
         signal = math.sqrt(self._first_misfit / system.depths.size)
         clarity = signal / (system.noise * system.regularisation or 1e-30)
-        self._carried[:] = min(max(0.2 * math.sqrt(clarity), _LEAST_BALANCE), 1.75), math.inf
+        self._carried[:] = (
+            self._first_balance or min(max(0.2 * math.sqrt(clarity), _LEAST_BALANCE), 1.75),
+            math.inf,
+        )
         self._load_initial()
 
     def _load(self, block: Block) -> None:
