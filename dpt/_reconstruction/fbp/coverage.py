@@ -21,6 +21,8 @@ FEWEST_COLUMNS = 8
 _LEAST_DEPTH, _LEAST_SIGMAS = 0.1, 5
 # A holder or a stray pixel covers less than this share of an edge.
 _LEAST_COVER = 0.05
+# Inside a wall the depths fall to under this share of its own. A rod in its place would lower all values.
+_WALL_SHARE = 0.55
 # The slope at an edge is taken over this share of the columns.
 _SLOPE_SHARE = 0.05
 # Views that were not surveyed may be deeper at their edges by this factor.
@@ -102,6 +104,15 @@ class Overhang(NamedTuple):
         return edges * np.sqrt(np.maximum(1 - places / ends, 0))
 
 
+def _is_wall(lines: NDArray, least: float) -> bool:
+    """Whether (views, rows, columns) always rise to their first column, as at a collimator or a tube."""
+    profile = lines.mean(axis=(0, 1))
+    return (
+        lines[..., 0].mean(axis=1).min() > least
+        and profile[: len(profile) // 2].min() < _WALL_SHARE * profile[0]
+    )
+
+
 def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_open: NDArray) -> list[Overhang]:
     """Return the overhangs past the first column and past the last, from a few views.
 
@@ -120,19 +131,22 @@ def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_ope
     for side, distances in enumerate((axis_columns, columns - 1 - axis_columns)):
         lines = images[are_open[side, views], :, :: 1 - 2 * side]
         covered = np.minimum(lines[..., 0], lines[..., near - 1]) > least
-        if covered.sum() > _LEAST_COVER * np.count_nonzero(lines.max(axis=2) > least):
+        is_covered = covered.sum() > _LEAST_COVER * np.count_nonzero(lines.max(axis=2) > least)
+        if is_covered and not _is_wall(lines, least):
             distance = float(np.clip(np.median(distances[are_open[side]]), 4, columns))
             pairs = zip(lines, covered, strict=True)
             squares = np.array(
                 [np.mean(line[rows, :near] ** 2, axis=0) for line, rows in pairs if rows.any()]
             )
             falls = -np.polyfit((distance - np.arange(near)) ** 2, squares.T, 1)[0]
-            # A row that does not fall is taken for a rod of a little over twice the field's radius.
-            half_chord = max(np.quantile(falls, 0.75), squares[:, 0].mean() / (4 * distance**2)) ** -0.5
+            # Rows that rise lead to a tube's wall, which is the nearer the steeper they are. A level row is
+            # taken for a rod of a little over twice the field's radius.
+            fall = max(abs(np.quantile(falls, 0.75)), squares[:, 0].mean() / (4 * distance**2))
+            half_chord = fall**-0.5
             reach = math.hypot(distance, _SPARE_DEPTH * half_chord * lines[..., 0].max()) - distance
             overhangs[side] = Overhang(distance, float(half_chord), min(int(reach), columns))
         elif np.mean(np.abs(lines[..., 0].sum(axis=0)) > least * len(lines)) > _LEAST_COVER:
-            # A flawed column or a collimator's shadow, with air behind it. The row falls to zero at once.
+            # A wall, or a flawed column. The row falls to zero at once.
             overhangs[side] = Overhang(columns=1)
     return overhangs
 
