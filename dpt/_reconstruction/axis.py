@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import ceil_div
-from dpt._reconstruction.opposite_rays import NEGLIGIBLE_PIXELS, SIGMAS, Match, OppositeRays
+from dpt._reconstruction.opposite_rays import NEGLIGIBLE_PIXELS, SIGMAS, Match, OppositeRays, find_stripes
 from dpt._scan import Scan, Stack, as_scan
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -46,6 +46,17 @@ def slide_detectors(views: Trajectory, shift: float) -> Trajectory:
     return views.crop(-shift, 0) if views.axis.transposed else views.crop(0, -shift)
 
 
+def _search(images: Stack, views: Trajectory, reach: float, **options: Any) -> Match:
+    """Match without the stripes. They may be a wire or a tube's walls, so they count where they fit."""
+    rays = OppositeRays(images, views, is_raw=True, **options)
+    match = rays.search(reach)
+    if not rays.had_stripes:
+        return match
+    whole = OppositeRays(images, views, **options).search(reach)
+    do_fit = abs(whole.shift - match.shift) < 1 and whole.agreement > match.agreement - 0.01
+    return whole if do_fit else match
+
+
 def match_axis(scan: Scan) -> tuple[float, Match]:
     """Return the column at which views that go round have their axis, and where opposite rays put it."""
     views, images, axis = scan.trajectory, Stack.of(scan.depths), scan.trajectory.axis
@@ -66,10 +77,10 @@ def match_axis(scan: Scan) -> tuple[float, Match]:
     views, factor = replace(views, pinned_axis=axis), ceil_div(views.shape[side], _SEARCHED_COLUMNS)
     column = float(np.median(views.image_of(axis.centre)[side]))
     binning = (1, factor)[:: 1 if side else -1]
-    coarse = OppositeRays(images.bin(*binning), views.bin(*binning), **options).search()
+    coarse = _search(images.bin(*binning), views.bin(*binning), np.inf, **options)
     # Near the given axis, the close search starts from it, and so tells how much better its own place is.
     shift = factor * coarse.shift if abs(coarse.shift) > 2 else 0
-    match = OppositeRays(images, slide_detectors(views, shift), **options).search(3 * factor)
+    match = _search(images, slide_detectors(views, shift), 3 * factor, **options)
     significance = coarse.significance if shift else match.significance
     match = replace(match, shift=shift + match.shift, significance=significance)
     # Half a turn is closed by extrapolating a view. Its error in columns grows as the square of the motion.
@@ -86,6 +97,7 @@ def _fit_centroids(images: Stack, views: Trajectory) -> tuple[float, float]:
     """Return the shift of a parallel beam's axis, about which the centre of mass swings, and its error."""
     chosen = np.arange(0, len(views), ceil_div(len(views), _CENTROID_VIEWS))
     lines = np.array([images[view].mean(axis=0, dtype=float) for view in chosen])
+    lines -= find_stripes(lines)
     rim = max(views.columns // 32, 1)
     ends = np.array([lines[:, :rim].mean(axis=1), lines[:, -rim:].mean(axis=1)])
     lines -= np.median(ends)

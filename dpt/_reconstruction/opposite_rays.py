@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import gaussian_filter1d, map_coordinates
+from scipy.ndimage import gaussian_filter1d, map_coordinates, median_filter
 
 from dpt._arguments import Floats
 from dpt._scan import Images, Stack, split_views
@@ -20,6 +20,8 @@ _BANDS, _MOST_ROWS = 8, 32
 _LEAST_OVERLAP = 0.04
 # This share of the whole scan's variation is added to any overlap's, so that a sliver of air cannot win.
 _ENERGY_FLOOR = 0.01
+# A stripe is told from so many views. It is under half this wide, and stands out by so many deviations.
+_STRIPE_VIEWS, _STRIPE_WINDOW, _STRIPE_SIGMAS = 9, 9, 5
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,15 @@ def _spread(indices: NDArray, most: int) -> NDArray:
     return indices[np.linspace(0, len(indices) - 1, min(most, len(indices))).round().astype(int)]
 
 
+def find_stripes(lines: NDArray) -> NDArray:
+    """Return the narrow, strong details of (views, columns, ...) that stay. Each is its own mirror image."""
+    usual = np.median(lines, axis=0)
+    details = usual - median_filter(usual, _STRIPE_WINDOW, mode="nearest", axes=0)
+    details *= np.abs(details) > _STRIPE_SIGMAS * np.median(np.abs(np.diff(usual, axis=0)))
+    # If there is little else, they are the object, such as a pin on the axis.
+    return details * (2 * details.sum() < np.abs(usual).sum())
+
+
 class OppositeRays:
     """A scan's rays at even steps of the fan, averaged in bands, and band-passed along the fan.
 
@@ -77,10 +88,17 @@ class OppositeRays:
         views: Those of the images.
         whole_height: Use all the detector's height, and not only the rows in the plane of the orbit.
         most_rows: How many rows are used at most.
+        is_raw: Whether the images may still have flawed columns, which are then left out.
     """
 
     def __init__(
-        self, images: Images, views: Trajectory, *, whole_height: bool = False, most_rows: int = _MOST_ROWS
+        self,
+        images: Images,
+        views: Trajectory,
+        *,
+        whole_height: bool = False,
+        most_rows: int = _MOST_ROWS,
+        is_raw: bool = False,
     ) -> None:
         stack, views = Stack.of(images), replace(views, pinned_axis=views.axis)
         if len(views) > _SAMPLED_VIEWS and not views.parallel:
@@ -108,9 +126,16 @@ class OppositeRays:
         needed = np.arange(len(views))
         if views.parallel:
             needed = np.union1d(self._compared, find_opposites(views, np.zeros(1), self._compared)[:2])
+        spread = _spread(arc.order, _STRIPE_VIEWS * is_raw)
+        needed = np.union1d(needed, spread)
         self._lines = np.zeros((len(views), len(self._fans), min(bands, len(heights))), np.float32)
-        for block in split_views(range(len(needed)), 8 * span * len(self._fans)):
-            self._lines[needed[block]] = self._sample(stack, needed[block], heights)
+        blocks = [needed[block] for block in split_views(range(len(needed)), 8 * span * len(self._fans))]
+        for block in blocks:
+            self._lines[block] = self._sample(stack, block, heights)
+        stripes = find_stripes(self._lines[spread]) if is_raw else 0
+        self.had_stripes = bool(np.any(stripes))
+        for block in blocks:
+            self._lines[block] = self._pass_band(self._lines[block] - stripes)
         self._energy = float(np.square(self._lines[needed]).sum() / max(self._lines[needed].size, 1))
 
     def _locate(self, chosen: NDArray, fans: Floats, heights: Floats) -> Floats:
@@ -137,11 +162,14 @@ class OppositeRays:
             for image, where in zip(images, places, strict=True)
         ]
         lines = [band.mean(axis=1) for band in np.array_split(np.array(values), self._lines.shape[2], axis=1)]
+        return np.stack(lines, axis=-1)
+
+    def _pass_band(self, lines: NDArray) -> Floats:
         # The lines keep their slope past the ends, where a cut-off object would otherwise look like an edge.
         reach = int(3 * self._blurs[1])
-        padded = np.pad(lines, ((0, 0), (0, 0), (reach, reach)), "reflect", reflect_type="odd")
+        padded = np.pad(lines.mT, ((0, 0), (0, 0), (reach, reach)), "reflect", reflect_type="odd")
         sharp, smooth = (gaussian_filter1d(padded, width, mode="nearest") for width in self._blurs)
-        return np.moveaxis((sharp - smooth)[..., reach:-reach], 0, -1)
+        return (sharp - smooth)[..., reach:-reach].mT
 
     def _compare(self, centre: int, sign: int, border: int) -> tuple[float, float, float]:
         """Return the agreement, the mismatch and the columns in common, about a centre in half steps."""

@@ -49,6 +49,17 @@ def test_an_axis_that_the_file_leaves_open_is_moved_only_if_it_is_wrong(name):
     np.testing.assert_allclose(found.trajectory.origins, true.origins, atol=0.2)
 
 
+@pytest.mark.parametrize(("count", "arc"), [(90, 180), (60, 200), (40, 360)])
+@pytest.mark.parametrize("shift", [0, 4.4])
+@pytest.mark.filterwarnings("ignore:the file does not place")
+def test_a_flawed_column_does_not_pass_for_the_axis(count, arc, shift):
+    views = Trajectory.of(circle(count, arc, "parallel"))
+    depths = balls(true := slide_detectors(views, shift))
+    depths[..., 30] += 3 * depths.max()
+    found = placed(depths, views, places_axis=False)
+    np.testing.assert_allclose(found.trajectory.origins, true.origins, atol=0.2)
+
+
 def test_an_axis_that_was_placed_stays_and_one_that_cannot_be_found_is_named():
     views = Trajectory.of(circle(40, 360, "flat"))
     assert placed(balls(slide_detectors(views, 4)), views).views == tuple(views)
