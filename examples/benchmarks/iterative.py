@@ -167,10 +167,12 @@ def error_bars(device):
         )
 
 
+# A grid that needs slabs is large, so it gets a coarser pass, and its weight is chosen on a sample.
+@mock.patch.multiple("dpt._reconstruction.iterative.method", choose_coarsening=lambda *_: 2, _SAMPLE_VOXELS=0)
 def slabs(device):
     from dpt._reconstruction.memory import Budget
 
-    scan = make_scan(112, 90, 1e4, seed=3, flat=False)[0]
+    scan = make_scan(56, 60, 1e4, seed=30, flat=False)[0]
     for method in ("cgls", "sart", "tv", "poisson"):
         needed, differences = [], []
 
@@ -179,7 +181,7 @@ def slabs(device):
 
         with mock.patch.object(Budget, "find_shortage", note):
             whole = dpt.reconstruct(**scan, method=method, device=device).values
-        for share in (0.8, 0.6):
+        for share in (0.85, 0.7):
             most = share * max(needed)
 
             def refuse(_, needs, share_of_free=1.0, most=most):

@@ -154,7 +154,7 @@ def peak_multiple(method, side, count, device):
     def run(side, count):
         grid = GridSpec((side,) * 3, (256 / side,) * 3)
         depths = np.full((count, side, side), 0.5, np.float32)
-        options = {} if method == "fdk" else {"iterations": 1}
+        options = {} if method == "fdk" else {"iterations": 1, "region_of_interest": False}
         if method == "poisson":
             depths, options = None, {**options, "counts": depths, "open_beam": 1.0}
         views = workloads.orbit(grid, count, side, 256 * 1.6)
@@ -181,7 +181,7 @@ def main():
     parts = {part.__name__: part for part in (cgls, walnut, sparse, memory)}
     options = parser(__doc__)
     options.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    options.add_argument("--rtk-weights", nargs="+", type=float, default=[3e-4], metavar="WEIGHT")
+    options.add_argument("--rtk-weights", nargs="*", type=float, default=[3e-4], metavar="WEIGHT")
     arguments = options.parse_args()
     print_header("Reconstruction", arguments.device, "itk-rtk")
     for part in arguments.parts:
