@@ -46,13 +46,17 @@ class Reference:
 
 
 def _guess_times(levels: Floats, count: int) -> Floats:
-    """Frames whose level steps once, by far more than it wavers, were taken before and after the scan."""
+    """Frames whose level steps halfway, by far more than it wavers, were taken before and after the scan.
+
+    A step elsewhere is more likely a shutter that opened late, or the sample coming back.
+    """
     if len(levels) > 5:
         # One spoilt frame is no step.
         levels = np.median(np.lib.stride_tricks.sliding_window_view(np.pad(levels, 1, "reflect"), 3), axis=1)
     steps = np.abs(np.diff(levels))
     first = int(np.argmax(steps)) + 1 if steps.size else 0
-    is_step = 2 <= first <= len(levels) - 2 and steps.max() > 3 * np.delete(steps, first - 1).max()
+    is_halfway = len(levels) >= 4 and abs(2 * first - len(levels)) <= 1
+    is_step = is_halfway and steps.max() > 3 * np.delete(steps, first - 1).max()
     return np.where(is_step & (np.arange(len(levels)) >= first), count - 0.5, -0.5)
 
 
