@@ -8,9 +8,10 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._registration import stages
+from dpt._registration.anatomy import Anatomy
 from dpt._registration.calibration import Correction, beam_axes, with_perspective
 from dpt._registration.evidence import SIGNIFICANT, Freedom, weigh_evidence
-from dpt._registration.fitting import RigidBody, SearchPlan, fit_body
+from dpt._registration.fitting import SearchPlan, fit_body
 from dpt._registration.problem import PoseProblem, make_poses, triangulate
 from dpt._registration.search import RANGE_FACTOR
 from dpt._registration.solver import apply_steps, optimise
@@ -113,7 +114,7 @@ def _fit_perspective(problem: PoseProblem, correction: Correction) -> Correction
     return replace(correction, stated=stated)
 
 
-def correct_views(body: RigidBody, attempt: Attempt, plan: SearchPlan, *, asked: bool) -> Attempt:
+def correct_views(body: Anatomy, attempt: Attempt, plan: SearchPlan, *, asked: bool) -> Attempt:
     """Return the attempt in views that are fitted with the pose, if `asked` or if they are faulty."""
     targets, refinement, evidence = attempt.problem.targets, attempt.refinement, attempt.evidence
     problem = attempt.problem.with_targets(targets, attempt.pose, attempt.problem.others)

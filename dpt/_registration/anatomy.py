@@ -85,9 +85,11 @@ class Anatomy:
         edge_voxels: How far all its edges may be out of place together, if it explains none of an image.
         detail_mm: The largest pixel at which it stands out from other anatomy, if that is known.
         blur_pixels: The standard deviation by which its images are blurred after rendering.
+        bone: Its bone, if that is what must match.
     """
 
     edge_voxels, detail_mm, blur_pixels, is_metal = 0.3, np.inf, 0.0, False
+    bone: "Anatomy | None" = None
 
     def __init__(self, volume: Volume, device: wp.Device, backend: Backend | str | None = None) -> None:
         instance_of("volume", volume, Volume, "dpt.Volume or a dpt.Mesh")
@@ -181,11 +183,8 @@ class Anatomy:
 
         def scan(planes: slice) -> None:
             slab = values[planes]
-            least[planes], row_most[planes], column_most[planes] = (
-                slab.min(),
-                slab.max(axis=2),
-                slab.max(axis=1),
-            )
+            least[planes] = slab.min()
+            row_most[planes], column_most[planes] = slab.max(axis=2), slab.max(axis=1)
 
         over_slabs(values.shape, scan)
         low, high = float(least.min()), float(row_most.max())

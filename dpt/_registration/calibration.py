@@ -50,13 +50,6 @@ class ViewErrors:
             raise ContractError(f"distances is {self.distances:g}; a share is needed, such as 0.02 for 2%")
 
 
-def sigmas_of(errors: ViewErrors) -> Floats:
-    """Return one sigma of a view's six numbers. The magnification has the errors of two distances."""
-    return np.repeat(
-        [np.sqrt(2) * errors.distances, errors.shift_mm, np.radians(errors.angle_deg)], (1, 2, 3)
-    )
-
-
 def beam_axes(view: View, point: Floats) -> tuple[Floats, float]:
     """Return unit rows along and across the view's axis, and the point's distance along it from the source.
 
@@ -140,10 +133,8 @@ class Correction:
         """Say what was found to be off, leaving out what is too small to matter."""
         scales, shifts, turns, distortions = np.split(self.numbers, (1, 3, 6), axis=1)
         # Only their differences were measured.
-        apart_mm, apart_deg = (
-            np.linalg.norm(shifts, axis=1).max(),
-            np.degrees(np.linalg.norm(np.ptp(turns, axis=0))),
-        )
+        apart_mm = np.linalg.norm(shifts, axis=1).max()
+        apart_deg = np.degrees(np.linalg.norm(np.ptp(turns, axis=0)))
         parts = [
             f"magnification {', '.join(f'{1 / (1 + one) - 1:+.1%}' for one in scales.flat)}"
             * bool(scales.any()),

@@ -27,19 +27,11 @@ _FAINT = 0.4
 _AGREED_PIXELS = 0.3
 # This only confirms a pose, so it saves the cost of finding the scan's cut faces.
 _CHECK = replace(stages.EXACT, exact=False)
-_WIDE = replace(stages.DENSE, rotations=1000, pixel=1.0)
+_NARROW, _WIDE = replace(stages.DENSE, rotations=150), replace(stages.DENSE, rotations=1000, pixel=1.0)
 # A distant rival counts this much against a part that is best where its assembly puts it.
 _UNEXPECTED_SHARE = 0.6
 # The bone's pose is that of the whole CT if they differ by less than this many times the blocks' scatter.
 _AGREED_SCATTERS = 6
-
-
-@dataclass(frozen=True)
-class RigidBody:
-    """A volume, and its bone if that is what must match."""
-
-    whole: Anatomy
-    bone: Bone | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +61,11 @@ class SearchPlan:
     @property
     def searches(self) -> bool:
         return self.degrees > 0 or self.mm != 0
+
+    def problem(
+        self, anatomy: Anatomy, targets: Sequence[Target], start: Floats, *tissue: Placed
+    ) -> PoseProblem:
+        return PoseProblem(anatomy, targets, start, self.mm, (*self.others, *tissue), self.limits)
 
     def expects(self, problem: PoseProblem, pose: Floats) -> bool:
         if self.expected is None:
@@ -113,10 +110,9 @@ def _settle(
     ranked, outsider = _look_around(problem, ranked, plan)
     start, mm = problem.centred(plan.initial), problem.search_mm
     # The smaller a range is, the finer its lattice can be, and the less chance can match in it.
-    searches = (
-        [] if near is None else [(stages.NEARBY_DEG, replace(stages.DENSE, rotations=150), near, 0.5 * mm)]
-    )
-    searches += [(plan.degrees / 2, stages.DENSE, start, 0.55 * mm), (plan.degrees, _WIDE, start, mm)]
+    searches = [(plan.degrees / 2, stages.DENSE, start, 0.55 * mm), (plan.degrees, _WIDE, start, mm)]
+    if near is not None:
+        searches.insert(0, (stages.NEARBY_DEG, _NARROW, near, 0.5 * mm))
     for search in searches if plan.searches else ():
         if stages.leads_clearly(problem, ranked) or plan.expects(problem, ranked.poses[0]):
             break
@@ -158,7 +154,7 @@ def _if_bone_agrees(refine_whole: Callable[[], Attempt], bones: PoseProblem) -> 
             step = se3_log(np.linalg.inv(whole.refinement.finest.poses[0]) @ own)
             # The part of the difference that the scatter does not explain may be a motion of the organs.
             step *= np.sqrt(max(1 - (spread_mm / 2 / max(apart_mm, 1e-9)) ** 2, 0))
-            return replace(whole, matched="bone", offset=step).noting("the bone and the soft tissue agree")
+            return replace(whole, matched="bone", offset=step, note="the bone and the soft tissue agree")
     return None
 
 
@@ -172,7 +168,7 @@ def _fit_bone(bone: Bone, problem: PoseProblem, ranked: Fits, plan: SearchPlan) 
         doubt = "no bone is in view at the best pose, and soft tissue may have moved; use a larger field"
         return refine_whole().doubting(doubt)
     tissue = (Placed(problem.anatomy, soft, solid=False), Placed(bone, soft, sign=-1, solid=False))
-    bare = PoseProblem(bone, targets, soft, plan.mm, (*plan.others, *tissue), plan.limits)
+    bare = plan.problem(bone, targets, soft, *tissue)
     confirm = cache(partial(_if_bone_agrees, refine_whole, bare))
     is_rigid = is_found and ranked.similarity.min() > _MAY_BE_RIGID
     if is_rigid and stages.stands_alone(bare, bare.start) and (agreed := confirm()):
@@ -183,8 +179,7 @@ def _fit_bone(bone: Bone, problem: PoseProblem, ranked: Fits, plan: SearchPlan) 
     starts = stages.leaders(problem, ranked)
     starts = starts[plan.searches | (problem.distance_mm(starts, problem.start) < problem.size_mm / 6)]
     starts = np.r_[problem.uncentred(starts), [plan.initial], plan.candidates]
-    start = soft if is_found else plan.initial
-    bones = PoseProblem(bone.sharper, targets, start, plan.mm, plan.others, plan.limits).as_faint()
+    bones = plan.problem(bone.sharper, targets, soft if is_found else plan.initial).as_faint()
     # Organs stay within centimetres of the bone, so if they are found, it is looked for there first.
     found = _settle(bones, stages.rank(bones, bones.centred(starts)), plan, bones.start if is_found else None)
     note, apart_mm = "the pose is that of the bone", bones.apart_in_images_mm(found[0].poses[0], bones.start)
@@ -195,16 +190,16 @@ def _fit_bone(bone: Bone, problem: PoseProblem, ranked: Fits, plan: SearchPlan) 
             return agreed
         # Soft tissue that has stayed in its place is known well enough to be left out of the last steps.
         pose = bones.uncentred(found[0].poses[:1])
-        bones = PoseProblem(bone.sharper, targets, soft, plan.mm, bare.others, plan.limits)
+        bones = plan.problem(bone.sharper, targets, soft, *tissue)
         found = stages.rank(bones, bones.centred(pose)), found[1]
-    return replace(_refine(bones, *found, plan), matched="bone").noting(note)
+    return replace(_refine(bones, *found, plan), matched="bone", note=note)
 
 
-def fit_body(body: RigidBody, targets: Sequence[Target], plan: SearchPlan) -> Attempt:
+def fit_body(body: Anatomy, targets: Sequence[Target], plan: SearchPlan) -> Attempt:
     """Return the best fit with the views as they are."""
-    problem = PoseProblem(body.whole, targets, plan.initial, plan.mm, plan.others, plan.limits)
+    problem = plan.problem(body, targets, plan.initial)
     ranked = _rank_first(problem, plan)
-    if body.bone is not None:
+    if isinstance(body.bone, Bone):
         return replace(_fit_bone(body.bone, problem, ranked, plan), organs=problem.uncentred(ranked.poses[0]))
     if ranked.similarity.min() < _FAINT:
         problem = problem.as_faint()

@@ -17,7 +17,6 @@ from dpt._registration import starts
 from dpt._registration.anatomy import Anatomy
 from dpt._registration.bone import find_bone
 from dpt._registration.calibration import ViewErrors
-from dpt._registration.fitting import RigidBody
 from dpt._registration.metal import Metal, is_metal
 from dpt._registration.options import Images, Options
 from dpt._registration.problem import make_poses, require_in_reach
@@ -123,10 +122,8 @@ class _Job:
 
         def track(volume: Shape, start: Floats | starts.Start) -> Tracker:
             kind: Any = Metal if is_metal(volume) else Anatomy
-            whole = kind(volume, device, options.backend)
-            body = RigidBody(
-                whole, find_bone(whole) if options.match == "bone" and not whole.is_metal else None
-            )
+            body = kind(volume, device, options.backend)
+            body.bone = find_bone(body) if options.match == "bone" and not body.is_metal else None
             return Tracker(body, start, options, alone=len(volumes) == 1)
 
         self._trackers, self._first = list(map(track, volumes, checked)), volumes[0]
@@ -141,10 +138,10 @@ class _Job:
         for index, tracker in enumerate(checks):
             if tracker.pose is not None:
                 name = f"body {index}" if len(checks) > 1 else "the volume"
-                require_in_reach(name, tracker.body.whole, self._views, tracker.pose, options.search_mm)
+                require_in_reach(name, tracker.body, self._views, tracker.pose, options.search_mm)
 
     def register(self, images: Images, views: list[View] | None = None) -> list[Registration]:
-        has_metal = any(tracker.body.whole.is_metal for tracker in self._trackers)
+        has_metal = any(tracker.body.is_metal for tracker in self._trackers)
         views = views or self._views
         if isinstance(self._first, Volume):
             views = list(

@@ -2,21 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from dpt._arguments import Floats, ceil_div
-from dpt._registration.engines import ENGINES, Engine, PatchSettings
+from dpt._arguments import Floats
+from dpt._registration.engines import PatchSettings, score_shifts, sum_patches
 from dpt._runtime.buffers import allocate, to_device
 from dpt._solvers.projector import Projector
-from dpt.backends import Backend, Formula
-from dpt.backends._table import choose
+from dpt.backends import Backend
 from dpt.contracts import NumericalError
 from dpt.geometry import View
-from dpt.kernels.patch_constants import BLOCK, SUMS
 from dpt.volumes import GridSpec
 
 
@@ -25,11 +22,6 @@ def _require_finite(result: NDArray) -> NDArray:
     if not np.isfinite(result).all():
         raise NumericalError("a rendered image or its similarity is not finite; check the views and the pose")
     return result
-
-
-@cache
-def _engine_type(formula: Formula, on_cuda: bool, forced: Backend | str | None) -> type[Engine]:
-    return ENGINES[choose([formula], "float32", on_cuda=on_cuda, numerics="fast", forced=forced).backend]
 
 
 @dataclass(frozen=True)
@@ -48,10 +40,6 @@ class DeviceVolume:
     def prepare(self, views: Sequence[View], *, active_pose: bool = False) -> Projector:
         spec = {"active_pose": active_pose, "active_volume": False, "signed": False}
         return Projector(self.grid, views, self.mu.device, self.backend, **spec)
-
-    def engine_for(self, formula: Formula) -> Engine:
-        device = wp.get_device(self.mu.device)
-        return _engine_type(formula, device.is_cuda, self.backend)(device)
 
     def project(self, projector: Projector, poses: Floats) -> wp.array:
         """Return what a detector shows, (V, rows, columns). For tissue that is the line integrals."""
@@ -75,11 +63,8 @@ class DeviceVolume:
 
         The edges are (2, rows - 1, columns - 1) plus the shifts.
         """
-        engine, depths = (
-            self.engine_for(Formula.PROJECTION_SHIFT_SCORES),
-            self.project(self.prepare(views), poses),
-        )
-        return _require_finite(engine.score_shifts(depths, measured_edges, floor))
+        depths = self.project(self.prepare(views), poses)
+        return _require_finite(score_shifts(depths, measured_edges, floor, self.backend))
 
 
 class NormalEquations:
@@ -96,18 +81,13 @@ class NormalEquations:
     ) -> None:
         """`targets` and `weights` are (V, rows, columns), with more than `2 * cell` pixels per side."""
         self._volume, self._projector = volume, volume.prepare(views, active_pose=True)
-        self._engine, self._settings = volume.engine_for(Formula.PROJECTION_NORMAL_EQUATIONS), settings
-        self.views, self._exact = views, exact
+        self.views, self._settings, self._exact = views, settings, exact
         device, rays = self._projector.device, self._projector.rays
         depths, jacobian = allocate(rays, wp.float32, device), allocate(6 * rays, wp.float64, device)
         measured = (to_device(np.asarray(array, np.float32), device) for array in (targets, weights))
         self._images = [depths.reshape(self._projector.shape), jacobian, *measured]
-        down, across = (ceil_div((size - 1) // settings.cell - 1, BLOCK) for size in views[0].shape)
-        self._layout = (len(views), down, across, SUMS)
-        self._sums = allocate(len(views) * down * across * SUMS, wp.float64, device)
 
     def __call__(self, poses: Floats) -> Floats:
         """Return the sums of each block of patches, (V, blocks down, blocks across, SUMS)."""
         self._volume.differentiate(self.views, self._projector, poses, self._images, self._exact)
-        self._engine.sum_patches(self._images, self._settings, self._sums)
-        return _require_finite(self._sums.numpy().reshape(self._layout).copy())
+        return _require_finite(sum_patches(self._images, self._settings, self._volume.backend))

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, finite_number, flag, instance_of, one_of
-from dpt._registration.calibration import ViewErrors, sigmas_of
+from dpt._registration.calibration import ViewErrors
 from dpt._registration.problem import Limits
 from dpt._registration.result import MATCHES
 from dpt._runtime.devices import DeviceLike
@@ -46,7 +47,9 @@ class Options:
 
     @property
     def sigmas(self) -> Floats:
-        return sigmas_of(self.view_errors or ViewErrors())
+        """One sigma of a view's six numbers. The magnification has the errors of two distances."""
+        own = self.view_errors or ViewErrors()
+        return np.repeat([np.sqrt(2) * own.distances, own.shift_mm, np.radians(own.angle_deg)], (1, 2, 3))
 
     @property
     def degrees(self) -> float:

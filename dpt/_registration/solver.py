@@ -1,6 +1,6 @@
 """Levenberg-Marquardt on a batch of poses, which maximise the similarity side by side."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -104,23 +104,34 @@ def split_sums(sums: Floats) -> list[Floats]:
     return [sums[..., SCORE], sums[..., GRADIENT], (curvatures + curvatures.swapaxes(-1, -2)) / 2]
 
 
-# region book:registration-levenberg-marquardt
-def maximise(
-    evaluate: Callable[[Floats], list[Floats]],
-    advance: Callable[[Floats, Floats], Floats],
-    points: Floats,
-    metric: Floats,
+def optimise(
+    problem: PoseProblem,
+    level: PyramidLevel,
+    poses: Floats,
+    similarity: Similarity,
     iterations: int,
     tolerance: float,
-) -> list[Floats]:
-    """Climb from K points, until no step would exceed `tolerance` pixels or for `iterations`.
+) -> Fits:
+    """Maximise the similarity of centred poses, and return the fits with the best first.
 
-    `evaluate` gives their scores, gradients and curvatures, and then anything else. `metric` gives a step's
-    squared length in pixels. Returns the next steps' lengths, the points, and what `evaluate` gave there.
+    This ends after `iterations`, or when no step would exceed `tolerance` pixels.
     """
-    kept = [points.copy(), *evaluate(points)]
-    points, scores, gradients, curvatures = kept[:4]
-    damping, reach = np.full(len(points), 1e-3), np.full(len(points), 2.0)
+    views, basis = prepare_objective(problem, level, poses, similarity), problem.basis
+    metric = basis.T @ problem.metric @ basis / level.pixel_mm**2
+    # Poses outside the stated range are only rivals, and go where they will.
+    inside = problem.allows(poses)[:, None, None]
+
+    def evaluate(poses: Floats) -> list[Floats]:
+        blocks = [view(poses) for view in views]
+        sums = np.sum([each.sum(axis=(1, 2)) for each in blocks], axis=0)
+        scores, gradients, curvatures = split_sums(sums)
+        # Patches that match by chance have a curvature too, so a faint match would take short steps.
+        curvatures *= np.clip(sums[:, CORRELATION] / (0.4 * sums[:, SUPPORT] + 1e-9), 0.3, 1)[:, None, None]
+        return [poses, scores, gradients @ basis, basis.T @ curvatures @ basis, *blocks]
+
+    # region book:registration-levenberg-marquardt
+    poses, scores, gradients, curvatures, *blocks = kept = evaluate(poses.copy())
+    damping, reach = np.full(len(poses), 1e-3), np.full(len(poses), 2.0)
     steps, drops = np.zeros((2, *gradients.shape))
     for iteration in range(iterations + 1):
         curvature = _update_curvature(curvatures, steps, drops)
@@ -134,47 +145,15 @@ def maximise(
             break
 
         steps *= (allowed / np.maximum(lengths, 1e-30))[:, None]
-        trial = [moved := advance(points, steps), *evaluate(moved)]
+        moved = apply_steps(poses, steps @ basis.T)
+        trial = evaluate(np.where(inside, problem.confine(moved), moved))
         better, drops = trial[1] > scores, gradients - trial[2]
         for old, new in zip(kept, trial, strict=True):
             old[better] = new[better]
         damping = np.where(better, np.maximum(damping / 4, 1e-6), damping * 4)
         reach = np.where(better, np.minimum(2 * reach, _LONGEST_STEP), allowed / 2)
-    return [allowed, *kept]
+    # endregion book:registration-levenberg-marquardt
 
-
-# endregion book:registration-levenberg-marquardt
-
-
-def optimise(
-    problem: PoseProblem,
-    level: PyramidLevel,
-    poses: Floats,
-    similarity: Similarity,
-    iterations: int,
-    tolerance: float,
-) -> Fits:
-    """`maximise` the similarity of centred poses, and return the fits with the best first."""
-    views, basis = prepare_objective(problem, level, poses, similarity), problem.basis
-    # Poses outside the stated range are only rivals, and go where they will.
-    inside = problem.allows(poses)
-
-    def evaluate(poses: Floats) -> list[Floats]:
-        blocks = [view(poses) for view in views]
-        sums = np.sum([each.sum(axis=(1, 2)) for each in blocks], axis=0)
-        scores, gradients, curvatures = split_sums(sums)
-        # Patches that match by chance have a curvature too, so a faint match would take short steps.
-        curvatures *= np.clip(sums[:, CORRELATION] / (0.4 * sums[:, SUPPORT] + 1e-9), 0.3, 1)[:, None, None]
-        return [scores, gradients @ basis, basis.T @ curvatures @ basis, *blocks]
-
-    def advance(poses: Floats, steps: Floats) -> Floats:
-        moved = apply_steps(poses, steps @ basis.T)
-        return np.where(inside[:, None, None], problem.confine(moved), moved)
-
-    metric = basis.T @ problem.metric @ basis / level.pixel_mm**2
-    remaining, poses, scores, _, _, *blocks = maximise(
-        evaluate, advance, poses, metric, iterations, tolerance
-    )
     sums = np.stack([each.sum(axis=(1, 2)) for each in blocks], axis=1)
     sigmas = sums[..., CORRELATION] * similarity.cell / (_CHANCE * np.sqrt(sums[..., SUPPORT] + 1))
     if problem.limits.mm:
@@ -182,7 +161,6 @@ def optimise(
         far = problem.distance_mm(poses, problem.centred(problem.limits.anchor)) / problem.limits.mm
         squares = np.square(sigmas.sum(axis=1)) / len(views) + 1e-9
         sigmas *= np.sqrt(np.maximum(1 - 3 * np.minimum(far, 1.5) ** 2 / squares, 0))[:, None]
-    fits = Fits(poses, scores, sigmas, remaining * level.pixel_mm, blocks, [each.views for each in views])
-    return fits.select(
-        np.argsort(-(scores if problem.anatomy.is_metal else fits.significance), kind="stable")
-    )
+    fits = Fits(poses, scores, sigmas, allowed * level.pixel_mm, blocks, [each.views for each in views])
+    merits = scores if problem.anatomy.is_metal else fits.significance
+    return fits.select(np.argsort(-merits, kind="stable"))

@@ -22,10 +22,8 @@ def middle_mm(volume: Volume | Mesh) -> Floats:
     if not filled.any():
         return volume.grid.centre_mm
     counts = (filled.sum(axis=axes) for axes in ((0, 1), (0, 2), (1, 2)))
-    return volume.grid.affine[:3] @ [
-        *(np.average(np.arange(len(along)), weights=along) for along in counts),
-        1,
-    ]
+    middle = [np.average(np.arange(len(along)), weights=along) for along in counts]
+    return volume.grid.affine[:3] @ [*middle, 1]
 
 
 def _angle_columns(name: str, rotations: Floats, trusted: NDArray[np.bool_]) -> dict[str, NDArray]:

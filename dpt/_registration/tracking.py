@@ -9,10 +9,11 @@ import numpy as np
 from dpt._arguments import Floats
 from dpt._registration import stages, starts
 from dpt._registration.adjustment import correct_views
+from dpt._registration.anatomy import Anatomy
 from dpt._registration.calibration import Correction
-from dpt._registration.fitting import RigidBody, SearchPlan, fit_body
+from dpt._registration.fitting import SearchPlan, fit_body
 from dpt._registration.options import Options
-from dpt._registration.problem import MAX_OVERLAP, Placed, PoseProblem, transform_points
+from dpt._registration.problem import MAX_OVERLAP, Placed, transform_points
 from dpt._registration.result import Registration
 from dpt._registration.targets import Target
 from dpt._registration.verdict import Attempt
@@ -36,7 +37,7 @@ class Tracker:
     """
 
     def __init__(
-        self, body: RigidBody, initial: Floats | starts.Start, options: Options, *, alone: bool
+        self, body: Anatomy, initial: Floats | starts.Start, options: Options, *, alone: bool
     ) -> None:
         """Only a body that is `alone` may correct the views."""
         self.body, self._options, self._alone = body, options, alone
@@ -60,7 +61,7 @@ class Tracker:
             self._views, self._correction = views, None
         targets = self._correction.apply(targets) if self._correction else targets
         options, pose = self._options, self.pose if hint is None else hint
-        limits = options.limits_at(self.pose)
+        limits, unlimited = options.limits_at(self.pose), options.limits_at(None)
         base = SearchPlan(
             np.eye(4), options.sigmas, limits, others=others, expected=hint, report=options.report
         )
@@ -69,7 +70,7 @@ class Tracker:
             plan = replace(base, initial=pose, degrees=options.degrees, mm=options.search_mm)
             if self._min_similarity is not None and len(self._min_similarity) == len(targets):
                 attempt = fit_body(self.body, targets, replace(plan, degrees=0, mm=0, looks_around=False))
-                attempt = replace(attempt, tracked=True, correction=self._correction or attempt.correction)
+                attempt = replace(attempt, correction=self._correction or attempt.correction)
                 if (attempt.refinement.similarity >= self._min_similarity).all() and attempt.result.trusted:
                     return attempt
             found.append(self._search(targets, plan))
@@ -79,26 +80,20 @@ class Tracker:
             if start is None or (found and found[-1].stands_out):
                 break
             options.report("locating")
-            poses = starts.locate(self.body.whole, targets, start, search, others, options.limits_at(None))
+            poses = starts.locate(self.body, targets, start, search, others, unlimited)
             candidates = np.array([*poses, *(attempt.pose for attempt in found)])
             plan = replace(base, initial=poses[0], degrees=_LOCATED_DEG, mm=None, candidates=candidates)
-            plan = replace(plan, limits=options.limits_at(None))
-            found.append(self._check_points(self._search(targets, plan), start))
+            found.append(self._check_points(self._search(targets, replace(plan, limits=unlimited)), start))
         return found[-1]
 
     def polish(self, old: Attempt, others: Sequence[Placed], hint: Floats | None) -> Attempt:
         """Refine a pose and weigh its rivals again, among bodies that have been placed since it was found."""
         rivals = old.problem.uncentred(stages.leaders(old.problem, old.refinement.middle))
-        plan = SearchPlan(
-            old.pose,
-            old.correction.sigmas,
-            old.problem.limits,
-            candidates=rivals,
-            looks_around=False,
-            others=others,
+        plan = SearchPlan(old.pose, old.correction.sigmas, old.problem.limits, others=others, expected=hint)
+        attempt = fit_body(
+            self.body, old.problem.targets, replace(plan, candidates=rivals, looks_around=False)
         )
-        attempt = fit_body(self.body, old.problem.targets, replace(plan, expected=hint))
-        return replace(attempt, searched=old.searched, tracked=old.tracked, doubt=old.doubt)
+        return replace(attempt, searched=old.searched, doubt=old.doubt)
 
     def accept(self, attempt: Attempt) -> Registration:
         """Remember a frame's fit if it is trusted, and return its result."""
@@ -114,10 +109,10 @@ class Tracker:
         """Return the last trusted pose or the initial one, or else one in the middle of the views."""
         if self.pose is not None:
             return self.pose
-        return starts.pose_at(self.body.whole, starts.likely_places(views)[0])
+        return starts.pose_at(self.body, starts.likely_places(views)[0])
 
     def _is_seen(self, targets: Sequence[Target], pose: Floats) -> bool:
-        points = transform_points(pose, self.body.whole.points)
+        points = transform_points(pose, self.body.points)
         return all(target.sees(points).any() for target in targets)
 
     def _search(self, targets: Sequence[Target], plan: SearchPlan) -> Attempt:
@@ -131,9 +126,7 @@ class Tracker:
         # An assembly has had the check for a mirrored image, and a round target is its own.
         may_be_mirrored = plan.searches and plan.expected is None and plan.limits.turns
         # The organs tell left from right better than the skeleton does.
-        whole = PoseProblem(
-            self.body.whole, attempt.problem.targets, plan.initial, plan.mm, plan.others, plan.limits
-        )
+        whole = plan.problem(self.body, attempt.problem.targets, plan.initial)
         if is_poor and not attempt.refinement.is_clear:
             return replace(attempt, mistake=stages.name_mistake(whole, similarity.argmin(), plan.degrees))
         if may_be_mirrored and attempt.result.trusted:
@@ -149,7 +142,7 @@ class Tracker:
     def _check_points(self, attempt: Attempt, start: starts.Start) -> Attempt:
         if isinstance(start, starts.Picks):
             miss_mm = float(start.misses_mm(attempt.pose))
-            if miss_mm > _MAX_PICKING_ERRORS * starts.picking_error_mm(self.body.whole):
+            if miss_mm > _MAX_PICKING_ERRORS * starts.picking_error_mm(self.body):
                 return attempt.doubting(
                     f"the best match puts the picked points {miss_mm:.0f} mm from their pixels; check them"
                 )
@@ -166,8 +159,8 @@ def _separate(trackers: Sequence[Tracker], attempts: list[Attempt]) -> list[Atte
     """Distrust a body that has ended in the place of a trusted one."""
     checked = list(attempts)
     for index, other in permutations(range(len(trackers)), 2):
-        placed = Placed(trackers[other].body.whole, attempts[other].pose)
-        overlap = placed.overlap(trackers[index].body.whole, attempts[index].pose)
+        placed = Placed(trackers[other].body, attempts[other].pose)
+        overlap = placed.overlap(trackers[index].body, attempts[index].pose)
         if attempts[other].result.trusted and overlap > MAX_OVERLAP:
             checked[index] = attempts[index].doubting(
                 f"it takes the place of body {other}: {overlap:.0%} of one is inside the other"
@@ -192,20 +185,18 @@ def register_together(
         placed = []
         for other, tracker in enumerate(trackers):
             if other != index and other in attempts and attempts[other].stands_out:
-                placed.append(Placed(tracker.body.whole, attempts[other].pose))
+                placed.append(Placed(tracker.body, attempts[other].pose))
             elif other != index and (likely := tracker.last_seen if hint is None else hint) is not None:
                 # One that was last seen may have moved, so it keeps nothing out. Where it has, its gain is
                 # fitted as zero. The parts of an assembly do keep each other out, as they may look alike.
-                placed.append(Placed(tracker.body.whole, likely, solid=hint is not None))
+                placed.append(Placed(tracker.body, likely, solid=hint is not None))
         return placed
 
     def count_found() -> int:
         return sum(attempt.stands_out for attempt in attempts.values())
 
     # A large body has the fewest look-alikes.
-    order = sorted(
-        range(len(trackers)), key=lambda index: -trackers[index].body.whole.points.var(axis=0).prod()
-    )
+    order = sorted(range(len(trackers)), key=lambda index: -trackers[index].body.points.var(axis=0).prod())
     known_before: dict[int, int] = {}
     for index in order * 2:
         if index not in attempts or (not attempts[index].stands_out and count_found() > known_before[index]):

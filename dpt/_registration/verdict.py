@@ -3,7 +3,7 @@
 No reason advises a narrower search or a smaller field. Those hide a rival without making it wrong.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,16 +17,14 @@ from dpt._registration.stages import Refinement, chance, is_clear, views_conflic
 from dpt.geometry._se3 import cross_matrix
 from dpt.kernels.patch_constants import SUPPORT
 
-# Without a search there is no rival to measure against, so the match itself must convince.
-_MIN_SIMILARITY_WITHOUT_SEARCH = 0.45
 # Above this similarity nearly all rendered detail is in the images. If the last fit also has this many blocks
 # in each view, it needs no second survey.
 _CLOSE, _MIN_BLOCKS = 0.65, 12
 _MIN_PATCHES = 4
 _MAX_ACROSS_MM = 3.0
-# One view gets depth from magnification, and a small bone shows too little of it. Its turns out of the
-# image's plane are then in doubt too. This is the most doubt in depth, as a share of the anatomy's width.
-_MAX_DEPTH = 1 / 15
+# The most doubt that the images may leave, as a share of the anatomy's width. One view gets its depth from
+# magnification, so that may be in doubt by the whole width, as long as the turns are not.
+_MAX_SHARE, _MAX_TURN = 1 / 15, np.radians(5)
 # Anatomy under this share of the image's width is a small part of what casts it.
 _FAINT_SHARE = 0.5
 # No C-arm sags further than this. Views that disagree by more do not belong together.
@@ -42,11 +40,10 @@ class Attempt:
     Attributes:
         correction: What has been done to the stated views.
         searched: Whether a search compared it with other poses.
-        tracked: Whether it follows on from a frame in which one did.
         matched: As in `Registration`.
         doubt: A reason for distrust that the fit itself does not show.
         mistake: What is wrong with the image that matches worst, if that is known.
-        notes: Clauses for the reason of a trusted pose.
+        note: A clause for the reason of a trusted pose.
         offset: A centred step by which another sound fit differs, and which adds to the covariance.
         organs: The pose at which the whole CT matches best, if the fit is that of its bone.
     """
@@ -55,14 +52,12 @@ class Attempt:
     refinement: Refinement
     correction: Correction
     searched: bool
-    tracked: bool = False
     matched: str = "all"
     doubt: str | None = None
     mistake: str | None = None
-    notes: tuple[str, ...] = ()
+    note: str = ""
     offset: Floats | None = None
     organs: Floats | None = None
-    _surveys: list[tuple[object, Evidence, bool]] = field(default_factory=list)
 
     @property
     def pose(self) -> Floats:
@@ -74,27 +69,18 @@ class Attempt:
         """Whether the match is beyond doubt. It may still be too loose to trust, which no search mends."""
         return self.doubt is None and self.refinement.is_clear
 
-    def _survey(self) -> tuple[object, Evidence, bool]:
-        """Copies with the same fit share this."""
-        problem, finest = self.problem, self.refinement.finest
-        if not self._surveys or self._surveys[0][0] is not finest:
-            is_close = self.refinement.similarity.min() > _CLOSE and not problem.anatomy.is_metal
-            has_blocks = min(np.count_nonzero(each[0, ..., SUPPORT]) for each in finest.blocks) >= _MIN_BLOCKS
-            close = finest if is_close and has_blocks else None
-            found = weigh_evidence(
-                problem, finest.poses[0], self.correction, problem.pixels_mm[2], close=close
-            )
-            self._surveys[:] = [(finest, found, views_conflict(problem, finest))]
-        return self._surveys[0]
-
-    @property
+    @cached_property
     def evidence(self) -> Evidence:
-        return self._survey()[1]
+        problem, finest = self.problem, self.refinement.finest
+        is_close = self.refinement.similarity.min() > _CLOSE and not problem.anatomy.is_metal
+        has_blocks = min(np.count_nonzero(each[0, ..., SUPPORT]) for each in finest.blocks) >= _MIN_BLOCKS
+        close = finest if is_close and has_blocks else None
+        return weigh_evidence(problem, finest.poses[0], self.correction, problem.pixels_mm[2], close=close)
 
-    @property
+    @cached_property
     def conflicts(self) -> bool:
         """Whether the views disagree by more than the evidence can measure."""
-        return self._survey()[2]
+        return views_conflict(self.problem, self.refinement.finest)
 
     @cached_property
     def result(self) -> Registration:
@@ -102,9 +88,6 @@ class Attempt:
 
     def doubting(self, doubt: str) -> "Attempt":
         return replace(self, doubt=self.doubt or doubt)
-
-    def noting(self, note: str) -> "Attempt":
-        return replace(self, notes=(*self.notes, note))
 
 
 def _likeliest_cause(attempt: Attempt) -> str:
@@ -128,13 +111,7 @@ def _doubt_of_match(attempt: Attempt) -> str | None:
     patches = refinement.finest.best_by_view[:, SUPPORT] + refinement.middle.best_by_view[:, SUPPORT]
     if patches.min() < _MIN_PATCHES:
         return f"view {patches.argmin()} shows too little of {what} where its image has detail"
-    compared = attempt.searched or attempt.tracked
-    is_faint = not compared and similarity < _MIN_SIMILARITY_WITHOUT_SEARCH
-    if (
-        attempt.mistake
-        or is_faint
-        or not is_clear(refinement.sigmas, refinement.similarity, chance(attempt.problem))
-    ):
+    if attempt.mistake or not is_clear(refinement.sigmas, refinement.similarity, chance(attempt.problem)):
         return (
             f"image {worst} matches {what} poorly (similarity {similarity:.2f}); {_likeliest_cause(attempt)}"
         )
@@ -166,21 +143,19 @@ def _doubt_of_precision(attempt: Attempt, across_mm: float) -> str | None:
     problem, finest, evidence = attempt.problem, attempt.refinement.finest, attempt.evidence
     if not problem.allows(finest.poses[:1], 0.99)[0]:
         return "the best pose lies at the edge of the stated range; widen the search"
-    if attempt.conflicts:
-        return "the views contradict each other; one is out of place, or the patient has moved between them"
     aside_mm = np.linalg.norm(evidence.numbers[:, 1:3], axis=1).max()
-    if aside_mm > _MAX_ASIDE_MM + 3 * attempt.correction.sigmas[1]:
-        return (
-            f"the views contradict each other by {aside_mm:.0f} mm; one is out of place, or the patient has "
-            "moved between them"
-        )
+    if attempt.conflicts or aside_mm > _MAX_ASIDE_MM + 3 * attempt.correction.sigmas[1]:
+        how = "each other" if attempt.conflicts else f"each other by {aside_mm:.0f} mm"
+        return f"the views contradict {how}; one is out of place, or the patient has moved between them"
     if evidence.field_mm > _MAX_ACROSS_MM / 2:
         return (
             f"the anatomy is not rigid: its parts lie about {evidence.field_mm:.1f} mm from any one pose; "
             "register them as several bodies"
         )
     across, depth = _across_and_depth_mm(problem, finest.poses[0], evidence.of_images)
-    if across > min(_MAX_ACROSS_MM, problem.size_mm / 15) or depth > _MAX_DEPTH * problem.size_mm:
+    most_mm, turn = _MAX_SHARE * problem.size_mm, np.sqrt(abs(np.trace(evidence.of_images[3:, 3:])))
+    suffices = len(problem.targets) == 1 and depth < problem.size_mm and turn < _MAX_TURN
+    if across > min(_MAX_ACROSS_MM, most_mm) or (depth > most_mm and not suffices):
         spread_mm = np.hypot(across, depth)
         within = f"only to about {spread_mm:.2g} mm" if spread_mm < 100 else "in some directions only"
         return f"the images fix the pose {within}; add a view from another direction"
@@ -213,7 +188,7 @@ def _judge(attempt: Attempt) -> Registration:
     reason = f"every image matches (similarity {refinement.similarity.min():.2f} or more)"
     if attempt.searched:
         reason += ", and no other pose in the search comes close"
-    notes = list(attempt.notes)
+    notes = [attempt.note] if attempt.note else []
     if correction.numbers.any():
         notes.append(f"the views were not as stated, so they were corrected ({correction.describe()})")
     if evidence.field_mm > 0.5:
@@ -226,6 +201,7 @@ def _judge(attempt: Attempt) -> Registration:
     to_own_frame = np.eye(6)
     to_own_frame[:3, 3:] = cross_matrix(problem.centre)
     own = to_own_frame @ centred @ to_own_frame.T
+    places, distortions = np.hsplit(correction.numbers, [6])
     return Registration(
         pose=attempt.pose,
         covariance=(own + own.T) / 2,
@@ -235,12 +211,8 @@ def _judge(attempt: Attempt) -> Registration:
         across_mm=across_mm,
         depth_mm=depth_mm,
         matched=attempt.matched,
-        refined_views=tuple(problem.views)
-        if correction.numbers[:, :6].any() and len(problem.views) > 1
-        else None,
-        distortion=tuple(map(tuple, correction.numbers[:, 6:].tolist()))
-        if correction.numbers[:, 6:].any()
-        else None,
+        refined_views=tuple(problem.views) if places.any() and len(places) > 1 else None,
+        distortion=tuple(map(tuple, distortions.tolist())) if distortions.any() else None,
     )
 
 
