@@ -19,7 +19,7 @@ from dpt._arguments import Floats
 from dpt._registration.calibration import NUMBERS, Correction, beam_axes, distortion_modes
 from dpt._registration.objective import Similarity, prepare_objective
 from dpt._registration.problem import PoseProblem
-from dpt._registration.solver import Fits, apply_steps, split_sums
+from dpt._registration.solver import Fits, apply_steps, count_sigmas, split_sums
 from dpt._registration.stages import EXACT
 from dpt.geometry import View
 from dpt.kernels.patch_constants import BLOCK, CORRELATION, CURVATURE, MIN_CORRELATION, SUPPORT
@@ -80,10 +80,15 @@ class Evidence:
     field_mm: float
 
 
-def edge_errors_mm(problem: PoseProblem, similarity: Floats | float) -> Floats:
-    """Return how far a view's edges may be out of place together, as with a mask that is too wide."""
+def _edge_errors_mm(problem: PoseProblem, similarity: float, sigmas: float) -> float:
+    """Return how far a view's edges may be out of place together.
+
+    A mask may be too wide. And other anatomy moves the peak of a match by its width over its significance.
+    """
     voxel_mm = float(np.prod(problem.anatomy.grid.spacing_mm)) ** (1 / 3)
-    return problem.anatomy.edge_voxels * voxel_mm * np.clip(1 - similarity, 0, 1) ** 1.5
+    unexplained = float(np.clip(1 - similarity, 0, 1))
+    masked_mm = problem.anatomy.edge_voxels * voxel_mm * unexplained**1.5
+    return float(np.hypot(masked_mm, 2.5 * unexplained * problem.pixels_mm[2] / max(sigmas, 1)))
 
 
 def _survey(problem: PoseProblem, pose: Floats, pixel_mm: float) -> Iterator[tuple[Floats, View]]:
@@ -173,7 +178,8 @@ def _fit_view(
     # Displaced edges can imitate any step, and the less a step shows in an image, the longer it can be.
     lateral, unit = max(np.square(shifts @ across).sum() / 2, 1e-30), np.eye(len(gram))
     rigid = unit[:, _POSE] @ _whitening(gram[_POSE, _POSE])
-    edges = rigid * edge_errors_mm(problem, similarity) * np.sqrt(lateral)
+    sigmas = float(count_sigmas(sums.sum(axis=(0, 1)), cell))
+    edges = rigid * _edge_errors_mm(problem, similarity, sigmas) * np.sqrt(lateral)
     random = np.hstack([unit[:, _FIELD] * np.sqrt(variance), edges])
     fitted = random @ np.linalg.solve(
         random.T @ gram @ random + noise * np.eye(random.shape[1]), random.T @ gram

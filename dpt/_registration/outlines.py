@@ -4,14 +4,13 @@ from copy import copy
 from dataclasses import replace
 
 import numpy as np
-from scipy.linalg import eigh
 
 from dpt._arguments import Floats
 from dpt._registration import stages
 from dpt._registration.calibration import beam_axes
 from dpt._registration.metal import Metal
 from dpt._registration.problem import PoseProblem, make_poses
-from dpt._registration.solver import Fits, apply_steps, optimise, split_sums
+from dpt._registration.solver import Fits, optimise, weakest_moves
 
 _VOXELS = replace(stages.EXACT, exact=False)
 # Poses that are this share of the body's width apart are different answers.
@@ -26,10 +25,7 @@ def _near_rivals(problem: PoseProblem, fits: Fits) -> Floats:
     A body that is nearly symmetric about a plane has almost the same outline when it is reflected in both
     that plane and the image's.
     """
-    pose, basis = fits.poses[0], problem.basis
-    curvature = split_sums(fits.best_by_view.sum(axis=0))[2]
-    weakest = (basis @ eigh(basis.T @ curvature @ basis, basis.T @ problem.metric @ basis)[1][:, :2]).T
-    poses = [apply_steps(pose, 2 * _GAP * problem.size_mm * np.r_[weakest, -weakest])]
+    pose, poses = fits.poses[0], [weakest_moves(problem, fits, 2, 2 * _GAP * problem.size_mm)]
     if problem.limits.turns:
         normals = np.r_[
             beam_axes(problem.views[0], pose[:3, 3])[0][:1], np.linalg.eigh(np.cov(problem.points.T))[1].T

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import eigh
 from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
@@ -67,6 +68,13 @@ def apply_steps(poses: Floats, steps: Floats) -> Floats:
     return poses @ make_poses(Rotation.from_rotvec(steps[:, 3:]).as_matrix(), steps[:, :3])
 
 
+def weakest_moves(problem: PoseProblem, fits: Fits, count: int, mm: float) -> Floats:
+    """Return the first pose moved by `mm` both ways along the directions that change its images least."""
+    basis, curvature = problem.basis, split_sums(fits.best_by_view.sum(axis=0))[2]
+    weakest = (basis @ eigh(basis.T @ curvature @ basis, basis.T @ problem.metric @ basis)[1][:, :count]).T
+    return problem.confine(apply_steps(fits.poses[0], mm * np.r_[weakest, -weakest]))
+
+
 def scatter_mm(problem: PoseProblem, fits: Fits) -> float:
     """Return the RMS error of the first pose by the cluster sandwich estimate over its blocks of patches.
 
@@ -102,6 +110,11 @@ def split_sums(sums: Floats) -> list[Floats]:
     """Return the scores (...), gradients (..., 6) and symmetric curvatures (..., 6, 6) of sums."""
     curvatures = sums[..., CURVATURE].reshape(*sums.shape[:-1], 6, 6)
     return [sums[..., SCORE], sums[..., GRADIENT], (curvatures + curvatures.swapaxes(-1, -2)) / 2]
+
+
+def count_sigmas(sums: Floats, cell: int) -> Floats:
+    """Return by how many standard deviations of a chance match an image's sums (..., SUMS) stand out."""
+    return sums[..., CORRELATION] * cell / (_CHANCE * np.sqrt(sums[..., SUPPORT] + 1))
 
 
 def optimise(
@@ -154,8 +167,7 @@ def optimise(
         reach = np.where(better, np.minimum(2 * reach, _LONGEST_STEP), allowed / 2)
     # endregion book:registration-levenberg-marquardt
 
-    sums = np.stack([each.sum(axis=(1, 2)) for each in blocks], axis=1)
-    sigmas = sums[..., CORRELATION] * similarity.cell / (_CHANCE * np.sqrt(sums[..., SUPPORT] + 1))
+    sigmas = count_sigmas(np.stack([each.sum(axis=(1, 2)) for each in blocks], axis=1), similarity.cell)
     if problem.limits.mm:
         # Within a stated range a nearer pose is the likelier, which decides between faint matches.
         far = problem.distance_mm(poses, problem.centred(problem.limits.anchor)) / problem.limits.mm

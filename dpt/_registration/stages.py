@@ -14,7 +14,7 @@ from dpt._registration.search import (
     search_shifts,
     shifted_share,
 )
-from dpt._registration.solver import Fits, optimise, scatter_mm
+from dpt._registration.solver import Fits, optimise, scatter_mm, weakest_moves
 
 # Small patches that count alike reach furthest. Large ones that reward a close match are the most exact.
 WIDE = Similarity(cell=2, sharpness=0.3)
@@ -209,6 +209,10 @@ def search(problem: PoseProblem, degrees: float) -> Fits:
 
 def refine(problem: PoseProblem, middle: Fits) -> Refinement:
     """Take the best pose to the finest level, and its closest rival to the fine level if it has a chance."""
+    # A faint match has several peaks close together, at each of which only a part of the anatomy fits.
+    for pixels in (3, 1.5) if problem.whitens and middle.significance[0] < 3 * chance(problem) else ():
+        moved = weakest_moves(problem, middle, 4, pixels * problem.pixels_mm[1])
+        middle = rank(problem, leaders(problem, middle), moved)
     rival = closest_rival(problem, middle)
     poses = leaders(problem, middle)[: 1 + int(rival.significance > middle.significance[0] / 2)]
     finest = fine = optimise(problem, problem.level(problem.pixels_mm[2]), poses, EXACT, 6, 0.02)
