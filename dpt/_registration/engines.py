@@ -67,7 +67,7 @@ def sum_patches(images: list[wp.array], settings: PatchSettings, forced: Backend
     backend = _choose(Formula.PROJECTION_NORMAL_EQUATIONS, device.is_cuda, forced)
     if backend is Backend.REFERENCE:
         stacks = zip(*(as_floats(image).reshape(count, *sides, -1) for image in images), strict=True)
-        return np.array([reference.patch_sums(*own, weights[..., 0], *settings) for *own, weights in stacks])
+        return np.array([reference.patch_sums(d, j, t, w[..., 0], *settings) for d, j, t, w in stacks])
     cells = [(side - 1) // settings.cell for side in sides]
     layout = (count, *(ceil_div(each - 1, BLOCK) for each in cells))
     blocks, numbers = math.prod(layout), (wp.vec2(*settings.floors), settings.cell, settings.sharpness)

@@ -148,7 +148,7 @@ def _if_bone_agrees(refine_whole: Callable[[], Attempt], bones: PoseProblem) -> 
         if bones.distance_mm(fits.poses[0], bones.start) > 3 * limit_mm:
             return None
         whole, spread_mm = refine_whole(), _AGREED_SCATTERS * scatter_mm(bones, fits)
-        apart_mm = bones.distance_mm(fits.poses[0], bones.centred(whole.pose))
+        apart_mm = float(bones.distance_mm(fits.poses[0], bones.centred(whole.pose)))
         if apart_mm <= np.clip(spread_mm, limit_mm / 2, limit_mm) and whole.refinement.is_clear:
             own = whole.problem.centred(bones.uncentred(fits.poses[0]))
             step = se3_log(np.linalg.inv(whole.refinement.finest.poses[0]) @ own)
@@ -179,19 +179,16 @@ def _fit_bone(bone: Bone, problem: PoseProblem, ranked: Fits, plan: SearchPlan) 
     starts = stages.leaders(problem, ranked)
     starts = starts[plan.searches | (problem.distance_mm(starts, problem.start) < problem.size_mm / 6)]
     starts = np.r_[problem.uncentred(starts), [plan.initial], plan.candidates]
-    bones = plan.problem(bone.sharper, targets, soft if is_found else plan.initial).as_faint()
+    # Soft tissue has the shape of the bone that it was scanned with, so it would pass for it if left in.
+    start, others = (soft, tissue) if is_found else (plan.initial, ())
+    bones = plan.problem(bone.sharper, targets, start, *others).as_faint()
     # Organs stay within centimetres of the bone, so if they are found, it is looked for there first.
     found = _settle(bones, stages.rank(bones, bones.centred(starts)), plan, bones.start if is_found else None)
     note, apart_mm = "the pose is that of the bone", bones.apart_in_images_mm(found[0].poses[0], bones.start)
     if is_found and apart_mm > bones.pixels_mm[1]:
         note += f", and the soft tissue lies {apart_mm:.0f} mm from it"
-    elif is_found and stages.leads_clearly(bones, found[0]):
-        if is_rigid and (agreed := confirm()):
-            return agreed
-        # Soft tissue that has stayed in its place is known well enough to be left out of the last steps.
-        pose = bones.uncentred(found[0].poses[:1])
-        bones = plan.problem(bone.sharper, targets, soft, *tissue)
-        found = stages.rank(bones, bones.centred(pose)), found[1]
+    elif is_rigid and stages.leads_clearly(bones, found[0]) and (agreed := confirm()):
+        return agreed
     return replace(_refine(bones, *found, plan), matched="bone", note=note)
 
 

@@ -113,11 +113,11 @@ class _SaturatingVolume(DeviceVolume):
         paths = np.bincount(pixels, (far - near) * mm_per_unit / self.saturation_mm, fine.pixels)
         grazing = (paths[pixels] + 0.2) ** -3
         sums = [np.bincount(pixels, each, fine.pixels) for each in (grazing, grazing * (near + far) / 2)]
-        images = np.float32([np.tanh(paths), *sums]).reshape(3, *fine.shape)
+        images = np.array([np.tanh(paths), *sums], np.float32).reshape(3, *fine.shape)
         images = bin_pixels(images, _RAYS_PER_SIDE, _RAYS_PER_SIDE)
         images[0, is_full] = 1
         shadow, weights, middles = _blur(images)
-        slopes = np.dstack(np.gradient(shadow))
+        slopes = np.moveaxis(np.gradient(shadow), 0, -1)
         edge = np.nonzero((weights > 0) & (np.abs(slopes).max(axis=2) > 1e-4))
         starts, rays = view.rays(*edge)
         points = starts + rays * (middles[edge] / weights[edge])[:, None]

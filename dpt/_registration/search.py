@@ -52,7 +52,7 @@ class SearchSettings:
     detail: bool = False
 
 
-def rotation_lattice(metric: Floats, degrees: float, least_mm: float, count: int) -> Floats:
+def rotation_lattice(metric: Floats, degrees: float, least_mm: float, count: float) -> Floats:
     """Return (K, 3, 3): a body-centred lattice of about `count` rotation vectors, or fewer.
 
     A step about any axis moves the anatomy equally far, and by at least `least_mm`.

@@ -20,6 +20,8 @@ _LONGEST_STEP = 3.0
 # Between unrelated radiographs, the sum of N patches' correlations has a standard deviation of this times
 # sqrt(N), over half the side of a patch. That is measured: patches overlap, and their edges are not white.
 _CHANCE = 0.9
+# The share of a bone's significance that may be the organs' own, at a pose that suits them.
+_ORGANS_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Fits:
     sigmas: Floats
     remaining_mm: Floats
     blocks: list[Floats]
-    windows: list[Sequence[View]]
+    windows: Sequence[Sequence[View]]
 
     @property
     def significance(self) -> Floats:
@@ -48,7 +50,7 @@ class Fits:
         return self.sigmas.sum(axis=1) / np.sqrt(len(self.blocks))
 
     def select(self, which: NDArray) -> "Fits":
-        own = (each[which] for each in (self.poses, self.scores, self.sigmas, self.remaining_mm))
+        own = self.poses[which], self.scores[which], self.sigmas[which], self.remaining_mm[which]
         windows = [[each[index] for index in which] for each in self.windows]
         return Fits(*own, [each[which] for each in self.blocks], windows)
 
@@ -173,6 +175,10 @@ def optimise(
         far = problem.distance_mm(poses, problem.centred(problem.limits.anchor)) / problem.limits.mm
         squares = np.square(sigmas.sum(axis=1)) / len(views) + 1e-9
         sigmas *= np.sqrt(np.maximum(1 - 3 * np.minimum(far, 1.5) ** 2 / squares, 0))[:, None]
+    for organs in (other.pose for other in problem.others if other.sign < 0 and problem.whitens):
+        # What passes for bone includes vessels full of contrast agent, which match wherever the organs are.
+        apart = problem.distance_mm(poses, problem.centred(organs)) / (5 * level.pixel_mm)
+        sigmas *= 1 - _ORGANS_SHARE * np.exp(-np.square(apart))[:, None]
     fits = Fits(poses, scores, sigmas, allowed * level.pixel_mm, blocks, [each.views for each in views])
     merits = scores if problem.anatomy.is_metal else fits.significance
     return fits.select(np.argsort(-merits, kind="stable"))

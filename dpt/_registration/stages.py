@@ -23,7 +23,7 @@ EXACT = Similarity(cell=4, sharpness=0.7, exact=True)
 
 SPARSE, STANDARD = SearchSettings(100, 12), SearchSettings(280, 24)
 # For a pose that is nearly right, or a vertebra or a rib away from the right one.
-NEARBY = SearchSettings(60, 10, pixel=0.7, detail=True)
+NEARBY = SearchSettings(60, 12, pixel=0.7, detail=True)
 # For anatomy that is faint among clutter, and shows only within a pixel or two of its pose.
 DENSE = SearchSettings(800, 20, pixel=0.7, detail=True)
 NEARBY_DEG = 8.0
@@ -102,9 +102,14 @@ def shortlist(
         poses = np.r_[problem.confine(poses), poses[~inside][: settings.starts // 3]]
     for iterations, share in ((4, 3), (5, 6)):
         poses = problem.keep_vacant(optimise(problem, level, poses, WIDE, iterations, 0.05).poses)
-        inside, count = problem.allows(poses), int(np.clip(settings.starts // share, 3, 96 // share))
+        inside, count = (
+            problem.allows(poses),
+            int(np.clip(settings.starts // share, 3 + (settings is NEARBY), 96 // share)),
+        )
         groups = ((poses[inside], count), (poses[~inside], 1))
-        poses = np.concatenate([own[problem.pick_distinct(own, pixel_mm, most)] for own, most in groups])
+        # Near a pose that is known, the search is for other answers.
+        gap = max(pixel_mm, gap_mm(problem) * (settings is NEARBY))
+        poses = np.concatenate([own[problem.pick_distinct(own, gap, most)] for own, most in groups])
     return poses
 
 

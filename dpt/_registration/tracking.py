@@ -128,7 +128,9 @@ class Tracker:
         # The organs tell left from right better than the skeleton does.
         whole = plan.problem(self.body, attempt.problem.targets, plan.initial)
         if is_poor and not attempt.refinement.is_clear:
-            return replace(attempt, mistake=stages.name_mistake(whole, similarity.argmin(), plan.degrees))
+            return replace(
+                attempt, mistake=stages.name_mistake(whole, int(similarity.argmin()), plan.degrees)
+            )
         if may_be_mirrored and attempt.result.trusted:
             plan.report("checking")
             poses = np.array([pose for pose in (attempt.pose, attempt.organs) if pose is not None])

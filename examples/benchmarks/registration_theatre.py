@@ -18,7 +18,7 @@ from scipy.spatial.transform import Rotation
 import dpt
 
 # Nothing was tuned on these seeds.
-FIRST_SEED = 1065
+FIRST_SEED = 1080
 PARTS = ("mixed", "implants", "tumour", "wrist")
 IMPLANTS = ((hip_stem, "wide"), (hip_stem, "small"), (knee_component, "small"))
 

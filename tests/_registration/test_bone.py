@@ -51,6 +51,21 @@ def test_a_narrow_search_does_not_make_the_next_vertebra_trusted(scene, search):
     assert "narrow" not in result.reason
 
 
+def test_a_thin_slab_is_found_in_an_image_of_the_whole_chest_and_not_in_noise(scene):
+    ct, view = scene[0], two_views(scene[0], 200)[0]
+    image = xray(ct, view)
+    grid = GridSpec(
+        (20, 128, 128), ct.grid.spacing_mm, ct.grid.affine[:3] @ [0, 0, 60, 1], ct.grid.orientation
+    )
+    slab, near = Volume(ct.values[60:80], grid, "hu"), {"search_deg": 10, "search_mm": 20}
+    result = dpt.register(slab, image, view, initial=moved(slab, (7, -8, 6), (12, 0, -14)), **near)
+    points = (grid.corners_mm + grid.centre_mm) / 2
+    placed = points @ result.pose[:3, :3].T + result.pose[:3, 3]
+    assert result.trusted and np.abs(view.project(placed) - view.project(points)).max() < 1
+    noise = np.random.default_rng(0).random(view.shape)
+    assert not dpt.register(slab, noise, view, search_deg=2, search_mm=10).trusted
+
+
 def phantom():
     """A body of water with a bony tube on the left and a vessel full of contrast on the right, on a couch."""
     z, y, x = (np.indices((30, 80, 80)) - np.reshape((14.5, 39.5, 39.5), (3, 1, 1, 1))) * 2

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import warp as wp
 from matplotlib.figure import Figure
 from scipy.ndimage import map_coordinates
 from scipy.spatial import ConvexHull
@@ -13,9 +14,9 @@ from support.registration import chest, error_mm, moved, pebble, shadows, two_vi
 
 import dpt
 from dpt._registration.field import find_field
-from dpt._registration.metal import voxelise
+from dpt._registration.metal import Metal, voxelise
 from dpt.contracts import ContractError
-from dpt.geometry import carm_view
+from dpt.geometry import carm_view, se3_exp
 
 VIEWS, CENTRE = two_views(chest(), 128), chest().grid.centre_mm
 LOCAL = {"search_deg": 0, "search_mm": 0}
@@ -155,6 +156,21 @@ def test_a_meshs_voxels_have_its_volume_and_its_place():
         np.argwhere(volume.values > 0.99)[::50, ::-1] @ volume.grid.affine[:3, :3].T + volume.grid.origin_mm
     )
     assert (points @ HULL.equations[:, :3].T + HULL.equations[:, 3]).max() < 0
+
+
+def test_an_outline_moves_as_its_derivatives_say():
+    view, pose = carm_view(shape=(72, 72), spacing_mm=(1, 1)), moved(pebble(0), (10, -15, 20), (2, 3, 2))
+    metal = Metal(implant(), wp.get_device("cpu"))
+    metal.saturation_mm = 0.5
+    volume = metal.volume_at(0.5, np.zeros(3))
+
+    def trace(step):
+        return volume._trace(view, pose @ se3_exp(step), np.full(view.shape, 0.5))
+
+    jacobian = trace(np.zeros(6))[1]
+    for step in np.diag([0.3, 0.3, 0.3, 0.03, 0.03, 0.03]):
+        change = (trace(step)[0] - trace(-step)[0]) / 2
+        assert np.linalg.norm(jacobian @ step - change) < 0.35 * np.linalg.norm(change)
 
 
 def test_an_opaque_mesh_is_found_by_its_outline_beside_a_bone():
