@@ -74,7 +74,7 @@ def _spread(indices: NDArray, most: int) -> NDArray:
 def find_stripes(lines: NDArray) -> NDArray:
     """Return the narrow, strong details of (views, columns, ...) that stay. Each is its own mirror image."""
     usual = np.median(lines, axis=0)
-    details = usual - median_filter(usual, _STRIPE_WINDOW, mode="nearest", axes=0)
+    details = usual - median_filter(usual, _STRIPE_WINDOW, mode="nearest", axes=(0,))
     details *= np.abs(details) > _STRIPE_SIGMAS * np.median(np.abs(np.diff(usual, axis=0)))
     # If there is little else, they are the object, such as a pin on the axis.
     return details * (2 * details.sum() < np.abs(usual).sum())

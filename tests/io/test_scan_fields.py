@@ -85,6 +85,13 @@ def test_flats_from_before_and_after_are_interpolated(tmp_path, each, records):
         np.testing.assert_allclose(scan.depths[:, 1, 2], DEPTHS[::5, 2:4, 4:6].mean(axis=(1, 2)), atol=3e-3)
 
 
+def test_flats_behind_a_shutter_that_opens_late_are_no_changing_beam(tmp_path):
+    flats = [DARK + BEAM / 2] * 2 + [FLAT] * 6
+    scan = load_scan(write_exchange(tmp_path / "a.h5", data_white=flats))
+    np.testing.assert_allclose(scan.depths, DEPTHS, atol=1e-5)
+    assert "2 of the flat frames" in "".join(scan.notices)
+
+
 @pytest.mark.parametrize(
     "names", [("flat_before", "flat_after"), ("s_00_flat", "s_13_flat"), ("io000000", "io000001")]
 )
