@@ -25,8 +25,8 @@ class Calibration:
         trusted: Whether the scan supports a calibration.
         reason: Why, or why not.
         axis_shift_pixels: How far the axis's image moves towards higher columns, in the plane of the orbit.
-            It is counted in rows if the axis runs along the rows. It and the angles include the part of a
-            motion that is the same as they are.
+            It is counted in rows if the axis runs along the rows. It includes the part of a motion that is
+            the same as it is.
         roll_deg: The detector's turn in its own plane, from its column step towards its row step.
         tilt_deg: The angle by which the beam leaves the plane of the orbit, from the source towards row 0's
             side. An axis that leans towards the source, or a detector at the wrong height, causes it.
