@@ -46,7 +46,7 @@ _LEAST_EXPLAINED = 0.75
 _UNSETTLED_PIXELS, _LARGEST_ANGLE = 0.2, np.radians(10)
 # Motion is believed if it leaves under this share of a still object's misfit: on a level that is coarser than
 # the deciding one, and on that one.
-_GROSS_MOTION, _CLEAR_MOTION = 0.5, 0.9
+_GROSS_MOTION, _CLEAR_MOTION = 0.5, 0.85
 _HINTED_MOTION = 0.15
 # Rotations that move the images by more than this many of the deciding level's pixels are real.
 _SLIGHT_TURNS = 0.3

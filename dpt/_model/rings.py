@@ -5,6 +5,7 @@ is centred on the axis, but that has few edges, and they are mirrored about the 
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -99,20 +100,18 @@ def _is_shown(scan: Scan, detector: Detector) -> bool:
 def _average_views(scan: Scan) -> tuple[NDArray, NDArray, NDArray]:
     """Return the means of the scan's halves, the variances for `find_bad_pixels`, and some views' bands."""
     chosen = Stack.of(scan.depths).select(np.s_[:: ceil_div(len(scan.views), _MOST_VIEWS)])
-    count, (sums, squares) = len(chosen), np.zeros((2, 2, *scan.depths.shape[1:]))
-    bands, lines = defects.split_rows(sums.shape[1]), []
-
-    def add_bends(image: NDArray) -> NDArray:
-        return np.array([image, ndimage.correlate1d(image, (1, -2, 1), mode="mirror")], np.float64)
-
+    count, sums = len(chosen), np.zeros((2, 3, *scan.depths.shape[1:]))
+    bands, lines = defects.split_rows(sums.shape[2]), []
+    bend = partial(ndimage.correlate1d, weights=(1, -2, 1), mode="mirror")
     for index, image in enumerate(image for _, block in chosen.blocks() for image in block):
         if index % ceil_div(count, _LINE_VIEWS) == 0:
             lines.append([image[band].mean(axis=0) for band in bands])
-        sums[int(index >= count // 2)] += image
-        squares += np.square(add_bends(image))
-    variances = squares / count - np.square(add_bends(sums.sum(axis=0) / count))
-    sums /= np.reshape([count // 2, count - count // 2], (2, 1, 1))
-    return sums.astype(np.float32), variances.astype(np.float32), np.array(lines)
+        values = image.astype(np.float64)
+        sums[int(index >= count // 2)] += values, values**2, bend(values) ** 2
+    sums /= np.reshape([count // 2, count - count // 2], (2, 1, 1, 1))
+    # A stray bright value raises the variance of only one half.
+    variances = (sums[:, 1:] - np.stack([sums[:, 0], bend(sums[:, 0])], axis=1) ** 2).min(axis=0)
+    return sums[:, 0].astype(np.float32), variances.astype(np.float32), np.array(lines)
 
 
 class _Tiles:
