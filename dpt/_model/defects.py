@@ -124,7 +124,7 @@ def find_bad_pixels(
 ) -> NDArray[np.bool_]:
     """Mark the pixels that are stuck, that flicker, or that stand far off their neighbours.
 
-    `variances` are those over the views of each pixel, and of the second difference along its row.
+    `variances` are those in each half of the scan of each pixel, and of the second difference along its row.
     """
     spikes = _find_spikes(mean)
     if spikes.any():
@@ -133,14 +133,18 @@ def find_bad_pixels(
         heights = [(block - fill(block.astype(np.float32), spikes))[:, spikes] for _, block in blocks]
         low, high = np.quantile(np.concatenate(heights), (0.2, 0.8), axis=0)
         spikes[spikes] = np.abs(low + high) > np.maximum(high - low, 1.5 * _FAINTEST_PIXEL)
-    usual, usual_bends = ndimage.median_filter(variances, (1, 1, 2 * _WIDEST_CLUSTER + 1), mode="mirror")
-    is_stuck = (variances[0] < 0.01 * usual) & (usual > 1e-8)
-    is_peak = variances[1] >= ndimage.maximum_filter1d(variances[1], 3)
-    suspects = spikes | (variances[0] > 25 * np.maximum(usual, 1e-6))
-    suspects |= is_peak & (variances[1] > 25 * np.maximum(usual_bends, 1e-5))
+    # A stray bright value, or a detail that lingers, raises the variance in only one half.
+    least, most = np.sort(variances, axis=0)
+    usual, usual_bends = ndimage.median_filter(most, (1, 1, 2 * _WIDEST_CLUSTER + 1), mode="mirror")
+    is_stuck = (most[0] < 0.01 * usual) & (usual > 1e-8)
+    is_peak = least[1] >= ndimage.maximum_filter1d(least[1], 3)
+    suspects = spikes | (least[0] > 25 * np.maximum(usual, 1e-6))
+    suspects |= is_peak & (least[1] > 25 * np.maximum(usual_bends, 1e-5))
     has_neighbour = ndimage.convolve(suspects.astype(np.uint8), np.ones((3, 3)), mode="constant") > 1
     may_be_object = suspects & (has_neighbour | (len(mean) < 3))
-    bad = is_stuck | (suspects & ~(may_be_object & _mirror(suspects, doubled_axes)))
+    # An outline that grazes the detector's side needs no mirror image.
+    is_at_side = np.arange(mean.shape[1]) % (mean.shape[1] - 1) == 0
+    bad = is_stuck | (suspects & ~(may_be_object & (_mirror(suspects, doubled_axes) | is_at_side)))
     return bad & ~bad.all(axis=1, keepdims=True)
 
 

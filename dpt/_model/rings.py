@@ -109,8 +109,7 @@ def _average_views(scan: Scan) -> tuple[NDArray, NDArray, NDArray]:
         values = image.astype(np.float64)
         sums[int(index >= count // 2)] += values, values**2, bend(values) ** 2
     sums /= np.reshape([count // 2, count - count // 2], (2, 1, 1, 1))
-    # A stray bright value raises the variance of only one half.
-    variances = (sums[:, 1:] - np.stack([sums[:, 0], bend(sums[:, 0])], axis=1) ** 2).min(axis=0)
+    variances = sums[:, 1:] - np.stack([sums[:, 0], bend(sums[:, 0])], axis=1) ** 2
     return sums[:, 0].astype(np.float32), variances.astype(np.float32), np.array(lines)
 
 
