@@ -43,7 +43,7 @@ _DIFFERENCES = np.array([0.04, 0.1, 0.2, 0.05])
 # Raising the deepest rays by a smaller share than this changes nothing visible.
 _LEAST_GAIN, _USUAL_GAIN = 0.03, 0.15
 # Three energies and two materials stand for a real beam and object to about this share of the gain.
-_MODEL_ERROR = 0.1
+_MODEL_ERROR = 0.15
 # The air overrules the materials if it confirms less than this share of what they suggest.
 _CONFIRMED = 0.85
 _LIKENESS = 0.2

@@ -89,7 +89,9 @@ def remove_zingers(scan: Scan, is_asserted: bool) -> tuple[Scan, Finding]:
         block[where] = values
         return block[..., columns]
 
-    share, error = np.array([bright, np.sqrt(bright)]) / (len(sampled) * height * width)
+    # Any of those that do not outshine the air may be details of the object.
+    doubt = np.hypot(bright**0.5, (bright - certain) / 2)
+    share, error = np.array([bright, doubt]) / (len(sampled) * height * width)
     cleaned = replace(depths, read=read, fingerprint=None, dtype=np.dtype(np.float32), cost=8 * depths.cost)
     text = f"filled {share:.3%} of the values from their neighbours"
     return scan.with_depths(cleaned), Finding("zingers", True, float(share), text, float(error))
