@@ -125,6 +125,8 @@ class Tracker:
         is_poor = self._alone and self._start is None and similarity.min() < stages.FOUND
         # An assembly has had the check for a mirrored image, and a round target is its own.
         may_be_mirrored = plan.searches and plan.expected is None and plan.limits.turns
+        if len(targets) > 1 and similarity.min() > stages.CONVINCING:
+            return attempt
         # The organs tell left from right better than the skeleton does.
         whole = plan.problem(self.body, attempt.problem.targets, plan.initial)
         if is_poor and not attempt.refinement.is_clear:
