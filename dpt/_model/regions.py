@@ -39,9 +39,10 @@ class Regions:
         slopes = np.hypot(*np.gradient(blurred, axis=(1, 2)))
         noise = float(np.quantile(slopes[inside], 0.15))
         least = max(blurred[inside].mean() / 2, 14 * noise, 0.02 * blurred[inside].max())
-        is_matter = inside & (blurred > least)
-        self.usual = float(np.median(blurred[is_matter])) if is_matter.any() else np.inf
-        self.is_object = inside & (blurred > min(least, self.usual / 6))
+        # A fine texture passes for noise, and must not hide all of the matter.
+        is_matter = inside & (blurred >= min(least, blurred[inside].max()))
+        self.usual = max(float(np.median(blurred[is_matter])), 1e-30)
+        self.is_object = is_matter | inside & (blurred > min(least, self.usual / 6))
         is_edge = slopes > np.maximum(_STEEPEST * np.maximum(blurred, self.usual), 3.6 * noise)
         within_slice = ndimage.generate_binary_structure(2, 1)[None]
         is_flat = inside & ~ndimage.binary_dilation(is_edge, within_slice)

@@ -63,6 +63,11 @@ def test_nothing_is_found_in_a_sound_scan(kind, orbit):
     assert applied(correct_scan(scan.depths, scan.views)) == set()
 
 
+def test_foils_that_pass_for_noise_are_left_alone():
+    scan = random_scan(40026)
+    assert applied(correct_scan(scan.depths, scan.views, skip=set(FLAWS) - {"hardening"})) == set()
+
+
 def test_two_materials_are_linearised_and_the_object_keeps_its_mean():
     scan = random_scan(3, kind="inclusions", orbit="parallel", flaws=["hardening"], **SMALL)
     corrected = correct_scan(scan.depths, scan.views, motion=False)
