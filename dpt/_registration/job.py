@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import reduce
 from numbers import Real
@@ -123,7 +124,9 @@ class _Job:
         def track(volume: Shape, start: Floats | starts.Start) -> Tracker:
             kind: Any = Metal if is_metal(volume) else Anatomy
             body = kind(volume, device, options.backend)
-            body.bone = find_bone(body) if options.match == "bone" and not body.is_metal else None
+            if options.match == "bone" and not body.is_metal:
+                # The copy shares the pyramid, and avoids a cycle that would keep it in memory after the job.
+                body.bone = find_bone(copy(body))
             return Tracker(body, start, options, alone=len(volumes) == 1)
 
         self._trackers, self._first = list(map(track, volumes, checked)), volumes[0]
