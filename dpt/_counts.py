@@ -1,13 +1,12 @@
 """From a detector's counts to optical depth."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import positive_number, real_array
-from dpt.contracts import ContractError, InputNotice
+from dpt.contracts import ContractError, InputNotice, warn
 
 # A block this long stays in the cache through all the steps, and bounds the scratch memory.
 _BLOCK = 2**16
@@ -85,7 +84,7 @@ def counts_to_depths(
             if dead.all():
                 raise ContractError("flat is nowhere brighter than dark; is it blank, or are they swapped?")
             notice = InputNotice(f"flat is no brighter than dark at {dead_count:,} pixels, whose depth is 0")
-            warnings.warn(notice, stacklevel=2)
+            warn(notice)
             open_beam = np.where(dead, np.float32(1), open_beam)
         least = default_floor(open_beam) if floor is None else np.float32(positive_number("floor", floor))
         _convert(values, offset, open_beam, least, out)

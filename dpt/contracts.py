@@ -1,5 +1,7 @@
 """The errors that dpt raises on purpose, and the notices that it gives as warnings."""
 
+import inspect
+import warnings
 from collections.abc import Mapping
 
 __all__ = ["ContractError", "GeometryNotice", "InputNotice", "Notice", "NumericalError", "ResultNotice"]
@@ -43,3 +45,11 @@ class GeometryNotice(Notice):
 
 class ResultNotice(Notice):
     """The data do not determine part of the result, or determine it poorly."""
+
+
+def warn(notice: Warning | str) -> None:
+    """Give a warning, placed at the line that called dpt."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("dpt", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(notice, stacklevel=level)

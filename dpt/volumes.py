@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -22,7 +21,7 @@ from dpt._arguments import (
     real_array,
     whole_number,
 )
-from dpt.contracts import ContractError, InputNotice
+from dpt.contracts import ContractError, InputNotice, warn
 
 __all__ = ["GridSpec"]
 
@@ -243,5 +242,5 @@ def working_units(volume: Volume) -> str:
             f"{volume.values.max():g}) do not look like HU; state units 'hu' or 'per_mm'"
         )
     notice = "the volume states no units; it holds air at -1000, so it is read as HU (state them to be sure)"
-    warnings.warn(InputNotice(notice), stacklevel=3)
+    warn(InputNotice(notice))
     return "hu"

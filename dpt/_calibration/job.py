@@ -1,6 +1,5 @@
 """`dpt.calibrate`, as stages that each improve one estimate."""
 
-import warnings
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
@@ -27,7 +26,7 @@ from dpt._reconstruction.rebinning import Rebinning
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._scan import Scan, Stack, as_scan
 from dpt._solvers.evidence import SIGMAS
-from dpt.contracts import ContractError, ResultNotice
+from dpt.contracts import ContractError, ResultNotice, warn
 from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 
@@ -111,7 +110,7 @@ def calibrate_scan(
         return Calibration(scan.views, False, f"the views that fit best are ones that {advice}")
     still = calibrate_scan(scan, sought - {"motion"}, asserted, device, for_fdk=True)
     clause = f"a motion of {found.motion_pixels:.1f} pixels, which {advice}"
-    warnings.warn(ResultNotice(f"the volume is blurred by {clause}"), stacklevel=5)
+    warn(ResultNotice(f"the volume is blurred by {clause}"))
     return replace(still, undetermined=(clause, *still.undetermined))
 
 

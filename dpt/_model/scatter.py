@@ -3,7 +3,6 @@
 The reconstruction needs the primary beam, so the two are estimated in turn until they add up to the scan.
 """
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +26,7 @@ from dpt._simulation.antiscatter import check_grid_transmission
 from dpt._simulation.job import simulate
 from dpt._simulation.scatter import simulate_scatter
 from dpt._spectrum import Spectrum
-from dpt.contracts import ContractError, ResultNotice
+from dpt.contracts import ContractError, ResultNotice, warn
 from dpt.geometry import View
 from dpt.transport import Collimator, TransportSpec
 from dpt.volumes import _WATER_PER_MM, Volume
@@ -230,7 +229,7 @@ def subtract_scatter(
         return block
 
     for doubt in _list_doubts(volume, change, estimate.shares, estimate.domes):
-        warnings.warn(ResultNotice(doubt), stacklevel=4)
+        warn(ResultNotice(doubt))
     ratio = float(1 / np.quantile(estimate.shares, 0.01) - 1)
     text = f"removed up to {ratio:.3g} times the primary beam, as simulated for {exposure}"
     return scan.map_rows(subtract), Finding("scatter", True, ratio, text)

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import time
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -24,7 +23,7 @@ from dpt._reconstruction.identity import Job
 from dpt._solvers.group import ProcessGroup
 from dpt._solvers.solver import Solver
 from dpt._whole_files import check_writable, whole_file
-from dpt.contracts import ContractError, InputNotice
+from dpt.contracts import ContractError, InputNotice, warn
 
 _FORMAT = "dpt reconstruction checkpoint"
 _VERSION = 1
@@ -92,7 +91,7 @@ class Checkpoint:
                     f"{self._path} is from dpt 0.1, which read this scan in another way, so its volume "
                     "serves as the start of all the iterations"
                 )
-                warnings.warn(notice, stacklevel=2)
+                warn(notice)
                 return 0, *settings, True
             if difference:
                 raise ContractError(

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import MAX_ELEMENTS, Floats, finite_array, positive_number, whole_number
-from dpt.contracts import ContractError, GeometryNotice
+from dpt.contracts import ContractError, GeometryNotice, warn
 from dpt.geometry import View
 from dpt.geometry._placement import project_box
 from dpt.geometry._steps import facing
@@ -145,12 +144,11 @@ def extend_rays(views: Sequence[View], grid: GridSpec, *, quietly: bool = False)
         # A fixed detector may be real, with the object resting on it.
         behind = (depths.max() - 1) / np.ptp(depths[np.argmax(depths.max(axis=1))])
         if behind > 0.25 and not quietly:
-            warnings.warn(
+            warn(
                 GeometryNotice(
                     f"the detector cuts the grid, and no ray reaches {min(behind, 1):.0%} of its depth; if "
                     "the detector is a virtual one, move it beyond the object and scale its pixels to match"
-                ),
-                stacklevel=2,
+                )
             )
         return views
     extended = list(views)

@@ -1,7 +1,6 @@
 """`dpt.measure`: the mean of a region, with its standard error."""
 
 import math
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +22,7 @@ from dpt._scan import Scan, as_scan
 from dpt._solvers.gauss_newton import LargeBlock, dot, solve_step
 from dpt._solvers.group import ProcessGroup
 from dpt._solvers.projector import Projector
-from dpt.contracts import ContractError, ResultNotice
+from dpt.contracts import ContractError, ResultNotice, warn
 from dpt.volumes import Volume
 
 _STEPS = 25
@@ -115,7 +114,7 @@ def measure(
     # If matter lies outside the grid, this task has a margin, and images from which that matter is taken.
     part = (method := Iterative(whole)).restrict_whole()
     if method.surroundings.envelope:
-        warnings.warn(ResultNotice(_WIDE), stacklevel=2)
+        warn(ResultNotice(_WIDE))
     task, inner = part.task, getattr(part, "inner", whole_box(grid.shape))
     assert task.priors.initial
     values = task.priors.initial()
@@ -162,5 +161,5 @@ def _measure_region(
     unseen, seen = (np.linalg.norm(ndimage.gaussian_filter(each, 2)) for each in (step.residuals, mask))
     if unseen > _MOST_UNSEEN * seen:
         errors.append(size * float(unseen / seen) ** 2 * float(values.std()))
-        warnings.warn(ResultNotice(_UNSEEN), stacklevel=3)
+        warn(ResultNotice(_UNSEEN))
     return (float(np.sum(mask * values, dtype=np.float64)) + terms.sum()) / size, math.hypot(*errors) / size

@@ -18,7 +18,7 @@ from dpt._reconstruction.method import Options, Task
 from dpt._reconstruction.opposite_rays import NEGLIGIBLE_PIXELS, SIGMAS
 from dpt._scan import Scan
 from dpt._solvers.group import ProcessGroup
-from dpt.contracts import ContractError, InputNotice, Notice, ResultNotice
+from dpt.contracts import ContractError, InputNotice, Notice, ResultNotice, warn
 from dpt.geometry._trajectory import UnfitTrajectoryError
 from dpt.volumes import GridSpec
 
@@ -52,11 +52,11 @@ def _place_axis(scan: Scan) -> Scan:
     text = "the file does not place the rotation axis"
     if match.is_significant:
         text += f"; it was found at column {column + match.shift:.2f}, {match.shift:+.2f} from the middle"
-        warnings.warn(InputNotice(text), stacklevel=2)
+        warn(InputNotice(text))
         return replace(scan, views=tuple(slide_detectors(scan.trajectory, match.shift)), places_axis=True)
     if not match.is_found or abs(match.shift) > 1:
         text += f", and the images do not show it clearly, so it stays at column {column:.1f}"
-        warnings.warn(ResultNotice(f"{text}; if it is elsewhere, give `axis_offset_pixels`"), stacklevel=2)
+        warn(ResultNotice(f"{text}; if it is elsewhere, give `axis_offset_pixels`"))
     return scan
 
 
@@ -70,7 +70,7 @@ def _align_stacks(scan: Scan, circles: list[NDArray], device: wp.Device) -> Scan
         return scan
     listed = ", ".join(f"({', '.join(f'{x:.3g}' for x in move.round(4) + 0)})" for move in moves)
     notice = InputNotice(f"to make their overlaps agree, the stacks were moved by {listed} mm")
-    warnings.warn(notice, stacklevel=2)
+    warn(notice)
     translations = np.zeros((len(views), 3))
     for circle, move in zip(circles, moves, strict=True):
         translations[circle] = move

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import math
-import warnings
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +26,7 @@ from dpt._reconstruction.placing import place_views
 from dpt._reconstruction.priors import check_priors
 from dpt._scan import Scan, as_scan
 from dpt._solvers.group import ProcessGroup
-from dpt.contracts import ContractError, NumericalError, ResultNotice
+from dpt.contracts import ContractError, NumericalError, ResultNotice, warn
 from dpt.volumes import GridSpec
 
 _log = logging.getLogger("dpt")
@@ -231,7 +230,7 @@ class Reconstruction:
                     "start again, or name another file"
                 )
             text = f"the run in {path} ignores the matter outside the grid, and goes on so"
-            warnings.warn(ResultNotice(f"{text}; remove the file to account for it"), stacklevel=2)
+            warn(ResultNotice(f"{text}; remove the file to account for it"))
         self.method.coarsening = checkpoint.coarsening
         return checkpoint
 

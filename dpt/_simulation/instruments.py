@@ -1,6 +1,5 @@
 """Instruments and implants: meshes of one material each, which displace the tissue that they fill."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, instance_of
 from dpt._runtime.buffers import allocate, to_device
-from dpt.contracts import ContractError, GeometryNotice, ResultNotice
+from dpt.contracts import ContractError, GeometryNotice, ResultNotice, warn
 from dpt.geometry import View
 from dpt.geometry._mesh import Mesh
 from dpt.geometry._se3 import rigid_matrices
@@ -138,7 +137,7 @@ class InstrumentSet:
                 f"the instruments stop {most:.0%} of the beam, but the given scatter is that of the volume "
                 "without them; pass them to simulate_scatter too"
             )
-            warnings.warn(ResultNotice(notice), stacklevel=3)
+            warn(ResultNotice(notice))
 
     def warn_of_unseen(self, middle_mm: Floats) -> None:
         """Warn a job's caller of the first instrument that no ray has crossed."""
@@ -151,4 +150,4 @@ class InstrumentSet:
                 f"no ray crosses instrument {index}: it is {size:.3g} mm across and at ({here}) mm in the "
                 f"volume's frame, whose middle is at ({there}) mm"
             )
-            warnings.warn(GeometryNotice(notice), stacklevel=3)
+            warn(GeometryNotice(notice))

@@ -1,6 +1,5 @@
 """From a CT volume and a spectrum to images."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
@@ -18,7 +17,7 @@ from dpt._simulation.instruments import Instrument, InstrumentSet, as_instrument
 from dpt._simulation.scatter import Scatter, simulate_scatter
 from dpt._spectrum import Spectrum, detector_response
 from dpt.backends import Backend
-from dpt.contracts import ContractError, GeometryNotice
+from dpt.contracts import ContractError, GeometryNotice, warn
 from dpt.geometry import View
 from dpt.geometry._placement import move_virtual_detector, poses_for_views, warn_of_misses
 from dpt.geometry._views import as_views
@@ -119,7 +118,7 @@ def simulate(
     if collimator is not None:
         instance_of("collimator", collimator, Collimator, "dpt.transport.Collimator")
         if not any(collimator.open_share(view).any() for view in listed):
-            warnings.warn(GeometryNotice(_FIELD_BESIDE_DETECTOR), stacklevel=2)
+            warn(GeometryNotice(_FIELD_BESIDE_DETECTOR))
     primary_share, scatter_share = check_grid_transmission(grid_transmission)
     rule = ProjectionSpec(samples_per_ray, active_pose=False, integration=integration, numerics=numerics)
     parts = Decomposition(volume, labels, materials)

@@ -1,7 +1,6 @@
 """From a CT volume and a spectrum to images of scatter."""
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from dpt._simulation.scatter_smoothing import enlarge, smooth
 from dpt._simulation.scatter_voxels import bin_densities, choose_factors
 from dpt._spectrum import Spectrum
 from dpt.backends import Backend
-from dpt.contracts import ContractError, ResultNotice
+from dpt.contracts import ContractError, ResultNotice, warn
 from dpt.geometry import View
 from dpt.geometry._placement import has_virtual_detector, poses_for_views, warn_of_misses
 from dpt.geometry._views import as_views
@@ -132,7 +131,7 @@ def _warn_of_limits(workspace: TransportWorkspace, errors: Floats, by_default: b
             "no bound; bin the views, or follow more histories"
         )
     for notice in notices:
-        warnings.warn(ResultNotice(notice), stacklevel=3)
+        warn(ResultNotice(notice))
 
 
 def simulate_scatter(

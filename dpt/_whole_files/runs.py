@@ -1,7 +1,6 @@
 """The files of one run, which change together, and the mark by which a later run knows them."""
 
 import re
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from dpt._whole_files.drafts import check_writable, draft_folder, replace_file
 from dpt._whole_files.inputs import PathLike, is_input
-from dpt.contracts import ContractError, Notice
+from dpt.contracts import ContractError, Notice, warn
 
 _FRAME_DIGITS = range(3, 8)
 MARK = "Output of a dpt run"
@@ -86,7 +85,7 @@ class Outputs(ExitStack):
         if not is_input(path) and is_run_output(path):
             return True
         if is_frame or not is_input(path):
-            warnings.warn(Notice(f"{path} is not from this run, and may be yours; it was kept"), stacklevel=4)
+            warn(Notice(f"{path} is not from this run, and may be yours; it was kept"))
         return False
 
     def _find_stale(self, path: Path) -> Iterator[Path]:
@@ -149,7 +148,7 @@ def claim_output(path: PathLike, *, named: bool = False) -> Path:
     is_foreign = not named and target.is_file() and not is_run_output(target)
     if is_foreign and target.suffix.lower() == ".png" and not is_input(target):
         target = target.with_suffix(".dpt.png")
-        warnings.warn(Notice(f"{path} is not a run's output, so it is kept; see {target.name}"), stacklevel=2)
+        warn(Notice(f"{path} is not a run's output, so it is kept; see {target.name}"))
     return _claim(target, named)
 
 

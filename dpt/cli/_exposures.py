@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from dpt._limits import Limit
 from dpt.cli._beam_options import model_from
 from dpt.cli._messages import collect_warnings
 from dpt.cli._progress import progress_bar
-from dpt.contracts import ContractError, InputNotice, ResultNotice
+from dpt.contracts import ContractError, InputNotice, ResultNotice, warn
 from dpt.geometry import MissWarning, View
 from dpt.geometry._placement import why_all_rays_miss
 from dpt.volumes import GridSpec, Volume, looks_like_hu
@@ -46,9 +45,7 @@ def infer_units(volume: Volume, path: str, *, for_picture: bool, spectral: bool 
     if volume.units != "unknown":
         return volume
     if looks_like_hu(values):
-        warnings.warn(
-            InputNotice(f"{path} states no units; it holds air at -1000, so it is read as HU"), stacklevel=1
-        )
+        warn(InputNotice(f"{path} states no units; it holds air at -1000, so it is read as HU"))
         return Volume(values, volume.grid, "hu")
     doubt = f"{path} states no units, and its values ({low:g} to {high:g}) hold little or no air at -1000"
     if spectral:
@@ -64,7 +61,7 @@ def infer_units(volume: Volume, path: str, *, for_picture: bool, spectral: bool 
         )
     else:
         reading, units = "they are read as HU, in which 0 is water", "hu"
-    warnings.warn(InputNotice(f"{doubt}; {reading} (see --units)"), stacklevel=1)
+    warn(InputNotice(f"{doubt}; {reading} (see --units)"))
     return Volume(values, volume.grid, units)
 
 
@@ -75,7 +72,7 @@ def _explain_misses(grid: GridSpec, views: Sequence[View], poses: NDArray, *, ma
     if may_be_blank and all(reasons.values()):
         raise ContractError(f"all rays miss the volume: {reasons[0]}")
     example = next((f"; in view {index}, {reason}" for index, reason in reasons.items() if reason), "")
-    warnings.warn(MissWarning(f"some views miss the volume{example}"), stacklevel=1)
+    warn(MissWarning(f"some views miss the volume{example}"))
 
 
 def expose(
@@ -103,7 +100,7 @@ def expose(
             images = dpt.simulate(volume, views, spectrum, instruments=instruments, **options)
     others = [warning.message for warning in caught if warning.category is not MissWarning]
     for message in others:
-        warnings.warn(message, stacklevel=1)
+        warn(message)
     if len(others) < len(caught):
         even = bool(np.ptp(images) <= 1e-6 * images.max())
         _explain_misses(
@@ -113,9 +110,7 @@ def expose(
             may_be_blank=even or arguments.seed is not None or bool(arguments.collimator),
         )
     elif not images.any():
-        warnings.warn(
-            ResultNotice("the output is zero everywhere; check the volume's values and units"), stacklevel=1
-        )
+        warn(ResultNotice("the output is zero everywhere; check the volume's values and units"))
     if spectrum is None or arguments.signal:
         return images
     open_beam = spectrum.open_beam(options["detector"])

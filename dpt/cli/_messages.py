@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from dpt.contracts import ContractError, Notice, NumericalError
+from dpt.contracts import ContractError, Notice, NumericalError, warn
 
 # A flag is named as the library's keyword, or as that without its unit, except for these.
 RENAMED = {"binning": "bin", "shape": "detector_size", "spacing_mm": "pixel_size"}
@@ -87,4 +87,4 @@ def defer_warnings() -> Iterator[None]:
     with collect_warnings() as caught:
         yield
     for warning in caught:
-        warnings.warn(warning.message, stacklevel=1)
+        warn(warning.message)

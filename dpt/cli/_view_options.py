@@ -1,7 +1,6 @@
 """Views, poses and radiographs, as the flags say."""
 
 import argparse
-import warnings
 from dataclasses import replace
 from itertools import cycle
 
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dpt._limits import Limit
 from dpt.cli._messages import defer_warnings, flag_of, keywords_from, with_flags
-from dpt.contracts import ContractError
+from dpt.contracts import ContractError, warn
 from dpt.geometry import View, framing_views
 from dpt.io import Radiograph, load_pose, load_radiographs, load_views
 from dpt.volumes import GridSpec
@@ -86,7 +85,7 @@ def radiographs_from(
             if image.views is None:
                 raise ContractError(f"{path}: {with_flags(image.notices[-1], arguments)}")
             for notice in image.notices:
-                warnings.warn(f"{path}: {notice}", stacklevel=1)
+                warn(f"{path}: {notice}")
     return images
 
 

@@ -1,6 +1,5 @@
 """One run of the corrections, which lays each over the last."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -22,7 +21,7 @@ from dpt._model.zingers import remove_zingers
 from dpt._motion.breathing import FEWEST_BREATHS, count_breaths, look_for_breathing
 from dpt._runtime.devices import DeviceLike, resolve_device
 from dpt._scan import Images, Scan, map_images
-from dpt.contracts import ContractError, ResultNotice
+from dpt.contracts import ContractError, ResultNotice, warn
 from dpt.corrections._recipe import Recipe
 from dpt.corrections._result import CorrectedScan, lay_over
 from dpt.transport import Collimator
@@ -151,7 +150,7 @@ class Run:
         lines += (line for line in str(found).splitlines() if not line.startswith("Motion"))
         geometry = Finding("geometry", bool(sizes.any() or is_reversed), size, "\n  ".join(lines), error)
         if not (found.trusted or geometry.applied):
-            warnings.warn(ResultNotice(f"the geometry stays as it was given: {found.reason}"), stacklevel=4)
+            warn(ResultNotice(f"the geometry stays as it was given: {found.reason}"))
             geometry = undetermined("geometry", found.reason)
         if aligns and size is not None:
             self._measured = replace(self._measured, places_axis=True)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import warnings
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dpt._arguments import checked_shape, finite_array, positive_number, positive_tuple, whole_number
-from dpt.contracts import ContractError, GeometryNotice
+from dpt.contracts import ContractError, GeometryNotice, warn
 from dpt.geometry._carm import carm_view
 from dpt.geometry._views import DetectorGeometry
 from dpt.volumes import GridSpec
@@ -108,11 +107,10 @@ def framing_views(
     )
     for end, room in (("source", to_isocentre), ("detector", to_detector - to_isocentre)):
         if room < reach:
-            warnings.warn(
+            warn(
                 GeometryNotice(
                     f"the {end} is {room:g} mm from the isocentre and the volume reaches {reach:.4g} mm; "
                     f"anything beyond the {end} is not in the image"
-                ),
-                stacklevel=2,
+                )
             )
     return views

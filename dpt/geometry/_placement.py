@@ -1,6 +1,5 @@
 """Placing a volume in views: its pose in each, and why a view does not see it."""
 
-import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import combinations, cycle
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpt._arguments import Floats, ceil_div
-from dpt.contracts import ContractError, GeometryNotice
+from dpt.contracts import ContractError, GeometryNotice, warn
 from dpt.geometry._se3 import rigid_matrices
 from dpt.geometry._views import View
 from dpt.volumes import GridSpec, Volume
@@ -162,5 +161,5 @@ def warn_of_misses(grid: GridSpec, views: Sequence[View], poses: Floats, blank: 
     for index in np.flatnonzero(blank).tolist():
         if reason := why_all_rays_miss(grid, views[index], poses[index % len(poses)]):
             which = f" of view {index}" if len(views) > 1 else ""
-            warnings.warn(f"all rays{which} miss the volume: {reason}", MissWarning, stacklevel=3)
+            warn(MissWarning(f"all rays{which} miss the volume: {reason}"))
             return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import reprlib
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from dpt._arguments import Floats, finite_array, positive_number
 from dpt._spectrum import spectral_extra, suggest_names
-from dpt.contracts import ContractError, InputNotice
+from dpt.contracts import ContractError, InputNotice, warn
 
 Formula = str | Mapping[str, float]
 
@@ -106,12 +105,11 @@ def _warn_if_misread(formula: str, atoms: Mapping[str, float]) -> None:
         spelt = " ".join(f"{element}{count:g}" for element, count in atoms.items())
         names = ", ".join(map(_xraydb().atomic_name, atoms))
         remedy = f"write {similar[0]!r}" if similar else "give the substance's chemical formula"
-        warnings.warn(
+        warn(
             InputNotice(
                 f"material {formula!r} is read as a formula of {names}; if that is wrong, {remedy}, "
                 f"and if it is right, write {f'({spelt})'!r}"
-            ),
-            stacklevel=4,
+            )
         )
 
 

@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -16,7 +15,7 @@ import warp as wp
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.workspace import Workspace
 from dpt.backends import Formula, coverage
-from dpt.contracts import ContractError, Notice
+from dpt.contracts import ContractError, Notice, warn
 
 _log = logging.getLogger("dpt")
 
@@ -140,7 +139,7 @@ def require_determinism(what: str, workspace: Workspace, formula: Formula) -> No
     )
     if not torch.is_deterministic_algorithms_warn_only_enabled():
         raise RuntimeError(f"{message}; use CPU tensors, or pass warn_only=True")
-    warnings.warn(Notice(message), stacklevel=2)
+    warn(Notice(message))
 
 
 @cache

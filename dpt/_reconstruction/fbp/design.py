@@ -1,7 +1,6 @@
 """The plan of a filtered back projection: the views that are filtered, the filter and the matrices."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
@@ -16,7 +15,7 @@ from dpt._reconstruction.fbp.coverage import FEWEST_COLUMNS, Overhang, extend_ro
 from dpt._reconstruction.fbp.weights import RayWeights
 from dpt._reconstruction.rebinning import Rebinning
 from dpt._scan import Images, Scan, Stack
-from dpt.contracts import ContractError, GeometryNotice, ResultNotice
+from dpt.contracts import ContractError, GeometryNotice, ResultNotice, warn
 from dpt.geometry import View
 from dpt.geometry._axis import measure_play
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
@@ -83,7 +82,7 @@ def _check_path(views: Trajectory, *, travels: bool) -> None:
     # A steady tilt is laminography.
     if axis.sways and np.ptp(views.central_rays @ axis.direction) + np.ptp(views.heights) > 1e-3:
         text = "so FDK is only approximate; the iterative methods serve any trajectory"
-        warnings.warn(GeometryNotice(f"{axis.irregularity}, {text}"), stacklevel=2)
+        warn(GeometryNotice(f"{axis.irregularity}, {text}"))
 
 
 class FdkDesign:
@@ -158,7 +157,7 @@ class FdkDesign:
                 "the depths do not fall to zero at the detector's side: the object is wider than the "
                 "detector, or the flat field is off, so the level of the result is uncertain"
             )
-            warnings.warn(ResultNotice(text), stacklevel=2)
+            warn(ResultNotice(text))
         return overhangs
 
     def find_shadow(self, box: Box) -> tuple[NDArray[np.bool_], range]:

@@ -4,14 +4,13 @@ Each ray gets a presence that falls smoothly to zero towards the ends of its arc
 detector. Its share is its presence over the sum of those of all the rays along the same line.
 """
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpt._arguments import Floats
-from dpt.contracts import GeometryNotice
+from dpt.contracts import GeometryNotice, warn
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 from dpt.geometry._vectors import across, lengths
 from dpt.volumes import GridSpec
@@ -150,15 +149,13 @@ class Redundancy:
             lack += f", and {'an offset detector needs a full turn' if is_offset else needs}"
             if complete < wanted / 2:
                 raise UnfitTrajectoryError(lack)
-            warnings.warn(
-                GeometryNotice(f"{lack}; the rim of the field of view lacks some rays"), stacklevel=2
-            )
+            warn(GeometryNotice(f"{lack}; the rim of the field of view lacks some rays"))
         if is_offset and short < _NARROW_OVERLAP_PIXELS * pixel:
             text = (
                 f"the detector reaches only {short / pixel:.1f} pixels past the rotation axis, so FDK "
                 "may be off by several percent or more near the axis; the iterative methods are not"
             )
-            warnings.warn(GeometryNotice(text), stacklevel=2)
+            warn(GeometryNotice(text))
 
     def _add_presences(self, angles: Floats, fans: Floats, slack: float = 0.0) -> Floats:
         """Return the sum over all rays along the same lines. `slack` is in steps."""

@@ -7,7 +7,6 @@ detector. It is applied to each voxel as it is back-projected, after the filter.
 """
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from dpt._arguments import Floats
 from dpt._reconstruction.fbp.redundancy import WIDEST_BRIDGE, find_wanted_fan
 from dpt._reference.backprojection import Window
-from dpt.contracts import GeometryNotice
+from dpt.contracts import GeometryNotice, warn
 from dpt.geometry._trajectory import Trajectory, UnfitTrajectoryError
 from dpt.geometry._vectors import across, lengths
 from dpt.volumes import GridSpec
@@ -128,7 +127,7 @@ class Stacks(Travel):
         step, height = np.diff(levels).max(), self._height
         if step > height:
             text = f"the scans are {step:.4g} mm apart and each is {height:.4g} mm high"
-            warnings.warn(GeometryNotice(f"{text}, so nothing between them is measured"), stacklevel=2)
+            warn(GeometryNotice(f"{text}, so nothing between them is measured"))
         self._levels = np.r_[levels[0] - 9 * height, levels, levels[-1] + 9 * height]
         self._wanted, self._step = wanted, step
 
@@ -209,7 +208,7 @@ class Helix(Travel):
         )
         if self._rise > inner:
             raise UnfitTrajectoryError(text)
-        warnings.warn(GeometryNotice(f"{text}; the rim of the field of view lacks some rays"), stacklevel=2)
+        warn(GeometryNotice(f"{text}; the rim of the field of view lacks some rays"))
 
     def bound_ends(self) -> Floats:
         """Return the bounds, as in `FieldOfView`, past which a voxel is seen over too short an arc."""

@@ -1,7 +1,6 @@
 """The iterative methods as the planner sees them."""
 
 import logging
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +13,7 @@ from dpt._reconstruction.iterative.solving import Solve
 from dpt._reconstruction.iterative.surroundings import Surroundings, survey
 from dpt._reconstruction.method import Method, Part, Task
 from dpt._solvers.group import ProcessGroup
-from dpt.contracts import GeometryNotice
+from dpt.contracts import GeometryNotice, warn
 
 # The regularisation of a large grid is chosen on a slab of this many voxels, or of this many planes.
 _SAMPLE_VOXELS, _SAMPLE_PLANES = 1 << 20, 8
@@ -45,7 +44,7 @@ class Iterative(Method):
                 if found.envelope and task.group.rank == 0:
                     logging.getLogger("dpt").info(_WIDE)
             elif found.has_matter:
-                warnings.warn(GeometryNotice(_UNPLACED), stacklevel=2)
+                warn(GeometryNotice(_UNPLACED))
         self._is_region = bool(self.coarsening)
 
     def settle(self, axis: int, regularisation: float | None = None) -> float:

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +11,7 @@ from pathlib import Path
 from dpt._limits import Limit
 from dpt._whole_files import PathLike as PathLike
 from dpt._whole_files import record_input
-from dpt.contracts import ContractError, InputNotice
+from dpt.contracts import ContractError, InputNotice, warn
 
 _LONGEST_CAUSE = 300
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
@@ -89,7 +88,7 @@ def note(*notices: str) -> None:
 def warn_of(path: PathLike, notices: Iterable[str]) -> None:
     """Give a file's notices as warnings, placed at the call of the public function."""
     for notice in notices:
-        warnings.warn(InputNotice(f"{path}: {notice}"), stacklevel=3)
+        warn(InputNotice(f"{path}: {notice}"))
 
 
 def suffix(path: PathLike) -> str:

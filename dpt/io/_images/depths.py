@@ -6,7 +6,6 @@ pixel and, if that is dead, on its neighbours, so it is the same however the ima
 
 import hashlib
 import math
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,7 @@ from dpt._counts import counts_to_depths, default_floor
 from dpt._scan.checks import require_finite
 from dpt._scan.scan import Scan
 from dpt._scan.stack import ALL, Images, Stack, bin_pixels, map_images, take
-from dpt.contracts import ContractError, InputNotice
+from dpt.contracts import ContractError, InputNotice, warn
 from dpt.io._common.reading import note
 from dpt.io._images.references import Reference
 
@@ -188,9 +187,7 @@ def _report_starvation(counts: Stack) -> Stack:
         block = counts.read(views, rows, columns)
         if not reported and block.min() <= 0:
             reported, view = True, range(len(counts))[views][block.min(axis=(1, 2)).argmin()]
-            warnings.warn(
-                InputNotice(f"view {view} has pixels with no counts, whose depth is capped"), stacklevel=2
-            )
+            warn(InputNotice(f"view {view} has pixels with no counts, whose depth is capped"))
         return block
 
     return replace(counts, read=read)

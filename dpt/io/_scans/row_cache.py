@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 import threading
-import warnings
 from contextlib import ExitStack
 from functools import cache
 from io import BufferedRandom
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpt._scan import Stack
-from dpt.contracts import Notice
+from dpt.contracts import Notice, warn
 from dpt.io._images.image_stacks import read_exactly, stack_rows
 
 _NO_ROOM = (
@@ -51,7 +50,7 @@ def cache_rows(images: Stack, resources: ExitStack) -> Stack:
                 offsets[index] = offset
         except OSError as error:
             has_room = False
-            warnings.warn(Notice(_NO_ROOM.format(error)), stacklevel=2)
+            warn(Notice(_NO_ROOM.format(error)))
 
     def read(indices: range, rows: slice) -> NDArray:
         values = np.empty((len(indices), rows.stop - rows.start, width), images.dtype)

@@ -4,7 +4,6 @@ What needs pydicom is imported late, since that is slow.
 """
 
 import re
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from dpt._arguments import finite_tuple, one_of, positive_number
 from dpt._whole_files import MARK, check_ending, check_writable, is_run_output, whole_file
 from dpt._whole_files.drafts import check_replaceable_folder, draft_folder, replace_file
-from dpt.contracts import ContractError, Notice, ResultNotice
+from dpt.contracts import ContractError, Notice, ResultNotice, warn
 from dpt.geometry import View
 from dpt.geometry._trajectory import Trajectory
 from dpt.io._common.reading import PathLike
@@ -147,7 +146,7 @@ class Export:
             orient_axially(grid)
         is_turned = self.kind == ZARR and not np.allclose(grid.orientation, np.eye(3).ravel(), atol=1e-6)
         if (is_turned or is_sheared(grid.affine)) and (fault := _SHORTCOMINGS.get(self.kind[:4])):
-            warnings.warn(Notice(f"the grid is {fault} (NRRD has no such limit)"), stacklevel=3)
+            warn(Notice(f"the grid is {fault} (NRRD has no such limit)"))
         return grid
 
     def open_store(self, folder: Path, header: VolumeHeader) -> RawStore | ZarrStore:
@@ -188,7 +187,7 @@ class Export:
                 store.write(box, read_stored(box))
             finished = store.finish(is_streamed=is_streamed)
         if outside.any():
-            warnings.warn(ResultNotice(_describe_outside(header, *outside.tolist())), stacklevel=3)
+            warn(ResultNotice(_describe_outside(header, *outside.tolist())))
         return finished
 
     def _choose_levels(self, header: VolumeHeader, planes: Iterable[NDArray]) -> VolumeHeader:
