@@ -63,12 +63,12 @@ class Findings:
         """Return an error if it is shown, and larger than the model's own. Otherwise stop seeking it: 0."""
         views, deviation = self._views, float(np.hypot(deviation, _MODEL_ERRORS[index]))
         negligible = NEGLIGIBLE_PIXELS * (1, 2 / max(views.shape), 0, 0)[index]
-        is_kept = is_shown and abs(size) > max(SIGMAS * deviation, negligible)
+        unseen = _UNSEEN_PIXELS * binning * (index != SHIFT) * (1 if views.arc.is_full else 2) / views.rows
+        is_kept = is_shown and abs(size) > max(SIGMAS * deviation, negligible, unseen)
         if not is_kept and deviation > _PRECISE[index] * (binning if index == SHIFT else 1):
             unit = list(ERRORS.values())[index][1]
             self.give_up([index], f"whose standard error is {UNITS[index] * deviation:.1f} {unit}")
             return 0.0
-        unseen = _UNSEEN_PIXELS * binning * (index != SHIFT) * (1 if views.arc.is_full else 2) / views.rows
         self.deviations[index] = float(np.hypot(deviation, unseen))
         self.free = [other for other in self.free if is_kept or other != index]
         return size if is_kept else 0.0
