@@ -64,7 +64,7 @@ class Findings:
         views, deviation = self._views, float(np.hypot(deviation, _MODEL_ERRORS[index]))
         negligible = NEGLIGIBLE_PIXELS * (1, 2 / max(views.shape), 0, 0)[index]
         unseen = _UNSEEN_PIXELS * binning * (index != SHIFT) * (1 if views.arc.is_full else 2) / views.rows
-        is_kept = is_shown and abs(size) > max(SIGMAS * deviation, negligible, unseen)
+        is_kept = is_shown and abs(size) > max(SIGMAS * deviation, negligible, 2 * unseen)
         if not is_kept and deviation > _PRECISE[index] * (binning if index == SHIFT else 1):
             unit = list(ERRORS.values())[index][1]
             self.give_up([index], f"whose standard error is {UNITS[index] * deviation:.1f} {unit}")

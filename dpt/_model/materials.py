@@ -200,6 +200,9 @@ class _Fit:
         elif not (has_say and in_air.differs_from(0)):
             reason += ", though in this scan a density that rises outwards would look the same"
             evidence = evidence if after < before else replace(evidence, gain=0)
+            # A wrong guess of the outside cups all tiles alike, so hardening must explain most cupping.
+            if self._outside and evidence.is_shown and after > before / 2:
+                doubt = "the object is cut off, and what lies outside could cup it as much"
             if self._outside and is_strong:
                 doubt = "the object is cut off, and its density may really rise outwards"
         gain = make_beam(hardened.point).measure_gain(self._slab.deepest)

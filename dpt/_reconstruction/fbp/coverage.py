@@ -104,13 +104,18 @@ class Overhang(NamedTuple):
         return edges * np.sqrt(np.maximum(1 - places / ends, 0))
 
 
-def _is_wall(lines: NDArray, least: float) -> bool:
-    """Whether (views, rows, columns) always rise to their first column, as at a collimator or a tube."""
+def _count_falling(lines: NDArray, least: float, near: int) -> int:
+    """Return how many columns of (views, rows, columns) show how the object ends past the first: 0 if none.
+
+    At a collimator, or short of a tube's wall, the rows always rise to their end. Within that wall they fall
+    again, as the chords of a rod do.
+    """
     profile = lines.mean(axis=(0, 1))
-    return (
-        lines[..., 0].mean(axis=1).min() > least
-        and profile[: len(profile) // 2].min() < _WALL_SHARE * profile[0]
-    )
+    lowest = int(profile[: len(profile) // 2].argmin())
+    if lines[..., 0].mean(axis=1).min() <= least or profile[lowest] >= _WALL_SHARE * profile[0]:
+        return near
+    peak = int(profile[:lowest].argmax())
+    return min(peak + 1, near) if profile[peak] > profile[0] + least else 0
 
 
 def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_open: NDArray) -> list[Overhang]:
@@ -132,13 +137,13 @@ def measure_overhangs(depths: Images, rows: range, axis_columns: Floats, are_ope
         lines = images[are_open[side, views], :, :: 1 - 2 * side]
         covered = np.minimum(lines[..., 0], lines[..., near - 1]) > least
         is_covered = covered.sum() > _LEAST_COVER * np.count_nonzero(lines.max(axis=2) > least)
-        if is_covered and not _is_wall(lines, least):
+        if is_covered and (count := _count_falling(lines, least, near)):
             distance = float(np.clip(np.median(distances[are_open[side]]), 4, columns))
             pairs = zip(lines, covered, strict=True)
             squares = np.array(
-                [np.mean(line[rows, :near] ** 2, axis=0) for line, rows in pairs if rows.any()]
+                [np.mean(line[rows, :count] ** 2, axis=0) for line, rows in pairs if rows.any()]
             )
-            falls = -np.polyfit((distance - np.arange(near)) ** 2, squares.T, 1)[0]
+            falls = -np.polyfit((distance - np.arange(count)) ** 2, squares.T, 1)[0]
             # Rows that rise lead to a tube's wall, which is the nearer the steeper they are. A level row is
             # taken for a rod of a little over twice the field's radius.
             fall = max(abs(np.quantile(falls, 0.75)), squares[:, 0].mean() / (4 * distance**2))
