@@ -221,3 +221,12 @@ def test_a_damaged_recipe_is_refused(tmp_path, change, words):
 def test_bad_choices_are_refused(first_run, options, words):
     with pytest.raises(ContractError, match=words):
         correct_scan(first_run[0].depths, first_run[0].views, **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_object_that_fills_every_view_is_not_taken_for_a_hardened_one(seed):
+    views = circular_views(np.arange(0, 180, 2), shape=(2, 64), spacing_mm=(1, 1), parallel=True)
+    places = np.random.default_rng(seed).uniform(-20, 20, (3, 2))
+    inserts = [solid((*place, 0), (7, 7, LONG), 0.015) for place in places]
+    depths = chords([solid((2, -3, 0), (47, 39, LONG), 0.015), *inserts], views)
+    assert applied(correct_scan(depths, views, motion=False)) == {"truncation"}
