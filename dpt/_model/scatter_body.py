@@ -65,7 +65,7 @@ class Body:
 
     def fit(self, thicknesses: NDArray) -> float:
         """Make `volume` from thicknesses of water. Return the share by which its core exceeds its rim."""
-        how: dict[str, Any] = {"method": "tv", "regularisation": 1, "iterations": _PASSES}
+        how: dict[str, Any] = {"method": "tv", "regularisation": 0.25, "iterations": _PASSES}
         how |= {"support": self._support, "initial": self._start, "region_of_interest": False}
         densities = reconstruct(thicknesses, self.views, self._grid, device=self._device, **how).values
         # Haze round the object, and the blur of its outline, are in the full beam and not shielded from the
@@ -76,6 +76,9 @@ class Body:
         enclosed = ndimage.binary_fill_holes(densities > _BLUR * typical, in_plane)
         is_apart = (densities > _HAZE * typical) & ~ndimage.binary_dilation(enclosed, in_plane, 2)
         self._start, densities = densities, densities * (enclosed | is_apart)
+        # The mass that is cut away was the object's, so each slice gets it back.
+        across = tuple({0, 1, 2} - {self._axis})
+        densities *= self._start.sum(across, keepdims=True) / densities.sum(across, keepdims=True).clip(1e-9)
         self.volume = Volume(1000 * (self._continue_ends(densities) - 1), self._grid, "hu")
         plane = densities.take(densities.shape[self._axis] // 2, self._axis)
         depths = np.asarray(ndimage.distance_transform_edt(ndimage.binary_fill_holes(plane > 0)))
