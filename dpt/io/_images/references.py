@@ -77,6 +77,8 @@ def combine(
         doses: Of each frame, or of all.
     """
     stack = Stack.of(frames)
+    if not len(stack):
+        return None
     # Writers use frames of zeros as placeholders.
     levels, used = np.zeros(len(stack)), np.zeros(len(stack), bool)
     total = np.zeros(stack.shape[1:])
