@@ -7,7 +7,6 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import instance_of
 from dpt._runtime.buffers import Buffer, byte_size, check_buffers, flat
 from dpt._runtime.devices import active_tape
 from dpt._runtime.launcher import Launcher
@@ -157,7 +156,3 @@ class Workspace:
         """For calls that have no tape step."""
         if active_tape() is not None:
             raise ContractError(f"{call} cannot be recorded; call it outside the `with wp.Tape()` block")
-
-
-def require_workspace(workspace: object, kind: type[Workspace]) -> None:
-    instance_of("workspace", workspace, kind)

@@ -9,10 +9,9 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import MAX_ELEMENTS, one_of, whole_number
+from dpt._arguments import MAX_ELEMENTS, instance_of, one_of, whole_number
 from dpt._runtime.buffers import STORAGE
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.workspace import require_workspace
 from dpt.backends import Backend, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
@@ -100,7 +99,7 @@ def h0_edges(
             not synchronise, and a NaN that it meets gives indices in range and a fault for
             `workspace.check_status()`.
     """
-    require_workspace(workspace, H0Workspace)
+    instance_of("workspace", workspace, H0Workspace)
     workspace._refuse_tape("h0_edges")
     workspace._span_buffers("distances", distances, out_edges, stream, validate)
 

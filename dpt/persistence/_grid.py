@@ -9,10 +9,10 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import ceil_div, checked_shape, flag, one_of
+from dpt._arguments import ceil_div, checked_shape, flag, instance_of, one_of
 from dpt._runtime.buffers import STORAGE, Buffer, allocate, flat, to_device
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.workspace import Workspace, require_workspace
+from dpt._runtime.workspace import Workspace
 from dpt.backends import Backend, Formula, Precision
 from dpt.backends._table import choose
 from dpt.contracts import ContractError
@@ -106,7 +106,7 @@ def grid_h0_pairs(
         validate: Refuse NaN before writing. Without it the call does not synchronise, and NaN gives
             indices in range and a fault for `workspace.check_status()`.
     """
-    require_workspace(workspace, GridH0Workspace)
+    instance_of("workspace", workspace, GridH0Workspace)
     workspace._refuse_tape("grid_h0_pairs")
     given = Buffer("values", values, workspace.dtype, [workspace.shape, (math.prod(workspace.shape),)])
     pairs = Buffer("out_pairs", out_pairs, wp.int32, [(workspace.max_bars, 2)])

@@ -8,10 +8,9 @@ import numpy as np
 import warp as wp
 from numpy.typing import ArrayLike, NDArray
 
-from dpt._arguments import MAX_ELEMENTS, one_of, whole_number
+from dpt._arguments import MAX_ELEMENTS, instance_of, one_of, whole_number
 from dpt._runtime.buffers import STORAGE, flat
 from dpt._runtime.devices import DeviceLike, resolve_device
-from dpt._runtime.workspace import require_workspace
 from dpt.backends import Backend, Formula, Precision
 from dpt.backends._names import by_backend
 from dpt.backends._table import choose
@@ -166,7 +165,7 @@ def h0_point_edges(
             call does not synchronise, and those give indices in range and a fault for
             `workspace.check_status()`.
     """
-    require_workspace(workspace, H0PointsWorkspace)
+    instance_of("workspace", workspace, H0PointsWorkspace)
     workspace._refuse_tape("h0_point_edges")
     workspace._span_buffers("points", points, out_edges, stream, validate)
 

@@ -1,5 +1,6 @@
 """The H0 deaths of distance matrices as tensors, and a loss that matches them to a reference."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
@@ -76,7 +77,7 @@ def h0_persistence(D: torch.Tensor, *, validate: bool = True) -> tuple[torch.Ten
     return _persistence("D", D, validate)
 
 
-class BarsLoss(torch.nn.Module):
+class BarsLoss(torch.nn.Module, ABC):
     """Compares the longest bars of two batches, whatever those are made of."""
 
     def __init__(self, top_k: int | None = None, *, validate: bool = True) -> None:
@@ -84,9 +85,9 @@ class BarsLoss(torch.nn.Module):
         self.top_k = None if top_k is None else whole_number("top_k", top_k, most=2**63 - 1)
         self.validate = flag("validate", validate)
 
+    @abstractmethod
     def _lengths(self, name: str, batch: torch.Tensor) -> torch.Tensor:
         """Return the `top_k` longest bars' lengths, (B, K) and descending, of the argument called `name`."""
-        raise NotImplementedError
 
     def _square_gaps(self, stem: str, *batches: torch.Tensor, padded: bool = False) -> torch.Tensor:
         """Return (B, K) for the arguments `stem`_live and `stem`_ref. A bar that is `padded` in is 0."""
