@@ -6,6 +6,7 @@ import os
 import threading
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 import warp as wp
@@ -77,6 +78,10 @@ class _Command:
         return self._launch
 
 
+# A short-lived workspace would spend longer recording launches than running them, so each thread keeps them.
+_commands: Any = threading.local()
+
+
 class Launcher:
     """Runs kernels and moves data on one device and stream, for one caller at a time. No tape records it.
 
@@ -88,7 +93,6 @@ class Launcher:
         self.device = device
         self.stream = stream if stream is not None or device.is_cpu else wp.get_stream(device)
         self._loaded: set[tuple[wp.Kernel, int]] = set()
-        self._commands: dict[tuple[wp.Kernel, int, int], _Command] = {}
         # The next job, the number of workers, and the address of the scratch that no worker has taken.
         self._ticket_value = np.zeros(3, np.int64)
         self._ticket = wp.array(self._ticket_value, dtype=wp.int64, device="cpu", copy=False)
@@ -198,10 +202,10 @@ class Launcher:
         return host.numpy()
 
     def _command(self, kernel: wp.Kernel, size: int, thread: int) -> _Command:
-        key = kernel, size, thread
-        if key not in self._commands:
-            self._commands[key] = _Command(kernel, self.device, size)
-        return self._commands[key]
+        commands, key = vars(_commands), (kernel, self.device.alias, size, thread)
+        if key not in commands:
+            commands[key] = _Command(kernel, self.device, size)
+        return commands[key]
 
     def _launch(
         self,
