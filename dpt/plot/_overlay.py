@@ -86,7 +86,8 @@ def _crop(image: NDArray, view: View, corners: Floats) -> tuple[NDArray, View]:
     shape = np.array(view.shape)
     low, high = np.zeros(2, int), shape
     if np.isfinite(pixels).all():
-        middle, half = (pixels.max(axis=0) + pixels.min(axis=0)) / 2, 0.6 * np.ptp(pixels, axis=0).max()
+        middle = (pixels.max(axis=0) + pixels.min(axis=0)) / 2
+        half = max(0.6 * np.ptp(pixels, axis=0).max(), 17)
         first, last = (np.clip(middle + sign * half, 0, shape).astype(int) for sign in (-1, 1))
         low, high = (first, last) if (last - first).min() >= 32 else (low, high)
     size = high - low
