@@ -16,7 +16,7 @@ import dpt
 from dpt import deformation, persistence, projection, spectral, transmission, transport
 from dpt._reconstruction.fbp.backprojector import Backprojector
 from dpt._registration.engines import PatchSettings
-from dpt._registration.operators import DeviceVolume, NormalEquations
+from dpt._registration.operators import Derivatives, DeviceVolume, NormalEquations
 from dpt._runtime.devices import resolve_device
 from dpt._runtime.launcher import CUDA_LANES
 from dpt._runtime.operators import OperatorWorkspace
@@ -140,7 +140,10 @@ def _similarity(on: _Bench) -> Callable[[], Any]:
         return partial(volume.score_shifts, _VIEWS, poses, on.draw((2, 23, 19)).astype(np.float32) - 0.5, 0.1)
     targets, weights = on.draw((2, 2, *_VIEWS[0].shape))
     settings = PatchSettings((0.3, 0.2), 4, 0.6)
-    return partial(NormalEquations(volume, _VIEWS, targets, weights, settings), poses)
+    return partial(
+        NormalEquations(Derivatives(volume, _VIEWS), targets, weights, settings),
+        poses,
+    )
 
 
 @_tries("transmission", "transmission_vjp")

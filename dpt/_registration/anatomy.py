@@ -49,14 +49,14 @@ def _background(volume: Volume, low: float, high: float) -> float:
     return next((value for value in (percentile, low) if value < high), 0.0)
 
 
-def _halve(values: Voxels, axes: list[int]) -> Voxels:
-    """Average pairs along each of the grid's `axes`. An odd last voxel is paired with air."""
+def _sum_pairs(values: NDArray, axes: list[int], air: float) -> NDArray:
+    """Add up pairs along each of the grid's `axes`. An odd last voxel is paired with air."""
     for axis in sorted(axes, reverse=True):
-        before, pairs = (slice(None),) * (2 - axis), values.shape[2 - axis] // 2
-        half = values[(*before, slice(0, None, 2))].copy()
-        half[(*before, slice(pairs))] += values[(*before, slice(1, None, 2))]
-        values = half
-    return values * np.float32(0.5 ** len(axes))
+        before = (slice(None),) * (2 - axis)
+        if values.shape[2 - axis] % 2:
+            values = np.concatenate([values, np.full_like(values[(*before, slice(1))], air)], axis=2 - axis)
+        values, air = values[(*before, slice(0, None, 2))] + values[(*before, slice(1, None, 2))], 2 * air
+    return values
 
 
 def over_slabs(shape: tuple[int, ...], task: Callable[[slice], None]) -> None:
@@ -72,6 +72,20 @@ def over_slabs(shape: tuple[int, ...], task: Callable[[slice], None]) -> None:
     run_on_threads(take, threads)
 
 
+def _span(filled: NDArray[np.bool_]) -> slice:
+    indices = np.flatnonzero(filled)
+    return slice(max(indices[0] - 1, 0), indices[-1] + 2)
+
+
+def _find_sides(values: NDArray, air: float) -> tuple[slice, slice]:
+    """Return the rows and the columns that hold more than air, and one more at each end."""
+    if min(side.max() for side in (values[:, 0], values[:, -1], values[..., 0], values[..., -1])) > air:
+        return slice(0, None), slice(0, None)
+    filled = []
+    over_slabs(values.shape, lambda planes: filled.append((values[planes] > air).any(axis=0)))
+    return _span(np.any(filled, axis=(0, 2))), _span(np.any(filled, axis=(0, 1)))
+
+
 class Anatomy:
     """A volume's pyramid, whose levels are made when first asked for.
 
@@ -82,13 +96,12 @@ class Anatomy:
         unit: The volume's own value of an attenuation of 1 here.
         points: (N, 3) in the object frame, spread as the attenuation is.
         hull: (N, 3) points that enclose all but the faintest parts.
-        edge_voxels: How far all its edges may be out of place together, if it explains none of an image.
         detail_mm: The largest pixel at which it stands out from other anatomy, if that is known.
         blur_pixels: The standard deviation by which its images are blurred after rendering.
         bone: Its bone, if that is what must match.
     """
 
-    edge_voxels, detail_mm, blur_pixels, is_metal = 0.3, np.inf, 0.0, False
+    detail_mm, blur_pixels, is_metal = np.inf, 0.0, False
     bone: "Anatomy | None" = None
 
     def __init__(self, volume: Volume, device: wp.Device, backend: Backend | str | None = None) -> None:
@@ -178,25 +191,21 @@ class Anatomy:
     def _trim(self, volume: Volume) -> None:
         """Find the values' range, and cut off empty margins but for the voxel that interpolation reads."""
         values, grid = volume.values, volume.grid
-        least = np.empty(len(values))
-        row_most, column_most = (np.empty((len(values), size)) for size in values.shape[1:])
+        least, most = np.empty((2, len(values)))
 
         def scan(planes: slice) -> None:
-            slab = values[planes]
-            least[planes] = slab.min()
-            row_most[planes], column_most[planes] = slab.max(axis=2), slab.max(axis=1)
+            least[planes], most[planes] = values[planes].min(), values[planes].max(axis=(1, 2))
 
         over_slabs(values.shape, scan)
-        low, high = float(least.min()), float(row_most.max())
+        low, high = float(least.min()), float(most.max())
         if not np.isfinite([low, high]).all():
             raise ContractError("volume holds NaN or infinity; finite values are needed")
         self._zero = _background(volume, low, high)
         if high <= self._zero:
             raise ContractError("volume holds nothing but air; there is nothing to register")
         self.unit = high - self._zero
-        most = (row_most.max(axis=1), row_most.max(axis=0), column_most.max(axis=0))
-        filled = [np.flatnonzero(along > self._zero) for along in most]
-        box = tuple(slice(max(indices[0] - 1, 0), indices[-1] + 2) for indices in filled)
+        planes = _span(most > self._zero)
+        box = planes, *_find_sides(values[planes], self._zero)
         origin = grid.affine[:3] @ [*(part.start for part in box[::-1]), 1]
         self._values = values[box]
         self.grid = GridSpec(self._values.shape, grid.spacing_mm, origin, grid.orientation)
@@ -233,10 +242,14 @@ class Anatomy:
         finer = tuple(count - (axis in axes) for axis, count in enumerate(halvings))
         first_level = self._is_made_from_values(finer)
         source = self._values if first_level else self._level(finer)
+        air, unit = (self._zero, self.unit) if first_level else (0.0, 1.0)
         level = np.empty(self._grid(halvings).shape, np.float32)
 
         def fill(planes: slice) -> None:
-            slab = _halve(self._attenuation(source[planes]) if first_level else source[planes], axes)
+            # Clipping is the only step that cannot wait until there are fewer voxels.
+            slab = source[planes]
+            slab = np.maximum(slab, air, dtype=np.result_type(slab, np.float32)) if first_level else slab
+            slab = (_sum_pairs(slab, axes, air) / 2 ** len(axes) - air) / unit
             first = planes.start // 2 if 2 in axes else planes.start
             level[first : first + len(slab)] = slab
 

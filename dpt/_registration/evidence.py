@@ -19,7 +19,7 @@ from dpt._arguments import Floats
 from dpt._registration.calibration import NUMBERS, Correction, beam_axes, distortion_modes
 from dpt._registration.objective import Similarity, prepare_objective
 from dpt._registration.problem import PoseProblem
-from dpt._registration.solver import Fits, apply_steps, count_sigmas, split_sums
+from dpt._registration.solver import Fits, apply_steps, split_sums
 from dpt._registration.stages import EXACT
 from dpt.geometry import View
 from dpt.kernels.patch_constants import BLOCK, CORRELATION, CURVATURE, MIN_CORRELATION, SUPPORT
@@ -27,17 +27,22 @@ from dpt.kernels.patch_constants import BLOCK, CORRELATION, CURVATURE, MIN_CORRE
 SURVEY = Similarity(cell=2, sharpness=0.7, exact=True, whitens=False)
 # The field varies over this share of the anatomy's width, and is a sum of so many bumps along each side.
 _FIELD_LENGTH, _FIELD_BUMPS = 1 / 3, 5
+# A field is unlikely to be much stronger than this share of that width. That matters if blocks are few.
+_FIELD_SHARE = 0.03
+# Interpolation moves all edges of a view together by about this share of a voxel, which no residual shows.
+_VOXEL_SHARE = 0.008
 # The faults that equipment has, as one sigma: distances that are only guessed, a C-arm that sags or rolls
 # aside, and an image intensifier's distortion at the middle of an edge.
-_LOOSE_DISTANCES, _SAG_MM, _SAG_RADIANS, _DISTORTION = 0.035, 8.0, 0.012, 0.03
+_LOOSE_DISTANCES, _SAG_MM, _SAG_RADIANS, _DISTORTION = 0.025, 9.0, 0.012, 0.03
 # The prior probabilities of those faults, and that the views are ten times better than stated.
 _P_LOOSE, _P_SAG, _P_HIDDEN_SAG, _P_DISTORTION, _P_BETTER = 0.15, 0.04, 0.09, 0.05, 0.3
 # The first view defines the world, so a conflict is this much less likely to be its fault.
 _FIRST_VIEW = 0.15
-SIGNIFICANT = 0.95
-# The explanation that leaves the most doubt, and distortion, each weigh at least the first in the error bars,
-# unless they are less probable than the second. Four sigmas then hold 95% of their errors.
-_WORST_SHARE, _RULED_OUT = 1 / 3, 0.0027
+# Views are taken to be out of place only with this probability, since the caller said that they are not.
+_MOVED = 0.75
+# Four stated sigmas hold this many of those of the explanation that leaves the most doubt, and of distortion,
+# unless it is less probable than the second value.
+_FAULT_SIGMAS, _RULED_OUT = 2.4, 0.0027
 Freedom = Literal["shown", "views", "all"]
 # The columns of a view's regression. The last one holds the measurements.
 _POSE, _VIEW, _FIELD = slice(0, 6), slice(6, 6 + NUMBERS), slice(6 + NUMBERS, -1)
@@ -63,7 +68,8 @@ class Evidence:
     """Steps are from a centred pose.
 
     Attributes:
-        covariance: The mean square of the step to the truth, over all explanations.
+        covariance: The mean square of the step to the truth, with room for faults that cannot be ruled out.
+        likely: The same with each explanation at its own probability.
         of_images: The covariance that would remain with exact views.
         step, numbers: What the chosen explanation adds to the pose, and takes the views' numbers to be.
         moved_pixels: How far that would move the images.
@@ -72,6 +78,7 @@ class Evidence:
     """
 
     covariance: Floats
+    likely: Floats
     of_images: Floats
     step: Floats
     numbers: Floats
@@ -80,30 +87,20 @@ class Evidence:
     field_mm: float
 
 
-def _edge_errors_mm(problem: PoseProblem, similarity: float, sigmas: float) -> float:
-    """Return how far a view's edges may be out of place together.
-
-    A mask may be too wide. And other anatomy moves the peak of a match by its width over its significance.
-    """
-    voxel_mm = float(np.prod(problem.anatomy.grid.spacing_mm)) ** (1 / 3)
-    unexplained = float(np.clip(1 - similarity, 0, 1))
-    masked_mm = problem.anatomy.edge_voxels * voxel_mm * unexplained**1.5
-    return float(np.hypot(masked_mm, 2.5 * unexplained * problem.pixels_mm[2] / max(sigmas, 1)))
-
-
 def _survey(problem: PoseProblem, pose: Floats, pixel_mm: float) -> Iterator[tuple[Floats, View]]:
     """Yield the sums of each view's blocks, and the part of the view that they cover.
 
     Gauss-Newton takes all rendered detail to be in the image too, so its curvature is scaled to a secant.
     """
-    for operator in prepare_objective(problem, problem.level(pixel_mm), pose[None], SURVEY):
-        across = beam_axes(operator.views[0], pose[:3, 3])[0][1:]
+    for operator, _ in prepare_objective(problem, problem.level(pixel_mm), pose[None], SURVEY):
+        (window,) = operator.rendered.views
+        across = beam_axes(window, pose[:3, 3])[0][1:]
         probe = np.r_[0.07 * pixel_mm * across.sum(axis=0) @ pose[:3, :3], 0, 0, 0]
         sums, probed = (operator(each)[0] for each in (pose[None], apply_steps(pose, probe[None])))
         _, gradients, curvatures = split_sums(np.sum([sums, probed], axis=(1, 2)))
         drop = probe @ (gradients[0] - gradients[1])
         sums[..., CURVATURE] *= np.clip(drop / max(probe @ curvatures[0] @ probe, 1e-30), 0.2, 1.5)
-        yield sums, operator.views[0]
+        yield sums, window
 
 
 def _whitening(gram: Floats) -> Floats:
@@ -113,19 +110,20 @@ def _whitening(gram: Floats) -> Floats:
     return scales[:, None] * axes[:, sizes > 1e-10] / np.sqrt(sizes[sizes > 1e-10])
 
 
-def _estimate_variances(gram: Floats, count: int, least: float) -> tuple[float, float]:
+def _estimate_variances(gram: Floats, count: int, least: float, size_mm: float) -> tuple[float, float]:
     """Return the posterior means of the noise's variance and the field's, for any step and distortion."""
     fixed = np.r_[:6, _VIEW.stop - 2 : _VIEW.stop]
     taken = gram[_VIEW.stop :, fixed] @ _whitening(gram[np.ix_(fixed, fixed)])
     left = gram[_VIEW.stop :, _VIEW.stop :] - taken @ taken.T
-    gains, modes = np.linalg.eigh(left[:-1, :-1])
     ratios = 4.0 ** np.arange(-4, 6) * count / max(np.trace(gram[_FIELD, _FIELD]), 1e-30)
-    signals = np.outer(ratios, np.maximum(gains, 0))
-    explained = ratios[:, None] / (1 + signals) @ (left[-1, :-1] @ modes) ** 2
+    # One eigendecomposition would serve all ratios, but it wakes BLAS's threads.
+    normals = np.eye(len(left) - 1) + ratios[:, None, None] * left[:-1, :-1]
+    explained = ratios * (np.linalg.solve(normals, left[:-1, -1:])[..., 0] @ left[-1, :-1])
     # Four values' worth of the noise that the similarity suggests steadies an image with few blocks.
     squares, count = np.maximum(left[-1, -1] - explained, 0) + 4 * least, count - taken.shape[1] + 4
-    shares = softmax(-(np.log1p(signals).sum(axis=1) + count * np.log(squares)) / 2)
     noises = squares / (count - 2)
+    logs = -(np.linalg.slogdet(normals)[1] + count * np.log(squares)) / 2
+    shares = softmax(logs - 2 * np.log1p(ratios * noises / (_FIELD_SHARE * size_mm) ** 2))
     return float(shares @ noises), float(shares @ (ratios * noises))
 
 
@@ -151,8 +149,8 @@ def _fit_view(
     root = np.linalg.cholesky(problem.metric)
     whiten = np.linalg.inv(root)
     strengths, directions = np.linalg.eigh(whiten @ curvatures @ whiten.T)
-    typical = np.square(strengths[:, -1]).sum() / max(strengths[:, -1].sum(), 1e-30)
-    blocks, kept = np.nonzero(strengths > 0.005 * typical + 1e-12)
+    typical = np.average(np.log(strengths[:, -1].clip(1e-30)), weights=sums[..., SUPPORT].ravel() + 1e-30)
+    blocks, kept = np.nonzero(strengths > 0.008 * np.exp(typical) + 1e-12)
     if not len(blocks):
         return _ViewFit(np.zeros((size, size)), np.zeros(size), np.zeros((size, size)), 0.0)
     lengths, directions = np.sqrt(strengths[blocks, kept]), directions[blocks, :, kept]
@@ -173,14 +171,13 @@ def _fit_view(
     columns = np.column_stack([steps, steps @ own.view_steps(index, pose), distortions, *field, values])
     # A matrix product this large would wake BLAS's threads, which then spin against the projector's.
     gram = np.einsum("ni,nj->ij", columns, columns)
-    noise, variance = _estimate_variances(gram, len(values), 0.4 * max(1 - similarity, 0.01))
+    noise, variance = _estimate_variances(gram, len(values), 0.4 * max(1 - similarity, 0.01), problem.size_mm)
 
-    # Displaced edges can imitate any step, and the less a step shows in an image, the longer it can be.
     lateral, unit = max(np.square(shifts @ across).sum() / 2, 1e-30), np.eye(len(gram))
     rigid = unit[:, _POSE] @ _whitening(gram[_POSE, _POSE])
-    sigmas = float(count_sigmas(sums.sum(axis=(0, 1)), cell))
-    edges = rigid * _edge_errors_mm(problem, similarity, sigmas) * np.sqrt(lateral)
-    random = np.hstack([unit[:, _FIELD] * np.sqrt(variance), edges])
+    # The less a step shows in an image, the longer one the edges of voxels can imitate.
+    edges_mm = _VOXEL_SHARE * np.prod(problem.anatomy.grid.spacing_mm) ** (1 / 3)
+    random = np.hstack([unit[:, _FIELD] * np.sqrt(variance), rigid * edges_mm * np.sqrt(lateral)])
     fitted = random @ np.linalg.solve(
         random.T @ gram @ random + noise * np.eye(random.shape[1]), random.T @ gram
     )
@@ -212,7 +209,9 @@ def _list_explanations(problem: PoseProblem, centre: Floats, sigmas: Floats) -> 
     doubted = np.minimum(loose, sigmas * (5, 1, 1, 1, 1, 1))
     listed = [(1 - _P_LOOSE, 0, roots(sigmas)), (_P_LOOSE, 0, roots(doubted))]
     if count > 1:
-        listed = [(_P_LOOSE, 1, roots(loose))]
+        # A magnification stands for two distances only nearly, which leaves a small conflict too.
+        nearly = np.hypot(loose, 0.1 * sagging(_SAG_MM, 2 * _SAG_RADIANS))
+        listed = [(_P_LOOSE / 2, 1, roots(each)) for each in (loose, nearly)]
         for share, base in ((_P_BETTER, sigmas / 10), (1 - _P_BETTER - _P_LOOSE, sigmas)):
             listed.append((share * (1 - _P_SAG - _P_HIDDEN_SAG), 0, roots(base)))
             for scale in (0.05, 0.15, 0.5):
@@ -281,8 +280,8 @@ def weigh_evidence(
     logs -= np.linalg.slogdet(own)[1].sum(axis=1) + np.linalg.slogdet(normal)[1]
     shares = softmax(np.where(chances > 0, logs / 2 + np.log(np.maximum(chances, 1e-300)), -np.inf))
 
-    # Moving the pose along a beam takes strong evidence, as wrong distances look the same and do not move it.
-    best = int(np.argmax(shares * (kinds < 2) if shares @ (kinds == 2) < SIGNIFICANT else shares))
+    # Views that are out of place move the pose along a beam. Wrong distances look the same, and do not.
+    best = int(np.argmax(shares * ((kinds == 2) == (shares @ (kinds == 2) > _MOVED))))
     found = np.einsum("hvij,hj->hvi", roots @ solved, np.c_[-steps, np.ones(len(steps))])
     # A distortion of less than half a pixel cannot be told from a wrong perspective.
     plain = len(shares) // 2
@@ -291,16 +290,19 @@ def weigh_evidence(
     numbers = found[best]
     changes = np.c_[np.tile(basis @ steps[best], (len(fits), 1)), numbers - correction.numbers]
     moved_mm = np.sqrt(max(change @ fit.moves @ change for change, fit in zip(changes, fits, strict=True)))
-    # An average has too thin a tail to hold an unlikely fault of the views that the images cannot rule out.
+    metric = basis.T @ problem.metric @ basis
     squares = covariances + steps[:, :, None] * steps[:, None]
-    sizes = np.einsum("hij,ij->h", squares, basis.T @ problem.metric @ basis) * (shares > _RULED_OUT)
+    likely = np.average(squares, axis=0, weights=shares)
+    # An average has too thin a tail to hold an unlikely fault of the views that the images cannot rule out.
+    sizes, variances = (np.einsum("hij,ij->h", each, metric) for each in (squares, covariances))
+    reaches = np.sqrt(np.abs(sizes - variances)) + _FAULT_SIGMAS * np.sqrt(np.abs(variances))
+    needed = np.square(reaches / 4) / sizes * (shares > _RULED_OUT)
     first = plain * int(shares[plain:].sum() > 0.5)
-    doubted = [first + sizes[first : first + plain].argmax(), plain + shares[plain:].argmax()]
-    weights = shares.copy()
-    weights[doubted] = np.maximum(shares, _WORST_SHARE * (shares > _RULED_OUT))[doubted]
-    squares = np.average(squares, axis=0, weights=weights)
+    doubted = {first + (needed * sizes)[first : first + plain].argmax(), plain + shares[plain:].argmax()}
+    room = sum(max(needed[index] - shares[index], 0) * (squares[index] - likely) for index in doubted)
     return Evidence(
-        covariance=basis @ squares @ basis.T,
+        covariance=basis @ (likely + room) @ basis.T,
+        likely=basis @ likely @ basis.T,
         of_images=basis @ covariances[-1] @ basis.T,
         step=basis @ steps[best],
         numbers=numbers,

@@ -13,8 +13,10 @@ from dpt._registration.bone import Bone
 from dpt._registration.calibration import NUMBERS, Correction
 from dpt._registration.outlines import refine_outline
 from dpt._registration.problem import Limits, Placed, PoseProblem, transform_points
+from dpt._registration.refinement import refine
+from dpt._registration.significance import STRONG_SIGMAS, Rival
 from dpt._registration.solver import Fits, optimise, scatter_mm
-from dpt._registration.stages import FOUND, Rival
+from dpt._registration.stages import FOUND
 from dpt._registration.targets import Target
 from dpt._registration.verdict import Attempt
 from dpt.geometry import se3_log
@@ -27,7 +29,8 @@ _FAINT = 0.4
 _AGREED_PIXELS = 0.3
 # This only confirms a pose, so it saves the cost of finding the scan's cut faces.
 _CHECK = replace(stages.EXACT, exact=False)
-_NARROW, _WIDE = replace(stages.DENSE, rotations=150), replace(stages.DENSE, rotations=1000, pixel=1.0)
+_NARROW = replace(stages.DENSE, rotations=200, starts=24)
+_WIDE = replace(stages.DENSE, rotations=1000, pixel=1.0)
 # A distant rival counts this much against a part that is best where its assembly puts it.
 _UNEXPECTED_SHARE = 0.6
 # The bone's pose is that of the whole CT if they differ by less than this many times the blocks' scatter.
@@ -44,7 +47,6 @@ class SearchPlan:
         candidates: (K, 4, 4), more poses to compare.
         looks_around: Whether to look for look-alikes of the best pose, outside the range too.
         others: The other bodies whose places are known.
-        expected: Where the body is if it has kept its place in an assembly that matches the images.
     """
 
     initial: Floats
@@ -55,7 +57,6 @@ class SearchPlan:
     candidates: Floats = field(default_factory=lambda: np.empty((0, 4, 4)))
     looks_around: bool = True
     others: Sequence[Placed] = ()
-    expected: Floats | None = None
     report: Callable[[str], object] = lambda stage: None
 
     @property
@@ -66,11 +67,6 @@ class SearchPlan:
         self, anatomy: Anatomy, targets: Sequence[Target], start: Floats, *tissue: Placed
     ) -> PoseProblem:
         return PoseProblem(anatomy, targets, start, self.mm, (*self.others, *tissue), self.limits)
-
-    def expects(self, problem: PoseProblem, pose: Floats) -> bool:
-        if self.expected is None:
-            return False
-        return bool(problem.distance_mm(pose, problem.centred(self.expected)) < stages.gap_mm(problem))
 
 
 def _rank_first(problem: PoseProblem, plan: SearchPlan) -> Fits:
@@ -88,12 +84,13 @@ def _look_around(problem: PoseProblem, ranked: Fits, plan: SearchPlan) -> tuple[
         best = ranked.poses[0]
         both = stages.rank(problem, stages.leaders(problem, ranked), stages.find_look_alikes(problem, best))
         apart = problem.distance_mm(both.poses, best)
-        is_same = apart <= max(stages.gap_mm(problem), apart.min())
+        is_same = apart <= max(problem.gap_mm, apart.min())
         inside = np.flatnonzero(is_same | (problem.allows(both.poses) & plan.searches))
         ranked = both.select(inside)
         if inside[0] > 0:
-            return ranked, Rival(both.significance[0], apart[0], is_outside=True)
-        if is_same[0]:
+            return ranked, Rival(both.sigmas[0], apart[0], is_outside=True)
+        is_strong = ranked.significance[0] > STRONG_SIGMAS and stages.leads_clearly(problem, ranked)
+        if apart[0] < 2 * problem.gap_mm or (is_strong and stages.stands_alone(problem, ranked.poses[0])):
             break
     return ranked, None
 
@@ -101,7 +98,7 @@ def _look_around(problem: PoseProblem, ranked: Fits, plan: SearchPlan) -> tuple[
 def _settle(
     problem: PoseProblem, ranked: Fits, plan: SearchPlan, near: Floats | None = None
 ) -> tuple[Fits, Rival | None]:
-    """Search densely for as long as there is doubt: around the centred pose `near`, and out from the start.
+    """Search densely while there is doubt: around the centred pose `near`, if any, and out from the start.
 
     Returns as `_look_around` does.
     """
@@ -110,16 +107,21 @@ def _settle(
     ranked, outsider = _look_around(problem, ranked, plan)
     start, mm = problem.centred(plan.initial), problem.search_mm
     # The smaller a range is, the finer its lattice can be, and the less chance can match in it.
-    searches = [(plan.degrees / 2, stages.DENSE, start, 0.55 * mm), (plan.degrees, _WIDE, start, mm)]
-    if near is not None:
-        searches.insert(0, (stages.NEARBY_DEG, _NARROW, near, 0.5 * mm))
+    searches = (
+        (stages.NEARBY_DEG, _NARROW, start if near is None else near, 0.5 * mm),
+        (plan.degrees / 2, stages.DENSE, start, 0.55 * mm),
+        (plan.degrees, _WIDE, start, mm),
+    )
     for search in searches if plan.searches else ():
-        if stages.leads_clearly(problem, ranked) or plan.expects(problem, ranked.poses[0]):
+        if stages.leads_clearly(problem, ranked) or problem.expects(ranked.poses[0]):
+            break
+        # One view that holds beyond doubt leaves only its beam to search, which has been done.
+        if len(problem.views) > 1 and ranked.sigmas[0].max() > STRONG_SIGMAS and problem.whitens:
             break
         plan.report("searching further")
         best, found = ranked.poses[0], problem.confine(stages.find_candidates(problem, *search))
         ranked = stages.rank(problem, stages.leaders(problem, ranked), found)
-        if problem.distance_mm(best, ranked.poses[0]) > stages.gap_mm(problem):
+        if problem.distance_mm(best, ranked.poses[0]) > problem.gap_mm:
             ranked, outsider = _look_around(problem, ranked, plan)
     return ranked, outsider
 
@@ -129,10 +131,10 @@ def _refine(problem: PoseProblem, ranked: Fits, outsider: Rival | None, plan: Se
     if problem.anatomy.is_metal:
         problem, refinement = refine_outline(problem, ranked)
     else:
-        refinement = stages.refine(problem, ranked)
+        refinement = refine(problem, ranked)
     rival = outsider or refinement.rival
-    if plan.expects(problem, refinement.finest.poses[0]) and rival.mm > 2 * stages.gap_mm(problem):
-        rival = Rival(_UNEXPECTED_SHARE * rival.significance, rival.mm)
+    if problem.expects(refinement.finest.poses[0]) and rival.mm > 2 * problem.gap_mm:
+        rival = Rival(_UNEXPECTED_SHARE * rival.sigmas, rival.mm)
     numbers, centre = np.zeros((len(problem.views), NUMBERS)), refinement.finest.poses[0, :3, 3]
     correction = Correction(problem.views, plan.sigmas, numbers, centre)
     return Attempt(problem, replace(refinement, rival=rival), correction, plan.searches or plan.looks_around)
@@ -145,10 +147,12 @@ def _if_bone_agrees(refine_whole: Callable[[], Attempt], bones: PoseProblem) -> 
     for pixel_mm, tolerance in zip(bones.pixels_mm[1:], (0.04, 0.1), strict=False):
         fits = optimise(bones, bones.level(pixel_mm), bones.start[None], _CHECK, 2, tolerance)
         # Refining the whole CT would not close so wide a gap.
-        if bones.distance_mm(fits.poses[0], bones.start) > 3 * limit_mm:
+        if bones.distance_mm(fits.poses[0], bones.start) > 5 * limit_mm:
             return None
         whole, spread_mm = refine_whole(), _AGREED_SCATTERS * scatter_mm(bones, fits)
-        apart_mm = float(bones.distance_mm(fits.poses[0], bones.centred(whole.pose)))
+        # A single view's depth is in far more doubt than any difference that the image hardly shows.
+        both = fits.poses[0], bones.centred(whole.pose)
+        apart_mm = min(float(bones.distance_mm(*both)), 1.5 * bones.apart_in_images_mm(*both).max())
         if apart_mm <= np.clip(spread_mm, limit_mm / 2, limit_mm) and whole.refinement.is_clear:
             own = whole.problem.centred(bones.uncentred(fits.poses[0]))
             step = se3_log(np.linalg.inv(whole.refinement.finest.poses[0]) @ own)
@@ -180,11 +184,13 @@ def _fit_bone(bone: Bone, problem: PoseProblem, ranked: Fits, plan: SearchPlan) 
     starts = starts[plan.searches | (problem.distance_mm(starts, problem.start) < problem.size_mm / 6)]
     starts = np.r_[problem.uncentred(starts), [plan.initial], plan.candidates]
     # Soft tissue has the shape of the bone that it was scanned with, so it would pass for it if left in.
+    tissue = tissue[0], replace(tissue[1], anatomy=bone.sharper)
     start, others = (soft, tissue) if is_found else (plan.initial, ())
     bones = plan.problem(bone.sharper, targets, start, *others).as_faint()
     # Organs stay within centimetres of the bone, so if they are found, it is looked for there first.
     found = _settle(bones, stages.rank(bones, bones.centred(starts)), plan, bones.start if is_found else None)
-    note, apart_mm = "the pose is that of the bone", bones.apart_in_images_mm(found[0].poses[0], bones.start)
+    note = "the pose is that of the bone"
+    apart_mm = bones.apart_in_images_mm(found[0].poses[0], bones.start).max()
     if is_found and apart_mm > bones.pixels_mm[1]:
         note += f", and the soft tissue lies {apart_mm:.0f} mm from it"
     elif is_rigid and stages.leads_clearly(bones, found[0]) and (agreed := confirm()):
@@ -198,7 +204,7 @@ def fit_body(body: Anatomy, targets: Sequence[Target], plan: SearchPlan) -> Atte
     ranked = _rank_first(problem, plan)
     if isinstance(body.bone, Bone):
         return replace(_fit_bone(body.bone, problem, ranked, plan), organs=problem.uncentred(ranked.poses[0]))
-    if ranked.similarity.min() < _FAINT:
+    if ranked.similarity.min() < _FAINT or not (body.is_metal or stages.leads_clearly(problem, ranked)):
         problem = problem.as_faint()
         ranked = stages.rank(problem, problem.start[None], stages.leaders(problem, ranked))
     elif plan.searches and plan.looks_around and stages.leads_clearly(problem, ranked):

@@ -9,7 +9,7 @@ from scipy.ndimage import maximum_filter, uniform_filter
 from dpt._arguments import Floats
 from dpt._reference.registration import edges
 from dpt._registration.engines import PatchSettings
-from dpt._registration.operators import NormalEquations
+from dpt._registration.operators import Derivatives, NormalEquations
 from dpt._registration.problem import PoseProblem, PyramidLevel
 from dpt._registration.targets import Image, Pair, Target, crop_view, typical_edge
 from dpt.geometry import View
@@ -32,12 +32,14 @@ class Similarity:
         sharpness: From 0 to below 1: how much more a patch counts for matching well.
         exact: Whether to look away from where a scan cuts through the anatomy, and to trace a mesh itself.
         whitens: Whether the targets are whitened if the problem asks for that.
+        judges: Whether the matched filter then gives the significance.
     """
 
     cell: int
     sharpness: float
     exact: bool = False
     whitens: bool = True
+    judges: bool = True
 
 
 def _windows(problem: PoseProblem, target: Target, poses: Floats, cell: int) -> tuple[Pair, Pair]:
@@ -86,18 +88,19 @@ def _discount_cut_faces(
 
 def prepare_objective(
     problem: PoseProblem, level: PyramidLevel, poses: Floats, similarity: Similarity
-) -> list[NormalEquations]:
-    """Return an operator for each view, for poses that stay near `poses`."""
+) -> list[tuple[NormalEquations, Pair]]:
+    """Return each view's operator for poses that stay near `poses`, and the corners of its windows."""
     operators, whitens = [], problem.whitens and similarity.whitens
     floor = _FAINT_FLOOR if whitens else _FLOOR
     for target in (each.whitened if whitens else each for each in level.targets):
         corners, shape = _windows(problem, target, poses, similarity.cell)
-        count = len(poses) if similarity.exact else 1
         cropped = {
             tuple(corner): crop_view(target.view, corner, shape) for corner in np.unique(corners, axis=0)
         }
         views = [cropped[tuple(corner)] for corner in corners]
-        rendered = level.volume.render(views[:count], poses[:count])
+        derivatives = Derivatives(level.volume, views, similarity.exact)
+        derivatives.update(poses)
+        rendered = derivatives.copy_depths()
         floors = (
             floor * max(typical_edge(rendered[0]), level.volume.least_edge**2),
             floor * typical_edge(*target.cut_pixels(corners[0], shape)),
@@ -106,5 +109,5 @@ def prepare_objective(
             target = _discount_cut_faces(problem, target, poses, corners, views, rendered)
         images, weights = np.array([target.cut_pixels(corner, shape) for corner in corners]).swapaxes(0, 1)
         settings = PatchSettings(floors, similarity.cell, similarity.sharpness)
-        operators.append(NormalEquations(level.volume, views, images, weights, settings, similarity.exact))
+        operators.append((NormalEquations(derivatives, images, weights, settings), corners))
     return operators

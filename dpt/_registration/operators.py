@@ -67,27 +67,52 @@ class DeviceVolume:
         return _require_finite(score_shifts(depths, measured_edges, floor, self.backend))
 
 
+class Derivatives:
+    """Projects poses into windows of one shape, with their derivatives. The last result is kept.
+
+    Attributes:
+        which: The window of each of the last poses.
+        images: Their depths, (V, rows, columns), and their flat derivatives.
+    """
+
+    def __init__(self, volume: DeviceVolume, views: Sequence[View], exact: bool = False) -> None:
+        self.volume, self.views, self._exact = volume, views, exact
+        self.which, self._poses = np.zeros(0, int), np.zeros(0)
+
+    def update(self, poses: Floats, which: NDArray | None = None) -> None:
+        """By default there is a pose for every window."""
+        which = np.arange(len(poses)) if which is None else which
+        if not np.array_equal(which, self.which):
+            self.which, self._views = which, [self.views[index] for index in which.tolist()]
+            self._projector = projector = self.volume.prepare(self._views, active_pose=True)
+            depths = allocate(projector.shape, wp.float32, projector.device)
+            self.images = [depths, allocate(6 * projector.rays, wp.float64, projector.device)]
+        elif np.array_equal(poses, self._poses):
+            return
+        self._poses = poses.copy()
+        self.volume.differentiate(self._views, self._projector, poses, self.images, self._exact)
+
+    def copy_depths(self) -> NDArray[np.float32]:
+        return self.images[0].numpy().copy()
+
+
 class NormalEquations:
     """Projection with pose derivatives, then the normal equations of patch correlation."""
 
     def __init__(
-        self,
-        volume: DeviceVolume,
-        views: Sequence[View],
-        targets: NDArray,
-        weights: NDArray,
-        settings: PatchSettings,
-        exact: bool = False,
+        self, rendered: Derivatives, targets: NDArray, weights: NDArray, settings: PatchSettings
     ) -> None:
         """`targets` and `weights` are (V, rows, columns), with more than `2 * cell` pixels per side."""
-        self._volume, self._projector = volume, volume.prepare(views, active_pose=True)
-        self.views, self._settings, self._exact = views, settings, exact
-        device, rays = self._projector.device, self._projector.rays
-        depths, jacobian = allocate(rays, wp.float32, device), allocate(6 * rays, wp.float64, device)
-        measured = (to_device(np.asarray(array, np.float32), device) for array in (targets, weights))
-        self._images = [depths.reshape(self._projector.shape), jacobian, *measured]
+        self.rendered, self._measured, self._settings = rendered, (targets, weights), settings
+        self._which: NDArray | None = None
 
-    def __call__(self, poses: Floats) -> Floats:
+    def __call__(self, poses: Floats, which: NDArray | None = None) -> Floats:
         """Return the sums of each block of patches, (V, blocks down, blocks across, SUMS)."""
-        self._volume.differentiate(self.views, self._projector, poses, self._images, self._exact)
-        return _require_finite(sum_patches(self._images, self._settings, self._volume.backend))
+        rendered = self.rendered
+        rendered.update(poses, which)
+        if rendered.which is not self._which:
+            self._which, device = rendered.which, wp.get_device(rendered.images[0].device)
+            measured = (np.asarray(each[self._which], np.float32) for each in self._measured)
+            self._on_device = [to_device(each, device) for each in measured]
+        images = [*rendered.images, *self._on_device]
+        return _require_finite(sum_patches(images, self._settings, rendered.volume.backend))

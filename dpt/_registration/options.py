@@ -15,7 +15,8 @@ from dpt.backends import Backend
 from dpt.contracts import ContractError
 
 Images = ArrayLike | Sequence[ArrayLike]
-_USUAL_DEG = 30.0
+# How far a start may be turned by default, and even if it is only to be refined.
+_USUAL_DEG, _LEAST_DEG = 30.0, 15.0
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,10 @@ class Options:
 
     def limits_at(self, pose: Floats | None) -> Limits:
         """Without a search a pose is only refined, and without a pose there is no range."""
-        if pose is None or not self.searches:
+        if pose is None:
             return Limits(self.free == "all")
-        return Limits(self.free == "all", pose, self.search_deg, self.search_mm)
+        stated = (self.search_deg, self.search_mm) if self.searches else (None, None)
+        return Limits(self.free == "all", pose, *stated, max(self.degrees, _LEAST_DEG))
 
     def report(self, stage: str) -> None:
         if self.callback is not None:

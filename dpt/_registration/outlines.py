@@ -4,19 +4,28 @@ from copy import copy
 from dataclasses import replace
 
 import numpy as np
+from scipy.ndimage import maximum_filter, minimum_filter
 
 from dpt._arguments import Floats
 from dpt._registration import stages
 from dpt._registration.calibration import beam_axes
 from dpt._registration.metal import Metal
 from dpt._registration.problem import PoseProblem, make_poses
+from dpt._registration.refinement import Refinement
+from dpt._registration.significance import closest_rival, measure_spread, turn_cost
 from dpt._registration.solver import Fits, optimise, weakest_moves
 
 _VOXELS = replace(stages.EXACT, exact=False)
 # Poses that are this share of the body's width apart are different answers.
 _GAP = 1 / 30
-# Even a wrong pose matches most of an outline, so a rival's share of the score is raised to this power.
-_RIVAL_POWER = 4
+# Even a wrong pose matches nearly all of an outline, and other edges can give it the lead. So the log odds of
+# a pose rise by only the first value times the log of its score. A rival's significance falls e-fold over the
+# second.
+_LOG_ODDS, _SIGMAS_LOG_ODDS = 120.0, 40.0
+# In pixels: the side of the squares in which the rim is compared with both sides of the outline.
+_RIM = 9
+# A start speaks against a pose by at most these log odds.
+_MOST_PRIOR = 9.0
 
 
 def _near_rivals(problem: PoseProblem, fits: Fits) -> Floats:
@@ -56,8 +65,25 @@ def _fit_saturation(problem: PoseProblem, fits: Fits) -> PoseProblem:
     )
 
 
-def refine_outline(problem: PoseProblem, middle: Fits) -> tuple[PoseProblem, stages.Refinement]:
-    """`stages.refine` for metal. Also returns the problem with the saturation that was found."""
+def measure_overhang(problem: PoseProblem, pose: Floats) -> float:
+    """Return the share of a body's rim that lies where the image shows no metal, in the worst view.
+
+    Other metal can hide an edge, but nothing can lighten the inside of a shadow.
+    """
+    level, shares = problem.level(problem.pixels_mm[2]), [0.0]
+    for target in level.targets:
+        shadow = level.volume.render([target.view], pose[None])[0]
+        inside = (shadow > 0.9 * shadow.max()) & (minimum_filter(target.weights, _RIM) > 0.5)
+        rim = inside & (minimum_filter(shadow, _RIM) < 0.1 * shadow.max())
+        if rim.any():
+            densest = maximum_filter(np.where(inside, target.image, -np.inf), _RIM)[rim]
+            steps = densest - minimum_filter(target.image, _RIM)[rim]
+            shares.append(np.mean(densest - target.image[rim] > np.maximum(steps, np.median(steps)) / 2))
+    return float(max(shares))
+
+
+def refine_outline(problem: PoseProblem, middle: Fits) -> tuple[PoseProblem, Refinement]:
+    """`refine` for metal. Also returns the problem with the saturation that was found."""
     level, gap_mm = problem.level(problem.pixels_mm[1]), _GAP * problem.size_mm
     fits = optimise(problem, level, np.r_[middle.poses, problem.start[None]], _VOXELS, 10, 0.02)
     poses = fits.poses[problem.pick_distinct(fits.poses, gap_mm, 4)]
@@ -67,7 +93,10 @@ def refine_outline(problem: PoseProblem, middle: Fits) -> tuple[PoseProblem, sta
     fits = _climb(problem, close[problem.pick_distinct(close, gap_mm, 3)], 7)
     problem = _fit_saturation(problem, fits)
     fits = _climb(problem, fits.poses[problem.pick_distinct(fits.poses, gap_mm, 2)], 6)
-    apart_mm = float(problem.distance_mm(fits.poses[0], fits.poses[-1]))
-    share = max(fits.scores[-1], 0) / max(fits.scores[0], 1e-9) * (apart_mm > gap_mm)
-    rival = stages.Rival(max(share**_RIVAL_POWER * fits.significance[0], stages.chance(problem)), apart_mm)
-    return problem, stages.Refinement(middle, fits, fits, fits.sigmas[0], rival)
+    prior = np.minimum(turn_cost(problem, fits.poses, problem.limits.usual_degrees) / 2, _MOST_PRIOR)
+    log_odds = _LOG_ODDS * np.log(np.maximum(fits.scores, 1e-9)) - prior
+    order = np.argsort(-log_odds)
+    fits, shares = fits.select(order), np.exp((log_odds[order] - log_odds.max()) / _SIGMAS_LOG_ODDS)
+    found = problem, fits.poses, np.outer(shares, fits.sigmas[0])
+    rival, spread = closest_rival(*found), measure_spread(*found)
+    return problem, Refinement(middle, fits, fits, fits.sigmas[0], rival, spread)

@@ -141,12 +141,16 @@ class Limits:
         turns: Whether its rotation may change.
         anchor: The pose, in the volume's own frame, from which it may be so many `degrees` and `mm` on each
             axis. Those that are None were not stated.
+        usual_degrees: How far it is likely to be turned from there, whether or not that was stated.
+        expected: Where the body is if it has kept its place in an assembly that matches the images.
     """
 
     turns: bool = True
     anchor: Floats = field(default_factory=lambda: np.eye(4))
     degrees: float | None = None
     mm: float | None = None
+    usual_degrees: float = np.inf
+    expected: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -172,6 +176,7 @@ class PoseProblem:
         finest_mm: The smallest pixel that the images and the voxels make worthwhile.
         pixels_mm: The pixel of each level, from coarse to fine. With few pixels the last ones are alike.
         search_mm: How far the start may be off along each axis.
+        gap_mm: Closer poses count as the same answer, whose spread the covariance describes.
         basis: (6, N), the steps that are free.
         whitens: Whether the targets are `whitened`, which suits anatomy that is faint in them.
     """
@@ -195,6 +200,7 @@ class PoseProblem:
         )
         # The rest of the anatomy counts a little, so that a sliver in view still has a size.
         weights = view_counts**2 + 1e-3
+        self._weights = weights
         self.centre = np.average(anatomy.points, axis=0, weights=weights)
         self.start = move_origin(initial, self.centre)
         self.metric = step_metric(anatomy.points - self.centre, weights)
@@ -214,6 +220,7 @@ class PoseProblem:
         ]
         self.usual_search_mm = float(np.clip(USUAL_SEARCH_MM, self.size_mm / 6, self.size_mm))
         self.search_mm = self.usual_search_mm if search_mm is None else search_mm
+        self.gap_mm = min(8.0, self.size_mm / 6)
         self.basis = np.eye(6)[:, : 6 if limits.turns else 3]
         view = self.views[0]
         beam = np.array(view._beam) if view.parallel else self.start[:3, 3] - view._beam
@@ -237,6 +244,13 @@ class PoseProblem:
         other.pixels_mm = [max(share * pixel_mm, self.finest_mm) for pixel_mm in self.pixels_mm]
         return other
 
+    def image_metric(self, pose: Floats) -> Floats:
+        """Return the part of the `metric` that lies across the beams at a centred pose, on average."""
+        beams = [view._beam if view.parallel else pose[:3, 3] - view._beam for view in self.views]
+        moves = point_moves(self.points[::4])
+        across = across_rays(np.array(beams) @ pose[:3, :3]).mean(axis=0)
+        return np.average(moves.swapaxes(1, 2) @ across @ moves, axis=0, weights=self._weights[::4])
+
     def confine(self, poses: Floats, share: float = 1.0) -> Floats:
         """Return the nearest centred poses (K, 4, 4) within the stated range, or a share of it."""
         limits, rotations, places = self.limits, poses[:, :3, :3], poses[:, :3, 3]
@@ -255,6 +269,11 @@ class PoseProblem:
             is_inside = (np.abs(shifts @ anchor[:3, :3]) <= most_mm).all(axis=1, keepdims=True)
             places = np.where(is_inside, places, anchor[:3, 3] + shifts.clip(-most_mm, most_mm))
         return poses if limits.degrees is limits.mm is None else make_poses(rotations, places)
+
+    def expects(self, pose: Floats) -> bool:
+        """Whether a centred pose is where an assembly puts the body."""
+        expected = self.limits.expected
+        return expected is not None and bool(self.distance_mm(pose, self.centred(expected)) < self.gap_mm)
 
     def allows(self, poses: Floats, share: float = 1.0) -> NDArray[np.bool_]:
         return np.abs(self.confine(poses, share) - poses).max(axis=(1, 2)) < 1e-6
@@ -322,14 +341,14 @@ class PoseProblem:
             squares -= (1 - _DEPTH_WEIGHT**2) * along**2 / np.maximum(np.square(beam).sum(axis=-1), 1e-12)
         return np.sqrt(np.abs(squares))
 
-    def apart_in_images_mm(self, first: Floats, second: Floats) -> float:
-        """Return the mean distance across the rays between two poses, in the view with most."""
-        here, there = transform_points(np.array([first, second]), self.points[::10])
-        shifts = (
-            np.nan_to_num(target.view.project(here) - target.view.project(there)) * pitch
-            for target, pitch in zip(self.targets, self.pitches, strict=True)
-        )
-        return max(float(np.linalg.norm(shift, axis=1).mean()) for shift in shifts)
+    def apart_in_images_mm(self, first: Floats, second: Floats) -> Floats:
+        """Return (..., V), the mean distance across each view's rays between poses that broadcast."""
+        here, there = (transform_points(poses, self.points[::20]) for poses in (first, second))
+        shifts = [
+            np.nan_to_num(view.project(here) - view.project(there)) * pitch
+            for view, pitch in zip(self.views, self.pitches, strict=True)
+        ]
+        return np.moveaxis(np.linalg.norm(shifts, axis=-1).mean(axis=-1), 0, -1)
 
     def pick_distinct(self, poses: Floats, gap_mm: float, count: int) -> list[int]:
         """Return the indices of the first `count` poses that are more than `gap_mm` from all kept before."""

@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._reference.registration import edge_weights, edges
-from dpt._registration.problem import PoseProblem, PyramidLevel
+from dpt._registration.problem import PoseProblem, PyramidLevel, make_poses
 from dpt._registration.targets import Target, crop_view, pitch_at, typical_edge
 from dpt.geometry import View
 
@@ -31,6 +31,8 @@ _PEAKS = 3
 _LEADING_VIEWS = 3
 # In pixels: starts that are closer would converge to the same pose.
 _GAP = 2.0
+# The range of one view's magnification. The least allows for distances that are only guessed.
+_LEAST_ZOOM, _MOST_ZOOM = 0.04, 0.15
 # Bounds the memory of a wide search.
 _SCORES_AT_ONCE = 1 << 22
 
@@ -52,19 +54,31 @@ class SearchSettings:
     detail: bool = False
 
 
-def rotation_lattice(metric: Floats, degrees: float, least_mm: float, count: float) -> Floats:
-    """Return (K, 3, 3): a body-centred lattice of about `count` rotation vectors, or fewer.
+def pose_lattice(
+    problem: PoseProblem, start: Floats, degrees: float, range_mm: float, least_mm: float, count: float
+) -> Floats:
+    """Return a body-centred lattice of about `count` poses, or fewer, around a centred one.
 
-    A step about any axis moves the anatomy equally far, and by at least `least_mm`.
+    They are turned and, as a single view's shifts do not cover that, moved along its beam. A step along any
+    axis moves the images equally far, and by at least `least_mm`.
     """
-    radius = min(np.radians(degrees) * RANGE_FACTOR, np.pi)
-    squared_levers, axes = np.linalg.eigh(metric[3:, 3:])
+    view, radius = problem.views[0], min(np.radians(degrees) * RANGE_FACTOR, np.pi)
+    squared_levers, axes = np.linalg.eigh(problem.image_metric(start)[3:, 3:])
     levers = np.sqrt(squared_levers.clip(squared_levers[-1] / 16))
-    steps = max(radius * np.cbrt(8 * np.pi / 3 * levers.prod() / count), least_mm) / levers
-    counts = np.ceil(radius / steps)
-    cubic = np.stack(np.meshgrid(*(np.arange(-n, n + 1) for n in counts)), axis=-1).reshape(-1, 3)
-    vectors = np.vstack([cubic, cubic + 0.5]) * steps
-    return Rotation.from_rotvec(vectors[np.linalg.norm(vectors, axis=1) <= radius] @ axes.T).as_matrix()
+    beam, zoom = np.zeros(3), 1e-9
+    if len(problem.views) == 1 and not view.parallel:
+        beam = start[:3, 3] - view._beam
+        share = np.clip(range_mm / np.linalg.norm(beam), _LEAST_ZOOM, _MOST_ZOOM)
+        zoom, beam = share * levers[-1], share * beam
+    turning = 8 * np.pi / 3 * radius**3 * levers.prod() / count
+    step_mm = max(turning ** (1 / 3), (2 * zoom * turning) ** (1 / 4), least_mm)
+    steps = step_mm / np.r_[levers, zoom]
+    counts = np.ceil(np.r_[[radius] * 3, 1] / steps) * (1, 1, 1, zoom > step_mm / 2)
+    cubic = np.stack(np.meshgrid(*(np.arange(-n, n + 1) for n in counts)), axis=-1).reshape(-1, 4)
+    vectors = np.vstack([cubic, cubic + 0.5 * (counts > 0)]) * steps
+    vectors = vectors[(np.linalg.norm(vectors[:, :3], axis=1) <= radius) & (np.abs(vectors[:, 3]) <= 1)]
+    turns = Rotation.from_rotvec(vectors[:, :3] @ axes.T).as_matrix()
+    return make_poses(start[:3, :3] @ turns, start[:3, 3] + vectors[:, 3:] * beam)
 
 
 def all_rotations(metric: Floats, step_deg: float) -> Floats:

@@ -11,17 +11,16 @@ from scipy.spatial.transform import Rotation
 from dpt._arguments import Floats
 from dpt._registration.objective import Similarity, prepare_objective
 from dpt._registration.problem import PoseProblem, PyramidLevel, make_poses, step_metric
+from dpt._registration.significance import apply_priors, combine, count_sigmas
 from dpt._solvers.gauss_newton import estimate_covariance
 from dpt.geometry import View
 from dpt.kernels.patch_constants import CORRELATION, CURVATURE, GRADIENT, SCORE, SUMS, SUPPORT
 
 # In pixels: the longest step, beyond which the images no longer change linearly.
 _LONGEST_STEP = 3.0
-# Between unrelated radiographs, the sum of N patches' correlations has a standard deviation of this times
-# sqrt(N), over half the side of a patch. That is measured: patches overlap, and their edges are not white.
-_CHANCE = 0.9
-# The share of a bone's significance that may be the organs' own, at a pose that suits them.
-_ORGANS_SHARE = 0.3
+# A pose is given up when it would stay under this share of the best score, even if its last gain came
+# again so many times.
+_HOPELESS_SHARE, _HOPED_GAINS = 0.55, 4
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,8 @@ class Fits:
 
     @property
     def significance(self) -> Floats:
-        """(K,), the `sigmas` of all views together, by Stouffer's method."""
-        return self.sigmas.sum(axis=1) / np.sqrt(len(self.blocks))
+        """(K,), the `sigmas` of all views together."""
+        return combine(self.sigmas)
 
     def select(self, which: NDArray) -> "Fits":
         own = self.poses[which], self.scores[which], self.sigmas[which], self.remaining_mm[which]
@@ -114,11 +113,6 @@ def split_sums(sums: Floats) -> list[Floats]:
     return [sums[..., SCORE], sums[..., GRADIENT], (curvatures + curvatures.swapaxes(-1, -2)) / 2]
 
 
-def count_sigmas(sums: Floats, cell: int) -> Floats:
-    """Return by how many standard deviations of a chance match an image's sums (..., SUMS) stand out."""
-    return sums[..., CORRELATION] * cell / (_CHANCE * np.sqrt(sums[..., SUPPORT] + 1))
-
-
 def optimise(
     problem: PoseProblem,
     level: PyramidLevel,
@@ -126,59 +120,65 @@ def optimise(
     similarity: Similarity,
     iterations: int,
     tolerance: float,
+    *,
+    sorts: bool = True,
 ) -> Fits:
-    """Maximise the similarity of centred poses, and return the fits with the best first.
+    """Maximise the similarity of centred poses, and return the fits with the best first if it `sorts`.
 
-    This ends after `iterations`, or when no step would exceed `tolerance` pixels.
+    Each stops after `iterations`, when its step would be under `tolerance` pixels, or when it is hopeless.
     """
-    views, basis = prepare_objective(problem, level, poses, similarity), problem.basis
+    views, corners = zip(*prepare_objective(problem, level, poses, similarity), strict=True)
+    basis = problem.basis
     metric = basis.T @ problem.metric @ basis / level.pixel_mm**2
+    is_faint = problem.whitens and similarity.whitens and similarity.judges
     # Poses outside the stated range are only rivals, and go where they will.
     inside = problem.allows(poses)[:, None, None]
 
-    def evaluate(poses: Floats) -> list[Floats]:
-        blocks = [view(poses) for view in views]
+    def evaluate(poses: Floats, which: NDArray) -> list[NDArray]:
+        blocks = [view(poses, which) for view in views]
         sums = np.sum([each.sum(axis=(1, 2)) for each in blocks], axis=0)
         scores, gradients, curvatures = split_sums(sums)
         # Patches that match by chance have a curvature too, so a faint match would take short steps.
         curvatures *= np.clip(sums[:, CORRELATION] / (0.4 * sums[:, SUPPORT] + 1e-9), 0.3, 1)[:, None, None]
-        return [poses, scores, gradients @ basis, basis.T @ curvatures @ basis, *blocks]
+        shadows = [view.rendered.copy_depths() for view in views if is_faint]
+        return [poses, scores, gradients @ basis, basis.T @ curvatures @ basis, *blocks, *shadows]
 
     # region book:registration-levenberg-marquardt
-    poses, scores, gradients, curvatures, *blocks = kept = evaluate(poses.copy())
-    damping, reach = np.full(len(poses), 1e-3), np.full(len(poses), 2.0)
+    moving = np.arange(len(poses))
+    poses, scores, gradients, curvatures, *by_view = kept = evaluate(poses.copy(), moving)
+    damping, reach, gains = np.outer([1e-3, 2, np.inf], np.ones(len(poses)))
     steps, drops = np.zeros((2, *gradients.shape))
     for iteration in range(iterations + 1):
         curvature = _update_curvature(curvatures, steps, drops)
         # Damping by the metric treats a turn and a shift alike if they move the anatomy as far.
         typical = np.abs(np.einsum("ij,kji->k", np.linalg.inv(metric), curvature)) / len(metric) + 1e-20
         damped = curvature + (damping * typical)[:, None, None] * metric
-        steps = np.linalg.solve(damped, gradients[..., None])[..., 0]
-        lengths = np.sqrt(np.einsum("ki,ij,kj->k", steps, metric, steps))
+        proposed = np.linalg.solve(damped, gradients[..., None])[..., 0]
+        lengths = np.sqrt(np.einsum("ki,ij,kj->k", proposed, metric, proposed))
         allowed = np.minimum(lengths, reach)
-        if iteration == iterations or allowed.max() < tolerance:
+        has_hope = scores + _HOPED_GAINS * gains >= _HOPELESS_SHARE * scores.max()
+        moving = np.flatnonzero((allowed >= tolerance) & has_hope)
+        if iteration == iterations or not len(moving):
             break
 
-        steps *= (allowed / np.maximum(lengths, 1e-30))[:, None]
-        moved = apply_steps(poses, steps @ basis.T)
-        trial = evaluate(np.where(inside, problem.confine(moved), moved))
-        better, drops = trial[1] > scores, gradients - trial[2]
+        steps[moving] = (proposed * (allowed / np.maximum(lengths, 1e-30))[:, None])[moving]
+        moved = apply_steps(poses[moving], steps[moving] @ basis.T)
+        trial = evaluate(np.where(inside[moving], problem.confine(moved), moved), moving)
+        gains[moving], drops[moving] = np.abs(trial[1] - scores[moving]), gradients[moving] - trial[2]
+        better = trial[1] > scores[moving]
         for old, new in zip(kept, trial, strict=True):
-            old[better] = new[better]
-        damping = np.where(better, np.maximum(damping / 4, 1e-6), damping * 4)
-        reach = np.where(better, np.minimum(2 * reach, _LONGEST_STEP), allowed / 2)
+            old[moving[better]] = new[better]
+        damping[moving] = np.where(better, np.maximum(damping[moving] / 4, 1e-6), damping[moving] * 4)
+        reach[moving] = np.where(better, np.minimum(2 * reach[moving], _LONGEST_STEP), allowed[moving] / 2)
     # endregion book:registration-levenberg-marquardt
 
+    blocks, shadows = by_view[: len(views)], by_view[len(views) :]
     sigmas = count_sigmas(np.stack([each.sum(axis=(1, 2)) for each in blocks], axis=1), similarity.cell)
-    if problem.limits.mm:
-        # Within a stated range a nearer pose is the likelier, which decides between faint matches.
-        far = problem.distance_mm(poses, problem.centred(problem.limits.anchor)) / problem.limits.mm
-        squares = np.square(sigmas.sum(axis=1)) / len(views) + 1e-9
-        sigmas *= np.sqrt(np.maximum(1 - 3 * np.minimum(far, 1.5) ** 2 / squares, 0))[:, None]
-    for organs in (other.pose for other in problem.others if other.sign < 0 and problem.whitens):
-        # What passes for bone includes vessels full of contrast agent, which match wherever the organs are.
-        apart = problem.distance_mm(poses, problem.centred(organs)) / (5 * level.pixel_mm)
-        sigmas *= 1 - _ORGANS_SHARE * np.exp(-np.square(apart))[:, None]
-    fits = Fits(poses, scores, sigmas, allowed * level.pixel_mm, blocks, [each.views for each in views])
+    for index, own in enumerate(shadows):
+        sigmas[:, index] = level.targets[index].clutter.count_sigmas(corners[index], own)
+    windows = [each.rendered.views for each in views]
+    fits = Fits(
+        poses, scores, apply_priors(problem, poses, sigmas), allowed * level.pixel_mm, blocks, windows
+    )
     merits = scores if problem.anatomy.is_metal else fits.significance
-    return fits.select(np.argsort(-merits, kind="stable"))
+    return fits.select(np.argsort(-merits, kind="stable")) if sorts else fits

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats, finite_array, real_array
 from dpt._registration import stages
 from dpt._registration.anatomy import Anatomy
+from dpt._registration.calibration import beam_axes
 from dpt._registration.problem import (
     Limits,
     Placed,
@@ -40,6 +42,8 @@ _FIELD_PIXELS, _ANATOMY_PIXELS = 128, 48
 _PICKING_SHARE, _PICKING_MM = 0.08, 3.0
 PASSES = (SearchSettings(1600, 48), SearchSettings(4500, 96, pixel=0.75, detail=True))
 _ALONG_BEAM = SearchSettings(15, 12, detail=True)
+# A body is slender if it is this many times as long as wide. So many of its best poses are then rolled.
+_SLENDER, _SHAFTS, _ROLLS, _TILT_DEG = 2.0, 4, 16, 6.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +148,18 @@ def _turned_poses(problem: PoseProblem, name: str, place: Floats, step_deg: floa
     return make_poses(rotations, place)
 
 
+def _search_rolls(problem: PoseProblem, pose: Floats, axes: Floats, range_mm: float) -> Floats:
+    """Search all turns about the last of the anatomy's `axes`, and small tilts of it.
+
+    A long bone's shaft matches at any roll and far along itself, which hides the pose that suits its ends.
+    """
+    tilts = _TILT_DEG * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])
+    angles = [(*tilt, roll) for tilt in tilts for roll in np.arange(0, 360, 360 / _ROLLS)]
+    turns = axes @ Rotation.from_euler("XYZ", angles, degrees=True).as_matrix() @ axes.T
+    poses = make_poses(pose[:3, :3] @ turns, pose[:3, 3])
+    return stages.shortlist(problem, problem.pixels_mm[0], poses, range_mm, _ALONG_BEAM)
+
+
 def locate(
     anatomy: Anatomy,
     targets: Sequence[Target],
@@ -155,9 +171,14 @@ def locate(
     """Return a few distinct poses, in the volume's own frame, that match the images well, best first."""
     views = [target.view for target in targets]
     places = likely_places(views)
-    problem = PoseProblem(anatomy, targets, pose_at(anatomy, places[0]), None, others, limits)
+    spreads, axes = np.linalg.eigh(np.cov(anatomy.points.T))
+    # The pixels follow from the shadow's size, so the anatomy starts broadside to the first view.
+    frame = beam_axes(views[0], places[0])[0].T
+    turn = frame @ (axes * np.linalg.det(axes) * np.linalg.det(frame)).T if limits.turns else np.eye(3)
+    initial = make_poses(turn, places[0] - turn @ anatomy.points.mean(axis=0))
+    problem = PoseProblem(anatomy, targets, initial, None, others, limits)
     field_mm = max(float((pitch_at(view, places[0]) * view.shape).max()) for view in views)
-    width_mm = float(np.sqrt(12 * np.linalg.eigvalsh(np.cov(anatomy.points.T))[1:].mean()))
+    width_mm = float(np.sqrt(12 * spreads[1:].mean()))
     pixel_mm = max(problem.pixels_mm[0], width_mm / _ANATOMY_PIXELS)
     step_deg = np.degrees(np.cbrt(8 * np.pi**2 / settings.rotations))
     if isinstance(start, Picks):
@@ -174,9 +195,17 @@ def locate(
         settings = replace(settings, starts=4 * settings.starts)
     found = [stages.shortlist(problem, pixel_mm, poses, range_mm, settings) for poses in groups if len(poses)]
     fits = stages.rank(problem, *found)
+    if (
+        limits.turns
+        and spreads[2] > _SLENDER**2 * spreads[1]
+        and not stages.is_convincing(problem, fits, 0.45)
+    ):
+        poses = fits.poses[problem.pick_distinct(fits.poses, problem.size_mm / 3, _SHAFTS)]
+        found = [_search_rolls(problem, pose, axes, np.sqrt(spreads[2])) for pose in poses]
+        fits = stages.rank(problem, stages.leaders(problem, fits), *found)
     if len(views) > 1 and not stages.leads_clearly(problem, fits):
         # A pose that suits one view has the right rotation, and may lie anywhere along that view's beam.
         poses = fits.poses[np.unique(fits.sigmas.argmax(axis=0))]
         found = [stages.find_candidates(problem, 6, _ALONG_BEAM, pose, range_mm / 1.5) for pose in poses]
         fits = stages.rank(problem, stages.leaders(problem, fits), *found)
-    return problem.uncentred(fits.poses[problem.pick_distinct(fits.poses, stages.gap_mm(problem), 5)])
+    return problem.uncentred(fits.poses[problem.pick_distinct(fits.poses, problem.gap_mm, 5)])

@@ -11,6 +11,7 @@ from scipy.ndimage import gaussian_filter, uniform_filter
 
 from dpt._arguments import Floats, real_array
 from dpt._reference.registration import edge_weights, edges
+from dpt._registration.clutter import Clutter
 from dpt._registration.field import find_field
 from dpt.contracts import ContractError
 from dpt.geometry import View
@@ -148,6 +149,10 @@ class Target:
         rows, columns = down - up, down + up
         gradients = np.array([rows[1:, 1:] + rows[1:, :-1], columns[1:, 1:] + columns[:-1, 1:]])
         return replace(self, image=_integrate(gradients))
+
+    @cached_property
+    def clutter(self) -> Clutter:
+        return Clutter(self.image, self.weights)
 
     def explain_away(self, corner: Pair, other: Image, own: Image) -> "Target":
         """Return the target without the edges of the shadow `other`, which lies in a window at `corner`.

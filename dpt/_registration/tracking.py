@@ -12,9 +12,11 @@ from dpt._registration.adjustment import correct_views
 from dpt._registration.anatomy import Anatomy
 from dpt._registration.calibration import Correction
 from dpt._registration.fitting import SearchPlan, fit_body
+from dpt._registration.mistakes import find_mirrored_image, name_mistake
 from dpt._registration.options import Options
 from dpt._registration.problem import MAX_OVERLAP, Placed, transform_points
 from dpt._registration.result import Registration
+from dpt._registration.significance import WEAK_SIGMAS, Rival
 from dpt._registration.targets import Target
 from dpt._registration.verdict import Attempt
 from dpt.geometry import View
@@ -25,6 +27,8 @@ _STILL_ON_TRACK = 0.9
 _LOCATED_DEG = 12.0
 # Picked points that a pose misses by this many picking errors speak against it.
 _MAX_PICKING_ERRORS = 2.0
+# The evidence by which a bone must prefer an image as it is, to overrule organs that prefer it mirrored.
+_UNMIRRORED_LOG_ODDS = 10.0
 # Bodies that overlap in the images pull on each other, so they take turns until none moves this far.
 _ROUNDS, _SETTLED_PIXELS = 5, 0.07
 
@@ -61,10 +65,8 @@ class Tracker:
             self._views, self._correction = views, None
         targets = self._correction.apply(targets) if self._correction else targets
         options, pose = self._options, self.pose if hint is None else hint
-        limits, unlimited = options.limits_at(self.pose), options.limits_at(None)
-        base = SearchPlan(
-            np.eye(4), options.sigmas, limits, others=others, expected=hint, report=options.report
-        )
+        limits, unlimited = (replace(options.limits_at(each), expected=hint) for each in (self.pose, None))
+        base = SearchPlan(np.eye(4), options.sigmas, limits, others=others, report=options.report)
         found: list[Attempt] = []
         if pose is not None and (self._start is None or self._is_seen(targets, pose)):
             plan = replace(base, initial=pose, degrees=options.degrees, mm=options.search_mm)
@@ -86,10 +88,10 @@ class Tracker:
             found.append(self._check_points(self._search(targets, replace(plan, limits=unlimited)), start))
         return found[-1]
 
-    def polish(self, old: Attempt, others: Sequence[Placed], hint: Floats | None) -> Attempt:
+    def polish(self, old: Attempt, others: Sequence[Placed]) -> Attempt:
         """Refine a pose and weigh its rivals again, among bodies that have been placed since it was found."""
         rivals = old.problem.uncentred(stages.leaders(old.problem, old.refinement.middle))
-        plan = SearchPlan(old.pose, old.correction.sigmas, old.problem.limits, others=others, expected=hint)
+        plan = SearchPlan(old.pose, old.correction.sigmas, old.problem.limits, others=others)
         attempt = fit_body(
             self.body, old.problem.targets, replace(plan, candidates=rivals, looks_around=False)
         )
@@ -124,24 +126,33 @@ class Tracker:
         similarity = attempt.refinement.similarity
         is_poor = self._alone and self._start is None and similarity.min() < stages.FOUND
         # An assembly has had the check for a mirrored image, and a round target is its own.
-        may_be_mirrored = plan.searches and plan.expected is None and plan.limits.turns
+        may_be_mirrored = plan.searches and plan.limits.expected is None and plan.limits.turns
         if len(targets) > 1 and similarity.min() > stages.CONVINCING:
             return attempt
         # The organs tell left from right better than the skeleton does.
         whole = plan.problem(self.body, attempt.problem.targets, plan.initial)
         if is_poor and not attempt.refinement.is_clear:
-            return replace(
-                attempt, mistake=stages.name_mistake(whole, int(similarity.argmin()), plan.degrees)
-            )
+            return replace(attempt, mistake=name_mistake(whole, int(similarity.argmin()), plan.degrees))
         if may_be_mirrored and attempt.result.trusted:
             plan.report("checking")
             poses = np.array([pose for pose in (attempt.pose, attempt.organs) if pose is not None])
-            if (index := stages.find_mirrored_image(whole, whole.centred(poses), plan.degrees)) is not None:
-                return attempt.doubting(
-                    f"image {index} matches better when mirrored left to right; it may be flipped, or the "
-                    "start may face the wrong way (AP for PA)"
-                )
+            is_weak = attempt.refinement.significance < WEAK_SIGMAS
+            if mirrored := find_mirrored_image(whole, whole.centred(poses), plan.degrees, is_weak=is_weak):
+                return self._weigh_mirrored(attempt, plan, *mirrored)
         return attempt
+
+    def _weigh_mirrored(self, attempt: Attempt, plan: SearchPlan, index: int, pose: Floats) -> Attempt:
+        """Organs that have moved may suit a mirrored image by chance, so a bone that is faint decides."""
+        if attempt.matched == "bone" and attempt.problem.whitens:
+            near = replace(plan, initial=pose, degrees=0, mm=0, limits=self._options.limits_at(None))
+            other = fit_body(self.body, [attempt.problem.targets[index].flip(1)], near).refinement
+            sigmas = np.maximum(other.sigmas, other.rival.sigmas)
+            if Rival(sigmas).log_odds(attempt.refinement.sigmas[[index]]) > _UNMIRRORED_LOG_ODDS:
+                return attempt
+        return attempt.doubting(
+            f"image {index} matches better when mirrored left to right; it may be flipped, or the start may "
+            "face the wrong way (AP for PA)"
+        )
 
     def _check_points(self, attempt: Attempt, start: starts.Start) -> Attempt:
         if isinstance(start, starts.Picks):
@@ -155,7 +166,7 @@ class Tracker:
 
 def _has_moved(before: Attempt, after: Attempt) -> bool:
     problem = after.problem
-    apart_mm = problem.apart_in_images_mm(*problem.centred(np.array([before.pose, after.pose])))
+    apart_mm = problem.apart_in_images_mm(*problem.centred(np.array([before.pose, after.pose]))).max()
     return apart_mm > _SETTLED_PIXELS * problem.pixels_mm[2]
 
 
@@ -200,7 +211,9 @@ def register_together(
         return sum(attempt.stands_out for attempt in attempts.values())
 
     # A large body has the fewest look-alikes.
-    order = sorted(range(len(trackers)), key=lambda index: -trackers[index].body.points.var(axis=0).prod())
+    order = sorted(
+        range(len(trackers)), key=lambda index: -np.linalg.det(np.cov(trackers[index].body.points.T))
+    )
     known_before: dict[int, int] = {}
     for index in order * 2:
         if index not in attempts or (not attempts[index].stands_out and count_found() > known_before[index]):
@@ -210,7 +223,7 @@ def register_together(
         before = dict(attempts)
         for index in order:
             if attempts[index].stands_out and (others := others_of(index)):
-                attempts[index] = trackers[index].polish(attempts[index], others, hint)
+                attempts[index] = trackers[index].polish(attempts[index], others)
         if not any(_has_moved(before[index], attempts[index]) for index in order):
             break
     checked = _separate(trackers, [attempts[index] for index in range(len(trackers))])

@@ -1,5 +1,7 @@
 """Several bodies, and the table of a sequence."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -29,6 +31,15 @@ def test_bodies_that_hide_each_other_are_found_more_exactly_together():
         assert result.trusted and error_mm(volume, result.pose, truth) < 0.3
     alone = dpt.register(VOLUMES[1], images, VIEWS, **NEAR)
     assert results[1].similarity[1] > alone.similarity[1] + 0.1
+
+
+def test_a_faint_part_keeps_its_place_in_an_assembly_though_its_twin_is_in_the_image():
+    """The twin is stronger and in range, so without the assembly it is the better answer."""
+    faint, twin = pebble(2, (18, 0, 12), (5, 5, 6)), moved(VOLUMES[0], (0, 0, 0), (0, 0, -24))
+    images = shadows([VOLUMES[0], replace(faint, values=0.3 * faint.values)], VIEWS, [np.eye(4)] * 2)
+    images += 0.35 * dpt.render(faint, VIEWS, twin) + np.random.default_rng(1).normal(0, 0.03, images.shape)
+    result = dpt.register_bodies([VOLUMES[0], faint], images, VIEWS, search_deg=5, search_mm=40)[1]
+    assert np.linalg.norm((result.pose - np.eye(4)) @ (18, 0, 12, 1)) < 2
 
 
 def test_two_bodies_cannot_take_the_same_place():

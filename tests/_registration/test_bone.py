@@ -81,6 +81,27 @@ def test_contrast_agent_and_a_couch_are_not_bone():
     assert np.mean(np.hypot(points[:, 0] + 25, points[:, 1]) < 18) > 0.95
 
 
+def sharper_shares(ct, places):
+    """The shares of the sharper bone that lie within 12 mm of some lines along z."""
+    bone = find_bone(Anatomy(ct, wp.get_device("cpu"))).sharper.as_volume(2)
+    y, x = np.indices(bone.grid.shape[1:]) * 2 + np.reshape(bone.grid.origin_mm[1::-1], (2, 1, 1))
+    return [bone.values[:, np.hypot(x - a, y - b) < 12].sum() / bone.values.sum() for a, b in places]
+
+
+def test_a_narrow_vein_of_undiluted_agent_is_not_bone_unless_the_scan_has_no_agent():
+    hu = phantom().values.copy()
+    hu[:, 18:22, 38:42] = 1500
+    hu[:, 28:52, 22:32][hu[:, 28:52, 22:32] == 900] = 700
+    places = [(0, -40), (25, 0)]
+    assert max(sharper_shares(replace(phantom(), values=hu), places)) < 0.02
+    assert sharper_shares(replace(phantom(), values=np.where(hu == 300, 0, hu)), places)[0] > 0.3
+
+
+def test_solid_bone_is_kept():
+    hu = np.select([phantom().values == 300, phantom().values == 900], [1000, 0], phantom().values)
+    assert sharper_shares(replace(phantom(), values=hu), [(25, 0)])[0] > 0.6
+
+
 @pytest.mark.parametrize("change", [{"units": "per_mm"}, {"values": np.minimum(phantom().values, 100)}])
 def test_there_is_no_bone_without_hu_or_without_dense_voxels(change):
     assert find_bone(Anatomy(replace(phantom(), **change), wp.get_device("cpu"))) is None

@@ -9,7 +9,7 @@ from support.devices import targets
 
 from dpt._reference import registration as reference
 from dpt._registration.engines import PatchSettings
-from dpt._registration.operators import DeviceVolume, NormalEquations
+from dpt._registration.operators import Derivatives, DeviceVolume, NormalEquations
 from dpt.backends import Formula, coverage
 from dpt.geometry import carm_view, se3_exp
 from dpt.kernels import patches, shifts
@@ -31,9 +31,8 @@ def normal_equations(backend, device, cell):
     images = volume("simd").render(VIEWS, POSES[::-1]) + rng.normal(size=(2, 13, 22))
     weights = rng.random(images.shape)
     weights[0, :6, :9] = 0
-    return NormalEquations(
-        volume(backend, device), VIEWS, images, weights, PatchSettings((0.3, 0.2), cell, 0.6)
-    )(POSES)
+    rendered = Derivatives(volume(backend, device), VIEWS)
+    return NormalEquations(rendered, images, weights, PatchSettings((0.3, 0.2), cell, 0.6))(POSES)
 
 
 @pytest.mark.parametrize("cell", [2, 4])

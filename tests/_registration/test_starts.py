@@ -36,6 +36,19 @@ def test_one_view_needs_no_start_to_place_the_bone_across_its_beam(images):
     assert np.abs(pixels_of(POINTS, result.pose) - pixels_of(POINTS))[0].max() < 0.5
 
 
+def test_a_long_bone_whose_shaft_matches_at_any_roll_is_found():
+    z, y, x = np.indices((80, 20, 20)) - np.reshape((39.5, 9.5, 9.5), (3, 1, 1, 1))
+    values = np.clip(1.5 - np.abs(np.hypot(x, y) - 4), 0, 1) * (np.abs(z) < 38)
+    for place in ((4, 0, 33), (-1, 5, 27)):
+        values = np.maximum(
+            values, np.clip(3.5 - np.linalg.norm(np.stack([x, y, z], -1) - place, axis=-1), 0, 1)
+        )
+    bone = Volume(0.04 * values, GridSpec(values.shape, (1, 1, 1), (-9.5, -9.5, -39.5)), "per_mm")
+    views, truth = two_views(bone, 96, 150), moved(bone, (20, -15, 140), (3, -2, 4))
+    result = dpt.register(bone, shadows([bone], views, [truth]), views, initial="anywhere")
+    assert result.trusted and error_mm(bone, result.pose, truth) < 0.3
+
+
 def test_roughly_a_lateral_is_a_start():
     truth = moved(BONE, (15, -10, 70), -BONE.grid.centre_mm)
     result = dpt.register(BONE, shadows([BONE], VIEWS, [truth]), VIEWS, initial="lateral")

@@ -15,6 +15,9 @@ from support.registration import chest, error_mm, moved, pebble, shadows, two_vi
 import dpt
 from dpt._registration.field import find_field
 from dpt._registration.metal import Metal, voxelise
+from dpt._registration.outlines import measure_overhang
+from dpt._registration.problem import Limits, PoseProblem
+from dpt._registration.targets import as_targets
 from dpt.contracts import ContractError
 from dpt.geometry import carm_view, se3_exp
 
@@ -171,6 +174,16 @@ def test_an_outline_moves_as_its_derivatives_say():
     for step in np.diag([0.3, 0.3, 0.3, 0.03, 0.03, 0.03]):
         change = (trace(step)[0] - trace(-step)[0]) / 2
         assert np.linalg.norm(jacobian @ step - change) < 0.35 * np.linalg.norm(change)
+
+
+def test_only_metal_that_reaches_beyond_its_shadow_overhangs():
+    """A second body that touches it hides a part of its outline, which is no fault of the pose."""
+    view, body = two_views(pebble(0), 96, 90)[0], Metal(implant(), wp.get_device("cpu"))
+    image = behind_implant(np.zeros(view.shape), view, np.eye(4))
+    image = np.maximum(image, behind_implant(np.zeros(view.shape), view, se3_exp([-9, 0, 4, 0, 0, 0])))
+    problem = PoseProblem(body, as_targets(image, image < np.inf, [view]), np.eye(4), None, (), Limits())
+    assert measure_overhang(problem, problem.start) == 0
+    assert measure_overhang(problem, problem.start @ se3_exp([3, 0, -2, 0, 0, 0])) > 0.05
 
 
 def test_an_opaque_mesh_is_found_by_its_outline_beside_a_bone():
