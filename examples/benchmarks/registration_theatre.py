@@ -9,8 +9,16 @@ from registration_cases import motion
 from registration_hard import across_mm, scrambled
 from registration_implants import COBALT_CHROME, chords_mm, hip_stem, knee_component, mesh_of
 from registration_real import BONES, FRAMES, SPACING_MM
-from registration_scenes import describe, load_scene
-from registration_theatre_scenes import ROWS, cached, gantry_case, make_scene, photograph, place
+from registration_scenes import describe, load_chest, load_scene
+from registration_theatre_scenes import (
+    ROWS,
+    cached,
+    gantry_case,
+    make_scene,
+    photograph,
+    place,
+    row_of,
+)
 from registration_wrist import load_frame
 from scipy.ndimage import zoom
 from scipy.spatial.transform import Rotation
@@ -18,8 +26,8 @@ from scipy.spatial.transform import Rotation
 import dpt
 
 # Nothing was tuned on these seeds.
-FIRST_SEED = 1080
-PARTS = ("mixed", "implants", "tumour", "wrist")
+FIRST_SEED = 2400
+PARTS = ("mixed", "implants", "spine", "tumour", "wrist")
 IMPLANTS = ((hip_stem, "wide"), (hip_stem, "small"), (knee_component, "small"))
 
 
@@ -112,6 +120,23 @@ def run_implant(data, cache, seed, shape, field, **options):
     return (*row, *stated, result.trusted)
 
 
+def run_spine(data, cache, seed, **options):
+    """Register each of a bent spine's five vertebrae in two views, and return their errors and verdicts."""
+    scene, (body, labels) = make_scene(data, seed, cache), load_chest(data)
+    voxels = np.rint(place(np.linalg.inv(body.grid.affine), scene.points)).astype(int)
+    owners = labels[tuple(voxels.T[::-1])]
+    bones = [body.select(dpt.Volume(labels, body.grid, "unknown"), [int(one)]) for one in np.unique(owners)]
+    began = time.process_time()
+    results = dpt.register_bodies(bones, scene.images, scene.views, **scene.options | options)
+    rows = []
+    for label, result in zip(np.unique(owners), results, strict=True):
+        errors = (place(result.pose, scene.points) - scene.placed)[owners == label]
+        rows.append((np.sqrt(np.square(errors).sum(axis=1).mean()), result.trusted, result.uncertainty_mm))
+    listed = " ".join(f"{off:.1f}" + "?" * (not trusted) for off, trusted, _ in rows)
+    print(f"{seed}: {listed}, {time.process_time() - began:.0f} s", flush=True)
+    return rows
+
+
 def run_tumour(data, cache, seed, **options):
     tumour, frames, views, shifts = cached(
         cache and cache / f"gantry-{seed}.pickle", lambda: gantry_case(data, seed)
@@ -175,6 +200,13 @@ def main():
             f"| {shape.__name__}, {field} field | {middle[0]:.2f}; {worst[0]:.2f} degrees "
             f"| {middle[1]:.2f}; {worst[1]:.2f} mm | stated {middle[2]:.2f} degrees, {middle[3]:.2f} mm "
             f"| {rows[:, 4].sum():.0f} of {len(rows)} trusted |"
+        )
+    if "spine" in options.parts:
+        bent = [seed for seed in range(seeds[0], seeds[0] + 7 * len(some)) if row_of(seed) == "bent spine"]
+        off, trusted, stated = np.vstack([run_spine(data, cache, seed, device=device) for seed in bent]).T
+        print(
+            f"| Vertebrae | {(off < 3).sum()} of {len(off)} within 3 mm | median {np.median(off):.2f} mm "
+            f"| {trusted.sum():.0f} trusted, the worst {(off / stated * trusted).max():.1f} sigmas |"
         )
     if "tumour" in options.parts:
         off, trusted = np.vstack([run_tumour(data, cache, seed, device=device) for seed in some]).T

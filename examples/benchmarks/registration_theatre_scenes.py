@@ -169,11 +169,14 @@ def cached(path, make):
     return pickle.loads(path.read_bytes())
 
 
+def row_of(seed):
+    row = ROWS[seed % len(ROWS)]
+    return "as before" if row in NEED_LABELS and describe(seed)[0] == "abdomen slab" else row
+
+
 def make_scene(data, seed, folder=None):
     (case, centre, _), (name, kind) = load_scene(data, seed, folder), describe(seed)
-    patient, rng, row = load_patient(data, name), np.random.default_rng([seed, 4]), ROWS[seed % len(ROWS)]
-    if row in NEED_LABELS and name == "abdomen slab":
-        row = "as before"
+    patient, rng, row = load_patient(data, name), np.random.default_rng([seed, 4]), row_of(seed)
     volume, points, truth, options = patient.ct, patient.bone_points, case.truth, {"initial": case.start}
     paths, views, placed = case.paths.copy(), case.views, None
 
