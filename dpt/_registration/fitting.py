@@ -25,6 +25,8 @@ from dpt.geometry import se3_log
 _MAY_BE_RIGID = 0.55
 # Below this similarity a body is looked for in whitened images, which would weaken strong edges of its own.
 _FAINT = 0.4
+# The rival of a closer match is a true look-alike, and the matched filter would favour the less cluttered.
+_FAINT_IF_UNCLEAR = 0.6
 # The most that the bone's pose may differ from the whole CT's, however uncertain it is.
 _AGREED_PIXELS = 0.3
 # This only confirms a pose, so it saves the cost of finding the scan's cut faces.
@@ -204,7 +206,8 @@ def fit_body(body: Anatomy, targets: Sequence[Target], plan: SearchPlan) -> Atte
     ranked = _rank_first(problem, plan)
     if isinstance(body.bone, Bone):
         return replace(_fit_bone(body.bone, problem, ranked, plan), organs=problem.uncentred(ranked.poses[0]))
-    if ranked.similarity.min() < _FAINT or not (body.is_metal or stages.leads_clearly(problem, ranked)):
+    is_unclear = not (body.is_metal or stages.leads_clearly(problem, ranked))
+    if ranked.similarity.min() < (_FAINT_IF_UNCLEAR if is_unclear else _FAINT):
         problem = problem.as_faint()
         ranked = stages.rank(problem, problem.start[None], stages.leaders(problem, ranked))
     elif plan.searches and plan.looks_around and stages.leads_clearly(problem, ranked):
