@@ -39,9 +39,9 @@ def test_one_view_needs_no_start_to_place_the_bone_across_its_beam(images):
 def test_a_long_bone_whose_shaft_matches_at_any_roll_is_found():
     z, y, x = np.indices((80, 20, 20)) - np.reshape((39.5, 9.5, 9.5), (3, 1, 1, 1))
     values = np.clip(1.5 - np.abs(np.hypot(x, y) - 4), 0, 1) * (np.abs(z) < 38)
-    for place in ((4, 0, 33), (-1, 5, 27)):
+    for place in ((5, 0, 33), (-1, 5, 25), (-4, -3, -33)):
         values = np.maximum(
-            values, np.clip(3.5 - np.linalg.norm(np.stack([x, y, z], -1) - place, axis=-1), 0, 1)
+            values, np.clip(4.5 - np.linalg.norm(np.stack([x, y, z], -1) - place, axis=-1), 0, 1)
         )
     bone = Volume(0.04 * values, GridSpec(values.shape, (1, 1, 1), (-9.5, -9.5, -39.5)), "per_mm")
     views, truth = two_views(bone, 96, 150), moved(bone, (20, -15, 140), (3, -2, 4))
