@@ -6,7 +6,7 @@ import numpy as np
 
 from dpt._arguments import Floats
 from dpt._registration.calibration import beam_axes
-from dpt._registration.problem import PoseProblem, make_poses
+from dpt._registration.problem import PoseProblem, make_poses, reflect_twice
 from dpt._registration.search import SearchSettings
 from dpt._registration.stages import (
     CONVINCING,
@@ -31,16 +31,12 @@ def _search_mirrored(problem: PoseProblem, pose: Floats, degrees: float, *, alon
     view, axes = problem.views[0], problem.anatomy.grid.affine[:3, :3].T
     frame = beam_axes(view, pose[:3, 3])[0]
     principal = np.linalg.eigh(np.cov(problem.points.T))[1].T
-    normals = np.r_[
-        frame[1:2], frame[:1] @ pose[:3, :3], principal, axes / np.linalg.norm(axes, axis=1)[:, None]
-    ]
-    image, *planes = np.eye(3) - 2 * normals[:, :, None] * normals[:, None]
+    normals = np.r_[frame[:1] @ pose[:3, :3], principal, axes / np.linalg.norm(axes, axis=1)[:, None]]
     aside = ((pose[:3, 3] - view.centre_mm) @ frame[1]) * frame[1]
-    poses = make_poses(image @ pose[:3, :3] @ planes, pose[:3, 3] - 2 * aside)
-    # Other views rule out a pose from behind, which is more than a quarter turn away.
-    poses = (
-        poses if alone else np.r_[[pose], poses[np.einsum("kij,ij->k", poses[:, :3, :3], pose[:3, :3]) > 1]]
-    )
+    poses = make_poses(reflect_twice(pose[:3, :3], frame[1], normals), pose[:3, 3] - 2 * aside)
+    if not alone:
+        # Other views rule out a pose from behind, which is more than a quarter turn away.
+        poses = np.r_[[pose], poses[np.einsum("kij,ij->k", poses[:, :3, :3], pose[:3, :3]) > 1]]
     found = [shortlist(problem, problem.pixels_mm[0], poses, problem.usual_search_mm, _REFLECTED)]
     if degrees:
         found.append(find_candidates(problem, degrees, STANDARD))

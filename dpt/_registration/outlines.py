@@ -10,7 +10,7 @@ from dpt._arguments import Floats
 from dpt._registration import stages
 from dpt._registration.calibration import beam_axes
 from dpt._registration.metal import Metal
-from dpt._registration.problem import PoseProblem, make_poses
+from dpt._registration.problem import PoseProblem, make_poses, reflect_twice
 from dpt._registration.refinement import Refinement
 from dpt._registration.significance import closest_rival, measure_spread, turn_cost
 from dpt._registration.solver import Fits, optimise, weakest_moves
@@ -36,11 +36,9 @@ def _near_rivals(problem: PoseProblem, fits: Fits) -> Floats:
     """
     pose, poses = fits.poses[0], [weakest_moves(problem, fits, 2, 2 * _GAP * problem.size_mm)]
     if problem.limits.turns:
-        normals = np.r_[
-            beam_axes(problem.views[0], pose[:3, 3])[0][:1], np.linalg.eigh(np.cov(problem.points.T))[1].T
-        ]
-        image, *planes = np.eye(3) - 2 * normals[:, :, None] * normals[:, None]
-        poses.append(make_poses(image @ pose[:3, :3] @ planes, pose[:3, 3]))
+        beam = beam_axes(problem.views[0], pose[:3, 3])[0][0]
+        turns = reflect_twice(pose[:3, :3], beam, np.linalg.eigh(np.cov(problem.points.T))[1].T)
+        poses.append(make_poses(turns, pose[:3, 3]))
     return problem.confine(np.concatenate(poses))
 
 

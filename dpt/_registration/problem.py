@@ -69,6 +69,18 @@ def is_in_view(view: View, points: Floats, margin: Floats | float = 0.0) -> NDAr
     return ((pixels >= -0.5 - margin) & (pixels <= np.array(view.shape) - 0.5 + margin)).all(axis=-1)
 
 
+def beam_through(view: View, points: Floats) -> Floats:
+    """Return the rays through world points (..., 3): from the source, or a parallel beam's direction."""
+    return np.array(view._beam) if view.parallel else points - view._beam
+
+
+def reflect_twice(rotation: Floats, world_normal: Floats, own_normals: Floats) -> Floats:
+    """Return (K, 3, 3): a rotation reflected in one plane of the world and in each of the body's own."""
+    normals = np.r_[[world_normal], own_normals]
+    world, *own = np.eye(3) - 2 * normals[:, :, None] * normals[:, None]
+    return world @ rotation @ own
+
+
 def across_rays(rays: Floats) -> Floats:
     """Return the matrices (..., 3, 3) that take an offset to its part across each ray."""
     return np.eye(3) - rays[..., :, None] * rays[..., None, :] / np.square(rays).sum(axis=-1)[..., None, None]
@@ -223,7 +235,7 @@ class PoseProblem:
         self.gap_mm = min(8.0, self.size_mm / 6)
         self.basis = np.eye(6)[:, : 6 if limits.turns else 3]
         view = self.views[0]
-        beam = np.array(view._beam) if view.parallel else self.start[:3, 3] - view._beam
+        beam = beam_through(view, self.start[:3, 3])
         is_small = view.parallel or self.size_mm < _MIN_ANGLE * np.linalg.norm(beam)
         if not limits.turns and len(targets) == 1 and is_small:
             self.basis = self.basis @ np.linalg.svd([beam @ initial[:3, :3]])[2][1:].T
@@ -246,7 +258,7 @@ class PoseProblem:
 
     def image_metric(self, pose: Floats) -> Floats:
         """Return the part of the `metric` that lies across the beams at a centred pose, on average."""
-        beams = [view._beam if view.parallel else pose[:3, 3] - view._beam for view in self.views]
+        beams = [beam_through(view, pose[:3, 3]) for view in self.views]
         moves = point_moves(self.points[::4])
         across = across_rays(np.array(beams) @ pose[:3, :3]).mean(axis=0)
         return np.average(moves.swapaxes(1, 2) @ across @ moves, axis=0, weights=self._weights[::4])
@@ -336,7 +348,7 @@ class PoseProblem:
         squares = ((difference @ self._moments) * difference).sum(axis=(-2, -1))
         if len(self.targets) == 1:
             view, middle = self.views[0], (first + second)[..., :3, :] @ self._moments[3] / 2
-            beam = np.array(view._beam) if view.parallel else middle - view._beam
+            beam = beam_through(view, middle)
             along = (difference[..., :3, :] @ self._moments[3] * beam).sum(axis=-1)
             squares -= (1 - _DEPTH_WEIGHT**2) * along**2 / np.maximum(np.square(beam).sum(axis=-1), 1e-12)
         return np.sqrt(np.abs(squares))

@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from dpt._arguments import Floats
 from dpt._reference.registration import edge_weights, edges
-from dpt._registration.problem import PoseProblem, PyramidLevel, make_poses
+from dpt._registration.problem import PoseProblem, PyramidLevel, beam_through, make_poses
 from dpt._registration.targets import Target, crop_view, pitch_at, typical_edge
 from dpt.geometry import View
 
@@ -67,7 +67,7 @@ def pose_lattice(
     levers = np.sqrt(squared_levers.clip(squared_levers[-1] / 16))
     beam, zoom = np.zeros(3), 1e-9
     if len(problem.views) == 1 and not view.parallel:
-        beam = start[:3, 3] - view._beam
+        beam = beam_through(view, start[:3, 3])
         share = np.clip(range_mm / np.linalg.norm(beam), _LEAST_ZOOM, _MOST_ZOOM)
         zoom, beam = share * levers[-1], share * beam
     turning = 8 * np.pi / 3 * radius**3 * levers.prod() / count
